@@ -1,0 +1,98 @@
+"""An agent's policy as one jitted call on a batch of observations."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..environments.spaces import EnvironmentSpec, Nest
+from ..replay.items import Trajectory
+from ..runtime.errors import TroupeError
+from .policy import Decision, PolicyInputs
+
+
+class CompiledPolicy:
+    """Holds the parameters, the recurrent state and a stream of keys for `len(rank)` environments."""
+
+    def __init__(
+        self,
+        act: Callable[[PolicyInputs], Any],
+        initial_state: Any,
+        spec: EnvironmentSpec,
+        rank: np.ndarray,
+        seed: Sequence[int],
+        evaluating: bool,
+    ) -> None:
+        self._act, self._spec, self._rank, self._evaluating = act, spec, rank.astype(np.float32), evaluating
+        self.initial_state = jax.tree.map(
+            lambda leaf: np.stack([jnp.asarray(leaf)] * len(rank)), initial_state
+        )
+        self.state = self.initial_state
+        self._is_recurrent = bool(jax.tree.leaves(initial_state))
+        self._jitted = jax.jit(self.decide)
+        self._params: Any = None
+        self.seed(seed)
+
+    def seed(self, seed: Sequence[int]) -> None:
+        self._stream, self.calls = int(np.random.SeedSequence(list(seed)).generate_state(1)[0]), 0
+
+    def decide(self, params: Any, observation: Nest, state: Any, key_data: Any, clock: Any) -> Decision:
+        """The pure function. `clock` holds the run's steps and its progress."""
+        key, rank = jax.random.wrap_key_data(key_data), jnp.asarray(self._rank)
+        decision = self._act(
+            PolicyInputs(params, observation, state, key, clock[0], clock[1], rank, self._evaluating)
+        )
+        decision = decision if isinstance(decision, Decision) else Decision(decision)
+        return Decision(
+            _conform(decision.action, self._spec.blank_action(len(rank)), "action"),
+            () if self._evaluating else decision.extras,
+            _conform(decision.state, self.initial_state, "state"),
+        )
+
+    def use(self, params: Any) -> None:
+        self._params = jax.device_put(params)
+
+    def __call__(self, observation: Nest, env_steps: int = 0, progress: float = 1.0) -> tuple[Nest, Any]:
+        """The actions and extras. Each call's key is its stream and number, which costs no hashing."""
+        key_data = np.array([self._stream, self.calls % 2**32], np.uint32)
+        clock = np.array([env_steps, progress], np.float32)
+        self.calls += 1
+        decision = self._jitted(self._params, observation, self.state, key_data, clock)
+        action, extras, self.state = jax.tree.map(np.array, decision)
+        return action, extras
+
+    def start_episodes(self, rows: np.ndarray) -> None:
+        if self._is_recurrent and rows.any():
+            self.state = jax.tree.map(
+                lambda start, now: np.where(rows.reshape(-1, *[1] * (now.ndim - 1)), start, now),
+                self.initial_state,
+                self.state,
+            )
+
+    def blank_step(self, params: Any) -> Trajectory:
+        """A step of zeros, in the shapes that tracing the policy gives."""
+        count = len(self._rank)
+        observation = self._spec.blank_observation(count)
+        inputs = (params, observation, self.state, np.zeros(2, np.uint32), np.zeros(2, np.float32))
+        action, extras, state = jax.tree.map(
+            lambda leaf: np.zeros(leaf.shape, leaf.dtype), jax.eval_shape(self._jitted, *inputs)
+        )
+        for leaf in jax.tree.leaves(extras):
+            if leaf.shape[:1] != (count,):
+                raise TroupeError(
+                    f"the policy returned extras of shape {leaf.shape}. Give each environment a row."
+                )
+        zeros, flags = np.zeros(count, np.float32), np.zeros(count, bool)
+        version = np.zeros(count, np.int32)
+        return Trajectory(
+            observation, action, zeros, zeros, flags, flags, observation, extras, state, version
+        )
+
+
+def _conform(value: Any, like: Any, name: str) -> Any:
+    found, wanted = jax.tree.map(jnp.shape, value), jax.tree.map(np.shape, like)
+    if found != wanted:
+        raise TroupeError(f"the policy returned its {name} with shape {found}, but {wanted} is needed.")
+    return jax.tree.map(lambda leaf, blank: jnp.asarray(leaf, blank.dtype), value, like)

@@ -1,0 +1,22 @@
+"""Ways to explore that several agents share."""
+
+import jax
+import jax.numpy as jnp
+
+from ..networks.heads import FORBIDDEN
+from .policy import PolicyInputs
+
+
+def epsilon_greedy(values: jax.Array, epsilon: jax.Array | float, key: jax.Array) -> jax.Array:
+    """The best action of `values` [B, A], or with probability ε any that `mask_actions` left allowed."""
+    draws = jax.random.uniform(key, (len(values), values.shape[1] + 1))
+    any_allowed = jnp.where(values > FORBIDDEN, draws[:, 1:], -1.0)
+    return jnp.where((draws[:, 0] < epsilon)[:, None], any_allowed, values).argmax(axis=-1)
+
+
+def random_at_first(
+    action: jax.Array, normal_noise: jax.Array, step: PolicyInputs, random_steps: int
+) -> jax.Array:
+    """`action` clipped to [-1, 1], but a uniform one during the run's first `random_steps`."""
+    uniform = jax.lax.erf(normal_noise / jnp.sqrt(2.0))  # spares a second draw
+    return jnp.where(step.env_steps < random_steps, uniform, jnp.clip(action, -1.0, 1.0))

@@ -1,0 +1,103 @@
+"""DDPG: a deterministic policy that climbs the gradient of a learned critic (Lillicrap et al., 2016)."""
+
+import functools
+from dataclasses import dataclass
+from typing import Literal
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import rlax
+
+from ..actors import Decision, Policy, PolicyInputs, random_at_first
+from ..configs import ContinuousControlConfig, setting
+from ..environments import EnvironmentSpec
+from ..learners import Group, Loss, LossInputs, Objective, Schedule
+from ..networks import Network, critics, deterministic_policy
+from ..replay import TableSpec, Transition
+from .agent import Agent
+
+__all__ = ["DDPGConfig", "DDPGNetworks", "critic_loss", "make_ddpg", "policy_loss"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DDPGConfig(ContinuousControlConfig):
+    learning_rate: float = 1e-3
+    target_period: int = setting(1, "Updates between target updates; with target_rate 1, a copy.", at_least=1)
+    dqda_clipping: float | None = setting(None, "Clip each example's dQ/da to this norm.", above=0)
+    exploration: Literal["gaussian", "ou"] = setting("gaussian", "Independent, or Ornstein-Uhlenbeck noise.")
+    exploration_noise: float = setting(0.1, "Deviation of action noise, in half action ranges.", at_least=0)
+    ou_damping: float = setting(
+        0.15, "How fast Ornstein-Uhlenbeck noise returns to 0 (θ).", at_least=0, at_most=1
+    )
+
+
+@dataclass(frozen=True)
+class DDPGNetworks:
+    policy: Network  # observation -> action [B, D]
+    critics: Network  # observation, action -> values [1, B]
+
+
+def critic_loss(step: LossInputs[Transition], config: DDPGConfig, networks: DDPGNetworks) -> Loss:
+    """Regress the critic on the value of the target policy's next action."""
+    batch = step.batch
+    a_t = networks.policy(step.targets["policy"], batch.next_observation)
+    q_t = networks.critics(step.targets["critic"], batch.next_observation, a_t)[0]
+    q_tm1 = networks.critics(step.params["critic"], batch.observation, batch.action)[0]
+    td_error = batch.reward + batch.discount * q_t - q_tm1
+    chex.assert_shape(td_error, (batch.size,))
+    return Loss(
+        (step.weights * jnp.square(td_error)).mean(), {"q": q_tm1.mean()}, priorities=jnp.abs(td_error)
+    )
+
+
+def policy_loss(step: LossInputs[Transition], config: DDPGConfig, networks: DDPGNetworks) -> Loss:
+    """Move each action along dQ/da. The loss's value is half that gradient's squared norm, not -Q."""
+    observation = step.batch.observation
+    a_t = networks.policy(step.params["policy"], observation)
+    q, dqda = jax.value_and_grad(
+        lambda action: networks.critics(step.params["critic"], observation, action).sum()
+    )(a_t)
+    losses = jax.vmap(functools.partial(rlax.dpg_loss, dqda_clipping=config.dqda_clipping))(
+        a_t=a_t, dqda_t=dqda
+    )
+    return Loss(losses.sum(axis=-1).mean(), {"q": q / step.batch.size})
+
+
+def act(step: PolicyInputs, config: DDPGConfig, networks: DDPGNetworks) -> Decision:
+    action = networks.policy(step.params["policy"], step.observation)
+    if step.evaluating:
+        return Decision(action, state=step.state)
+    draw = jax.random.normal(step.key, action.shape)
+    noise, is_correlated = config.exploration_noise * draw, config.exploration == "ou"
+    if is_correlated:
+        noise += (1 - config.ou_damping) * step.state
+    return Decision(
+        random_at_first(action + noise, draw, step, config.random_steps), state=noise if is_correlated else ()
+    )
+
+
+def make_ddpg(config: DDPGConfig, spec: EnvironmentSpec) -> Agent:
+    networks = DDPGNetworks(deterministic_policy(spec, config), critics(spec, config))
+    no_noise = np.zeros(spec.action_size, np.float32) if config.exploration == "ou" else ()
+    return Agent(
+        config=config,
+        networks=networks,
+        groups={
+            "policy": Group(networks.policy.init, target=True),
+            "critic": Group(networks.critics.init, target=True, learning_rate=config.critic_learning_rate),
+        },
+        policy=Policy(act, groups=["policy"], initial_state=no_noise),
+        objectives={
+            "critic": Objective(critic_loss, ["critic"]),
+            "policy": Objective(policy_loss, ["policy"]),
+        },
+        schedule=Schedule(
+            config.batch_size,
+            config.updates_per_call,
+            target_period=config.target_period,
+            target_rate=config.target_rate,
+        ),
+        table=TableSpec.off_policy(config),
+    )

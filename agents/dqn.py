@@ -1,0 +1,186 @@
+"""DQN: learn action values by regression on bootstrapped targets (Mnih et al., 2015).
+
+`q_loss` chooses among its descendants: double Q-learning (van Hasselt et al., 2016), Munchausen
+(Vieillard et al., 2020), categorical (Bellemare et al., 2017) and quantile (Dabney et al., 2018).
+"""
+
+import functools
+from dataclasses import dataclass
+from typing import Literal
+
+import chex
+import jax
+import jax.numpy as jnp
+import rlax
+
+from ..actors import Policy, PolicyInputs, epsilon_greedy
+from ..configs import OffPolicyConfig, setting
+from ..environments import EnvironmentSpec, Nest
+from ..learners import Group, Loss, LossInputs, Objective, Schedule
+from ..networks import Network, dueling_head, mask_actions, torso
+from ..replay import TableSpec, Transition
+from ..runtime import TroupeError
+from .agent import Agent
+
+__all__ = [
+    "DQNConfig",
+    "DQNNetworks",
+    "categorical_loss",
+    "double_q_loss",
+    "make_dqn",
+    "munchausen_loss",
+    "q_learning_loss",
+    "quantile_loss",
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DQNConfig(OffPolicyConfig):
+    learning_rate: float = 5e-4
+    max_gradient_norm: float | None = 10.0
+    batch_size: int = 64
+    n_step: int = 3
+    replay_size: int = 100_000
+    samples_per_insert: float = 32.0
+    updates_per_call: int = 32
+    q_loss: Literal["q_learning", "double", "munchausen", "categorical", "quantile"] = setting(
+        "double", "The built-in loss."
+    )
+    dueling: bool = setting(False, "Split action values into a state value and advantages.")
+    target_period: int = setting(128, "Updates between copies to the target network.", at_least=1)
+    huber_delta: float = setting(1.0, "Error beyond which the loss grows linearly.", above=0)
+    epsilon_start: float = setting(1.0, "Chance of a random action at the start.", at_least=0, at_most=1)
+    epsilon_end: float = setting(0.05, "Chance of a random action in the end.", at_least=0, at_most=1)
+    exploration_fraction: float = setting(0.15, "Share of the run over which ε falls.", above=0, at_most=1)
+    munchausen_temperature: float = setting(0.03, "Munchausen: entropy temperature (τ).", above=0)
+    munchausen_scale: float = setting(
+        0.9, "Munchausen: weight of the log-policy bonus (α).", at_least=0, at_most=1
+    )
+    atoms: int = setting(51, "Categorical and quantile: points in a return distribution.", at_least=2)
+    min_value: float = setting(-100.0, "Categorical: the lowest return.")
+    max_value: float = setting(100.0, "Categorical: the highest return.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.min_value >= self.max_value:
+            raise TroupeError(f"min_value ({self.min_value}) must be below max_value ({self.max_value}).")
+
+
+@dataclass(frozen=True)
+class DQNNetworks:
+    q: Network  # observation -> values [B, A]; with distribution=True, (values, logits or quantiles [B, A, atoms])
+
+
+def q_learning_loss(step: LossInputs[Transition], config: DQNConfig, networks: DQNNetworks) -> Loss:
+    """Bootstrap from the target network's best value."""
+    q_t = networks.q(step.targets["q"], step.batch.next_observation)
+    return _regress(step, config, networks, step.batch.reward + step.batch.discount * q_t.max(axis=-1))
+
+
+def double_q_loss(step: LossInputs[Transition], config: DQNConfig, networks: DQNNetworks) -> Loss:
+    """The online network chooses the next action, and the target network values it."""
+    batch = step.batch
+    a_t = networks.q(step.params["q"], batch.next_observation).argmax(axis=-1)
+    q_t = rlax.batched_index(networks.q(step.targets["q"], batch.next_observation), a_t)
+    return _regress(step, config, networks, batch.reward + batch.discount * q_t)
+
+
+def munchausen_loss(step: LossInputs[Transition], config: DQNConfig, networks: DQNNetworks) -> Loss:
+    """Add the scaled log-probability of the action to the reward, and bootstrap from the soft value."""
+    batch, temperature = step.batch, config.munchausen_temperature
+    log_policy = jax.nn.log_softmax(networks.q(step.targets["q"], batch.observation) / temperature)
+    bonus = jnp.clip(temperature * rlax.batched_index(log_policy, batch.action), -1.0, 0.0)
+    q_t = networks.q(step.targets["q"], batch.next_observation)
+    v_t = temperature * jax.nn.logsumexp(q_t / temperature, axis=-1)
+    return _regress(
+        step, config, networks, batch.reward + config.munchausen_scale * bonus + batch.discount * v_t
+    )
+
+
+def _regress(
+    step: LossInputs[Transition], config: DQNConfig, networks: DQNNetworks, target: jax.Array
+) -> Loss:
+    q_tm1 = rlax.batched_index(networks.q(step.params["q"], step.batch.observation), step.batch.action)
+    td_error = jax.lax.stop_gradient(target) - q_tm1
+    chex.assert_shape(td_error, (step.batch.size,))
+    losses = rlax.huber_loss(td_error, delta=config.huber_delta)
+    return Loss((step.weights * losses).mean(), metrics={"q": q_tm1.mean()}, priorities=jnp.abs(td_error))
+
+
+def categorical_loss(step: LossInputs[Transition], config: DQNConfig, networks: DQNNetworks) -> Loss:
+    """Cross-entropy to the next state's return distribution, shifted and projected back on the atoms."""
+    batch, atoms = step.batch, _atoms(config)
+    q_tm1, logits_tm1 = networks.q(step.params["q"], batch.observation, distribution=True)
+    q_t, logits_t = networks.q(step.targets["q"], batch.next_observation, distribution=True)
+    losses = jax.vmap(
+        functools.partial(rlax.categorical_double_q_learning, q_atoms_tm1=atoms, q_atoms_t=atoms)
+    )(
+        q_logits_tm1=logits_tm1,
+        a_tm1=batch.action,
+        r_t=batch.reward,
+        discount_t=batch.discount,
+        q_logits_t=logits_t,
+        q_t_selector=q_t,
+    )
+    return Loss((step.weights * losses).mean(), {"q": rlax.batched_index(q_tm1, batch.action).mean()}, losses)
+
+
+def quantile_loss(step: LossInputs[Transition], config: DQNConfig, networks: DQNNetworks) -> Loss:
+    """Quantile Huber regression on the next state's quantiles."""
+    batch, fractions = step.batch, (jnp.arange(config.atoms) + 0.5) / config.atoms
+    q_tm1, quantiles_tm1 = networks.q(step.params["q"], batch.observation, distribution=True)
+    q_t, quantiles_t = networks.q(step.targets["q"], batch.next_observation, distribution=True)
+    rows = jnp.arange(batch.size)
+    target = batch.reward[:, None] + batch.discount[:, None] * quantiles_t[rows, q_t.argmax(axis=-1)]
+    regress = functools.partial(
+        rlax.quantile_regression_loss, tau_src=fractions, huber_param=config.huber_delta
+    )
+    losses = jax.vmap(regress)(dist_src=quantiles_tm1[rows, batch.action], dist_target=target)
+    return Loss((step.weights * losses).mean(), {"q": rlax.batched_index(q_tm1, batch.action).mean()}, losses)
+
+
+def _atoms(config: DQNConfig) -> jax.Array:
+    return jnp.linspace(config.min_value, config.max_value, config.atoms)
+
+
+_LOSSES = {
+    "q_learning": q_learning_loss,
+    "double": double_q_loss,
+    "munchausen": munchausen_loss,
+    "categorical": categorical_loss,
+    "quantile": quantile_loss,
+}
+
+
+def act(step: PolicyInputs, config: DQNConfig, networks: DQNNetworks) -> jax.Array:
+    q = networks.q(step.params["q"], step.observation)
+    if step.evaluating:
+        return q.argmax(axis=-1)
+    decayed = jnp.minimum(step.progress / config.exploration_fraction, 1.0)
+    return epsilon_greedy(
+        q, config.epsilon_start + decayed * (config.epsilon_end - config.epsilon_start), step.key
+    )
+
+
+def make_dqn(config: DQNConfig, spec: EnvironmentSpec) -> Agent:
+    def q(observation: Nest, distribution: bool = False) -> jax.Array | tuple[jax.Array, jax.Array]:
+        points = config.atoms if config.q_loss in ("categorical", "quantile") else 1
+        outputs = dueling_head(torso(observation, spec, config), spec.num_actions, points, config.dueling)
+        values = (
+            jax.nn.softmax(outputs) @ _atoms(config)
+            if config.q_loss == "categorical"
+            else outputs.mean(axis=-1)
+        )
+        values = mask_actions(values, observation, spec)
+        return (values, outputs) if distribution else values
+
+    networks = DQNNetworks(Network(q, spec.blank_observation(1)))
+    return Agent(
+        config=config,
+        networks=networks,
+        groups={"q": Group(networks.q.init, target=True)},
+        policy=Policy(act, groups=["q"]),
+        objectives={"q": Objective(_LOSSES[config.q_loss], groups=["q"])},
+        schedule=Schedule(config.batch_size, config.updates_per_call, target_period=config.target_period),
+        table=TableSpec.off_policy(config),
+    )

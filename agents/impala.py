@@ -1,0 +1,86 @@
+"""IMPALA: an actor-critic that corrects for stale actors with V-trace (Espeholt et al., 2018)."""
+
+import functools
+from dataclasses import dataclass
+from typing import Literal
+
+import chex
+import jax
+import jax.numpy as jnp
+import rlax
+
+from ..configs import ActorCriticConfig, setting
+from ..environments import EnvironmentSpec
+from ..learners import Loss, LossInputs, Objective, Schedule
+from ..replay import Queue, Sequences, TableSpec, Trajectory
+from .actor_critic import ActorCriticNetworks, actor_critic_parts, normalize_batch
+from .agent import Agent
+
+__all__ = ["IMPALAConfig", "impala_loss", "make_impala"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class IMPALAConfig(ActorCriticConfig):
+    learning_rate: float = 2e-3
+    learning_rate_schedule: Literal["constant", "linear", "cosine"] = "linear"
+    num_envs: int = 16
+    batch_size: int = setting(8, "Sequences in a batch, across all devices.", at_least=1)
+    sequence_period: int | None = setting(
+        None, "Steps between sequence starts; by default their length.", at_least=1
+    )
+    entropy_cost: float = setting(0.01, "Weight of the entropy bonus.", at_least=0)
+    vtrace_lambda: float = setting(1.0, "λ of the V-trace return.", at_least=0, at_most=1)
+    max_importance_weight: float = setting(1.0, "Truncation of importance weights (ρ̄).", above=0)
+
+
+def impala_loss(step: LossInputs[Trajectory], config: IMPALAConfig, networks: ActorCriticNetworks) -> Loss:
+    batch = step.batch
+    outputs = networks.unroll(step.params["network"], batch, look_ahead=True)
+    log_prob = outputs.policy.log_prob(batch.action)
+    rho = jnp.exp(log_prob - batch.extras["log_prob"])
+    discount, trace = config.discount * batch.discount, config.vtrace_lambda * ~batch.last
+
+    vtrace = functools.partial(
+        rlax.vtrace, clip_rho_threshold=config.max_importance_weight, stop_target_gradients=True
+    )
+    errors = jax.vmap(vtrace)(
+        v_tm1=outputs.value,
+        v_t=outputs.next_value,
+        r_t=batch.reward,
+        discount_t=discount,
+        rho_tm1=rho,
+        lambda_=trace,
+    )
+    # rlax's own advantage would bootstrap from the next episode at a time limit.
+    next_target = outputs.next_value + trace * jnp.pad(errors[:, 1:], ((0, 0), (0, 1)))
+    advantage = jnp.minimum(rho, config.max_importance_weight) * (
+        batch.reward + discount * next_target - outputs.value
+    )
+    chex.assert_equal_shape([errors, advantage, log_prob, batch.reward])
+
+    policy_loss = -(jax.lax.stop_gradient(advantage) * log_prob).mean()
+    value_loss, entropy = 0.5 * jnp.square(errors).mean(), outputs.policy.entropy().mean()
+    metrics = {
+        "policy_loss": policy_loss,
+        "value_loss": value_loss,
+        "entropy": entropy,
+        "value": outputs.value.mean(),
+        "importance_weight": rho.mean(),
+    }
+    return Loss(policy_loss + config.value_cost * value_loss - config.entropy_cost * entropy, metrics)
+
+
+def make_impala(config: IMPALAConfig, spec: EnvironmentSpec) -> Agent:
+    networks, groups, policy = actor_critic_parts(config, spec)
+    sequences = Sequences(
+        config.sequence_length, config.sequence_period or config.sequence_length, config.reward_clip
+    )
+    return Agent(
+        config=config,
+        networks=networks,
+        groups=groups,
+        policy=policy,
+        objectives={"impala": Objective(impala_loss, groups=["network"])},
+        schedule=Schedule(config.batch_size, prepare=normalize_batch),
+        table=TableSpec(sequences, Queue()),
+    )

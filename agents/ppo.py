@@ -1,0 +1,120 @@
+"""PPO: several epochs on each fresh batch, with the policy's change clipped (Schulman et al., 2017)."""
+
+from dataclasses import dataclass
+
+import chex
+import jax
+import jax.numpy as jnp
+import rlax
+
+from ..configs import ActorCriticConfig, setting
+from ..environments import EnvironmentSpec
+from ..learners import Group, Loss, LossInputs, Objective, Prepared, Schedule
+from ..networks import Statistics
+from ..replay import Queue, Sequences, TableSpec, Trajectory
+from .actor_critic import ActorCriticNetworks, actor_critic_parts, lambda_returns, normalize_batch
+from .agent import Agent
+
+__all__ = ["PPOConfig", "make_ppo", "ppo_loss", "prepare"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class PPOConfig(ActorCriticConfig):
+    learning_rate: float = 5e-4
+    optimizer_epsilon: float = 1e-5
+    max_gradient_norm: float | None = 0.5
+    sequence_length: int = 128
+    epochs: int = setting(10, "Passes over each batch.", at_least=1)
+    minibatches: int = setting(8, "Updates in each pass.", at_least=1)
+    gae_lambda: float = setting(0.95, "λ of generalised advantage estimation.", at_least=0, at_most=1)
+    clip_range: float = setting(0.2, "How far the probability ratio may move from 1.", above=0)
+    decay_clip_range: bool = setting(False, "Shrink clip_range linearly to zero over the run.")
+    value_clip_range: float | None = setting(None, "How far a value may move from its old estimate.", above=0)
+    entropy_cost: float = setting(0.0, "Weight of the entropy bonus.", at_least=0)
+    normalize_advantages: bool = setting(True, "Standardise advantages within each minibatch.")
+    normalize_rewards: bool = setting(True, "Divide rewards by the running deviation of discounted returns.")
+
+
+def prepare(step: LossInputs[Trajectory], config: PPOConfig, networks: ActorCriticNetworks) -> Prepared:
+    """Add `value`, `advantage` and `return` to the batch's extras."""
+    normalized = normalize_batch(step, config, networks)
+    batch, params, metrics = normalized.batch, dict(normalized.params), dict(normalized.metrics)
+    if config.normalize_rewards:
+        returns = params["returns"] = step.params["returns"].update(
+            _returns_so_far(batch, config), step.axis_name
+        )
+        # The floor matters while every reward so far has been the same.
+        batch = batch._replace(reward=jnp.clip(batch.reward / jnp.maximum(returns.std, 1e-2), -10.0, 10.0))
+        metrics |= {"return_mean": returns.mean, "return_std": returns.std}
+
+    outputs = networks.unroll(step.params["network"], batch, look_ahead=True)
+    target = lambda_returns(batch, outputs.next_value, config.discount, config.gae_lambda)
+    estimates = {"value": outputs.value, "advantage": target - outputs.value, "return": target}
+    batch = batch._replace(extras=batch.extras | estimates)
+    if config.core == "none":  # with no state to carry, each step is a sequence of its own, shuffled freely
+        version = jnp.repeat(batch.version, config.sequence_length)
+        steps = jax.tree.map(lambda leaf: leaf.reshape(-1, 1, *leaf.shape[2:]), batch._replace(version=None))
+        batch = steps._replace(version=version)
+    return Prepared(batch, params, metrics)
+
+
+def _returns_so_far(batch: Trajectory, config: PPOConfig) -> jax.Array:
+    def add(total: jax.Array, step: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        reward, first = step
+        total = reward + config.discount * total * ~first
+        return total, total
+
+    return jax.lax.scan(add, jnp.zeros(batch.size), (batch.reward.T, batch.first.T))[1]
+
+
+def ppo_loss(step: LossInputs[Trajectory], config: PPOConfig, networks: ActorCriticNetworks) -> Loss:
+    batch, old = step.batch, step.batch.extras
+    outputs = networks.unroll(step.params["network"], batch)
+
+    advantage = old["advantage"]
+    if config.normalize_advantages and (advantage.size > 1 or step.axis_name):
+        advantage = advantage - step.mean(advantage)
+        advantage = advantage / (jnp.sqrt(step.mean(jnp.square(advantage))) + 1e-8)
+    log_ratio = outputs.policy.log_prob(batch.action) - old["log_prob"]
+    ratio = jnp.exp(log_ratio)
+    chex.assert_equal_shape([ratio, advantage, outputs.value, batch.reward])
+    clip_range = config.clip_range * (1 - step.progress if config.decay_clip_range else 1.0)
+    policy_loss = rlax.clipped_surrogate_pg_loss(
+        prob_ratios_t=ratio.ravel(), adv_t=advantage.ravel(), epsilon=clip_range
+    )
+
+    value_errors = jnp.square(outputs.value - old["return"])
+    if (limit := config.value_clip_range) is not None:
+        clipped = old["value"] + jnp.clip(outputs.value - old["value"], -limit, limit)
+        value_errors = jnp.maximum(value_errors, jnp.square(clipped - old["return"]))
+    value_loss, entropy = value_errors.mean(), outputs.policy.entropy().mean()
+
+    metrics = {
+        "policy_loss": policy_loss,
+        "value_loss": value_loss,
+        "entropy": entropy,
+        "value": outputs.value.mean(),
+        "kl": (ratio - 1 - log_ratio).mean(),
+        "ratio_clipped_share": (jnp.abs(ratio - 1) > clip_range).mean(),
+    }
+    return Loss(policy_loss + config.value_cost * value_loss - config.entropy_cost * entropy, metrics)
+
+
+def make_ppo(config: PPOConfig, spec: EnvironmentSpec) -> Agent:
+    networks, groups, policy = actor_critic_parts(config, spec)
+    if config.normalize_rewards:
+        groups["returns"] = Group(lambda _: Statistics.start())
+    return Agent(
+        config=config,
+        networks=networks,
+        groups=groups,
+        policy=policy,
+        objectives={"ppo": Objective(ppo_loss, groups=["network"])},
+        schedule=Schedule(
+            config.num_envs, epochs=config.epochs, minibatches=config.minibatches, prepare=prepare
+        ),
+        table=TableSpec(
+            Sequences(config.sequence_length, config.sequence_length, config.reward_clip),
+            Queue(on_policy=True),
+        ),
+    )

@@ -1,0 +1,90 @@
+"""TD3: DDPG with twin critics, smoothed targets and a delayed policy (Fujimoto et al., 2018)."""
+
+from dataclasses import dataclass
+
+import chex
+import jax
+import jax.numpy as jnp
+
+from ..actors import Policy, PolicyInputs, random_at_first
+from ..configs import ContinuousControlConfig, setting
+from ..environments import EnvironmentSpec
+from ..learners import Group, Loss, LossInputs, Objective, Schedule
+from ..networks import Network, critics, deterministic_policy
+from ..replay import TableSpec, Transition
+from .agent import Agent
+
+__all__ = ["TD3Config", "TD3Networks", "critic_loss", "make_td3", "policy_loss"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TD3Config(ContinuousControlConfig):
+    learning_rate: float = 1e-3
+    policy_delay: int = setting(
+        2, "Critic updates for each update of the policy and the targets.", at_least=1
+    )
+    exploration_noise: float = setting(0.1, "Deviation of action noise, in half action ranges.", at_least=0)
+    smoothing_noise: float = setting(0.2, "Deviation of the noise on target actions.", at_least=0)
+    smoothing_clip: float = setting(0.5, "Bound of the noise on target actions.", at_least=0)
+
+
+@dataclass(frozen=True)
+class TD3Networks:
+    policy: Network  # observation -> action [B, D]
+    critics: Network  # observation, action -> values [2, B]
+
+
+def smoothed(action: jax.Array, key: jax.Array, config: TD3Config) -> jax.Array:
+    noise = config.smoothing_noise * jax.random.normal(key, action.shape)
+    return jnp.clip(action + jnp.clip(noise, -config.smoothing_clip, config.smoothing_clip), -1.0, 1.0)
+
+
+def critic_loss(step: LossInputs[Transition], config: TD3Config, networks: TD3Networks) -> Loss:
+    """Regress both critics on the smaller of the two target values."""
+    batch = step.batch
+    a_t = smoothed(networks.policy(step.targets["policy"], batch.next_observation), step.key, config)
+    q_t = networks.critics(step.targets["critic"], batch.next_observation, a_t).min(axis=0)
+    q_tm1 = networks.critics(step.params["critic"], batch.observation, batch.action)
+    td_error = (batch.reward + batch.discount * q_t)[None] - q_tm1
+    chex.assert_shape(td_error, (2, batch.size))
+    loss = (step.weights * jnp.square(td_error).sum(axis=0)).mean()
+    return Loss(loss, metrics={"q": q_tm1.mean()}, priorities=jnp.abs(td_error).mean(axis=0))
+
+
+def policy_loss(step: LossInputs[Transition], config: TD3Config, networks: TD3Networks) -> Loss:
+    """Maximise the first critic."""
+    observation = step.batch.observation
+    action = networks.policy(step.params["policy"], observation)
+    return Loss(-networks.critics(step.params["critic"], observation, action, first=1).mean())
+
+
+def act(step: PolicyInputs, config: TD3Config, networks: TD3Networks) -> jax.Array:
+    action = networks.policy(step.params["policy"], step.observation)
+    if step.evaluating:
+        return action
+    noise = jax.random.normal(step.key, action.shape)
+    return random_at_first(action + config.exploration_noise * noise, noise, step, config.random_steps)
+
+
+def make_td3(config: TD3Config, spec: EnvironmentSpec) -> Agent:
+    networks = TD3Networks(deterministic_policy(spec, config), critics(spec, config, count=2))
+    return Agent(
+        config=config,
+        networks=networks,
+        groups={
+            "policy": Group(networks.policy.init, target=True),
+            "critic": Group(networks.critics.init, target=True, learning_rate=config.critic_learning_rate),
+        },
+        policy=Policy(act, groups=["policy"]),
+        objectives={
+            "critic": Objective(critic_loss, groups=["critic"]),
+            "policy": Objective(policy_loss, groups=["policy"], every=config.policy_delay),
+        },
+        schedule=Schedule(
+            config.batch_size,
+            config.updates_per_call,
+            target_period=config.policy_delay,
+            target_rate=config.target_rate,
+        ),
+        table=TableSpec.off_policy(config),
+    )

@@ -1,0 +1,181 @@
+"""V-MPO: fit the policy to its best actions, weighted by advantage, within a trust region (Song et al., 2020)."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+import rlax
+
+from ..configs import ActorCriticConfig, setting
+from ..environments import EnvironmentSpec
+from ..environments.spaces import flatten
+from ..learners import Group, Loss, LossInputs, Objective, Prepared, Schedule
+from ..networks import ActionDistribution, Gaussian, Statistics
+from ..networks.actor_critic import VALUE_HEAD
+from ..replay import Queue, Sequences, TableSpec, Trajectory
+from ..runtime import TroupeError
+from .actor_critic import ActorCriticNetworks, actor_critic_parts, lambda_returns, normalize_batch
+from .agent import Agent
+
+__all__ = ["VMPOConfig", "make_vmpo", "prepare", "vmpo_loss"]
+
+_SMALLEST_DUAL = 1e-8
+_SMALLEST_VALUE_SCALE = 1e-2
+
+
+@dataclass(frozen=True, kw_only=True)
+class VMPOConfig(ActorCriticConfig):
+    learning_rate: float = 1e-3
+    num_envs: int = 16
+    batch_size: int = setting(8, "Sequences in a batch, across all devices.", at_least=1)
+    target_period: int = setting(4, "Updates between copies to the target policy, which acts.", at_least=1)
+    gae_lambda: float = setting(
+        0.95, "λ of the value targets; 1 gives the paper's returns.", at_least=0, at_most=1
+    )
+    top_fraction: float = setting(
+        0.5, "Share of steps, by advantage, that the policy is fitted to.", above=0, at_most=1
+    )
+    temperature_bound: float = setting(0.1, "KL bound on the reweighting of steps (ε_η).", above=0)
+    kl_bound: float = setting(0.01, "KL bound on a categorical policy (ε_α).", above=0)
+    kl_mean_bound: float = setting(0.01, "KL bound on a Gaussian's mean.", above=0)
+    kl_scale_bound: float = setting(1e-4, "KL bound on a Gaussian's scale.", above=0)
+    per_dimension: bool = setting(False, "Bound each dimension of a Gaussian by itself.")
+    dual_learning_rate: float = setting(1e-2, "Adam's rate for the temperature and multipliers.", above=0)
+    importance_weights: bool = setting(False, "Reweight steps from older actors towards the target policy.")
+    mask_episode_starts: bool = setting(False, "Give each episode's first step a restarting weight of 0.")
+    normalize_values: bool = setting(True, "Normalise value targets with PopArt.")
+
+    def __post_init__(self) -> None:
+        if self.top_fraction * self.batch_size * self.sequence_length < 1:
+            raise TroupeError(
+                f"top_fraction ({self.top_fraction}) leaves no step of a batch. Raise it or batch_size."
+            )
+
+
+def prepare(step: LossInputs[Trajectory], config: VMPOConfig, networks: ActorCriticNetworks) -> Prepared:
+    """Add the target `policy`, and `return` and `advantage` in normalised units, to the batch's extras."""
+    normalized = normalize_batch(step, config, networks)
+    batch, params, network = normalized.batch, dict(normalized.params), step.params["network"]
+    outputs = networks.unroll(network, batch, look_ahead=True)
+    old = new = step.params["returns"]
+    value, next_value = (old.mean + _scale(old) * each for each in (outputs.value, outputs.next_value))
+    target = lambda_returns(batch, next_value, config.discount, config.gae_lambda)
+    if config.normalize_values:  # PopArt (van Hasselt et al., 2016): rescale the head so that its values stay
+        new = params["returns"] = old.update(target, step.axis_name, min_rate=0.01)
+        head = network[VALUE_HEAD]
+        rescaled = {"w": head["w"] * _scale(old), "b": head["b"] * _scale(old) + old.mean - new.mean}
+        params["network"] = network | {VALUE_HEAD: jax.tree.map(lambda leaf: leaf / _scale(new), rescaled)}
+    estimates = {
+        "policy": networks.unroll(step.targets["network"], batch).policy,
+        "return": (target - new.mean) / _scale(new),
+        "advantage": (target - value) / _scale(new),
+    }
+    metrics = {"value": value.mean(), "return_mean": new.mean, "return_std": new.std, **normalized.metrics}
+    return Prepared(batch._replace(extras=batch.extras | estimates), params, metrics)
+
+
+def _scale(returns: Statistics) -> jax.Array:
+    return jnp.maximum(returns.std, _SMALLEST_VALUE_SCALE)
+
+
+def advantage_weights(
+    step: LossInputs[Trajectory], config: VMPOConfig, restarting: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The temperature loss, and weights [B, T] that sum to 1 over the best steps of all devices."""
+    extras, importance = step.batch.extras, jnp.ones_like(restarting)
+    if config.importance_weights:
+        importance = jnp.minimum(
+            jnp.exp(extras["policy"].log_prob(step.batch.action) - extras["log_prob"]), 1.0
+        )
+    temperature_loss, weights, _ = rlax.vmpo_compute_weights_and_temperature_loss(
+        # A masked step would count as 0 in rlax's maximum, and a small temperature would then erase every weight.
+        advantages=extras["advantage"] - (best := _best(extras["advantage"], restarting, step.axis_name)),
+        restarting_weights=restarting,
+        importance_weights=importance,
+        temperature_constraint=rlax.LagrangePenalty(
+            step.params["duals"]["temperature"], config.temperature_bound
+        ),
+        projection_operator=lambda temperature: temperature,  # projected after the update, or it would freeze
+        top_k_fraction=config.top_fraction,
+        axis_name=step.axis_name,
+    )
+    return temperature_loss + best, weights
+
+
+def _best(advantage: jax.Array, restarting: jax.Array, axis_name: str | None) -> jax.Array:
+    best = jnp.where(restarting > 0, advantage, -1e6).max()
+    return jax.lax.pmax(best, axis_name) if axis_name else best
+
+
+def policy_kls(old: ActionDistribution, new: ActionDistribution, config: VMPOConfig) -> dict[str, jax.Array]:
+    """KL(old || new) under each constraint, as [B, T, multipliers]."""
+    terms: dict[str, list[Any]] = {}
+    for before, after in zip(old.leaves(), new.leaves(), strict=True):
+        moved = {"kl": after}
+        if isinstance(before, Gaussian) and isinstance(after, Gaussian):
+            moved = {
+                "kl_mean": Gaussian(after.loc, before.scale),
+                "kl_scale": Gaussian(before.loc, after.scale),
+            }
+        for name, part in moved.items():
+            terms.setdefault(name, []).append(before.elements().kl_divergence(part.elements()))
+    kls = {name: jnp.concatenate(parts, axis=-1) for name, parts in terms.items()}
+    return {
+        name: kl if config.per_dimension and name != "kl" else kl.sum(-1, keepdims=True)
+        for name, kl in kls.items()
+    }
+
+
+def vmpo_loss(step: LossInputs[Trajectory], config: VMPOConfig, networks: ActorCriticNetworks) -> Loss:
+    batch, duals, stop = step.batch, step.params["duals"], jax.lax.stop_gradient
+    outputs = networks.unroll(step.params["network"], batch)
+    restarting = 1.0 - batch.first * float(config.mask_episode_starts)
+    counted = restarting / jnp.maximum(step.mean(restarting), 1e-8)
+
+    temperature_loss, weights = advantage_weights(step, config, restarting)
+    policy_loss = -(weights * outputs.policy.log_prob(batch.action)).mean() / jnp.maximum(
+        step.mean(weights), 1e-12
+    )
+    value_loss = 0.5 * jnp.square(outputs.value - batch.extras["return"]).mean()
+    metrics = {
+        "policy_loss": policy_loss,
+        "value_loss": value_loss,
+        "temperature_loss": temperature_loss,
+        "temperature": duals["temperature"],
+        "entropy": outputs.policy.entropy().mean(),
+    }
+    loss = policy_loss + temperature_loss + config.value_cost * value_loss
+    for name, kls in policy_kls(batch.extras["policy"], outputs.policy, config).items():
+        kl, multiplier = (counted[..., None] * kls).mean(axis=(0, 1)), duals[name]
+        loss += (stop(multiplier) * kl + multiplier * (getattr(config, f"{name}_bound") - stop(kl))).sum()
+        metrics |= {name: kl.mean(), f"{name}_multiplier": multiplier.mean()}
+    return Loss(loss, metrics)
+
+
+def _duals(config: VMPOConfig, spec: EnvironmentSpec) -> Group:
+    spaces = flatten(spec.action, spec.action)
+    sizes = {"kl": 1} if any(not space.is_continuous for space in spaces) else {}
+    if dimensions := sum(space.size for space in spaces if space.is_continuous):
+        sizes |= dict.fromkeys(("kl_mean", "kl_scale"), dimensions if config.per_dimension else 1)
+    return Group(
+        lambda _: {"temperature": jnp.ones(()), **{name: jnp.ones(size) for name, size in sizes.items()}},
+        optimizer=optax.adam(config.dual_learning_rate),
+        project=lambda duals: jax.tree.map(lambda dual: jnp.maximum(dual, _SMALLEST_DUAL), duals),
+    )
+
+
+def make_vmpo(config: VMPOConfig, spec: EnvironmentSpec) -> Agent:
+    networks, groups, policy = actor_critic_parts(config, spec, target=True)
+    return Agent(
+        config=config,
+        networks=networks,
+        groups=groups | {"duals": _duals(config, spec), "returns": Group(lambda _: Statistics.start())},
+        policy=policy,
+        objectives={"vmpo": Objective(vmpo_loss, groups=["network", "duals"])},
+        schedule=Schedule(config.batch_size, prepare=prepare, target_period=config.target_period),
+        table=TableSpec(
+            Sequences(config.sequence_length, config.sequence_length, config.reward_clip), Queue()
+        ),
+    )

@@ -1,0 +1,138 @@
+"""The fields that agents share. Each agent's own fields are in its file."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from ..runtime.errors import TroupeError
+from .settings import setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class NetworkConfig:
+    hidden_sizes: tuple[int, ...] = setting((256, 256), "Widths of the dense layers.", at_least=1)
+    activation: Literal["relu", "tanh", "elu", "silu"] = setting("relu", "Activation of the dense layers.")
+    normalization: Literal["none", "layer", "batch"] = setting(
+        "none", "Normalisation after each dense layer."
+    )
+    image_torso: Literal["nature", "resnet"] = setting("nature", "Convolutional network for images.")
+    network: str | None = setting(None, "MODULE:FUNCTION of a Haiku torso to use in place of the default.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerConfig:
+    learning_rate: float = setting(3e-4, "Peak learning rate.", above=0)
+    optimizer: str = setting(
+        "adam", "adam, adamw, rmsprop, sgd (Nesterov), or MODULE:NAME of an optax optimiser."
+    )
+    momentum: float = setting(
+        0.9, "Momentum of sgd, and first-moment decay of adam and adamw.", at_least=0, below=1
+    )
+    optimizer_epsilon: float = setting(1e-8, "Added to the denominator of adam, adamw and rmsprop.", above=0)
+    weight_decay: float = setting(1e-4, "Decoupled weight decay of adamw.", at_least=0)
+    learning_rate_schedule: Literal["constant", "linear", "cosine"] = setting(
+        "constant", "How the rate falls to zero over the run."
+    )
+    warmup_updates: int = setting(0, "Updates over which the rate first rises from zero.", at_least=0)
+    max_gradient_norm: float | None = setting(
+        None, "Clip each group's gradient to this global norm.", above=0
+    )
+    accumulate: int = setting(1, "Batches whose gradients are averaged into one update.", at_least=1)
+    l1_penalty: float = setting(0.0, "Adds this times the sum of |weights| to the loss.", at_least=0)
+    l2_penalty: float = setting(
+        0.0, "Adds this times half the sum of squared weights to the loss.", at_least=0
+    )
+    average_decay: float | None = setting(
+        None, "Evaluate a moving average of the parameters, with this decay per update.", above=0, below=1
+    )
+    skip_gradient_norm: float | None = setting(
+        None, "Skip an update whose gradient norm is above this.", above=0
+    )
+    max_skipped_updates: int = setting(
+        100, "Stop the run after this many skipped updates in a row.", at_least=1
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class AgentConfig(OptimizerConfig, NetworkConfig):
+    """What every agent can be told. Derive a new agent's config from one of the subclasses below."""
+
+    loss: dict[str, str] | str | None = setting(
+        None, "MODULE:FUNCTION of a loss of your own; OBJECTIVE=MODULE:FUNCTION names the one it replaces."
+    )
+    loss_settings: dict[str, Any] = setting({}, "Keyword arguments of your own loss.")
+
+    def __post_init__(self) -> None:
+        """Subclasses check here what involves several fields."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class OnlineConfig(AgentConfig):
+    """For agents that step environments."""
+
+    num_envs: int = setting(1, "Environments that each actor steps as one batch.", at_least=1)
+    discount: float = setting(0.99, "Discount factor γ.", at_least=0, at_most=1)
+    reward_clip: float | None = setting(None, "Clip rewards to plus or minus this for learning.", above=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OffPolicyConfig(OnlineConfig):
+    """For agents that learn from a replay buffer."""
+
+    batch_size: int = setting(256, "Items in a batch, across all devices.", at_least=1)
+    n_step: int = setting(1, "Rewards summed before bootstrapping.", at_least=1)
+    replay_size: int = setting(1_000_000, "Items that replay holds.", at_least=1)
+    min_replay_size: int = setting(1000, "Items collected before learning starts.", at_least=1)
+    samples_per_insert: float = setting(256.0, "Items sampled for each item inserted.", above=0)
+    updates_per_call: int = setting(
+        16, "Updates in one device call; actors get parameters after each.", at_least=1
+    )
+    prioritized: bool = setting(False, "Sample items in proportion to their priority.")
+    priority_exponent: float = setting(0.6, "How strongly priorities shape sampling (α).", at_least=0)
+    importance_exponent: float = setting(
+        0.4, "Exponent of importance weights (β) at the start; it rises to 1.", at_least=0, at_most=1
+    )
+
+    def __post_init__(self) -> None:
+        if self.min_replay_size > self.replay_size:
+            raise TroupeError(
+                f"min_replay_size ({self.min_replay_size}) is above replay_size ({self.replay_size}), "
+                "so learning could never start. Lower the first or raise the second."
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ContinuousControlConfig(OffPolicyConfig):
+    """For off-policy agents with a policy and an action-value critic."""
+
+    critic_learning_rate: float | None = setting(
+        None, "The critic's rate; by default learning_rate.", above=0
+    )
+    target_rate: float = setting(0.005, "Share of a network blended into its target (τ).", above=0, at_most=1)
+    random_steps: int = setting(1000, "Steps of uniformly random actions at the start.", at_least=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ActorCriticConfig(OnlineConfig):
+    """For agents that learn a stochastic policy and a state value from fresh sequences."""
+
+    num_envs: int = 8
+    hidden_sizes: tuple[int, ...] = (64, 64)
+    activation: Literal["relu", "tanh", "elu", "silu"] = "tanh"
+    sequence_length: int = setting(20, "Consecutive steps in each item.", at_least=1)
+    value_cost: float = setting(0.5, "Weight of the value (baseline) loss.", at_least=0)
+    share_torso: bool | None = setting(None, "Policy and value share a torso; by default, only on images.")
+    core: Literal["none", "lstm", "gru"] = setting("none", "Recurrent core after the torso.")
+    core_size: int = setting(64, "Width of the recurrent core.", at_least=1)
+    initial_scale: float = setting(1.0, "Gaussian policy's first deviation, in half action ranges.", above=0)
+    normalize_observations: bool = setting(False, "Standardise observations with running statistics.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class OfflineConfig(AgentConfig):
+    """For agents that learn from a dataset alone."""
+
+    batch_size: int = setting(256, "Transitions in a batch, across all devices.", at_least=1)
+    updates_per_call: int = setting(50, "Updates in one device call.", at_least=1)
+    validation_fraction: float = setting(
+        0.1, "Share of episodes held out to validate on.", at_least=0, below=1
+    )

@@ -1,0 +1,73 @@
+"""Settle a run's config from its layers: defaults, then the preset, then a file, then flags."""
+
+import fnmatch
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..runtime.errors import TroupeError, suggestion
+from .run import RunConfig
+from .settings import Setting, settings_of
+from .yaml_text import read_mapping
+
+PRESETS = Path(__file__).with_name("presets")
+
+
+@dataclass(frozen=True)
+class Layer:
+    values: Mapping[str, Any]
+    file: str | None = None
+    are_flags: bool = False
+
+    def spell(self, key: str) -> str:
+        return "--" + key.replace("_", "-") if self.are_flags else key
+
+    def convert(self, known: Mapping[str, Setting], agent: str) -> dict[str, Any]:
+        where = f"{self.file}: " if self.file else ""
+        converted: dict[str, Any] = {}
+        for written, value in self.values.items():
+            key = written.replace("-", "_")
+            if key not in known:
+                hint = suggestion(self.spell(key), map(self.spell, known))
+                kind = "flag" if self.are_flags else "setting"
+                raise TroupeError(f"{where}{agent} has no {kind} '{self.spell(key)}'.{hint}")
+            if key in converted:
+                raise TroupeError(f"{where}'{key}' is set twice.")
+            converted[key] = known[key].convert(value, where + self.spell(key))
+        return converted
+
+
+def presets_of(agent: str) -> dict[str, Any]:
+    """The agent's tuned values, by environment id or pattern."""
+    path = PRESETS / f"{agent}.yaml"
+    return read_mapping(path) if agent.isalnum() and path.is_file() else {}
+
+
+def preset_for(agent: str, env: str | None) -> Layer:
+    name = (env or "").removeprefix("envpool/")
+    for pattern, values in presets_of(agent).items():
+        if fnmatch.fnmatchcase(name, pattern):
+            return Layer(values, f"the {agent} preset for {pattern}")
+    return Layer({})
+
+
+def all_settings(config_type: type) -> dict[str, Setting]:
+    for name in settings_of(RunConfig).keys() & settings_of(config_type).keys():
+        raise TroupeError(f"{config_type.__name__} has a field '{name}', as every run does. Rename it.")
+    return settings_of(RunConfig) | settings_of(config_type)
+
+
+def settle(agent: str, config_type: type, layers: Sequence[Layer]) -> tuple[RunConfig, Any]:
+    """The run's config and the agent's. Later layers win; mappings merge by key."""
+    known = all_settings(config_type)
+    given = [layer.convert(known, agent) for layer in layers]
+    env = next((values["env"] for values in reversed(given) if "env" in values), None)
+    values: dict[str, Any] = {}
+    for layer in [preset_for(agent, env).convert(known, agent), *given]:
+        for key, value in layer.items():
+            merges = isinstance(value, dict) and isinstance(values.get(key), dict)
+            values[key] = values[key] | value if merges else value
+    values["agent"] = agent
+    run = RunConfig(**{key: values.pop(key) for key in settings_of(RunConfig) if key in values})
+    return run, config_type(**values)

@@ -1,0 +1,181 @@
+"""A config field is declared once, with its help line and range. Flags, files and Python all pass through here."""
+
+import dataclasses
+import functools
+import math
+import numbers
+import operator
+import os
+import types
+import typing
+from collections.abc import Mapping
+from decimal import Decimal, InvalidOperation
+from typing import Any, Literal
+
+from ..runtime.errors import TroupeError, suggestion
+from ..runtime.references import refer_to
+from .yaml_text import Unquoted, parse_yaml, plain
+
+_BOUNDS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le, "below": operator.lt}
+_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
+_BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
+
+
+def setting(
+    default: Any,
+    help: str,
+    *,
+    at_least: float | None = None,
+    above: float | None = None,
+    at_most: float | None = None,
+    below: float | None = None,
+) -> Any:
+    """Declare a config field. A subclass that gives it another default keeps its help and range."""
+    metadata = {"help": help, "at_least": at_least, "above": above, "at_most": at_most, "below": below}
+    if isinstance(default, dict):
+        return dataclasses.field(default_factory=default.copy, metadata=metadata)
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    name: str
+    type: Any
+    default: Any
+    metadata: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    owner: str = ""  # the class that declared it
+
+    def convert(self, value: Any, label: str) -> Any:
+        """`value`, from any source, as this field's type and within its range. `label` names the source."""
+        try:
+            converted = _convert(value, self.type)
+        except ValueError as error:
+            raise TroupeError(
+                f"{label} must be {describe_type(self.type)}, not {_show(value)}.{error}"
+            ) from None
+        for number in converted if isinstance(converted, tuple) else [converted]:
+            for bound, holds in _BOUNDS.items():
+                limit = self.metadata.get(bound)
+                if limit is not None and number is not None and not holds(number, limit):
+                    raise TroupeError(f"{label} must be {bound.replace('_', ' ')} {limit}, not {number}.")
+        return converted
+
+
+@functools.cache
+def settings_of(config_type: type) -> dict[str, Setting]:
+    hints = typing.get_type_hints(config_type)
+    found = {}
+    for field in dataclasses.fields(config_type):
+        declarations = [
+            (base.__name__, declared.metadata)
+            for base in reversed(config_type.__mro__)
+            if (declared := vars(base).get("__dataclass_fields__", {}).get(field.name)) and declared.metadata
+        ] or [(config_type.__name__, field.metadata)]
+        default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+        found[field.name] = Setting(
+            field.name, hints[field.name], default, declarations[-1][1], declarations[0][0]
+        )
+    return found
+
+
+def values_of(config: Any) -> dict[str, Any]:
+    return {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
+
+
+def alternatives(kind: Any) -> tuple[Any, ...]:
+    is_union = typing.get_origin(kind) in (typing.Union, types.UnionType)
+    return typing.get_args(kind) if is_union else (kind,)
+
+
+def describe_type(kind: Any) -> str:
+    if len(alternatives(kind)) > 1:
+        return " or ".join(map(describe_type, alternatives(kind)))
+    origin = typing.get_origin(kind) or kind
+    if origin is Literal:
+        return "one of " + ", ".join(map(str, typing.get_args(kind)))
+    if origin is tuple:
+        return f"a list, each {describe_type(_element_type(kind))}"
+    names = {int: "a whole number", float: "a number", bool: "true or false", str: "text", type(None): "none"}
+    return "KEY=VALUE pairs" if origin is dict else names.get(origin, str(kind))
+
+
+def _element_type(kind: Any) -> Any:
+    return (typing.get_args(kind) or (Any,))[0]
+
+
+def _show(value: Any) -> str:
+    text = repr(str(value) if isinstance(value, str) else plain(value))
+    return text if len(text) <= 80 else text[:77] + "..."
+
+
+def _convert(value: Any, kind: Any) -> Any:
+    options = alternatives(kind)
+    if len(options) > 1:
+        if type(None) in options and _is_none(value):
+            return None
+        failure = ValueError("")
+        for option in options:
+            try:
+                return _convert(value, option)
+            except ValueError as error:
+                failure = error if str(error) else failure
+        raise failure
+    origin = typing.get_origin(kind) or kind
+    if origin is Literal:
+        for choice in typing.get_args(kind):
+            if str(value).lower() == str(choice).lower():
+                return choice
+        raise ValueError(suggestion(value, map(str, typing.get_args(kind))).partition(" Choose")[0])
+    if origin is bool and str(value).lower() in _BOOLEANS:
+        return _BOOLEANS[str(value).lower()]
+    if origin in (int, float):
+        return _number(value, whole=origin is int)
+    if origin is str and isinstance(value, str | os.PathLike):
+        return str(os.fspath(value))
+    if origin is str and (callable(value) or callable(getattr(value, "update", None))):
+        if not isinstance(value, dict):  # an optax optimiser has an `update` too
+            return refer_to(value)
+    if origin in (tuple, list):
+        if isinstance(value, str):
+            value = [Unquoted(part) for part in value.strip("[]() ").replace(",", " ").split()]
+        elements = value if isinstance(value, list | tuple) else [value]
+        return origin(_convert(element, _element_type(kind)) for element in elements)
+    if origin is dict:
+        value = _pairs(value) if isinstance(value, str) else value
+        if isinstance(value, Mapping):
+            value_type = (typing.get_args(kind) or (str, Any))[1]
+            return {str(key): _convert(element, value_type) for key, element in value.items()}
+    if kind is Any:
+        return plain(value)
+    raise ValueError("")
+
+
+def _is_none(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and value.lower() in ("", "~", "none", "null"))
+
+
+def _number(value: Any, whole: bool) -> int | float:
+    if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
+        raise ValueError("")
+    try:
+        number = Decimal(value if isinstance(value, str) else repr(plain(value)))
+    except InvalidOperation:
+        raise ValueError(" Write numbers like 0.001, 1e-3 or 100_000, with no commas or units.") from None
+    if not number.is_finite() or not math.isfinite(number):
+        raise ValueError("")
+    if whole and (abs(number) >= 2**63 or number != number.to_integral_value()):
+        raise ValueError("")
+    return int(number) if whole else float(number)
+
+
+def _pairs(text: str) -> Any:
+    """A mapping from `KEY=VALUE`, or from YAML's `{KEY: VALUE, ...}`."""
+    if _is_none(text):
+        return {}
+    if text.lstrip().startswith("{"):
+        return parse_yaml(text, _show(text))
+    key, equals, value = text.partition("=")
+    if not equals or not key:
+        raise ValueError("")
+    is_structured = value.lstrip().startswith(("[", "{", "'", '"'))
+    return {key: parse_yaml(value, _show(text)) if is_structured else Unquoted(value)}

@@ -1,0 +1,244 @@
+"""What an environment observes and accepts, and how agents see it.
+
+Agents see float32 or uint8 arrays, categories counted from 0, and continuous actions as flat vectors
+whose bounded entries lie in [-1, 1]. The conversions take `xp` so that exported policies can trace them.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from ..runtime.errors import TroupeError
+
+Nest = Any  # a leaf, or dicts and tuples of nests
+MASK = "action_mask"
+_SMALLEST_IMAGE = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Space:
+    """One array of an observation or action. For categories, `low` and `high` are the first and last."""
+
+    kind: Literal["Box", "Discrete", "MultiDiscrete", "MultiBinary"]
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    low: np.ndarray
+    high: np.ndarray
+
+    @classmethod
+    def of(cls, kind: Any, shape: Any, dtype: Any, low: Any = -np.inf, high: Any = np.inf) -> "Space":
+        shape = tuple(int(length) for length in shape)
+        bound_type = np.float64 if kind == "Box" else np.int64
+        low, high = (np.broadcast_to(np.asarray(bound, bound_type), shape) for bound in (low, high))
+        return cls(kind, shape, np.dtype(dtype), low, high)
+
+    def __str__(self) -> str:
+        low, high = _compact(self.low), _compact(self.high)
+        if self.kind == "Box":
+            return f"Box({low}, {high}, {self.shape}" + (
+                ")" if self.dtype == np.float32 else f", {self.dtype})"
+            )
+        size = self.shape if self.kind == "MultiBinary" else self.categories.tolist()
+        return f"{self.kind}({size}" + (f", start={low})" if np.any(self.low) else ")")
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_continuous(self) -> bool:
+        return self.kind == "Box"
+
+    @property
+    def categories(self) -> np.ndarray:
+        return self.high - self.low + 1
+
+    @property
+    def is_bounded(self) -> bool:
+        return bool(self._has_bounds.all())
+
+    @property
+    def channels_first(self) -> bool:
+        """Whether the first axis counts frames or channels, as in a stack of Atari frames."""
+        return len(self.shape) == 4 or (len(self.shape) == 3 and self.shape[0] < self.shape[2] > 4)
+
+    @property
+    def is_image(self) -> bool:
+        if not self.is_continuous or len(self.shape) not in ((2, 3, 4) if self.dtype == np.uint8 else (3, 4)):
+            return False
+        return min(self.shape[1:3] if self.channels_first else self.shape[:2]) >= _SMALLEST_IMAGE
+
+    @functools.cached_property
+    def observed_dtype(self) -> np.dtype:
+        if not self.is_continuous:
+            return np.dtype(np.int32)
+        return np.dtype(np.uint8 if self.dtype == np.uint8 else np.float32)
+
+    def observe(self, raw: Any, xp: Any = np) -> Any:
+        """A copy of the environment's observation, as agents see it."""
+        seen = xp.array(raw, self.observed_dtype)
+        return seen if self.is_continuous else seen - self.low.astype(np.int32)
+
+    def blank_action(self) -> np.ndarray:
+        shape = () if self.kind == "Discrete" else (self.size,)
+        return np.zeros(shape, np.float32 if self.is_continuous else np.int32)
+
+    def to_raw_action(self, action: Any, xp: Any = np) -> Any:
+        """A batch of the agent's actions as the environment takes them, always inside the space."""
+        action = action.reshape((action.shape[0], *self.shape))
+        dtype = self.dtype if xp is np else xp.result_type(self.dtype)
+        if self.is_continuous:
+            middle, half_range = self._scaling
+            return xp.minimum(xp.maximum(middle + half_range * action, self.low), self.high).astype(dtype)
+        return (action + self.low).astype(dtype)
+
+    def from_raw_action(self, raw: np.ndarray) -> np.ndarray:
+        middle, half_range = self._scaling if self.is_continuous else (self.low, np.ones(()))
+        blank = self.blank_action()
+        action = (raw - middle) / np.where(half_range > 0, half_range, 1)
+        return action.reshape((len(raw), *blank.shape)).astype(blank.dtype)
+
+    @functools.cached_property
+    def _has_bounds(self) -> np.ndarray:
+        # Some environments write "no bound" as the largest float.
+        return (np.abs(self.low) < 1e30) & (np.abs(self.high) < 1e30)
+
+    @functools.cached_property
+    def _scaling(self) -> tuple[np.ndarray, np.ndarray]:
+        low, high = np.where(self._has_bounds, self.low, -1.0), np.where(self._has_bounds, self.high, 1.0)
+        return (high + low) / 2, (high - low) / 2
+
+
+def map_spaces(function: Callable[..., Any], spaces: Nest, *nests: Nest) -> Nest:
+    """`function(space, *values)` for every space, in the shape of `spaces`."""
+    if isinstance(spaces, dict):
+        return {
+            key: map_spaces(function, spaces[key], *(nest[key] for nest in nests)) for key in sorted(spaces)
+        }
+    if isinstance(spaces, tuple):
+        return tuple(map_spaces(function, *parts) for parts in zip(spaces, *nests, strict=True))
+    return function(spaces, *nests)
+
+
+def flatten(spaces: Nest, nest: Nest) -> list[Any]:
+    """The part of `nest` at each space."""
+    leaves: list[Any] = []
+    map_spaces(lambda _, leaf: leaves.append(leaf), spaces, nest)
+    return leaves
+
+
+def paths_of(spaces: Nest, root: str) -> Nest:
+    """The name of every space, such as `observation/arm/0`, in the shape of `spaces`."""
+    if isinstance(spaces, dict):
+        return {key: paths_of(part, f"{root}/{key}") for key, part in spaces.items()}
+    if isinstance(spaces, tuple):
+        return tuple(paths_of(part, f"{root}/{index}") for index, part in enumerate(spaces))
+    return root
+
+
+def by_path(spaces: Nest, root: str) -> dict[str, Space]:
+    return dict(zip(flatten(spaces, paths_of(spaces, root)), flatten(spaces, spaces), strict=True))
+
+
+def describe(spaces: Nest) -> str:
+    if isinstance(spaces, dict):
+        return "Dict(" + ", ".join(f"{key}: {describe(part)}" for key, part in spaces.items()) + ")"
+    return f"Tuple({', '.join(map(describe, spaces))})" if isinstance(spaces, tuple) else str(spaces)
+
+
+@dataclass(frozen=True, eq=False)
+class EnvironmentSpec:
+    """The observation and action of one environment, each a `Space` or dicts and tuples of them."""
+
+    observation: Nest
+    action: Nest
+
+    @property
+    def is_discrete(self) -> bool:
+        return isinstance(self.action, Space) and self.action.kind == "Discrete"
+
+    @property
+    def is_bounded_box(self) -> bool:
+        return isinstance(self.action, Space) and self.action.is_continuous and self.action.is_bounded
+
+    @property
+    def num_actions(self) -> int:
+        if not self.is_discrete:
+            raise TroupeError(f"this agent needs discrete actions, not {describe(self.action)}.")
+        return int(self.action.categories)
+
+    @property
+    def action_size(self) -> int:
+        if not self.is_bounded_box:
+            raise TroupeError(f"this agent needs bounded continuous actions, not {describe(self.action)}.")
+        return self.action.size
+
+    @property
+    def has_mask(self) -> bool:
+        return self.is_discrete and isinstance(self.observation, dict) and MASK in self.observation
+
+    def blank_observation(self, *batch: int) -> Nest:
+        """Zeros in the agent's form, with the given leading axes."""
+        return map_spaces(
+            lambda space: np.zeros((*batch, *space.shape), space.observed_dtype), self.observation
+        )
+
+    def blank_action(self, *batch: int) -> Nest:
+        blanks = map_spaces(Space.blank_action, self.action)
+        return map_spaces(lambda _, blank: np.zeros((*batch, *blank.shape), blank.dtype), self.action, blanks)
+
+    def difference(self, other: "EnvironmentSpec", own_name: str, other_name: str) -> str | None:
+        """The first place where the specs differ, in words."""
+        own, others = (
+            by_path(spec.observation, "observation") | by_path(spec.action, "action")
+            for spec in (self, other)
+        )
+        for path in own | others:
+            one, two = own.get(path), others.get(path)
+            if one is None or two is None or _to_json(one) != _to_json(two):
+                return f"{path} is {one or 'missing'} in {own_name}, but {two or 'missing'} in {other_name}"
+        return None
+
+    def to_json(self) -> dict[str, Any]:
+        return {"observation": _to_json(self.observation), "action": _to_json(self.action)}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "EnvironmentSpec":
+        return cls(_from_json(data["observation"]), _from_json(data["action"]))
+
+
+def _compact(bound: np.ndarray) -> str:
+    if bound.size and (bound == bound.flat[0]).all():
+        return str(np.float32(bound.flat[0]) if bound.dtype.kind == "f" else bound.flat[0])
+    return np.array2string(bound.ravel(), precision=4, threshold=8, separator=", ", max_line_width=1000)
+
+
+def _to_json(spaces: Nest) -> dict[str, Any]:
+    if isinstance(spaces, dict):
+        return {"kind": "Dict", "spaces": {key: _to_json(part) for key, part in spaces.items()}}
+    if isinstance(spaces, tuple):
+        return {"kind": "Tuple", "spaces": [_to_json(part) for part in spaces]}
+    # Bounds are text, because JSON has no infinity.
+    low, high = (
+        str(bound.flat[0]) if (bound == bound.flat[0]).all() else bound.astype(str).tolist()
+        for bound in (spaces.low, spaces.high)
+    )
+    return {
+        "kind": spaces.kind,
+        "shape": list(spaces.shape),
+        "dtype": spaces.dtype.name,
+        "low": low,
+        "high": high,
+    }
+
+
+def _from_json(data: dict[str, Any]) -> Nest:
+    if data["kind"] == "Dict":
+        return {key: _from_json(part) for key, part in data["spaces"].items()}
+    if data["kind"] == "Tuple":
+        return tuple(map(_from_json, data["spaces"]))
+    return Space.of(**data)

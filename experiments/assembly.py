@@ -1,0 +1,120 @@
+"""Put a run together from its config and last checkpoint, and carry it out."""
+
+import contextlib
+import dataclasses
+import secrets
+import time
+from collections.abc import Callable
+from typing import Any
+
+from ..configs.run import RunConfig
+from ..learners.devices import configure_jax
+from ..replay.footprint import check_fits
+from ..replay.tables import Queue, TableSpec
+from ..runtime.errors import TroupeError
+from .blueprint import Blueprint, Stream, open_environment
+from .checkpoints import newest_checkpoint, set_aside_newer
+from .distributed.learner_loop import Distributed
+from .interrupts import Interrupts
+from .logs import Logs
+from .offline import Offline, OfflineData, load_dataset
+from .progress import Progress
+from .replay_service import ReplayService
+from .run_folder import Result, RunFolder
+from .single_process import SingleProcess
+from .training import Loop, Training
+
+
+def carry_out(
+    folder: RunFolder,
+    run: RunConfig,
+    config: Any,
+    interrupts: Interrupts,
+    *,
+    quiet: bool,
+    starts_actors: bool,
+    on_start: Callable[[], None],
+) -> Result:
+    """`on_start` is called once all input has been checked, just before the first step."""
+    configure_jax(run.devices)
+    checkpoint = newest_checkpoint(folder.checkpoints)
+    saved = checkpoint.read("training") if checkpoint else None
+    saved_replay = saved and saved["replay"]
+    if saved_replay and saved_replay["back_end"] != "memory" and run.replay is None:
+        run = dataclasses.replace(run, replay="reverb")
+
+    with contextlib.ExitStack() as closing:
+        environment = data = None
+        if run.env:
+            count = 1 if run.dataset or run.actors else config.num_envs
+            environment = open_environment(run, count, (run.seed, Stream.ENVIRONMENT))
+            closing.callback(environment.close)
+        if run.dataset:
+            dataset = load_dataset(run.dataset, environment.spec if environment else None, run.env)
+            blueprint = Blueprint(run, config, dataset.spec)
+            data = OfflineData.of(dataset, blueprint)
+        else:
+            assert environment
+            blueprint = Blueprint(run, config, environment.spec)
+        packer = blueprint.packer(data.training if data else None)
+        sampling = data.sampling if data else blueprint.agent.table.sampling
+        check_fits(TableSpec(blueprint.agent.table.items, sampling), packer, run.uses_reverb)
+
+        tracing_began = time.monotonic()
+        learner = blueprint.learner(packer)
+        tracing_seconds = time.monotonic() - tracing_began
+        run_id = folder.manifest().get("id") or secrets.token_hex(8)
+        service = ReplayService(run, folder.path, run_id, closing)
+        if not checkpoint:
+            learner.initialize()
+        if run.actors and isinstance(sampling, Queue):
+            saved_replay = None  # too old by the time actors are up
+        table = service.open(
+            sampling, packer, learner.items_per_call, saved_replay, checkpoint and checkpoint.path
+        )
+        training = Training(blueprint, learner, table, folder, interrupts)
+        if checkpoint and saved:
+            training.restore(checkpoint, saved)
+            if _is_over(training, folder):
+                folder.write_summary(training.result())
+                return training.result()
+            set_aside_newer(checkpoint)
+
+        folder.write_config(run, config)
+        folder.record_start(run_id)
+        logs = closing.enter_context(
+            contextlib.closing(Logs(folder, run.loggers, training.counters.logged_at))
+        )
+        loop: Loop
+        if data:
+            loop = Offline(training, data)
+        elif run.actors:
+            loop = closing.enter_context(Distributed(training, packer, service.server, starts_actors))
+        else:
+            assert environment
+            loop = SingleProcess(training, environment, saved, closing)
+        del saved, saved_replay  # as large as replay itself
+        folder.summary_file.unlink(missing_ok=True)
+        on_start()
+        display = closing.enter_context(contextlib.closing(Progress(training.steps, run.steps, quiet)))
+        verb = f"Resuming at step {training.steps:,}:" if checkpoint else "Training"
+        display.say(f"{verb} {run.agent} on {run.dataset or run.env}, in {folder.path}")
+        try:
+            training.drive(loop, logs, display, tracing_seconds)
+        except TroupeError:
+            if service.server:
+                service.server.check()  # its death says more than the failed call
+            raise
+        folder.write_summary(training.result())
+        return training.result()
+
+
+def _is_over(training: Training, folder: RunFolder) -> bool:
+    """Whether the run has ended and is not asked for more. If it is asked, it is made ready to go on."""
+    counters, run = training.counters, training.run
+    target_holds = counters.reached_target and run.target_return is not None
+    target_holds = target_holds and (counters.best_eval_return or 0.0) >= (run.target_return or 0.0)
+    if counters.finished and (training.steps >= run.steps or target_holds):
+        return True
+    counters.finished, counters.reached_target = False, target_holds
+    return False

@@ -1,0 +1,63 @@
+"""Write a policy that runs with JAX alone."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..environments.spaces import Nest, map_spaces
+from ..learners.layout import flatten_leaves
+from .launch import PathLike
+from .run_folder import write_atomically
+from .trained_policy import Which, load
+
+FORMAT_VERSION = 1
+
+
+def export_policy(folder: PathLike, out: PathLike | None = None, *, checkpoint: Which = "last") -> Path:
+    """Serialise `(observation, state) -> (action, state)` with `jax.export`, and return the file's path.
+
+    Observation and action are in the environment's own form. The state is one vector, zeros at an episode's
+    start; a policy without memory takes the observation alone and returns the action alone.
+    """
+    blueprint, vectors = load(folder, checkpoint)
+    spec, params = blueprint.spec, blueprint.unflatten(vectors)
+    policy = blueprint.policy(np.zeros(1), [0], evaluating=True)
+    starts, structure = jax.tree.flatten(policy.initial_state)
+    origin = flatten_leaves(starts, np)
+
+    def step(observation: Nest, state: jax.Array) -> tuple[Nest, jax.Array]:
+        parts = jnp.split(origin + state, np.cumsum([math.prod(start.shape) for start in starts], dtype=int))
+        leaves = [
+            part.reshape(start.shape).astype(start.dtype) for part, start in zip(parts, starts, strict=False)
+        ]
+        batch = map_spaces(
+            lambda space, value: space.observe(value, jnp)[None], spec.observation, observation
+        )
+        decision = policy.decide(
+            params, batch, structure.unflatten(leaves), jnp.zeros(2, jnp.uint32), jnp.array([0.0, 1.0])
+        )
+        action = map_spaces(
+            lambda space, value: space.to_raw_action(value, jnp)[0], spec.action, decision.action
+        )
+        return action, flatten_leaves(decision.state) - origin
+
+    def stateless(observation: Nest) -> Nest:
+        return step(observation, jnp.zeros(0))[0]
+
+    function: Any = step if starts else stateless
+    function.__name__ = f"troupe_policy_v{FORMAT_VERSION}"
+    inputs = [
+        map_spaces(
+            lambda space: jax.ShapeDtypeStruct(space.shape, jnp.result_type(space.dtype)), spec.observation
+        )
+    ]
+    inputs += [jax.ShapeDtypeStruct(origin.shape, np.float32)] if starts else []
+    exported = jax.export.export(jax.jit(function), platforms=("cpu", "cuda", "tpu"))(*inputs)
+    path = Path(folder, "policy.jax") if out is None else Path(out)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(path, bytes(exported.serialize()))
+    return path

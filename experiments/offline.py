@@ -1,0 +1,75 @@
+"""Learn from a dataset, through a table like any other."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from ..environments.spaces import EnvironmentSpec
+from ..replay.datasets import Dataset, to_transitions
+from ..replay.items import Transition
+from ..replay.minari_datasets import read_minari
+from ..replay.npz import read_npz
+from ..replay.tables import Transitions, Uniform
+from ..runtime.errors import TroupeError
+from .blueprint import Blueprint, Stream
+from .training import Training
+
+
+def is_npz(name: str) -> bool:
+    return name.lower().endswith(".npz") or Path(name).is_file()
+
+
+def load_dataset(name: str, spec: EnvironmentSpec | None, env: str | None) -> Dataset:
+    dataset = read_npz(Path(name), spec) if is_npz(name) else read_minari(name)
+    if spec and (difference := dataset.spec.difference(spec, "the dataset", str(env))):
+        raise TroupeError(f"dataset {name} does not match the environment, from episode 0 on: {difference}.")
+    return dataset
+
+
+@dataclasses.dataclass(frozen=True)
+class OfflineData:
+    training: Transition
+    validation: Transition | None
+    sampling: Uniform
+
+    @classmethod
+    def of(cls, dataset: Dataset, blueprint: Blueprint) -> "OfflineData":
+        items, sampling = blueprint.agent.table.items, blueprint.agent.table.sampling
+        if not isinstance(items, Transitions) or not isinstance(sampling, Uniform):
+            raise TroupeError(
+                f"{blueprint.run.agent} learns from its own sequences, not from a dataset. Try bc or crr."
+            )
+        fraction = getattr(blueprint.config, "validation_fraction", 0.0)
+        training, held_out = dataset.split(fraction, (blueprint.run.seed, Stream.SPLIT))
+        transitions = to_transitions(training, dataset.spec, items)
+        validation = to_transitions(held_out, dataset.spec, items) if held_out else None
+        return cls(transitions, validation, dataclasses.replace(sampling, capacity=transitions.size))
+
+
+class Offline:
+    def __init__(self, training: Training, data: OfflineData) -> None:
+        self._training, self._validation = training, data.validation
+        if not training.table.size():
+            training.table.insert(data.training)
+
+    def is_finished(self) -> bool:
+        return self._training.steps >= self._training.run.steps
+
+    def round(self) -> None:
+        training = self._training
+        training.learn(training.table.sample(training.learner.items_per_call), training.progress)
+
+    def evaluate(self) -> None:
+        self._training.evaluate()
+
+    def metrics(self) -> dict[str, float]:
+        if self._validation is None:
+            return {}
+        measured = self._training.learner.measure(self._validation, self._training.progress)
+        return {f"validation/{name}": value for name, value in measured.items()}
+
+    def stop(self) -> None:
+        """Nothing runs between rounds."""
+
+    def state(self, folder: Path) -> dict[str, Any]:
+        return {"replay": self._training.table.save(folder)}

@@ -1,0 +1,61 @@
+"""A progress bar on a terminal, and plain lines anywhere else."""
+
+import datetime
+import sys
+import time
+from collections.abc import Mapping
+
+import rich.console
+import rich.progress
+
+_SECONDS_BETWEEN_LINES = 5.0
+_SHOWN = {"episode_return": "return", "eval_return": "eval", "validation/loss": "validation loss"}
+
+
+class Progress:
+    def __init__(self, done: int, total: int, quiet: bool) -> None:
+        self._first, self._total, self._quiet = done, total, quiet
+        self._latest: dict[str, float] = {}
+        self._started = self._shown_at = time.monotonic()
+        self._bar = None
+        if not quiet and sys.stderr.isatty():
+            columns = (
+                rich.progress.BarColumn(20),
+                rich.progress.TextColumn("{task.description}", markup=False),
+            )
+            console = rich.console.Console(stderr=True)
+            self._bar = rich.progress.Progress(
+                *columns, console=console, refresh_per_second=4, redirect_stdout=False
+            )
+            self._task = self._bar.add_task("starting", completed=done, total=total)
+            self._bar.start()
+
+    def say(self, message: str) -> None:
+        if not self._quiet:
+            print(message, file=sys.stderr, flush=True)
+
+    def note(self, row: Mapping[str, float]) -> None:
+        self._latest |= {name: row[name] for name in _SHOWN if name in row}
+
+    def show(self, done: int, is_final: bool = False) -> None:
+        now = time.monotonic()
+        if now - self._shown_at < (0.2 if self._bar else _SECONDS_BETWEEN_LINES) and not is_final:
+            return
+        self._shown_at, speed = now, (done - self._first) / max(now - self._started, 1e-9)
+        parts = [f"{done:,}/{self._total:,}"]
+        parts += [
+            f"{label} {self._latest[name]:.4g}" for name, label in _SHOWN.items() if name in self._latest
+        ]
+        parts.append(f"{speed:,.0f} steps/s")
+        if speed and not is_final:
+            parts.append(
+                f"{datetime.timedelta(seconds=round(min(max(self._total - done, 0) / speed, 1e9)))} left"
+            )
+        if self._bar:
+            self._bar.update(self._task, completed=done, description="  ".join(parts))
+        else:
+            self.say("  ".join(parts))
+
+    def close(self) -> None:
+        if self._bar:
+            self._bar.stop()

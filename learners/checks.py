@@ -1,0 +1,101 @@
+"""Checks on what a loss returns. They run while it is traced, so they cost nothing in training."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..runtime.errors import TroupeError, suggestion
+from .recipe import Loss, Ratio, Recipe
+
+_NUMBERS = (jax.Array, np.ndarray, np.number, float, int)
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return f"{function.__module__}:{getattr(function, '__qualname__', type(function).__name__)}"
+
+
+def check_recipe(recipe: Recipe) -> None:
+    for name, objective in recipe.objectives.items():
+        if isinstance(objective.groups, str) or not objective.groups:
+            raise TroupeError(
+                f"objective '{name}' needs a list of the groups that it trains, as in ['policy']."
+            )
+        for group in set(objective.groups) - set(recipe.groups):
+            raise TroupeError(
+                f"objective '{name}' trains '{group}', which is no group.{suggestion(group, recipe.groups)}"
+            )
+
+
+def checked_loss(output: Any, function: Callable[..., Any], batch_size: int) -> Loss:
+    def refuse(found: str, fix: str) -> TroupeError:
+        return TroupeError(f"loss {name_of(function)} returned {found}. {fix}")
+
+    loss = output if isinstance(output, Loss) else Loss(output)
+    if not isinstance(loss.value, _NUMBERS):
+        raise refuse(
+            type(loss.value).__name__, "Return a scalar, or Loss(scalar, metrics=..., priorities=...)."
+        )
+    if jnp.shape(loss.value) != ():
+        raise refuse(f"shape {jnp.shape(loss.value)}, not a scalar", "Reduce it, for example with .mean().")
+    if not jnp.issubdtype(jnp.result_type(loss.value), jnp.floating):
+        raise refuse(f"a scalar of type {jnp.result_type(loss.value)}", "Only a float has a gradient.")
+    if loss.priorities is not None and _shape_of(loss.priorities) != (batch_size,):
+        raise refuse(
+            f"priorities of {_describe(loss.priorities)}", f"Return one per item: shape ({batch_size},)."
+        )
+    check_metrics(loss.metrics, f"loss {name_of(function)}")
+    return loss
+
+
+def check_metrics(metrics: Any, source: str) -> None:
+    if not isinstance(metrics, Mapping) or not all(isinstance(name, str) for name in metrics):
+        raise TroupeError(
+            f"{source} returned metrics as {type(metrics).__name__}. Use a dict from names to scalars."
+        )
+    for name, value in metrics.items():
+        for number in value if isinstance(value, Ratio) else [value]:
+            if _shape_of(number) != ():
+                raise TroupeError(
+                    f"{source} returned the metric '{name}' of {_describe(number)}. "
+                    "Reduce it to a scalar, for example with .mean()."
+                )
+
+
+def check_has_gradient(loss: Callable[[Any], Any], weights: Any, function: Callable[..., Any]) -> None:
+    """Refuse a loss from which no path of derivatives leads to any of `weights`, a dict by group."""
+    reached = []
+
+    @jax.custom_vjp
+    def watched(weights: Any) -> Any:
+        return weights
+
+    def backward(_: None, cotangents: Any) -> tuple[None]:
+        reached.extend(
+            name for name in weights if not isinstance(cotangents[name], jax.custom_derivatives.SymbolicZero)
+        )
+        return (None,)
+
+    watched.defvjp(
+        lambda primals: (jax.tree.map(lambda each: each.value, primals), None), backward, symbolic_zeros=True
+    )
+    jax.eval_shape(jax.grad(lambda weights: loss(watched(weights))), weights)
+    if not reached:
+        wanted = " or ".join(f'step.params["{name}"]' for name in weights)
+        raise TroupeError(
+            f"loss {name_of(function)} has no gradient to the groups that it trains. Compute it from {wanted}, "
+            "not only from targets, the batch, an argmax or stop_gradient."
+        )
+
+
+def _shape_of(value: Any) -> tuple[int, ...] | None:
+    return jnp.shape(value) if isinstance(value, _NUMBERS) else None
+
+
+def _describe(value: Any) -> str:
+    return f"type {type(value).__name__}" if _shape_of(value) is None else f"shape {_shape_of(value)}"

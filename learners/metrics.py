@@ -1,0 +1,62 @@
+"""Metrics are sums of numerators and denominators, so that they add up across updates, devices and calls."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .recipe import Ratio
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Metrics:
+    names: tuple[str, ...] = dataclasses.field(metadata={"static": True})
+    sums: Any  # [..., len(names), 2]
+
+    @classmethod
+    def of(cls, metrics: Mapping[str, Any], counted: Any = True) -> "Metrics":
+        """A plain value is a ratio over 1. Where `counted` is false, nothing is added."""
+        pairs = [value if isinstance(value, Ratio) else (value, 1) for value in metrics.values()]
+        numbers = [jnp.asarray(number, jnp.float32) for pair in pairs for number in pair]
+        return cls(tuple(metrics), jnp.where(counted, jnp.array(numbers, jnp.float32).reshape(-1, 2), 0.0))
+
+    @classmethod
+    def join(cls, parts: Sequence["Metrics"]) -> "Metrics":
+        names = tuple(name for part in parts for name in part.names)
+        return cls(names, jnp.concatenate([part.sums for part in parts]))
+
+    def total(self) -> "Metrics":
+        """Summed over all leading axes."""
+        return Metrics(self.names, self.sums.sum(axis=tuple(range(self.sums.ndim - 2))))
+
+
+class MetricTotals:
+    """Leaves each call's metrics on the device until they are read."""
+
+    _MOST_WAITING = 256
+
+    def __init__(self) -> None:
+        self._waiting: list[Metrics] = []
+        self._totals: dict[str, np.ndarray] = {}
+
+    def add(self, metrics: Metrics) -> None:
+        self._waiting.append(metrics)
+        if len(self._waiting) >= self._MOST_WAITING:
+            self._fetch()
+
+    def take(self) -> dict[str, float]:
+        """The means since the last call."""
+        self._fetch()
+        totals, self._totals = self._totals, {}
+        return {name: float(above / below) for name, (above, below) in totals.items() if below}
+
+    def _fetch(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        for metrics in waiting:
+            sums = Metrics(metrics.names, np.asarray(metrics.sums, np.float64)).total().sums
+            for name, pair in zip(metrics.names, sums, strict=True):
+                self._totals[name] = self._totals.get(name, 0) + pair

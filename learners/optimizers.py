@@ -1,0 +1,92 @@
+"""The optimiser of each group, from the config. It works on the group's flat vector of weights."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from ..configs.agent import OptimizerConfig
+from ..networks.network import STATE
+from ..runtime.errors import TroupeError, suggestion
+from ..runtime.references import resolve
+from .layout import Layout, flatten_leaves
+from .recipe import Group
+
+_BUILT_IN: dict[str, Callable[[float, OptimizerConfig], optax.GradientTransformation]] = {
+    "adam": lambda rate, config: optax.adam(rate, b1=config.momentum, eps=config.optimizer_epsilon),
+    "adamw": lambda rate, config: optax.adamw(
+        rate, b1=config.momentum, eps=config.optimizer_epsilon, weight_decay=config.weight_decay
+    ),
+    "rmsprop": lambda rate, config: optax.rmsprop(rate, decay=0.99, eps=config.optimizer_epsilon),
+    "sgd": lambda rate, config: optax.sgd(rate, momentum=config.momentum, nesterov=True),
+}
+
+
+class GroupOptimizer:
+    def __init__(self, group: Group, layout: Layout, config: OptimizerConfig) -> None:
+        self._layout = layout
+        self._config = config if group.optimizer is None else OptimizerConfig()
+        self.max_norm = self._config.max_gradient_norm
+        rate = config.learning_rate if group.learning_rate is None else group.learning_rate
+        # Ours treat every number alike. Another may depend on shapes and names, so it sees the tree.
+        self._sees_tree = group.optimizer is not None or config.optimizer.lower() not in _BUILT_IN
+        if self._sees_tree:
+            self._optimizer = group.optimizer or _users_optimizer(config.optimizer, rate)
+        else:
+            self._optimizer = _BUILT_IN[config.optimizer.lower()](rate, config)
+
+    def init(self, weights: jax.Array) -> optax.OptState:
+        return self._optimizer.init(self._view(weights))
+
+    def penalized(self, gradient: jax.Array, weights: jax.Array) -> jax.Array:
+        if self._config.l1_penalty:
+            gradient += self._config.l1_penalty * jnp.sign(weights)
+        if self._config.l2_penalty:
+            gradient += self._config.l2_penalty * weights
+        return gradient
+
+    def update(
+        self,
+        gradient: jax.Array,
+        state: optax.OptState,
+        weights: jax.Array,
+        steps: jax.Array,
+        progress: jax.Array,
+    ) -> tuple[jax.Array, optax.OptState]:
+        gradient = self.penalized(gradient, weights)
+        if self.max_norm is not None:
+            gradient *= self.max_norm / jnp.maximum(jnp.linalg.norm(gradient), self.max_norm)
+        update, state = self._optimizer.update(self._view(gradient), state, self._view(weights))
+        return flatten_leaves(update) * rate_factor(self._config, steps, progress), state
+
+    def _view(self, weights: jax.Array) -> Any:
+        if not self._sees_tree:
+            return weights
+        tree = self._layout.unflatten(jnp.pad(weights, (0, self._layout.size - len(weights))))
+        return {name: tree[name] for name in tree if name != STATE} if self._layout.is_network else tree
+
+
+def rate_factor(config: OptimizerConfig, steps: jax.Array, progress: jax.Array) -> jax.Array | float:
+    """The share of the peak learning rate. It follows the run's progress, so it holds with any number of actors."""
+    decay = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + jnp.cos(jnp.pi * progress)) / 2}
+    warmup = jnp.minimum((steps + 1) / config.warmup_updates, 1.0) if config.warmup_updates else 1.0
+    return decay[config.learning_rate_schedule] * warmup  # type: ignore[operator]
+
+
+def _users_optimizer(reference: str, rate: float) -> optax.GradientTransformation:
+    if ":" not in reference:
+        raise TroupeError(
+            f"there is no optimizer '{reference}'.{suggestion(reference, [*_BUILT_IN, 'MODULE:NAME'])}"
+        )
+    optimizer = resolve(reference)
+    if callable(optimizer):
+        optimizer = optimizer(rate) if inspect.signature(optimizer).parameters else optimizer()
+    if not isinstance(optimizer, optax.GradientTransformation):
+        raise TroupeError(
+            f"optimizer {reference} gave {type(optimizer).__name__}. It must be an optax optimiser, "
+            "or a function from a learning rate to one."
+        )
+    return optimizer

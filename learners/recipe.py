@@ -1,0 +1,120 @@
+"""What an agent declares about learning. The learner does the rest."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import jax
+import optax
+
+Batch = TypeVar("Batch")
+Params = Any
+
+
+class Ratio(NamedTuple):
+    """A metric logged as the sum of its numerators over the sum of its denominators, across updates and devices."""
+
+    numerator: Any
+    denominator: Any
+
+
+@dataclass(frozen=True)
+class LossInputs(Generic[Batch]):
+    """What a loss sees. With several devices, `batch` and `weights` are this device's share."""
+
+    params: Mapping[str, Params]
+    targets: Mapping[str, Params]
+    batch: Batch
+    weights: jax.Array  # [B] importance weights; ones unless replay is prioritised
+    key: jax.Array
+    learner_steps: jax.Array
+    progress: jax.Array  # from 0 to 1 over the run
+    axis_name: str | None = None
+
+    def mean(self, values: jax.Array) -> jax.Array:
+        """The mean of `values` over the whole batch, across devices."""
+        return jax.lax.pmean(values.mean(), self.axis_name) if self.axis_name else values.mean()
+
+
+@dataclass(frozen=True)
+class Loss:
+    """What a loss returns, when a bare scalar is not enough. Adding to it keeps metrics and priorities."""
+
+    value: Any
+    metrics: Mapping[str, Any] = field(default_factory=dict)
+    priorities: Any = None  # [B]
+    state: Mapping[str, Params] = field(
+        default_factory=dict
+    )  # new values for groups that no optimiser trains
+
+    def __add__(self, other: Any) -> "Loss":
+        other = other if isinstance(other, Loss) else Loss(other)
+        priorities = self.priorities if other.priorities is None else other.priorities
+        metrics, state = {**self.metrics, **other.metrics}, {**self.state, **other.state}
+        return Loss(self.value + other.value, metrics, priorities, state)
+
+    __radd__ = __add__
+
+    def __mul__(self, factor: Any) -> "Loss":
+        return dataclasses.replace(self, value=self.value * factor)
+
+    __rmul__ = __mul__
+
+    def __sub__(self, other: Any) -> "Loss":
+        return self + -1.0 * other
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """What a `prepare` step returns: the batch for the losses, and new values for any groups."""
+
+    batch: Any
+    params: Mapping[str, Params] = field(default_factory=dict)
+    metrics: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Group:
+    """Named parameters. Those that an objective trains get the optimiser, clipping and penalties of the config."""
+
+    init: Callable[[jax.Array], Params]
+    target: bool = False  # keep a target copy
+    learning_rate: float | None = None  # in place of the config's
+    optimizer: optax.GradientTransformation | None = None  # in place of all of the config's, as for duals
+    project: Callable[[Params], Params] | None = None  # applied after each update
+
+
+@dataclass(frozen=True)
+class Objective:
+    """`loss(step, config, networks)` is minimised over `groups`, on every `every`-th update."""
+
+    loss: Callable[..., Any]
+    groups: Sequence[str]
+    every: int = 1
+
+
+@dataclass(frozen=True)
+class Schedule:
+    batch_size: int
+    batches_per_call: int = 1
+    epochs: int = 1
+    minibatches: int = 1
+    prepare: Callable[..., Prepared] | None = (
+        None  # `(step, config, networks)`, once per batch, without gradients
+    )
+    target_period: int = 1
+    target_rate: float = 1.0  # 1 copies; less blends
+
+    @property
+    def shuffles(self) -> bool:
+        return self.epochs * self.minibatches > 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    config: Any
+    networks: Any
+    groups: Mapping[str, Group]
+    objectives: Mapping[str, Objective]  # applied in order
+    schedule: Schedule

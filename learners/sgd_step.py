@@ -1,0 +1,199 @@
+"""The pure step that every agent learns by: prepare, scan over minibatches, apply objectives, update targets."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from ..runtime.errors import TroupeError, suggestion
+from .checks import check_metrics, check_recipe, name_of
+from .gradients import key_per_device
+from .layout import layouts_of, unflatten_all
+from .metrics import Metrics
+from .objectives import Applied, ObjectiveStep, all_finite, keep_if
+from .optimizers import GroupOptimizer, rate_factor
+from .recipe import LossInputs, Prepared, Recipe
+
+
+class LearnerState(NamedTuple):
+    """Each dict is by group, and each group a flat vector."""
+
+    params: dict[str, jax.Array]
+    targets: dict[str, jax.Array]
+    averages: dict[str, jax.Array]
+    optimizers: dict[str, optax.OptState]
+    key: jax.Array  # raw key data; each update folds in its number
+    counts: jax.Array  # updates, skipped updates, and the longest run of skipped ones that is not yet over
+
+
+class Batches(NamedTuple):
+    """One device's input to one call. Each field but `progress` starts with [batches]."""
+
+    items: Any
+    weights: Any  # None unless replay is prioritised
+    order: Any  # [batches, updates, examples]: the rows of each minibatch; None to use a batch whole
+    progress: Any
+
+
+class SGDStep:
+    def __init__(self, recipe: Recipe, axis_name: str | None) -> None:
+        check_recipe(recipe)
+        self._recipe, self._axis_name = recipe, axis_name
+        self.layouts = layouts_of(recipe.groups)
+        trained = {name for objective in recipe.objectives.values() for name in objective.groups}
+        self._optimizers = {
+            name: GroupOptimizer(recipe.groups[name], self.layouts[name], recipe.config)
+            for name in sorted(trained)
+        }
+        self._objectives = [
+            ObjectiveStep(name, recipe, self.layouts, self._optimizers) for name in recipe.objectives
+        ]
+
+    def init(self, key_data: jax.Array) -> LearnerState:
+        groups = self._recipe.groups
+        key, *keys = jax.random.split(jax.random.wrap_key_data(key_data), len(groups) + 1)
+        params = {
+            name: self.layouts[name].flatten(groups[name].init(key))
+            for name, key in zip(groups, keys, strict=True)
+        }
+        return LearnerState(
+            params=params,
+            targets={name: params[name] for name in groups if groups[name].target},
+            averages={name: params[name] for name in self._optimizers if self._recipe.config.average_decay},
+            optimizers={
+                name: optimizer.init(params[name][: self.layouts[name].trained_size])
+                for name, optimizer in self._optimizers.items()
+            },
+            key=jax.random.key_data(key),
+            counts=jnp.zeros(3, jnp.int32),
+        )
+
+    def __call__(self, state: LearnerState, batches: Batches) -> tuple[LearnerState, Metrics, Any]:
+        """The new state, the metrics, and priorities [batches, B]: NaN where none was made, None if never."""
+
+        def learn_from(state: LearnerState, batch: Any) -> tuple[LearnerState, Any]:
+            items, weights, order = batch
+            state, items, metrics = self.prepare(state, items, batches.progress)
+            if order is None:
+                state, (updated, priorities) = self._update(state, items, weights, batches.progress)
+            else:
+
+                def update(state: LearnerState, rows: jax.Array) -> tuple[LearnerState, Any]:
+                    minibatch = jax.tree.map(lambda leaf: leaf.at[rows].get(mode="promise_in_bounds"), items)
+                    return self._update(state, minibatch, None, batches.progress)
+
+                state, (updated, _) = jax.lax.scan(update, state, order)
+                priorities = None
+            return state, (Metrics.join([metrics, updated.total()]), priorities)
+
+        state, (metrics, priorities) = jax.lax.scan(learn_from, state, batches[:3])
+        config = self._recipe.config
+        overall = {
+            "parameter_norm": optax.tree.norm([state.params[name] for name in self._optimizers]),
+            "learning_rate": config.learning_rate
+            * rate_factor(config, state.counts[0] - 1, batches.progress),
+        }
+        return state, Metrics.join([metrics.total(), Metrics.of(overall)]), priorities
+
+    def prepare(
+        self, state: LearnerState, items: Any, progress: jax.Array
+    ) -> tuple[LearnerState, Any, Metrics]:
+        prepare = self._recipe.schedule.prepare
+        if prepare is None:
+            return state, items, Metrics.of({})
+        step = self._inputs(state, items, None, progress, stream=len(self._objectives))
+        step = dataclasses.replace(step, params=unflatten_all(self.layouts, state.params))
+        prepared = prepare(step, self._recipe.config, self._recipe.networks)
+        if not isinstance(prepared, Prepared):
+            raise TroupeError(
+                f"{name_of(prepare)} returned {type(prepared).__name__}. Return Prepared(batch)."
+            )
+        for name in prepared.params.keys() - self.layouts.keys():
+            raise TroupeError(
+                f"{name_of(prepare)} changes '{name}', which is no group.{suggestion(name, self.layouts)}"
+            )
+        check_metrics(prepared.metrics, name_of(prepare))
+        changed = {name: self.layouts[name].flatten(value) for name, value in prepared.params.items()}
+        sound = all_finite(changed) & self._is_finite_everywhere(items)
+        params = state.params | keep_if(sound, changed, state.params)
+        return state._replace(params=params), prepared.batch, Metrics.of(prepared.metrics, counted=sound)
+
+    def measure(self, state: LearnerState, items: Any, progress: jax.Array) -> Metrics:
+        """Every objective's loss and metrics on `items`, with no update."""
+        _, items, _ = self.prepare(state, items, progress)
+        step = self._inputs(state, items, None, progress, stream=0)
+        return Metrics.join([objective.measure(step) for objective in self._objectives])
+
+    def check(self, state: LearnerState, items: Any) -> None:
+        """Trace each loss that is not one of Troupe's, to see that it has a gradient."""
+        for objective in self._objectives:
+            if not name_of(objective.objective.loss).startswith("troupe."):
+                objective.check(self._inputs(state, items, None, jnp.zeros(()), stream=0))
+
+    def _update(
+        self, state: LearnerState, items: Any, weights: Any, progress: jax.Array
+    ) -> tuple[LearnerState, Any]:
+        steps, skipped, streak = state.counts
+        sound, metrics, priorities = jnp.array(True), [Metrics.of({})], None
+        for stream, objective in enumerate(self._objectives):
+            step = self._inputs(state, items, weights, progress, stream)
+            applied = self._apply_if_due(objective, step, state.optimizers, sound)
+            state, sound = state._replace(params=applied.params, optimizers=applied.optimizers), applied.sound
+            metrics.append(applied.metrics)
+            if applied.priorities is not None:
+                earlier = applied.priorities if priorities is None else priorities
+                priorities = jnp.where(jnp.isnan(applied.priorities), earlier, applied.priorities)
+
+        schedule, decay = self._recipe.schedule, self._recipe.config.average_decay
+        targets_are_due = sound & ((steps + 1) % schedule.target_period == 0)
+        # Until it has seen 1 / (1 - decay) updates, the average is a plain mean, which forgets the start.
+        average_rate = jnp.maximum(1 - (decay or 0), 1 / (steps + 1 - skipped))
+        # A delayed objective that is always skipped has sound updates between its turns.
+        all_took_part = jnp.array(
+            [(steps + 1) % each.objective.every == 0 for each in self._objectives], bool
+        ).all()
+        streak_ends = sound & all_took_part & (streak < self._recipe.config.max_skipped_updates)
+        state = state._replace(
+            targets=_blend(state.targets, state.params, targets_are_due * schedule.target_rate),
+            averages=_blend(state.averages, state.params, sound * average_rate),
+            counts=jnp.stack([steps + 1, skipped + ~sound, jnp.where(streak_ends, 0, streak + ~sound)]),
+        )
+        return state, (Metrics.join(metrics), priorities)
+
+    def _apply_if_due(
+        self, objective: ObjectiveStep, step: LossInputs[Any], optimizers: Any, sound: Any
+    ) -> Applied:
+        if objective.objective.every == 1:
+            return objective.apply(step, optimizers, sound)
+
+        def apply() -> Applied:
+            return objective.apply(step, optimizers, sound)
+
+        # The optimiser is skipped too: a zero gradient would still move Adam.
+        shapes = jax.eval_shape(apply)
+        no_metrics = Metrics(shapes.metrics.names, jnp.zeros(shapes.metrics.sums.shape))
+        no_priorities = shapes.priorities and jnp.full(len(step.weights), jnp.nan)
+        unchanged = Applied(dict(step.params), optimizers, sound, no_metrics, no_priorities)
+        return jax.lax.cond(
+            (step.learner_steps + 1) % objective.objective.every == 0, apply, lambda: unchanged
+        )
+
+    def _inputs(
+        self, state: LearnerState, items: Any, weights: Any, progress: Any, stream: int
+    ) -> LossInputs[Any]:
+        steps = state.counts[0]
+        number = steps.astype(jnp.uint32) * (len(self._objectives) + 1) + stream
+        key = key_per_device(jax.random.fold_in(jax.random.wrap_key_data(state.key), number), self._axis_name)
+        weights = jnp.ones(len(jax.tree.leaves(items)[0])) if weights is None else weights
+        targets = unflatten_all(self.layouts, state.targets)
+        return LossInputs(state.params, targets, items, weights, key, steps, progress, self._axis_name)
+
+    def _is_finite_everywhere(self, items: Any) -> jax.Array:
+        finite = all_finite(dict(enumerate(jax.tree.leaves(items))))  # type: ignore[arg-type]
+        return jax.lax.pmin(finite.astype(jnp.int32), self._axis_name) > 0 if self._axis_name else finite
+
+
+def _blend(old: dict[str, jax.Array], params: dict[str, jax.Array], rate: jax.Array) -> dict[str, jax.Array]:
+    return {name: optax.incremental_update(params[name], old[name], rate) for name in old}  # type: ignore[misc]

@@ -1,0 +1,35 @@
+"""Haiku torsos, heads, recurrent cores, action distributions and running statistics."""
+
+from .actor_critic import ActorCriticOutputs, actor_critic
+from .distributions import ActionDistribution, Categorical, Gaussian
+from .heads import (
+    critics,
+    deterministic_policy,
+    distribution_head,
+    dueling_head,
+    linear_head,
+    mask_actions,
+    stochastic_policy,
+)
+from .network import Network
+from .statistics import Statistics
+from .torsos import dense_layers, torso
+
+__all__ = [
+    "ActionDistribution",
+    "ActorCriticOutputs",
+    "Categorical",
+    "Gaussian",
+    "Network",
+    "Statistics",
+    "actor_critic",
+    "critics",
+    "dense_layers",
+    "deterministic_policy",
+    "distribution_head",
+    "dueling_head",
+    "linear_head",
+    "mask_actions",
+    "stochastic_policy",
+    "torso",
+]

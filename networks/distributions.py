@@ -1,0 +1,80 @@
+"""Distributions over actions, as plain pytrees so that they pass through jit, vmap and scan."""
+
+from typing import Any, NamedTuple
+
+import distrax
+import jax
+import jax.numpy as jnp
+
+from ..environments.spaces import Nest
+
+
+class Categorical(NamedTuple):
+    """Independent choices. `logits` is [..., choices, categories]; a Discrete space is one choice."""
+
+    logits: jax.Array
+
+    def elements(self) -> distrax.Distribution:
+        return distrax.Categorical(self.logits, dtype=jnp.int32)
+
+
+class Gaussian(NamedTuple):
+    """A diagonal Gaussian; both fields are [..., dimensions]."""
+
+    loc: jax.Array
+    scale: jax.Array
+
+    def elements(self) -> distrax.Distribution:
+        return distrax.Normal(self.loc, self.scale)
+
+
+class Choice(Categorical):
+    """A single choice, whose actions have no trailing axis."""
+
+
+def _is_part(node: Any) -> bool:
+    return isinstance(node, Categorical | Gaussian)
+
+
+class ActionDistribution(NamedTuple):
+    """Independent parts in the shape of the action space. Every method keeps the batch axes."""
+
+    parts: Nest
+
+    def leaves(self) -> list[Categorical | Gaussian]:
+        return jax.tree.leaves(self.parts, is_leaf=_is_part)
+
+    def sample(self, key: jax.Array) -> Nest:
+        """A sample that carries no gradient."""
+        parts = self.leaves()
+        keys = [key] if len(parts) == 1 else list(jax.random.split(key, len(parts)))
+        samples = [part.elements().sample(seed=key) for part, key in zip(parts, keys, strict=True)]
+        return jax.lax.stop_gradient(self._as_action(samples))
+
+    def mode(self) -> Nest:
+        return self._as_action([part.elements().mode() for part in self.leaves()])
+
+    def log_prob(self, action: Nest) -> jax.Array:
+        pairs = zip(self.leaves(), jax.tree.leaves(action), strict=True)
+        return _total(
+            [
+                part.elements().log_prob(value[..., None] if isinstance(part, Choice) else value)
+                for part, value in pairs
+            ]
+        )
+
+    def entropy(self) -> jax.Array:
+        return _total([part.elements().entropy() for part in self.leaves()])
+
+    def kl_divergence(self, other: "ActionDistribution") -> jax.Array:
+        pairs = zip(self.leaves(), other.leaves(), strict=True)
+        return _total([own.elements().kl_divergence(theirs.elements()) for own, theirs in pairs])
+
+    def _as_action(self, values: list[Any]) -> Nest:
+        pairs = zip(self.leaves(), values, strict=True)
+        leaves = [value[..., 0] if isinstance(part, Choice) else value for part, value in pairs]
+        return jax.tree.unflatten(jax.tree.structure(self.parts, is_leaf=_is_part), leaves)
+
+
+def _total(terms: list[Any]) -> jax.Array:
+    return jnp.concatenate(terms, axis=-1).sum(axis=-1)

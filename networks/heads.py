@@ -1,0 +1,99 @@
+"""Heads, and the networks made of one torso and one head."""
+
+import math
+
+import haiku as hk
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..configs.agent import NetworkConfig
+from ..environments.spaces import MASK, EnvironmentSpec, Nest, Space, map_spaces
+from .distributions import ActionDistribution, Categorical, Choice, Gaussian
+from .network import Network
+from .torsos import FAN_IN, torso
+
+FORBIDDEN = -1e9  # finite, because zero times infinity is NaN
+_NEAR_ZERO = hk.initializers.VarianceScaling(1e-4, "fan_in", "uniform")
+
+
+def linear_head(features: jax.Array, size: int, name: str | None = None) -> jax.Array:
+    return hk.Linear(size, w_init=FAN_IN, name=name)(features)
+
+
+def mask_actions(preferences: jax.Array, observation: Nest, spec: EnvironmentSpec) -> jax.Array:
+    """Logits or values [..., A] with those that the observation's `action_mask` forbids at a huge negative."""
+    if not spec.has_mask:
+        return preferences
+    allowed = observation[MASK] > 0
+    # A last observation often allows nothing, and is still bootstrapped from at a time limit.
+    return jnp.where(allowed | ~allowed.any(axis=-1, keepdims=True), preferences, FORBIDDEN)
+
+
+def dueling_head(features: jax.Array, num_actions: int, outputs: int, dueling: bool) -> jax.Array:
+    """[..., A, outputs]; when duelling, a state's value plus advantages of mean zero (Wang et al., 2016)."""
+    values = linear_head(features, num_actions * outputs).reshape(*features.shape[:-1], num_actions, outputs)
+    if not dueling:
+        return values
+    return linear_head(features, outputs)[..., None, :] + values - values.mean(axis=-2, keepdims=True)
+
+
+def distribution_head(
+    features: jax.Array, observation: Nest, spec: EnvironmentSpec, initial_scale: float = 1.0
+) -> ActionDistribution:
+    """A distribution over any action space. It starts nearly uniform, or centred with the given scale."""
+
+    def part(space: Space) -> Categorical | Gaussian:
+        if space.is_continuous:
+            layer = hk.Linear(space.size, w_init=_NEAR_ZERO, name="mean")
+            with hk.name_scope(f"{layer.name}_spread"):
+                start = hk.initializers.Constant(math.log(initial_scale))
+                scale = jnp.exp(hk.get_parameter("log_scale", [space.size], init=start))
+            loc = layer(features)
+            return Gaussian(loc, jnp.broadcast_to(scale, loc.shape))
+        categories = space.categories.reshape(-1, 1)
+        widest = int(categories.max())
+        logits = hk.Linear(space.size * widest, w_init=_NEAR_ZERO, name="logits")(features)
+        if space.kind == "Discrete":
+            return Choice(mask_actions(logits, observation, spec)[..., None, :])
+        logits = logits.reshape(*features.shape[:-1], space.size, widest)
+        return Categorical(jnp.where(np.arange(widest) < categories, logits, FORBIDDEN))
+
+    return ActionDistribution(map_spaces(part, spec.action))
+
+
+def stochastic_policy(spec: EnvironmentSpec, config: NetworkConfig, initial_scale: float = 1.0) -> Network:
+    """observation -> `ActionDistribution`."""
+
+    def policy(observation: Nest) -> ActionDistribution:
+        return distribution_head(torso(observation, spec, config), observation, spec, initial_scale)
+
+    return Network(policy, spec.blank_observation(1))
+
+
+def deterministic_policy(spec: EnvironmentSpec, config: NetworkConfig) -> Network:
+    """observation -> action [B, D] in [-1, 1]."""
+    size = spec.action_size
+
+    def policy(observation: Nest) -> jax.Array:
+        return jnp.tanh(linear_head(torso(observation, spec, config), size))
+
+    return Network(policy, spec.blank_observation(1))
+
+
+def critics(
+    spec: EnvironmentSpec, config: NetworkConfig, count: int = 1, atoms: int | None = None
+) -> Network:
+    """(observation, action) -> values [count, B] of independent critics, or logits [count, B, atoms].
+
+    With `first=n`, only the first n critics run.
+    """
+
+    def critic(observation: Nest, action: jax.Array, first: int = count) -> jax.Array:
+        action = jax.nn.one_hot(action, spec.num_actions) if spec.is_discrete else action
+        outputs = jnp.stack(
+            [linear_head(torso(observation, spec, config, action), atoms or 1) for _ in range(first)]
+        )
+        return outputs if atoms else outputs[..., 0]
+
+    return Network(critic, spec.blank_observation(1), spec.blank_action(1))

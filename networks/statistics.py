@@ -1,0 +1,60 @@
+"""Running means and variances."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from ..environments.spaces import EnvironmentSpec, Nest, map_spaces
+
+_CLIP = 10.0
+
+
+class Statistics(NamedTuple):
+    weight: jax.Array  # how many values have been seen
+    mean: jax.Array
+    variance: jax.Array
+
+    @classmethod
+    def start(cls, shape: tuple[int, ...] = ()) -> "Statistics":
+        return cls(jnp.zeros(()), jnp.zeros(shape), jnp.ones(shape))
+
+    @property
+    def std(self) -> jax.Array:
+        return jnp.sqrt(self.variance + 1e-8)
+
+    def update(self, values: jax.Array, axis_name: str | None = None, min_rate: float = 0.0) -> "Statistics":
+        """Take in `values` from all devices. A `min_rate` above 0 makes old batches fade."""
+        values = values.reshape(-1, *self.mean.shape)
+
+        def mean_of(x: jax.Array) -> jax.Array:
+            return jax.lax.pmean(x.mean(axis=0), axis_name) if axis_name else x.mean(axis=0)
+
+        mean = mean_of(values)
+        variance = mean_of(jnp.square(values - mean))
+        count = len(values) * (jax.lax.axis_size(axis_name) if axis_name else 1)
+        rate = jnp.maximum(count / (self.weight + count), min_rate)
+        shift = mean - self.mean
+        merged = (1 - rate) * self.variance + rate * variance + rate * (1 - rate) * jnp.square(shift)
+        return Statistics(self.weight + count, self.mean + rate * shift, merged)
+
+    def normalize(self, values: jax.Array) -> jax.Array:
+        return jnp.clip((values - self.mean) / self.std, -_CLIP, _CLIP)
+
+
+def observation_statistics(spec: EnvironmentSpec) -> Nest:
+    """Statistics for the real-valued parts of an observation; pixels and categories get None."""
+    return map_spaces(
+        lambda space: Statistics.start(space.shape) if space.observed_dtype.kind == "f" else None,
+        spec.observation,
+    )
+
+
+def normalize_observation(statistics: Nest, observation: Nest) -> Nest:
+    return jax.tree.map(
+        lambda value, own: value if own is None else own.normalize(value), observation, statistics
+    )
+
+
+def update_observation_statistics(statistics: Nest, observation: Nest, axis_name: str | None) -> Nest:
+    return jax.tree.map(lambda value, own: own and own.update(value, axis_name), observation, statistics)

@@ -1,0 +1,118 @@
+"""Torsos turn a batch of observations into a batch of feature vectors. Call them inside a `Network`."""
+
+import inspect
+import math
+from collections.abc import Sequence
+
+import haiku as hk
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..configs.agent import NetworkConfig
+from ..environments.spaces import EnvironmentSpec, Nest, Space, flatten, map_spaces
+from ..runtime.errors import TroupeError
+from ..runtime.references import resolve
+from .network import is_training
+
+FAN_IN = hk.initializers.VarianceScaling(1 / 3, "fan_in", "uniform")
+KEEP_VARIANCE = hk.initializers.VarianceScaling(2.0, "fan_in", "uniform")
+_NATURE_LAYERS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # channels, kernel, stride
+_SMALL_IMAGE_LAYERS = ((16, 3, 1), (32, 3, 2))
+_SMALLEST_NATURE_IMAGE = 36
+
+
+def torso(
+    observation: Nest,
+    spec: EnvironmentSpec,
+    config: NetworkConfig,
+    action: jax.Array | None = None,
+    w_init: hk.initializers.Initializer = FAN_IN,
+) -> jax.Array:
+    """Features [B, F] of an observation, and of an action if one is given."""
+    if config.network:
+        features = _users_torso(config.network, observation, spec)
+        if action is None:
+            return features
+    else:
+        encoded = map_spaces(
+            lambda space, value: _encode(space, value, config), spec.observation, observation
+        )
+        features = jnp.concatenate(flatten(spec.observation, encoded), axis=-1)
+    if action is not None:
+        features = jnp.concatenate([features, action], axis=-1)
+    return dense_layers(features, config, w_init)
+
+
+def dense_layers(
+    x: jax.Array, config: NetworkConfig, w_init: hk.initializers.Initializer = FAN_IN
+) -> jax.Array:
+    """The config's hidden layers, each with its normalisation and activation."""
+    # Random biases spread the first layer's kinks, which would otherwise all pass through the origin.
+    for size in config.hidden_sizes:
+        bound = 1 / math.sqrt(x.shape[-1])
+        b_init = hk.initializers.RandomUniform(-bound, bound) if w_init is FAN_IN else None
+        x = hk.Linear(size, w_init=w_init, b_init=b_init)(x)
+        if config.normalization == "layer":
+            x = hk.LayerNorm(axis=-1, create_scale=True, create_offset=True)(x)
+        elif config.normalization == "batch":
+            x = _batch_norm(x)
+        x = getattr(jax.nn, config.activation)(x)
+    return x
+
+
+def _batch_norm(x: jax.Array) -> jax.Array:
+    return hk.BatchNorm(create_scale=True, create_offset=True, decay_rate=0.99)(x, is_training())
+
+
+def _users_torso(reference: str, observation: Nest, spec: EnvironmentSpec) -> jax.Array:
+    function = resolve(reference)
+    if not callable(function):
+        raise TroupeError(f"network {reference} must be a function from observations to features.")
+    if inspect.isclass(function):
+        function = function()
+    takes_mode = "is_training" in inspect.signature(function).parameters
+    features = function(observation, **({"is_training": is_training()} if takes_mode else {}))
+    batch_size = len(flatten(spec.observation, observation)[0])
+    shape = getattr(features, "shape", None)
+    if shape is None or len(shape) != 2 or shape[0] != batch_size:
+        found = type(features).__name__ if shape is None else f"shape {shape}"
+        raise TroupeError(
+            f"network {reference} returned {found}. Return features of shape [batch, features]."
+        )
+    return features
+
+
+def _encode(space: Space, value: jax.Array, config: NetworkConfig) -> jax.Array:
+    if not space.is_continuous:
+        categories = space.categories.ravel()
+        owner = np.repeat(np.arange(space.size), categories)
+        category = np.concatenate([np.arange(count) for count in categories])
+        return (value.reshape(len(value), -1)[:, owner] == category).astype(jnp.float32)
+    if value.dtype == jnp.uint8:
+        value = value.astype(jnp.float32) / np.float32(np.clip(space.high.max(), 1, 255))
+    if space.is_image:
+        image = jnp.moveaxis(value, 1, -1) if space.channels_first else value
+        image = image.reshape(*image.shape[:3], -1)
+        if config.image_torso == "resnet":
+            value = _resnet(image)
+        else:
+            is_small = min(image.shape[1:3]) < _SMALLEST_NATURE_IMAGE
+            value = _convolutions(image, _SMALL_IMAGE_LAYERS if is_small else _NATURE_LAYERS)
+    return value.reshape(len(value), -1)
+
+
+def _convolutions(x: jax.Array, layers: Sequence[tuple[int, int, int]]) -> jax.Array:
+    for channels, kernel, stride in layers:
+        x = jax.nn.relu(hk.Conv2D(channels, kernel, stride, padding="VALID", w_init=KEEP_VARIANCE)(x))
+    return x
+
+
+def _resnet(x: jax.Array) -> jax.Array:
+    """IMPALA's deep torso (Espeholt et al., 2018, figure 3)."""
+    for channels in (16, 32, 32):
+        x = hk.max_pool(hk.Conv2D(channels, 3)(x), (1, 3, 3, 1), (1, 2, 2, 1), "SAME")
+        for _ in range(2):
+            inner = hk.Conv2D(channels, 3)(jax.nn.relu(x))
+            x = x + hk.Conv2D(channels, 3)(jax.nn.relu(inner))
+    return jax.nn.relu(x)

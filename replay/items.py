@@ -1,0 +1,57 @@
+"""What actors produce and learners consume."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from ..environments.spaces import Nest
+
+
+class Transition(NamedTuple):
+    """Up to n steps of one episode. In a loss, every array starts with [B]."""
+
+    observation: Nest
+    action: Nest
+    reward: Any  # discounted sum over the steps
+    discount: Any  # γ to the number of steps, or 0 after termination
+    next_observation: Nest
+    extras: Any  # what the policy returned beside the action
+    version: Any  # learner steps behind the parameters that acted
+
+    @property
+    def size(self) -> int:
+        return len(self.reward)
+
+
+class Trajectory(NamedTuple):
+    """Consecutive steps of one environment, running on across episodes, so that no row is padding.
+
+    In a loss, every array starts with [B, T], except `state` and `version`, which start with [B].
+    """
+
+    observation: Nest
+    action: Nest
+    reward: Any
+    discount: Any  # the environment's, without γ: 0 after termination, 1 at a time limit
+    first: Any  # an episode starts at this step
+    last: Any  # an episode ends after this step, by termination or time limit
+    next_observation: Nest  # of the same episode, also where `last`
+    extras: Any
+    state: Any  # the policy's, before the first step
+    version: Any
+
+    @property
+    def size(self) -> int:
+        return len(self.reward)
+
+
+Item = Transition | Trajectory
+
+
+def concatenate(batches: list[Any]) -> Any:
+    return batches[0] if len(batches) == 1 else jax.tree.map(lambda *parts: np.concatenate(parts), *batches)
+
+
+def select(batch: Any, index: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf[index], batch)

@@ -1,0 +1,179 @@
+"""A connection to a Reverb server. No call on it waits without a limit."""
+
+import os
+import queue
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ...runtime.errors import TroupeError
+from .protocol import MESSAGES, SERVICE
+from .wire import decompress, encode_rows
+
+os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+import grpc
+
+_OPTIONS = {
+    "grpc.max_send_message_length": -1,
+    "grpc.max_receive_message_length": -1,
+    "grpc.enable_http_proxy": 0,
+    "grpc.use_local_subchannel_pool": 1,
+    "grpc.initial_reconnect_backoff_ms": 100,
+    "grpc.max_reconnect_backoff_ms": 1000,
+}
+_CHECKPOINT_TIMEOUT = 3600
+
+
+class ServerUnreachableError(TroupeError):
+    """A call failed, and might succeed later."""
+
+
+class Stream:
+    """A two-way call. Its own thread hands each response to `receive`, with `changed` held."""
+
+    def __init__(self, client: "Client", method: str, receive: Callable[[bytes], None]) -> None:
+        self.changed = threading.Condition()
+        self.error: Exception | None = None
+        self._client = client
+        self._requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        try:
+            self._call = client.channel.stream_stream(SERVICE + method)(iter(self._requests.get, None))
+        except ValueError as error:  # another thread has just replaced the channel
+            raise client.unreachable(str(error)) from None
+        self._reader = threading.Thread(target=self._read, args=(receive,), daemon=True)
+        self._reader.start()
+
+    def send(self, request: bytes) -> None:
+        self._requests.put(request)
+
+    def wait(self, condition: Callable[[], bool], timeout: float) -> bool:
+        with self.changed:
+            self.changed.wait_for(lambda: self.error is not None or condition(), timeout)
+            if self.error is not None:
+                raise self.error
+            return condition()
+
+    def close(self) -> None:
+        self._call.cancel()
+        self._reader.join(timeout=5)
+
+    def _read(self, receive: Callable[[bytes], None]) -> None:
+        error: Exception = self._client.unreachable("it closed the stream")
+        try:
+            for response in self._call:
+                with self.changed:
+                    receive(response)
+                    self.changed.notify_all()
+        except grpc.RpcError as failure:
+            error = self._client.unreachable(failure.details())
+        except Exception as failure:
+            error = failure
+        self._requests.put(None)
+        with self.changed:
+            self.error = error
+            self.changed.notify_all()
+
+
+class Client:
+    def __init__(self, address: str, timeout: float) -> None:
+        self.address, self.timeout = address, timeout
+        self.channel = grpc.insecure_channel(address, list(_OPTIONS.items()))
+
+    def reconnect(self) -> None:
+        """Start afresh, since TCP would wait longer and longer before it tried again. Open streams fail."""
+        old, self.channel = self.channel, grpc.insecure_channel(self.address, list(_OPTIONS.items()))
+        old.close()
+
+    def close(self) -> None:
+        self.channel.close()
+
+    def unreachable(self, cause: str) -> ServerUnreachableError:
+        return ServerUnreachableError(f"no answer from the Reverb server at {self.address} ({cause}).")
+
+    def tables(self, timeout: float | None = None) -> dict[str, Any]:
+        response = MESSAGES["InfoResponse"].FromString(self._call("ServerInfo", b"", timeout))
+        return {table.name: table for table in response.tables}
+
+    def wait_for(self, condition: Callable[[dict[str, Any]], bool], timeout: float, failure: str) -> None:
+        """Wait until the server is up and `condition(tables)` holds."""
+        deadline = time.monotonic() + timeout
+        while time.monotonic() < deadline:
+            try:
+                if condition(self.tables(timeout=2)):
+                    return
+            except ServerUnreachableError:
+                pass
+            time.sleep(0.1)
+        raise TroupeError(f"waited {timeout:g} s at {self.address}, but {failure}")
+
+    def update_priorities(self, table: str, keys: np.ndarray, priorities: np.ndarray) -> None:
+        request = MESSAGES["MutateRequest"](table=table)
+        for key, priority in zip(keys.tolist(), priorities.tolist(), strict=True):
+            request.updates.add(key=key, priority=priority)
+        self._call("MutatePriorities", request.SerializeToString())
+
+    def checkpoint(self) -> str:
+        """Save every table, and return the folder on the server's machine."""
+        return (
+            MESSAGES["CheckpointResponse"].FromString(self._call("Checkpoint", b"", _CHECKPOINT_TIMEOUT)).path
+        )
+
+    def put(self, table: str, message: bytes, timeout: float | None = None) -> None:
+        """Insert one message of any size."""
+        request = encode_rows(table, np.frombuffer(message, np.uint8)[None], 1.0)
+        self._exchange("InsertStream", request, 1, lambda response: [response], timeout)
+
+    def get(self, table: str, count: int = 1, wait: float = 0.2, timeout: float | None = None) -> list[bytes]:
+        """Sample `count` messages, or fewer if the table has none for `wait` seconds."""
+
+        def contents(response: bytes) -> list[bytes]:
+            return list(MESSAGES["MergedResponse"].FromString(response).entry.chunk.data.tensor.contents)
+
+        request = MESSAGES["SampleRequest"](
+            table=table, count=count, timeout={"milliseconds": int(wait * 1000)}
+        )
+        return list(
+            map(
+                decompress,
+                self._exchange("SampleStream", request.SerializeToString(), count, contents, timeout),
+            )
+        )
+
+    def _call(self, method: str, request: bytes, timeout: float | None = None) -> bytes:
+        try:
+            return self.channel.unary_unary(SERVICE + method)(request, timeout=timeout or self.timeout)
+        except grpc.RpcError as error:
+            raise self.unreachable(error.details()) from None
+        except ValueError as error:  # another thread has just replaced the channel
+            raise self.unreachable(str(error)) from None
+
+    def _exchange(
+        self,
+        method: str,
+        request: bytes,
+        count: int,
+        parse: Callable[[bytes], list[bytes]],
+        timeout: float | None,
+    ) -> list[bytes]:
+        # The server drops pending work once the requests end, so they stay open until the replies are in.
+        requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        requests.put(request)
+        replies: list[bytes] = []
+        try:
+            call = self.channel.stream_stream(SERVICE + method)
+            for response in call(iter(requests.get, None), timeout=timeout or self.timeout):
+                replies += parse(response)
+                if len(replies) >= count:
+                    break
+        except grpc.RpcError as error:
+            if "Rate Limiter" not in error.details():
+                raise self.unreachable(error.details()) from None
+        except ValueError as error:
+            raise self.unreachable(str(error)) from None
+        finally:
+            requests.put(None)
+        return replies

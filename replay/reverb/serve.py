@@ -1,0 +1,118 @@
+"""The server process. It runs in the server's environment, so it imports nothing of Troupe's.
+
+Each line of standard input describes a server, which replaces the one before. Each gets a line in reply.
+"""
+
+import contextlib
+import json
+import os
+import socket
+import sys
+from pathlib import Path
+from typing import Any
+
+import reverb
+import tensorflow as tf
+from reverb.cc.checkpointing import checkpoint_pb2
+
+
+def make_table(table: dict[str, Any]) -> reverb.Table:
+    sampler = reverb.selectors.Fifo() if table["queue"] else reverb.selectors.Uniform()
+    if table["priority_exponent"] is not None:
+        sampler = reverb.selectors.Prioritized(table["priority_exponent"])
+    if table["queue"]:
+        limiter = reverb.rate_limiters.Queue(table["capacity"])
+    elif table["samples_per_insert"] is None:
+        limiter = reverb.rate_limiters.MinSize(1)
+    else:
+        limiter = reverb.rate_limiters.SampleToInsertRatio(
+            table["samples_per_insert"], table["min_size"], table["slack"]
+        )
+    fifo = reverb.selectors.Fifo()
+    return reverb.Table(
+        table["name"], sampler, fifo, table["capacity"], limiter, max_times_sampled=int(table["queue"])
+    )
+
+
+def replace_saved_limiters(root: Path, tables: dict[str, reverb.Table]) -> None:
+    """A checkpoint brings back its own rate limiters, which a run with other actors could deadlock on."""
+    for path in root.glob("*/tables.tfrecord"):
+        records = [record.numpy() for record in tf.data.TFRecordDataset(str(path))]
+        with tf.io.TFRecordWriter(f"{path}.new") as writer:
+            for saved in map(checkpoint_pb2.PriorityTableCheckpoint.FromString, records):
+                if saved.table_name not in tables:  # a marker of the server that saved, which holds no items
+                    continue
+                limiter, wanted = saved.rate_limiter, tables[saved.table_name].info.rate_limiter_info
+                for field in ("samples_per_insert", "min_diff", "max_diff", "min_size_to_sample"):
+                    setattr(limiter, field, getattr(wanted, field))
+                if not saved.max_times_sampled:  # start level: no samples owed, none taken ahead
+                    surplus = max(limiter.insert_count - limiter.min_size_to_sample, 0)
+                    limiter.sample_count = int(surplus * limiter.samples_per_insert)
+                writer.write(saved.SerializeToString())
+        os.replace(f"{path}.new", path)
+
+
+def close_to_other_hosts(port: int) -> None:
+    """Reverb listens on every interface and has no option for it, so tie its socket to loopback."""
+    closed = 0
+    for descriptor in os.listdir("/proc/self/fd"):
+        try:
+            if not os.readlink(f"/proc/self/fd/{descriptor}").startswith("socket:"):
+                continue
+        except FileNotFoundError:
+            continue
+        with socket.socket(fileno=os.dup(int(descriptor))) as held:
+            if held.family not in (socket.AF_INET, socket.AF_INET6) or held.getsockname()[1] != port:
+                continue
+            if held.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+                held.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
+                closed += 1
+            else:  # it connected in the moment since the socket opened
+                with contextlib.suppress(OSError):
+                    held.shutdown(socket.SHUT_RDWR)
+    if not closed:
+        raise OSError("its listening socket was not found")
+
+
+def free_port(port: int) -> int:
+    """gRPC would share a taken port with another server, silently."""
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        probe.bind(("", port))
+        return probe.getsockname()[1]
+
+
+def start(request: dict[str, Any]) -> reverb.Server:
+    tables = {table["name"]: make_table(table) for table in request["tables"]}
+    replace_saved_limiters(Path(request["root"]), tables)
+    checkpointer = reverb.checkpointers.DefaultCheckpointer(request["root"])
+    server = reverb.Server(list(tables.values()), free_port(request["port"]), checkpointer)
+    if not request["open"]:
+        try:
+            close_to_other_hosts(server.port)
+        except OSError as error:
+            raise OSError(
+                f"cannot close it to other hosts ({error}); that needs Linux 5.7 or later"
+            ) from error
+    for table in request["tables"]:
+        if not table["restored"]:
+            server.localhost_client().reset(table["name"])
+    return server
+
+
+def main() -> None:
+    server = None
+    for line in sys.stdin:
+        if server is not None:
+            server.stop()
+        try:
+            server = start(json.loads(line))
+        except Exception as error:
+            print(json.dumps({"error": str(error)}), flush=True)
+            break
+        print(json.dumps({"port": server.port}), flush=True)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

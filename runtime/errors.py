@@ -1,0 +1,30 @@
+"""The error that users can act on."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class TroupeError(Exception):
+    """A fault whose message names the cause and the cure. The command line prints it with no traceback."""
+
+
+def nearest(name: object, valid: Iterable[str]) -> str | None:
+    by_folded_name = {candidate.lower(): candidate for candidate in valid}
+    matches = difflib.get_close_matches(str(name).lower()[:100], by_folded_name, n=1)
+    return by_folded_name[matches[0]] if matches else None
+
+
+def suggestion(name: object, valid: Iterable[str]) -> str:
+    """A sentence to append to an error: the nearest valid name, or all of them if they are few."""
+    names = list(valid)
+    if match := nearest(name, names):
+        return f" Did you mean {match}?"
+    return f" Choose from {', '.join(names)}." if 0 < len(names) <= 16 else ""
+
+
+def readable_size(size: float) -> str:
+    for unit in ("bytes", "kB", "MB", "GB"):
+        if size < 1000:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:,.1f} TB"

@@ -1,0 +1,49 @@
+"""Child processes that end with their parent."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+
+def start_child(
+    command: Sequence[str | Path], environment: Mapping[str, str] | None = None, **options: Any
+) -> subprocess.Popen[bytes]:
+    """Start `command` in a session of its own, so that Ctrl-C reaches the parent alone.
+
+    Linux ties the child to the calling thread: call this from one that outlives the child.
+    """
+    tether = [sys.executable, "-I", "-S", str(Path(__file__).with_name("tether.py")), str(os.getpid())]
+    options.setdefault("stdin", subprocess.DEVNULL)
+    return subprocess.Popen(
+        [*tether, *map(str, command)],
+        env={**os.environ, **(environment or {})},
+        start_new_session=True,
+        **options,
+    )
+
+
+def start_module(
+    module: str, *arguments: str, environment: Mapping[str, str] | None = None, **options: Any
+) -> subprocess.Popen[bytes]:
+    """Start `python -m module`, able to import all that this process can."""
+    path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+    command = [sys.executable, "-P", "-m", module, *arguments]
+    return start_child(command, {"PYTHONPATH": path, **(environment or {})}, **options)
+
+
+def end_child(child: subprocess.Popen[bytes]) -> None:
+    """Kill the child and whatever it started."""
+    if child.poll() is None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(child.pid, signal.SIGKILL)
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        child.wait(timeout=5)
+
+
+def describe_exit(code: int) -> str:
+    return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"

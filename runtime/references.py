@@ -1,0 +1,94 @@
+"""`MODULE:NAME` references to users' code. A config stores these, never the objects."""
+
+import importlib
+import os
+import re
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from .errors import TroupeError, suggestion
+
+_in_this_process: dict[str, Any] = {}
+_being_imported: list[str] = []
+_allowed: tuple[str, ...] | None = None
+
+
+def allow_only(modules: Iterable[str]) -> None:
+    """From now on, references reach only what these modules and packages define. For configs from the network."""
+    global _allowed
+    _allowed = tuple(modules)
+
+
+def _check_allowed(module: str) -> None:
+    if _allowed is not None and not any(f"{module}.".startswith(f"{allowed}.") for allowed in _allowed):
+        raise TroupeError(
+            f"the run uses code from the module '{module}'. If you trust that, add --allow {module}."
+        )
+
+
+def import_module(name: str) -> ModuleType:
+    """Import a user's module, looking in the current folder too. Errors inside it keep their traceback."""
+    if not re.fullmatch(r"[\w-]+(\.[\w-]+)*", name) or name.endswith(".py"):
+        raise TroupeError(f"'{name}' is not a module name. Write it as in an import: no slashes, no '.py'.")
+    _check_allowed(name)
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    importlib.invalidate_caches()
+    _being_imported.append(name)
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise
+        raise TroupeError(
+            f"there is no module '{name}'. Run from the folder that holds it, or add that to PYTHONPATH."
+        ) from None
+    finally:
+        _being_imported.pop()
+
+
+def resolve(reference: str) -> Any:
+    if reference in _in_this_process:
+        return _in_this_process[reference]
+    module, _, name = reference.partition(":")
+    if not module or not name:
+        raise TroupeError(f"'{reference}' is not of the form MODULE:NAME.")
+    if "<" in reference:
+        raise TroupeError(
+            f"{reference} existed only in the process that started the run. "
+            "Define it at the top level of a module, so that other processes can import it."
+        )
+    found: Any = import_module(module)
+    for part in name.split("."):
+        if not hasattr(found, part):
+            public = [candidate for candidate in dir(found) if not candidate.startswith("_")]
+            raise TroupeError(f"module '{module}' has no '{name}'.{suggestion(part, public)}")
+        found = getattr(found, part)
+        _check_allowed(str(getattr(found, "__module__", None) or getattr(found, "__name__", module)))
+    return found
+
+
+def refer_to(target: Any) -> str:
+    """The reference to an object passed from Python. One that no import can find works in this process only."""
+    module = getattr(target, "__module__", None) or type(target).__module__
+    name = getattr(target, "__qualname__", f"<{type(target).__name__}>")
+    if module == "__main__":
+        script = getattr(sys.modules["__main__"], "__file__", None)
+        module = Path(script).stem if script else "<interactive>"
+    reference = f"{module}:{name}"
+    if _in_this_process.get(reference, target) is not target and "<" in reference:
+        reference += f"<{len(_in_this_process)}>"
+    _in_this_process[reference] = target
+    return reference
+
+
+def refuse_while_importing() -> None:
+    """Keep a script that trains at its top level from training again whenever its functions are looked up."""
+    if _being_imported:
+        raise TroupeError(
+            f"importing '{_being_imported[-1]}' starts a run. "
+            'Put that call under `if __name__ == "__main__":`.'
+        )
