@@ -11,7 +11,7 @@ from ..actors import Decision, Policy, PolicyInputs
 from ..configs import ActorCriticConfig
 from ..environments import EnvironmentSpec
 from ..learners import Group, LossInputs, Prepared
-from ..networks import ActorCriticOutputs, Network, actor_critic
+from ..networks import ActorCriticOutputs, Network, Statistics, actor_critic
 from ..networks.actor_critic import initial_state
 from ..networks.statistics import normalize_observation, observation_statistics, update_observation_statistics
 from ..replay import Trajectory
@@ -43,22 +43,33 @@ def lambda_returns(
 
 
 def normalize_batch(step: LossInputs[Trajectory], config: ActorCriticConfig, networks: Any) -> Prepared:
-    """Normalise with the statistics that the actors had, and only then update them."""
-    batch = step.batch
-    if not config.normalize_observations:
-        return Prepared(batch)
-    statistics = step.params["statistics"]
-    normalized = batch._replace(
-        observation=normalize_observation(statistics, batch.observation),
-        next_observation=normalize_observation(statistics, batch.next_observation),
-    )
-    statistics = update_observation_statistics(statistics, batch.observation, step.axis_name)
-    parts = jax.tree.leaves(statistics, is_leaf=lambda node: hasattr(node, "variance"))
-    metrics = {
-        f"observation_{name}": jnp.concatenate([getattr(part, name).ravel() for part in parts]).mean()
-        for name in (("mean", "std") if parts else ())
-    }
-    return Prepared(normalized, {"statistics": statistics}, metrics)
+    """Observations are normalised by the statistics that the actors had, which are updated only then."""
+    batch, params, metrics = step.batch, {}, {}
+    if config.normalize_observations:
+        old = step.params["statistics"]
+        params["statistics"] = update_observation_statistics(old, batch.observation, step.axis_name)
+        batch = batch._replace(
+            observation=normalize_observation(old, batch.observation),
+            next_observation=normalize_observation(old, batch.next_observation),
+        )
+        if parts := jax.tree.leaves(params["statistics"], is_leaf=lambda node: isinstance(node, Statistics)):
+            metrics["observation_mean"] = jnp.concatenate([part.mean.ravel() for part in parts]).mean()
+            metrics["observation_std"] = jnp.concatenate([part.std.ravel() for part in parts]).mean()
+    if config.normalize_rewards:
+        returns = params["returns"] = step.params["returns"].update(_returns_so_far(batch, config), step.axis_name)
+        # The floor matters while every reward so far has been the same.
+        batch = batch._replace(reward=jnp.clip(batch.reward / jnp.maximum(returns.std, 1e-2), -10.0, 10.0))
+        metrics |= {"return_mean": returns.mean, "return_std": returns.std}
+    return Prepared(batch, params, metrics)
+
+
+def _returns_so_far(batch: Trajectory, config: ActorCriticConfig) -> jax.Array:
+    def add(total: jax.Array, step: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        reward, first = step
+        total = reward + config.discount * total * ~first
+        return total, total
+
+    return jax.lax.scan(add, jnp.zeros(batch.size), (batch.reward.T, batch.first.T))[1]
 
 
 def act(step: PolicyInputs, config: ActorCriticConfig, networks: ActorCriticNetworks) -> Decision:
@@ -81,4 +92,7 @@ def actor_critic_parts(
     groups = {"network": Group(networks.network.init, target=target)}
     if config.normalize_observations:
         groups["statistics"] = Group(lambda _: observation_statistics(spec))
-    return networks, groups, Policy(act, list(groups), initial_state(spec, config), uses_targets=target)
+    policy = Policy(act, list(groups), initial_state(spec, config), uses_targets=target)
+    if config.normalize_rewards:
+        groups["returns"] = Group(lambda _: Statistics.start())
+    return networks, groups, policy

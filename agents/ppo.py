@@ -9,8 +9,7 @@ import rlax
 
 from ..configs import ActorCriticConfig, setting
 from ..environments import EnvironmentSpec
-from ..learners import Group, Loss, LossInputs, Objective, Prepared, Schedule
-from ..networks import Statistics
+from ..learners import Loss, LossInputs, Objective, Prepared, Schedule
 from ..replay import Queue, Sequences, TableSpec, Trajectory
 from .actor_critic import ActorCriticNetworks, actor_critic_parts, lambda_returns, normalize_batch
 from .agent import Agent
@@ -32,21 +31,12 @@ class PPOConfig(ActorCriticConfig):
     value_clip_range: float | None = setting(None, "How far a value may move from its old estimate.", above=0)
     entropy_cost: float = setting(0.0, "Weight of the entropy bonus.", at_least=0)
     normalize_advantages: bool = setting(True, "Standardise advantages within each minibatch.")
-    normalize_rewards: bool = setting(True, "Divide rewards by the running deviation of discounted returns.")
 
 
 def prepare(step: LossInputs[Trajectory], config: PPOConfig, networks: ActorCriticNetworks) -> Prepared:
     """Add `value`, `advantage` and `return` to the batch's extras."""
     normalized = normalize_batch(step, config, networks)
-    batch, params, metrics = normalized.batch, dict(normalized.params), dict(normalized.metrics)
-    if config.normalize_rewards:
-        returns = params["returns"] = step.params["returns"].update(
-            _returns_so_far(batch, config), step.axis_name
-        )
-        # The floor matters while every reward so far has been the same.
-        batch = batch._replace(reward=jnp.clip(batch.reward / jnp.maximum(returns.std, 1e-2), -10.0, 10.0))
-        metrics |= {"return_mean": returns.mean, "return_std": returns.std}
-
+    batch = normalized.batch
     outputs = networks.unroll(step.params["network"], batch, look_ahead=True)
     target = lambda_returns(batch, outputs.next_value, config.discount, config.gae_lambda)
     estimates = {"value": outputs.value, "advantage": target - outputs.value, "return": target}
@@ -55,16 +45,7 @@ def prepare(step: LossInputs[Trajectory], config: PPOConfig, networks: ActorCrit
         version = jnp.repeat(batch.version, config.sequence_length)
         steps = jax.tree.map(lambda leaf: leaf.reshape(-1, 1, *leaf.shape[2:]), batch._replace(version=None))
         batch = steps._replace(version=version)
-    return Prepared(batch, params, metrics)
-
-
-def _returns_so_far(batch: Trajectory, config: PPOConfig) -> jax.Array:
-    def add(total: jax.Array, step: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        reward, first = step
-        total = reward + config.discount * total * ~first
-        return total, total
-
-    return jax.lax.scan(add, jnp.zeros(batch.size), (batch.reward.T, batch.first.T))[1]
+    return Prepared(batch, normalized.params, normalized.metrics)
 
 
 def ppo_loss(step: LossInputs[Trajectory], config: PPOConfig, networks: ActorCriticNetworks) -> Loss:
@@ -102,8 +83,6 @@ def ppo_loss(step: LossInputs[Trajectory], config: PPOConfig, networks: ActorCri
 
 def make_ppo(config: PPOConfig, spec: EnvironmentSpec) -> Agent:
     networks, groups, policy = actor_critic_parts(config, spec)
-    if config.normalize_rewards:
-        groups["returns"] = Group(lambda _: Statistics.start())
     return Agent(
         config=config,
         networks=networks,

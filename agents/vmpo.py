@@ -29,6 +29,7 @@ _SMALLEST_VALUE_SCALE = 1e-2
 class VMPOConfig(ActorCriticConfig):
     learning_rate: float = 1e-3
     num_envs: int = 16
+    normalize_rewards: bool = False
     batch_size: int = setting(8, "Sequences in a batch, across all devices.", at_least=1)
     target_period: int = setting(4, "Updates between copies to the target policy, which acts.", at_least=1)
     gae_lambda: float = setting(
@@ -59,11 +60,11 @@ def prepare(step: LossInputs[Trajectory], config: VMPOConfig, networks: ActorCri
     normalized = normalize_batch(step, config, networks)
     batch, params, network = normalized.batch, dict(normalized.params), step.params["network"]
     outputs = networks.unroll(network, batch, look_ahead=True)
-    old = new = step.params["returns"]
+    old = new = step.params["popart"]
     value, next_value = (old.mean + _scale(old) * each for each in (outputs.value, outputs.next_value))
     target = lambda_returns(batch, next_value, config.discount, config.gae_lambda)
     if config.normalize_values:  # PopArt (van Hasselt et al., 2016): rescale the head so that its values stay
-        new = params["returns"] = old.update(target, step.axis_name, min_rate=0.01)
+        new = params["popart"] = old.update(target, step.axis_name, min_rate=0.01)
         head = network[VALUE_HEAD]
         rescaled = {"w": head["w"] * _scale(old), "b": head["b"] * _scale(old) + old.mean - new.mean}
         params["network"] = network | {VALUE_HEAD: jax.tree.map(lambda leaf: leaf / _scale(new), rescaled)}
@@ -72,7 +73,7 @@ def prepare(step: LossInputs[Trajectory], config: VMPOConfig, networks: ActorCri
         "return": (target - new.mean) / _scale(new),
         "advantage": (target - value) / _scale(new),
     }
-    metrics = {"value": value.mean(), "return_mean": new.mean, "return_std": new.std, **normalized.metrics}
+    metrics = {"value": value.mean(), "popart_mean": new.mean, "popart_std": new.std, **normalized.metrics}
     return Prepared(batch._replace(extras=batch.extras | estimates), params, metrics)
 
 
@@ -171,7 +172,7 @@ def make_vmpo(config: VMPOConfig, spec: EnvironmentSpec) -> Agent:
     return Agent(
         config=config,
         networks=networks,
-        groups=groups | {"duals": _duals(config, spec), "returns": Group(lambda _: Statistics.start())},
+        groups=groups | {"duals": _duals(config, spec), "popart": Group(lambda _: Statistics.start())},
         policy=policy,
         objectives={"vmpo": Objective(vmpo_loss, groups=["network", "duals"])},
         schedule=Schedule(config.batch_size, prepare=prepare, target_period=config.target_period),

@@ -125,6 +125,7 @@ class ActorCriticConfig(OnlineConfig):
     core_size: int = setting(64, "Width of the recurrent core.", at_least=1)
     initial_scale: float = setting(1.0, "Gaussian policy's first deviation, in half action ranges.", above=0)
     normalize_observations: bool = setting(False, "Standardise observations with running statistics.")
+    normalize_rewards: bool = setting(True, "Divide rewards by the running deviation of discounted returns.")
 
 
 @dataclass(frozen=True, kw_only=True)

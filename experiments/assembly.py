@@ -44,18 +44,7 @@ def carry_out(
         run = dataclasses.replace(run, replay="reverb")
 
     with contextlib.ExitStack() as closing:
-        environment = data = None
-        if run.env:
-            count = 1 if run.dataset or run.actors else config.num_envs
-            environment = open_environment(run, count, (run.seed, Stream.ENVIRONMENT))
-            closing.callback(environment.close)
-        if run.dataset:
-            dataset = load_dataset(run.dataset, environment.spec if environment else None, run.env)
-            blueprint = Blueprint(run, config, dataset.spec)
-            data = OfflineData.of(dataset, blueprint)
-        else:
-            assert environment
-            blueprint = Blueprint(run, config, environment.spec)
+        blueprint, data = _plan(run, config)
         packer = blueprint.packer(data.training if data else None)
         sampling = data.sampling if data else blueprint.agent.table.sampling
         check_fits(TableSpec(blueprint.agent.table.items, sampling), packer, run.uses_reverb)
@@ -91,8 +80,7 @@ def carry_out(
         elif run.actors:
             loop = closing.enter_context(Distributed(training, packer, service.server, starts_actors))
         else:
-            assert environment
-            loop = SingleProcess(training, environment, saved, closing)
+            loop = SingleProcess(training, saved, closing)
         del saved, saved_replay  # as large as replay itself
         folder.summary_file.unlink(missing_ok=True)
         on_start()
@@ -107,6 +95,19 @@ def carry_out(
             raise
         folder.write_summary(training.result())
         return training.result()
+
+
+def _plan(run: RunConfig, config: Any) -> tuple[Blueprint, OfflineData | None]:
+    spec = None
+    if run.env:
+        with contextlib.closing(open_environment(run, 1, (run.seed, Stream.ENVIRONMENT))) as probe:
+            spec = probe.spec
+    if run.dataset:
+        dataset = load_dataset(run.dataset, spec, run.env)
+        blueprint = Blueprint(run, config, dataset.spec)
+        return blueprint, OfflineData.of(dataset, blueprint)
+    assert spec
+    return Blueprint(run, config, spec), None
 
 
 def _is_over(training: Training, folder: RunFolder) -> bool:

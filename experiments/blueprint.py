@@ -89,6 +89,9 @@ class Blueprint:
             return Packer(jax.tree.map(np.zeros_like, select(example, 0)), self.spec)
         return Packer(blank_item(self.agent.table.items, self.blank_step), self.spec)
 
+    def acting_environment(self, seed: Sequence[int]) -> BatchedEnvironment:
+        return open_environment(self.run, self.config.num_envs, seed)
+
     def actor(
         self, environment: BatchedEnvironment, source: VariableSource, seed: Sequence[int], index: int = 0
     ) -> Actor:

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from ..actors.variables import Snapshot
-from ..environments.batched import BatchedEnvironment
 from ..replay.reverb.table import ReverbTable
 from ..replay.tables import Uniform
 from .blueprint import Stream
@@ -23,7 +22,7 @@ _MOST_STEPS_IN_A_ROUND = 256
 
 class SingleProcess:
     def __init__(
-        self, training: Training, environment: BatchedEnvironment, saved: Any, closing: contextlib.ExitStack
+        self, training: Training, saved: Any, closing: contextlib.ExitStack
     ) -> None:
         self._training, self._table, self._learner = training, training.table, training.learner
         blueprint, run = training.blueprint, training.run
@@ -36,11 +35,10 @@ class SingleProcess:
             self._sampled = int(
                 max(self._inserted - self._sampling.min_size, 0) * self._sampling.samples_per_insert
             )
-        self._actor = blueprint.actor(
-            environment,
-            self,
-            (run.seed, Stream.POLICY, 0 if saved is None or "actor" in saved else training.steps),
-        )
+        # After a distributed stretch there is no actor to restore, and its numbers must not repeat.
+        self._seed = seed = (run.seed, saved.get("seeded_at", training.steps) if saved else 0)
+        environment = closing.enter_context(contextlib.closing(blueprint.acting_environment((*seed, Stream.ENVIRONMENT))))
+        self._actor = blueprint.actor(environment, self, (*seed, Stream.POLICY))
         if saved and "actor" in saved:
             self._restore(saved)
         self._thread = ThreadPoolExecutor(1, "learner")
@@ -94,6 +92,7 @@ class SingleProcess:
         return {
             "replay": self._table.save(folder),
             "actor": self._actor.state(),
+            "seeded_at": self._seed[1],
             "snapshot": self._snapshot._asdict(),
             "pace": [self._inserted, self._sampled, self._owed_steps],
         }

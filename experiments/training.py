@@ -12,8 +12,9 @@ import numpy as np
 
 from ..actors.evaluator import Evaluation
 from ..actors.variables import Snapshot
-from ..learners.learner import DivergedError, Learner, Vectors
+from ..learners.learner import Learner, Vectors
 from ..replay.tables import Prioritized, Sample, Table
+from ..runtime.errors import DivergedError
 from .blueprint import Blueprint, Stream
 from .checkpoints import Checkpoint, save_checkpoint
 from .evaluation import Evaluator, limit_notice

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from ..replay.items import Item, select
-from ..runtime.errors import TroupeError
+from ..runtime.errors import DivergedError, TroupeError
 from .devices import Devices
 from .metrics import MetricTotals
 from .recipe import Recipe
@@ -16,10 +16,6 @@ from .sgd_step import Batches, LearnerState, SGDStep
 
 Vectors = dict[str, np.ndarray]
 _ROWS_PER_MEASUREMENT = 1024
-
-
-class DivergedError(TroupeError):
-    """Too many updates in a row were skipped. The state is that of the last sound one."""
 
 
 class Learner:

@@ -8,6 +8,10 @@ class TroupeError(Exception):
     """A fault whose message names the cause and the cure. The command line prints it with no traceback."""
 
 
+class DivergedError(TroupeError):
+    """Too many updates in a row were skipped. The learner's state is that of the last sound one."""
+
+
 def nearest(name: object, valid: Iterable[str]) -> str | None:
     by_folded_name = {candidate.lower(): candidate for candidate in valid}
     matches = difflib.get_close_matches(str(name).lower()[:100], by_folded_name, n=1)

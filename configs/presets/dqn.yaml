@@ -5,4 +5,5 @@ CartPole-v1:
   learning_rate_schedule: linear
   n_step: 5
   dueling: true
-  num_envs: 4
+  num_envs: 8
+  epsilon_end: 0.02

@@ -1,16 +1,21 @@
 """Start actors and the evaluator as Ray actors. Ray places and restarts them."""
 
+import contextlib
 import logging
+import math
 import os
+import site
 import sys
 import sysconfig
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from ...configs.run import RunConfig
+from ...runtime.cache import cache_folder
 from ...runtime.errors import TroupeError
 from ...runtime.extras import import_extra
+from ..run_folder import write_atomically
 from . import roles
 
 _LOOPBACK = "127.0.0.1"
@@ -107,24 +112,42 @@ class RayLauncher:
 
 
 def _connect(ray: Any, run: RunConfig, cpus: float) -> None:
-    options: dict[str, Any] = {"address": run.ray_address}
-    if run.ray_address is None:
-        options = {
-            "address": "local",
-            "num_cpus": max(os.cpu_count() or 1, int(cpus + 0.999)),
-            "include_dashboard": False,
-            "object_store_memory": _OBJECT_STORE_BYTES,
-            "_node_ip_address": _LOOPBACK,
-        }
+    shared = {"py_modules": _users_modules()}
+    quiet = {"logging_level": logging.ERROR, "log_to_driver": False}
     try:
-        ray.init(
-            runtime_env={"py_modules": _users_modules()},
-            logging_level=logging.ERROR,
-            log_to_driver=False,
-            **options,
-        )
+        if run.ray_address:
+            ray.init(run.ray_address, runtime_env=shared, **quiet)
+            return
+        with _without_cloud_lookup() as home:
+            ray.init(
+                "local",
+                num_cpus=max(os.cpu_count() or 1, math.ceil(cpus)),
+                include_dashboard=False,
+                object_store_memory=_OBJECT_STORE_BYTES,
+                _node_ip_address=_LOOPBACK,
+                runtime_env=shared | {"env_vars": {"HOME": home}},
+                **quiet,
+            )
     except (ConnectionError, ValueError) as error:
         raise TroupeError(f"cannot reach Ray at {run.ray_address or 'this machine'}: {error}") from None
+
+
+@contextlib.contextmanager
+def _without_cloud_lookup() -> Iterator[str]:
+    """Yield the real home folder, while Ray starts under another.
+
+    Even with usage statistics off, Ray asks the metadata addresses of three clouds which one it is in,
+    unless it finds a cluster config in the home folder.
+    """
+    home, stand_in = str(Path.home()), cache_folder() / "ray-home"
+    stand_in.mkdir(parents=True, exist_ok=True)
+    write_atomically(stand_in / "ray_bootstrap_config.yaml", "max_workers: 0\n")
+    os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())
+    os.environ["HOME"] = str(stand_in)
+    try:
+        yield home
+    finally:
+        os.environ["HOME"] = home
 
 
 def _users_modules() -> list[str]:

@@ -15,7 +15,7 @@ from ...replay.reverb.client import ServerUnreachableError
 from ...replay.reverb.writer import Writer
 from ...replay.tables import Transitions
 from ...runtime.errors import TroupeError
-from ..blueprint import Blueprint, Stream, open_environment
+from ..blueprint import Blueprint, Stream
 from ..evaluation import Evaluator
 from ..launch import load_config
 from . import control
@@ -28,7 +28,7 @@ def act(link: Link, index: int) -> None:
     blueprint = _blueprint(link)
     # Fresh, so that a restarted or resumed actor does not repeat itself.
     seed = (blueprint.run.seed, secrets.randbits(32))
-    environment = open_environment(blueprint.run, blueprint.config.num_envs, (*seed, Stream.ENVIRONMENT))
+    environment = blueprint.acting_environment((*seed, Stream.ENVIRONMENT))
     with contextlib.closing(environment):
         packer = blueprint.packer()
         _check_fit(link, blueprint, environment.spec, packer)

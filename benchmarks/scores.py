@@ -1,0 +1,106 @@
+"""Measure the score table of docs/benchmarks.md: `python benchmarks/scores.py [PATTERN...]`.
+
+Each row trains its preset on five seeds and plays 100 episodes with the final policy. A pattern, such as
+`ppo-*` or `*Pendulum*`, picks rows by name. Finished runs are kept, so a second call goes on from the first,
+and several calls at once share the work.
+"""
+
+import argparse
+import fnmatch
+import json
+import statistics
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from troupe.experiments import evaluate, record, resume, train
+
+NO_VELOCITY = "troupe/CartPoleNoVelocity-v1"
+SEEDS = range(5)
+
+
+@dataclass(frozen=True)
+class Row:
+    agent: str
+    env: str
+    target: str
+    variant: str = ""
+    settings: dict[str, Any] = field(default_factory=dict)
+    teacher: str | None = None  # the row whose first seed records the dataset
+    random_fraction: float = 0.0
+
+    @property
+    def name(self) -> str:
+        return "-".join(filter(None, [self.agent, self.env.rpartition("/")[2], self.variant.replace(" ", "-")]))
+
+
+RECURRENT = ("r2d2", "ppo", "impala", "vmpo")
+ROWS = [
+    Row("dqn", "CartPole-v1", "475"),
+    Row("ppo", "CartPole-v1", "495"),
+    Row("dqn", "CartPole-v1", "475", "on reverb", {"replay": "reverb"}),
+    Row("ppo", "CartPole-v1", "495", "on reverb", {"replay": "reverb"}),
+    *(Row(agent, "Pendulum-v1", "-170") for agent in ("ddpg", "td3", "sac", "d4pg")),
+    *(
+        Row(agent, env, target)
+        for env, target in (("CartPole-v1", "475"), ("Acrobot-v1", "-100"), ("Pendulum-v1", "-200"))
+        for agent in ("impala", "vmpo")
+    ),
+    Row("bc", "CartPole-v1", "within 5% of the data", teacher="ppo-CartPole-v1"),
+    Row("bc", "Pendulum-v1", "within 5% of the data", teacher="td3-Pendulum-v1"),
+    Row("bc", "Pendulum-v1", "none", "half random", teacher="td3-Pendulum-v1", random_fraction=0.5),
+    Row("crr", "Pendulum-v1", "above BC", "half random", teacher="td3-Pendulum-v1", random_fraction=0.5),
+    *(Row(agent, NO_VELOCITY, "475") for agent in RECURRENT),
+    *(Row(agent, NO_VELOCITY, "fails", "no core", {"core": "none"}) for agent in RECURRENT),
+]
+
+
+def measure(row: Row, seed: int, out: Path, wait: bool) -> dict[str, float] | None:
+    """The run's score, or None if another call is at it and `wait` is false."""
+    folder, score_file = out / row.name / f"seed-{seed}", out / row.name / f"score-{seed}.json"
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with filelock.FileLock(folder.with_suffix(".lock"), timeout=86_400 if wait else 0):
+            if not score_file.exists():
+                settings = row.settings | ({"dataset": dataset_for(row, out)} if row.teacher else {})
+                if folder.exists():
+                    result = resume(folder, quiet=True)
+                else:
+                    result = train(row.agent, row.env, seed=seed, out=folder, eval_every=0, quiet=True, **settings)
+                steps = result.env_steps or result.learner_steps
+                score_file.write_text(json.dumps({"steps": steps, "return": evaluate(folder, episodes=100).mean_return}))
+    except filelock.Timeout:
+        return None
+    return json.loads(score_file.read_text())
+
+
+def dataset_for(row: Row, out: Path) -> Path:
+    teacher, path = next(each for each in ROWS if each.name == row.teacher), out / row.name / "dataset.npz"
+    measure(teacher, 0, out, wait=True)
+    with filelock.FileLock(path.with_suffix(".lock"), timeout=3600):
+        if not path.exists():
+            record(out / teacher.name / "seed-0", path, episodes=50, random_fraction=row.random_fraction)
+    return path
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("patterns", nargs="*", default=["*"])
+    parser.add_argument("--out", type=Path, default=Path("runs/scores"))
+    arguments = parser.parse_args()
+    rows = [row for row in ROWS if any(fnmatch.fnmatch(row.name, pattern) for pattern in arguments.patterns)]
+    for row in rows:
+        for seed in SEEDS:
+            measure(row, seed, arguments.out, wait=False)
+    print("| agent | environment | steps | target | median | seeds 0 to 4 |\n|---|---|---|---|---|---|")
+    for row in rows:
+        scores = [measure(row, seed, arguments.out, wait=True) or {} for seed in SEEDS]
+        returns = [score["return"] for score in scores]
+        cells = [", ".join(filter(None, [row.agent, row.variant])), row.env, f"{scores[0]['steps'] // 1000}k", row.target]
+        print("|", " | ".join([*cells, f"{statistics.median(returns):.1f}", ", ".join(f"{each:.0f}" for each in returns)]), "|")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,12 @@
+Pendulum-v1:
+  steps: 20_000
+  num_envs: 4
+  hidden_sizes: [64, 64]
+  batch_size: 128
+  samples_per_insert: 96
+  updates_per_call: 24
+  learning_rate: 2e-3
+  learning_rate_schedule: cosine
+  discount: 0.98
+  n_step: 3
+  target_rate: 0.01

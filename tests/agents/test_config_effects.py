@@ -1,0 +1,90 @@
+"""Changing any field of any agent changes what would run."""
+
+import dataclasses
+import hashlib
+import re
+
+import jax
+import numpy as np
+import pytest
+from kit import CONTINUOUS, blueprint_of, cue_dataset, small
+
+from troupe.configs.settings import settings_of
+from troupe.experiments.blueprint import Stream, open_environment
+from troupe.experiments.catalog import BUILT_IN, config_type
+from troupe.experiments.offline import OfflineData, load_dataset
+from troupe.experiments.plugins import with_users_losses
+from troupe.learners.sgd_step import Batches, SGDStep
+
+# A field that only matters in some setting is tried in that setting.
+CONTEXTS = [
+    ({}, set()),
+    (
+        {"optimizer": "adamw", "prioritized": True, "q_loss": "munchausen", "exploration": "ou", "core": "gru", "loss": True},
+        {"weight_decay", "priority_exponent", "importance_exponent", "munchausen_temperature", "munchausen_scale", "ou_damping", "core_size", "loss_settings"},
+    ),
+    ({"q_loss": "categorical", "env": "toys:Spaces", "env_args": {"observation": "image"}}, {"image_torso", "atoms", "min_value", "max_value"}),
+    ({"env_args": {"continuous": True}}, {"initial_scale", "kl_mean_bound", "kl_scale_bound"}),
+    ({"env": "toys:Spaces", "env_args": {"observation": "scalar", "action": "box"}}, {"per_dimension"}),
+]
+VALUES = {"network": "plugins:torso", "optimizer": "sgd", "loss_settings": {"scale": 3.0}, "hidden_sizes": [4], "sequence_period": 1}
+
+
+def another_value(setting, current):
+    if setting.name in VALUES:
+        return VALUES[setting.name]
+    if isinstance(current, str):
+        return next(choice for choice in setting.type.__args__ if choice != current)
+    if isinstance(current, bool) or setting.name == "share_torso":
+        return not current
+    return current * 2 + 2 * (current == 0) if isinstance(current, int) else 0.7 * current if current else 0.3
+
+
+def parts_of(blueprint):
+    """What runs, cheapest first: the table, the actor's width, the data, and the traced programs."""
+    agent, run = with_users_losses(blueprint.agent), blueprint.run
+    yield "table", (agent.table, dataclasses.replace(agent.schedule, prepare=None), [each.every for each in agent.objectives.values()])
+    if hasattr(blueprint.config, "num_envs"):
+        yield "actor", len(blueprint.acting_environment((0, Stream.ENVIRONMENT)).observation)
+    elif run.env == "toys:Cue" and not run.env_args:
+        yield "data", OfflineData.of(load_dataset("cue.npz", open_environment(run, 1, [0]).spec, run.env), blueprint).training.size
+
+    step = SGDStep(agent, None)
+    state = jax.eval_shape(step.init, np.zeros(2, np.uint32))
+    yield "state", str(state)
+    items = jax.tree.map(lambda leaf: np.zeros((1, 4, *leaf.shape), leaf.dtype), blueprint.packer().blank)
+    yield "learner", digest(step, state, Batches(items, None, None, np.float32(0)))
+    policy, blank = blueprint.policy(np.zeros(1), [0], evaluating=False), blueprint.blank_step
+    params = jax.eval_shape(blueprint.unflatten, {name: state.params[name] for name in blueprint.layouts})
+    yield "policy", digest(policy.decide, params, blank.observation, blank.state, np.zeros(2, np.uint32), np.zeros(2, np.float32))
+    yield "start", digest(step.init, np.zeros(2, np.uint32))
+
+
+def digest(function, *inputs):
+    program = jax.make_jaxpr(function)(*inputs)
+    return hashlib.sha256((re.sub(r"0x[0-9a-f]+", "", str(program)) + str(program.consts)).encode()).hexdigest()
+
+
+@pytest.mark.parametrize("agent", BUILT_IN)
+def test_every_field_has_an_effect(agent):
+    cue_dataset()
+    fields = settings_of(config_type(agent))
+    loss = {next(iter(blueprint_of(agent).agent.objectives)): "plugins:scaled"}
+    special, idle = set().union(*(names for _, names in CONTEXTS)), []
+    for context, names in CONTEXTS:
+        names = [name for name in fields if name in names or (not context and name not in special)]
+        if not names:
+            continue
+        context = {key: loss if key == "loss" else value for key, value in context.items() if key in fields or key.startswith("env")}
+        if agent in CONTINUOUS and context.get("env"):
+            context["env_args"] = context["env_args"] | {"action": "box"}
+        base = blueprint_of(agent, **context)
+        before = dict(parts_of(base))
+        if not context:
+            assert dict(parts_of(blueprint_of(agent))) == before, "the parts must repeat, or any change would pass"
+        for name in names:
+            value = loss if name == "loss" else another_value(fields[name], getattr(base.config, name))
+            changed = blueprint_of(agent, **context | {name: value})
+            if all(part == before[key] for key, part in parts_of(changed)):
+                idle.append(name)
+    assert not idle, small(agent)

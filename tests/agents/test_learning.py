@@ -1,0 +1,103 @@
+"""Every agent learns, in whole runs."""
+
+import numpy as np
+import pytest
+from kit import CONTINUOUS, OFFLINE, ONLINE, cue_dataset, rows_of, small, train_small
+
+from troupe.experiments import evaluate, record
+
+ACTOR_CRITICS = ("ppo", "impala", "vmpo")
+LAYOUTS = [{"replay": "memory"}, {"replay": "reverb", "devices": 2}]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS, ids=["memory", "reverb-two-devices"])
+@pytest.mark.parametrize("agent", [*ONLINE, *OFFLINE])
+def test_every_agent_learns_on_both_back_ends_and_on_two_devices(agent, layout):
+    settings = {"steps": 1600}
+    if agent in OFFLINE:  # CRR must find the good third of its data
+        cue_dataset(expert_share=0.8 if agent == "bc" else 0.35)
+        settings = {"steps": 400, "dataset": "cue.npz"} | ({"temperature": 0.3} if agent == "crr" else {})
+    assert train_small(agent, **settings, **layout).eval_return > 7
+
+
+@pytest.mark.parametrize(
+    ("agent", "settings"),
+    [
+        *((agent, {"env_args": {"continuous": True}, "steps": 4000, "normalize_observations": True}) for agent in ACTOR_CRITICS),
+        ("dqn", {"q_loss": "munchausen", "prioritized": True, "dueling": True}),
+        ("dqn", {"q_loss": "categorical", "min_value": -1, "max_value": 3, "atoms": 9}),
+        ("dqn", {"q_loss": "quantile", "atoms": 5, "normalization": "batch", "average_decay": 0.9}),
+        ("ddpg", {"exploration": "ou", "target_rate": 1, "target_period": 10, "dqda_clipping": 1}),
+        ("dqn", {"env": "toys:PixelCue", "learning_rate": 1e-3, "steps": 400}),
+        ("ppo", {"env": "toys:PixelCue", "learning_rate": 1e-3, "steps": 800, "activation": "relu"}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "-".join(map(str, value.values())),
+)
+def test_variants_learn(agent, settings):
+    assert train_small(agent, **{"steps": 1600} | settings).eval_return > 7
+
+
+@pytest.mark.parametrize(("agent", "core"), [("r2d2", "gru"), ("ppo", "lstm"), ("impala", "gru"), ("vmpo", "lstm")])
+def test_a_core_remembers_a_cue(agent, core):
+    assert train_small(agent, env="toys:Recall", core=core, core_size=8, steps=6000, eval_episodes=40).eval_return == 1
+
+
+def test_without_a_core_the_cue_is_forgotten():
+    assert train_small("ppo", env="toys:Recall", steps=6000, eval_episodes=40).eval_return < 0.8
+
+
+@pytest.mark.parametrize("agent", [*ONLINE, "crr"])
+def test_a_time_limit_is_no_end_so_values_approach_one_over_one_minus_gamma(agent):
+    settings = {"env": "toys:Constant", "env_args": {"continuous": agent in CONTINUOUS}, "discount": 0.8, "steps": 3200}
+    if agent in CONTINUOUS:
+        settings |= {"target_rate": 0.2}
+    if agent in ACTOR_CRITICS:
+        settings |= {"normalize_rewards": False, "learning_rate": 0.02}
+    if agent == "sac":  # its values hold the entropy too
+        settings |= {"initial_temperature": 1e-4, "temperature_learning_rate": 0}
+    if agent == "d4pg":
+        settings |= {"min_value": 0, "max_value": 10}
+    if agent == "crr":
+        np.savez("cue.npz", **cue_dataset(expert_share=0.5) | {"rewards": np.ones(320)})
+        settings |= {"dataset": "cue.npz", "steps": 1000}
+    row = rows_of(train_small(agent, **settings, log_every=400))[-1]
+    assert next(row[key] for key in ("learner/q", "learner/critic/q", "learner/value") if key in row) == pytest.approx(5, abs=0.2)
+
+
+CLAIMS = [
+    *((agent, "masked", "discrete") for agent in ("dqn", "r2d2", *ACTOR_CRITICS, *OFFLINE)),
+    *((agent, "all", "box") for agent in (*CONTINUOUS, "crr")),
+    *((agent, "all", "all") for agent in (*ACTOR_CRITICS, "bc")),
+    ("dqn", "frames", "discrete"),
+    ("dqn", "discrete", "discrete"),
+    ("td3", "scalar", "scalar"),
+    ("ppo", "tuple", "multi_discrete"),
+    ("impala", "multi_binary", "multi_binary"),
+    ("vmpo", "image", "unbounded"),
+]
+
+
+@pytest.mark.parametrize(("agent", "observation", "action"), CLAIMS)
+def test_every_agent_trains_on_every_space_that_it_claims(agent, observation, action):
+    """`all` nests every kind of space. The environment itself checks each action."""
+    task = {"env": "toys:Spaces", "env_args": {"observation": observation, "action": action}, "steps": 96}
+    settings = {"image_torso": "resnet"} if observation == "image" else {}
+    if agent in OFFLINE:
+        record(train_small("impala", **task), "data.npz", episodes=4, random_fraction=0.5)
+        settings = {"dataset": "data.npz"}
+    if agent == "ppo":
+        settings = {"normalize_observations": True}
+    result = train_small(agent, **task, **settings)
+    assert result.learner_steps > 0
+    assert result.skipped_updates == 0
+    assert result.eval_return == 5
+
+
+def test_ppos_ratio_is_one_before_its_first_update_while_statistics_change():
+    settings = {"env": "Pendulum-v1", "epochs": 1, "minibatches": 1, "normalize_observations": True, "core": "lstm", "core_size": 4}
+    result = train_small("ppo", **settings, env_args={"max_episode_steps": 3}, steps=160, log_every=1)
+    rows = [row for row in rows_of(result) if "learner/kl" in row]
+    assert len({row["learner/observation_std"] for row in rows}) == len(rows) > 5
+    assert max(abs(row["learner/kl"]) for row in rows) < 1e-6
+    assert evaluate(result, episodes=3).lengths == (3, 3, 3)
+    assert small("ppo")["sequence_length"] == 4  # so episodes start inside sequences, from stored states

@@ -1,0 +1,186 @@
+"""The losses on transitions, and their gradients, against each paper's equations."""
+
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from paper import KEY, check, huber, inputs, normal_log_prob, pick, project, softmax
+
+from troupe.agents import bc, crr, d4pg, ddpg, dqn, sac, td3
+from troupe.networks import ActionDistribution, Gaussian
+from troupe.networks.distributions import Choice
+from troupe.replay import Transition
+
+B, A, D, K = 6, 3, 2, 5
+random = np.random.default_rng(0)
+NOW, NEXT = np.arange(B), np.arange(B) + B  # an observation is a row of the tables
+REWARD, DISCOUNT, WEIGHTS = random.normal(size=B), np.array([0.9, 0.81, 0, 0.9, 0.5, 0.9]), random.uniform(0.2, 1, B)
+CHOICES, FORCES = random.integers(A, size=B), random.uniform(-1, 1, (B, D))
+NOISE = np.asarray(jax.random.normal(KEY, (B, D)), np.float64)
+
+
+def tables(**shapes):
+    return [{name: random.normal(size=shape) for name, shape in shapes.items()} for _ in range(2)]
+
+
+def ours(loss, config, networks, targets, action):
+    batch = Transition(NOW, action, REWARD, DISCOUNT, NEXT, (), NOW)
+    return lambda params: loss(inputs(params, targets, batch, WEIGHTS), config, networks)
+
+
+@pytest.mark.parametrize("name", ["q_learning", "double_q", "munchausen"])
+def test_scalar_dqn_losses(name):
+    params, targets = tables(q=(2 * B, A))
+    config = dqn.DQNConfig(huber_delta=0.7, munchausen_temperature=0.6, munchausen_scale=0.8)
+    policy = softmax(targets["q"] / 0.6)
+    soft_value = (policy * (targets["q"] - 0.6 * np.log(policy))).sum(axis=1)
+    target = {
+        "q_learning": REWARD + DISCOUNT * targets["q"][NEXT].max(axis=1),
+        "double_q": REWARD + DISCOUNT * pick(targets["q"][NEXT], params["q"][NEXT].argmax(axis=1)),
+        "munchausen": REWARD + 0.8 * np.clip(0.6 * np.log(pick(policy[NOW], CHOICES)), -1, 0) + DISCOUNT * soft_value[NEXT],
+    }[name]
+    loss = ours(getattr(dqn, f"{name}_loss"), config, SimpleNamespace(q=lambda table, row: table[row]), targets, CHOICES)
+    _, priorities = check(loss, lambda live, _: np.mean(WEIGHTS * huber(target - pick(live["q"][NOW], CHOICES), 0.7)), params, ["q"])
+    np.testing.assert_allclose(priorities, np.abs(target - pick(params["q"][NOW], CHOICES)), rtol=1e-4)
+
+
+def test_categorical_loss():
+    (params, targets), atoms = tables(q=(2 * B, A, K)), np.linspace(-2, 2, K)
+    networks = SimpleNamespace(q=lambda table, row, distribution: (jax.nn.softmax(table[row]) @ atoms, table[row]))
+    following = softmax(targets["q"][NEXT])
+    best = following[NOW, (following @ atoms).argmax(axis=1)]
+    target = np.array([project(REWARD[i] + DISCOUNT[i] * atoms, best[i], atoms) for i in NOW])
+    loss = ours(dqn.categorical_loss, dqn.DQNConfig(atoms=K, min_value=-2, max_value=2), networks, targets, CHOICES)
+    check(loss, lambda live, _: -np.mean(WEIGHTS * (target * np.log(softmax(live["q"][NOW, CHOICES]))).sum(axis=1)), params, ["q"])
+
+
+def test_quantile_loss():
+    params, targets = tables(q=(2 * B, A, K))
+    networks = SimpleNamespace(q=lambda table, row, distribution: (table[row].mean(axis=-1), table[row]))
+    target = REWARD[:, None] + DISCOUNT[:, None] * targets["q"][NEXT, targets["q"][NEXT].mean(axis=2).argmax(axis=1)]
+
+    def reference(live, _):
+        error, fraction = target[:, None, :] - live["q"][NOW, CHOICES][:, :, None], (np.arange(K)[:, None] + 0.5) / K
+        return np.mean(WEIGHTS * (np.abs(fraction - (error < 0)) * huber(error, 1.0)).mean(axis=2).sum(axis=1))
+
+    check(ours(dqn.quantile_loss, dqn.DQNConfig(atoms=K), networks, targets, CHOICES), reference, params, ["q"])
+
+
+def q_of(table, row, action, first=None):
+    """Critics [N, B, ...] that are quadratic in the action, for NumPy and JAX alike."""
+    table, action = table[:first, row], action.reshape(B, *[1] * (table.ndim - 3), D)
+    return table[..., 0] + (table[..., 1:] * action + action**2).sum(axis=-1)
+
+
+DETERMINISTIC = SimpleNamespace(policy=lambda table, row: jnp.tanh(table[row]), critics=q_of, atoms=np.array([-4.0, -1, 0, 1, 4]))
+
+
+def test_ddpg_critic_loss():
+    params, targets = tables(policy=(2 * B, D), critic=(1, 2 * B, D + 1))
+    target = REWARD + DISCOUNT * q_of(targets["critic"], NEXT, np.tanh(targets["policy"][NEXT]))[0]
+    loss = ours(ddpg.critic_loss, ddpg.DDPGConfig(), DETERMINISTIC, targets, FORCES)
+    check(loss, lambda live, _: np.mean(WEIGHTS * (target - q_of(live["critic"], NOW, FORCES)[0]) ** 2), params, ["critic"])
+
+
+@pytest.mark.parametrize("clipping", [None, 1.5])
+def test_ddpg_policy_follows_the_clipped_action_gradient_though_its_value_is_not_minus_q(clipping):
+    params, targets = tables(policy=(2 * B, D), critic=(1, 2 * B, D + 1))
+    slope = params["critic"][0, NOW, 1:] + 2 * np.tanh(params["policy"][NOW])
+    slope *= np.minimum(1, (clipping or np.inf) / np.linalg.norm(slope, axis=1, keepdims=True))
+    loss = ours(ddpg.policy_loss, ddpg.DDPGConfig(dqda_clipping=clipping), DETERMINISTIC, targets, FORCES)
+    check(loss, lambda live, _: -(slope * np.tanh(live["policy"][NOW])).sum() / B, params, ["policy"], value=(slope**2).sum() / 2 / B)
+
+
+def test_td3_losses_with_smoothing_noise_for_each_example():
+    params, targets = tables(policy=(2 * B, D), critic=(2, 2 * B, D + 1))
+    config = td3.TD3Config(smoothing_noise=0.6, smoothing_clip=0.5)
+    action = np.clip(np.tanh(targets["policy"][NEXT]) + np.clip(0.6 * NOISE, -0.5, 0.5), -1, 1)
+    target = REWARD + DISCOUNT * q_of(targets["critic"], NEXT, action).min(axis=0)
+    critic, policy = (ours(loss, config, DETERMINISTIC, targets, FORCES) for loss in (td3.critic_loss, td3.policy_loss))
+    check(critic, lambda live, _: (WEIGHTS * (target - q_of(live["critic"], NOW, FORCES)) ** 2).sum() / B, params, ["critic"])
+    check(policy, lambda live, _: -q_of(live["critic"], NOW, np.tanh(live["policy"][NOW]))[0].mean(), params, ["policy"])
+
+
+def test_d4pg_losses():
+    (params, targets), atoms = tables(policy=(2 * B, D), critic=(1, 2 * B, K, D + 1)), DETERMINISTIC.atoms
+    following = softmax(q_of(targets["critic"], NEXT, np.tanh(targets["policy"][NEXT]))[0])
+    target = np.array([project(REWARD[i] + DISCOUNT[i] * atoms, following[i], atoms) for i in NOW])
+
+    def probabilities(live, action):
+        return softmax(q_of(live["critic"], NOW, action)[0])
+
+    critic, policy = (ours(loss, d4pg.D4PGConfig(), DETERMINISTIC, targets, FORCES) for loss in (d4pg.critic_loss, d4pg.policy_loss))
+    check(critic, lambda live, _: -np.mean(WEIGHTS * (target * np.log(probabilities(live, FORCES))).sum(axis=1)), params, ["critic"])
+    check(policy, lambda live, _: -np.mean(probabilities(live, np.tanh(live["policy"][NOW])) @ atoms), params, ["policy"])
+
+
+def gaussian(table, row):
+    return Gaussian(table[row, :D], jnp.exp(table[row, D:] / 3))
+
+
+def test_sac_losses():
+    params, targets = tables(policy=(2 * B, 2 * D), critic=(2, 2 * B, D + 1), log_temperature=())
+    alpha, networks = np.exp(params["log_temperature"]), SimpleNamespace(policy=gaussian, critics=q_of)
+
+    def sample(table, row):
+        loc, scale = table[row, :D], np.exp(table[row, D:] / 3)
+        raw = loc + scale * NOISE
+        return np.tanh(raw), normal_log_prob(raw, loc, scale) - np.log(1 - np.tanh(raw) ** 2).sum(axis=1)
+
+    def critic(live, fixed):
+        action, log_prob = sample(fixed["policy"], NEXT)
+        target = REWARD + DISCOUNT * (q_of(targets["critic"], NEXT, action).min(axis=0) - alpha * log_prob)
+        return (WEIGHTS * (target - q_of(live["critic"], NOW, FORCES)) ** 2).sum() / 2 / B
+
+    def policy(live, fixed):
+        action, log_prob = sample(live["policy"], NOW)
+        return np.mean(alpha * log_prob - q_of(fixed["critic"], NOW, action).min(axis=0))
+
+    def temperature(live, fixed):
+        return -live["log_temperature"] * np.mean(sample(fixed["policy"], NOW)[1] - D)
+
+    for reference, group in ((critic, "critic"), (policy, "policy"), (temperature, "log_temperature")):
+        loss = getattr(sac, f"{reference.__name__}_loss")
+        check(ours(loss, sac.SACConfig(), networks, targets, FORCES), reference, params, [group])
+
+
+STOCHASTIC = SimpleNamespace(policy=lambda table, row: ActionDistribution(gaussian(table, row)), critics=q_of)
+CATEGORICAL = SimpleNamespace(policy=lambda table, row: ActionDistribution(Choice(table[row, None, :A])))
+
+
+def log_likelihood(table):
+    return normal_log_prob(FORCES, table[NOW, :D], np.exp(table[NOW, D:] / 3))
+
+
+@pytest.mark.parametrize(
+    ("loss", "networks", "action", "reference"),
+    [
+        (bc.log_likelihood_loss, STOCHASTIC, FORCES, lambda table: -log_likelihood(table)),
+        (bc.log_likelihood_loss, CATEGORICAL, CHOICES, lambda table: -np.log(pick(softmax(table[NOW, :A]), CHOICES))),
+        (bc.squared_error_loss, STOCHASTIC, FORCES, lambda table: (table[NOW, :D] - FORCES) ** 2),
+        (bc.squared_error_loss, CATEGORICAL, CHOICES, lambda table: ((softmax(table[NOW, :A]) - np.eye(A)[CHOICES]) ** 2).sum(axis=1)),
+    ],
+)
+def test_bc_losses(loss, networks, action, reference):
+    params, _ = tables(policy=(2 * B, 2 * D))
+    check(ours(loss, bc.BCConfig(), networks, {}, action), lambda live, _: reference(live["policy"]).mean(), params, ["policy"])
+
+
+@pytest.mark.parametrize("weighting", ["exp", "binary"])
+def test_crr_losses(weighting):
+    params, targets = tables(policy=(2 * B, 2 * D), critic=(1, 2 * B, D + 1))
+    config = crr.CRRConfig(weighting=weighting, action_samples=3, temperature=0.5, max_weight=1.5)
+    unit = ActionDistribution(Gaussian(jnp.zeros((B, D)), jnp.ones((B, D))))
+    draws = [np.asarray(unit.sample(key), np.float64) for key in jax.random.split(KEY, 3)]
+
+    def value(of, row):
+        loc, scale = of["policy"][row, :D], np.exp(of["policy"][row, D:] / 3)
+        return np.mean([q_of(of["critic"], row, np.clip(loc + scale * draw, -1, 1))[0] for draw in draws], axis=0)
+
+    target, advantage = REWARD + DISCOUNT * value(targets, NEXT), q_of(params["critic"], NOW, FORCES)[0] - value(params, NOW)
+    weights = advantage > 0 if weighting == "binary" else np.minimum(np.exp(advantage / 0.5), 1.5)
+    critic, policy = (ours(loss, config, STOCHASTIC, targets, FORCES) for loss in (crr.critic_loss, crr.policy_loss))
+    check(critic, lambda live, _: np.mean((target - q_of(live["critic"], NOW, FORCES)[0]) ** 2), params, ["critic"])
+    check(policy, lambda live, _: -np.mean(weights * log_likelihood(live["policy"])), params, ["policy"])

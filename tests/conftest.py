@@ -1,0 +1,41 @@
+import os
+import re
+from pathlib import Path
+
+# Before JAX loads. Tests compile far more than they compute, and share the cores with each other.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+os.environ["PJRT_NPROC"] = "8"
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
+os.environ["PYTHONPATH"] = str(Path(__file__).with_name("support"))
+
+import contextlib
+
+import hypothesis
+import pytest
+
+from troupe.learners.devices import configure_jax
+from troupe.replay.reverb.server import Server
+from troupe.runtime import TroupeError
+
+configure_jax(devices=2)
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def server():
+    """One real Reverb server process; each `serve` gives it fresh tables."""
+    with contextlib.closing(Server()) as server:
+        yield server
+
+
+@pytest.fixture(autouse=True)
+def own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
+
+
+@pytest.fixture
+def refused():
+    """`with refused("some", "words")`: a TroupeError whose message holds them all."""
+    return lambda *words: pytest.raises(TroupeError, match="(?s)" + "".join(f"(?=.*{re.escape(word)})" for word in words))

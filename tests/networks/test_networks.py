@@ -1,0 +1,38 @@
+import jax
+import numpy as np
+import scipy.stats
+from kit import assert_trees_close, blueprint_of
+
+from troupe.networks import ActionDistribution, Categorical, Gaussian, Statistics
+
+
+def test_statistics_match_those_of_all_values_at_once():
+    values = np.random.default_rng(0).normal(100, 3, (30, 2)).astype(np.float32)
+    merged = Statistics.start((2,)).update(values[:7]).update(values[7:])
+    shared = jax.pmap(lambda part: Statistics.start((2,)).update(part, "i"), "i")(values.reshape(2, 15, 2))
+    assert_trees_close((merged.mean, merged.variance), (values.mean(axis=0), values.var(axis=0)), 1e-3)
+    assert_trees_close(np.asarray(shared.variance)[1], values.var(axis=0), 1e-3)
+
+
+def test_a_nested_distribution_multiplies_its_parts_and_its_samples_carry_no_gradient():
+    def nested(loc):
+        return ActionDistribution({"a": Gaussian(loc, np.full((1, 2), 2.0)), "b": Categorical(np.log([[[0.25, 0.75]] * 2]))})
+
+    action = {"a": np.array([[1.0, 3.0]]), "b": np.array([[0, 1]])}
+    expected = scipy.stats.norm(0, 2).logpdf([1, 3]).sum() + np.log(0.25 * 0.75)
+    assert_trees_close(nested(np.zeros((1, 2))).log_prob(action), np.array([expected]))
+    assert not jax.grad(lambda loc: nested(loc).sample(jax.random.key(0))["a"].sum())(np.zeros((1, 2))).any()
+
+
+def test_looking_ahead_stays_in_the_episode_while_the_unroll_starts_afresh():
+    network = blueprint_of("ppo", core="lstm", core_size=4).agent.networks.network
+    state = blueprint_of("ppo", core="lstm", core_size=4).blank_step.state
+    params, seen = jax.jit(network.init)(jax.random.key(0)), np.arange(1, 6, dtype=np.float32).reshape(1, 5, 1) / 5
+    unroll, never = jax.jit(network), np.zeros((1, 4), bool)
+    unbroken = unroll(params, seen[:, :4], never, state, seen[:, 1:])
+    broken = unroll(params, seen[:, :4], np.array([[False, False, True, False]]), state, seen[:, 1:])
+    fresh = unroll(params, np.roll(seen, -2, axis=1)[:, :4], never, state, seen[:, 1:])
+    assert_trees_close(unbroken.next_value[0, :3], unbroken.value[0, 1:])
+    assert_trees_close(broken.next_value[0, 1], unbroken.value[0, 2])
+    assert_trees_close(broken.value[0, 2:], fresh.value[0, :2])
+    assert abs(broken.value[0, 2] - unbroken.value[0, 2]) > 1e-4

@@ -1,0 +1,159 @@
+"""One contract for both back ends."""
+
+import contextlib
+import json
+import shutil
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+from troupe.environments import EnvironmentSpec, Space
+from troupe.replay import Prioritized, Queue, Trajectory, Transition, Transitions, Uniform
+from troupe.replay.adders import Adder
+from troupe.replay.items import concatenate, select
+from troupe.replay.memory import MemoryTable
+from troupe.replay.packing import Packer
+from troupe.replay.reverb.client import Client
+from troupe.replay.reverb.install import server_python
+from troupe.replay.reverb.server import ITEMS, items_table
+from troupe.replay.reverb.table import SAVED_FOLDER, ReverbTable
+
+ACTION = Space.of("Discrete", (), np.int64, 0, 1)
+VECTORS = EnvironmentSpec(Space.of("Box", (2,), np.float32), ACTION)
+FRAMES = EnvironmentSpec(Space.of("Box", (4, 84, 84), np.uint8, 0, 255), ACTION)
+NOISE = np.random.default_rng(0).integers(0, 256, (400, 84, 84), np.uint8)
+
+
+def numbered(start, stop, spec=VECTORS):
+    numbers = np.arange(start, stop)
+    observation = np.stack([numbers, -numbers], axis=1).astype(np.float32)
+    following = observation + 1
+    if spec is FRAMES:
+        observation, following = (NOISE[numbers[:, None] + np.arange(4) + shift] for shift in (0, 1))
+    floats = numbers.astype(np.float32)
+    return Transition(observation, numbers.astype(np.int32), floats, floats, following, {"odd": numbers % 2 == 1}, numbers.astype(np.int32))
+
+
+def packer_for(spec):
+    return Packer(jax.tree.map(np.asarray, select(numbered(0, 1, spec), 0)), spec)
+
+
+@pytest.fixture
+def reverb_table(server, tmp_path):
+    with contextlib.ExitStack() as closing:
+
+        def make(sampling, spec=VECTORS, root="root"):
+            closing.close()
+            client = closing.enter_context(contextlib.closing(Client(server.serve([items_table(sampling)], tmp_path / root), 60)))
+            return closing.enter_context(contextlib.closing(ReverbTable(client, sampling, packer_for(spec), owns_server=True)))
+
+        yield make
+
+
+@pytest.fixture(params=["memory", "reverb"])
+def table_of(request):
+    if request.param == "reverb":
+        return request.getfixturevalue("reverb_table")
+    return lambda sampling, spec=VECTORS, root=None: MemoryTable(sampling, packer_for(spec), [0])
+
+
+def assert_same(items, expected):
+    jax.tree.map(lambda a, b: np.testing.assert_array_equal(a, b, strict=True), items, expected)
+
+
+@pytest.mark.parametrize("spec", [VECTORS, FRAMES], ids=["vectors", "frames"])
+def test_a_queue_gives_each_item_once_in_order(table_of, spec):
+    table = table_of(Queue(), spec)
+    table.insert(numbered(0, 5, spec))
+    first = table.sample(3).items
+    table.insert(numbered(5, 300, spec))
+    assert_same(concatenate([first, table.sample(290).items]), numbered(0, 293, spec))
+    assert table.size() == 7
+
+
+def test_a_uniform_table_samples_its_newest_items_evenly(table_of):
+    table = table_of(Uniform(10, 1, 1))
+    table.insert(numbered(0, 7))
+    table.insert(numbered(7, 25))
+    sample = table.sample(5000)
+    assert table.size() == 10
+    assert_same(sample.items, select(numbered(0, 25), sample.items.action))
+    np.testing.assert_allclose(np.bincount(sample.items.action) / 5000, [0] * 15 + [0.1] * 10, atol=0.03)
+    np.testing.assert_allclose(sample.probabilities, 0.1)
+
+
+def test_priorities_set_how_often_items_come_and_stale_keys_do_nothing(table_of):
+    table = table_of(Prioritized(3, 1, 1, priority_exponent=0.5))
+    table.insert(numbered(0, 3))
+    sample = table.sample(200)
+    table.insert(numbered(3, 4), priority=25.0)
+    table.update_priorities(sample.keys, np.array([1e6, 1.0, 16.0])[sample.items.action])
+    sample, expected = table.sample(5000), np.array([0, 0.1, 0.4, 0.5])
+    np.testing.assert_allclose(np.bincount(sample.items.action) / 5000, expected, atol=0.04)
+    np.testing.assert_allclose(sample.probabilities, expected[sample.items.action], rtol=1e-6)
+
+
+def test_importance_weights_peak_at_one_and_anneal():
+    sampling, probabilities = Prioritized(3, 1, 1, importance_exponent=0.5), np.array([[0.1, 0.4]])
+    np.testing.assert_allclose(sampling.weights(probabilities, progress=0.0), [[1, 0.5]])
+    np.testing.assert_allclose(sampling.weights(probabilities, progress=1.0), [[1, 0.25]])
+
+
+def test_an_item_of_another_shape_is_refused(table_of, refused):
+    with refused("observation", "(3,)", "(2,)"):
+        table_of(Queue()).insert(numbered(0, 2)._replace(observation=np.zeros((2, 3))))
+
+
+def test_saved_items_come_back_with_each_frame_stored_once(table_of, tmp_path):
+    sampling = Prioritized(200, 1, 1, priority_exponent=1.0)
+    table = table_of(sampling, FRAMES)
+    for start in range(0, 300, 10):
+        table.insert(numbered(start, start + 10, FRAMES), priority=1.0 if start < 200 else 3.0)
+    state = table.save(tmp_path)
+    stored = sum(file.stat().st_size for file in (tmp_path / SAVED_FOLDER).rglob("*") if file.is_file())
+    assert 200 * 84 * 84 < stored + len(state.get("frame_data", ())) < 1.15 * 200 * 84 * 84
+    table = table_of(sampling, FRAMES, root=SAVED_FOLDER)
+    if state["back_end"] == "memory":
+        table.restore(state)
+    sample = table.sample(50)
+    assert table.size() == 200
+    assert_same(sample.items, select(numbered(0, 300, FRAMES), sample.items.action))
+    np.testing.assert_allclose(sample.probabilities, np.where(sample.items.action < 200, 1, 3) / 400)
+
+
+OFFICIAL_CLIENT = """
+import json, sys, numpy, reverb
+client = reverb.Client(sys.argv[1])
+print(json.dumps([sample.data[0].tobytes().hex() for sample in client.sample("items", 3, emit_timesteps=False)]))
+for size in map(int, sys.argv[2:]):
+    client.insert(numpy.zeros(size, numpy.uint8), {"items": 1.0})
+"""
+
+
+def test_the_official_client_reads_what_an_adder_wrote_and_we_read_its_items(reverb_table, refused):
+    table, packer, made = reverb_table(Queue()), packer_for(VECTORS), numbered(0, 4)
+    flags = np.zeros(4, bool)
+    steps = Trajectory(*made[:4], flags, flags, made.next_observation, made.extras, (), made.version)
+    table.insert(Adder(Transitions(n_step=2, discount=0.5)).add(select(steps, (slice(None), None))))
+    command = [server_python(), "-c", OFFICIAL_CLIENT, table.client.address, str(packer.row_bytes), "5"]
+    printed = subprocess.run(command, capture_output=True, check=True, timeout=300).stdout
+    rows = np.frombuffer(bytes.fromhex("".join(json.loads(printed))), packer.row_type)
+    assert rows["reward"].tolist() == [0, 2, 5]
+    assert rows["next_observation"].tolist() == [[2, 0], [3, -1], [4, -2]]
+    assert table.sample(1).items.reward.tolist() == [0]
+    with refused("5 bytes", f"have {packer.row_bytes}"):
+        table.sample(1)
+    assert "tensorflow" not in sys.modules
+
+
+def test_a_rate_limited_table_is_restored_level_from_an_unlimited_one(reverb_table, server, tmp_path):
+    sampling = Uniform(1000, 10, 4)
+    table = reverb_table(sampling)
+    table.insert(numbered(0, 500))
+    table.save(tmp_path)
+    shutil.copytree(tmp_path / SAVED_FOLDER, tmp_path / "limited")
+    with contextlib.closing(Client(server.serve([items_table(sampling, items_per_call=8)], tmp_path / "limited"), 60)) as client:
+        assert len(client.get(ITEMS, 1000, wait=0.5)) == 2 * (8 + 4)

@@ -1,0 +1,38 @@
+"""Code such as users plug in."""
+
+import json
+
+import haiku as hk
+import jax
+import jax.numpy as jnp
+import optax
+
+from troupe.learners import Loss
+
+
+def scaled(step, config, networks, *, original, scale=2.0):
+    return scale * original(step, config, networks) + Loss(0.0, {"scale": scale})
+
+
+def torso(observation, is_training):
+    features = hk.BatchNorm(True, True, 0.9)(hk.Linear(8)(observation), is_training)
+    return jax.nn.relu(hk.dropout(hk.next_rng_key(), 0.1, features) if is_training else features)
+
+
+def optimizer(learning_rate):
+    return optax.adamw(learning_rate, mask=lambda params: jax.tree.map(lambda leaf: leaf.ndim > 1, params))
+
+
+def nan_from_update_20(step, config, networks, *, original):
+    return original(step, config, networks) * jnp.where(step.learner_steps < 20, 1.0, jnp.nan)
+
+
+class FileLogger:
+    def __init__(self, folder):
+        self.rows, self.path = [], folder / "mine.json"
+
+    def write(self, row):
+        self.rows.append(row)
+
+    def close(self):
+        self.path.write_text(json.dumps(self.rows))
