@@ -14,6 +14,7 @@ from .network import Network
 from .torsos import FAN_IN, torso
 
 FORBIDDEN = -1e9  # finite, because zero times infinity is NaN
+_MEAN_LIMIT = 1.25
 _NEAR_ZERO = hk.initializers.VarianceScaling(1e-4, "fan_in", "uniform")
 
 
@@ -50,6 +51,8 @@ def distribution_head(
                 start = hk.initializers.Constant(math.log(initial_scale))
                 scale = jnp.exp(hk.get_parameter("log_scale", [space.size], init=start))
             loc = layer(features)
+            if space.is_bounded:  # far outside, every sample clips to the same action and learning stalls
+                loc = _MEAN_LIMIT * jnp.tanh(loc / _MEAN_LIMIT)
             return Gaussian(loc, jnp.broadcast_to(scale, loc.shape))
         categories = space.categories.reshape(-1, 1)
         widest = int(categories.max())

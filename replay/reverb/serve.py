@@ -37,8 +37,8 @@ def make_table(table: dict[str, Any]) -> reverb.Table:
 def replace_saved_limiters(root: Path, tables: dict[str, reverb.Table]) -> None:
     """A checkpoint brings back its own rate limiters, which a run with other actors could deadlock on."""
     for path in root.glob("*/tables.tfrecord"):
-        records = [record.numpy() for record in tf.data.TFRecordDataset(str(path))]
-        with tf.io.TFRecordWriter(f"{path}.new") as writer:
+        records = [record.numpy() for record in tf.data.TFRecordDataset(str(path), "ZLIB")]
+        with tf.io.TFRecordWriter(f"{path}.new", "ZLIB") as writer:
             for saved in map(checkpoint_pb2.PriorityTableCheckpoint.FromString, records):
                 if saved.table_name not in tables:  # a marker of the server that saved, which holds no items
                     continue

@@ -1,6 +1,7 @@
 import contextlib
 
 import numpy as np
+import psutil
 import pytest
 import toys
 from kit import is_running, wait_until
@@ -90,7 +91,7 @@ def test_subprocesses_give_the_same_steps_and_end_with_the_batch():
         for one, two in zip(play(local, 30), play(spread, 30), strict=True):
             np.testing.assert_array_equal(one.observation, two.observation)
             np.testing.assert_array_equal(one.step_type, two.step_type)
-        children = [pytest.importorskip("psutil").Process(child.pid) for child in spread.pool._children]
+        children = [psutil.Process(child.pid) for child in spread.pool._children]
     assert wait_until(lambda: not any(map(is_running, children)), 10)
 
 

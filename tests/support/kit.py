@@ -81,6 +81,10 @@ def rows_of(folder):
     return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
 
 
+def latest(key):
+    return next((row[key] for row in reversed(rows_of("run")) if key in row), 0)
+
+
 def summary_of(folder):
     return json.loads(Path(folder, "summary.json").read_text())
 

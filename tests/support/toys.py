@@ -223,4 +223,4 @@ class Spaces(gymnasium.Env):
         return self.show(), 1.0, self.time == 5, False, {}
 
 
-gymnasium.register("Cue-v0", Cue)
+gymnasium.register("Cue-v0", "toys:Cue")

@@ -1,0 +1,76 @@
+"""PPO under a limit on cost, here the mean squared action.
+
+A Lagrange multiplier prices the cost into the reward, and rises while the limit is broken. Such training
+swings around the limit, so the best parameters that kept it are set aside, and evaluation uses those.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from point import Point
+
+from troupe.actors import PolicyInputs
+from troupe.agents import Agent, ppo
+from troupe.configs import setting
+from troupe.environments import EnvironmentSpec
+from troupe.experiments import Result, train
+from troupe.learners import Group, Loss, LossInputs, Objective, Prepared
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ConstrainedConfig(ppo.PPOConfig):
+    cost_limit: float = setting(0.15, "The highest allowed mean cost of a step.", above=0)
+
+
+def cost_of(action: jax.Array) -> jax.Array:
+    return jnp.square(jnp.clip(action, -1, 1)).mean(axis=-1)
+
+
+def prepare(step: LossInputs, config: ConstrainedConfig, networks: Any) -> Prepared:
+    batch, best, costs = step.batch, step.params["best"], cost_of(step.batch.action)
+    reward, cost = step.mean(batch.reward), step.mean(costs)  # on-policy, so these measure the current network
+    is_better = (cost <= config.cost_limit) & (reward > best["reward"])
+    current = {"network": step.params["network"], "reward": reward, "cost": cost}
+    best = jax.tree.map(lambda new, old: jnp.where(is_better, new, old), current, best)
+    priced = batch._replace(reward=batch.reward - step.params["multiplier"] * costs)
+    prepared = ppo.prepare(dataclasses.replace(step, batch=priced), config, networks)
+    metrics = {"cost": cost, "best_reward": best["reward"], "best_cost": best["cost"]}
+    return Prepared(prepared.batch, {**prepared.params, "best": best}, {**prepared.metrics, **metrics})
+
+
+def multiplier_loss(step: LossInputs, config: ConstrainedConfig, networks: Any) -> Loss:
+    multiplier = step.params["multiplier"]
+    return Loss(multiplier * (config.cost_limit - cost_of(step.batch.action).mean()), {"value": multiplier})
+
+
+def make_constrained_ppo(config: ConstrainedConfig, spec: EnvironmentSpec) -> Agent:
+    base = ppo.make_ppo(config, spec)
+
+    def act(step: PolicyInputs, config: ConstrainedConfig, networks: Any) -> Any:
+        if step.evaluating:
+            step = dataclasses.replace(step, params={**step.params, "network": step.params["best"]["network"]})
+        return base.policy.act(step, config, networks)
+
+    groups = {
+        "multiplier": Group(lambda _: jnp.zeros(()), optimizer=optax.sgd(0.02), project=jax.nn.relu),
+        "best": Group(lambda key: {"network": base.groups["network"].init(key), "reward": -1e6, "cost": 0.0}),
+    }
+    return dataclasses.replace(
+        base,
+        groups={**base.groups, **groups},
+        objectives={**base.objectives, "multiplier": Objective(multiplier_loss, ["multiplier"])},
+        schedule=dataclasses.replace(base.schedule, prepare=prepare),
+        policy=dataclasses.replace(base.policy, act=act, groups=[*base.policy.groups, "best"]),
+    )
+
+
+def main(steps: int = 30_000) -> Result:
+    settings = {"num_envs": 16, "sequence_length": 20, "minibatches": 2, "discount": 0.9, "learning_rate": 2e-3}
+    return train(make_constrained_ppo, Point, steps=steps, hidden_sizes=(32,), initial_scale=0.5, **settings)
+
+
+if __name__ == "__main__":
+    print(main())

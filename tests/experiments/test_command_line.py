@@ -1,0 +1,104 @@
+import json
+import os
+import pty
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from kit import TROUPE, flags, rows_of, small, summary_of, troupe
+
+from troupe.experiments.cli.commands import COMMANDS
+from troupe.experiments.cli.main import main
+
+
+def test_a_run_is_quiet_repeats_from_its_config_and_is_never_overwritten(capsys):
+    first = troupe("train", "DQN", *flags(small("dqn", loggers=["tensorboard"], steps="1.6e3")), "--out", "one")
+    assert first.returncode == 0, first.stderr
+    assert all(line.startswith("Training dqn") or "steps/s" in line for line in first.stderr.splitlines())
+    assert summary_of("one").keys() >= {"env_steps", "learner_steps", "eval_return", "train_seconds", "params_sha256"}
+    assert (summary_of("one")["env_steps"], summary_of("one")["learner_steps"]) == (1600, 776)
+    assert "jax" in json.loads(Path("one/run.json").read_text())["starts"][0]["packages"]
+
+    assert main(["train", "dqn", "--config", "one/config.yaml", "--out", "two"]) == 0
+    assert main(["train", "--config", "one/config.yaml", "--seed", "1", "--out", "three"]) == 0
+    assert summary_of("one")["params_sha256"] == summary_of("two")["params_sha256"] != summary_of("three")["params_sha256"]
+
+    before = rows_of("one")
+    assert main(["train", "ppo", "--env", "CartPole-v1", "--out", "one"]) == 1
+    assert "never overwritten" in capsys.readouterr().err
+    assert rows_of("one") == before
+    assert main(["eval", "one", "--json", "--episodes", "3"]) == 0
+    assert json.loads(capsys.readouterr().out) == {"mean_return": 8, "std_return": 0, "episodes": 3}
+
+
+def test_a_terminal_gets_a_bar():
+    ours, theirs = pty.openpty()
+    command = [*TROUPE, "train", "ppo", *flags(small("ppo"))]
+    with subprocess.Popen(command, stderr=theirs, env=os.environ | {"TERM": "xterm"}):
+        os.close(theirs)
+        shown = b""
+        with pytest.raises(OSError, match="Input/output"):
+            while chunk := os.read(ours, 4096):
+                shown += chunk
+    assert all(word in shown.decode() for word in ("━", "256/256", "return", "steps/s"))
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("trian dqn", "Did you mean train"),
+        ("train dqm --env CartPole-v1", "Did you mean dqn"),
+        ("train dqn", "--env"),
+        ("train dqn --env", "needs a value"),
+        ("train dqn --env CartPol-v1", "Did you mean CartPole-v1"),
+        ("train dqn --env CartPole-v1 --lerning-rate 1", "Did you mean --learning-rate"),
+        ("train dqn --env CartPole-v1 --steps -5", "--steps must be at least 1"),
+        ("train dqn --env CartPole-v1 --replay reverp", "Did you mean reverb"),
+        ("train dqn --env Pendulum-v1", "Box(-2.0, 2.0, (1,)). Try ddpg, td3"),
+        ("train td3 --env toys:Spaces --env-args action=unbounded", "needs bounded continuous actions"),
+        ("train ppo --env CartPole-v1 --minibatches 7", "256 does not divide among 7 minibatches"),
+        ("train dqn --env CartPole-v1 --devices 2 --batch-size 33", "33 does not divide among 2 devices"),
+        ("train dqn --env CartPole-v1 --replay-size 10", "min_replay_size (1000) is above replay_size (10)"),
+        ("train dqn --env CartPole-v1 --replay-size 1e12", "needs up to 48.0 TB"),
+        ("train dqn --env CartPole-v1 --actors 2 --replay memory", "--replay reverb"),
+        ("train dqn --env CartPole-v1 --optimizer adma", "Did you mean adam"),
+        ("train dqn --env CartPole-v1 --loggers tensorbord", "Did you mean tensorboard"),
+        ("train dqn --env CartPole-v1 --loss quantile", "--q-loss quantile"),
+        ("train dqn --env CartPole-v1 --loss toys:box", "(step, config, networks)"),
+        ("train dqn --env CartPole-v1 --loss plugins:scaled --loss-settings scael=1", "Did you mean scale"),
+        ("train dqn --env CartPole-v1 --loss plugins:scaled --loss-settings scale=big", "scale must be a number"),
+        ("train td3 --env Pendulum-v1 --loss plugins:scaled", "--loss critic=plugins:scaled or --loss policy="),
+        ("train toys:box --env CartPole-v1", "config: MyConfig"),
+        ("train bc --env CartPole-v1", "--dataset"),
+        ("eval nowhere", "does not exist"),
+        ("resume .", "no config.yaml"),
+        ("actor --replay nowhere", "HOST:PORT"),
+    ],
+)
+def test_bad_input_gets_one_message_and_leaves_no_run(line, words, capsys):
+    assert main(line.split()) == 1
+    (message,) = capsys.readouterr().err.splitlines()
+    assert message.startswith("error: ")
+    assert words in message
+    assert not list(Path().glob("runs/*"))
+
+
+def test_help_and_mistyped_flags_answer_without_loading_jax():
+    lines = [["--help"], ["list"], ["train", "vmpo", "--help"], ["train", "td3", "--sed", "1"], *([name, "-h"] for name in COMMANDS)]
+    program = f"import sys\nfrom troupe.experiments.cli.main import main\nfor line in {lines}: main(line)\nassert 'jax' not in sys.modules"
+    shown = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert all(text in shown for text in ("--top-fraction X", "bounded continuous", "Pendulum-v1", "--allow"))
+
+
+def test_a_missing_extra_is_named(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "mujoco", None)
+    assert main(["train", "ppo", "--env", "Hopper-v5"]) == 1
+    assert "the 'mujoco' extra" in capsys.readouterr().err
+
+
+def test_an_error_in_the_users_code_keeps_its_traceback():
+    Path("broken.py").write_text("def loss(step, config, networks):\n    return open('no such file')\n")
+    with pytest.raises(FileNotFoundError) as raised:
+        main(["train", "dqn", *flags(small("dqn")), "--loss", "broken:loss"])
+    assert raised.traceback[-1].path.name == "broken.py"

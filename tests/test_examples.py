@@ -1,0 +1,56 @@
+"""Each example improves its own objective."""
+
+import importlib
+
+import pytest
+from kit import ROOT, rows_of
+
+
+@pytest.fixture
+def run(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+
+    def run(name, **arguments):
+        result = importlib.import_module(name).main(**arguments)
+        return result, lambda key: [row[key] for row in rows_of(result) if key in row]
+
+    return run
+
+
+def test_the_new_dqn_loss_balances_the_pole_longer(run):
+    result, series = run("dqn_loss", steps=8000)
+    assert result.eval_return > 4 * series("episode_return")[0]
+    assert series("learner/v")[-1] > 10
+
+
+def test_td3_with_cloning_stays_near_the_data_and_reaches_the_goal(run):
+    result, series = run("td3_bc")
+    assert series("learner/policy/cloning")[-1] < series("learner/policy/cloning")[0]
+    assert result.eval_return > -3.5
+
+
+def test_constrained_ppo_keeps_the_best_parameters_within_the_limit(run):
+    result, series = run("constrained_ppo")
+    assert series("learner/cost")[0] > 0.15 >= series("learner/best_cost")[-1] > 0
+    assert series("learner/best_reward") == sorted(series("learner/best_reward"))
+    assert min(series("learner/multiplier/value")) >= 0 < max(series("learner/multiplier/value"))
+    assert result.eval_return > -4
+
+
+def test_maml_is_good_only_after_adapting(run):
+    _, series = run("maml")
+    assert series("validation/loss")[-1] < series("validation/before_adapting")[-1] / 5
+    assert series("validation/loss")[-1] < series("validation/loss")[0] / 1.5
+
+
+def test_stein_particles_fit_the_data_and_stay_apart(run):
+    result, series = run("stein_ensemble")
+    assert series("learner/error")[-1] < series("learner/error")[0] / 3
+    assert series("learner/disagreement")[-1] > 1e-3
+    assert result.eval_return > -4
+
+
+def test_the_graph_policy_finds_the_best_node(run):
+    result, series = run("graph_policy")
+    assert series("episode_return")[0] < -0.3
+    assert result.eval_return > -0.05

@@ -1,0 +1,85 @@
+"""The project as it is installed, and the shape of its source."""
+
+import ast
+import importlib
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tomllib
+import zipfile
+from pathlib import Path
+
+import pytest
+import uv
+from kit import ROOT, flags, small, summary_of
+
+MAY_IMPORT = {
+    "runtime": set(),
+    "configs": {"runtime"},
+    "environments": {"runtime"},
+    "networks": {"runtime", "configs", "environments"},
+    "replay": {"runtime", "configs", "environments"},
+    "learners": {"runtime", "configs", "networks", "replay"},
+    "actors": {"runtime", "environments", "networks", "replay"},
+    "agents": {"runtime", "configs", "environments", "networks", "replay", "learners", "actors"},
+    "experiments": {"runtime", "configs", "environments", "replay", "learners", "actors", "agents"},
+}
+SOURCES = [path.relative_to(ROOT) for package in MAY_IMPORT for path in (ROOT / package).rglob("*.py")]
+
+
+def imports_of(path):
+    return [node for node in ast.walk(ast.parse((ROOT / path).read_text())) if isinstance(node, ast.Import | ast.ImportFrom)]
+
+
+def test_packages_import_only_those_below_them():
+    for path in SOURCES:
+        others = {node.module.split(".")[0] for node in imports_of(path) if getattr(node, "level", 0) == len(path.parts) and node.module}
+        assert others <= MAY_IMPORT[path.parts[0]], path
+
+
+def test_every_imported_library_is_declared_and_none_unpickles():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    declared = " ".join(project["dependencies"]).lower().replace("-", "_")
+    distributions = {"google": "protobuf"}
+    for path in SOURCES:
+        for node in imports_of(path) if path.name != "serve.py" else []:
+            name = (node.names[0].name if isinstance(node, ast.Import) else "sys" if node.level else node.module).split(".")[0]
+            assert name in sys.stdlib_module_names or distributions.get(name, name).lower() in declared, (path, name)
+            assert "pickle" not in name
+
+
+@pytest.mark.parametrize("agent", ["sac", "d4pg", "crr"])
+def test_these_agents_use_the_public_api_alone(agent):
+    ours = [node for node in imports_of(f"agents/{agent}.py") if getattr(node, "level", 0)]
+    assert ours
+    for node in ours:
+        assert "." not in (node.module or "")
+        public = importlib.import_module(f"troupe.{node.module or 'agents'}").__all__
+        assert {alias.name for alias in node.names} <= set(public)
+
+
+def test_the_wheel_is_whole_and_trains_from_a_folder_with_its_own_agents_and_configs(tmp_path):
+    Path("source").mkdir()
+    for name in [*MAY_IMPORT, "pyproject.toml", "README.md"]:
+        (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, Path("source", name))
+    subprocess.run([uv.find_uv_bin(), "build", "-q", "--wheel", "--python", sys.executable, "-o", "dist", "source"], check=True)
+    with zipfile.ZipFile(next(Path("dist").glob("*.whl"))) as wheel:
+        wheel.extractall("site")
+    shipped = [path for package in MAY_IMPORT for path in (ROOT / package).rglob("*.*") if "__pycache__" not in path.parts]
+    assert {path.relative_to(ROOT) for path in shipped} == {path.relative_to("site/troupe") for path in Path("site/troupe").rglob("*.*")}
+
+    for name in ("agents", "configs"):
+        Path(name).mkdir()
+        Path(name, "__init__.py").write_text("")
+    Path("agents/mine.py").write_text("def loss(step, config, networks, original):\n    return original(step, config, networks).value\n")
+    # Without `site`, the editable install is out of sight, so only the wheel can supply Troupe.
+    path = os.pathsep.join([str(tmp_path / "site"), sysconfig.get_path("purelib"), os.environ["PYTHONPATH"]])
+    command = [sys.executable, "-S", "-m", "troupe.experiments.cli.main"]
+    words = ["train", "dqn", *flags(small("dqn", steps=1600)), "--loss", "agents.mine:loss", "--replay", "reverb", "--out", "run"]
+    subprocess.run([*command, *words], check=True, env=os.environ | {"PYTHONPATH": path}, timeout=400)
+    assert summary_of("run")["eval_return"] == 8
+    shutil.rmtree("agents")
+    printed = subprocess.check_output([*command, "eval", "run"], env=os.environ | {"PYTHONPATH": path}, text=True, timeout=400)
+    assert printed.startswith("return 8.0")
