@@ -31,6 +31,7 @@ class IMPALAConfig(ActorCriticConfig):
     entropy_cost: float = setting(0.01, "Weight of the entropy bonus.", at_least=0)
     vtrace_lambda: float = setting(1.0, "λ of the V-trace return.", at_least=0, at_most=1)
     max_importance_weight: float = setting(1.0, "Truncation of importance weights (ρ̄).", above=0)
+    center_advantages: bool = setting(True, "Subtract the batch's mean from the advantages.")
 
 
 def impala_loss(step: LossInputs[Trajectory], config: IMPALAConfig, networks: ActorCriticNetworks) -> Loss:
@@ -53,9 +54,10 @@ def impala_loss(step: LossInputs[Trajectory], config: IMPALAConfig, networks: Ac
     )
     # rlax's own advantage would bootstrap from the next episode at a time limit.
     next_target = outputs.next_value + trace * jnp.pad(errors[:, 1:], ((0, 0), (0, 1)))
-    advantage = jnp.minimum(rho, config.max_importance_weight) * (
-        batch.reward + discount * next_target - outputs.value
-    )
+    advantage = batch.reward + discount * next_target - outputs.value
+    if config.center_advantages:  # under truncated weights, an offset pushes the policy away from its actors'
+        advantage -= step.mean(advantage)
+    advantage *= jnp.minimum(rho, config.max_importance_weight)
     chex.assert_equal_shape([errors, advantage, log_prob, batch.reward])
 
     policy_loss = -(jax.lax.stop_gradient(advantage) * log_prob).mean()

@@ -94,15 +94,16 @@ def test_ppo_advantages_and_loss(continuous):
     assert np.isfinite(ppo.ppo_loss(inputs(params, {}, single), config, networks(continuous)).value)
 
 
-@pytest.mark.parametrize("continuous", [False, True])
-def test_impala_loss(continuous):
-    config, params = impala.IMPALAConfig(discount=GAMMA, entropy_cost=0.1, max_importance_weight=1.3), {"network": table()}
+@pytest.mark.parametrize(("continuous", "centred"), [(False, False), (True, True)])
+def test_impala_loss(continuous, centred):
+    config, params = impala.IMPALAConfig(discount=GAMMA, entropy_cost=0.1, max_importance_weight=1.3, center_advantages=centred), {"network": table()}
     rho, old_value = np.exp(random.normal(0, 0.5, (B, T))), params["network"]["value"]
     behaviour = policy_terms(params["network"], continuous)[0] - np.log(rho)
     batch = BATCH._replace(action=FORCES if continuous else CHOICES, extras={"log_prob": behaviour})
     target = old_value[NOW] + traced_sum(np.minimum(rho, 1.3) * td_errors(old_value), GAMMA * np.minimum(rho, 1))
     next_target = np.where(NEXT == NOW + 1, np.roll(target, -1, axis=1), old_value[NEXT])
-    advantage = np.minimum(rho, 1.3) * (REWARD + GAMMA * DISCOUNT * next_target - old_value[NOW])
+    advantage = REWARD + GAMMA * DISCOUNT * next_target - old_value[NOW]
+    advantage = np.minimum(rho, 1.3) * (advantage - centred * advantage.mean())
 
     def reference(live, _):
         log_prob, entropy = policy_terms(live["network"], continuous)

@@ -1,0 +1,36 @@
+"""How throughput grows with actors, on an environment that sleeps 5 ms a step: `python benchmarks/actors.py`.
+
+Each actor steps one environment. The speed is taken over the second half of the run, when all actors are up.
+"""
+
+import json
+import tempfile
+import time
+from typing import Any
+
+import gymnasium
+
+from troupe.experiments import train
+
+
+class Sleepy(gymnasium.Wrapper):
+    def __init__(self) -> None:
+        super().__init__(gymnasium.make("CartPole-v1"))
+
+    def step(self, action: Any) -> Any:
+        time.sleep(0.005)
+        return super().step(action)
+
+
+def steps_per_second(actors: int, steps: int) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        settings = {"num_envs": 1, "batch_size": 16, "eval_every": 0, "eval_episodes": 1, "eval_max_steps": 100}
+        result = train("impala", Sleepy, actors=actors, steps=steps, out=folder, quiet=True, **settings)
+        rows = [json.loads(line) for line in (result.folder / "metrics.jsonl").read_text().splitlines()]
+    first, last = rows[len(rows) // 2], rows[-2]
+    return (last["steps"] - first["steps"]) / (last["seconds"] - first["seconds"])
+
+
+if __name__ == "__main__":
+    one, many = steps_per_second(1, 2500), steps_per_second(16, 60_000)
+    print(f"1 actor: {one:.0f} steps/s; 16 actors: {many:.0f} steps/s; {many / one:.1f} times")
