@@ -33,7 +33,7 @@ def plot(folders: PathLike | Sequence[PathLike], out: PathLike = "curves.png", *
         axes = figure.add_subplot(rows, columns, index)
         for label, (steps, values) in sorted(lines.items()):
             seeds = f" ({len(values)} seeds)" if len(values) > 1 else ""
-            (line,) = axes.plot(steps, values.mean(axis=0), label=_as_text(label + seeds), marker="." * (steps[0] == steps[-1]))
+            (line,) = axes.plot(steps, values.mean(axis=0), label=_as_text(label + seeds), marker="." if steps[0] == steps[-1] else "")
             axes.fill_between(steps, values.min(axis=0), values.max(axis=0), color=line.get_color(), alpha=0.2, lw=0)
         axes.set(title=_as_text(source), xlabel="steps", ylabel=_as_text(metric.replace("_", " ")))
         axes.xaxis.set_major_formatter(lambda steps, _: f"{steps / 1e6:g}M" if steps >= 1e6 else f"{steps / 1e3:g}k")

@@ -2,6 +2,7 @@
 
 import importlib
 
+import numpy as np
 import pytest
 from kit import ROOT, rows_of
 
@@ -23,10 +24,10 @@ def test_the_new_dqn_loss_balances_the_pole_longer(run):
     assert series("learner/v")[-1] > 10
 
 
-def test_td3_with_cloning_stays_near_the_data_and_reaches_the_goal(run):
+def test_td3_with_cloning_stays_near_the_data_and_beats_it(run):
     result, series = run("td3_bc")
-    assert series("learner/policy/cloning")[-1] < series("learner/policy/cloning")[0]
-    assert result.eval_return > -3.5
+    assert series("learner/policy/cloning")[-1] < 0.4  # the data's own noise accounts for 0.25
+    assert result.eval_return > 20 * np.load("noisy-point.npz")["rewards"].mean() + 1
 
 
 def test_constrained_ppo_keeps_the_best_parameters_within_the_limit(run):

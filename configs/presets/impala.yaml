@@ -2,22 +2,27 @@ CartPole-v1:
   steps: 500_000
   num_envs: 32
   batch_size: 16
-  learning_rate_schedule: linear
+  normalize_observations: true
+  vtrace_lambda: 0.95
 Acrobot-v1:
-  steps: 1_000_000
+  steps: 300_000
   num_envs: 32
   batch_size: 16
-  learning_rate_schedule: linear
   normalize_observations: true
+  vtrace_lambda: 0.95
+  entropy_cost: 0.003
 Pendulum-v1:
-  steps: 2_000_000
-  num_envs: 64
-  batch_size: 32
-  discount: 0.95
-  learning_rate_schedule: linear
+  steps: 500_000
+  num_envs: 32
+  batch_size: 16
+  activation: relu
   normalize_observations: true
+  discount: 0.92
+  vtrace_lambda: 0.7
+  entropy_cost: 0.001
+  learning_rate: 3e-3
 troupe/CartPoleNoVelocity-v1:
-  steps: 400_000
+  steps: 300_000
   core: gru
   core_size: 32
   hidden_sizes: [32]

@@ -1,11 +1,10 @@
 CartPole-v1:
   steps: 100_000
-  sequence_length: 32
-  epochs: 10
-  minibatches: 1
-  discount: 0.98
-  gae_lambda: 0.8
-  learning_rate: 1e-3
+  sequence_length: 64
+  minibatches: 2
+  gae_lambda: 0.9
+  normalize_observations: true
+  learning_rate: 2e-3
   learning_rate_schedule: linear
   decay_clip_range: true
 troupe/CartPoleNoVelocity-v1:

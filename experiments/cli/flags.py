@@ -71,7 +71,7 @@ def _is_flag(word: str) -> bool:
 
 
 def _split_list(text: str) -> list[str]:
-    return [part.strip() for part in text.strip("[]() ").split(",") if part.strip()]
+    return [part.strip(" '\"") for part in text.strip("[]() ").split(",") if part.strip()]
 
 
 def _merge(earlier: Any, later: Any, flag: str) -> dict[str, Any]:

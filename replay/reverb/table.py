@@ -52,7 +52,8 @@ class ReverbTable:
         saved = Path(self.client.checkpoint())
         if self._owns_server:
             (folder / SAVED_FOLDER).mkdir()
-            shutil.move(saved, folder / SAVED_FOLDER / "tables")
+            # Reverb keeps the entry of its root whose name sorts last, which must be the next one it saves.
+            shutil.move(saved, folder / SAVED_FOLDER / "0")
         return {"back_end": "reverb" if self._owns_server else "remote"}
 
     def copy_from_memory(self, state: dict[str, Any]) -> None:
