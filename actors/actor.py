@@ -38,16 +38,7 @@ class Actor:
             last = step_type == int(dm_env.StepType.LAST)
             taken.append(
                 Trajectory(
-                    observation,
-                    action,
-                    reward,
-                    discount,
-                    self._first,
-                    last,
-                    next_observation,
-                    extras,
-                    state,
-                    version,
+                    observation, action, reward, discount, self._first, last, next_observation, extras, state, version
                 )
             )
             policy.start_episodes(last)

@@ -26,9 +26,7 @@ class CompiledPolicy:
         evaluating: bool,
     ) -> None:
         self._act, self._spec, self._rank, self._evaluating = act, spec, rank.astype(np.float32), evaluating
-        self.initial_state = jax.tree.map(
-            lambda leaf: np.stack([jnp.asarray(leaf)] * len(rank)), initial_state
-        )
+        self.initial_state = jax.tree.map(lambda leaf: np.stack([jnp.asarray(leaf)] * len(rank)), initial_state)
         self.state = self.initial_state
         self._is_recurrent = bool(jax.tree.leaves(initial_state))
         self._jitted = jax.jit(self.decide)
@@ -41,9 +39,7 @@ class CompiledPolicy:
     def decide(self, params: Any, observation: Nest, state: Any, key_data: Any, clock: Any) -> Decision:
         """The pure function. `clock` holds the run's steps and its progress."""
         key, rank = jax.random.wrap_key_data(key_data), jnp.asarray(self._rank)
-        decision = self._act(
-            PolicyInputs(params, observation, state, key, clock[0], clock[1], rank, self._evaluating)
-        )
+        decision = self._act(PolicyInputs(params, observation, state, key, clock[0], clock[1], rank, self._evaluating))
         decision = decision if isinstance(decision, Decision) else Decision(decision)
         return Decision(
             _conform(decision.action, self._spec.blank_action(len(rank)), "action"),
@@ -81,14 +77,10 @@ class CompiledPolicy:
         )
         for leaf in jax.tree.leaves(extras):
             if leaf.shape[:1] != (count,):
-                raise TroupeError(
-                    f"the policy returned extras of shape {leaf.shape}. Give each environment a row."
-                )
+                raise TroupeError(f"the policy returned extras of shape {leaf.shape}. Give each environment a row.")
         zeros, flags = np.zeros(count, np.float32), np.zeros(count, bool)
         version = np.zeros(count, np.int32)
-        return Trajectory(
-            observation, action, zeros, zeros, flags, flags, observation, extras, state, version
-        )
+        return Trajectory(observation, action, zeros, zeros, flags, flags, observation, extras, state, version)
 
 
 def _conform(value: Any, like: Any, name: str) -> Any:

@@ -14,9 +14,7 @@ def epsilon_greedy(values: jax.Array, epsilon: jax.Array | float, key: jax.Array
     return jnp.where((draws[:, 0] < epsilon)[:, None], any_allowed, values).argmax(axis=-1)
 
 
-def random_at_first(
-    action: jax.Array, normal_noise: jax.Array, step: PolicyInputs, random_steps: int
-) -> jax.Array:
+def random_at_first(action: jax.Array, normal_noise: jax.Array, step: PolicyInputs, random_steps: int) -> jax.Array:
     """`action` clipped to [-1, 1], but a uniform one during the run's first `random_steps`."""
     uniform = jax.lax.erf(normal_noise / jnp.sqrt(2.0))  # spares a second draw
     return jnp.where(step.env_steps < random_steps, uniform, jnp.clip(action, -1.0, 1.0))

@@ -15,13 +15,8 @@ class Snapshot(NamedTuple):
 
     def to_bytes(self) -> bytes:
         """A line of JSON, then the vectors' bytes."""
-        header = {
-            "version": self.version,
-            "sizes": {name: len(vector) for name, vector in self.vectors.items()},
-        }
-        return b"".join(
-            [json.dumps(header).encode(), b"\n", *(each.tobytes() for each in self.vectors.values())]
-        )
+        header = {"version": self.version, "sizes": {name: len(vector) for name, vector in self.vectors.items()}}
+        return b"".join([json.dumps(header).encode(), b"\n", *(each.tobytes() for each in self.vectors.values())])
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Snapshot":
@@ -45,9 +40,7 @@ class VariableSource(Protocol):
 class VariableClient:
     """Passes each new snapshot to `use`, as trees. An unchanged one is not fetched again."""
 
-    def __init__(
-        self, source: VariableSource, unflatten: Callable[[Any], Any], use: Callable[[Any], None]
-    ) -> None:
+    def __init__(self, source: VariableSource, unflatten: Callable[[Any], Any], use: Callable[[Any], None]) -> None:
         self._source, self._unflatten, self._use = source, unflatten, use
         self.version = -1
 

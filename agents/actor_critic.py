@@ -29,15 +29,10 @@ class ActorCriticNetworks:
         return self.network(params, batch.observation, batch.first, batch.state, next_observation)
 
 
-def lambda_returns(
-    batch: Trajectory, next_value: jax.Array, discount: float, trace_decay: float
-) -> jax.Array:
+def lambda_returns(batch: Trajectory, next_value: jax.Array, discount: float, trace_decay: float) -> jax.Array:
     """TD(λ) targets [B, T]. At an episode's end the trace is cut, and a time limit still bootstraps."""
     returns = jax.vmap(rlax.lambda_returns)(
-        r_t=batch.reward,
-        discount_t=discount * batch.discount,
-        v_t=next_value,
-        lambda_=trace_decay * ~batch.last,
+        r_t=batch.reward, discount_t=discount * batch.discount, v_t=next_value, lambda_=trace_decay * ~batch.last
     )
     return jax.lax.stop_gradient(returns)
 
@@ -77,9 +72,7 @@ def act(step: PolicyInputs, config: ActorCriticConfig, networks: ActorCriticNetw
     if config.normalize_observations:
         observation = normalize_observation(step.params["statistics"], observation)
     one_step = jax.tree.map(lambda leaf: leaf[:, None], observation)
-    outputs = networks.network(
-        step.params["network"], one_step, jnp.zeros((len(step.rank), 1), bool), step.state
-    )
+    outputs = networks.network(step.params["network"], one_step, jnp.zeros((len(step.rank), 1), bool), step.state)
     policy, state = jax.tree.map(lambda leaf: leaf[:, 0], (outputs.policy, outputs.states))
     action = policy.mode() if step.evaluating else policy.sample(step.key)
     return Decision(action, {"log_prob": policy.log_prob(action)}, state)

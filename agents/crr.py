@@ -36,12 +36,7 @@ class CRRNetworks:
 
 
 def state_value(
-    critic: Any,
-    policy: ActionDistribution,
-    observation: Nest,
-    key: jax.Array,
-    config: CRRConfig,
-    networks: CRRNetworks,
+    critic: Any, policy: ActionDistribution, observation: Nest, key: jax.Array, config: CRRConfig, networks: CRRNetworks
 ) -> jax.Array:
     """The critic's mean over actions drawn from the policy, as [B]."""
     actions = jax.vmap(policy.sample)(jax.random.split(key, config.action_samples))
@@ -71,9 +66,7 @@ def policy_loss(step: LossInputs[Transition], config: CRRConfig, networks: CRRNe
         weights = (advantage > 0).astype(jnp.float32)
     else:
         weights = jnp.minimum(jnp.exp(advantage / config.temperature), config.max_weight)
-    return Loss(
-        -(jax.lax.stop_gradient(weights) * policy.log_prob(batch.action)).mean(), {"weight": weights.mean()}
-    )
+    return Loss(-(jax.lax.stop_gradient(weights) * policy.log_prob(batch.action)).mean(), {"weight": weights.mean()})
 
 
 def act(step: PolicyInputs, config: CRRConfig, networks: CRRNetworks) -> Nest:
@@ -90,10 +83,7 @@ def make_crr(config: CRRConfig, spec: EnvironmentSpec) -> Agent:
             "critic": Group(networks.critics.init, target=True),
         },
         policy=Policy(act, groups=["policy"]),
-        objectives={
-            "critic": Objective(critic_loss, ["critic"]),
-            "policy": Objective(policy_loss, ["policy"]),
-        },
+        objectives={"critic": Objective(critic_loss, ["critic"]), "policy": Objective(policy_loss, ["policy"])},
         schedule=Schedule(config.batch_size, config.updates_per_call, target_period=config.target_period),
         table=TableSpec.offline(config, Transitions(discount=config.discount)),
     )

@@ -54,17 +54,13 @@ def critic_loss(step: LossInputs[Transition], config: D4PGConfig, networks: D4PG
         v_logits_tm1=logits_tm1, r_t=batch.reward, discount_t=batch.discount, v_logits_t=logits_t
     )
     chex.assert_shape(losses, (batch.size,))
-    return Loss(
-        (step.weights * losses).mean(), {"q": (jax.nn.softmax(logits_tm1) @ atoms).mean()}, priorities=losses
-    )
+    return Loss((step.weights * losses).mean(), {"q": (jax.nn.softmax(logits_tm1) @ atoms).mean()}, priorities=losses)
 
 
 def policy_loss(step: LossInputs[Transition], config: D4PGConfig, networks: D4PGNetworks) -> Loss:
     """Maximise the mean of the critic's distribution."""
     observation = step.batch.observation
-    logits = networks.critics(
-        step.params["critic"], observation, networks.policy(step.params["policy"], observation)
-    )
+    logits = networks.critics(step.params["critic"], observation, networks.policy(step.params["policy"], observation))
     return Loss(-(jax.nn.softmax(logits) @ networks.atoms).mean())
 
 
@@ -91,10 +87,7 @@ def make_d4pg(config: D4PGConfig, spec: EnvironmentSpec) -> Agent:
             "critic": Group(networks.critics.init, target=True, learning_rate=config.critic_learning_rate),
         },
         policy=Policy(act, groups=["policy"]),
-        objectives={
-            "critic": Objective(critic_loss, ["critic"]),
-            "policy": Objective(policy_loss, ["policy"]),
-        },
+        objectives={"critic": Objective(critic_loss, ["critic"]), "policy": Objective(policy_loss, ["policy"])},
         schedule=Schedule(
             config.batch_size,
             config.updates_per_call,

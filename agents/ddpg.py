@@ -28,9 +28,7 @@ class DDPGConfig(ContinuousControlConfig):
     dqda_clipping: float | None = setting(None, "Clip each example's dQ/da to this norm.", above=0)
     exploration: Literal["gaussian", "ou"] = setting("gaussian", "Independent, or Ornstein-Uhlenbeck noise.")
     exploration_noise: float = setting(0.1, "Deviation of action noise, in half action ranges.", at_least=0)
-    ou_damping: float = setting(
-        0.15, "How fast Ornstein-Uhlenbeck noise returns to 0 (θ).", at_least=0, at_most=1
-    )
+    ou_damping: float = setting(0.15, "How fast Ornstein-Uhlenbeck noise returns to 0 (θ).", at_least=0, at_most=1)
 
 
 @dataclass(frozen=True)
@@ -47,21 +45,15 @@ def critic_loss(step: LossInputs[Transition], config: DDPGConfig, networks: DDPG
     q_tm1 = networks.critics(step.params["critic"], batch.observation, batch.action)[0]
     td_error = batch.reward + batch.discount * q_t - q_tm1
     chex.assert_shape(td_error, (batch.size,))
-    return Loss(
-        (step.weights * jnp.square(td_error)).mean(), {"q": q_tm1.mean()}, priorities=jnp.abs(td_error)
-    )
+    return Loss((step.weights * jnp.square(td_error)).mean(), {"q": q_tm1.mean()}, priorities=jnp.abs(td_error))
 
 
 def policy_loss(step: LossInputs[Transition], config: DDPGConfig, networks: DDPGNetworks) -> Loss:
     """Move each action along dQ/da. The loss's value is half that gradient's squared norm, not -Q."""
     observation = step.batch.observation
     a_t = networks.policy(step.params["policy"], observation)
-    q, dqda = jax.value_and_grad(
-        lambda action: networks.critics(step.params["critic"], observation, action).sum()
-    )(a_t)
-    losses = jax.vmap(functools.partial(rlax.dpg_loss, dqda_clipping=config.dqda_clipping))(
-        a_t=a_t, dqda_t=dqda
-    )
+    q, dqda = jax.value_and_grad(lambda action: networks.critics(step.params["critic"], observation, action).sum())(a_t)
+    losses = jax.vmap(functools.partial(rlax.dpg_loss, dqda_clipping=config.dqda_clipping))(a_t=a_t, dqda_t=dqda)
     return Loss(losses.sum(axis=-1).mean(), {"q": q / step.batch.size})
 
 
@@ -89,10 +81,7 @@ def make_ddpg(config: DDPGConfig, spec: EnvironmentSpec) -> Agent:
             "critic": Group(networks.critics.init, target=True, learning_rate=config.critic_learning_rate),
         },
         policy=Policy(act, groups=["policy"], initial_state=no_noise),
-        objectives={
-            "critic": Objective(critic_loss, ["critic"]),
-            "policy": Objective(policy_loss, ["policy"]),
-        },
+        objectives={"critic": Objective(critic_loss, ["critic"]), "policy": Objective(policy_loss, ["policy"])},
         schedule=Schedule(
             config.batch_size,
             config.updates_per_call,

@@ -53,9 +53,7 @@ class DQNConfig(OffPolicyConfig):
     epsilon_end: float = setting(0.05, "Chance of a random action in the end.", at_least=0, at_most=1)
     exploration_fraction: float = setting(0.15, "Share of the run over which ε falls.", above=0, at_most=1)
     munchausen_temperature: float = setting(0.03, "Munchausen: entropy temperature (τ).", above=0)
-    munchausen_scale: float = setting(
-        0.9, "Munchausen: weight of the log-policy bonus (α).", at_least=0, at_most=1
-    )
+    munchausen_scale: float = setting(0.9, "Munchausen: weight of the log-policy bonus (α).", at_least=0, at_most=1)
     atoms: int = setting(51, "Categorical and quantile: points in a return distribution.", at_least=2)
     min_value: float = setting(-100.0, "Categorical: the lowest return.")
     max_value: float = setting(100.0, "Categorical: the highest return.")
@@ -92,14 +90,10 @@ def munchausen_loss(step: LossInputs[Transition], config: DQNConfig, networks: D
     bonus = jnp.clip(temperature * rlax.batched_index(log_policy, batch.action), -1.0, 0.0)
     q_t = networks.q(step.targets["q"], batch.next_observation)
     v_t = temperature * jax.nn.logsumexp(q_t / temperature, axis=-1)
-    return _regress(
-        step, config, networks, batch.reward + config.munchausen_scale * bonus + batch.discount * v_t
-    )
+    return _regress(step, config, networks, batch.reward + config.munchausen_scale * bonus + batch.discount * v_t)
 
 
-def _regress(
-    step: LossInputs[Transition], config: DQNConfig, networks: DQNNetworks, target: jax.Array
-) -> Loss:
+def _regress(step: LossInputs[Transition], config: DQNConfig, networks: DQNNetworks, target: jax.Array) -> Loss:
     q_tm1 = rlax.batched_index(networks.q(step.params["q"], step.batch.observation), step.batch.action)
     td_error = jax.lax.stop_gradient(target) - q_tm1
     chex.assert_shape(td_error, (step.batch.size,))
@@ -112,9 +106,7 @@ def categorical_loss(step: LossInputs[Transition], config: DQNConfig, networks: 
     batch, atoms = step.batch, _atoms(config)
     q_tm1, logits_tm1 = networks.q(step.params["q"], batch.observation, distribution=True)
     q_t, logits_t = networks.q(step.targets["q"], batch.next_observation, distribution=True)
-    losses = jax.vmap(
-        functools.partial(rlax.categorical_double_q_learning, q_atoms_tm1=atoms, q_atoms_t=atoms)
-    )(
+    losses = jax.vmap(functools.partial(rlax.categorical_double_q_learning, q_atoms_tm1=atoms, q_atoms_t=atoms))(
         q_logits_tm1=logits_tm1,
         a_tm1=batch.action,
         r_t=batch.reward,
@@ -132,9 +124,7 @@ def quantile_loss(step: LossInputs[Transition], config: DQNConfig, networks: DQN
     q_t, quantiles_t = networks.q(step.targets["q"], batch.next_observation, distribution=True)
     rows = jnp.arange(batch.size)
     target = batch.reward[:, None] + batch.discount[:, None] * quantiles_t[rows, q_t.argmax(axis=-1)]
-    regress = functools.partial(
-        rlax.quantile_regression_loss, tau_src=fractions, huber_param=config.huber_delta
-    )
+    regress = functools.partial(rlax.quantile_regression_loss, tau_src=fractions, huber_param=config.huber_delta)
     losses = jax.vmap(regress)(dist_src=quantiles_tm1[rows, batch.action], dist_target=target)
     return Loss((step.weights * losses).mean(), {"q": rlax.batched_index(q_tm1, batch.action).mean()}, losses)
 
@@ -157,20 +147,14 @@ def act(step: PolicyInputs, config: DQNConfig, networks: DQNNetworks) -> jax.Arr
     if step.evaluating:
         return q.argmax(axis=-1)
     decayed = jnp.minimum(step.progress / config.exploration_fraction, 1.0)
-    return epsilon_greedy(
-        q, config.epsilon_start + decayed * (config.epsilon_end - config.epsilon_start), step.key
-    )
+    return epsilon_greedy(q, config.epsilon_start + decayed * (config.epsilon_end - config.epsilon_start), step.key)
 
 
 def make_dqn(config: DQNConfig, spec: EnvironmentSpec) -> Agent:
     def q(observation: Nest, distribution: bool = False) -> jax.Array | tuple[jax.Array, jax.Array]:
         points = config.atoms if config.q_loss in ("categorical", "quantile") else 1
         outputs = dueling_head(torso(observation, spec, config), spec.num_actions, points, config.dueling)
-        values = (
-            jax.nn.softmax(outputs) @ _atoms(config)
-            if config.q_loss == "categorical"
-            else outputs.mean(axis=-1)
-        )
+        values = jax.nn.softmax(outputs) @ _atoms(config) if config.q_loss == "categorical" else outputs.mean(axis=-1)
         values = mask_actions(values, observation, spec)
         return (values, outputs) if distribution else values
 

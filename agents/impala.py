@@ -25,9 +25,7 @@ class IMPALAConfig(ActorCriticConfig):
     learning_rate_schedule: Literal["constant", "linear", "cosine"] = "linear"
     num_envs: int = 16
     batch_size: int = setting(8, "Sequences in a batch, across all devices.", at_least=1)
-    sequence_period: int | None = setting(
-        None, "Steps between sequence starts; by default their length.", at_least=1
-    )
+    sequence_period: int | None = setting(None, "Steps between sequence starts; by default their length.", at_least=1)
     entropy_cost: float = setting(0.01, "Weight of the entropy bonus.", at_least=0)
     vtrace_lambda: float = setting(1.0, "λ of the V-trace return.", at_least=0, at_most=1)
     max_importance_weight: float = setting(1.0, "Truncation of importance weights (ρ̄).", above=0)
@@ -41,16 +39,9 @@ def impala_loss(step: LossInputs[Trajectory], config: IMPALAConfig, networks: Ac
     rho = jnp.exp(log_prob - batch.extras["log_prob"])
     discount, trace = config.discount * batch.discount, config.vtrace_lambda * ~batch.last
 
-    vtrace = functools.partial(
-        rlax.vtrace, clip_rho_threshold=config.max_importance_weight, stop_target_gradients=True
-    )
+    vtrace = functools.partial(rlax.vtrace, clip_rho_threshold=config.max_importance_weight, stop_target_gradients=True)
     errors = jax.vmap(vtrace)(
-        v_tm1=outputs.value,
-        v_t=outputs.next_value,
-        r_t=batch.reward,
-        discount_t=discount,
-        rho_tm1=rho,
-        lambda_=trace,
+        v_tm1=outputs.value, v_t=outputs.next_value, r_t=batch.reward, discount_t=discount, rho_tm1=rho, lambda_=trace
     )
     # rlax's own advantage would bootstrap from the next episode at a time limit.
     next_target = outputs.next_value + trace * jnp.pad(errors[:, 1:], ((0, 0), (0, 1)))
@@ -74,9 +65,7 @@ def impala_loss(step: LossInputs[Trajectory], config: IMPALAConfig, networks: Ac
 
 def make_impala(config: IMPALAConfig, spec: EnvironmentSpec) -> Agent:
     networks, groups, policy = actor_critic_parts(config, spec)
-    sequences = Sequences(
-        config.sequence_length, config.sequence_period or config.sequence_length, config.reward_clip
-    )
+    sequences = Sequences(config.sequence_length, config.sequence_period or config.sequence_length, config.reward_clip)
     return Agent(
         config=config,
         networks=networks,

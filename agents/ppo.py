@@ -89,11 +89,8 @@ def make_ppo(config: PPOConfig, spec: EnvironmentSpec) -> Agent:
         groups=groups,
         policy=policy,
         objectives={"ppo": Objective(ppo_loss, groups=["network"])},
-        schedule=Schedule(
-            config.num_envs, epochs=config.epochs, minibatches=config.minibatches, prepare=prepare
-        ),
+        schedule=Schedule(config.num_envs, epochs=config.epochs, minibatches=config.minibatches, prepare=prepare),
         table=TableSpec(
-            Sequences(config.sequence_length, config.sequence_length, config.reward_clip),
-            Queue(on_policy=True),
+            Sequences(config.sequence_length, config.sequence_length, config.reward_clip), Queue(on_policy=True)
         ),
     )

@@ -46,20 +46,14 @@ class R2D2Config(OffPolicyConfig):
     target_period: int = setting(100, "Updates between copies to the target network.", at_least=1)
     dueling: bool = setting(True, "Split action values into a state value and advantages.")
     rescale_values: bool = setting(True, "Learn values squashed by a signed square root.")
-    max_priority_weight: float = setting(
-        0.9, "Share of the largest error in a priority (η).", at_least=0, at_most=1
-    )
+    max_priority_weight: float = setting(0.9, "Share of the largest error in a priority (η).", at_least=0, at_most=1)
     epsilon: float = setting(0.4, "ε of the environment that explores most.", at_least=0, at_most=1)
-    epsilon_spread: float = setting(
-        7.0, "The one that explores least has ε to the power 1 + this.", at_least=0
-    )
+    epsilon_spread: float = setting(7.0, "The one that explores least has ε to the power 1 + this.", at_least=0)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.sequence_period > self.sequence_length:
-            raise TroupeError(
-                "sequence_period must be at most sequence_length, or steps would never be learned from."
-            )
+            raise TroupeError("sequence_period must be at most sequence_length, or steps would never be learned from.")
 
 
 @dataclass(frozen=True)
@@ -106,22 +100,16 @@ def act(step: PolicyInputs, config: R2D2Config, networks: R2D2Networks) -> Decis
     q, _, state = jax.tree.map(lambda leaf: leaf[:, 0], outputs)
     if step.evaluating:
         return Decision(q.argmax(axis=-1), state=state)
-    return Decision(
-        epsilon_greedy(q, config.epsilon ** (1 + config.epsilon_spread * step.rank), step.key), state=state
-    )
+    return Decision(epsilon_greedy(q, config.epsilon ** (1 + config.epsilon_spread * step.rank), step.key), state=state)
 
 
 def make_r2d2(config: R2D2Config, spec: EnvironmentSpec) -> Agent:
-    def q(
-        observation: Nest, first: jax.Array, state: Any, next_observation: Nest = None
-    ) -> tuple[Any, Any, Any]:
+    def q(observation: Nest, first: jax.Array, state: Any, next_observation: Nest = None) -> tuple[Any, Any, Any]:
         tower = Tower(spec, config, config.core, config.core_size, "tower")
         features, states = tower(observation, first, state)
         ahead = features[:, :0] if next_observation is None else tower.look_ahead(next_observation, states)
         both = jnp.concatenate([features, jax.lax.stop_gradient(ahead)], axis=1)
-        now, then = jnp.split(
-            dueling_head(both, spec.num_actions, 1, config.dueling)[..., 0], [first.shape[1]], axis=1
-        )
+        now, then = jnp.split(dueling_head(both, spec.num_actions, 1, config.dueling)[..., 0], [first.shape[1]], axis=1)
         next_values = None if next_observation is None else mask_actions(then, next_observation, spec)
         return mask_actions(now, observation, spec), next_values, states
 

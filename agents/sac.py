@@ -43,9 +43,7 @@ def squashed_sample(gaussian: Gaussian, key: jax.Array) -> tuple[jax.Array, jax.
 def critic_loss(step: LossInputs[Transition], config: SACConfig, networks: SACNetworks) -> Loss:
     """Regress both critics on the soft value of the next state."""
     batch = step.batch
-    a_t, log_prob_t = squashed_sample(
-        networks.policy(step.params["policy"], batch.next_observation), step.key
-    )
+    a_t, log_prob_t = squashed_sample(networks.policy(step.params["policy"], batch.next_observation), step.key)
     q_t = networks.critics(step.targets["critic"], batch.next_observation, a_t).min(axis=0)
     v_t = q_t - jnp.exp(step.params["log_temperature"]) * log_prob_t
     q_tm1 = networks.critics(step.params["critic"], batch.observation, batch.action)
@@ -60,16 +58,12 @@ def policy_loss(step: LossInputs[Transition], config: SACConfig, networks: SACNe
     observation = step.batch.observation
     action, log_prob = squashed_sample(networks.policy(step.params["policy"], observation), step.key)
     q = networks.critics(step.params["critic"], observation, action).min(axis=0)
-    return Loss(
-        (jnp.exp(step.params["log_temperature"]) * log_prob - q).mean(), {"entropy": -log_prob.mean()}
-    )
+    return Loss((jnp.exp(step.params["log_temperature"]) * log_prob - q).mean(), {"entropy": -log_prob.mean()})
 
 
 def temperature_loss(step: LossInputs[Transition], config: SACConfig, networks: SACNetworks) -> Loss:
     """Raise α while the entropy is below its target, and lower it while above."""
-    action, log_prob = squashed_sample(
-        networks.policy(step.params["policy"], step.batch.observation), step.key
-    )
+    action, log_prob = squashed_sample(networks.policy(step.params["policy"], step.batch.observation), step.key)
     surplus = -log_prob.mean() - config.target_entropy * action.shape[-1]
     return Loss(step.params["log_temperature"] * surplus, {"alpha": jnp.exp(step.params["log_temperature"])})
 
@@ -84,9 +78,7 @@ def act(step: PolicyInputs, config: SACConfig, networks: SACNetworks) -> jax.Arr
 
 def make_sac(config: SACConfig, spec: EnvironmentSpec) -> Agent:
     def policy(observation: Nest) -> Gaussian:
-        loc, log_scale = jnp.split(
-            linear_head(torso(observation, spec, config), 2 * spec.action_size), 2, axis=-1
-        )
+        loc, log_scale = jnp.split(linear_head(torso(observation, spec, config), 2 * spec.action_size), 2, axis=-1)
         return Gaussian(loc, jnp.exp(jnp.clip(log_scale, -10.0, 2.0)))
 
     networks = SACNetworks(Network(policy, spec.blank_observation(1)), critics(spec, config, count=2))
@@ -97,8 +89,7 @@ def make_sac(config: SACConfig, spec: EnvironmentSpec) -> Agent:
             "policy": Group(networks.policy.init),
             "critic": Group(networks.critics.init, target=True, learning_rate=config.critic_learning_rate),
             "log_temperature": Group(
-                lambda _: jnp.log(config.initial_temperature),
-                optimizer=optax.adam(config.temperature_learning_rate),
+                lambda _: jnp.log(config.initial_temperature), optimizer=optax.adam(config.temperature_learning_rate)
             ),
         },
         policy=Policy(act, groups=["policy"]),

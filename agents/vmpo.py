@@ -32,9 +32,7 @@ class VMPOConfig(ActorCriticConfig):
     normalize_rewards: bool = False
     batch_size: int = setting(8, "Sequences in a batch, across all devices.", at_least=1)
     target_period: int = setting(4, "Updates between copies to the target policy, which acts.", at_least=1)
-    gae_lambda: float = setting(
-        0.95, "λ of the value targets; 1 gives the paper's returns.", at_least=0, at_most=1
-    )
+    gae_lambda: float = setting(0.95, "λ of the value targets; 1 gives the paper's returns.", at_least=0, at_most=1)
     top_fraction: float = setting(
         0.5, "Share of steps, by advantage, that the policy is fitted to.", above=0, at_most=1
     )
@@ -50,9 +48,7 @@ class VMPOConfig(ActorCriticConfig):
 
     def __post_init__(self) -> None:
         if self.top_fraction * self.batch_size * self.sequence_length < 1:
-            raise TroupeError(
-                f"top_fraction ({self.top_fraction}) leaves no step of a batch. Raise it or batch_size."
-            )
+            raise TroupeError(f"top_fraction ({self.top_fraction}) leaves no step of a batch. Raise it or batch_size.")
 
 
 def prepare(step: LossInputs[Trajectory], config: VMPOConfig, networks: ActorCriticNetworks) -> Prepared:
@@ -87,17 +83,13 @@ def advantage_weights(
     """The temperature loss, and weights [B, T] that sum to 1 over the best steps of all devices."""
     extras, importance = step.batch.extras, jnp.ones_like(restarting)
     if config.importance_weights:
-        importance = jnp.minimum(
-            jnp.exp(extras["policy"].log_prob(step.batch.action) - extras["log_prob"]), 1.0
-        )
+        importance = jnp.minimum(jnp.exp(extras["policy"].log_prob(step.batch.action) - extras["log_prob"]), 1.0)
     temperature_loss, weights, _ = rlax.vmpo_compute_weights_and_temperature_loss(
         # A masked step would count as 0 in rlax's maximum, and a small temperature would then erase every weight.
         advantages=extras["advantage"] - (best := _best(extras["advantage"], restarting, step.axis_name)),
         restarting_weights=restarting,
         importance_weights=importance,
-        temperature_constraint=rlax.LagrangePenalty(
-            step.params["duals"]["temperature"], config.temperature_bound
-        ),
+        temperature_constraint=rlax.LagrangePenalty(step.params["duals"]["temperature"], config.temperature_bound),
         projection_operator=lambda temperature: temperature,  # projected after the update, or it would freeze
         top_k_fraction=config.top_fraction,
         axis_name=step.axis_name,
@@ -116,16 +108,12 @@ def policy_kls(old: ActionDistribution, new: ActionDistribution, config: VMPOCon
     for before, after in zip(old.leaves(), new.leaves(), strict=True):
         moved = {"kl": after}
         if isinstance(before, Gaussian) and isinstance(after, Gaussian):
-            moved = {
-                "kl_mean": Gaussian(after.loc, before.scale),
-                "kl_scale": Gaussian(before.loc, after.scale),
-            }
+            moved = {"kl_mean": Gaussian(after.loc, before.scale), "kl_scale": Gaussian(before.loc, after.scale)}
         for name, part in moved.items():
             terms.setdefault(name, []).append(before.elements().kl_divergence(part.elements()))
     kls = {name: jnp.concatenate(parts, axis=-1) for name, parts in terms.items()}
     return {
-        name: kl if config.per_dimension and name != "kl" else kl.sum(-1, keepdims=True)
-        for name, kl in kls.items()
+        name: kl if config.per_dimension and name != "kl" else kl.sum(-1, keepdims=True) for name, kl in kls.items()
     }
 
 
@@ -136,9 +124,7 @@ def vmpo_loss(step: LossInputs[Trajectory], config: VMPOConfig, networks: ActorC
     counted = restarting / jnp.maximum(step.mean(restarting), 1e-8)
 
     temperature_loss, weights = advantage_weights(step, config, restarting)
-    policy_loss = -(weights * outputs.policy.log_prob(batch.action)).mean() / jnp.maximum(
-        step.mean(weights), 1e-12
-    )
+    policy_loss = -(weights * outputs.policy.log_prob(batch.action)).mean() / jnp.maximum(step.mean(weights), 1e-12)
     value_loss = 0.5 * jnp.square(outputs.value - batch.extras["return"]).mean()
     metrics = {
         "policy_loss": policy_loss,
@@ -176,7 +162,5 @@ def make_vmpo(config: VMPOConfig, spec: EnvironmentSpec) -> Agent:
         policy=policy,
         objectives={"vmpo": Objective(vmpo_loss, groups=["network", "duals"])},
         schedule=Schedule(config.batch_size, prepare=prepare, target_period=config.target_period),
-        table=TableSpec(
-            Sequences(config.sequence_length, config.sequence_length, config.reward_clip), Queue()
-        ),
+        table=TableSpec(Sequences(config.sequence_length, config.sequence_length, config.reward_clip), Queue()),
     )

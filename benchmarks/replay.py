@@ -63,7 +63,9 @@ def measure(table: Table, process: psutil.Process, observations: np.ndarray, bat
 
 
 def main() -> None:
-    print("| items | back end | inserts/s | samples/s | µs an insert | µs a sample | bytes an item |\n" + "|---" * 7 + "|")
+    print(
+        "| items | back end | inserts/s | samples/s | µs an insert | µs a sample | bytes an item |\n" + "|---" * 7 + "|"
+    )
     held = []  # freed memory would be used again, and hide what the next table takes
     for name, count, batch_size in (("small", 100_000, 1024), ("Pong", 8000, 32), ("noise", 20_000, 32)):
         spec, observations = observations_of(name, count)
@@ -73,7 +75,8 @@ def main() -> None:
         with contextlib.closing(Server()) as server, tempfile.TemporaryDirectory() as root:
             client = Client(server.serve([items_table(sampling)], Path(root)), 60)
             with contextlib.closing(ReverbTable(client, sampling, Packer(blank, spec), owns_server=True)) as remote:
-                print(f"| {name} | reverb | {measure(remote, psutil.Process(server.process.pid), observations, batch_size)} |")
+                costs = measure(remote, psutil.Process(server.process.pid), observations, batch_size)
+                print(f"| {name} | reverb | {costs} |")
 
 
 if __name__ == "__main__":

@@ -70,7 +70,9 @@ def measure(row: Row, seed: int, out: Path, wait: bool) -> dict[str, float] | No
                 else:
                     result = train(row.agent, row.env, seed=seed, out=folder, eval_every=0, quiet=True, **settings)
                 steps = result.env_steps or result.learner_steps
-                score_file.write_text(json.dumps({"steps": steps, "return": evaluate(folder, episodes=100).mean_return}))
+                score_file.write_text(
+                    json.dumps({"steps": steps, "return": evaluate(folder, episodes=100).mean_return})
+                )
     except filelock.Timeout:
         return None
     return json.loads(score_file.read_text())
@@ -98,8 +100,17 @@ def main() -> None:
     for row in rows:
         scores = [measure(row, seed, arguments.out, wait=True) or {} for seed in SEEDS]
         returns = [score["return"] for score in scores]
-        cells = [", ".join(filter(None, [row.agent, row.variant])), row.env, f"{scores[0]['steps'] // 1000}k", row.target]
-        print("|", " | ".join([*cells, f"{statistics.median(returns):.1f}", ", ".join(f"{each:.0f}" for each in returns)]), "|")
+        cells = [
+            ", ".join(filter(None, [row.agent, row.variant])),
+            row.env,
+            f"{scores[0]['steps'] // 1000}k",
+            row.target,
+        ]
+        print(
+            "|",
+            " | ".join([*cells, f"{statistics.median(returns):.1f}", ", ".join(f"{each:.0f}" for each in returns)]),
+            "|",
+        )
 
 
 if __name__ == "__main__":

@@ -1,13 +1,6 @@
 """Typed configs, the files that fill them, and the tuned presets."""
 
-from .agent import (
-    ActorCriticConfig,
-    AgentConfig,
-    ContinuousControlConfig,
-    OfflineConfig,
-    OffPolicyConfig,
-    OnlineConfig,
-)
+from .agent import ActorCriticConfig, AgentConfig, ContinuousControlConfig, OfflineConfig, OffPolicyConfig, OnlineConfig
 from .run import RunConfig
 from .settings import setting
 

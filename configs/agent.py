@@ -11,9 +11,7 @@ from .settings import setting
 class NetworkConfig:
     hidden_sizes: tuple[int, ...] = setting((256, 256), "Widths of the dense layers.", at_least=1)
     activation: Literal["relu", "tanh", "elu", "silu"] = setting("relu", "Activation of the dense layers.")
-    normalization: Literal["none", "layer", "batch"] = setting(
-        "none", "Normalisation after each dense layer."
-    )
+    normalization: Literal["none", "layer", "batch"] = setting("none", "Normalisation after each dense layer.")
     image_torso: Literal["nature", "resnet"] = setting("nature", "Convolutional network for images.")
     network: str | None = setting(None, "MODULE:FUNCTION of a Haiku torso to use in place of the default.")
 
@@ -21,35 +19,23 @@ class NetworkConfig:
 @dataclass(frozen=True, kw_only=True)
 class OptimizerConfig:
     learning_rate: float = setting(3e-4, "Peak learning rate.", above=0)
-    optimizer: str = setting(
-        "adam", "adam, adamw, rmsprop, sgd (Nesterov), or MODULE:NAME of an optax optimiser."
-    )
-    momentum: float = setting(
-        0.9, "Momentum of sgd, and first-moment decay of adam and adamw.", at_least=0, below=1
-    )
+    optimizer: str = setting("adam", "adam, adamw, rmsprop, sgd (Nesterov), or MODULE:NAME of an optax optimiser.")
+    momentum: float = setting(0.9, "Momentum of sgd, and first-moment decay of adam and adamw.", at_least=0, below=1)
     optimizer_epsilon: float = setting(1e-8, "Added to the denominator of adam, adamw and rmsprop.", above=0)
     weight_decay: float = setting(1e-4, "Decoupled weight decay of adamw.", at_least=0)
     learning_rate_schedule: Literal["constant", "linear", "cosine"] = setting(
         "constant", "How the rate falls to zero over the run."
     )
     warmup_updates: int = setting(0, "Updates over which the rate first rises from zero.", at_least=0)
-    max_gradient_norm: float | None = setting(
-        None, "Clip each group's gradient to this global norm.", above=0
-    )
+    max_gradient_norm: float | None = setting(None, "Clip each group's gradient to this global norm.", above=0)
     accumulate: int = setting(1, "Batches whose gradients are averaged into one update.", at_least=1)
     l1_penalty: float = setting(0.0, "Adds this times the sum of |weights| to the loss.", at_least=0)
-    l2_penalty: float = setting(
-        0.0, "Adds this times half the sum of squared weights to the loss.", at_least=0
-    )
+    l2_penalty: float = setting(0.0, "Adds this times half the sum of squared weights to the loss.", at_least=0)
     average_decay: float | None = setting(
         None, "Evaluate a moving average of the parameters, with this decay per update.", above=0, below=1
     )
-    skip_gradient_norm: float | None = setting(
-        None, "Skip an update whose gradient norm is above this.", above=0
-    )
-    max_skipped_updates: int = setting(
-        100, "Stop the run after this many skipped updates in a row.", at_least=1
-    )
+    skip_gradient_norm: float | None = setting(None, "Skip an update whose gradient norm is above this.", above=0)
+    max_skipped_updates: int = setting(100, "Stop the run after this many skipped updates in a row.", at_least=1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,9 +69,7 @@ class OffPolicyConfig(OnlineConfig):
     replay_size: int = setting(1_000_000, "Items that replay holds.", at_least=1)
     min_replay_size: int = setting(1000, "Items collected before learning starts.", at_least=1)
     samples_per_insert: float = setting(256.0, "Items sampled for each item inserted.", above=0)
-    updates_per_call: int = setting(
-        16, "Updates in one device call; actors get parameters after each.", at_least=1
-    )
+    updates_per_call: int = setting(16, "Updates in one device call; actors get parameters after each.", at_least=1)
     prioritized: bool = setting(False, "Sample items in proportion to their priority.")
     priority_exponent: float = setting(0.6, "How strongly priorities shape sampling (α).", at_least=0)
     importance_exponent: float = setting(
@@ -104,9 +88,7 @@ class OffPolicyConfig(OnlineConfig):
 class ContinuousControlConfig(OffPolicyConfig):
     """For off-policy agents with a policy and an action-value critic."""
 
-    critic_learning_rate: float | None = setting(
-        None, "The critic's rate; by default learning_rate.", above=0
-    )
+    critic_learning_rate: float | None = setting(None, "The critic's rate; by default learning_rate.", above=0)
     target_rate: float = setting(0.005, "Share of a network blended into its target (τ).", above=0, at_most=1)
     random_steps: int = setting(1000, "Steps of uniformly random actions at the start.", at_least=0)
 
@@ -134,6 +116,4 @@ class OfflineConfig(AgentConfig):
 
     batch_size: int = setting(256, "Transitions in a batch, across all devices.", at_least=1)
     updates_per_call: int = setting(50, "Updates in one device call.", at_least=1)
-    validation_fraction: float = setting(
-        0.1, "Share of episodes held out to validate on.", at_least=0, below=1
-    )
+    validation_fraction: float = setting(0.1, "Share of episodes held out to validate on.", at_least=0, below=1)

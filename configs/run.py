@@ -14,24 +14,16 @@ class RunConfig:
     env: str | None = setting(None, "A gymnasium or suite id, MODULE:ID, or MODULE:FACTORY.")
     env_args: dict[str, Any] = setting({}, "Keyword arguments of the environment.")
     env_workers: int = setting(0, "Subprocesses among which each actor spreads its environments.", at_least=0)
-    env_timeout: float = setting(
-        300.0, "Seconds before an environment in another process counts as hung.", above=0
-    )
+    env_timeout: float = setting(300.0, "Seconds before an environment in another process counts as hung.", above=0)
     dataset: str | None = setting(None, "Learn offline from this Minari id or folder, or .npz file.")
     steps: int = setting(100_000, "Environment steps in all; learner steps when offline.", at_least=1)
     seed: int = setting(0, "Seed of everything random.", at_least=0)
     devices: int = setting(1, "Devices across which the learner splits each batch.", at_least=1, at_most=1024)
-    replay: str | None = setting(
-        None, "memory, reverb or HOST:PORT; by default memory, or reverb with actors."
-    )
+    replay: str | None = setting(None, "memory, reverb or HOST:PORT; by default memory, or reverb with actors.")
     overlap: bool = setting(True, "In one process, act while the learner updates, unless strictly on-policy.")
 
-    log_every: int | None = setting(
-        None, "Steps between rows of metrics; by default 1% of the run.", at_least=1
-    )
-    loggers: tuple[str, ...] = setting(
-        ("tensorboard",), "Beside metrics.jsonl: tensorboard, wandb, MODULE:NAME."
-    )
+    log_every: int | None = setting(None, "Steps between rows of metrics; by default 1% of the run.", at_least=1)
+    loggers: tuple[str, ...] = setting(("tensorboard",), "Beside metrics.jsonl: tensorboard, wandb, MODULE:NAME.")
     eval_every: int | None = setting(
         None, "Steps between evaluations; by default 10% of the run; 0 for the end only.", at_least=0
     )
@@ -39,20 +31,14 @@ class RunConfig:
     eval_max_steps: int = setting(10_000, "Cut an evaluation episode at this length.", at_least=1)
     target_return: float | None = setting(None, "Stop once an evaluation's mean return reaches this.")
     checkpoint_seconds: float = setting(300.0, "Seconds of training between checkpoints.", above=0)
-    keep_checkpoints: int = setting(
-        3, "Checkpoints to keep; each also holds the best policy so far.", at_least=1
-    )
+    keep_checkpoints: int = setting(3, "Checkpoints to keep; each also holds the best policy so far.", at_least=1)
 
     actors: int = setting(0, "Actor processes; with 0, one process acts and learns.", at_least=0)
     launcher: Literal["local", "ray"] = setting("local", "What starts the actors and the evaluator.")
     max_restarts: int = setting(3, "Restarts of each actor before the run stops.", at_least=0)
     max_policy_lag: int = setting(64, "Drop queued items made more updates ago than this.", at_least=0)
-    timeout: float = setting(
-        20.0, "Seconds of silence after which the server or learner counts as dead.", at_least=1
-    )
-    open_server: bool = setting(
-        False, "Let other hosts reach the Reverb server, which has no authentication."
-    )
+    timeout: float = setting(20.0, "Seconds of silence after which the server or learner counts as dead.", at_least=1)
+    open_server: bool = setting(False, "Let other hosts reach the Reverb server, which has no authentication.")
     ray_address: str | None = setting(None, "A Ray cluster to join; by default, start a private one.")
     ray_resources: dict[str, dict[str, float]] = setting(
         {}, "Ray resources for `actor` and `evaluator`, as in {actor: {CPU: 2}}."
@@ -68,13 +54,9 @@ class RunConfig:
         if self.launcher == "ray" and not self.actors:
             raise TroupeError("--launcher ray needs the number of actors: add --actors N.")
         if self.target_return is not None and (self.eval_every == 0 or self.env is None):
-            raise TroupeError(
-                "target_return needs periodic evaluation: give --env, and an eval_every above 0."
-            )
+            raise TroupeError("target_return needs periodic evaluation: give --env, and an eval_every above 0.")
         for role in self.ray_resources.keys() - {"actor", "evaluator"}:
-            raise TroupeError(
-                f"ray_resources has no role '{role}'.{suggestion(role, ['actor', 'evaluator'])}"
-            )
+            raise TroupeError(f"ray_resources has no role '{role}'.{suggestion(role, ['actor', 'evaluator'])}")
 
     @property
     def uses_reverb(self) -> bool:

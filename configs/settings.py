@@ -1,7 +1,6 @@
 """A config field is declared once, with its help line and range. Flags, files and Python all pass through here."""
 
 import dataclasses
-import functools
 import math
 import numbers
 import operator
@@ -50,9 +49,7 @@ class Setting:
         try:
             converted = _convert(value, self.type)
         except ValueError as error:
-            raise TroupeError(
-                f"{label} must be {describe_type(self.type)}, not {_show(value)}.{error}"
-            ) from None
+            raise TroupeError(f"{label} must be {describe_type(self.type)}, not {_show(value)}.{error}") from None
         for number in converted if isinstance(converted, tuple) else [converted]:
             for bound, holds in _BOUNDS.items():
                 limit = self.metadata.get(bound)
@@ -61,7 +58,6 @@ class Setting:
         return converted
 
 
-@functools.cache
 def settings_of(config_type: type) -> dict[str, Setting]:
     hints = typing.get_type_hints(config_type)
     found = {}
@@ -72,9 +68,7 @@ def settings_of(config_type: type) -> dict[str, Setting]:
             if (declared := vars(base).get("__dataclass_fields__", {}).get(field.name)) and declared.metadata
         ] or [(config_type.__name__, field.metadata)]
         default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
-        found[field.name] = Setting(
-            field.name, hints[field.name], default, declarations[-1][1], declarations[0][0]
-        )
+        found[field.name] = Setting(field.name, hints[field.name], default, declarations[-1][1], declarations[0][0])
     return found
 
 
@@ -132,9 +126,8 @@ def _convert(value: Any, kind: Any) -> Any:
         return _number(value, whole=origin is int)
     if origin is str and isinstance(value, str | os.PathLike):
         return str(os.fspath(value))
-    if origin is str and (callable(value) or callable(getattr(value, "update", None))):
-        if not isinstance(value, dict):  # an optax optimiser has an `update` too
-            return refer_to(value)
+    if origin is str and (callable(value) or (hasattr(value, "init") and hasattr(value, "update"))):  # or from optax
+        return refer_to(value)
     if origin in (tuple, list):
         if isinstance(value, str):
             value = [Unquoted(part) for part in value.strip("[]() ").replace(",", " ").split()]

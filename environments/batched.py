@@ -106,9 +106,7 @@ class BatchedEnvironment:
             map_spaces(lambda _, actions, time=time: actions[time], self.spec.action, state["actions"])
             for time in range(recorded)
         ]
-        self._seeds, self._returns, self._lengths = (
-            np.array(state[key]) for key in ("seeds", "returns", "lengths")
-        )
+        self._seeds, self._returns, self._lengths = (np.array(state[key]) for key in ("seeds", "returns", "lengths"))
         if self._lengths.max() <= recorded and self._replay_episodes(state["observation"]):
             return True
         self._reset(self._everyone)
@@ -129,9 +127,7 @@ class BatchedEnvironment:
                 return False
             returns[rows] += outcome.reward
             self._place(rows, outcome.observation)
-        same = map_spaces(
-            lambda _, *pair: np.array_equal(*pair), self.spec.observation, self.observation, expected
-        )
+        same = map_spaces(lambda _, *pair: np.array_equal(*pair), self.spec.observation, self.observation, expected)
         return all(flatten(self.spec.observation, same)) and np.array_equal(returns, self._returns)
 
     def _reset(self, rows: list[int]) -> None:

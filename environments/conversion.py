@@ -70,7 +70,5 @@ def to_gymnasium(nest: Nest) -> spaces.Space:
         return spaces.MultiBinary(nest.shape[0] if len(nest.shape) == 1 else nest.shape)
     low, high = nest.low, nest.high
     if nest.dtype.kind in "iu":
-        low, high = (
-            np.clip(bound, np.iinfo(nest.dtype).min, np.iinfo(nest.dtype).max) for bound in (low, high)
-        )
+        low, high = (np.clip(bound, np.iinfo(nest.dtype).min, np.iinfo(nest.dtype).max) for bound in (low, high))
     return spaces.Box(np.array(low, nest.dtype), np.array(high, nest.dtype), nest.shape, nest.dtype.type)

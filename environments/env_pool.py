@@ -19,13 +19,9 @@ class EnvPool:
         envpool = import_extra("envpool", "envpool", source.name)
         task = source.name.removeprefix("envpool/").removeprefix("ALE/")
         if task not in envpool.list_all_envs():
-            raise TroupeError(
-                f"EnvPool has no environment '{task}'.{suggestion(task, envpool.list_all_envs())}"
-            )
+            raise TroupeError(f"EnvPool has no environment '{task}'.{suggestion(task, envpool.list_all_envs())}")
         try:
-            self._pool = envpool.make_gymnasium(
-                task, num_envs=len(seeds), seed=seeds[0] // 2, **source.arguments
-            )
+            self._pool = envpool.make_gymnasium(task, num_envs=len(seeds), seed=seeds[0] // 2, **source.arguments)
         except TypeError as error:
             raise TroupeError(f"env_args do not fit {source.name}: {error}.") from None
         self.spec = make_spec(self._pool.observation_space, self._pool.action_space, source.name)
@@ -37,9 +33,7 @@ class EnvPool:
     def step(self, indices: Sequence[int], actions: Nest) -> Outcome:
         observation, reward, terminated, truncated, _ = self._pool.step(actions, np.array(indices, np.int32))
         observation = map_spaces(Space.observe, self.spec.observation, observation)
-        return Outcome(
-            observation, reward.astype(np.float64), np.float32(~terminated), terminated | truncated
-        )
+        return Outcome(observation, reward.astype(np.float64), (~terminated).astype(np.float32), terminated | truncated)
 
     def close(self) -> None:
         self._pool.close()

@@ -40,9 +40,7 @@ class LocalPool:
 
     def reset(self, indices: Sequence[int], seeds: Sequence[int]) -> Nest:
         pairs = zip(indices, seeds, strict=True)
-        return self._stack(
-            [self._observe(index, self.environments[index].reset(seed)) for index, seed in pairs]
-        )
+        return self._stack([self._observe(index, self.environments[index].reset(seed)) for index, seed in pairs])
 
     def step(self, indices: Sequence[int], actions: Nest) -> Outcome:
         observations, scalars = [], []
@@ -77,9 +75,7 @@ class LocalPool:
             return map_spaces(observe, self.spec.observation, self._paths, raw)
         except (KeyError, IndexError, TypeError, ValueError):
             expected = ", ".join(by_path(self.spec.observation, "observation"))
-            raise BadOutputError(
-                index, f"the observation {raw!r:.60} does not consist of {expected}"
-            ) from None
+            raise BadOutputError(index, f"the observation {raw!r:.60} does not consist of {expected}") from None
 
     def _stack(self, observations: list[Nest]) -> Nest:
         return map_spaces(lambda _, *rows: np.array(rows), self.spec.observation, *observations)
@@ -93,9 +89,7 @@ class LocalPool:
         columns = map_spaces(rows, self.spec.action, actions)
         if isinstance(self.spec.action, Space):
             return columns
-        return [
-            map_spaces(lambda _, each, row=row: each[row], self.spec.action, columns) for row in range(count)
-        ]
+        return [map_spaces(lambda _, each, row=row: each[row], self.spec.action, columns) for row in range(count)]
 
 
 def _scalar(index: int, reward: Any) -> float:

@@ -39,9 +39,7 @@ class Space:
     def __str__(self) -> str:
         low, high = _compact(self.low), _compact(self.high)
         if self.kind == "Box":
-            return f"Box({low}, {high}, {self.shape}" + (
-                ")" if self.dtype == np.float32 else f", {self.dtype})"
-            )
+            return f"Box({low}, {high}, {self.shape}" + (")" if self.dtype == np.float32 else f", {self.dtype})")
         size = self.shape if self.kind == "MultiBinary" else self.categories.tolist()
         return f"{self.kind}({size}" + (f", start={low})" if np.any(self.low) else ")")
 
@@ -116,9 +114,7 @@ class Space:
 def map_spaces(function: Callable[..., Any], spaces: Nest, *nests: Nest) -> Nest:
     """`function(space, *values)` for every space, in the shape of `spaces`."""
     if isinstance(spaces, dict):
-        return {
-            key: map_spaces(function, spaces[key], *(nest[key] for nest in nests)) for key in sorted(spaces)
-        }
+        return {key: map_spaces(function, spaces[key], *(nest[key] for nest in nests)) for key in sorted(spaces)}
     if isinstance(spaces, tuple):
         return tuple(map_spaces(function, *parts) for parts in zip(spaces, *nests, strict=True))
     return function(spaces, *nests)
@@ -183,9 +179,7 @@ class EnvironmentSpec:
 
     def blank_observation(self, *batch: int) -> Nest:
         """Zeros in the agent's form, with the given leading axes."""
-        return map_spaces(
-            lambda space: np.zeros((*batch, *space.shape), space.observed_dtype), self.observation
-        )
+        return map_spaces(lambda space: np.zeros((*batch, *space.shape), space.observed_dtype), self.observation)
 
     def blank_action(self, *batch: int) -> Nest:
         blanks = map_spaces(Space.blank_action, self.action)
@@ -194,8 +188,7 @@ class EnvironmentSpec:
     def difference(self, other: "EnvironmentSpec", own_name: str, other_name: str) -> str | None:
         """The first place where the specs differ, in words."""
         own, others = (
-            by_path(spec.observation, "observation") | by_path(spec.action, "action")
-            for spec in (self, other)
+            by_path(spec.observation, "observation") | by_path(spec.action, "action") for spec in (self, other)
         )
         for path in own | others:
             one, two = own.get(path), others.get(path)
@@ -227,13 +220,7 @@ def _to_json(spaces: Nest) -> dict[str, Any]:
         str(bound.flat[0]) if (bound == bound.flat[0]).all() else bound.astype(str).tolist()
         for bound in (spaces.low, spaces.high)
     )
-    return {
-        "kind": spaces.kind,
-        "shape": list(spaces.shape),
-        "dtype": spaces.dtype.name,
-        "low": low,
-        "high": high,
-    }
+    return {"kind": spaces.kind, "shape": list(spaces.shape), "dtype": spaces.dtype.name, "low": low, "high": high}
 
 
 def _from_json(data: dict[str, Any]) -> Nest:

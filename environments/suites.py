@@ -67,11 +67,7 @@ class EnvironmentSource:
             full = env.observation_space
             positions = gymnasium.spaces.Box(full.low[::2], full.high[::2])  # type: ignore[attr-defined]
             return gymnasium.wrappers.TransformObservation(env, lambda state: state[::2], positions)
-        return (
-            _atari(name, arguments)
-            if name.startswith("ALE/") or "NoFrameskip" in name
-            else _make(name, arguments)
-        )
+        return _atari(name, arguments) if name.startswith("ALE/") or "NoFrameskip" in name else _make(name, arguments)
 
 
 def check_arguments(factory: Callable[..., Any], arguments: Mapping[str, Any], name: str) -> None:
@@ -85,9 +81,7 @@ def check_arguments(factory: Callable[..., Any], arguments: Mapping[str, Any], n
 
 
 def _make(name: str, arguments: Mapping[str, Any]) -> gymnasium.Env:
-    versions = [
-        spec for spec in gymnasium.registry.values() if name in (spec.id, spec.id.rpartition("-v")[0])
-    ]
+    versions = [spec for spec in gymnasium.registry.values() if name in (spec.id, spec.id.rpartition("-v")[0])]
     if not versions:
         match = nearest(name, [*gymnasium.registry, "troupe/CartPoleNoVelocity-v1"])
         advice = f"Did you mean {match}?" if match else "For your own, write MODULE:ID or MODULE:FACTORY."
@@ -98,12 +92,10 @@ def _make(name: str, arguments: Mapping[str, Any]) -> gymnasium.Env:
             with warnings.catch_warnings(action="ignore"):
                 import_extra(module, extra, name)
     try:
-        factory = spec.entry_point
-        factory = (
-            gymnasium.envs.registration.load_env_creator(factory) if isinstance(factory, str) else factory
-        )
+        factory: Any = spec.entry_point
+        factory = gymnasium.envs.registration.load_env_creator(factory) if isinstance(factory, str) else factory
         own_arguments = {key: value for key, value in arguments.items() if key != "max_episode_steps"}
-        check_arguments(factory, spec.kwargs | own_arguments, name)  # type: ignore[arg-type]
+        check_arguments(factory, spec.kwargs | own_arguments, name)
         # Troupe checks every step itself, a batch at a time.
         return gymnasium.make(spec.id, disable_env_checker=True, **arguments)
     except (gymnasium.error.Error, ImportError) as error:
@@ -111,9 +103,7 @@ def _make(name: str, arguments: Mapping[str, Any]) -> gymnasium.Env:
     except TypeError as error:
         if "gymnasium.Env" not in str(error):
             raise
-        raise TroupeError(
-            f"{name} is not a gymnasium.Env; it may use the old gym interface. {error}"
-        ) from None
+        raise TroupeError(f"{name} is not a gymnasium.Env; it may use the old gym interface. {error}") from None
 
 
 class _SeededOnce(gymnasium.Wrapper):

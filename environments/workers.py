@@ -26,9 +26,7 @@ class WorkerPool:
             for worker in range(self._workers):
                 ours, theirs = socket.socketpair()
                 with theirs:
-                    self._children.append(
-                        start_module(__name__, str(theirs.fileno()), pass_fds=[theirs.fileno()])
-                    )
+                    self._children.append(start_module(__name__, str(theirs.fileno()), pass_fds=[theirs.fileno()]))
                 self._connections.append(Connection(ours.detach()))
                 self._send(worker, (source, seeds[worker :: self._workers]))
             specs = [self._receive(worker, max(timeout, 120)) for worker in range(self._workers)]
@@ -63,9 +61,7 @@ class WorkerPool:
         return replies, np.argsort(np.concatenate(list(rows.values())))
 
     def _join(self, observations: Sequence[Nest], order: np.ndarray) -> Nest:
-        return map_spaces(
-            lambda _, *parts: np.concatenate(parts)[order], self.spec.observation, *observations
-        )
+        return map_spaces(lambda _, *parts: np.concatenate(parts)[order], self.spec.observation, *observations)
 
     def _send(self, worker: int, message: Any) -> None:
         try:
@@ -76,9 +72,7 @@ class WorkerPool:
     def _receive(self, worker: int, timeout: float) -> Any:
         try:
             if not self._connections[worker].poll(timeout):
-                raise TroupeError(
-                    f"{self._name} did not answer for {timeout:g} s. If it is slow, raise env_timeout."
-                )
+                raise TroupeError(f"{self._name} did not answer for {timeout:g} s. If it is slow, raise env_timeout.")
             reply = self._connections[worker].recv()
         except (EOFError, OSError):
             raise TroupeError(f"the process that steps {self._name} died.") from None

@@ -31,7 +31,7 @@ def cost_of(action: jax.Array) -> jax.Array:
 
 def prepare(step: LossInputs, config: ConstrainedConfig, networks: Any) -> Prepared:
     batch, best, costs = step.batch, step.params["best"], cost_of(step.batch.action)
-    reward, cost = step.mean(batch.reward), step.mean(costs)  # on-policy, so these measure the current network
+    reward, cost = (step.mean(batch.reward), step.mean(costs))  # on-policy, so these measure the current network
     is_better = (cost <= config.cost_limit) & (reward > best["reward"])
     current = {"network": step.params["network"], "reward": reward, "cost": cost}
     best = jax.tree.map(lambda new, old: jnp.where(is_better, new, old), current, best)

@@ -26,7 +26,9 @@ NODES = 8
 class BestNeighbours(gymnasium.Env):
     """One choice an episode. The reward is how far it falls short of the best, so 0 is perfect."""
 
-    observation_space = Dict(worth=Box(-1.0, 1.0, (NODES,)), edges=MultiBinary([NODES, NODES]), action_mask=MultiBinary(NODES))
+    observation_space = Dict(
+        worth=Box(-1.0, 1.0, (NODES,)), edges=MultiBinary([NODES, NODES]), action_mask=MultiBinary(NODES)
+    )
     action_space = Discrete(NODES)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
@@ -51,11 +53,19 @@ def make_graph_agent(config: DQNConfig, spec: EnvironmentSpec) -> Agent:
         return mask_actions(hk.Linear(1)(nodes)[..., 0] + hk.Linear(1)(whole_graph), graph, spec)
 
     network = Network(q, spec.blank_observation(1))
-    return dataclasses.replace(make_dqn(config, spec), networks=DQNNetworks(network), groups={"q": Group(network.init, target=True)})
+    return dataclasses.replace(
+        make_dqn(config, spec), networks=DQNNetworks(network), groups={"q": Group(network.init, target=True)}
+    )
 
 
 def main(steps: int = 3000) -> Result:
-    settings = {"hidden_sizes": (16,), "num_envs": 8, "min_replay_size": 200, "learning_rate": 5e-3, "eval_episodes": 100}
+    settings = {
+        "hidden_sizes": (16,),
+        "num_envs": 8,
+        "min_replay_size": 200,
+        "learning_rate": 5e-3,
+        "eval_episodes": 100,
+    }
     return train(make_graph_agent, BestNeighbours, steps=steps, **settings)
 
 

@@ -24,11 +24,16 @@ from troupe.replay import TableSpec
 
 
 class HiddenGoal(Point):
-    observation_space = Dict(position=Box(-5.0, 5.0, (2,)), shown=Box(-1.0, 1.0, (5, 2)), answers=Box(-1.0, 1.0, (5, 2)))
+    observation_space = Dict(
+        position=Box(-5.0, 5.0, (2,)), shown=Box(-1.0, 1.0, (5, 2)), answers=Box(-1.0, 1.0, (5, 2))
+    )
 
     def observe(self) -> Any:
         if self.time == 0:
-            self.goal, self.shown = self.np_random.uniform(-1, 1, 2), np.float32(self.np_random.uniform(-1, 1, (5, 2)))
+            self.goal, self.shown = (
+                self.np_random.uniform(-1, 1, 2),
+                np.float32(self.np_random.uniform(-1, 1, (5, 2))),
+            )
         return {"position": super().observe(), "shown": self.shown, "answers": self.expert(self.shown)}
 
 
@@ -40,7 +45,9 @@ class MAMLConfig(OfflineConfig):
 def adapted_action(params: Any, observation: Any, config: MAMLConfig, network: Network) -> jax.Array:
     def for_one_task(task: Any) -> jax.Array:
         gradient = jax.grad(lambda params: jnp.square(network(params, task["shown"]) - task["answers"]).mean())(params)
-        return network(jax.tree.map(lambda weight, slope: weight - config.inner_rate * slope, params, gradient), task["position"])
+        return network(
+            jax.tree.map(lambda weight, slope: weight - config.inner_rate * slope, params, gradient), task["position"]
+        )
 
     return jax.vmap(for_one_task)(observation)
 
@@ -67,7 +74,9 @@ def make_maml(config: MAMLConfig, spec: EnvironmentSpec) -> Agent:
 
 def main(steps: int = 1500) -> Result:
     dataset = write_demonstrations(HiddenGoal(), "hidden-goals.npz", episodes=200, noise=0.05)
-    return train(make_maml, HiddenGoal, dataset=dataset, steps=steps, hidden_sizes=(32,), batch_size=32, learning_rate=5e-3)
+    return train(
+        make_maml, HiddenGoal, dataset=dataset, steps=steps, hidden_sizes=(32,), batch_size=32, learning_rate=5e-3
+    )
 
 
 if __name__ == "__main__":

@@ -48,7 +48,9 @@ def posterior_loss(step: LossInputs, config: SteinConfig, network: Network) -> L
     actions = actions_of(step.params["particles"], step.batch.observation, network)
     errors = jnp.square(actions - step.batch.action).mean(axis=(1, 2))
     prior = optax.tree.norm(step.params["particles"], squared=True) / 2
-    return Loss(config.evidence * errors.sum() + prior, {"error": errors.mean(), "disagreement": actions.std(axis=0).mean()})
+    return Loss(
+        config.evidence * errors.sum() + prior, {"error": errors.mean(), "disagreement": actions.std(axis=0).mean()}
+    )
 
 
 def make_ensemble(config: SteinConfig, spec: EnvironmentSpec) -> Agent:
@@ -61,7 +63,9 @@ def make_ensemble(config: SteinConfig, spec: EnvironmentSpec) -> Agent:
         config=config,
         networks=network,
         groups={"particles": particles},
-        policy=Policy(lambda step, *_: actions_of(step.params["particles"], step.observation, network).mean(0), ["particles"]),
+        policy=Policy(
+            lambda step, *_: actions_of(step.params["particles"], step.observation, network).mean(0), ["particles"]
+        ),
         objectives={"posterior": Objective(posterior_loss, ["particles"])},
         schedule=Schedule(config.batch_size, config.updates_per_call),
         table=TableSpec.offline(config),
@@ -70,7 +74,9 @@ def make_ensemble(config: SteinConfig, spec: EnvironmentSpec) -> Agent:
 
 def main(steps: int = 1000) -> Result:
     dataset = write_demonstrations(Point(), "point.npz", episodes=30, noise=0.1)
-    return train(make_ensemble, Point, dataset=dataset, steps=steps, hidden_sizes=(16,), batch_size=64, learning_rate=5e-3)
+    return train(
+        make_ensemble, Point, dataset=dataset, steps=steps, hidden_sizes=(16,), batch_size=64, learning_rate=5e-3
+    )
 
 
 if __name__ == "__main__":

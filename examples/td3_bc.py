@@ -11,11 +11,15 @@ from troupe.experiments import Result, train
 from troupe.learners import Loss, LossInputs
 
 
-def with_cloning(step: LossInputs, config: TD3Config, networks: TD3Networks, *, original: Callable, alpha: float = 2.5) -> Loss:
+def with_cloning(
+    step: LossInputs, config: TD3Config, networks: TD3Networks, *, original: Callable, alpha: float = 2.5
+) -> Loss:
     """`original` is the loss that this one replaces: minus the mean value of the policy's actions."""
     minus_q = original(step, config, networks)
     cloning = jnp.square(networks.policy(step.params["policy"], step.batch.observation) - step.batch.action).mean()
-    return minus_q * (alpha / jax.lax.stop_gradient(jnp.abs(minus_q.value) + 1e-3)) + Loss(cloning, {"cloning": cloning})
+    return minus_q * (alpha / jax.lax.stop_gradient(jnp.abs(minus_q.value) + 1e-3)) + Loss(
+        cloning, {"cloning": cloning}
+    )
 
 
 def main(steps: int = 2000) -> Result:

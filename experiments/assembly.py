@@ -36,7 +36,7 @@ def carry_out(
     on_start: Callable[[], None],
 ) -> Result:
     """`on_start` is called once all input has been checked, just before the first step."""
-    configure_jax(run.devices)
+    configure_jax(run.devices, cores_taken=run.actors if starts_actors and not run.ray_address else 0)
     checkpoint = newest_checkpoint(folder.checkpoints)
     saved = checkpoint.read("training") if checkpoint else None
     saved_replay = saved and saved["replay"]
@@ -59,7 +59,7 @@ def carry_out(
         if run.actors and isinstance(sampling, Queue):
             saved_replay = None  # too old by the time actors are up
         table = service.open(
-            sampling, packer, learner.items_per_call, saved_replay, checkpoint and checkpoint.path
+            sampling, packer, learner.items_per_call, saved_replay, checkpoint.path if checkpoint else None
         )
         training = Training(blueprint, learner, table, folder, interrupts)
         if checkpoint and saved:
@@ -71,9 +71,7 @@ def carry_out(
 
         folder.write_config(run, config)
         folder.record_start(run_id)
-        logs = closing.enter_context(
-            contextlib.closing(Logs(folder, run.loggers, training.counters.logged_at))
-        )
+        logs = closing.enter_context(contextlib.closing(Logs(folder, run.loggers, training.counters.logged_at)))
         loop: Loop
         if data:
             loop = Offline(training, data)

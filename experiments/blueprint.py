@@ -56,13 +56,9 @@ class Blueprint:
         check_actions(run.agent, spec, run.env or f"dataset {run.dataset}")
         self.agent: Agent = agent_factory(run.agent)(config, spec)
         if not isinstance(self.agent, Agent):
-            raise TroupeError(
-                f"agent {run.agent} returned {type(self.agent).__name__}, not a troupe.agents.Agent."
-            )
+            raise TroupeError(f"agent {run.agent} returned {type(self.agent).__name__}, not a troupe.agents.Agent.")
         for name in set(self.agent.policy.groups) - set(self.agent.groups):
-            raise TroupeError(
-                f"the policy asks for '{name}', which is no group.{suggestion(name, self.agent.groups)}"
-            )
+            raise TroupeError(f"the policy asks for '{name}', which is no group.{suggestion(name, self.agent.groups)}")
         self.layouts = layouts_of({name: self.agent.groups[name] for name in self.agent.policy.groups})
         self.unflatten = functools.partial(unflatten_all, self.layouts)
 
@@ -76,12 +72,8 @@ class Blueprint:
 
     @functools.cached_property
     def blank_step(self) -> Trajectory:
-        shapes = {
-            name: jax.ShapeDtypeStruct((layout.size,), np.float32) for name, layout in self.layouts.items()
-        }
-        return self.policy(np.zeros(1), [0], evaluating=False).blank_step(
-            jax.eval_shape(self.unflatten, shapes)
-        )
+        shapes = {name: jax.ShapeDtypeStruct((layout.size,), np.float32) for name, layout in self.layouts.items()}
+        return self.policy(np.zeros(1), [0], evaluating=False).blank_step(jax.eval_shape(self.unflatten, shapes))
 
     def packer(self, example: Item | None = None) -> Packer:
         """For the items that this agent's actors make, or for those like `example`."""
@@ -96,23 +88,16 @@ class Blueprint:
         self, environment: BatchedEnvironment, source: VariableSource, seed: Sequence[int], index: int = 0
     ) -> Actor:
         actors = max(self.run.actors, 1)
-        rank = (index % actors + actors * np.arange(environment.count)) / max(
-            actors * environment.count - 1, 1
-        )
+        rank = (index % actors + actors * np.arange(environment.count)) / max(actors * environment.count - 1, 1)
         policy = self.policy(rank, seed, evaluating=False)
         return Actor(
-            environment,
-            policy,
-            VariableClient(source, self.unflatten, policy.use),
-            Adder(self.agent.table.items),
+            environment, policy, VariableClient(source, self.unflatten, policy.use), Adder(self.agent.table.items)
         )
 
     def learner(self, packer: Packer) -> Learner:
         agent = with_users_losses(self.agent)
         if agent.table.on_policy and self.run.actors:  # each actor adds its rollout to the batch
-            schedule = dataclasses.replace(
-                agent.schedule, batch_size=agent.schedule.batch_size * self.run.actors
-            )
+            schedule = dataclasses.replace(agent.schedule, batch_size=agent.schedule.batch_size * self.run.actors)
             agent = dataclasses.replace(agent, schedule=schedule)
         weighted = isinstance(agent.table.sampling, Prioritized)
         return Learner(agent, packer.blank, self.run.devices, (self.run.seed, Stream.LEARNER), weighted)

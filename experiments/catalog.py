@@ -59,9 +59,7 @@ def agent_factory(name: str) -> Callable[..., Any]:
 def config_type(name: str) -> type:
     """The class that the factory's first parameter is annotated with."""
     factory = agent_factory(name)
-    parameters = (
-        list(inspect.signature(factory, eval_str=True).parameters.values()) if callable(factory) else []
-    )
+    parameters = list(inspect.signature(factory, eval_str=True).parameters.values()) if callable(factory) else []
     kind = parameters[0].annotation if len(parameters) >= 2 else None
     if not (isinstance(kind, type) and issubclass(kind, configs.AgentConfig)):
         raise TroupeError(
@@ -83,15 +81,8 @@ def quick_config_type(name: str) -> type:
         return config_type(name)
     path = Path(__file__).parent.parent / "agents" / f"{name}.py"
     statements = ast.parse(path.read_text(encoding="utf-8")).body
-    definition = next(
-        each for each in statements if isinstance(each, ast.ClassDef) and each.name.endswith("Config")
-    )
-    names = {
-        **vars(configs),
-        "dataclass": dataclasses.dataclass,
-        "Literal": typing.Literal,
-        "TroupeError": TroupeError,
-    }
+    definition = next(each for each in statements if isinstance(each, ast.ClassDef) and each.name.endswith("Config"))
+    names = {**vars(configs), "dataclass": dataclasses.dataclass, "Literal": typing.Literal, "TroupeError": TroupeError}
     exec(compile(ast.Module([definition], []), path, "exec"), names)
     return names[definition.name]
 
@@ -104,9 +95,7 @@ def check_actions(name: str, spec: Any, source: str) -> None:
     if (entry := BUILT_IN.get(name)) and not fits[entry.actions]:
         is_offline = entry.learns == "offline"
         *others, last = (
-            key
-            for key, each in BUILT_IN.items()
-            if fits[each.actions] and (each.learns == "offline") == is_offline
+            key for key, each in BUILT_IN.items() if fits[each.actions] and (each.learns == "offline") == is_offline
         )
         raise TroupeError(
             f"{entry.title} needs {entry.actions} actions, but the action of {source} is {describe(spec.action)}. "

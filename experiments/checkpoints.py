@@ -80,9 +80,7 @@ def save_checkpoint(folder: Path, parts: Callable[[Path], dict[str, Any]], keep:
         _sync(folder)
     except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
         cause = "the disk is full" if "No space left" in str(error) else str(error)[:300]
-        raise TroupeError(
-            f"could not write a checkpoint in {folder}: {cause}. Earlier ones are whole."
-        ) from None
+        raise TroupeError(f"could not write a checkpoint in {folder}: {cause}. Earlier ones are whole.") from None
     finally:
         shutil.rmtree(partial, ignore_errors=True)
     for path in _saved(folder)[:-keep]:
@@ -118,9 +116,7 @@ def _extract_arrays(tree: Any, arrays: dict[str, np.ndarray]) -> Any:
     if isinstance(tree, dict):
         return {"dict": {key: _extract_arrays(value, arrays) for key, value in tree.items()}}
     if isinstance(tree, list | tuple):
-        return {
-            "list" if isinstance(tree, list) else "tuple": [_extract_arrays(value, arrays) for value in tree]
-        }
+        return {"list" if isinstance(tree, list) else "tuple": [_extract_arrays(value, arrays) for value in tree]}
     return tree
 
 

@@ -21,11 +21,7 @@ class Evaluator:
         self._policy = blueprint.policy(np.zeros(self._count), [0], evaluating=True)
 
     def __call__(
-        self,
-        vectors: Vectors,
-        seed: Sequence[int],
-        watch: Callable[..., Any] | None = None,
-        render: bool = False,
+        self, vectors: Vectors, seed: Sequence[int], watch: Callable[..., Any] | None = None, render: bool = False
     ) -> Evaluation:
         """`watch(environment, observation, action, result)` is called after every step."""
         blueprint = self._blueprint

@@ -31,18 +31,12 @@ def export_policy(folder: PathLike, out: PathLike | None = None, *, checkpoint: 
 
     def step(observation: Nest, state: jax.Array) -> tuple[Nest, jax.Array]:
         parts = jnp.split(origin + state, np.cumsum([math.prod(start.shape) for start in starts], dtype=int))
-        leaves = [
-            part.reshape(start.shape).astype(start.dtype) for part, start in zip(parts, starts, strict=False)
-        ]
-        batch = map_spaces(
-            lambda space, value: space.observe(value, jnp)[None], spec.observation, observation
-        )
+        leaves = [part.reshape(start.shape).astype(start.dtype) for part, start in zip(parts, starts, strict=False)]
+        batch = map_spaces(lambda space, value: space.observe(value, jnp)[None], spec.observation, observation)
         decision = policy.decide(
-            params, batch, structure.unflatten(leaves), jnp.zeros(2, jnp.uint32), jnp.array([0.0, 1.0])
+            params, batch, jax.tree.unflatten(structure, leaves), jnp.zeros(2, jnp.uint32), jnp.array([0.0, 1.0])
         )
-        action = map_spaces(
-            lambda space, value: space.to_raw_action(value, jnp)[0], spec.action, decision.action
-        )
+        action = map_spaces(lambda space, value: space.to_raw_action(value, jnp)[0], spec.action, decision.action)
         return action, flatten_leaves(decision.state) - origin
 
     def stateless(observation: Nest) -> Nest:
@@ -51,9 +45,7 @@ def export_policy(folder: PathLike, out: PathLike | None = None, *, checkpoint: 
     function: Any = step if starts else stateless
     function.__name__ = f"troupe_policy_v{FORMAT_VERSION}"
     inputs = [
-        map_spaces(
-            lambda space: jax.ShapeDtypeStruct(space.shape, jnp.result_type(space.dtype)), spec.observation
-        )
+        map_spaces(lambda space: jax.ShapeDtypeStruct(space.shape, jnp.result_type(space.dtype)), spec.observation)
     ]
     inputs += [jax.ShapeDtypeStruct(origin.shape, np.float32)] if starts else []
     exported = jax.export.export(jax.jit(function), platforms=("cpu", "cuda", "tpu"))(*inputs)

@@ -20,19 +20,17 @@ class Interrupts:
 
     def __init__(self) -> None:
         self.received: int | None = None
-        self._deferring = False
+        self._deferring = self._is_patient = False
         self._previous: dict[int, Any] = {}
         self._timer: threading.Timer | None = None
 
     def __enter__(self) -> "Interrupts":
         if threading.current_thread() is threading.main_thread():
-            self._previous = {
-                number: signal.signal(number, self._handle) for number in (signal.SIGINT, signal.SIGTERM)
-            }
+            self._previous = {number: signal.signal(number, self._handle) for number in (signal.SIGINT, signal.SIGTERM)}
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.allow_time()
+        self._cancel_timer()
         for number, handler in self._previous.items():
             signal.signal(number, handler)
 
@@ -45,16 +43,27 @@ class Interrupts:
         finally:
             self._deferring = False
 
-    def allow_time(self) -> None:
-        """End the grace period's countdown, for a checkpoint that may take longer."""
+    @contextlib.contextmanager
+    def patient(self) -> Iterator[None]:
+        """No grace period runs out in here: a large checkpoint may take longer. A second signal still raises."""
+        self._cancel_timer()
+        self._is_patient = True
+        try:
+            yield
+        finally:
+            self._is_patient = False
+
+    def _cancel_timer(self) -> None:
         if self._timer:
             self._timer.cancel()
 
     def _handle(self, number: int, _: object) -> None:
         if not self._deferring or self.received is not None:
-            self.allow_time()
+            self._cancel_timer()
             raise Interrupted(self.received or number)
         self.received = number
+        if self._is_patient:
+            return
         self._timer = threading.Timer(_GRACE_SECONDS, signal.pthread_kill, (threading.get_ident(), number))
         self._timer.daemon = True
         self._timer.start()

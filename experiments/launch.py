@@ -55,9 +55,7 @@ def settle_run(agent: str, layers: Sequence[Layer]) -> tuple[RunConfig, Any]:
             raise TroupeError(f"{layer.file or 'the config'} is for the agent {named}, not {agent}.")
     run, config = settle(agent, quick_config_type(agent), layers)
     if not run.dataset and not isinstance(config, OnlineConfig):
-        raise TroupeError(
-            f"{agent} learns from recorded episodes. Add --dataset, with a Minari id or an .npz file."
-        )
+        raise TroupeError(f"{agent} learns from recorded episodes. Add --dataset, with a Minari id or an .npz file.")
     if not run.dataset and not run.env:
         raise TroupeError("which environment? Add --env, as in --env CartPole-v1.")
     if run.dataset and Path(run.dataset).exists():  # so that the run resumes from any folder
@@ -65,17 +63,13 @@ def settle_run(agent: str, layers: Sequence[Layer]) -> tuple[RunConfig, Any]:
     return run, config
 
 
-def start(
-    agent: str, layers: Sequence[Layer], out: PathLike | None, quiet: bool, starts_actors: bool = True
-) -> Result:
+def start(agent: str, layers: Sequence[Layer], out: PathLike | None, quiet: bool, starts_actors: bool = True) -> Result:
     refuse_while_importing()
     run, config = settle_run(agent, layers)
     folder, started = RunFolder(unused_path("runs", run) if out is None else out), []
     with Interrupts() as interrupts, folder.created(run, config):
         try:
-            return _carry_out(
-                folder, run, config, interrupts, quiet, starts_actors, lambda: started.append(True)
-            )
+            return _carry_out(folder, run, config, interrupts, quiet, starts_actors, lambda: started.append(True))
         except Exception:
             if not started:
                 folder.discard()
@@ -93,9 +87,7 @@ def restart(path: PathLike, changes: Layer, quiet: bool, starts_actors: bool = T
         raise TroupeError(f"{changes.spell(key)} cannot change when a run resumes. Start a new run for that.")
     run, config = settle_run(agent, [stored, changes])
     if run.steps < before.steps:
-        raise TroupeError(
-            f"this run is set for {before.steps:,} steps. Resuming can raise that, but not lower it."
-        )
+        raise TroupeError(f"this run is set for {before.steps:,} steps. Resuming can raise that, but not lower it.")
     with Interrupts() as interrupts, folder.locked():
         return _carry_out(folder, run, config, interrupts, quiet, starts_actors, lambda: None)
 
@@ -118,6 +110,4 @@ def _carry_out(
     from .assembly import carry_out  # loads JAX, which mistakes in the config need not wait for
 
     config = config_type(run.agent)(**values_of(twin))
-    return carry_out(
-        folder, run, config, interrupts, quiet=quiet, starts_actors=starts_actors, on_start=on_start
-    )
+    return carry_out(folder, run, config, interrupts, quiet=quiet, starts_actors=starts_actors, on_start=on_start)

@@ -44,10 +44,7 @@ class _TensorBoard:
         events = folder.absolute() / "tensorboard"
         shutil.rmtree(events, ignore_errors=True)
         events.mkdir()
-        self._event, self._file = (
-            Event,
-            RecordWriter(str(events / f"events.out.tfevents.{int(time.time())}.troupe")),
-        )
+        self._event, self._file = (Event, RecordWriter(str(events / f"events.out.tfevents.{int(time.time())}.troupe")))
         self._file.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
         for row in read_rows(RunFolder(folder).metrics_file):
             self.write(row)

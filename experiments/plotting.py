@@ -19,7 +19,9 @@ _FORMATS = (".png", ".svg", ".pdf")
 _SAME_EXPERIMENT = {"seed", "loggers", "log_every", "eval_every", "checkpoint_seconds", "keep_checkpoints"}
 
 
-def plot(folders: PathLike | Sequence[PathLike], out: PathLike = "curves.png", *, metric: str = "episode_return") -> Path:
+def plot(
+    folders: PathLike | Sequence[PathLike], out: PathLike = "curves.png", *, metric: str = "episode_return"
+) -> Path:
     """Draw the runs in or under `folders`. A line is the mean of its seeds, and its band their range."""
     path = Path(out)
     if path.suffix.lower() not in _FORMATS:
@@ -33,7 +35,9 @@ def plot(folders: PathLike | Sequence[PathLike], out: PathLike = "curves.png", *
         axes = figure.add_subplot(rows, columns, index)
         for label, (steps, values) in sorted(lines.items()):
             seeds = f" ({len(values)} seeds)" if len(values) > 1 else ""
-            (line,) = axes.plot(steps, values.mean(axis=0), label=_as_text(label + seeds), marker="." if steps[0] == steps[-1] else "")
+            (line,) = axes.plot(
+                steps, values.mean(axis=0), label=_as_text(label + seeds), marker="." if steps[0] == steps[-1] else ""
+            )
             axes.fill_between(steps, values.min(axis=0), values.max(axis=0), color=line.get_color(), alpha=0.2, lw=0)
         axes.set(title=_as_text(source), xlabel="steps", ylabel=_as_text(metric.replace("_", " ")))
         axes.xaxis.set_major_formatter(lambda steps, _: f"{steps / 1e6:g}M" if steps >= 1e6 else f"{steps / 1e3:g}k")
@@ -59,7 +63,11 @@ def curves(folders: Sequence[PathLike], metric: str) -> dict[str, dict[str, tupl
     for (source, agent), members in runs.items():
         # Runs that differ in more than their seed are not averaged.
         first = members[0][0]
-        differing = [key for key in first if key not in _SAME_EXPERIMENT and any(each.get(key) != first[key] for each, _ in members)]
+        differing = [
+            key
+            for key in first
+            if key not in _SAME_EXPERIMENT and any(each.get(key) != first[key] for each, _ in members)
+        ]
         groups = defaultdict(list)
         for config, series in members:
             groups[" ".join([agent, *(f"{key}={config.get(key)}" for key in differing)])].append(series)

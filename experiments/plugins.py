@@ -21,9 +21,7 @@ def with_users_losses(agent: Agent) -> Agent:
     if isinstance(references, str):
         if len(objectives) != 1:
             choices = " or ".join(f"--loss {name}={references}" for name in objectives)
-            raise TroupeError(
-                f"this agent has {len(objectives)} objectives. Name the one to replace: {choices}."
-            )
+            raise TroupeError(f"this agent has {len(objectives)} objectives. Name the one to replace: {choices}.")
         references = dict.fromkeys(objectives, references)
     accepted: list[str] = []
     for name, reference in references.items():
@@ -36,10 +34,7 @@ def with_users_losses(agent: Agent) -> Agent:
         accepted += [key for key in keywords if key != _ORIGINAL]
         objectives[name] = dataclasses.replace(objectives[name], loss=functools.partial(function, **keywords))
     for key in config.loss_settings.keys() - set(accepted):
-        hint = (
-            suggestion(key, accepted)
-            or " Settings are the keyword parameters of the function given as --loss."
-        )
+        hint = suggestion(key, accepted) or " Settings are the keyword parameters of the function given as --loss."
         raise TroupeError(f"loss_settings: no loss has a setting '{key}'.{hint}")
     return dataclasses.replace(agent, objectives=objectives)
 
@@ -70,9 +65,7 @@ def _keywords(function: Any, reference: str, given: Mapping[str, Any]) -> dict[s
             kind = scalars.get(declared, by_default)
             keywords[name] = Setting(name, kind, default).convert(given[name], f"loss_settings: {name}")
         elif default is parameter.empty and name != _ORIGINAL:
-            raise TroupeError(
-                f"loss {reference} needs a value for '{name}': add --loss-settings {name}=VALUE."
-            )
+            raise TroupeError(f"loss {reference} needs a value for '{name}': add --loss-settings {name}=VALUE.")
         else:
             keywords[name] = default
     return keywords

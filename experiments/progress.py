@@ -19,14 +19,9 @@ class Progress:
         self._started = self._shown_at = time.monotonic()
         self._bar = None
         if not quiet and sys.stderr.isatty():
-            columns = (
-                rich.progress.BarColumn(20),
-                rich.progress.TextColumn("{task.description}", markup=False),
-            )
+            columns = (rich.progress.BarColumn(20), rich.progress.TextColumn("{task.description}", markup=False))
             console = rich.console.Console(stderr=True)
-            self._bar = rich.progress.Progress(
-                *columns, console=console, refresh_per_second=4, redirect_stdout=False
-            )
+            self._bar = rich.progress.Progress(*columns, console=console, refresh_per_second=4, redirect_stdout=False)
             self._task = self._bar.add_task("starting", completed=done, total=total)
             self._bar.start()
 
@@ -43,14 +38,10 @@ class Progress:
             return
         self._shown_at, speed = now, (done - self._first) / max(now - self._started, 1e-9)
         parts = [f"{done:,}/{self._total:,}"]
-        parts += [
-            f"{label} {self._latest[name]:.4g}" for name, label in _SHOWN.items() if name in self._latest
-        ]
+        parts += [f"{label} {self._latest[name]:.4g}" for name, label in _SHOWN.items() if name in self._latest]
         parts.append(f"{speed:,.0f} steps/s")
         if speed and not is_final:
-            parts.append(
-                f"{datetime.timedelta(seconds=round(min(max(self._total - done, 0) / speed, 1e9)))} left"
-            )
+            parts.append(f"{datetime.timedelta(seconds=round(min(max(self._total - done, 0) / speed, 1e9)))} left")
         if self._bar:
             self._bar.update(self._task, completed=done, description="  ".join(parts))
         else:

@@ -36,13 +36,9 @@ def record(
     """
     name, episodes, seed = str(dataset), whole_number(episodes, "episodes", 1), whole_number(seed, "seed", 0)
     bounds = {"at_least": 0, "at_most": 1}
-    random_fraction = Setting("random_fraction", float, 0.0, bounds).convert(
-        random_fraction, "random_fraction"
-    )
+    random_fraction = Setting("random_fraction", float, 0.0, bounds).convert(random_fraction, "random_fraction")
     if (destination := Path(name) if is_npz(name) else minari_folder(name)).exists():
-        raise TroupeError(
-            f"{destination} already exists, and is never overwritten. Choose another --dataset."
-        )
+        raise TroupeError(f"{destination} already exists, and is never overwritten. Choose another --dataset.")
     loaded = load(folder, checkpoint)
     run, spec = loaded.blueprint.run, loaded.blueprint.spec
     by_policy = episodes - round(random_fraction * episodes)
@@ -55,9 +51,7 @@ def record(
     else:
         is_plain = run.env in gymnasium.registry and not run.env_args and not str(run.env).startswith("ALE/")
         write_minari(name, recorded, run.env if is_plain else None)
-    return Evaluation(
-        tuple(float(each.rewards.sum()) for each in played), tuple(len(each.rewards) for each in played)
-    )
+    return Evaluation(tuple(float(each.rewards.sum()) for each in played), tuple(len(each.rewards) for each in played))
 
 
 def _policy_actions(loaded: Loaded) -> Any:
@@ -88,7 +82,8 @@ def _random_actions(spec: EnvironmentSpec, seed: int) -> Any:
 
 
 def _play(environment: BatchedEnvironment, act: Any) -> Episode:
-    spec, observations, actions, rewards = environment.spec, [environment.observation], [], []
+    spec, observations, rewards = environment.spec, [environment.observation], []
+    actions: list[Nest] = []
     while True:
         actions.append(act(observations[-1], not actions))
         result = environment.step(actions[-1])

@@ -52,9 +52,7 @@ class ReplayService:
         shutil.rmtree(self._root, ignore_errors=True)
         if back_end == "reverb" and self.server and saved_in:
             shutil.copytree(saved_in / SAVED_FOLDER, self._root, copy_function=_link_or_copy)
-        if (
-            back_end == "memory"
-        ):  # a rate limiter would block these inserts, so they go in through a checkpoint
+        if back_end == "memory":  # a rate limiter would block these inserts, so they go in through a checkpoint
             with contextlib.closing(self._connect(items_table(sampling), restore=False)) as client:
                 with contextlib.closing(ReverbTable(client, sampling, packer, owns_server=False)) as staging:
                     staging.copy_from_memory(saved)

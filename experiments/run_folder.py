@@ -131,9 +131,7 @@ class RunFolder:
         except (FileNotFoundError, NotADirectoryError):
             return {}
         except (ValueError, KeyError, TypeError):
-            raise TroupeError(
-                f"{self._manifest} is damaged. It only records versions, so you may delete it."
-            ) from None
+            raise TroupeError(f"{self._manifest} is damaged. It only records versions, so you may delete it.") from None
         return manifest
 
     def read_config(self) -> Layer:
@@ -156,10 +154,6 @@ class RunFolder:
         return Result(self.path, **json.loads(self.summary_file.read_bytes()))
 
     def _refuse_if_used(self) -> None:
-        if self.path.exists() and (
-            not self.path.is_dir() or {each.name for each in self.path.iterdir()} - {_LOCK}
-        ):
+        if self.path.exists() and (not self.path.is_dir() or {each.name for each in self.path.iterdir()} - {_LOCK}):
             resumable = f", or go on with `troupe resume {self.path}`" if self.config_file.exists() else ""
-            raise TroupeError(
-                f"{self.path} already exists, and is never overwritten. Choose another --out{resumable}."
-            )
+            raise TroupeError(f"{self.path} already exists, and is never overwritten. Choose another --out{resumable}.")

@@ -44,7 +44,9 @@ class SearchSpace:
                     name: self._choices[name].index(value) if name in self._choices else value
                     for name, value in trial["values"].items()
                 }
-                study.add_trial(optuna.trial.create_trial(params=point, distributions=self._distributions, value=trial["score"]))
+                study.add_trial(
+                    optuna.trial.create_trial(params=point, distributions=self._distributions, value=trial["score"])
+                )
         point = study.ask(self._distributions).params
         return {name: self._choices[name][value] if name in self._choices else value for name, value in point.items()}
 

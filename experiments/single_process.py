@@ -21,9 +21,7 @@ _MOST_STEPS_IN_A_ROUND = 256
 
 
 class SingleProcess:
-    def __init__(
-        self, training: Training, saved: Any, closing: contextlib.ExitStack
-    ) -> None:
+    def __init__(self, training: Training, saved: Any, closing: contextlib.ExitStack) -> None:
         self._training, self._table, self._learner = training, training.table, training.learner
         blueprint, run = training.blueprint, training.run
         self._sampling = blueprint.agent.table.sampling
@@ -32,12 +30,12 @@ class SingleProcess:
         self._owed_steps = 0  # of a round that a signal cut short
         self._inserted, self._sampled = self._table.size(), 0
         if isinstance(self._sampling, Uniform):
-            self._sampled = int(
-                max(self._inserted - self._sampling.min_size, 0) * self._sampling.samples_per_insert
-            )
+            self._sampled = int(max(self._inserted - self._sampling.min_size, 0) * self._sampling.samples_per_insert)
         # After a distributed stretch there is no actor to restore, and its numbers must not repeat.
         self._seed = seed = (run.seed, saved.get("seeded_at", training.steps) if saved else 0)
-        environment = closing.enter_context(contextlib.closing(blueprint.acting_environment((*seed, Stream.ENVIRONMENT))))
+        environment = closing.enter_context(
+            contextlib.closing(blueprint.acting_environment((*seed, Stream.ENVIRONMENT)))
+        )
         self._actor = blueprint.actor(environment, self, (*seed, Stream.POLICY))
         if saved and "actor" in saved:
             self._restore(saved)
@@ -56,17 +54,13 @@ class SingleProcess:
         due = 0 if self._owed_steps else self._calls_due()
         calls = min(due, _MOST_CALLS_IN_A_ROUND)
         self._sampled += calls * self._learner.items_per_call
-        steps = self._owed_steps or (
-            self._steps_to_take() if not due or (self._overlaps and calls == due) else 0
-        )
+        steps = self._owed_steps or (self._steps_to_take() if not due or (self._overlaps and calls == due) else 0)
 
         learning = self._thread.submit(self._learn, calls, training.progress) if calls else None
         items, before = None, actor.env_steps
         if steps:
             actor.variables.update()
-            items = actor.run(
-                steps, counters.env_steps, training.run.steps, lambda: bool(training.interrupts.received)
-            )
+            items = actor.run(steps, counters.env_steps, training.run.steps, lambda: bool(training.interrupts.received))
         try:
             snapshot = learning.result() if learning else None
         finally:  # even a diverged run saves every step that it took

@@ -32,7 +32,9 @@ class SweepResult:
         rows = [["trial", "return", "each seed", *self.trials[0]["values"]]]
         for number, trial in sorted(enumerate(self.trials), key=lambda pair: -_rank(pair[1])):
             score = "failed" if trial["score"] is None else show(trial["score"])
-            rows.append([str(number), score, " ".join(map(show, trial["returns"])), *map(show, trial["values"].values())])
+            rows.append(
+                [str(number), score, " ".join(map(show, trial["returns"])), *map(show, trial["values"].values())]
+            )
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         return "\n".join([*lines, f"Best config: {self.best_config}"])
@@ -51,13 +53,21 @@ def sweep(
     **settings: Any,
 ) -> SweepResult:
     """`search` maps fields to `"LOW..HIGH"`, `"log:LOW..HIGH"` or a list. Call it again to go on."""
-    seeds, trials = (Setting(name, int, 1, {"at_least": 1}).convert(n, name) for name, n in (("seeds", seeds), ("trials", trials)))
+    seeds, trials = (
+        Setting(name, int, 1, {"at_least": 1}).convert(n, name) for name, n in (("seeds", seeds), ("trials", trials))
+    )
     layers = [*file_layers(config), Layer(settings if env is None else {"env": env, **settings})]
     return run_sweep(canonical_name(agent), layers, out, seeds, search or {}, trials, quiet)
 
 
 def run_sweep(
-    agent: str, layers: Sequence[Layer], out: PathLike | None, seeds: int, search: Mapping[str, Any], trials: int, quiet: bool
+    agent: str,
+    layers: Sequence[Layer],
+    out: PathLike | None,
+    seeds: int,
+    search: Mapping[str, Any],
+    trials: int,
+    quiet: bool,
 ) -> SweepResult:
     run, config = settle_run(agent, layers)
     if run.env is None:

@@ -42,9 +42,7 @@ def load(path: PathLike, checkpoint: Which, changes: Mapping[str, Any] | None = 
     saved = found.read("policy")
     blueprint = Blueprint(run, config, EnvironmentSpec.from_json(saved["spec"]))
     if blueprint.describe_policy() != saved["layout"]:
-        raise TroupeError(
-            f"the checkpoint in {folder.path} does not fit the networks that its config now describes."
-        )
+        raise TroupeError(f"the checkpoint in {folder.path} does not fit the networks that its config now describes.")
     if saved[checkpoint] is None:
         raise TroupeError(f"{folder.path} has no best checkpoint, because it has not been evaluated.")
     return Loaded(blueprint, saved[checkpoint])

@@ -85,9 +85,7 @@ class Training:
     def learn(self, sample: Sample, progress: float) -> None:
         sampling, weights = self.blueprint.agent.table.sampling, None
         if isinstance(sampling, Prioritized):
-            weights = sampling.weights(
-                sample.probabilities.reshape(-1, self.learner.items_per_batch), progress
-            ).ravel()
+            weights = sampling.weights(sample.probabilities.reshape(-1, self.learner.items_per_batch), progress).ravel()
         priorities = self.learner.step(sample.items, weights, progress)
         if priorities is not None and (known := np.isfinite(priorities)).any():
             self.counters.max_priority = max(self.counters.max_priority, float(priorities[known].max()))
@@ -98,8 +96,7 @@ class Training:
     def acting_snapshot(self) -> Snapshot:
         policy = self.blueprint.agent.policy
         return Snapshot(
-            self.learner.steps,
-            self.learner.params(policy.groups, "targets" if policy.uses_targets else "params"),
+            self.learner.steps, self.learner.params(policy.groups, "targets" if policy.uses_targets else "params")
         )
 
     def evaluation_params(self) -> Vectors:
@@ -143,10 +140,7 @@ class Training:
         run, counters = self.run, self.counters
         log_every = run.log_every or max(run.steps // 100, 1)
         eval_every = max(run.steps // 10, 1) if run.eval_every is None else run.eval_every
-        log, save = (
-            functools.partial(self._log, loop, logs, display),
-            functools.partial(self._save, loop, logs),
-        )
+        log, save = (functools.partial(self._log, loop, logs, display), functools.partial(self._save, loop, logs))
         saved_at = time.monotonic()
         self._logged_seconds, self._logged_updates = counters.train_seconds, self.learner.steps
         started = saved_at - counters.train_seconds - compile_seconds
@@ -156,16 +150,10 @@ class Training:
                     loop.round()
                 except DivergedError as error:
                     save()
-                    raise DivergedError(
-                        f"{error} The last good state is saved in {self.folder.path}."
-                    ) from None
+                    raise DivergedError(f"{error} The last good state is saved in {self.folder.path}.") from None
                 counters.train_seconds = time.monotonic() - started
                 if self.steps < run.steps:  # the last row waits for the last evaluation
-                    if (
-                        run.env
-                        and eval_every
-                        and self.steps // eval_every > counters.evaluated_at // eval_every
-                    ):
+                    if run.env and eval_every and self.steps // eval_every > counters.evaluated_at // eval_every:
                         counters.evaluated_at = self.steps
                         loop.evaluate()
                     is_due = self._evaluated or self.steps // log_every > counters.logged_at // log_every
@@ -179,7 +167,6 @@ class Training:
             if run.env and not self.interrupts.received and not (counters.reached_target and not run.actors):
                 self.evaluate()
             if number := self.interrupts.received:
-                self.interrupts.allow_time()
                 save()
                 raise Interrupted(
                     number, f"saved at step {self.steps:,}. Go on with `troupe resume {self.folder.path}`."
@@ -189,9 +176,7 @@ class Training:
             display.show(self.steps, is_final=True)
             save()
         if not self.learner.steps:
-            self.warn(
-                "the run ended before its first update. Raise steps, or lower the sizes of replay and batches."
-            )
+            self.warn("the run ended before its first update. Raise steps, or lower the sizes of replay and batches.")
 
     def result(self) -> Result:
         counters, learner = self.counters, self.learner
@@ -248,4 +233,5 @@ class Training:
             return {"policy": policy, "training": training | loop.state(folder)}
 
         logs.sync()
-        save_checkpoint(self.folder.checkpoints, parts, self.run.keep_checkpoints)
+        with self.interrupts.patient():
+            save_checkpoint(self.folder.checkpoints, parts, self.run.keep_checkpoints)

@@ -33,12 +33,11 @@ def video_writer(path: str | os.PathLike[str]) -> Iterator[Callable[..., None]]:
             frame = environment.pool.environments[0].render()
         except Exception as error:
             raise TroupeError(
-                f"{environment.name} could not draw itself ({error}). MuJoCo without a screen needs MUJOCO_GL=egl or osmesa."
+                f"{environment.name} could not draw itself ({error}). "
+                "MuJoCo without a screen needs MUJOCO_GL=egl or osmesa."
             ) from error
         if frame is None:
-            raise TroupeError(
-                f"{environment.name} draws no frames. For a video it must take render_mode='rgb_array'."
-            )
+            raise TroupeError(f"{environment.name} draws no frames. For a video it must take render_mode='rgb_array'.")
         writer.append_data(frame)
 
     try:

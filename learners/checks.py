@@ -23,9 +23,7 @@ def name_of(function: Callable[..., Any]) -> str:
 def check_recipe(recipe: Recipe) -> None:
     for name, objective in recipe.objectives.items():
         if isinstance(objective.groups, str) or not objective.groups:
-            raise TroupeError(
-                f"objective '{name}' needs a list of the groups that it trains, as in ['policy']."
-            )
+            raise TroupeError(f"objective '{name}' needs a list of the groups that it trains, as in ['policy'].")
         for group in set(objective.groups) - set(recipe.groups):
             raise TroupeError(
                 f"objective '{name}' trains '{group}', which is no group.{suggestion(group, recipe.groups)}"
@@ -38,26 +36,20 @@ def checked_loss(output: Any, function: Callable[..., Any], batch_size: int) -> 
 
     loss = output if isinstance(output, Loss) else Loss(output)
     if not isinstance(loss.value, _NUMBERS):
-        raise refuse(
-            type(loss.value).__name__, "Return a scalar, or Loss(scalar, metrics=..., priorities=...)."
-        )
+        raise refuse(type(loss.value).__name__, "Return a scalar, or Loss(scalar, metrics=..., priorities=...).")
     if jnp.shape(loss.value) != ():
         raise refuse(f"shape {jnp.shape(loss.value)}, not a scalar", "Reduce it, for example with .mean().")
     if not jnp.issubdtype(jnp.result_type(loss.value), jnp.floating):
         raise refuse(f"a scalar of type {jnp.result_type(loss.value)}", "Only a float has a gradient.")
     if loss.priorities is not None and _shape_of(loss.priorities) != (batch_size,):
-        raise refuse(
-            f"priorities of {_describe(loss.priorities)}", f"Return one per item: shape ({batch_size},)."
-        )
+        raise refuse(f"priorities of {_describe(loss.priorities)}", f"Return one per item: shape ({batch_size},).")
     check_metrics(loss.metrics, f"loss {name_of(function)}")
     return loss
 
 
 def check_metrics(metrics: Any, source: str) -> None:
     if not isinstance(metrics, Mapping) or not all(isinstance(name, str) for name in metrics):
-        raise TroupeError(
-            f"{source} returned metrics as {type(metrics).__name__}. Use a dict from names to scalars."
-        )
+        raise TroupeError(f"{source} returned metrics as {type(metrics).__name__}. Use a dict from names to scalars.")
     for name, value in metrics.items():
         for number in value if isinstance(value, Ratio) else [value]:
             if _shape_of(number) != ():
@@ -69,7 +61,7 @@ def check_metrics(metrics: Any, source: str) -> None:
 
 def check_has_gradient(loss: Callable[[Any], Any], weights: Any, function: Callable[..., Any]) -> None:
     """Refuse a loss from which no path of derivatives leads to any of `weights`, a dict by group."""
-    reached = []
+    reached: list[str] = []
 
     @jax.custom_vjp
     def watched(weights: Any) -> Any:

@@ -16,7 +16,7 @@ AXIS = "devices"
 _COMPILATION_CACHE_BYTES = 1_000_000_000
 
 
-def configure_jax(devices: int = 1, cpu_only: bool = False) -> None:
+def configure_jax(devices: int = 1, cpu_only: bool = False, cores_taken: int = 0) -> None:
     """Call before JAX first computes. Afterwards its devices and threads are fixed."""
     if cpu_only:
         jax.config.update("jax_platforms", "cpu")
@@ -24,10 +24,13 @@ def configure_jax(devices: int = 1, cpu_only: bool = False) -> None:
         # With fewer threads than it wants, the CPU's all-reduce hangs.
         os.environ.setdefault("PJRT_NPROC", str(max(4 * devices, os.cpu_count() or 1)))
         with contextlib.suppress(RuntimeError):  # JAX has started; `Devices` says so if that matters
-            jax.config.update("jax_num_cpu_devices", max(devices, jax.config.jax_num_cpu_devices))
+            jax.config.update("jax_num_cpu_devices", max(devices, jax.config.values["jax_num_cpu_devices"]))
+    elif cores_taken:  # by actors on this machine
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        os.environ.setdefault("PJRT_NPROC", str(max(cores - cores_taken, 1)))
     # Computing on the calling thread spares each action a hand-over, and lets acting overlap with learning.
     jax.config.update("jax_cpu_enable_async_dispatch", False)
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         with contextlib.suppress(OSError):
             (cache_folder() / "compiled").mkdir(parents=True, exist_ok=True)
             jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
@@ -43,9 +46,7 @@ class Devices:
         if count > len(available):
             advice = ""
             if available[0].platform == "cpu":
-                advice = (
-                    " JAX had already started: call train first, or set JAX_NUM_CPU_DEVICES and PJRT_NPROC=8."
-                )
+                advice = " JAX had already started: call train first, or set JAX_NUM_CPU_DEVICES and PJRT_NPROC=8."
             raise TroupeError(f"{count} devices were asked for, but JAX has {len(available)}.{advice}")
         self.count, self._devices = count, available[:count]
         self.axis_name = AXIS if count > 1 else None

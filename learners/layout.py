@@ -20,10 +20,10 @@ class Layout:
 
     def __init__(self, shapes: Any) -> None:
         self.is_network = isinstance(shapes, Mapping) and STATE in shapes
-        self._shapes, self._structure = jax.tree.flatten(shapes)
+        self._shapes = jax.tree.leaves(shapes)
+        self._structure: Any = jax.tree.structure(shapes)
         self.names = [
-            jax.tree_util.keystr(path, simple=True, separator="/")
-            for path, _ in jax.tree.leaves_with_path(shapes)
+            jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in jax.tree.leaves_with_path(shapes)
         ]
         self._sizes = [math.prod(leaf.shape) for leaf in self._shapes]
         self.size = sum(self._sizes)
@@ -34,20 +34,16 @@ class Layout:
         return flatten_leaves(self._structure.flatten_up_to(tree), xp)
 
     def unflatten(self, vector: Any) -> Any:
-        """Views of a NumPy vector, or slices of a JAX one."""
+        """A NumPy vector stays on the host."""
         if not self._sizes:
             return self._structure.unflatten([])
+        parts: Any
         if isinstance(vector, np.ndarray):
             parts = np.split(vector, np.cumsum(self._sizes[:-1], dtype=int))
-            leaves = [
-                part.astype(leaf.dtype, copy=False) for part, leaf in zip(parts, self._shapes, strict=True)
-            ]
         else:
-            pieces = jax.lax.split(vector, self._sizes)
-            leaves = [part.astype(leaf.dtype) for part, leaf in zip(pieces, self._shapes, strict=True)]
-        return self._structure.unflatten(
-            [part.reshape(leaf.shape) for part, leaf in zip(leaves, self._shapes, strict=True)]
-        )
+            parts = jax.lax.split(vector, self._sizes)
+        pairs = zip(parts, self._shapes, strict=True)
+        return self._structure.unflatten([part.astype(leaf.dtype).reshape(leaf.shape) for part, leaf in pairs])
 
     def describe(self) -> list[list[Any]]:
         """The name and shape of each array, in order."""

@@ -21,9 +21,7 @@ _ROWS_PER_MEASUREMENT = 1024
 class Learner:
     """Making one traces the step, which checks the losses. `compile` and `initialize` then make it ready."""
 
-    def __init__(
-        self, recipe: Recipe, blank: Item, devices: int, seed: Sequence[int], weighted: bool
-    ) -> None:
+    def __init__(self, recipe: Recipe, blank: Item, devices: int, seed: Sequence[int], weighted: bool) -> None:
         self._config, self._schedule, self._seed = recipe.config, recipe.schedule, list(seed)
         self._devices = Devices(devices)
         self._sgd_step = SGDStep(recipe, self._devices.axis_name)
@@ -35,7 +33,10 @@ class Learner:
         self.items_per_batch = schedule.batch_size * (1 if schedule.shuffles else accumulate)
         self.items_per_call = self.items_per_batch * schedule.batches_per_call
         if schedule.batch_size % devices:
-            raise TroupeError(f"a batch of {schedule.batch_size} does not divide among {devices} devices.")
+            raise TroupeError(
+                f"a batch of {schedule.batch_size} does not divide among {devices} devices. "
+                f"Make batch_size, or for PPO num_envs, a multiple of {devices}."
+            )
         if schedule.shuffles and weighted:
             raise TroupeError("prioritised replay cannot be combined with epochs or minibatches.")
         self._shapes = jax.eval_shape(self._sgd_step.init, np.zeros(2, np.uint32))
@@ -50,7 +51,9 @@ class Learner:
 
     def initialize(self) -> None:
         key_data = np.random.SeedSequence(self._seed).generate_state(2)
-        self._state = self._devices.replicate(jax.device_get(jax.jit(self._sgd_step.init)(key_data)))
+        # It runs once, so optimising it would cost more than it saves.
+        init = jax.jit(self._sgd_step.init, compiler_options={"xla_backend_optimization_level": 0})
+        self._state = self._devices.replicate(jax.device_get(init(key_data)))
 
     def compile(self) -> None:
         self._compiled = self._compiled or self.lowered.compile()
@@ -58,17 +61,13 @@ class Learner:
     @property
     def updates_per_call(self) -> int:
         schedule = self._schedule
-        per_batch = (
-            schedule.epochs * schedule.minibatches // self._config.accumulate if schedule.shuffles else 1
-        )
+        per_batch = schedule.epochs * schedule.minibatches // self._config.accumulate if schedule.shuffles else 1
         return schedule.batches_per_call * per_batch
 
     def step(self, items: Item, weights: np.ndarray | None, progress: float) -> np.ndarray | None:
         """Learn from `items_per_call` items. Return their priorities if `weights` came with them."""
         self.compile()
-        self._state, metrics, priorities = self._compiled(
-            self._state, self._batches(items, weights, progress)
-        )
+        self._state, metrics, priorities = self._compiled(self._state, self._batches(items, weights, progress))
         self.metrics.add(metrics)
         self.steps, self.skipped, streak = self._devices.first_replica(self._state.counts).tolist()
         if streak >= self._config.max_skipped_updates:
@@ -106,9 +105,7 @@ class Learner:
         state = LearnerState(**saved)
         leaves, structure = jax.tree.flatten(self._shapes)
         if [leaf.shape for leaf in jax.tree.leaves(state)] != [leaf.shape for leaf in leaves]:
-            raise TroupeError(
-                "the checkpoint does not fit the networks or optimiser that the config now describes."
-            )
+            raise TroupeError("the checkpoint does not fit the networks or optimiser that the config now describes.")
         self.steps, self.skipped, _ = state.counts.tolist()
         state = state._replace(counts=np.array([self.steps, self.skipped, 0], np.int32))  # type: ignore[arg-type]
         self._state = self._devices.replicate(jax.tree.unflatten(structure, jax.tree.leaves(state)))
@@ -123,19 +120,14 @@ class Learner:
             _, items, _ = self._sgd_step.prepare(state, items, jax.numpy.zeros(()))
             examples = len(jax.tree.leaves(items)[0])
             if examples % schedule.minibatches:
-                among = f"{schedule.minibatches} minibatches" + (
-                    f" on {devices} devices" if devices > 1 else ""
-                )
+                among = f"{schedule.minibatches} minibatches" + (f" on {devices} devices" if devices > 1 else "")
                 raise TroupeError(f"a batch of {examples * devices} does not divide among {among}.")
             self._sgd_step.check(state, select(items, slice(examples // schedule.minibatches)))
 
         if schedule.shuffles and schedule.minibatches % accumulate:
-            raise TroupeError(
-                f"minibatches ({schedule.minibatches}) must be a multiple of accumulate ({accumulate})."
-            )
+            raise TroupeError(f"minibatches ({schedule.minibatches}) must be a multiple of accumulate ({accumulate}).")
         items = jax.tree.map(
-            lambda leaf: jax.ShapeDtypeStruct((schedule.batch_size // devices, *leaf.shape), leaf.dtype),
-            blank,
+            lambda leaf: jax.ShapeDtypeStruct((schedule.batch_size // devices, *leaf.shape), leaf.dtype), blank
         )
         axes = [(self._devices.axis_name, devices)] if self._devices.axis_name else None
         jax.make_jaxpr(check, axis_env=axes)(self._shapes, items)

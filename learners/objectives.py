@@ -36,11 +36,7 @@ class ObjectiveStep:
     """The `LossInputs` given to the methods here hold flat vectors as `params`."""
 
     def __init__(
-        self,
-        name: str,
-        recipe: Recipe,
-        layouts: Mapping[str, Layout],
-        optimizers: Mapping[str, GroupOptimizer],
+        self, name: str, recipe: Recipe, layouts: Mapping[str, Layout], optimizers: Mapping[str, GroupOptimizer]
     ) -> None:
         self.objective, self._recipe, self._layouts, self._optimizers = (
             recipe.objectives[name],
@@ -54,21 +50,17 @@ class ObjectiveStep:
         """`sound` is false if an earlier objective of this update was skipped; then this one is too."""
         groups, config = self.objective.groups, self._recipe.config
         weights = self._weights(step)
-        batch = (step.batch, step.weights, step.key)
+        batch: tuple[Any, ...] = (step.batch, step.weights, step.key)
         if config.accumulate > 1:
             split = jax.tree.map(lambda leaf: leaf.reshape(config.accumulate, -1, *leaf.shape[1:]), batch[:2])
             batch = (*split, jax.random.split(step.key, config.accumulate))
 
         def loss(weights: dict[str, jax.Array], batch: Any) -> tuple[jax.Array, _Byproducts]:
-            return self._loss(
-                weights, dataclasses.replace(step, batch=batch[0], weights=batch[1], key=batch[2])
-            )
+            return self._loss(weights, dataclasses.replace(step, batch=batch[0], weights=batch[1], key=batch[2]))
 
         def optimize(gradients: Any, states: Any, weights: Any) -> tuple[Any, Any]:
             clock = (step.learner_steps, step.progress)
-            results = {
-                n: self._optimizers[n].update(gradients[n], states[n], weights[n], *clock) for n in groups
-            }
+            results = {n: self._optimizers[n].update(gradients[n], states[n], weights[n], *clock) for n in groups}
             return {name: results[name][0] for name in groups}, {name: results[name][1] for name in groups}
 
         old_states = {name: optimizer_states[name] for name in groups}
@@ -89,9 +81,7 @@ class ObjectiveStep:
         if step.axis_name:
             states = jax.lax.pmean(states, step.axis_name)
 
-        norms = {
-            n: jnp.linalg.norm(self._optimizers[n].penalized(result.gradients[n], weights[n])) for n in groups
-        }
+        norms = {n: jnp.linalg.norm(self._optimizers[n].penalized(result.gradients[n], weights[n])) for n in groups}
         norm = jnp.sqrt(sum(each**2 for each in norms.values()))
         sound &= jnp.isfinite(norm) & jnp.isfinite(result.loss) & all_finite(states)
         if config.skip_gradient_norm is not None:
@@ -102,17 +92,13 @@ class ObjectiveStep:
         if limits:
             own["clipped_share"] = jnp.array([norms[name] > limit for name, limit in limits.items()]).any()
         metrics = Metrics.join([Metrics.of(own), metrics.total()])
-        new_params = states | {
-            name: self._finish(name, result.params[name], states.get(name)) for name in groups
-        }
+        new_params = states | {name: self._finish(name, result.params[name], states.get(name)) for name in groups}
         return Applied(
             params=dict(step.params) | keep_if(sound, new_params, step.params),
             optimizers=optimizer_states | keep_if(sound, result.optimizer_state, old_states),  # type: ignore[arg-type]
             sound=sound,
             metrics=self._named(metrics, counted=sound),
-            priorities=None
-            if priorities is None
-            else jnp.where(sound, jnp.abs(priorities).reshape(-1), jnp.nan),
+            priorities=None if priorities is None else jnp.where(sound, jnp.abs(priorities).reshape(-1), jnp.nan),
         )
 
     def measure(self, step: LossInputs[Any]) -> Metrics:
@@ -122,9 +108,7 @@ class ObjectiveStep:
         return self._named(Metrics.of({"loss": loss.value, **loss.metrics}), counted=True)
 
     def check(self, step: LossInputs[Any]) -> None:
-        check_has_gradient(
-            lambda weights: self._loss(weights, step)[0], self._weights(step), self.objective.loss
-        )
+        check_has_gradient(lambda weights: self._loss(weights, step)[0], self._weights(step), self.objective.loss)
 
     def _weights(self, step: LossInputs[Any]) -> dict[str, jax.Array]:
         return {name: step.params[name][: self._layouts[name].trained_size] for name in self.objective.groups}
@@ -133,18 +117,14 @@ class ObjectiveStep:
         vectors, training = dict(step.params), {}
         for name, trained in weights.items():
             has_state = len(trained) < len(vectors[name])
-            vectors[name] = (
-                jnp.concatenate([trained, vectors[name][len(trained) :]]) if has_state else trained
-            )
+            vectors[name] = jnp.concatenate([trained, vectors[name][len(trained) :]]) if has_state else trained
         params = unflatten_all(self._layouts, vectors)
         for index, name in enumerate(weights):
             if self._layouts[name].is_network:
                 training[name] = Training(params[name][STATE], jax.random.fold_in(step.key, 2**20 + index))
                 params[name] = {**params[name], STATE: training[name]}
         loss = self._call(dataclasses.replace(step, params=params))
-        states = {
-            name: flatten_leaves(held.state) for name, held in training.items() if jax.tree.leaves(held.state)
-        }
+        states = {name: flatten_leaves(held.state) for name, held in training.items() if jax.tree.leaves(held.state)}
         for name, value in loss.state.items():
             if name not in self._layouts or name in self._optimizers:
                 raise TroupeError(
@@ -165,9 +145,7 @@ class ObjectiveStep:
         return vector if project is None else layout.flatten(project(layout.unflatten(vector)))
 
     def _named(self, metrics: Metrics, counted: Any) -> Metrics:
-        return Metrics(
-            tuple(self._prefix + name for name in metrics.names), jnp.where(counted, metrics.sums, 0.0)
-        )
+        return Metrics(tuple(self._prefix + name for name in metrics.names), jnp.where(counted, metrics.sums, 0.0))
 
 
 def all_finite(vectors: Mapping[str, jax.Array]) -> jax.Array:
@@ -176,6 +154,4 @@ def all_finite(vectors: Mapping[str, jax.Array]) -> jax.Array:
 
 def keep_if(condition: jax.Array, new: Mapping[str, Any], old: Mapping[str, Any]) -> dict[str, Any]:
     """The entries of `new` where the condition holds, else the same entries of `old`."""
-    return {
-        name: jax.tree.map(lambda *pair: jnp.where(condition, *pair), new[name], old[name]) for name in new
-    }
+    return {name: jax.tree.map(lambda *pair: jnp.where(condition, *pair), new[name], old[name]) for name in new}

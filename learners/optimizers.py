@@ -49,12 +49,7 @@ class GroupOptimizer:
         return gradient
 
     def update(
-        self,
-        gradient: jax.Array,
-        state: optax.OptState,
-        weights: jax.Array,
-        steps: jax.Array,
-        progress: jax.Array,
+        self, gradient: jax.Array, state: optax.OptState, weights: jax.Array, steps: jax.Array, progress: jax.Array
     ) -> tuple[jax.Array, optax.OptState]:
         gradient = self.penalized(gradient, weights)
         if self.max_norm is not None:
@@ -78,9 +73,7 @@ def rate_factor(config: OptimizerConfig, steps: jax.Array, progress: jax.Array) 
 
 def _users_optimizer(reference: str, rate: float) -> optax.GradientTransformation:
     if ":" not in reference:
-        raise TroupeError(
-            f"there is no optimizer '{reference}'.{suggestion(reference, [*_BUILT_IN, 'MODULE:NAME'])}"
-        )
+        raise TroupeError(f"there is no optimizer '{reference}'.{suggestion(reference, [*_BUILT_IN, 'MODULE:NAME'])}")
     optimizer = resolve(reference)
     if callable(optimizer):
         optimizer = optimizer(rate) if inspect.signature(optimizer).parameters else optimizer()

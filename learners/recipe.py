@@ -44,9 +44,7 @@ class Loss:
     value: Any
     metrics: Mapping[str, Any] = field(default_factory=dict)
     priorities: Any = None  # [B]
-    state: Mapping[str, Params] = field(
-        default_factory=dict
-    )  # new values for groups that no optimiser trains
+    state: Mapping[str, Params] = field(default_factory=dict)  # new values for groups that no optimiser trains
 
     def __add__(self, other: Any) -> "Loss":
         other = other if isinstance(other, Loss) else Loss(other)
@@ -100,9 +98,7 @@ class Schedule:
     batches_per_call: int = 1
     epochs: int = 1
     minibatches: int = 1
-    prepare: Callable[..., Prepared] | None = (
-        None  # `(step, config, networks)`, once per batch, without gradients
-    )
+    prepare: Callable[..., Prepared] | None = None  # `(step, config, networks)`, once per batch, without gradients
     target_period: int = 1
     target_rate: float = 1.0  # 1 copies; less blends
 

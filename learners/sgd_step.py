@@ -44,19 +44,15 @@ class SGDStep:
         self.layouts = layouts_of(recipe.groups)
         trained = {name for objective in recipe.objectives.values() for name in objective.groups}
         self._optimizers = {
-            name: GroupOptimizer(recipe.groups[name], self.layouts[name], recipe.config)
-            for name in sorted(trained)
+            name: GroupOptimizer(recipe.groups[name], self.layouts[name], recipe.config) for name in sorted(trained)
         }
-        self._objectives = [
-            ObjectiveStep(name, recipe, self.layouts, self._optimizers) for name in recipe.objectives
-        ]
+        self._objectives = [ObjectiveStep(name, recipe, self.layouts, self._optimizers) for name in recipe.objectives]
 
     def init(self, key_data: jax.Array) -> LearnerState:
         groups = self._recipe.groups
         key, *keys = jax.random.split(jax.random.wrap_key_data(key_data), len(groups) + 1)
         params = {
-            name: self.layouts[name].flatten(groups[name].init(key))
-            for name, key in zip(groups, keys, strict=True)
+            name: self.layouts[name].flatten(groups[name].init(key)) for name, key in zip(groups, keys, strict=True)
         }
         return LearnerState(
             params=params,
@@ -92,14 +88,11 @@ class SGDStep:
         config = self._recipe.config
         overall = {
             "parameter_norm": optax.tree.norm([state.params[name] for name in self._optimizers]),
-            "learning_rate": config.learning_rate
-            * rate_factor(config, state.counts[0] - 1, batches.progress),
+            "learning_rate": config.learning_rate * rate_factor(config, state.counts[0] - 1, batches.progress),
         }
         return state, Metrics.join([metrics.total(), Metrics.of(overall)]), priorities
 
-    def prepare(
-        self, state: LearnerState, items: Any, progress: jax.Array
-    ) -> tuple[LearnerState, Any, Metrics]:
+    def prepare(self, state: LearnerState, items: Any, progress: jax.Array) -> tuple[LearnerState, Any, Metrics]:
         prepare = self._recipe.schedule.prepare
         if prepare is None:
             return state, items, Metrics.of({})
@@ -107,9 +100,7 @@ class SGDStep:
         step = dataclasses.replace(step, params=unflatten_all(self.layouts, state.params))
         prepared = prepare(step, self._recipe.config, self._recipe.networks)
         if not isinstance(prepared, Prepared):
-            raise TroupeError(
-                f"{name_of(prepare)} returned {type(prepared).__name__}. Return Prepared(batch)."
-            )
+            raise TroupeError(f"{name_of(prepare)} returned {type(prepared).__name__}. Return Prepared(batch).")
         for name in prepared.params.keys() - self.layouts.keys():
             raise TroupeError(
                 f"{name_of(prepare)} changes '{name}', which is no group.{suggestion(name, self.layouts)}"
@@ -132,9 +123,7 @@ class SGDStep:
             if not name_of(objective.objective.loss).startswith("troupe."):
                 objective.check(self._inputs(state, items, None, jnp.zeros(()), stream=0))
 
-    def _update(
-        self, state: LearnerState, items: Any, weights: Any, progress: jax.Array
-    ) -> tuple[LearnerState, Any]:
+    def _update(self, state: LearnerState, items: Any, weights: Any, progress: jax.Array) -> tuple[LearnerState, Any]:
         steps, skipped, streak = state.counts
         sound, metrics, priorities = jnp.array(True), [Metrics.of({})], None
         for stream, objective in enumerate(self._objectives):
@@ -151,9 +140,7 @@ class SGDStep:
         # Until it has seen 1 / (1 - decay) updates, the average is a plain mean, which forgets the start.
         average_rate = jnp.maximum(1 - (decay or 0), 1 / (steps + 1 - skipped))
         # A delayed objective that is always skipped has sound updates between its turns.
-        all_took_part = jnp.array(
-            [(steps + 1) % each.objective.every == 0 for each in self._objectives], bool
-        ).all()
+        all_took_part = jnp.array([(steps + 1) % each.objective.every == 0 for each in self._objectives], bool).all()
         streak_ends = sound & all_took_part & (streak < self._recipe.config.max_skipped_updates)
         state = state._replace(
             targets=_blend(state.targets, state.params, targets_are_due * schedule.target_rate),
@@ -162,9 +149,7 @@ class SGDStep:
         )
         return state, (Metrics.join(metrics), priorities)
 
-    def _apply_if_due(
-        self, objective: ObjectiveStep, step: LossInputs[Any], optimizers: Any, sound: Any
-    ) -> Applied:
+    def _apply_if_due(self, objective: ObjectiveStep, step: LossInputs[Any], optimizers: Any, sound: Any) -> Applied:
         if objective.objective.every == 1:
             return objective.apply(step, optimizers, sound)
 
@@ -176,13 +161,9 @@ class SGDStep:
         no_metrics = Metrics(shapes.metrics.names, jnp.zeros(shapes.metrics.sums.shape))
         no_priorities = shapes.priorities and jnp.full(len(step.weights), jnp.nan)
         unchanged = Applied(dict(step.params), optimizers, sound, no_metrics, no_priorities)
-        return jax.lax.cond(
-            (step.learner_steps + 1) % objective.objective.every == 0, apply, lambda: unchanged
-        )
+        return jax.lax.cond((step.learner_steps + 1) % objective.objective.every == 0, apply, lambda: unchanged)
 
-    def _inputs(
-        self, state: LearnerState, items: Any, weights: Any, progress: Any, stream: int
-    ) -> LossInputs[Any]:
+    def _inputs(self, state: LearnerState, items: Any, weights: Any, progress: Any, stream: int) -> LossInputs[Any]:
         steps = state.counts[0]
         number = steps.astype(jnp.uint32) * (len(self._objectives) + 1) + stream
         key = key_per_device(jax.random.fold_in(jax.random.wrap_key_data(state.key), number), self._axis_name)

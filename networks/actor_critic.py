@@ -39,23 +39,17 @@ def actor_critic(spec: EnvironmentSpec, config: ActorCriticConfig) -> Network:
     """(observation, first, state, next_observation=None) -> `ActorCriticOutputs`, on sequences [B, T, ...]."""
     names = _towers(spec, config)
 
-    def unroll(
-        observation: Nest, first: jax.Array, state: Any, next_observation: Nest = None
-    ) -> ActorCriticOutputs:
+    def unroll(observation: Nest, first: jax.Array, state: Any, next_observation: Nest = None) -> ActorCriticOutputs:
         towers = {name: Tower(spec, config, config.core, config.core_size, name) for name in names}
         features, states = {}, {}
         for name, tower in towers.items():
             features[name], states[name] = tower(observation, first, state[name])
         policy = distribution_head(features[names[0]], observation, spec, config.initial_scale)
-        value_head = hk.Linear(
-            1, w_init=hk.initializers.VarianceScaling(1.0, "fan_in", "uniform"), name=VALUE_HEAD
-        )
+        value_head = hk.Linear(1, w_init=hk.initializers.VarianceScaling(1.0, "fan_in", "uniform"), name=VALUE_HEAD)
         value, next_value = value_head(features[names[-1]])[..., 0], None
         if next_observation is not None:
             ahead = towers[names[-1]].look_ahead(next_observation, states[names[-1]])
             next_value = jax.lax.stop_gradient(value_head(ahead)[..., 0])
         return ActorCriticOutputs(policy, value, next_value, states)
 
-    return Network(
-        unroll, spec.blank_observation(1, 1), np.ones((1, 1), bool), initial_state(spec, config, 1)
-    )
+    return Network(unroll, spec.blank_observation(1, 1), np.ones((1, 1), bool), initial_state(spec, config, 1))

@@ -13,20 +13,16 @@ from .torsos import KEEP_VARIANCE, torso
 
 
 def initial_core_state(core: str, size: int, *batch: int) -> Any:
-    zeros = np.zeros((*batch, size), np.float32)
+    zeros: Any = np.zeros((*batch, size), np.float32)
     return {"none": (), "gru": zeros, "lstm": hk.LSTMState(zeros, zeros)}[core]
 
 
 class Tower(hk.Module):
     """Features for every step of sequences [B, T, ...]. A core's output is joined to its input."""
 
-    def __init__(
-        self, spec: EnvironmentSpec, config: NetworkConfig, core: str, core_size: int, name: str
-    ) -> None:
+    def __init__(self, spec: EnvironmentSpec, config: NetworkConfig, core: str, core_size: int, name: str) -> None:
         super().__init__(name=name)
-        self._torso = hk.to_module(
-            lambda observation: torso(observation, spec, config, w_init=KEEP_VARIANCE)
-        )("torso")
+        self._torso = hk.to_module(lambda observation: torso(observation, spec, config, w_init=KEEP_VARIANCE))("torso")
         self._core = None if core == "none" else {"lstm": hk.LSTM, "gru": hk.GRU}[core](core_size)
 
     def __call__(self, observation: Nest, first: jax.Array, state: Any) -> tuple[jax.Array, Any]:
@@ -37,9 +33,7 @@ class Tower(hk.Module):
 
         def advance(state: Any, inputs: tuple[jax.Array, jax.Array]) -> tuple[Any, Any]:
             features_t, first_t = inputs
-            output, state = core(
-                features_t, jax.tree.map(lambda x: jnp.where(first_t[:, None], 0.0, x), state)
-            )
+            output, state = core(features_t, jax.tree.map(lambda x: jnp.where(first_t[:, None], 0.0, x), state))
             return state, (output, state)
 
         _, by_time = hk.scan(advance, state, (features.swapaxes(0, 1), first.swapaxes(0, 1)))

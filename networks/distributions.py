@@ -57,10 +57,7 @@ class ActionDistribution(NamedTuple):
     def log_prob(self, action: Nest) -> jax.Array:
         pairs = zip(self.leaves(), jax.tree.leaves(action), strict=True)
         return _total(
-            [
-                part.elements().log_prob(value[..., None] if isinstance(part, Choice) else value)
-                for part, value in pairs
-            ]
+            [part.elements().log_prob(value[..., None] if isinstance(part, Choice) else value) for part, value in pairs]
         )
 
     def entropy(self) -> jax.Array:

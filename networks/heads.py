@@ -84,9 +84,7 @@ def deterministic_policy(spec: EnvironmentSpec, config: NetworkConfig) -> Networ
     return Network(policy, spec.blank_observation(1))
 
 
-def critics(
-    spec: EnvironmentSpec, config: NetworkConfig, count: int = 1, atoms: int | None = None
-) -> Network:
+def critics(spec: EnvironmentSpec, config: NetworkConfig, count: int = 1, atoms: int | None = None) -> Network:
     """(observation, action) -> values [count, B] of independent critics, or logits [count, B, atoms].
 
     With `first=n`, only the first n critics run.
@@ -94,9 +92,7 @@ def critics(
 
     def critic(observation: Nest, action: jax.Array, first: int = count) -> jax.Array:
         action = jax.nn.one_hot(action, spec.num_actions) if spec.is_discrete else action
-        outputs = jnp.stack(
-            [linear_head(torso(observation, spec, config, action), atoms or 1) for _ in range(first)]
-        )
+        outputs = jnp.stack([linear_head(torso(observation, spec, config, action), atoms or 1) for _ in range(first)])
         return outputs if atoms else outputs[..., 0]
 
     return Network(critic, spec.blank_observation(1), spec.blank_action(1))

@@ -45,15 +45,12 @@ class Statistics(NamedTuple):
 def observation_statistics(spec: EnvironmentSpec) -> Nest:
     """Statistics for the real-valued parts of an observation; pixels and categories get None."""
     return map_spaces(
-        lambda space: Statistics.start(space.shape) if space.observed_dtype.kind == "f" else None,
-        spec.observation,
+        lambda space: Statistics.start(space.shape) if space.observed_dtype.kind == "f" else None, spec.observation
     )
 
 
 def normalize_observation(statistics: Nest, observation: Nest) -> Nest:
-    return jax.tree.map(
-        lambda value, own: value if own is None else own.normalize(value), observation, statistics
-    )
+    return jax.tree.map(lambda value, own: value if own is None else own.normalize(value), observation, statistics)
 
 
 def update_observation_statistics(statistics: Nest, observation: Nest, axis_name: str | None) -> Nest:

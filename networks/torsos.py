@@ -35,18 +35,14 @@ def torso(
         if action is None:
             return features
     else:
-        encoded = map_spaces(
-            lambda space, value: _encode(space, value, config), spec.observation, observation
-        )
+        encoded = map_spaces(lambda space, value: _encode(space, value, config), spec.observation, observation)
         features = jnp.concatenate(flatten(spec.observation, encoded), axis=-1)
     if action is not None:
         features = jnp.concatenate([features, action], axis=-1)
     return dense_layers(features, config, w_init)
 
 
-def dense_layers(
-    x: jax.Array, config: NetworkConfig, w_init: hk.initializers.Initializer = FAN_IN
-) -> jax.Array:
+def dense_layers(x: jax.Array, config: NetworkConfig, w_init: hk.initializers.Initializer = FAN_IN) -> jax.Array:
     """The config's hidden layers, each with its normalisation and activation."""
     # Random biases spread the first layer's kinks, which would otherwise all pass through the origin.
     for size in config.hidden_sizes:
@@ -77,9 +73,7 @@ def _users_torso(reference: str, observation: Nest, spec: EnvironmentSpec) -> ja
     shape = getattr(features, "shape", None)
     if shape is None or len(shape) != 2 or shape[0] != batch_size:
         found = type(features).__name__ if shape is None else f"shape {shape}"
-        raise TroupeError(
-            f"network {reference} returned {found}. Return features of shape [batch, features]."
-        )
+        raise TroupeError(f"network {reference} returned {found}. Return features of shape [batch, features].")
     return features
 
 

@@ -3,13 +3,4 @@
 from .items import Trajectory, Transition
 from .tables import Prioritized, Queue, Sequences, TableSpec, Transitions, Uniform
 
-__all__ = [
-    "Prioritized",
-    "Queue",
-    "Sequences",
-    "TableSpec",
-    "Trajectory",
-    "Transition",
-    "Transitions",
-    "Uniform",
-]
+__all__ = ["Prioritized", "Queue", "Sequences", "TableSpec", "Trajectory", "Transition", "Transitions", "Uniform"]

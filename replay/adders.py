@@ -18,9 +18,7 @@ class Adder:
     def __init__(self, spec: Transitions | Sequences) -> None:
         self._spec = spec
         self._pending: list[Trajectory] = []
-        self._span, self.period = (
-            (spec.n_step, 1) if isinstance(spec, Transitions) else (spec.length, spec.period)
-        )
+        self._span, self.period = (spec.n_step, 1) if isinstance(spec, Transitions) else (spec.length, spec.period)
 
     def steps_until(self, items: int) -> int:
         """The steps after which each environment will have given `items` more items."""
@@ -77,9 +75,7 @@ def n_step_transitions(steps: Trajectory, count: int, spec: Transitions) -> Tran
         (steps.observation, steps.action, steps.extras, steps.version), slice(count)
     )
     next_observation = select(steps.next_observation, (end, np.arange(width)))
-    return _merge_leading_axes(
-        Transition(observation, action, reward, discount, next_observation, extras, version)
-    )
+    return _merge_leading_axes(Transition(observation, action, reward, discount, next_observation, extras, version))
 
 
 def _sequences(steps: Trajectory, count: int, spec: Sequences) -> Trajectory:
@@ -87,9 +83,7 @@ def _sequences(steps: Trajectory, count: int, spec: Sequences) -> Trajectory:
     time = start[:, None, None] + np.arange(spec.length)
     environment = np.arange(steps.reward.shape[1])[:, None]
     windows = select(steps._replace(state=None, version=None), (time, environment))
-    return _merge_leading_axes(
-        windows._replace(state=select(steps.state, start), version=steps.version[start])
-    )
+    return _merge_leading_axes(windows._replace(state=select(steps.state, start), version=steps.version[start]))
 
 
 def _merge_leading_axes(items: Any) -> Any:

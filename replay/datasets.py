@@ -1,5 +1,6 @@
 """Offline data: episodes, checked against a spec and turned into transitions."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -53,9 +54,7 @@ def _check_episode(episode: Episode, spec: EnvironmentSpec, where: str) -> None:
         if len(values) != rows:
             raise TroupeError(f"{where}: {path} has {len(values)} rows, but {steps} rewards call for {rows}.")
         if values.shape[1:] != space.shape:
-            raise TroupeError(
-                f"{where}: {path} has rows of shape {values.shape[1:]}, but its space is {space}."
-            )
+            raise TroupeError(f"{where}: {path} has rows of shape {values.shape[1:]}, but its space is {space}.")
         faults = {"NaN or infinite": ~np.isfinite(values)} if values.dtype.kind == "f" else {}
         if not space.is_continuous:
             faults[f"outside {space}"] = (values < space.low) | (values > space.high) | (values % 1 != 0)
@@ -74,9 +73,7 @@ def _check_episode(episode: Episode, spec: EnvironmentSpec, where: str) -> None:
     for name, (spaces, values, rows) in fields.items():
         try:
             with np.errstate(invalid="ignore"):
-                map_spaces(
-                    lambda *leaf, rows=rows: check(*leaf, rows=rows), spaces, paths_of(spaces, name), values
-                )
+                map_spaces(functools.partial(check, rows=rows), spaces, paths_of(spaces, name), values)
         except (KeyError, IndexError, ValueError):
             raise TroupeError(f"{where}: {name} does not have the parts of its space.") from None
 

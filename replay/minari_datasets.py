@@ -36,9 +36,7 @@ def read_minari(name: str) -> Dataset:
     minari, folder = _minari(), minari_folder(name)
     folder = folder / "data" if (folder / "data").is_dir() else folder
     if not (folder / "metadata.json").is_file():
-        hint = (
-            suggestion(name, minari.list_local_datasets()) or " `minari download ID` fetches a published one."
-        )
+        hint = suggestion(name, minari.list_local_datasets()) or " `minari download ID` fetches a published one."
         raise TroupeError(f"dataset {name} does not exist: {folder} holds no Minari metadata.json.{hint}")
     episodes: list[Episode] = []
     try:
@@ -51,12 +49,8 @@ def read_minari(name: str) -> Dataset:
             terminated = bool(np.any(episode.terminations[-1:]))
             episodes.append(Episode(episode.observations, episode.actions, episode.rewards, terminated))
     except (OSError, ValueError, KeyError, AssertionError) as error:
-        raise TroupeError(
-            f"dataset {name}, episode {len(episodes)}: cut short or damaged ({error})."
-        ) from None
-    return Dataset(
-        name, make_spec(source.observation_space, source.action_space, f"dataset {name}"), episodes
-    )
+        raise TroupeError(f"dataset {name}, episode {len(episodes)}: cut short or damaged ({error}).") from None
+    return Dataset(name, make_spec(source.observation_space, source.action_space, f"dataset {name}"), episodes)
 
 
 def write_minari(name: str, dataset: Dataset, env_id: str | None) -> None:

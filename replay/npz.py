@@ -1,5 +1,6 @@
 """Datasets as `.npz` files of plain arrays, one row per step. docs/datasets.md gives the format."""
 
+import functools
 import json
 import os
 import zipfile
@@ -27,11 +28,7 @@ def write_npz(path: Path, dataset: Dataset) -> None:
     arrays["rewards"] = np.concatenate([episode.rewards for episode in episodes])
     for name, spaces, parts in (
         ("observations", spec.observation, [select(episode.observations, slice(-1)) for episode in episodes]),
-        (
-            "next_observations",
-            spec.observation,
-            [select(each.observations, slice(1, None)) for each in episodes],
-        ),
+        ("next_observations", spec.observation, [select(each.observations, slice(1, None)) for each in episodes]),
         ("actions", spec.action, [episode.actions for episode in episodes]),
     ):
         arrays |= dict(zip(by_path(spaces, name), flatten(spaces, concatenate(parts)), strict=True))
@@ -39,9 +36,7 @@ def write_npz(path: Path, dataset: Dataset) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("wb") as file:
-            np.savez_compressed(
-                file, format_version=FORMAT_VERSION, spec=json.dumps(spec.to_json()), **arrays
-            )
+            np.savez_compressed(file, format_version=FORMAT_VERSION, spec=json.dumps(spec.to_json()), **arrays)
         os.replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)
@@ -52,18 +47,14 @@ def read_npz(path: Path, spec: EnvironmentSpec | None) -> Dataset:
     arrays = _read_arrays(path)
     version = arrays.pop("format_version", np.array(FORMAT_VERSION))
     if version.tolist() != FORMAT_VERSION:
-        raise TroupeError(
-            f"dataset {path} has format {version}, and this Troupe reads {FORMAT_VERSION}. Upgrade it."
-        )
+        raise TroupeError(f"dataset {path} has format {version}, and this Troupe reads {FORMAT_VERSION}. Upgrade it.")
     if "spec" in arrays:
         try:
             spec = EnvironmentSpec.from_json(json.loads(str(arrays.pop("spec"))))
         except (ValueError, KeyError, TypeError) as error:
             raise TroupeError(f"dataset {path}: spec does not describe spaces ({error!r}).") from None
     ends = _episode_ends(path, arrays)
-    spec = spec or EnvironmentSpec(
-        *(_infer_spaces(path, arrays, name) for name in ("observations", "actions"))
-    )
+    spec = spec or EnvironmentSpec(*(_infer_spaces(path, arrays, name) for name in ("observations", "actions")))
 
     def gather(spaces: Nest, name: str) -> Nest:
         return map_spaces(lambda _, key: _column(path, arrays, key, ends), spaces, paths_of(spaces, name))
@@ -72,7 +63,7 @@ def read_npz(path: Path, spec: EnvironmentSpec | None) -> Dataset:
     next_observations, episodes = gather(spec.observation, "next_observations"), []
     for index, (start, end) in enumerate(zip([0, *ends[:-1]], ends, strict=True)):
         joined = map_spaces(
-            lambda _, *leaf, where=f"dataset {path}, episode {index}": _join(*leaf, where=where),
+            functools.partial(_join, where=f"dataset {path}, episode {index}"),
             spec.observation,
             paths_of(spec.observation, "observations"),
             *select((observations, next_observations), slice(start, end)),
@@ -94,17 +85,13 @@ def _read_arrays(path: Path) -> dict[str, np.ndarray]:
         raise TroupeError(f"dataset {path} does not exist.") from None
     except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
         if "allow_pickle" in str(error):
-            raise TroupeError(
-                f"dataset {path}: {name} is ragged or holds objects. Store plain arrays."
-            ) from None
+            raise TroupeError(f"dataset {path}: {name} is ragged or holds objects. Store plain arrays.") from None
         where = f" at {name}" if name else ""
         raise TroupeError(f"dataset {path} is cut short, damaged or no .npz file{where} ({error}).") from None
     return arrays
 
 
-def _column(
-    path: Path, arrays: dict[str, np.ndarray], name: str, ends: list[int] | None = None
-) -> np.ndarray:
+def _column(path: Path, arrays: dict[str, np.ndarray], name: str, ends: list[int] | None = None) -> np.ndarray:
     if name not in arrays:
         found = nearest(name, arrays.keys() - {"observations", "next_observations", *_FLAGS})
         raise TroupeError(f"dataset {path} has no array '{name}'." + (f" Is it '{found}'?" if found else ""))
@@ -123,9 +110,7 @@ def _episode_ends(path: Path, arrays: dict[str, np.ndarray]) -> list[int]:
     terminations, truncations = (_column(path, arrays, name) for name in _FLAGS)
     for name in _FLAGS:
         if arrays[name].shape != (len(terminations),) or not np.isin(arrays[name], (0, 1)).all():
-            raise TroupeError(
-                f"dataset {path}: {name} must be true or false for each of {len(terminations)} steps."
-            )
+            raise TroupeError(f"dataset {path}: {name} must be true or false for each of {len(terminations)} steps.")
     if not len(terminations):
         raise TroupeError(f"dataset {path} is empty: it has no steps.")
     ends = (np.flatnonzero(terminations + truncations) + 1).tolist()
@@ -138,16 +123,14 @@ def _episode_ends(path: Path, arrays: dict[str, np.ndarray]) -> list[int]:
     return ends
 
 
-def _join(name: str, observations: np.ndarray, following: np.ndarray, where: str) -> np.ndarray:
+def _join(_: Space, name: str, observations: np.ndarray, following: np.ndarray, where: str) -> np.ndarray:
     if observations.shape != following.shape:
         raise TroupeError(
             f"{where}: {name} has rows of {observations.shape[1:]}, next_{name} of {following.shape[1:]}."
         )
     for label, values in ((name, observations), (f"next_{name}", following)):
         if not np.isfinite(values).all():
-            raise TroupeError(
-                f"{where}: {label} is NaN or infinite at step {np.argwhere(~np.isfinite(values))[0][0]}."
-            )
+            raise TroupeError(f"{where}: {label} is NaN or infinite at step {np.argwhere(~np.isfinite(values))[0][0]}.")
     if len(differing := np.argwhere(~np.isclose(observations[1:], following[:-1], rtol=1e-4, atol=1e-6))):
         raise TroupeError(
             f"{where}: next_{name} at step {differing[0][0]} is not the following row of {name}. "

@@ -30,7 +30,8 @@ def _frame_bytes(space: Space) -> int:
 class Packer:
     def __init__(self, blank: Item, spec: EnvironmentSpec) -> None:
         self.blank = blank
-        self._leaves, self._structure = jax.tree.flatten(blank)
+        self._leaves = jax.tree.leaves(blank)
+        self._structure: Any = jax.tree.structure(blank)
         self._names = [jax.tree_util.keystr(path)[1:] for path, _ in jax.tree.leaves_with_path(blank)]
         sizes = map_spaces(_frame_bytes, spec.observation)
         in_rows = jax.tree.map(lambda _: 0, blank)
@@ -51,9 +52,7 @@ class Packer:
         leaves = self._structure.flatten_up_to(items)
         for name, blank, size, leaf in zip(self._names, self._leaves, self._frame_sizes, leaves, strict=True):
             if leaf.shape != (count, *blank.shape):
-                raise TroupeError(
-                    f"an item's {name} has shape {leaf.shape[1:]}, but the table holds {blank.shape}."
-                )
+                raise TroupeError(f"an item's {name} has shape {leaf.shape[1:]}, but the table holds {blank.shape}.")
             if not size:
                 rows[name] = leaf
                 continue
@@ -79,10 +78,7 @@ class Packer:
 
     def describe(self) -> list[list[str]]:
         """The name, type and shape of each of an item's arrays, in order."""
-        return [
-            [name, f"{leaf.dtype}{list(leaf.shape)}"]
-            for name, leaf in zip(self._names, self._leaves, strict=True)
-        ]
+        return [[name, f"{leaf.dtype}{list(leaf.shape)}"] for name, leaf in zip(self._names, self._leaves, strict=True)]
 
     def recent_frames(self) -> set[bytes]:
         """The frames that later items may still share."""
@@ -97,9 +93,7 @@ class Packer:
 def distinct_frames(frames: np.ndarray) -> tuple[list[bytes], np.ndarray]:
     """Each frame once, and the index of every entry of `frames` among them."""
     positions: dict[bytes, int] = {}
-    index = np.fromiter(
-        (positions.setdefault(frame, len(positions)) for frame in frames.flat), np.uint32, frames.size
-    )
+    index = np.fromiter((positions.setdefault(frame, len(positions)) for frame in frames.flat), np.uint32, frames.size)
     return list(positions), index.reshape(frames.shape)
 
 
@@ -109,5 +103,5 @@ def _decompress(frames: np.ndarray, size: int) -> np.ndarray:
     for frame, row in zip(distinct, pixels, strict=True):
         if (found := cramjam.snappy.decompress_raw_len(frame)) != size:
             raise TroupeError(f"replay holds a frame of {found} bytes, but this run's frames have {size}.")
-        cramjam.snappy.decompress_raw_into(frame, row)
+        cramjam.snappy.decompress_raw_into(frame, row.data)
     return pixels[index]

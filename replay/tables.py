@@ -32,9 +32,7 @@ class Sequences:
 
     def __post_init__(self) -> None:
         if not 0 < self.period <= self.length:
-            raise TroupeError(
-                f"a sequence period of {self.period} must be from 1 to the length, {self.length}."
-            )
+            raise TroupeError(f"a sequence period of {self.period} must be from 1 to the length, {self.length}.")
 
 
 @dataclass(frozen=True)

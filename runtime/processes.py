@@ -20,10 +20,7 @@ def start_child(
     tether = [sys.executable, "-I", "-S", str(Path(__file__).with_name("tether.py")), str(os.getpid())]
     options.setdefault("stdin", subprocess.DEVNULL)
     return subprocess.Popen(
-        [*tether, *map(str, command)],
-        env={**os.environ, **(environment or {})},
-        start_new_session=True,
-        **options,
+        [*tether, *map(str, command)], env={**os.environ, **(environment or {})}, start_new_session=True, **options
     )
 
 

@@ -24,9 +24,7 @@ def allow_only(modules: Iterable[str]) -> None:
 
 def _check_allowed(module: str) -> None:
     if _allowed is not None and not any(f"{module}.".startswith(f"{allowed}.") for allowed in _allowed):
-        raise TroupeError(
-            f"the run uses code from the module '{module}'. If you trust that, add --allow {module}."
-        )
+        raise TroupeError(f"the run uses code from the module '{module}'. If you trust that, add --allow {module}.")
 
 
 def import_module(name: str) -> ModuleType:
@@ -89,6 +87,5 @@ def refuse_while_importing() -> None:
     """Keep a script that trains at its top level from training again whenever its functions are looked up."""
     if _being_imported:
         raise TroupeError(
-            f"importing '{_being_imported[-1]}' starts a run. "
-            'Put that call under `if __name__ == "__main__":`.'
+            f"importing '{_being_imported[-1]}' starts a run. Put that call under `if __name__ == \"__main__\":`."
         )

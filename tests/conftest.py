@@ -38,4 +38,6 @@ def own_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def refused():
     """`with refused("some", "words")`: a TroupeError whose message holds them all."""
-    return lambda *words: pytest.raises(TroupeError, match="(?s)" + "".join(f"(?=.*{re.escape(word)})" for word in words))
+    return lambda *words: pytest.raises(
+        TroupeError, match="(?s)" + "".join(f"(?=.*{re.escape(word)})" for word in words)
+    )

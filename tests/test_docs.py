@@ -1,6 +1,6 @@
 """The code in the docs runs, and their links lead somewhere.
 
-A Python block that starts with `# name.py` is saved under that name. Other Python blocks, and `console` blocks, are run.
+A Python block that starts with `# name.py` is saved under that name. Other Python and `console` blocks are run.
 """
 
 import functools
@@ -46,4 +46,7 @@ def test_links_lead_to_files_and_headings():
     for page in PAGES:
         for target, anchor in re.findall(r"\]\((?!http)([^)#]+)(?:#([^)]+))?\)", page.read_text()):
             assert (page.parent / target).exists(), (page, target)
-            assert not anchor or f"# {anchor.replace('-', ' ')}\n" in (page.parent / target).read_text().lower(), (page, anchor)
+            assert not anchor or f"# {anchor.replace('-', ' ')}\n" in (page.parent / target).read_text().lower(), (
+                page,
+                anchor,
+            )

@@ -30,12 +30,18 @@ SOURCES = [path.relative_to(ROOT) for package in MAY_IMPORT for path in (ROOT / 
 
 
 def imports_of(path):
-    return [node for node in ast.walk(ast.parse((ROOT / path).read_text())) if isinstance(node, ast.Import | ast.ImportFrom)]
+    return [
+        node for node in ast.walk(ast.parse((ROOT / path).read_text())) if isinstance(node, ast.Import | ast.ImportFrom)
+    ]
 
 
 def test_packages_import_only_those_below_them():
     for path in SOURCES:
-        others = {node.module.split(".")[0] for node in imports_of(path) if getattr(node, "level", 0) == len(path.parts) and node.module}
+        others = {
+            node.module.split(".")[0]
+            for node in imports_of(path)
+            if getattr(node, "level", 0) == len(path.parts) and node.module
+        }
         assert others <= MAY_IMPORT[path.parts[0]], path
 
 
@@ -45,7 +51,9 @@ def test_every_imported_library_is_declared_and_none_unpickles():
     distributions = {"google": "protobuf"}
     for path in SOURCES:
         for node in imports_of(path) if path.name != "serve.py" else []:
-            name = (node.names[0].name if isinstance(node, ast.Import) else "sys" if node.level else node.module).split(".")[0]
+            name = (node.names[0].name if isinstance(node, ast.Import) else "sys" if node.level else node.module).split(
+                "."
+            )[0]
             assert name in sys.stdlib_module_names or distributions.get(name, name).lower() in declared, (path, name)
             assert "pickle" not in name
 
@@ -64,22 +72,42 @@ def test_the_wheel_is_whole_and_trains_from_a_folder_with_its_own_agents_and_con
     Path("source").mkdir()
     for name in [*MAY_IMPORT, "pyproject.toml", "README.md"]:
         (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, Path("source", name))
-    subprocess.run([uv.find_uv_bin(), "build", "-q", "--wheel", "--python", sys.executable, "-o", "dist", "source"], check=True)
+    subprocess.run(
+        [uv.find_uv_bin(), "build", "-q", "--wheel", "--python", sys.executable, "-o", "dist", "source"], check=True
+    )
     with zipfile.ZipFile(next(Path("dist").glob("*.whl"))) as wheel:
         wheel.extractall("site")
-    shipped = [path for package in MAY_IMPORT for path in (ROOT / package).rglob("*.*") if "__pycache__" not in path.parts]
-    assert {path.relative_to(ROOT) for path in shipped} == {path.relative_to("site/troupe") for path in Path("site/troupe").rglob("*.*")}
+    shipped = [
+        path for package in MAY_IMPORT for path in (ROOT / package).rglob("*.*") if "__pycache__" not in path.parts
+    ]
+    assert {path.relative_to(ROOT) for path in shipped} == {
+        path.relative_to("site/troupe") for path in Path("site/troupe").rglob("*.*")
+    }
 
     for name in ("agents", "configs"):
         Path(name).mkdir()
         Path(name, "__init__.py").write_text("")
-    Path("agents/mine.py").write_text("def loss(step, config, networks, original):\n    return original(step, config, networks).value\n")
+    Path("agents/mine.py").write_text(
+        "def loss(step, config, networks, original):\n    return original(step, config, networks).value\n"
+    )
     # Without `site`, the editable install is out of sight, so only the wheel can supply Troupe.
     path = os.pathsep.join([str(tmp_path / "site"), sysconfig.get_path("purelib"), os.environ["PYTHONPATH"]])
     command = [sys.executable, "-S", "-m", "troupe.experiments.cli.main"]
-    words = ["train", "dqn", *flags(small("dqn", steps=1600)), "--loss", "agents.mine:loss", "--replay", "reverb", "--out", "run"]
+    words = [
+        "train",
+        "dqn",
+        *flags(small("dqn", steps=1600)),
+        "--loss",
+        "agents.mine:loss",
+        "--replay",
+        "reverb",
+        "--out",
+        "run",
+    ]
     subprocess.run([*command, *words], check=True, env=os.environ | {"PYTHONPATH": path}, timeout=400)
     assert summary_of("run")["eval_return"] == 8
     shutil.rmtree("agents")
-    printed = subprocess.check_output([*command, "eval", "run"], env=os.environ | {"PYTHONPATH": path}, text=True, timeout=400)
+    printed = subprocess.check_output(
+        [*command, "eval", "run"], env=os.environ | {"PYTHONPATH": path}, text=True, timeout=400
+    )
     assert printed.startswith("return 8.0")

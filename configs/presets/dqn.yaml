@@ -7,3 +7,27 @@ CartPole-v1:
   dueling: true
   num_envs: 8
   epsilon_end: 0.02
+bsuite/catch*:
+  steps: 20_000
+  hidden_sizes: [64, 64]
+  num_envs: 8
+  learning_rate: 2e-3
+  learning_rate_schedule: linear
+ALE/*: &atari
+  steps: 10_000_000
+  eval_max_steps: 27_000
+  hidden_sizes: [512]
+  reward_clip: 1
+  num_envs: 4
+  learning_rate: 1e-4
+  optimizer_epsilon: 1.5e-4
+  batch_size: 32
+  replay_size: 1_000_000
+  min_replay_size: 80_000
+  samples_per_insert: 8
+  updates_per_call: 8
+  target_period: 2000
+  epsilon_end: 0.01
+  exploration_fraction: 0.1
+  dueling: true
+'*NoFrameskip*': *atari

@@ -32,3 +32,15 @@ troupe/CartPoleNoVelocity-v1:
   discount: 0.98
   learning_rate: 5e-3
   learning_rate_schedule: linear
+ALE/*: &atari
+  steps: 50_000_000
+  eval_max_steps: 27_000
+  hidden_sizes: [512]
+  reward_clip: 1
+  activation: relu
+  normalize_rewards: false
+  num_envs: 8
+  batch_size: 32
+  learning_rate: 6e-4
+  max_gradient_norm: 40
+'*NoFrameskip*': *atari

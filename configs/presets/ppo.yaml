@@ -21,3 +21,23 @@ troupe/CartPoleNoVelocity-v1:
   gae_lambda: 0.9
   learning_rate: 2e-3
   learning_rate_schedule: linear
+dm_control/cartpole-balance:
+  steps: 100_000
+  normalize_observations: true
+  initial_scale: 0.5
+  learning_rate: 1e-3
+  learning_rate_schedule: linear
+ALE/*: &atari
+  steps: 10_000_000
+  eval_max_steps: 27_000
+  hidden_sizes: [512]
+  reward_clip: 1
+  activation: relu
+  normalize_rewards: false
+  epochs: 4
+  minibatches: 4
+  clip_range: 0.1
+  entropy_cost: 0.01
+  learning_rate: 2.5e-4
+  learning_rate_schedule: linear
+'*NoFrameskip*': *atari

@@ -4,8 +4,26 @@ troupe/CartPoleNoVelocity-v1:
   core_size: 32
   hidden_sizes: [32]
   num_envs: 32
-  learning_rate: 5e-3
+  discount: 0.98
+  learning_rate: 3e-3
   learning_rate_schedule: linear
+  replay_size: 30_000
   samples_per_insert: 6
-  target_period: 40
-  n_step: 8
+  target_period: 25
+ALE/*: &atari
+  steps: 50_000_000
+  eval_max_steps: 27_000
+  hidden_sizes: [512]
+  core_size: 512
+  discount: 0.997
+  learning_rate: 1e-4
+  optimizer_epsilon: 1e-3
+  burn_in: 40
+  sequence_length: 80
+  sequence_period: 40
+  replay_size: 25_000
+  min_replay_size: 1000
+  samples_per_insert: 4
+  updates_per_call: 1
+  target_period: 2500
+'*NoFrameskip*': *atari

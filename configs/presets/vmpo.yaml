@@ -38,3 +38,15 @@ troupe/CartPoleNoVelocity-v1:
   learning_rate: 5e-3
   learning_rate_schedule: linear
   gae_lambda: 0.8
+ALE/*: &atari
+  steps: 50_000_000
+  eval_max_steps: 27_000
+  hidden_sizes: [512]
+  reward_clip: 1
+  activation: relu
+  num_envs: 8
+  batch_size: 32
+  sequence_length: 63
+  learning_rate: 1e-4
+  target_period: 10
+'*NoFrameskip*': *atari

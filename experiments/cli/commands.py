@@ -25,9 +25,7 @@ class Command:
 def _report(result: Any) -> None:
     score = "" if result.eval_return is None else f", evaluation return {result.eval_return:.1f}"
     steps = f"{result.env_steps:,} steps and " if result.env_steps else ""
-    print(
-        f"{steps}{result.learner_steps:,} updates in {result.train_seconds:.1f} s{score}. Saved in {result.folder}"
-    )
+    print(f"{steps}{result.learner_steps:,} updates in {result.train_seconds:.1f} s{score}. Saved in {result.folder}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,15 +85,9 @@ class Eval(_UsesPolicy):
         with contextlib.redirect_stdout(sys.stderr):  # environments print too
             result = evaluate(words[0], **options)
         if self.json:
-            print(
-                json.dumps(
-                    {name: getattr(result, name) for name in ("mean_return", "std_return", "episodes")}
-                )
-            )
+            print(json.dumps({name: getattr(result, name) for name in ("mean_return", "std_return", "episodes")}))
         else:
-            print(
-                f"return {result.mean_return:.1f} ± {result.std_return:.1f} over {result.episodes} episodes"
-            )
+            print(f"return {result.mean_return:.1f} ± {result.std_return:.1f} over {result.episodes} episodes")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,9 +97,7 @@ class Record(_UsesPolicy):
     dataset: str | None = setting(None, "An .npz file, or a Minari id (NAME-v0) or folder.")
     episodes: int = setting(50, "Episodes to record.", at_least=1)
     seed: int = setting(0, "Seed of the episodes.", at_least=0)
-    random_fraction: float = setting(
-        0.0, "Share of episodes played with random actions.", at_least=0, at_most=1
-    )
+    random_fraction: float = setting(0.0, "Share of episodes played with random actions.", at_least=0, at_most=1)
 
     def __call__(self, words: list[str], settings: Layer) -> None:
         if self.dataset is None:
@@ -175,9 +165,7 @@ class List(Command):
         print(f"{'agent':8}{'learns':12}{'actions':32}presets")
         for name, entry in BUILT_IN.items():
             print(f"{name:8}{entry.learns:12}{entry.actions:32}" + f"\n{'':52}".join(presets_of(name)))
-        print(
-            "\nEvery agent observes Box, Discrete, MultiDiscrete and MultiBinary, alone or in a Dict or Tuple."
-        )
+        print("\nEvery agent observes Box, Discrete, MultiDiscrete and MultiBinary, alone or in a Dict or Tuple.")
         print("'any' means those same spaces as actions.")
 
 
@@ -215,9 +203,7 @@ class Actor(Command):
     """Act for the run on a server. It may join or leave at any time."""
 
     replay: str | None = setting(None, "HOST:PORT of `troupe replay`.")
-    allow: tuple[str, ...] = setting(
-        (), "Modules that the run may name, for its environment, agent or network."
-    )
+    allow: tuple[str, ...] = setting((), "Modules that the run may name, for its environment, agent or network.")
     index: int | None = setting(
         None, "This actor's place among the run's, which sets R2D2's ε; by default random.", at_least=0
     )

@@ -24,9 +24,7 @@ def _kinds(setting: Setting) -> set[Any]:
     return {typing.get_origin(kind) or kind for kind in alternatives(setting.type)}
 
 
-def parse_flags(
-    words: Sequence[str], known: Mapping[str, Setting], command: str
-) -> tuple[list[str], dict[str, Any]]:
+def parse_flags(words: Sequence[str], known: Mapping[str, Setting], command: str) -> tuple[list[str], dict[str, Any]]:
     """The positional words, and each flag's value as text, a list of text or a mapping."""
     positional: list[str] = []
     values: dict[str, Any] = {}
@@ -38,12 +36,7 @@ def parse_flags(
             continue
         flag, equals, attached = word.partition("=")
         name, given = flag.lstrip("-").replace("-", "_"), [attached] if equals else []
-        if (
-            name not in known
-            and name.startswith("no_")
-            and name[3:] in known
-            and bool in _kinds(known[name[3:]])
-        ):
+        if name not in known and name.startswith("no_") and name[3:] in known and bool in _kinds(known[name[3:]]):
             name, given = name[3:], ["false"]
         if name not in known:
             hint = suggestion(flag, map(flag_of, known)) or f" See `troupe {command} --help`."
@@ -57,10 +50,7 @@ def parse_flags(
             for pair in given:
                 values[name] = _merge(values.get(name, {}), known[name].convert(pair, flag), flag)
         elif tuple in kinds:
-            values[name] = [
-                *values.get(name, []),
-                *(Unquoted(part) for each in given for part in _split_list(each)),
-            ]
+            values[name] = [*values.get(name, []), *(Unquoted(part) for each in given for part in _split_list(each))]
         else:  # as in most programs, the last of a repeated flag counts
             values[name] = Unquoted(given[0])
     return positional, values
@@ -128,12 +118,5 @@ def _usage(setting: Setting) -> str:
     kinds, flag = _kinds(setting), flag_of(setting.name)
     if bool in kinds:
         return flag if setting.default is False else f"--[no-]{flag[2:]}"
-    placeholders = {
-        str: "TEXT",
-        dict: "KEY=VALUE...",
-        tuple: "VALUE...",
-        int: "N",
-        float: "X",
-        typing.Literal: "NAME",
-    }
+    placeholders = {str: "TEXT", dict: "KEY=VALUE...", tuple: "VALUE...", int: "N", float: "X", typing.Literal: "NAME"}
     return f"{flag} {next((text for kind, text in placeholders.items() if kind in kinds), 'VALUE')}"

@@ -4,9 +4,11 @@ import importlib.metadata
 import os
 import signal
 import sys
+import traceback
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from ...configs.layers import Layer, all_settings
 from ...configs.run import RunConfig
@@ -52,16 +54,14 @@ def quieten_libraries() -> None:
     if not sys.warnoptions:
         show = warnings.showwarning
 
-        def show_unless_a_librarys(message, category, filename, *rest):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN002, ANN202
+        def show_unless_a_librarys(message: Any, category: Any, filename: str, *rest: Any) -> None:
             if "-packages" not in filename and not filename.startswith("<frozen"):
                 show(message, category, filename, *rest)
 
-        warnings.showwarning = show_unless_a_librarys
+        warnings.showwarning = show_unless_a_librarys  # type: ignore[assignment]
 
 
 def _passes_through_users_code(error: BaseException) -> bool:
-    import traceback
-
     ours = (str(Path(__file__).parents[2]), sys.base_prefix, sys.prefix, "<frozen")
     return not all(frame.filename.startswith(ours) for frame in traceback.extract_tb(error.__traceback__))
 
@@ -80,11 +80,7 @@ def _run(arguments: list[str]) -> None:
     own, wants_help = settings_of(kind), any(word in HELP_FLAGS for word in words)
     agent = _find_agent(name, words, wants_help) if kind.takes == "agent" else None
     fields = (
-        all_settings(quick_config_type(agent))
-        if agent
-        else {}
-        if kind.takes == "nothing"
-        else settings_of(RunConfig)
+        all_settings(quick_config_type(agent)) if agent else {} if kind.takes == "nothing" else settings_of(RunConfig)
     )
     if wants_help:
         hidden = FIXED_AT_START if kind.takes == "run" else ("agent",)
@@ -97,9 +93,7 @@ def _run(arguments: list[str]) -> None:
     if len(positional) < expected:
         raise TroupeError(f"`troupe {name}` needs a run folder: troupe {name} {kind.usage}")
     if len(positional) > expected and not kind.usage.endswith("..."):
-        raise TroupeError(
-            f"`troupe {name}` did not expect '{positional[expected]}'. See `troupe {name} --help`."
-        )
+        raise TroupeError(f"`troupe {name}` did not expect '{positional[expected]}'. See `troupe {name} --help`.")
     options = Layer({key: values.pop(key) for key in own if key in values}, are_flags=True).convert(own, name)
     kind(**options)(positional, Layer(values, are_flags=True))
 
@@ -108,9 +102,7 @@ def _find_agent(command: str, words: list[str], wants_help: bool) -> str | None:
     """Take the agent from the first word, or else from the config file."""
     if words and not words[0].startswith("-"):
         return canonical_name(words.pop(0))
-    if "--config" in words[:-1] and (
-        named := read_mapping(Path(words[words.index("--config") + 1])).get("agent")
-    ):
+    if "--config" in words[:-1] and (named := read_mapping(Path(words[words.index("--config") + 1])).get("agent")):
         return canonical_name(str(named))
     if wants_help:
         return None
@@ -132,11 +124,7 @@ def _overview() -> str:
 
 
 def _help(name: str, kind: type[Command], agent: str | None, fields: list[Setting]) -> str:
-    sections: dict[str, list[Setting]] = {
-        "Flags": list(settings_of(kind).values()),
-        "The run": [],
-        "The agent": [],
-    }
+    sections: dict[str, list[Setting]] = {"Flags": list(settings_of(kind).values()), "The run": [], "The agent": []}
     for field in fields:
         sections.setdefault(_TITLES.get(field.owner, "The agent"), []).append(field)
     parts = [f"usage: troupe {name} {agent or kind.usage} [FLAGS]\n\n{kind.__doc__}"]

@@ -44,9 +44,7 @@ def receive(client: Client, table: str, count: int = 1) -> list[dict[str, Any]]:
         if not all(isinstance(message, dict) for message in messages):
             raise ValueError("not an object")
     except ValueError as error:
-        raise TroupeError(
-            f"the table '{table}' holds a message that Troupe did not write ({error})."
-        ) from None
+        raise TroupeError(f"the table '{table}' holds a message that Troupe did not write ({error}).") from None
     return messages
 
 
@@ -66,7 +64,5 @@ class RemoteVariables:
             return None
         self._seen, snapshot = table.limiter.inserts.completed, Snapshot.from_bytes(messages[0])
         if (sizes := {name: len(vector) for name, vector in snapshot.vectors.items()}) != self._sizes:
-            raise TroupeError(
-                f"the run's parameters have sizes {sizes}, but this actor's networks {self._sizes}."
-            )
+            raise TroupeError(f"the run's parameters have sizes {sizes}, but this actor's networks {self._sizes}.")
         return None if snapshot.version == version else snapshot

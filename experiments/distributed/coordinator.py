@@ -51,9 +51,7 @@ class Coordinator:
 
     def present(self, within: float, evaluator: bool | None = None) -> list[Member]:
         now = time.monotonic()
-        return [
-            each for each in self.members(evaluator) if not each.has_left and now - each.heard_at < within
-        ]
+        return [each for each in self.members(evaluator) if not each.has_left and now - each.heard_at < within]
 
     def announce(self, state: str, cause: str = "") -> None:
         """Tell every role that the run is over. Only the first announcement counts."""
@@ -66,12 +64,7 @@ class Coordinator:
 
     def _beat(self) -> None:
         self._beats += 1
-        own = {
-            "id": self._id,
-            "beat": self._beats,
-            "timeout": self._client.timeout,
-            "is_last": self._closed.is_set(),
-        }
+        own = {"id": self._id, "beat": self._beats, "timeout": self._client.timeout, "is_last": self._closed.is_set()}
         control.send(self._client, control.STATUS, self._status() | own | self._ending)
 
     def _keep_in_touch(self) -> None:
@@ -84,25 +77,19 @@ class Coordinator:
                 answered_at = time.monotonic()
             except ServerUnreachableError:
                 if time.monotonic() - answered_at > self._client.timeout:
-                    self.failure = self._client.unreachable(
-                        f"for {self._client.timeout:g} s, so it has probably died"
-                    )
+                    self.failure = self._client.unreachable(f"for {self._client.timeout:g} s, so it has probably died")
                     return
                 if not is_last:
                     self._client.reconnect()
             except Exception as error:
                 self.failure = (
-                    error
-                    if isinstance(error, TroupeError)
-                    else TroupeError(f"a report is malformed: {error!r}")
+                    error if isinstance(error, TroupeError) else TroupeError(f"a report is malformed: {error!r}")
                 )
 
     def _gather(self) -> None:
         tables = self._client.tables(control.CALL_SECONDS)
         if ITEMS not in tables:
-            raise TroupeError(
-                f"the server at {self._client.address} has restarted, and lost this run's table."
-            )
+            raise TroupeError(f"the server at {self._client.address} has restarted, and lost this run's table.")
         self.tables = tables
         waiting = tables[control.REPORTS].size
         for report in control.receive(self._client, control.REPORTS, waiting) if waiting else []:

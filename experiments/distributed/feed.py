@@ -23,21 +23,12 @@ class Feed:
     def __init__(
         self, training: Training, client: Client, reader: Reader, packer: Packer, coordinator: Coordinator
     ) -> None:
-        self._learner, self._client, self._packer, self._coordinator = (
-            training.learner,
-            client,
-            packer,
-            coordinator,
-        )
+        self._learner, self._client, self._packer, self._coordinator = (training.learner, client, packer, coordinator)
         self._reader: Reader | None = reader
         table = training.blueprint.agent.table
         self._on_policy, self._items_per_ticket = table.on_policy, training.blueprint.config.num_envs
         self._max_lag = (
-            math.inf
-            if not isinstance(table.sampling, Queue)
-            else 0
-            if table.on_policy
-            else training.run.max_policy_lag
+            math.inf if not isinstance(table.sampling, Queue) else 0 if table.on_policy else training.run.max_policy_lag
         )
         self._kept: list[Sample] = []
         self._asked_for_version, self._active_at = -1, 0.0

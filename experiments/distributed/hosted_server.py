@@ -34,9 +34,7 @@ def request_table(run: RunConfig, run_id: str, table: ServerTable, restore: bool
         if control.REQUESTS not in client.tables():
             raise TroupeError(f"the Reverb server at {client.address} was not started by `troupe replay`.")
         if _is_in_use(client):
-            raise TroupeError(
-                f"the server at {client.address} is in use by another run. Each run needs its own."
-            )
+            raise TroupeError(f"the server at {client.address} is in use by another run. Each run needs its own.")
         request = {"id": run_id, "table": dataclasses.asdict(table), "restore": restore, "receipt": receipt}
         control.send(client, control.REQUESTS, request | {"version": control.version()})
         client.wait_for(
@@ -45,9 +43,7 @@ def request_table(run: RunConfig, run_id: str, table: ServerTable, restore: bool
             "it did not build this run's table. See the output of `troupe replay`.",
         )
         if receipt not in client.tables():
-            raise TroupeError(
-                f"`troupe replay` at {client.address} is not of this version, {control.version()}."
-            )
+            raise TroupeError(f"`troupe replay` at {client.address} is not of this version, {control.version()}.")
     except BaseException:
         client.close()
         raise
@@ -78,8 +74,7 @@ def host_server(port: int, is_open: bool, out: str | None) -> None:
             contextlib.closing(Client(server.serve(control.CONTROL_TABLES, scratch / "idle"), 20))
         )
         print(
-            f"Reverb is listening on {'every interface, port ' if is_open else '127.0.0.1:'}{server.port}",
-            flush=True,
+            f"Reverb is listening on {'every interface, port ' if is_open else '127.0.0.1:'}{server.port}", flush=True
         )
         status: dict[str, Any] = {}
         heard_at = time.monotonic()
@@ -89,20 +84,13 @@ def host_server(port: int, is_open: bool, out: str | None) -> None:
             with contextlib.suppress(ServerUnreachableError):
                 tables = client.tables()
                 if tables[control.REQUESTS].size:
-                    _serve_request(
-                        server, control.receive(client, control.REQUESTS)[0], Path(out or scratch), scratch
-                    )
+                    _serve_request(server, control.receive(client, control.REQUESTS)[0], Path(out or scratch), scratch)
                     client.reconnect()
                     status = {}
-                elif (
-                    tables[control.STATUS].size
-                    and (latest := control.receive(client, control.STATUS)[0]) != status
-                ):
+                elif tables[control.STATUS].size and (latest := control.receive(client, control.STATUS)[0]) != status:
                     status, heard_at = latest, time.monotonic()
             if status and time.monotonic() - heard_at > status["timeout"]:
-                raise TroupeError(
-                    f"the learner has been silent for {status['timeout']:g} s, so it has probably died."
-                )
+                raise TroupeError(f"the learner has been silent for {status['timeout']:g} s, so it has probably died.")
         time.sleep(_SECONDS_FOR_ACTORS_TO_LEAVE)
         if status["state"] == "failed":
             raise TroupeError(f"the learner failed: {status['cause']}")
@@ -115,9 +103,7 @@ def _serve_request(server: Server, request: dict[str, Any], folder: Path, scratc
         print(f"warning: refused a learner of version {request.get('version')}.", file=sys.stderr, flush=True)
         server.serve([*control.CONTROL_TABLES, ServerTable(f"refused-{receipt}", 1)], scratch / "idle")
         return
-    root = (
-        folder / f"replay-{request['id']}"
-    )  # Reverb empties its root at every save, so each run has its own
+    root = folder / f"replay-{request['id']}"  # Reverb empties its root at every save, so each run has its own
     if not request["restore"]:
         shutil.rmtree(root, ignore_errors=True)
     server.serve([ServerTable(**request["table"]), *control.CONTROL_TABLES, ServerTable(receipt, 1)], root)

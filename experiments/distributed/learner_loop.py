@@ -29,9 +29,7 @@ _SECONDS_WITHOUT_ACTORS = 600.0
 
 
 class Distributed:
-    def __init__(
-        self, training: Training, packer: Packer, server: Server | None, starts_actors: bool
-    ) -> None:
+    def __init__(self, training: Training, packer: Packer, server: Server | None, starts_actors: bool) -> None:
         assert isinstance(training.table, ReverbTable)
         self._training, self._table, self._client = training, training.table, training.table.client
         self._packer, self._server, self._starts_actors = packer, server, starts_actors
@@ -112,9 +110,7 @@ class Distributed:
         }
         for role in ("actors", "evaluator"):
             for name in ("env_steps", "seconds", "waited"):
-                totals[f"{role}/{name}"] = sum(
-                    getattr(each, name) for each in coordinator.members(role == "evaluator")
-                )
+                totals[f"{role}/{name}"] = sum(getattr(each, name) for each in coordinator.members(role == "evaluator"))
         change = {name: total - self._totals.get(name, 0) for name, total in totals.items()}
         self._totals = totals
         inserted = items.limiter.inserts.completed - getattr(
@@ -166,9 +162,7 @@ class Distributed:
         if self._coordinator.present(self._client.timeout, evaluator=False):
             self._had_actors_at = time.monotonic()
         elif time.monotonic() - self._had_actors_at > _SECONDS_WITHOUT_ACTORS:
-            raise TroupeError(
-                f"no actor has been in touch for {_SECONDS_WITHOUT_ACTORS:g} s. Start some, and resume."
-            )
+            raise TroupeError(f"no actor has been in touch for {_SECONDS_WITHOUT_ACTORS:g} s. Start some, and resume.")
 
     def _take_reports(self) -> None:
         training, events = self._training, self._coordinator.events
@@ -180,7 +174,5 @@ class Distributed:
             if "error" in event:
                 self._supervisor.note_error(slot, event["error"])
             if self._evaluating and event.get("evaluated") == self._evaluating.version:
-                training.record_evaluation(
-                    Evaluation(event["returns"], event["lengths"]), self._evaluating.vectors
-                )
+                training.record_evaluation(Evaluation(event["returns"], event["lengths"]), self._evaluating.vectors)
                 self._evaluating = None

@@ -24,9 +24,7 @@ class Link:
     def __init__(self, address: str, slot: str, wait: float) -> None:
         self.client = Client(address, 20.0)
         self.client.wait_for(
-            lambda tables: (
-                control.STATUS in tables and tables[control.STATUS].size and tables[control.RUN].size
-            ),
+            lambda tables: control.STATUS in tables and tables[control.STATUS].size and tables[control.RUN].size,
             wait,
             "no learner's run was there. Check the address, and that `troupe replay` has --open-server.",
         )
@@ -88,9 +86,7 @@ class Link:
             self._follow_status()
         except Exception as error:
             self.failure = (
-                error
-                if isinstance(error, TroupeError)
-                else TroupeError(f"lost touch with the run: {error!r}")
+                error if isinstance(error, TroupeError) else TroupeError(f"lost touch with the run: {error!r}")
             )
         if self._closed.wait(_SECONDS_TO_NOTICE_THE_END):
             return

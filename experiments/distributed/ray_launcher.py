@@ -28,27 +28,18 @@ class _Role:
 
 
 class RayLauncher:
-    def __init__(
-        self, address: str, slots: Sequence[str], run: RunConfig, processes: Callable[[str], int]
-    ) -> None:
+    def __init__(self, address: str, slots: Sequence[str], run: RunConfig, processes: Callable[[str], int]) -> None:
         """`processes(slot)` counts the processes that have reported for a slot."""
         self._processes = processes
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
         if run.ray_address is None:
-            os.environ.setdefault(
-                "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0"
-            )  # keeps a private cluster on loopback
+            os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # keeps a private cluster on loopback
         self._ray = ray = import_extra("ray", "ray", "--launcher ray")
         needs = {
-            slot: {"CPU": 1.0}
-            | run.ray_resources.get("evaluator" if slot == roles.EVALUATOR else "actor", {})
+            slot: {"CPU": 1.0} | run.ray_resources.get("evaluator" if slot == roles.EVALUATOR else "actor", {})
             for slot in slots
         }
-        total = {
-            name: sum(each.get(name, 0) for each in needs.values())
-            for each in needs.values()
-            for name in each
-        }
+        total = {name: sum(each.get(name, 0) for each in needs.values()) for each in needs.values() for name in each}
         self._owns_connection = not ray.is_initialized()
         if self._owns_connection:
             _connect(ray, run, total["CPU"])

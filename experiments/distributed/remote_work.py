@@ -64,9 +64,7 @@ def _act_once(link: Link, blueprint: Blueprint, actor: Actor, writer: Writer) ->
     items_each = math.ceil(_TRANSITIONS_PER_WRITE / width) if isinstance(table.items, Transitions) else 1
     if not actor.env_steps:
         link.allow_time(compiling=True)
-    items = actor.run(
-        actor.adder.steps_until(items_each), link.status["env_steps"], blueprint.run.steps, should_stop
-    )
+    items = actor.run(actor.adder.steps_until(items_each), link.status["env_steps"], blueprint.run.steps, should_stop)
     if finished := actor.environment.take_finished():
         link.tell(episodes=[episode[1:] for episode in finished])
     if items is not None:
@@ -96,9 +94,7 @@ def evaluate(link: Link) -> None:
             link.allow_time(compiling=True)
             with contextlib.suppress(InterruptedError):
                 version = snapshot.version
-                result = evaluator(
-                    snapshot.vectors, (blueprint.run.seed, Stream.EVALUATION, version), give_way
-                )
+                result = evaluator(snapshot.vectors, (blueprint.run.seed, Stream.EVALUATION, version), give_way)
                 link.env_steps += sum(result.lengths)
                 link.tell(evaluated=version, returns=result.returns, lengths=result.lengths)
 

@@ -40,9 +40,7 @@ def play_role(address: str, slot: str, wait: float = _SECONDS_TO_FIND_THE_RUN) -
 
 
 def act_by_hand(address: str, allowed: Sequence[str], index: int | None, wait: float) -> str:
-    os.environ.update(
-        ROLE_ENVIRONMENT | {key: os.environ[key] for key in ROLE_ENVIRONMENT.keys() & os.environ.keys()}
-    )
+    os.environ.update(ROLE_ENVIRONMENT | {key: os.environ[key] for key in ROLE_ENVIRONMENT.keys() & os.environ.keys()})
     allow_only(allowed)
     print(f"Joining the run at {address}", file=sys.stderr, flush=True)
     return play_role(address, str(secrets.randbelow(10**6) if index is None else index), wait)

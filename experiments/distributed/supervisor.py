@@ -13,9 +13,7 @@ _SECONDS_TO_START = 600.0
 
 
 class Supervisor:
-    def __init__(
-        self, launcher: Launcher, slots: list[str], run: RunConfig, coordinator: Coordinator
-    ) -> None:
+    def __init__(self, launcher: Launcher, slots: list[str], run: RunConfig, coordinator: Coordinator) -> None:
         self._launcher, self._run, self._coordinator = launcher, run, coordinator
         self._started_at = dict.fromkeys(slots, time.monotonic())
         self._errors: dict[str, str] = {}
@@ -51,9 +49,7 @@ class Supervisor:
     def _announce(self, slot: str, how: str, is_restarted: bool) -> None:
         cause = self._errors.pop(slot, f"it {how}.")
         if not is_restarted:
-            raise TroupeError(
-                f"{_title(slot)} failed after {self._run.max_restarts} restarts (max_restarts): {cause}"
-            )
+            raise TroupeError(f"{_title(slot)} failed after {self._run.max_restarts} restarts (max_restarts): {cause}")
         self.restarts += 1
         summary = cause.splitlines()[-1 if cause.startswith("Traceback") else 0]
         print(f"warning: restarting {_title(slot)} with a new seed: {summary}", file=sys.stderr, flush=True)

@@ -118,9 +118,7 @@ class Client:
 
     def checkpoint(self) -> str:
         """Save every table, and return the folder on the server's machine."""
-        return (
-            MESSAGES["CheckpointResponse"].FromString(self._call("Checkpoint", b"", _CHECKPOINT_TIMEOUT)).path
-        )
+        return MESSAGES["CheckpointResponse"].FromString(self._call("Checkpoint", b"", _CHECKPOINT_TIMEOUT)).path
 
     def put(self, table: str, message: bytes, timeout: float | None = None) -> None:
         """Insert one message of any size."""
@@ -133,14 +131,9 @@ class Client:
         def contents(response: bytes) -> list[bytes]:
             return list(MESSAGES["MergedResponse"].FromString(response).entry.chunk.data.tensor.contents)
 
-        request = MESSAGES["SampleRequest"](
-            table=table, count=count, timeout={"milliseconds": int(wait * 1000)}
-        )
+        request = MESSAGES["SampleRequest"](table=table, count=count, timeout={"milliseconds": int(wait * 1000)})
         return list(
-            map(
-                decompress,
-                self._exchange("SampleStream", request.SerializeToString(), count, contents, timeout),
-            )
+            map(decompress, self._exchange("SampleStream", request.SerializeToString(), count, contents, timeout))
         )
 
     def _call(self, method: str, request: bytes, timeout: float | None = None) -> bytes:
@@ -152,12 +145,7 @@ class Client:
             raise self.unreachable(str(error)) from None
 
     def _exchange(
-        self,
-        method: str,
-        request: bytes,
-        count: int,
-        parse: Callable[[bytes], list[bytes]],
-        timeout: float | None,
+        self, method: str, request: bytes, count: int, parse: Callable[[bytes], list[bytes]], timeout: float | None
     ) -> list[bytes]:
         # The server drops pending work once the requests end, so they stay open until the replies are in.
         requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()

@@ -43,13 +43,9 @@ def server_python() -> Path:
                 _install(folder, python)
                 finished.touch()
     except filelock.Timeout:
-        raise TroupeError(
-            f"another process has been installing into {folder} for {_TIMEOUT} s. End it."
-        ) from None
+        raise TroupeError(f"another process has been installing into {folder} for {_TIMEOUT} s. End it.") from None
     except OSError as error:
-        raise TroupeError(
-            f"cannot install the Reverb server: {error}. Set TROUPE_CACHE to another folder."
-        ) from None
+        raise TroupeError(f"cannot install the Reverb server: {error}. Set TROUPE_CACHE to another folder.") from None
     return python
 
 
@@ -69,9 +65,7 @@ def _install(folder: Path, python: Path) -> None:
 
 
 def _run_uv(arguments: list[str], failure: str) -> None:
-    child = start_child(
-        [uv.find_uv_bin(), "--quiet", *arguments], stdout=subprocess.PIPE, stderr=subprocess.STDOUT
-    )
+    child = start_child([uv.find_uv_bin(), "--quiet", *arguments], stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     started, output = time.monotonic(), b"it took too long"
     try:
         while child.returncode is None and time.monotonic() - started < _TIMEOUT:
@@ -82,6 +76,4 @@ def _run_uv(arguments: list[str], failure: str) -> None:
     finally:
         end_child(child)
     if child.returncode:
-        raise TroupeError(
-            f"{failure} {_OTHER_WAYS}\nuv said: {output.decode(errors='replace').strip()[-600:]}"
-        )
+        raise TroupeError(f"{failure} {_OTHER_WAYS}\nuv said: {output.decode(errors='replace').strip()[-600:]}")

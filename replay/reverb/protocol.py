@@ -58,9 +58,7 @@ def _declare() -> dict[str, Any]:
             else:
                 field.type = getattr(field, f"TYPE_{kind.upper()}")
     declared = descriptor_pool.DescriptorPool().AddSerializedFile(file.SerializeToString())
-    return {
-        name: message_factory.GetMessageClass(kind) for name, kind in declared.message_types_by_name.items()
-    }
+    return {name: message_factory.GetMessageClass(kind) for name, kind in declared.message_types_by_name.items()}
 
 
 MESSAGES = _declare()

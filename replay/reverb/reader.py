@@ -57,9 +57,7 @@ class Reader:
         self._stream.close()
 
     def _receive(self, response: bytes) -> None:
-        for received in (
-            self._with_frames(response) if self._packer.frame_count else [self._rows_only(response)]
-        ):
+        for received in self._with_frames(response) if self._packer.frame_count else [self._rows_only(response)]:
             self._received.append(received)
             self.available += len(received.keys)
 
@@ -67,9 +65,7 @@ class Reader:
         merged = MESSAGES["MergedResponse"].FromString(response).entry
         keys = np.array(merged.info.item.keys[:], np.uint64)
         rows = decode_rows(merged.chunk.data.tensor.contents[:], len(keys), self._packer.row_bytes)
-        return _Received(
-            Packed(rows, np.empty((len(keys), 0), object)), keys, np.array(merged.info.probabilities[:])
-        )
+        return _Received(Packed(rows, np.empty((len(keys), 0), object)), keys, np.array(merged.info.probabilities[:]))
 
     def _with_frames(self, response: bytes) -> list[_Received]:
         complete = []
@@ -91,6 +87,4 @@ class Reader:
         if index.max() >= len(frames):
             raise TroupeError("replay holds an item that lacks some of its frames.")
         packed = Packed(rows[:, :size], np.array(frames, object)[index])
-        return _Received(
-            packed, np.array([entry.info.item.key], np.uint64), np.array([entry.info.probability])
-        )
+        return _Received(packed, np.array([entry.info.item.key], np.uint64), np.array([entry.info.probability]))

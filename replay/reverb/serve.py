@@ -29,9 +29,7 @@ def make_table(table: dict[str, Any]) -> reverb.Table:
             table["samples_per_insert"], table["min_size"], table["slack"]
         )
     fifo = reverb.selectors.Fifo()
-    return reverb.Table(
-        table["name"], sampler, fifo, table["capacity"], limiter, max_times_sampled=int(table["queue"])
-    )
+    return reverb.Table(table["name"], sampler, fifo, table["capacity"], limiter, max_times_sampled=int(table["queue"]))
 
 
 def replace_saved_limiters(root: Path, tables: dict[str, reverb.Table]) -> None:
@@ -91,9 +89,7 @@ def start(request: dict[str, Any]) -> reverb.Server:
         try:
             close_to_other_hosts(server.port)
         except OSError as error:
-            raise OSError(
-                f"cannot close it to other hosts ({error}); that needs Linux 5.7 or later"
-            ) from error
+            raise OSError(f"cannot close it to other hosts ({error}); that needs Linux 5.7 or later") from error
     for table in request["tables"]:
         if not table["restored"]:
             server.localhost_client().reset(table["name"])

@@ -73,9 +73,7 @@ class Server:
         root.mkdir(parents=True, exist_ok=True)
         request = {"tables": list(map(dataclasses.asdict, tables)), "root": str(root.absolute())}
         self.check()
-        self.process.stdin.write(
-            json.dumps(request | {"port": self.port, "open": self._is_open}).encode() + b"\n"
-        )
+        self.process.stdin.write(json.dumps(request | {"port": self.port, "open": self._is_open}).encode() + b"\n")
         if not select.select([self.process.stdout], [], [], _START_TIMEOUT)[0]:
             raise TroupeError(f"the Reverb server did not start within {_START_TIMEOUT} s.")
         reply = json.loads(self.process.stdout.readline() or "{}")

@@ -57,10 +57,7 @@ def encode_rows(table: str, rows: np.ndarray, priority: float) -> bytes:
     add_item(request, table, priority, [_PLACEHOLDER_KEY])
     template = request.SerializeToString()
     encoded = np.tile(np.frombuffer(template, np.uint8), (len(rows), 1))
-    keys, placeholder = (
-        _varints(fresh_keys(len(rows))),
-        _varints(np.array([_PLACEHOLDER_KEY], np.uint64)).tobytes(),
-    )
+    keys, placeholder = (_varints(fresh_keys(len(rows))), _varints(np.array([_PLACEHOLDER_KEY], np.uint64)).tobytes())
     at = -1
     while (at := template.find(placeholder, at + 1)) >= 0:
         encoded[:, at : at + _KEY_BYTES] = keys
@@ -72,9 +69,7 @@ def encode_rows(table: str, rows: np.ndarray, priority: float) -> bytes:
 def decode_rows(contents: Sequence[bytes], count: int, size: int) -> np.ndarray:
     """uint8 [count, size] from the chunks of `count` items."""
     if len(contents) != count:
-        raise TroupeError(
-            f"replay holds an item of several parts, but this run's items are {size} bytes in one."
-        )
+        raise TroupeError(f"replay holds an item of several parts, but this run's items are {size} bytes in one.")
     header = np.frombuffer(literal_header(size), np.uint8)
     joined = np.frombuffer(b"".join(contents), np.uint8)
     if len(joined) == count * (len(header) + size):

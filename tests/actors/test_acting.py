@@ -11,7 +11,11 @@ from troupe.replay.reverb.client import Client
 
 def actor_of(agent, index=0, **settings):
     blueprint = blueprint_of(agent, **settings)
-    start = jax.jit(lambda key: {name: each.flatten(blueprint.agent.groups[name].init(key)) for name, each in blueprint.layouts.items()})
+    start = jax.jit(
+        lambda key: {
+            name: each.flatten(blueprint.agent.groups[name].init(key)) for name, each in blueprint.layouts.items()
+        }
+    )
     vectors = jax.device_get(start(jax.random.key(0)))
     source = SimpleNamespace(newer_than=lambda version: None if version == 7 else Snapshot(7, vectors))
     actor = blueprint.actor(blueprint.acting_environment([0]), source, [0], index)
@@ -20,7 +24,9 @@ def actor_of(agent, index=0, **settings):
 
 
 def test_unrolling_a_stored_sequence_from_its_stored_state_gives_what_the_actor_gave():
-    blueprint, params, actor = actor_of("impala", env="CartPole-v1", core="gru", core_size=4, sequence_length=6, sequence_period=4)
+    blueprint, params, actor = actor_of(
+        "impala", env="CartPole-v1", core="gru", core_size=4, sequence_length=6, sequence_period=4
+    )
     items = actor.run(60, 0, 1000)
     outputs = jax.jit(blueprint.agent.networks.unroll)(params["network"], items)
     assert items.first[:, 1:].any()
@@ -45,7 +51,9 @@ def test_epsilon_falls_on_its_schedule():
 def test_each_r2d2_actor_has_its_own_epsilon():
     shares = []
     for index in (0, 1):
-        blueprint, params, actor = actor_of("r2d2", index, actors=2, num_envs=1, core="none", epsilon=0.5, epsilon_spread=2)
+        blueprint, params, actor = actor_of(
+            "r2d2", index, actors=2, num_envs=1, core="none", epsilon=0.5, epsilon_spread=2
+        )
         items = actor.run(2000, 0, 10**6)
         greedy = blueprint.agent.networks.q(params["q"], items.observation, items.first, ())[0].argmax(axis=-1)
         shares.append(2 * np.mean(items.action != greedy))
@@ -53,7 +61,9 @@ def test_each_r2d2_actor_has_its_own_epsilon():
 
 
 def test_ou_noise_is_correlated_and_starts_afresh_with_each_episode():
-    blueprint, params, actor = actor_of("ddpg", exploration="ou", ou_damping=0.2, exploration_noise=0.02, random_steps=0, num_envs=500)
+    blueprint, params, actor = actor_of(
+        "ddpg", exploration="ou", ou_damping=0.2, exploration_noise=0.02, random_steps=0, num_envs=500
+    )
     items = actor.run(9, 0, 10**6)
     noise = (items.action - blueprint.agent.networks.policy(params["policy"], items.observation)).reshape(9, 500)
     np.testing.assert_allclose([np.polyfit(noise[time], noise[time + 1], 1)[0] for time in (6, 7)], [0.8, 0], atol=0.1)
@@ -61,7 +71,10 @@ def test_ou_noise_is_correlated_and_starts_afresh_with_each_episode():
 
 def test_unchanged_parameters_are_not_downloaded_again(server, tmp_path):
     client = Client(server.serve(control.CONTROL_TABLES, tmp_path / "root"), 60)
-    source, vector = control.RemoteVariables(client, control.ACTING, {"w": 2_000_000}), np.arange(2e6, dtype=np.float32)
+    source, vector = (
+        control.RemoteVariables(client, control.ACTING, {"w": 2_000_000}),
+        np.arange(2e6, dtype=np.float32),
+    )
     assert source.newer_than(-1) is None
     for version in (1, 2):
         client.put(control.ACTING, Snapshot(version, {"w": version * vector}).to_bytes())

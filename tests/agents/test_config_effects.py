@@ -20,14 +20,39 @@ from troupe.learners.sgd_step import Batches, SGDStep
 CONTEXTS = [
     ({}, set()),
     (
-        {"optimizer": "adamw", "prioritized": True, "q_loss": "munchausen", "exploration": "ou", "core": "gru", "loss": True},
-        {"weight_decay", "priority_exponent", "importance_exponent", "munchausen_temperature", "munchausen_scale", "ou_damping", "core_size", "loss_settings"},
+        {
+            "optimizer": "adamw",
+            "prioritized": True,
+            "q_loss": "munchausen",
+            "exploration": "ou",
+            "core": "gru",
+            "loss": True,
+        },
+        {
+            "weight_decay",
+            "priority_exponent",
+            "importance_exponent",
+            "munchausen_temperature",
+            "munchausen_scale",
+            "ou_damping",
+            "core_size",
+            "loss_settings",
+        },
     ),
-    ({"q_loss": "categorical", "env": "toys:Spaces", "env_args": {"observation": "image"}}, {"image_torso", "atoms", "min_value", "max_value"}),
+    (
+        {"q_loss": "categorical", "env": "toys:Spaces", "env_args": {"observation": "image"}},
+        {"image_torso", "atoms", "min_value", "max_value"},
+    ),
     ({"env_args": {"continuous": True}}, {"initial_scale", "kl_mean_bound", "kl_scale_bound"}),
     ({"env": "toys:Spaces", "env_args": {"observation": "scalar", "action": "box"}}, {"per_dimension"}),
 ]
-VALUES = {"network": "plugins:torso", "optimizer": "sgd", "loss_settings": {"scale": 3.0}, "hidden_sizes": [4], "sequence_period": 1}
+VALUES = {
+    "network": "plugins:torso",
+    "optimizer": "sgd",
+    "loss_settings": {"scale": 3.0},
+    "hidden_sizes": [4],
+    "sequence_period": 1,
+}
 
 
 def another_value(setting, current):
@@ -43,11 +68,23 @@ def another_value(setting, current):
 def parts_of(blueprint):
     """What runs, cheapest first: the table, the actor's width, the data, and the traced programs."""
     agent, run = with_users_losses(blueprint.agent), blueprint.run
-    yield "table", (agent.table, dataclasses.replace(agent.schedule, prepare=None), [each.every for each in agent.objectives.values()])
+    yield (
+        "table",
+        (
+            agent.table,
+            dataclasses.replace(agent.schedule, prepare=None),
+            [each.every for each in agent.objectives.values()],
+        ),
+    )
     if hasattr(blueprint.config, "num_envs"):
         yield "actor", len(blueprint.acting_environment((0, Stream.ENVIRONMENT)).observation)
     elif run.env == "toys:Cue" and not run.env_args:
-        yield "data", OfflineData.of(load_dataset("cue.npz", open_environment(run, 1, [0]).spec, run.env), blueprint).training.size
+        yield (
+            "data",
+            OfflineData.of(
+                load_dataset("cue.npz", open_environment(run, 1, [0]).spec, run.env), blueprint
+            ).training.size,
+        )
 
     step = SGDStep(agent, None)
     state = jax.eval_shape(step.init, np.zeros(2, np.uint32))
@@ -56,7 +93,10 @@ def parts_of(blueprint):
     yield "learner", digest(step, state, Batches(items, None, None, np.float32(0)))
     policy, blank = blueprint.policy(np.zeros(1), [0], evaluating=False), blueprint.blank_step
     params = jax.eval_shape(blueprint.unflatten, {name: state.params[name] for name in blueprint.layouts})
-    yield "policy", digest(policy.decide, params, blank.observation, blank.state, np.zeros(2, np.uint32), np.zeros(2, np.float32))
+    yield (
+        "policy",
+        digest(policy.decide, params, blank.observation, blank.state, np.zeros(2, np.uint32), np.zeros(2, np.float32)),
+    )
     yield "start", digest(step.init, np.zeros(2, np.uint32))
 
 
@@ -75,7 +115,11 @@ def test_every_field_has_an_effect(agent):
         names = [name for name in fields if name in names or (not context and name not in special)]
         if not names:
             continue
-        context = {key: loss if key == "loss" else value for key, value in context.items() if key in fields or key.startswith("env")}
+        context = {
+            key: loss if key == "loss" else value
+            for key, value in context.items()
+            if key in fields or key.startswith("env")
+        }
         if agent in CONTINUOUS and context.get("env"):
             context["env_args"] = context["env_args"] | {"action": "box"}
         base = blueprint_of(agent, **context)

@@ -23,7 +23,10 @@ def test_every_agent_learns_on_both_back_ends_and_on_two_devices(agent, layout):
 @pytest.mark.parametrize(
     ("agent", "settings"),
     [
-        *((agent, {"env_args": {"continuous": True}, "steps": 4000, "normalize_observations": True}) for agent in ACTOR_CRITICS),
+        *(
+            (agent, {"env_args": {"continuous": True}, "steps": 4000, "normalize_observations": True})
+            for agent in ACTOR_CRITICS
+        ),
         ("dqn", {"q_loss": "munchausen", "prioritized": True, "dueling": True}),
         ("dqn", {"q_loss": "categorical", "min_value": -1, "max_value": 3, "atoms": 9}),
         ("dqn", {"q_loss": "quantile", "atoms": 5, "normalization": "batch", "average_decay": 0.9}),
@@ -61,7 +64,9 @@ def test_a_time_limit_is_no_end_so_values_approach_one_over_one_minus_gamma(agen
         np.savez("cue.npz", **cue_dataset(expert_share=0.5) | {"rewards": np.ones(320)})
         settings |= {"dataset": "cue.npz", "steps": 1000}
     row = rows_of(train_small(agent, **settings, log_every=400))[-1]
-    assert next(row[key] for key in ("learner/q", "learner/critic/q", "learner/value") if key in row) == pytest.approx(5, abs=0.2)
+    assert next(row[key] for key in ("learner/q", "learner/critic/q", "learner/value") if key in row) == pytest.approx(
+        5, abs=0.2
+    )
 
 
 CLAIMS = [
@@ -94,7 +99,14 @@ def test_every_agent_trains_on_every_space_that_it_claims(agent, observation, ac
 
 
 def test_ppos_ratio_is_one_before_its_first_update_while_statistics_change():
-    settings = {"env": "Pendulum-v1", "epochs": 1, "minibatches": 1, "normalize_observations": True, "core": "lstm", "core_size": 4}
+    settings = {
+        "env": "Pendulum-v1",
+        "epochs": 1,
+        "minibatches": 1,
+        "normalize_observations": True,
+        "core": "lstm",
+        "core_size": 4,
+    }
     result = train_small("ppo", **settings, env_args={"max_episode_steps": 3}, steps=160, log_every=1)
     rows = [row for row in rows_of(result) if "learner/kl" in row]
     assert len({row["learner/observation_std"] for row in rows}) == len(rows) > 5

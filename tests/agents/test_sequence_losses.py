@@ -23,13 +23,20 @@ DISCOUNT = np.where(NOW == 9, 0.0, 1.0)
 NEXT = np.where(LAST | (NOW % T == T - 1), NOW + B * T, NOW + 1)
 REWARD, BEHAVIOUR = random.normal(size=(B, T)), random.normal(-1.2, 0.5, (B, T))
 CHOICES, FORCES = random.integers(A, size=(B, T)), random.normal(size=(B, T, A))
-BATCH = Trajectory(NOW, CHOICES, REWARD, DISCOUNT, np.roll(LAST, 1, axis=1), LAST, NEXT, {"log_prob": BEHAVIOUR}, (), np.zeros(B))
+BATCH = Trajectory(
+    NOW, CHOICES, REWARD, DISCOUNT, np.roll(LAST, 1, axis=1), LAST, NEXT, {"log_prob": BEHAVIOUR}, (), np.zeros(B)
+)
 
 
 def table():
     rows = 2 * B * T
     head = {"w": np.array(1.0), "b": np.array(0.0)}
-    return {"out": random.normal(size=(rows, A)), "scale": random.uniform(0.7, 1.4, A), "value": random.normal(size=rows), VALUE_HEAD: head}
+    return {
+        "out": random.normal(size=(rows, A)),
+        "scale": random.uniform(0.7, 1.4, A),
+        "value": random.normal(size=rows),
+        VALUE_HEAD: head,
+    }
 
 
 def networks(continuous=False):
@@ -46,7 +53,9 @@ def networks(continuous=False):
 def policy_terms(network, continuous):
     """The log-probability of the batch's actions, and the mean entropy."""
     if continuous:
-        return normal_log_prob(FORCES, network["out"][NOW], network["scale"]), np.log(network["scale"] * np.sqrt(2 * np.pi * np.e)).sum()
+        return normal_log_prob(FORCES, network["out"][NOW], network["scale"]), np.log(
+            network["scale"] * np.sqrt(2 * np.pi * np.e)
+        ).sum()
     probabilities = softmax(network["out"][NOW])
     return np.log(pick(probabilities, CHOICES)), -(probabilities * np.log(probabilities)).sum(axis=-1).mean()
 
@@ -71,8 +80,14 @@ def td_errors(value):
 @pytest.mark.parametrize("continuous", [False, True])
 def test_ppo_advantages_and_loss(continuous):
     config = ppo.PPOConfig(
-        discount=GAMMA, gae_lambda=0.8, sequence_length=T, entropy_cost=0.1, value_clip_range=0.3, clip_range=0.4,
-        decay_clip_range=True, normalize_rewards=False,
+        discount=GAMMA,
+        gae_lambda=0.8,
+        sequence_length=T,
+        entropy_cost=0.1,
+        value_clip_range=0.3,
+        clip_range=0.4,
+        decay_clip_range=True,
+        normalize_rewards=False,
     )
     old = table()
     params = {"network": jax.tree.map(lambda leaf: leaf + 0.3 * random.normal(size=leaf.shape) * (leaf.size > A), old)}
@@ -84,11 +99,19 @@ def test_ppo_advantages_and_loss(continuous):
 
     def reference(live, _):
         (log_prob, entropy), value = policy_terms(live["network"], continuous), live["network"]["value"][NOW]
-        ratio, clipped = np.exp(log_prob - behaviour), np.clip(value, old["value"][NOW] - 0.3, old["value"][NOW] + 0.3)
+        ratio, clipped = (
+            np.exp(log_prob - behaviour),
+            np.clip(value, old["value"][NOW] - 0.3, old["value"][NOW] + 0.3),
+        )
         surrogate = np.minimum(ratio * advantage, np.clip(ratio, 0.7, 1.3) * advantage).mean()
         return -surrogate + 0.5 * np.maximum((value - target) ** 2, (clipped - target) ** 2).mean() - 0.1 * entropy
 
-    metrics, _ = check(lambda params: ppo.ppo_loss(inputs(params, {}, batch), config, networks(continuous)), reference, params, ["network"])
+    metrics, _ = check(
+        lambda params: ppo.ppo_loss(inputs(params, {}, batch), config, networks(continuous)),
+        reference,
+        params,
+        ["network"],
+    )
     assert 0 < metrics["ratio_clipped_share"] < 1
     single = jax.tree.map(lambda leaf: leaf[:1], batch)
     assert np.isfinite(ppo.ppo_loss(inputs(params, {}, single), config, networks(continuous)).value)
@@ -96,7 +119,10 @@ def test_ppo_advantages_and_loss(continuous):
 
 @pytest.mark.parametrize(("continuous", "centred"), [(False, False), (True, True)])
 def test_impala_loss(continuous, centred):
-    config, params = impala.IMPALAConfig(discount=GAMMA, entropy_cost=0.1, max_importance_weight=1.3, center_advantages=centred), {"network": table()}
+    config, params = (
+        impala.IMPALAConfig(discount=GAMMA, entropy_cost=0.1, max_importance_weight=1.3, center_advantages=centred),
+        {"network": table()},
+    )
     rho, old_value = np.exp(random.normal(0, 0.5, (B, T))), params["network"]["value"]
     behaviour = policy_terms(params["network"], continuous)[0] - np.log(rho)
     batch = BATCH._replace(action=FORCES if continuous else CHOICES, extras={"log_prob": behaviour})
@@ -107,13 +133,30 @@ def test_impala_loss(continuous, centred):
 
     def reference(live, _):
         log_prob, entropy = policy_terms(live["network"], continuous)
-        return -(advantage * log_prob).mean() + 0.25 * ((target - live["network"]["value"][NOW]) ** 2).mean() - 0.1 * entropy
+        return (
+            -(advantage * log_prob).mean()
+            + 0.25 * ((target - live["network"]["value"][NOW]) ** 2).mean()
+            - 0.1 * entropy
+        )
 
-    check(lambda params: impala.impala_loss(inputs(params, {}, batch), config, networks(continuous)), reference, params, ["network"])
+    check(
+        lambda params: impala.impala_loss(inputs(params, {}, batch), config, networks(continuous)),
+        reference,
+        params,
+        ["network"],
+    )
 
 
 def vmpo_case(continuous, **settings):
-    config = vmpo.VMPOConfig(discount=GAMMA, gae_lambda=1.0, temperature_bound=0.1, kl_bound=0.02, kl_mean_bound=0.03, kl_scale_bound=0.004, **settings)
+    config = vmpo.VMPOConfig(
+        discount=GAMMA,
+        gae_lambda=1.0,
+        temperature_bound=0.1,
+        kl_bound=0.02,
+        kl_mean_bound=0.03,
+        kl_scale_bound=0.004,
+        **settings,
+    )
     sizes = dict.fromkeys(["kl_mean", "kl_scale"], A if config.per_dimension else 1) if continuous else {"kl": 1}
     duals = {"temperature": np.array(0.7), **{name: random.uniform(0.5, 2, size) for name, size in sizes.items()}}
     params, targets = {"network": table(), "duals": duals, "popart": Statistics.start()}, {"network": table()}
@@ -121,7 +164,9 @@ def vmpo_case(continuous, **settings):
     return config, params, targets, vmpo.prepare(inputs(params, targets, batch), config, networks(continuous))
 
 
-@pytest.mark.parametrize(("continuous", "per_dimension", "weighted"), [(False, False, True), (True, False, False), (True, True, True)])
+@pytest.mark.parametrize(
+    ("continuous", "per_dimension", "weighted"), [(False, False, True), (True, False, False), (True, True, True)]
+)
 def test_vmpo_loss(continuous, per_dimension, weighted):
     options = {"per_dimension": per_dimension, "importance_weights": weighted, "mask_episode_starts": weighted}
     config, params, targets, prepared = vmpo_case(continuous, normalize_values=False, **options)
@@ -136,7 +181,9 @@ def test_vmpo_loss(continuous, per_dimension, weighted):
             return {"kl": (before * np.log(before / after)).sum(axis=-1)[counted].mean()}
         mean = ((network["out"][NOW] - old["out"][NOW]) ** 2 / (2 * old["scale"] ** 2))[counted].mean(axis=0)
         scale = np.log(network["scale"] / old["scale"]) + old["scale"] ** 2 / (2 * network["scale"] ** 2) - 0.5
-        return {"kl_mean": mean, "kl_scale": scale} if per_dimension else {"kl_mean": mean.sum(), "kl_scale": scale.sum()}
+        return (
+            {"kl_mean": mean, "kl_scale": scale} if per_dimension else {"kl_mean": mean.sum(), "kl_scale": scale.sum()}
+        )
 
     def reference(live, fixed):
         network, eta = live["network"], live["duals"]["temperature"]
@@ -157,7 +204,11 @@ def test_vmpo_loss(continuous, per_dimension, weighted):
 
 def test_popart_normalises_the_targets_and_keeps_the_values():
     _, params, _, prepared = vmpo_case(continuous=False)
-    scale, head, target = prepared.params["popart"], prepared.params["network"][VALUE_HEAD], prepared.batch.extras["return"]
+    scale, head, target = (
+        prepared.params["popart"],
+        prepared.params["network"][VALUE_HEAD],
+        prepared.batch.extras["return"],
+    )
     value = params["network"]["value"]
     np.testing.assert_allclose([target.mean(), target.std()], [0, 1], atol=1e-5)
     np.testing.assert_allclose(scale.mean + scale.std * (head["w"] * value + head["b"]), value, atol=1e-5)
@@ -166,19 +217,27 @@ def test_popart_normalises_the_targets_and_keeps_the_values():
 def test_vmpo_weights_temperature_loss_and_gradient_are_the_same_on_two_devices():
     config, params, targets, prepared = vmpo_case(continuous=False)
     # One sequence holds all of the best steps, so a top half for each device would differ.
-    batch = prepared.batch._replace(extras=prepared.batch.extras | {"advantage": random.normal(size=(B, T)) + np.array([[5], [0]])})
+    batch = prepared.batch._replace(
+        extras=prepared.batch.extras | {"advantage": random.normal(size=(B, T)) + np.array([[5], [0]])}
+    )
 
     def outputs(batch, axis_name):
         step = inputs(params, targets, batch, axis_name=axis_name)
-        gradient = jax.grad(lambda live: vmpo.vmpo_loss(dataclasses.replace(step, params=live), config, networks()).value)(step.params)
+        gradient = jax.grad(
+            lambda live: vmpo.vmpo_loss(dataclasses.replace(step, params=live), config, networks()).value
+        )(step.params)
         return *vmpo.advantage_weights(step, config, jnp.ones_like(batch.reward)), gradient
 
     loss, weights, gradient = jax.jit(lambda batch: outputs(batch, None))(batch)
-    losses, shares, gradients = jax.pmap(lambda batch: outputs(batch, "x"), "x")(jax.tree.map(lambda leaf: leaf[:, None], batch))
+    losses, shares, gradients = jax.pmap(lambda batch: outputs(batch, "x"), "x")(
+        jax.tree.map(lambda leaf: leaf[:, None], batch)
+    )
     np.testing.assert_allclose(losses, [loss, loss], rtol=1e-5)
     np.testing.assert_allclose(np.asarray(shares)[:, 0], weights, atol=1e-6)
     assert not weights[1].any()
-    jax.tree.map(lambda one, two: np.testing.assert_allclose(one, np.asarray(two).mean(axis=0), atol=1e-5), gradient, gradients)
+    jax.tree.map(
+        lambda one, two: np.testing.assert_allclose(one, np.asarray(two).mean(axis=0), atol=1e-5), gradient, gradients
+    )
 
 
 def test_a_masked_step_does_not_change_vmpos_policy_gradient():
@@ -188,7 +247,9 @@ def test_a_masked_step_does_not_change_vmpos_policy_gradient():
         action=np.where(BATCH.first, (CHOICES + 1) % A, CHOICES),
         extras=extras | {"advantage": jnp.where(BATCH.first, 50.0, extras["advantage"])},
     )
-    gradient = jax.jit(jax.grad(lambda live, batch: vmpo.vmpo_loss(inputs(live, targets, batch), config, networks()).value))
+    gradient = jax.jit(
+        jax.grad(lambda live, batch: vmpo.vmpo_loss(inputs(live, targets, batch), config, networks()).value)
+    )
     jax.tree.map(np.testing.assert_allclose, gradient(params, prepared.batch), gradient(params, altered))
 
 

@@ -16,7 +16,7 @@ from troupe.replay import Transition
 B, A, D, K = 6, 3, 2, 5
 random = np.random.default_rng(0)
 NOW, NEXT = np.arange(B), np.arange(B) + B  # an observation is a row of the tables
-REWARD, DISCOUNT, WEIGHTS = random.normal(size=B), np.array([0.9, 0.81, 0, 0.9, 0.5, 0.9]), random.uniform(0.2, 1, B)
+REWARD, DISCOUNT, WEIGHTS = (random.normal(size=B), np.array([0.9, 0.81, 0, 0.9, 0.5, 0.9]), random.uniform(0.2, 1, B))
 CHOICES, FORCES = random.integers(A, size=B), random.uniform(-1, 1, (B, D))
 NOISE = np.asarray(jax.random.normal(KEY, (B, D)), np.float64)
 
@@ -39,10 +39,16 @@ def test_scalar_dqn_losses(name):
     target = {
         "q_learning": REWARD + DISCOUNT * targets["q"][NEXT].max(axis=1),
         "double_q": REWARD + DISCOUNT * pick(targets["q"][NEXT], params["q"][NEXT].argmax(axis=1)),
-        "munchausen": REWARD + 0.8 * np.clip(0.6 * np.log(pick(policy[NOW], CHOICES)), -1, 0) + DISCOUNT * soft_value[NEXT],
+        "munchausen": REWARD
+        + 0.8 * np.clip(0.6 * np.log(pick(policy[NOW], CHOICES)), -1, 0)
+        + DISCOUNT * soft_value[NEXT],
     }[name]
-    loss = ours(getattr(dqn, f"{name}_loss"), config, SimpleNamespace(q=lambda table, row: table[row]), targets, CHOICES)
-    _, priorities = check(loss, lambda live, _: np.mean(WEIGHTS * huber(target - pick(live["q"][NOW], CHOICES), 0.7)), params, ["q"])
+    loss = ours(
+        getattr(dqn, f"{name}_loss"), config, SimpleNamespace(q=lambda table, row: table[row]), targets, CHOICES
+    )
+    _, priorities = check(
+        loss, lambda live, _: np.mean(WEIGHTS * huber(target - pick(live["q"][NOW], CHOICES), 0.7)), params, ["q"]
+    )
     np.testing.assert_allclose(priorities, np.abs(target - pick(params["q"][NOW], CHOICES)), rtol=1e-4)
 
 
@@ -53,7 +59,12 @@ def test_categorical_loss():
     best = following[NOW, (following @ atoms).argmax(axis=1)]
     target = np.array([project(REWARD[i] + DISCOUNT[i] * atoms, best[i], atoms) for i in NOW])
     loss = ours(dqn.categorical_loss, dqn.DQNConfig(atoms=K, min_value=-2, max_value=2), networks, targets, CHOICES)
-    check(loss, lambda live, _: -np.mean(WEIGHTS * (target * np.log(softmax(live["q"][NOW, CHOICES]))).sum(axis=1)), params, ["q"])
+    check(
+        loss,
+        lambda live, _: -np.mean(WEIGHTS * (target * np.log(softmax(live["q"][NOW, CHOICES]))).sum(axis=1)),
+        params,
+        ["q"],
+    )
 
 
 def test_quantile_loss():
@@ -62,7 +73,7 @@ def test_quantile_loss():
     target = REWARD[:, None] + DISCOUNT[:, None] * targets["q"][NEXT, targets["q"][NEXT].mean(axis=2).argmax(axis=1)]
 
     def reference(live, _):
-        error, fraction = target[:, None, :] - live["q"][NOW, CHOICES][:, :, None], (np.arange(K)[:, None] + 0.5) / K
+        error, fraction = (target[:, None, :] - live["q"][NOW, CHOICES][:, :, None], (np.arange(K)[:, None] + 0.5) / K)
         return np.mean(WEIGHTS * (np.abs(fraction - (error < 0)) * huber(error, 1.0)).mean(axis=2).sum(axis=1))
 
     check(ours(dqn.quantile_loss, dqn.DQNConfig(atoms=K), networks, targets, CHOICES), reference, params, ["q"])
@@ -74,14 +85,21 @@ def q_of(table, row, action, first=None):
     return table[..., 0] + (table[..., 1:] * action + action**2).sum(axis=-1)
 
 
-DETERMINISTIC = SimpleNamespace(policy=lambda table, row: jnp.tanh(table[row]), critics=q_of, atoms=np.array([-4.0, -1, 0, 1, 4]))
+DETERMINISTIC = SimpleNamespace(
+    policy=lambda table, row: jnp.tanh(table[row]), critics=q_of, atoms=np.array([-4.0, -1, 0, 1, 4])
+)
 
 
 def test_ddpg_critic_loss():
     params, targets = tables(policy=(2 * B, D), critic=(1, 2 * B, D + 1))
     target = REWARD + DISCOUNT * q_of(targets["critic"], NEXT, np.tanh(targets["policy"][NEXT]))[0]
     loss = ours(ddpg.critic_loss, ddpg.DDPGConfig(), DETERMINISTIC, targets, FORCES)
-    check(loss, lambda live, _: np.mean(WEIGHTS * (target - q_of(live["critic"], NOW, FORCES)[0]) ** 2), params, ["critic"])
+    check(
+        loss,
+        lambda live, _: np.mean(WEIGHTS * (target - q_of(live["critic"], NOW, FORCES)[0]) ** 2),
+        params,
+        ["critic"],
+    )
 
 
 @pytest.mark.parametrize("clipping", [None, 1.5])
@@ -90,7 +108,13 @@ def test_ddpg_policy_follows_the_clipped_action_gradient_though_its_value_is_not
     slope = params["critic"][0, NOW, 1:] + 2 * np.tanh(params["policy"][NOW])
     slope *= np.minimum(1, (clipping or np.inf) / np.linalg.norm(slope, axis=1, keepdims=True))
     loss = ours(ddpg.policy_loss, ddpg.DDPGConfig(dqda_clipping=clipping), DETERMINISTIC, targets, FORCES)
-    check(loss, lambda live, _: -(slope * np.tanh(live["policy"][NOW])).sum() / B, params, ["policy"], value=(slope**2).sum() / 2 / B)
+    check(
+        loss,
+        lambda live, _: -(slope * np.tanh(live["policy"][NOW])).sum() / B,
+        params,
+        ["policy"],
+        value=(slope**2).sum() / 2 / B,
+    )
 
 
 def test_td3_losses_with_smoothing_noise_for_each_example():
@@ -99,8 +123,15 @@ def test_td3_losses_with_smoothing_noise_for_each_example():
     action = np.clip(np.tanh(targets["policy"][NEXT]) + np.clip(0.6 * NOISE, -0.5, 0.5), -1, 1)
     target = REWARD + DISCOUNT * q_of(targets["critic"], NEXT, action).min(axis=0)
     critic, policy = (ours(loss, config, DETERMINISTIC, targets, FORCES) for loss in (td3.critic_loss, td3.policy_loss))
-    check(critic, lambda live, _: (WEIGHTS * (target - q_of(live["critic"], NOW, FORCES)) ** 2).sum() / B, params, ["critic"])
-    check(policy, lambda live, _: -q_of(live["critic"], NOW, np.tanh(live["policy"][NOW]))[0].mean(), params, ["policy"])
+    check(
+        critic,
+        lambda live, _: (WEIGHTS * (target - q_of(live["critic"], NOW, FORCES)) ** 2).sum() / B,
+        params,
+        ["critic"],
+    )
+    check(
+        policy, lambda live, _: -q_of(live["critic"], NOW, np.tanh(live["policy"][NOW]))[0].mean(), params, ["policy"]
+    )
 
 
 def test_d4pg_losses():
@@ -111,9 +142,18 @@ def test_d4pg_losses():
     def probabilities(live, action):
         return softmax(q_of(live["critic"], NOW, action)[0])
 
-    critic, policy = (ours(loss, d4pg.D4PGConfig(), DETERMINISTIC, targets, FORCES) for loss in (d4pg.critic_loss, d4pg.policy_loss))
-    check(critic, lambda live, _: -np.mean(WEIGHTS * (target * np.log(probabilities(live, FORCES))).sum(axis=1)), params, ["critic"])
-    check(policy, lambda live, _: -np.mean(probabilities(live, np.tanh(live["policy"][NOW])) @ atoms), params, ["policy"])
+    critic, policy = (
+        ours(loss, d4pg.D4PGConfig(), DETERMINISTIC, targets, FORCES) for loss in (d4pg.critic_loss, d4pg.policy_loss)
+    )
+    check(
+        critic,
+        lambda live, _: -np.mean(WEIGHTS * (target * np.log(probabilities(live, FORCES))).sum(axis=1)),
+        params,
+        ["critic"],
+    )
+    check(
+        policy, lambda live, _: -np.mean(probabilities(live, np.tanh(live["policy"][NOW])) @ atoms), params, ["policy"]
+    )
 
 
 def gaussian(table, row):
@@ -160,12 +200,22 @@ def log_likelihood(table):
         (bc.log_likelihood_loss, STOCHASTIC, FORCES, lambda table: -log_likelihood(table)),
         (bc.log_likelihood_loss, CATEGORICAL, CHOICES, lambda table: -np.log(pick(softmax(table[NOW, :A]), CHOICES))),
         (bc.squared_error_loss, STOCHASTIC, FORCES, lambda table: (table[NOW, :D] - FORCES) ** 2),
-        (bc.squared_error_loss, CATEGORICAL, CHOICES, lambda table: ((softmax(table[NOW, :A]) - np.eye(A)[CHOICES]) ** 2).sum(axis=1)),
+        (
+            bc.squared_error_loss,
+            CATEGORICAL,
+            CHOICES,
+            lambda table: ((softmax(table[NOW, :A]) - np.eye(A)[CHOICES]) ** 2).sum(axis=1),
+        ),
     ],
 )
 def test_bc_losses(loss, networks, action, reference):
     params, _ = tables(policy=(2 * B, 2 * D))
-    check(ours(loss, bc.BCConfig(), networks, {}, action), lambda live, _: reference(live["policy"]).mean(), params, ["policy"])
+    check(
+        ours(loss, bc.BCConfig(), networks, {}, action),
+        lambda live, _: reference(live["policy"]).mean(),
+        params,
+        ["policy"],
+    )
 
 
 @pytest.mark.parametrize("weighting", ["exp", "binary"])
@@ -179,7 +229,10 @@ def test_crr_losses(weighting):
         loc, scale = of["policy"][row, :D], np.exp(of["policy"][row, D:] / 3)
         return np.mean([q_of(of["critic"], row, np.clip(loc + scale * draw, -1, 1))[0] for draw in draws], axis=0)
 
-    target, advantage = REWARD + DISCOUNT * value(targets, NEXT), q_of(params["critic"], NOW, FORCES)[0] - value(params, NOW)
+    target, advantage = (
+        REWARD + DISCOUNT * value(targets, NEXT),
+        q_of(params["critic"], NOW, FORCES)[0] - value(params, NOW),
+    )
     weights = advantage > 0 if weighting == "binary" else np.minimum(np.exp(advantage / 0.5), 1.5)
     critic, policy = (ours(loss, config, STOCHASTIC, targets, FORCES) for loss in (crr.critic_loss, crr.policy_loss))
     check(critic, lambda live, _: np.mean((target - q_of(live["critic"], NOW, FORCES)[0]) ** 2), params, ["critic"])

@@ -10,7 +10,9 @@ from troupe.configs.yaml_text import dump_yaml
 from troupe.experiments.catalog import BUILT_IN, config_type, quick_config_type
 from troupe.experiments.launch import file_layers, settle_run
 
-CLEAN = "env: toys:Cue\nsteps: 1000000\nlearning_rate: 0.001\nreplay_size: 100000\nhidden_sizes: [32, 8]\ndueling: true\n"
+CLEAN = (
+    "env: toys:Cue\nsteps: 1000000\nlearning_rate: 0.001\nreplay_size: 100000\nhidden_sizes: [32, 8]\ndueling: true\n"
+)
 
 
 def read(content, **flags):
@@ -61,7 +63,11 @@ def test_a_file_reads_as_people_mean_it(content):
         pytest.param("#" * 1_000_001, ["too large"], id="huge"),
         pytest.param("a: " + "[" * 100_000, ["nested"], id="deep"),
         ("a: &a [*a]", ["nested"]),
-        pytest.param("a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(12)), ["aliases"], id="bomb"),
+        pytest.param(
+            "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(12)),
+            ["aliases"],
+            id="bomb",
+        ),
     ],
 )
 def test_a_bad_file_is_refused_by_name(content, words, refused):
@@ -70,7 +76,9 @@ def test_a_bad_file_is_refused_by_name(content, words, refused):
 
 
 def test_flags_beat_the_file_which_beats_the_preset():
-    run, config = read("env: CartPole-v1\nn_step: 7\nseed: 1\nenv_args: {a: 1e-3, b: '2', c: no}", seed=2, env_args="d=1_000")
+    run, config = read(
+        "env: CartPole-v1\nn_step: 7\nseed: 1\nenv_args: {a: 1e-3, b: '2', c: no}", seed=2, env_args="d=1_000"
+    )
     assert (run.steps, config.n_step, run.seed) == (50_000, 7, 2)
     assert run.env_args == {"a": 0.001, "b": "2", "c": False, "d": 1000}
 

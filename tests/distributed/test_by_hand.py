@@ -7,7 +7,7 @@ import sys
 import time
 
 import pytest
-from kit import latest, Background, flags, rows_of, small, summary_of, train_small
+from kit import Background, flags, latest, small, summary_of, train_small
 from namespaces import hosts
 
 from troupe.experiments import resume
@@ -18,7 +18,15 @@ from troupe.runtime import references
 
 
 def learner_words(agent, address, **settings):
-    return ["learner", agent, *flags(small(agent, **{"steps": 10**8, "log_every": 200, "timeout": 8} | settings)), "--replay", address, "--out", "run"]
+    return [
+        "learner",
+        agent,
+        *flags(small(agent, **{"steps": 10**8, "log_every": 200, "timeout": 8} | settings)),
+        "--replay",
+        address,
+        "--out",
+        "run",
+    ]
 
 
 @pytest.fixture
@@ -38,7 +46,9 @@ def test_a_run_learns_across_hosts_in_any_order_and_outlasts_a_network_cut(start
     with hosts(4) as (server_host, learner_host, *actor_hosts):
         address = f"{server_host.address}:8000"
         actors = [start("actor", "--replay", address, "--allow", "toys", prefix=host.prefix) for host in actor_hosts]
-        learner = start(*learner_words("dqn", address, timeout=20), prefix=learner_host.prefix)
+        learner = start(
+            *learner_words("dqn", address, timeout=20, exploration_fraction=1e-5), prefix=learner_host.prefix
+        )
         server = start("replay", "--open-server", prefix=server_host.prefix)
         learner.until(lambda: latest("actors/connected") == 2 and latest("episode_return") > 6)
         server_host.set_link("down")

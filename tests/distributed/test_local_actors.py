@@ -5,13 +5,20 @@ import time
 from pathlib import Path
 
 import pytest
-from kit import latest, Background, flags, is_running, rows_of, small, summary_of, train_small, wait_until
+from kit import Background, flags, is_running, latest, rows_of, small, summary_of, train_small, wait_until
 
 from troupe.experiments import resume
 
 
 def launch(agent, *words, **settings):
-    return Background("train", agent, *flags(small(agent, **{"actors": 1, "steps": 10**8, "log_every": 200} | settings)), "--out", "run", *words)
+    return Background(
+        "train",
+        agent,
+        *flags(small(agent, **{"actors": 1, "steps": 10**8, "log_every": 200} | settings)),
+        "--out",
+        "run",
+        *words,
+    )
 
 
 def test_an_off_policy_run_holds_its_ratio_adds_up_its_steps_and_resumes_with_other_actors():
@@ -60,7 +67,9 @@ def test_past_the_restart_limit_the_run_shows_the_environments_error():
     with launch("dqn", env="toys:Faulty", env_args={"fault": "crash"}, max_restarts=1) as run:
         assert run.wait() == 1
     assert run.output.count("restarting actor 0") == 1
-    assert all(text in run.output.partition("error: actor 0 failed")[2] for text in ("toys.py", "the simulator exploded"))
+    assert all(
+        text in run.output.partition("error: actor 0 failed")[2] for text in ("toys.py", "the simulator exploded")
+    )
 
 
 def test_a_slow_learner_makes_actors_wait_and_kill_9_leaves_no_process():

@@ -43,7 +43,7 @@ def test_adjacent_seeds_share_no_episodes():
 
 
 def test_actions_span_the_whole_of_uneven_bounds_and_never_leave_them():
-    space, theirs = EnvironmentSource("toys:Spaces", {"action": "box"}).make(0).spec.action, toys.ACTIONS["box"]
+    space, theirs = (EnvironmentSource("toys:Spaces", {"action": "box"}).make(0).spec.action, toys.ACTIONS["box"])
     raw = space.to_raw_action(np.array([[-1] * 4, [1] * 4, [9] * 4, [0] * 4], np.float32))
     np.testing.assert_allclose(raw, [theirs.low, theirs.high, theirs.high, (theirs.low + theirs.high) / 2])
     assert raw.dtype == np.float64
@@ -60,7 +60,12 @@ def test_specs_survive_json_and_gymnasium():
 
 @pytest.mark.parametrize(
     ("fault", "words"),
-    [("nan", "observation is NaN"), ("shape", "has shape (3,)"), ("reward", "reward is infinite"), ("rewards", "not one number")],
+    [
+        ("nan", "observation is NaN"),
+        ("shape", "has shape (3,)"),
+        ("reward", "reward is infinite"),
+        ("rewards", "not one number"),
+    ],
 )
 def test_bad_output_names_the_environment_and_step(fault, words, refused):
     with batch_of("toys:Faulty", fault=fault) as environment, refused("toys:Faulty (environment 0, step 3)", words):
@@ -101,7 +106,9 @@ def test_a_fault_in_a_subprocess_is_reported(fault, words, refused):
         play(environment, 5)
 
 
-@pytest.mark.parametrize("name", ["CartPole-v1", "Pendulum-v1", "Acrobot-v1", "MountainCar-v0", "MountainCarContinuous-v0"])
+@pytest.mark.parametrize(
+    "name", ["CartPole-v1", "Pendulum-v1", "Acrobot-v1", "MountainCar-v0", "MountainCarContinuous-v0"]
+)
 def test_unfinished_episodes_are_rebuilt_from_their_seeds(name):
     with batch_of(name) as original, batch_of(name, seed=9) as rebuilt:
         play(original, 300)
@@ -127,7 +134,9 @@ def test_suites_are_found_by_id(name, observation):
         pytest.importorskip("labmaze", reason="dm_control has no wheels for this Python")
     with batch_of(name) as environment:
         seen = play(environment, 3)[-1].observation
-    assert ({key: each.shape[1:] for key, each in seen.items()} if isinstance(seen, dict) else seen.shape[1:]) == observation
+    assert (
+        {key: each.shape[1:] for key, each in seen.items()} if isinstance(seen, dict) else seen.shape[1:]
+    ) == observation
 
 
 def test_envpool_ends_episodes_as_gymnasium_does():

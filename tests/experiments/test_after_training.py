@@ -76,8 +76,12 @@ def test_a_sweep_ranks_its_trials_resumes_and_plots_by_setting(refused):
 
     lines = curves(["sweep"], "episode_return")["toys:Cue"]
     assert len(lines) == 2
-    finals = [[row for row in rows_of(f"sweep/trial-000/seed-{seed}") if "episode_return" in row][-1] for seed in (0, 1)]
-    assert curves(["sweep/trial-000"], "episode_return")["toys:Cue"]["ppo"][1][:, -1].tolist() == [row["episode_return"] for row in finals]
+    finals = [
+        [row for row in rows_of(f"sweep/trial-000/seed-{seed}") if "episode_return" in row][-1] for seed in (0, 1)
+    ]
+    assert curves(["sweep/trial-000"], "episode_return")["toys:Cue"]["ppo"][1][:, -1].tolist() == [
+        row["episode_return"] for row in finals
+    ]
     assert imageio.v3.imread(plot("sweep", "curves.png")).std() > 10
     with refused("Did you mean episode_return"):
         plot("sweep", metric="episode_retrun")

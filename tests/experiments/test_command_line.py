@@ -22,7 +22,9 @@ def test_a_run_is_quiet_repeats_from_its_config_and_is_never_overwritten(capsys)
 
     assert main(["train", "dqn", "--config", "one/config.yaml", "--out", "two"]) == 0
     assert main(["train", "--config", "one/config.yaml", "--seed", "1", "--out", "three"]) == 0
-    assert summary_of("one")["params_sha256"] == summary_of("two")["params_sha256"] != summary_of("three")["params_sha256"]
+    assert (
+        summary_of("one")["params_sha256"] == summary_of("two")["params_sha256"] != summary_of("three")["params_sha256"]
+    )
 
     before = rows_of("one")
     assert main(["train", "ppo", "--env", "CartPole-v1", "--out", "one"]) == 1
@@ -85,8 +87,15 @@ def test_bad_input_gets_one_message_and_leaves_no_run(line, words, capsys):
 
 
 def test_help_and_mistyped_flags_answer_without_loading_jax():
-    lines = [["--help"], ["list"], ["train", "vmpo", "--help"], ["train", "td3", "--sed", "1"], *([name, "-h"] for name in COMMANDS)]
-    program = f"import sys\nfrom troupe.experiments.cli.main import main\nfor line in {lines}: main(line)\nassert 'jax' not in sys.modules"
+    lines = [
+        ["--help"],
+        ["list"],
+        ["train", "vmpo", "--help"],
+        ["train", "td3", "--sed", "1"],
+        *([name, "-h"] for name in COMMANDS),
+    ]
+    program = f"import sys\nfrom troupe.experiments.cli.main import main\n"
+    program += f"for line in {lines}: main(line)\nassert 'jax' not in sys.modules"
     shown = subprocess.check_output([sys.executable, "-c", program], text=True)
     assert all(text in shown for text in ("--top-fraction X", "bounded continuous", "Pendulum-v1", "--allow"))
 

@@ -12,7 +12,20 @@ from pathlib import Path
 
 import gymnasium
 import pytest
-from kit import CONTINUOUS, OFFLINE, ONLINE, Background, cue_dataset, flags, is_running, rows_of, small, summary_of, train_small, wait_until
+from kit import (
+    CONTINUOUS,
+    OFFLINE,
+    ONLINE,
+    Background,
+    cue_dataset,
+    flags,
+    is_running,
+    rows_of,
+    small,
+    summary_of,
+    train_small,
+    wait_until,
+)
 
 from troupe.experiments import checkpoints, evaluate, resume
 from troupe.experiments.run_folder import RunFolder

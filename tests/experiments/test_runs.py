@@ -21,7 +21,12 @@ from troupe.experiments.checkpoints import newest_checkpoint
     [(16, 1, 0.5, 1), (16, 290, 200, 290), (512, 3, 16, 5), (16, 1000, 8, 1000)],
 )
 def test_no_sizes_hang_and_the_ratio_holds(replay, batch_size, min_size, ratio, capacity):
-    sizes = {"batch_size": batch_size, "min_replay_size": min_size, "samples_per_insert": ratio, "replay_size": capacity}
+    sizes = {
+        "batch_size": batch_size,
+        "min_replay_size": min_size,
+        "samples_per_insert": ratio,
+        "replay_size": capacity,
+    }
     result = train_small("dqn", replay=replay, steps=300, n_step=1, **sizes)
     assert result.env_steps == 300
     assert result.learner_steps == max((300 - min_size) * ratio // (8 * batch_size), 0) * 8
@@ -34,8 +39,15 @@ def test_overlap_changes_when_actors_get_parameters_but_not_the_work_done():
 
 
 def test_a_users_loss_network_optimiser_environment_and_logger_work_together():
-    own = {"loss": plugins.scaled, "network": plugins.torso, "optimizer": plugins.optimizer, "loggers": [plugins.FileLogger]}
-    result = train_small("dqn", env=toys.Cue, loss_settings={"scale": 3}, prioritized=True, devices=2, steps=1600, **own)
+    own = {
+        "loss": plugins.scaled,
+        "network": plugins.torso,
+        "optimizer": plugins.optimizer,
+        "loggers": [plugins.FileLogger],
+    }
+    result = train_small(
+        "dqn", env=toys.Cue, loss_settings={"scale": 3}, prioritized=True, devices=2, steps=1600, **own
+    )
     assert evaluate(result).mean_return == 8
     assert rows_of(result)[-1]["learner/scale"] == 3
     assert json.loads((result.folder / "mine.json").read_text()) == rows_of(result)
@@ -62,9 +74,12 @@ def test_a_run_stops_at_its_target_and_keeps_its_best_policy():
 
 def test_the_best_checkpoint_is_that_of_the_best_evaluation():
     Path("spoiler.py").write_text(
-        "def loss(step, config, networks, original):\n    return original(step, config, networks) * (1.0 - 2 * (step.progress > 0.4))\n"
+        "def loss(step, config, networks, original):\n"
+        "    return original(step, config, networks) * (1.0 - 2 * (step.progress > 0.4))\n"
     )
-    result = train_small("ppo", steps=3200, eval_every=160, eval_episodes=20, loss="spoiler:loss", value_cost=0, gae_lambda=0)
+    result = train_small(
+        "ppo", steps=3200, eval_every=160, eval_episodes=20, loss="spoiler:loss", value_cost=0, gae_lambda=0
+    )
     assert evaluate(result, checkpoint="best").mean_return == result.best_eval_return == 8
     assert evaluate(result).mean_return < 6
 

@@ -9,7 +9,17 @@ from kit import assert_trees_close, blueprint_of
 
 from troupe.configs import AgentConfig
 from troupe.environments import EnvironmentSpec, Space
-from troupe.learners import Group, Loss, Objective, Prepared, Ratio, Schedule, key_per_device, update_part, value_and_grad
+from troupe.learners import (
+    Group,
+    Loss,
+    Objective,
+    Prepared,
+    Ratio,
+    Schedule,
+    key_per_device,
+    update_part,
+    value_and_grad,
+)
 from troupe.learners.learner import Learner
 from troupe.learners.recipe import Recipe
 from troupe.networks import Network, torso
@@ -17,7 +27,11 @@ from troupe.replay import Transition
 from troupe.replay.items import select
 
 random = np.random.default_rng(0)
-X, Y, START = random.normal(size=(8, 2)).astype(np.float32), random.normal(size=8).astype(np.float32), np.array([1.0, -2.0])
+X, Y, START = (
+    random.normal(size=(8, 2)).astype(np.float32),
+    random.normal(size=8).astype(np.float32),
+    np.array([1.0, -2.0]),
+)
 ITEMS = Transition(X, Y, Y, Y, X, (), np.arange(8, dtype=np.int32))
 
 
@@ -32,10 +46,18 @@ def gradient(w, weights=1.0):
     return X.T @ (weights * (X @ w - Y)) / 8
 
 
-def learner_of(loss=regression, every=1, schedule=None, devices=1, weighted=False, groups=None, networks=None, **settings):
+def learner_of(
+    loss=regression, every=1, schedule=None, devices=1, weighted=False, groups=None, networks=None, **settings
+):
     config = AgentConfig(**{"optimizer": "sgd", "momentum": 0.0, "learning_rate": 0.1} | settings)
     groups = {"w": Group(lambda _: jnp.array(START), target=True)} | (groups or {})
-    recipe = Recipe(config=config, networks=networks, groups=groups, objectives={"fit": Objective(loss, ["w"], every)}, schedule=schedule or Schedule(8))
+    recipe = Recipe(
+        config=config,
+        networks=networks,
+        groups=groups,
+        objectives={"fit": Objective(loss, ["w"], every)},
+        schedule=schedule or Schedule(8),
+    )
     learner = Learner(recipe, select(ITEMS, 0), devices, [0], weighted)
     learner.initialize()
     return learner
@@ -72,7 +94,14 @@ def test_a_real_agent_makes_the_same_update_on_one_device_and_on_two():
         learner, draw = blueprint.learner(blueprint.packer()), np.random.default_rng(0)
         learner.initialize()
         start = learner.params(["q"])
-        learner.step(jax.tree.map(lambda leaf: draw.uniform(0, 2, (128, *leaf.shape)).astype(leaf.dtype), blueprint.packer().blank), None, 0.0)
+        learner.step(
+            jax.tree.map(
+                lambda leaf, draw=draw: draw.uniform(0, 2, (128, *leaf.shape)).astype(leaf.dtype),
+                blueprint.packer().blank,
+            ),
+            None,
+            0.0,
+        )
         results.append(learner.params(["q"]))
     assert_trees_close(*results)
     assert np.abs(results[1]["q"] - start["q"]).max() > 0.01
@@ -128,9 +157,18 @@ def test_a_nan_batch_changes_nothing_and_a_streak_of_them_stops_the_run(devices,
     def count(step, config, networks):
         return Prepared(step.batch, {"seen": step.params["seen"] + 1})
 
-    schedule, groups = Schedule(8 // accumulate, prepare=count, target_rate=0.5), {"seen": Group(lambda _: jnp.zeros(()))}
+    schedule, groups = (
+        Schedule(8 // accumulate, prepare=count, target_rate=0.5),
+        {"seen": Group(lambda _: jnp.zeros(()))},
+    )
     learner = learner_of(
-        optimizer="adam", average_decay=0.9, max_skipped_updates=3, devices=devices, accumulate=accumulate, schedule=schedule, groups=groups
+        optimizer="adam",
+        average_decay=0.9,
+        max_skipped_updates=3,
+        devices=devices,
+        accumulate=accumulate,
+        schedule=schedule,
+        groups=groups,
     )
     poisoned = ITEMS._replace(reward=np.where(np.arange(8) == 7, np.float32("nan"), Y))
     w_after(learner, 2, poisoned)
@@ -148,14 +186,19 @@ def test_each_epoch_uses_every_example_once():
         counts = step.params["counts"].at[step.batch.version].add(1)
         return regression(step, config, networks) + Loss(0.0, state={"counts": counts})
 
-    learner = learner_of(tally, schedule=Schedule(8, epochs=3, minibatches=4), groups={"counts": Group(lambda _: jnp.zeros(8))})
+    learner = learner_of(
+        tally, schedule=Schedule(8, epochs=3, minibatches=4), groups={"counts": Group(lambda _: jnp.zeros(8))}
+    )
     w_after(learner)
     assert learner.params(["counts"])["counts"].tolist() == [3] * 8
     assert learner.steps == 12
 
 
 def test_batch_norm_state_follows_the_data_across_devices_and_is_used_outside_training():
-    spec, config = EnvironmentSpec(Space.of("Box", (2,), np.float32), None), AgentConfig(hidden_sizes=(3,), normalization="batch")
+    spec, config = (
+        EnvironmentSpec(Space.of("Box", (2,), np.float32), None),
+        AgentConfig(hidden_sizes=(3,), normalization="batch"),
+    )
     network = Network(lambda observation: torso(observation, spec, config), X)
     learner = learner_of(
         lambda step, *_: network(step.params["w"], step.batch.observation).mean(),
@@ -164,7 +207,11 @@ def test_batch_norm_state_follows_the_data_across_devices_and_is_used_outside_tr
         learning_rate=1e-9,
     )
     params = learner.layouts["w"].unflatten(w_after(learner, 3))
-    assert_trees_close(params["~state"]["batch_norm/~/mean_ema"]["average"][0], (X @ params["linear"]["w"] + params["linear"]["b"]).mean(axis=0), 1e-4)
+    assert_trees_close(
+        params["~state"]["batch_norm/~/mean_ema"]["average"][0],
+        (X @ params["linear"]["w"] + params["linear"]["b"]).mean(axis=0),
+        1e-4,
+    )
     assert_trees_close(network(params, X[:1]), network(params, X)[:1])
 
 
@@ -201,8 +248,14 @@ def test_helpers_update_one_part_and_average_over_devices():
 
     def on_device(x):
         params, optimizer = {"a": jnp.array(1.0), "b": jnp.array(3.0)}, optax.sgd(0.5)
-        update = update_part(loss, params, ["a"], optimizer, optimizer.init({"a": params["a"]}), x, axis_name="i", has_aux=True)
-        return update, value_and_grad(lambda a: a * x, "i")(1.0), jax.random.uniform(key_per_device(jax.random.key(0), "i"))
+        update = update_part(
+            loss, params, ["a"], optimizer, optimizer.init({"a": params["a"]}), x, axis_name="i", has_aux=True
+        )
+        return (
+            update,
+            value_and_grad(lambda a: a * x, "i")(1.0),
+            jax.random.uniform(key_per_device(jax.random.key(0), "i")),
+        )
 
     update, averaged, draws = jax.device_get(jax.pmap(on_device, "i")(jnp.array([1.0, 3.0])))
     assert_trees_close(update.params, {"a": np.array([-2, -2]), "b": np.array([3, 3])})

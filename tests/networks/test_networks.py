@@ -16,7 +16,9 @@ def test_statistics_match_those_of_all_values_at_once():
 
 def test_a_nested_distribution_multiplies_its_parts_and_its_samples_carry_no_gradient():
     def nested(loc):
-        return ActionDistribution({"a": Gaussian(loc, np.full((1, 2), 2.0)), "b": Categorical(np.log([[[0.25, 0.75]] * 2]))})
+        return ActionDistribution(
+            {"a": Gaussian(loc, np.full((1, 2), 2.0)), "b": Categorical(np.log([[[0.25, 0.75]] * 2]))}
+        )
 
     action = {"a": np.array([[1.0, 3.0]]), "b": np.array([[0, 1]])}
     expected = scipy.stats.norm(0, 2).logpdf([1, 3]).sum() + np.log(0.25 * 0.75)
@@ -27,7 +29,7 @@ def test_a_nested_distribution_multiplies_its_parts_and_its_samples_carry_no_gra
 def test_looking_ahead_stays_in_the_episode_while_the_unroll_starts_afresh():
     network = blueprint_of("ppo", core="lstm", core_size=4).agent.networks.network
     state = blueprint_of("ppo", core="lstm", core_size=4).blank_step.state
-    params, seen = jax.jit(network.init)(jax.random.key(0)), np.arange(1, 6, dtype=np.float32).reshape(1, 5, 1) / 5
+    params, seen = (jax.jit(network.init)(jax.random.key(0)), np.arange(1, 6, dtype=np.float32).reshape(1, 5, 1) / 5)
     unroll, never = jax.jit(network), np.zeros((1, 4), bool)
     unbroken = unroll(params, seen[:, :4], never, state, seen[:, 1:])
     broken = unroll(params, seen[:, :4], np.array([[False, False, True, False]]), state, seen[:, 1:])

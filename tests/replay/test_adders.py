@@ -24,7 +24,11 @@ def play(environment, endings):
         for time in range(length):
             name, last = 100.0 * environment + len(steps), time == length - 1
             reward, discount = np.float32(np.sin(name)), np.float32(not (last and terminates))
-            steps.append(Trajectory(name, name + 0.1, reward, discount, time == 0, last, name + 0.5, -name, name + 0.2, int(name)))
+            steps.append(
+                Trajectory(
+                    name, name + 0.1, reward, discount, time == 0, last, name + 0.5, -name, name + 0.2, int(name)
+                )
+            )
         if len(steps) >= LENGTH:
             return steps[:LENGTH]
 
@@ -52,7 +56,9 @@ def test_every_step_starts_one_transition_that_ends_with_its_episode(endings, n,
                 if step.last:
                     break
             first = steps[start]
-            expected.append([first.observation, first.action, reward, discount, step.next_observation, first.extras, first.version])
+            expected.append(
+                [first.observation, first.action, reward, discount, step.next_observation, first.extras, first.version]
+            )
     items = add_in_pieces(Transitions(n, 0.9, reward_clip=0.8), played, cuts)
     np.testing.assert_allclose(np.stack(items, axis=1), expected, atol=1e-5)
 

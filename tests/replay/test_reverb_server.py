@@ -29,7 +29,10 @@ def empty_cache(tmp_path, monkeypatch):
 def test_runs_that_start_together_share_one_install(empty_cache, tmp_path):
     (tmp_path / "requirements.txt").write_text("six\n")
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    outputs = [each.communicate(timeout=300) for each in [subprocess.Popen([sys.executable, "-c", INSTALL], **pipes) for _ in range(2)]]
+    outputs = [
+        each.communicate(timeout=300)
+        for each in [subprocess.Popen([sys.executable, "-c", INSTALL], **pipes) for _ in range(2)]
+    ]
     assert sum("built" in out for out, _ in outputs) == 1
     assert any("Installing the Reverb server" in err for _, err in outputs)
     (python,) = {out.split()[-1] for out, _ in outputs}
@@ -58,9 +61,8 @@ def test_no_network_on_first_use_is_named(empty_cache, monkeypatch, refused, tmp
 
 def test_a_port_in_use_is_refused_and_a_dead_server_does_not_block(server, tmp_path, refused):
     server.serve([items_table(Queue())], tmp_path / "root")
-    with contextlib.closing(Server(server.port)) as second:
-        with refused(str(server.port), "in use"):
-            second.serve([items_table(Queue())], tmp_path / "other")
+    with contextlib.closing(Server(server.port)) as second, refused(str(server.port), "in use"):
+        second.serve([items_table(Queue())], tmp_path / "other")
     with contextlib.closing(Server()) as third:
         client = Client(third.serve([items_table(Queue())], tmp_path / "other"), timeout=5)
         os.kill(third.process.pid, 9)

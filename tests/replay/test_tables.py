@@ -34,7 +34,15 @@ def numbered(start, stop, spec=VECTORS):
     if spec is FRAMES:
         observation, following = (NOISE[numbers[:, None] + np.arange(4) + shift] for shift in (0, 1))
     floats = numbers.astype(np.float32)
-    return Transition(observation, numbers.astype(np.int32), floats, floats, following, {"odd": numbers % 2 == 1}, numbers.astype(np.int32))
+    return Transition(
+        observation,
+        numbers.astype(np.int32),
+        floats,
+        floats,
+        following,
+        {"odd": numbers % 2 == 1},
+        numbers.astype(np.int32),
+    )
 
 
 def packer_for(spec):
@@ -47,8 +55,12 @@ def reverb_table(server, tmp_path):
 
         def make(sampling, spec=VECTORS, root="root"):
             closing.close()
-            client = closing.enter_context(contextlib.closing(Client(server.serve([items_table(sampling)], tmp_path / root), 60)))
-            return closing.enter_context(contextlib.closing(ReverbTable(client, sampling, packer_for(spec), owns_server=True)))
+            client = closing.enter_context(
+                contextlib.closing(Client(server.serve([items_table(sampling)], tmp_path / root), 60))
+            )
+            return closing.enter_context(
+                contextlib.closing(ReverbTable(client, sampling, packer_for(spec), owns_server=True))
+            )
 
         yield make
 
@@ -155,5 +167,7 @@ def test_a_rate_limited_table_is_restored_level_from_an_unlimited_one(reverb_tab
     table.insert(numbered(0, 500))
     table.save(tmp_path)
     shutil.copytree(tmp_path / SAVED_FOLDER, tmp_path / "limited")
-    with contextlib.closing(Client(server.serve([items_table(sampling, items_per_call=8)], tmp_path / "limited"), 60)) as client:
+    with contextlib.closing(
+        Client(server.serve([items_table(sampling, items_per_call=8)], tmp_path / "limited"), 60)
+    ) as client:
         assert len(client.get(ITEMS, 1000, wait=0.5)) == 2 * (8 + 4)

@@ -27,7 +27,8 @@ _REPLAY = {"num_envs": 4, "batch_size": 16, "min_replay_size": 32, "samples_per_
 _QUEUE = {"num_envs": 4, "sequence_length": 4}
 _SMALL = {
     "dqn": _REPLAY | {"target_period": 8},
-    "r2d2": _REPLAY | {"sequence_length": 3, "burn_in": 1, "sequence_period": 2, "core": "gru", "core_size": 8, "target_period": 8},
+    "r2d2": _REPLAY
+    | {"sequence_length": 3, "burn_in": 1, "sequence_period": 2, "core": "gru", "core_size": 8, "target_period": 8},
     **{name: _REPLAY | {"random_steps": 64} for name in CONTINUOUS},
     "d4pg": _REPLAY | {"random_steps": 64, "target_period": 8, "min_value": -4, "max_value": 4, "atoms": 21},
     "ppo": _QUEUE | {"epochs": 2, "minibatches": 2},
@@ -40,7 +41,14 @@ _SMALL = {
 
 def small(agent, **changes):
     """Settings with which `agent` trains in a moment."""
-    base = {"hidden_sizes": [16], "learning_rate": 5e-3, "steps": 256, "eval_every": 0, "eval_episodes": 4, "loggers": []}
+    base = {
+        "hidden_sizes": [16],
+        "learning_rate": 5e-3,
+        "steps": 256,
+        "eval_every": 0,
+        "eval_episodes": 4,
+        "loggers": [],
+    }
     base |= {} if agent == "bc" else {"discount": 0.5}
     base |= {"env_args": {"continuous": True}} if agent in CONTINUOUS and "env" not in changes else {}
     return base | {"env": "toys:Cue"} | _SMALL[agent] | changes
