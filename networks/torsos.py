@@ -2,7 +2,6 @@
 
 import inspect
 import math
-from collections.abc import Sequence
 
 import haiku as hk
 import jax
@@ -13,13 +12,11 @@ from ..configs.agent import NetworkConfig
 from ..environments.spaces import EnvironmentSpec, Nest, Space, flatten, map_spaces
 from ..runtime.errors import TroupeError
 from ..runtime.references import resolve
+from .convolutions import nature, resnet
 from .network import is_training
 
 FAN_IN = hk.initializers.VarianceScaling(1 / 3, "fan_in", "uniform")
 KEEP_VARIANCE = hk.initializers.VarianceScaling(2.0, "fan_in", "uniform")
-_NATURE_LAYERS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # channels, kernel, stride
-_SMALL_IMAGE_LAYERS = ((16, 3, 1), (32, 3, 2))
-_SMALLEST_NATURE_IMAGE = 36
 
 
 def torso(
@@ -88,25 +85,5 @@ def _encode(space: Space, value: jax.Array, config: NetworkConfig) -> jax.Array:
     if space.is_image:
         image = jnp.moveaxis(value, 1, -1) if space.channels_first else value
         image = image.reshape(*image.shape[:3], -1)
-        if config.image_torso == "resnet":
-            value = _resnet(image)
-        else:
-            is_small = min(image.shape[1:3]) < _SMALLEST_NATURE_IMAGE
-            value = _convolutions(image, _SMALL_IMAGE_LAYERS if is_small else _NATURE_LAYERS)
+        value = resnet(image) if config.image_torso == "resnet" else nature(image)
     return value.reshape(len(value), -1)
-
-
-def _convolutions(x: jax.Array, layers: Sequence[tuple[int, int, int]]) -> jax.Array:
-    for channels, kernel, stride in layers:
-        x = jax.nn.relu(hk.Conv2D(channels, kernel, stride, padding="VALID", w_init=KEEP_VARIANCE)(x))
-    return x
-
-
-def _resnet(x: jax.Array) -> jax.Array:
-    """IMPALA's deep torso (Espeholt et al., 2018, figure 3)."""
-    for channels in (16, 32, 32):
-        x = hk.max_pool(hk.Conv2D(channels, 3)(x), (1, 3, 3, 1), (1, 2, 2, 1), "SAME")
-        for _ in range(2):
-            inner = hk.Conv2D(channels, 3)(jax.nn.relu(x))
-            x = x + hk.Conv2D(channels, 3)(jax.nn.relu(inner))
-    return jax.nn.relu(x)

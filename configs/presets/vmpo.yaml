@@ -1,23 +1,25 @@
 CartPole-v1:
-  steps: 500_000
+  steps: 300_000
   num_envs: 32
-  batch_size: 16
-  activation: relu
+  hidden_sizes: [32, 32]
   normalize_observations: true
-  discount: 0.98
-  gae_lambda: 0.8
-  learning_rate: 3e-3
+  discount: 0.995
+  learning_rate: 2e-3
   learning_rate_schedule: linear
 Acrobot-v1:
   steps: 300_000
   num_envs: 32
   batch_size: 16
+  sequence_length: 20
   normalize_observations: true
   learning_rate_schedule: linear
+  gae_lambda: 0.95
+  kl_bound: 0.01
 Pendulum-v1:
   steps: 400_000
   num_envs: 64
   batch_size: 16
+  sequence_length: 20
   activation: relu
   normalize_observations: true
   discount: 0.92
@@ -33,11 +35,9 @@ troupe/CartPoleNoVelocity-v1:
   hidden_sizes: [32]
   normalize_observations: true
   num_envs: 32
-  batch_size: 16
-  discount: 0.98
-  learning_rate: 5e-3
+  discount: 0.99
+  learning_rate: 4e-3
   learning_rate_schedule: linear
-  gae_lambda: 0.8
 ALE/*: &atari
   steps: 50_000_000
   eval_max_steps: 27_000

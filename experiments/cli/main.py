@@ -55,7 +55,7 @@ def quieten_libraries() -> None:
         show = warnings.showwarning
 
         def show_unless_a_librarys(message: Any, category: Any, filename: str, *rest: Any) -> None:
-            if "-packages" not in filename and not filename.startswith("<frozen"):
+            if "-packages" not in filename and not filename.startswith(("<frozen", os.path.dirname(os.__file__))):
                 show(message, category, filename, *rest)
 
         warnings.showwarning = show_unless_a_librarys  # type: ignore[assignment]

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import math
 import os
+import secrets
 import site
 import sys
 import sysconfig
@@ -133,6 +134,8 @@ def _without_cloud_lookup() -> Iterator[str]:
     home, stand_in = str(Path.home()), cache_folder() / "ray-home"
     stand_in.mkdir(parents=True, exist_ok=True)
     write_atomically(stand_in / "ray_bootstrap_config.yaml", "max_workers: 0\n")
+    if "RAY_AUTH_TOKEN_PATH" not in os.environ:  # or Ray would keep its token where the workers do not look
+        os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
     os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())
     os.environ["HOME"] = str(stand_in)
     try:

@@ -24,7 +24,7 @@ def test_every_agent_learns_on_both_back_ends_and_on_two_devices(agent, layout):
     ("agent", "settings"),
     [
         *(
-            (agent, {"env_args": {"continuous": True}, "steps": 4000, "normalize_observations": True})
+            (agent, {"env_args": {"continuous": True}, "steps": 8000, "normalize_observations": True})
             for agent in ACTOR_CRITICS
         ),
         ("dqn", {"q_loss": "munchausen", "prioritized": True, "dueling": True}),

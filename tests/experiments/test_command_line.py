@@ -94,7 +94,7 @@ def test_help_and_mistyped_flags_answer_without_loading_jax():
         ["train", "td3", "--sed", "1"],
         *([name, "-h"] for name in COMMANDS),
     ]
-    program = f"import sys\nfrom troupe.experiments.cli.main import main\n"
+    program = "import sys\nfrom troupe.experiments.cli.main import main\n"
     program += f"for line in {lines}: main(line)\nassert 'jax' not in sys.modules"
     shown = subprocess.check_output([sys.executable, "-c", program], text=True)
     assert all(text in shown for text in ("--top-fraction X", "bounded continuous", "Pendulum-v1", "--allow"))

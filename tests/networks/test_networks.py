@@ -1,9 +1,11 @@
 import jax
 import numpy as np
+import pytest
 import scipy.stats
 from kit import assert_trees_close, blueprint_of
 
 from troupe.networks import ActionDistribution, Categorical, Gaussian, Statistics
+from troupe.networks.convolutions import convolve, convolve_as_product
 
 
 def test_statistics_match_those_of_all_values_at_once():
@@ -38,3 +40,10 @@ def test_looking_ahead_stays_in_the_episode_while_the_unroll_starts_afresh():
     assert_trees_close(broken.next_value[0, 1], unbroken.value[0, 2])
     assert_trees_close(broken.value[0, 2:], fresh.value[0, :2])
     assert abs(broken.value[0, 2] - unbroken.value[0, 2]) > 1e-4
+
+
+@pytest.mark.parametrize(("kernel", "stride"), [(8, 4), (4, 2), (3, 1)])
+def test_the_cpus_convolution_equals_xlas(kernel, stride):
+    random = np.random.default_rng(0)
+    x, w = random.normal(size=(2, 19, 14, 3)), random.normal(size=(kernel, kernel, 3, 5))
+    assert_trees_close(convolve_as_product(x, w, stride), convolve(x, w, stride), 1e-4)

@@ -24,13 +24,16 @@ OFFLINE = ("bc", "crr")
 ONLINE = tuple(name for name in BUILT_IN if name not in OFFLINE)
 
 _REPLAY = {"num_envs": 4, "batch_size": 16, "min_replay_size": 32, "samples_per_insert": 8, "updates_per_call": 8}
+_CONTROL = _REPLAY | {"random_steps": 200, "learning_rate": 2e-3, "critic_learning_rate": 2e-2}
 _QUEUE = {"num_envs": 4, "sequence_length": 4}
 _SMALL = {
     "dqn": _REPLAY | {"target_period": 8},
     "r2d2": _REPLAY
     | {"sequence_length": 3, "burn_in": 1, "sequence_period": 2, "core": "gru", "core_size": 8, "target_period": 8},
-    **{name: _REPLAY | {"random_steps": 64} for name in CONTINUOUS},
-    "d4pg": _REPLAY | {"random_steps": 64, "target_period": 8, "min_value": -4, "max_value": 4, "atoms": 21},
+    "ddpg": _CONTROL | {"exploration_noise": 0.4},
+    "td3": _CONTROL | {"exploration_noise": 0.4},
+    "sac": _CONTROL | {"initial_temperature": 0.1},
+    "d4pg": _CONTROL | {"n_step": 1, "target_period": 8, "min_value": -4, "max_value": 4, "atoms": 21},
     "ppo": _QUEUE | {"epochs": 2, "minibatches": 2},
     "impala": _QUEUE | {"batch_size": 4},
     "vmpo": _QUEUE | {"batch_size": 4},

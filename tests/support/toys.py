@@ -46,12 +46,12 @@ class Cue(gymnasium.Env):
 class PixelCue(Cue):
     """The cue is a bright square on the left or the right."""
 
-    observation_space = box(36, 36, 1, low=0, high=255, dtype=np.uint8)
+    observation_space = box(12, 12, 1, low=0, high=255, dtype=np.uint8)
 
     def show(self):
         super().show()
-        image, top = np.zeros((36, 36, 1), np.uint8), self.np_random.integers(28)
-        image[top : top + 8, 14 + 12 * self.cue :][:, :8] = 255
+        image, top = np.zeros((12, 12, 1), np.uint8), self.np_random.integers(9)
+        image[top : top + 3, 4 + 3 * self.cue :][:, :3] = 255
         return image
 
 
