@@ -78,6 +78,11 @@ def check_arguments(factory: Callable[..., Any], arguments: Mapping[str, Any], n
         unknown = [key for key in arguments if key not in signature.parameters]
         hint = suggestion(unknown[0], signature.parameters) if unknown else ""
         raise TroupeError(f"env_args do not fit {name}: {error}.{hint}") from None
+    for key in arguments.keys() & signature.parameters.keys():
+        if isinstance(arguments[key], str) and isinstance(default := signature.parameters[key].default, int | float):
+            raise TroupeError(
+                f"env_args: {key} is the text '{arguments[key]}', but {name} takes a value like {default}, unquoted."
+            )
 
 
 def _make(name: str, arguments: Mapping[str, Any]) -> gymnasium.Env:
@@ -94,10 +99,13 @@ def _make(name: str, arguments: Mapping[str, Any]) -> gymnasium.Env:
     try:
         factory: Any = spec.entry_point
         factory = gymnasium.envs.registration.load_env_creator(factory) if isinstance(factory, str) else factory
-        own_arguments = {key: value for key, value in arguments.items() if key != "max_episode_steps"}
+        own_arguments = dict(arguments)
+        limit = own_arguments.pop("max_episode_steps", None)
+        if limit is not None and not (isinstance(limit, int | float) and limit % 1 == 0 and (limit > 0 or limit == -1)):
+            raise TroupeError(f"env_args: max_episode_steps must be a whole number above 0, unquoted, not {limit!r}.")
         check_arguments(factory, spec.kwargs | own_arguments, name)
         # Troupe checks every step itself, a batch at a time.
-        return gymnasium.make(spec.id, disable_env_checker=True, **arguments)
+        return gymnasium.make(spec.id, limit and int(limit), disable_env_checker=True, **own_arguments)
     except (gymnasium.error.Error, ImportError) as error:
         raise TroupeError(f"cannot make {name}: {error}") from error
     except TypeError as error:

@@ -1,9 +1,12 @@
 """Write a policy that runs with JAX alone."""
 
+import io
 import math
+import zipfile
 from pathlib import Path
 from typing import Any
 
+import flatbuffers
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -51,5 +54,17 @@ def export_policy(folder: PathLike, out: PathLike | None = None, *, checkpoint: 
     exported = jax.export.export(jax.jit(function), platforms=("cpu", "cuda", "tpu"))(*inputs)
     path = Path(folder, "policy.jax") if out is None else Path(out)
     path.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(path, bytes(exported.serialize()))
+    write_atomically(path, _with_reader(bytes(exported.serialize())))
     return path
+
+
+def _with_reader(serialized: bytes) -> bytes:
+    """JAX reads the file with `flatbuffers`, but does not install it. So that package is appended as a zip.
+
+    JAX reads from the front and Python imports from the back, and neither minds the other.
+    """
+    file = io.BytesIO(serialized)
+    with zipfile.ZipFile(file, "a", zipfile.ZIP_DEFLATED) as archive:
+        for source in sorted(Path(flatbuffers.__file__).parent.glob("*.py")):
+            archive.writestr(f"flatbuffers/{source.name}", source.read_bytes())
+    return file.getvalue()

@@ -77,6 +77,8 @@ def test_bad_output_names_the_environment_and_step(fault, words, refused):
     [
         ("CartPol-v1", {}, ["Did you mean CartPole-v1"]),
         ("CartPole-v1", {"gravity": 1}, ["env_args", "gravity"]),
+        ("Pendulum-v1", {"g": "9.8"}, ["g is the text '9.8'", "like 10.0"]),
+        ("CartPole-v1", {"max_episode_steps": "200"}, ["max_episode_steps", "unquoted"]),
         ("toys:Cues", {}, ["Did you mean Cue"]),
         ("absent:Env", {}, ["no module 'absent'"]),
         ("toys:box", {}, ["not an environment"]),

@@ -1,7 +1,10 @@
 """Policies, exports, videos, plots and sweeps."""
 
 import json
+import re
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import gymnasium
@@ -33,6 +36,27 @@ def test_a_loaded_and_an_exported_policy_normalise_scale_and_remember():
     assert_trees_close(actions[:5], actions[5:])
     assert actions[0] != actions[1]  # the same observation, with another memory
     assert exported.fun_name == "troupe_policy_v1"
+
+
+ONLY_JAX = """
+import json, sys
+sys.path += ["only-jax", "policy.jax"]
+import jax, numpy
+exported = jax.export.deserialize(bytearray(open("policy.jax", "rb").read()))
+print(json.dumps([exported.call(numpy.float32([cue])).tolist() for cue in (-1, 1)]))
+"""
+
+
+def test_an_exported_policy_acts_the_same_with_only_jax():
+    run = train_small("td3")
+    export_policy(run, "policy.jax")
+    Path("only-jax").mkdir()
+    for entry in Path(jax.__file__).parents[1].iterdir():
+        if re.fullmatch(r"(jax|jaxlib|numpy|scipy|ml_dtypes|opt_einsum)(\.libs)?", entry.name):
+            Path("only-jax", entry.name).symlink_to(entry)
+    printed = subprocess.check_output([sys.executable, "-I", "-S", "-c", ONLY_JAX], timeout=300)
+    policy = load_policy(run)
+    np.testing.assert_allclose(json.loads(printed), [policy([-1.0]), policy([1.0])], rtol=1e-6)
 
 
 def test_nested_spaces_load_and_export_in_the_environments_own_form(refused):
