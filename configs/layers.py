@@ -1,17 +1,31 @@
 """Settle a run's config from its layers: defaults, then the preset, then a file, then flags."""
 
 import fnmatch
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..runtime.errors import TroupeError, suggestion
+from ..runtime.errors import TroupeError, nearest
 from .run import RunConfig
 from .settings import Setting, settings_of
 from .yaml_text import read_mapping
 
 PRESETS = Path(__file__).with_name("presets")
+# What other libraries call our fields.
+_NAMES_ELSEWHERE = {
+    "lr": "learning_rate",
+    "gamma": "discount",
+    "tau": "target_rate",
+    "buffer_size": "replay_size",
+    "learning_starts": "min_replay_size",
+    "total_timesteps": "steps",
+    "n_steps": "sequence_length n_step",
+    "batch_size": "minibatches",
+    "ent_coef": "entropy_cost",
+    "vf_coef": "value_cost",
+    "baseline_cost": "value_cost",
+}
 
 
 @dataclass(frozen=True)
@@ -29,13 +43,19 @@ class Layer:
         for written, value in self.values.items():
             key = written.replace("-", "_")
             if key not in known:
-                hint = suggestion(self.spell(key), map(self.spell, known))
+                hint = suggest_field(key, known, self.spell)
                 kind = "flag" if self.are_flags else "setting"
                 raise TroupeError(f"{where}{agent} has no {kind} '{self.spell(key)}'.{hint}")
             if key in converted:
                 raise TroupeError(f"{where}'{key}' is set twice.")
             converted[key] = known[key].convert(value, where + self.spell(key))
         return converted
+
+
+def suggest_field(name: str, known: Collection[str], spell: Callable[[str], str]) -> str:
+    usual = [field for field in _NAMES_ELSEWHERE.get(name, "").split() if field in known]
+    match = usual[0] if usual else nearest(name, known)
+    return f" Did you mean {spell(match)}?" if match else ""
 
 
 def presets_of(agent: str) -> dict[str, Any]:

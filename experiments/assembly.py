@@ -69,7 +69,6 @@ def carry_out(
                 return training.result()
             set_aside_newer(checkpoint)
 
-        folder.write_config(run, config)
         folder.record_start(run_id)
         logs = closing.enter_context(contextlib.closing(Logs(folder, run.loggers, training.counters.logged_at)))
         loop: Loop
@@ -80,11 +79,14 @@ def carry_out(
         else:
             loop = SingleProcess(training, saved, closing)
         del saved, saved_replay  # as large as replay itself
+        folder.write_config(run, config)
         folder.summary_file.unlink(missing_ok=True)
         on_start()
         display = closing.enter_context(contextlib.closing(Progress(training.steps, run.steps, quiet)))
         verb = f"Resuming at step {training.steps:,}:" if checkpoint else "Training"
         display.say(f"{verb} {run.agent} on {run.dataset or run.env}, in {folder.path}")
+        if run.actors:
+            display.say("Starting the actors" if starts_actors else f"Waiting for `troupe actor --replay {run.replay}`")
         try:
             training.drive(loop, logs, display, tracing_seconds)
         except TroupeError:

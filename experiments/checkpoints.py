@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ..runtime.errors import TroupeError
+from ..runtime.errors import SaveError, TroupeError
 from .run_folder import FORMAT_VERSION, check_format
 
 _INDEX, _PARTIAL = "checkpoint.json", ".partial"
@@ -80,7 +80,7 @@ def save_checkpoint(folder: Path, parts: Callable[[Path], dict[str, Any]], keep:
         _sync(folder)
     except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
         cause = "the disk is full" if "No space left" in str(error) else str(error)[:300]
-        raise TroupeError(f"could not write a checkpoint in {folder}: {cause}. Earlier ones are whole.") from None
+        raise SaveError(f"could not write a checkpoint in {folder}: {cause}. Earlier ones are whole.") from None
     finally:
         shutil.rmtree(partial, ignore_errors=True)
     for path in _saved(folder)[:-keep]:

@@ -18,6 +18,7 @@ from .run_folder import write_atomically
 from .trained_policy import Which, load
 
 FORMAT_VERSION = 1
+_TRACEBACK_LIMIT = "jax_traceback_in_locations_limit"
 
 
 def export_policy(folder: PathLike, out: PathLike | None = None, *, checkpoint: Which = "last") -> Path:
@@ -51,7 +52,12 @@ def export_policy(folder: PathLike, out: PathLike | None = None, *, checkpoint: 
         map_spaces(lambda space: jax.ShapeDtypeStruct(space.shape, jnp.result_type(space.dtype)), spec.observation)
     ]
     inputs += [jax.ShapeDtypeStruct(origin.shape, np.float32)] if starts else []
-    exported = jax.export.export(jax.jit(function), platforms=("cpu", "cuda", "tpu"))(*inputs)
+    limit = jax.config.values[_TRACEBACK_LIMIT]
+    jax.config.update(_TRACEBACK_LIMIT, 0)  # or the file would hold the paths of this machine's source files
+    try:
+        exported = jax.export.export(jax.jit(function), platforms=("cpu", "cuda", "tpu"))(*inputs)
+    finally:
+        jax.config.update(_TRACEBACK_LIMIT, limit)
     path = Path(folder, "policy.jax") if out is None else Path(out)
     path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(path, _with_reader(bytes(exported.serialize())))

@@ -15,6 +15,7 @@ from ..runtime.errors import TroupeError
 from ..runtime.references import refuse_while_importing
 from .catalog import canonical_name, config_type, quick_config_type
 from .interrupts import Interrupts
+from .logs import read_rows
 from .run_folder import Result, RunFolder, unused_path
 
 PathLike = str | os.PathLike[str]
@@ -67,12 +68,13 @@ def start(agent: str, layers: Sequence[Layer], out: PathLike | None, quiet: bool
     refuse_while_importing()
     run, config = settle_run(agent, layers)
     folder, started = RunFolder(unused_path("runs", run) if out is None else out), []
+    was_there = out is not None and folder.path.exists()
     with Interrupts() as interrupts, folder.created(run, config):
         try:
             return _carry_out(folder, run, config, interrupts, quiet, starts_actors, lambda: started.append(True))
         except Exception:
             if not started:
-                folder.discard()
+                folder.discard(keep_folder=was_there)
             raise
 
 
@@ -86,8 +88,10 @@ def restart(path: PathLike, changes: Layer, quiet: bool, starts_actors: bool = T
     for key in changed.keys() - (settings_of(RunConfig).keys() - set(FIXED_AT_START)):
         raise TroupeError(f"{changes.spell(key)} cannot change when a run resumes. Start a new run for that.")
     run, config = settle_run(agent, [stored, changes])
-    if run.steps < before.steps:
-        raise TroupeError(f"this run is set for {before.steps:,} steps. Resuming can raise that, but not lower it.")
+    if run.steps < before.steps and run.steps < (
+        taken := max((row["steps"] for row in read_rows(folder.metrics_file)), default=0)
+    ):
+        raise TroupeError(f"this run has already taken {taken:,} steps, and `steps` is its total. Ask for more.")
     with Interrupts() as interrupts, folder.locked():
         return _carry_out(folder, run, config, interrupts, quiet, starts_actors, lambda: None)
 

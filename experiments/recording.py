@@ -1,6 +1,7 @@
 """Record a trained policy's episodes as a dataset."""
 
 import contextlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,8 @@ def record(
     episodes: int = 50,
     seed: int = 0,
     checkpoint: Which = "last",
+    env: str | None = None,
+    env_args: Mapping[str, Any] | None = None,
     random_fraction: float = 0.0,
 ) -> Evaluation:
     """Write episodes to an `.npz` file, or to a Minari id or folder, and return their returns.
@@ -39,7 +42,7 @@ def record(
     random_fraction = Setting("random_fraction", float, 0.0, bounds).convert(random_fraction, "random_fraction")
     if (destination := Path(name) if is_npz(name) else minari_folder(name)).exists():
         raise TroupeError(f"{destination} already exists, and is never overwritten. Choose another --dataset.")
-    loaded = load(folder, checkpoint)
+    loaded = load(folder, checkpoint, {"env": env, "env_args": env_args})
     run, spec = loaded.blueprint.run, loaded.blueprint.spec
     by_policy = episodes - round(random_fraction * episodes)
     with contextlib.closing(open_environment(run, 1, (seed, Stream.RECORDING), limited=True)) as environment:

@@ -46,6 +46,8 @@ class Result:
 
 
 def write_atomically(path: Path, data: str | bytes) -> None:
+    if path.is_dir():
+        raise TroupeError(f"{path} is a folder. Name a file.")
     partial = path.with_name(f".{path.name}.partial")
     try:
         with partial.open("wb") as file:
@@ -106,11 +108,11 @@ class RunFolder:
             self.write_config(run, config)
             yield
 
-    def discard(self) -> None:
+    def discard(self, keep_folder: bool) -> None:
         """Remove a run that failed before it began, so that the corrected command can use the same folder."""
         for entry in self.path.iterdir():
             shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
-        with contextlib.suppress(OSError):
+        if not keep_folder:
             self.path.rmdir()
 
     def write_config(self, run: RunConfig, config: Any) -> None:

@@ -38,15 +38,14 @@ class SearchSpace:
         optuna = self._optuna
         sampler = optuna.samplers.TPESampler(seed=(seed * 10_007 + len(trials)) % 2**32)
         study = optuna.create_study(direction="maximize", sampler=sampler)
-        for trial in trials:
-            if trial["score"] is not None:
-                point = {
-                    name: self._choices[name].index(value) if name in self._choices else value
-                    for name, value in trial["values"].items()
-                }
-                study.add_trial(
-                    optuna.trial.create_trial(params=point, distributions=self._distributions, value=trial["score"])
-                )
+        scores = [trial["score"] for trial in trials if trial["score"] is not None]
+        for trial in trials if scores else []:
+            point = {
+                name: self._choices[name].index(value) if name in self._choices else value
+                for name, value in trial["values"].items()
+            }
+            score = min(scores) - 1 if trial["score"] is None else trial["score"]  # steers away from failures
+            study.add_trial(optuna.trial.create_trial(params=point, distributions=self._distributions, value=score))
         point = study.ask(self._distributions).params
         return {name: self._choices[name][value] if name in self._choices else value for name, value in point.items()}
 

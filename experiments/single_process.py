@@ -6,7 +6,7 @@ before them. The two meet only between rounds, so the result does not depend on 
 
 import contextlib
 import math
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
@@ -27,11 +27,12 @@ class SingleProcess:
         self._sampling = blueprint.agent.table.sampling
         self._overlaps = run.overlap and not blueprint.agent.table.on_policy
         self._snapshot = training.acting_snapshot()
+        self._is_mid_round = False
         self._owed_steps = 0  # of a round that a signal cut short
         self._inserted, self._sampled = self._table.size(), 0
         if isinstance(self._sampling, Uniform):
             self._sampled = int(max(self._inserted - self._sampling.min_size, 0) * self._sampling.samples_per_insert)
-        # After a distributed stretch there is no actor to restore, and its numbers must not repeat.
+        # After a fault or a distributed stretch there is no actor to restore, and its numbers must not repeat.
         self._seed = seed = (run.seed, saved.get("seeded_at", training.steps) if saved else 0)
         environment = closing.enter_context(
             contextlib.closing(blueprint.acting_environment((*seed, Stream.ENVIRONMENT)))
@@ -39,6 +40,8 @@ class SingleProcess:
         self._actor = blueprint.actor(environment, self, (*seed, Stream.POLICY))
         if saved and "actor" in saved:
             self._restore(saved)
+        elif saved:
+            training.warn("this checkpoint holds no unfinished episodes, so new episodes begin.")
         self._thread = ThreadPoolExecutor(1, "learner")
         closing.callback(self._thread.shutdown, wait=False, cancel_futures=True)
         self._thread.submit(self._learner.compile)  # while the actor gathers the first batch
@@ -57,18 +60,24 @@ class SingleProcess:
         steps = self._owed_steps or (self._steps_to_take() if not due or (self._overlaps and calls == due) else 0)
 
         learning = self._thread.submit(self._learn, calls, training.progress) if calls else None
-        items, before = None, actor.env_steps
-        if steps:
-            actor.variables.update()
-            items = actor.run(steps, counters.env_steps, training.run.steps, lambda: bool(training.interrupts.received))
+        before, self._is_mid_round = actor.env_steps, True
         try:
-            snapshot = learning.result() if learning else None
-        finally:  # even a diverged run saves every step that it took
-            counters.env_steps += actor.env_steps - before
-            training.record_episodes(episode[1:] for episode in actor.environment.take_finished())
-            if items is not None and (learning is None or learning.done()):
-                self._table.insert(items, counters.max_priority)
-                self._inserted += items.size
+            items = None
+            if steps:
+                actor.variables.update()
+                items = actor.run(
+                    steps, counters.env_steps, training.run.steps, lambda: bool(training.interrupts.received)
+                )
+        except Exception:
+            wait([learning] if learning else [])  # the checkpoint that follows needs the learner at rest
+            raise
+        snapshot = learning.result() if learning else None
+        counters.env_steps += actor.env_steps - before
+        training.record_episodes(episode[1:] for episode in actor.environment.take_finished())
+        if items is not None:
+            self._table.insert(items, counters.max_priority)
+            self._inserted += items.size
+        self._is_mid_round = False
         self._owed_steps = steps - (actor.env_steps - before) // actor.environment.count
         if not self._owed_steps and self._snapshot.version != self._learner.steps:
             self._snapshot = snapshot or training.acting_snapshot()
@@ -83,6 +92,8 @@ class SingleProcess:
         self._thread.shutdown(wait=False)
 
     def state(self, folder: Path) -> dict[str, Any]:
+        if self._is_mid_round:  # after a fault, the actor cannot be trusted
+            return {"replay": self._table.save(folder)}
         return {
             "replay": self._table.save(folder),
             "actor": self._actor.state(),

@@ -11,7 +11,7 @@ from typing import Any
 from ..configs.layers import Layer, all_settings
 from ..configs.settings import Setting, values_of
 from ..configs.yaml_text import dump_yaml, plain
-from ..runtime.errors import DivergedError, TroupeError
+from ..runtime.errors import SaveError, TroupeError
 from .catalog import canonical_name, quick_config_type
 from .launch import PathLike, file_layers, restart, settle_run, start
 from .run_folder import FORMAT_VERSION, RunFolder, check_format, slug, write_atomically
@@ -107,8 +107,8 @@ def _run_trial(agent: str, layers: list[Layer], trial: dict[str, Any], folder: P
             else:
                 result = start(agent, [*layers, Layer({"seed": seed})], run.path, quiet)
         except TroupeError as error:
-            # Searched values may be refused, or diverge. Any other fault, such as a full disk, stops the sweep.
-            if not trial["values"] or (run.path.exists() and not isinstance(error, DivergedError)):
+            # Searched values may be refused, or break a run. A full disk is no fault of theirs.
+            if not trial["values"] or isinstance(error, SaveError):
                 raise
             print(f"warning: {folder.name} failed: {error}", file=sys.stderr)
             trial["failure"] = str(error)

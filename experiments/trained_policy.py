@@ -38,6 +38,8 @@ def load(path: PathLike, checkpoint: Which, changes: Mapping[str, Any] | None = 
         raise TroupeError(f"{folder.path} has no checkpoint yet. Let it train longer, or `troupe resume` it.")
     configure_jax()
     changes = {key: value for key, value in (changes or {}).items() if value is not None}
+    if "env" in changes:
+        changes.setdefault("env_args", {})
     run, config = load_config({**stored.values, **changes}, str(stored.file))
     saved = found.read("policy")
     blueprint = Blueprint(run, config, EnvironmentSpec.from_json(saved["spec"]))
@@ -90,13 +92,14 @@ def evaluate(
     seed: int = 0,
     checkpoint: Which = "last",
     env: str | None = None,
+    env_args: Mapping[str, Any] | None = None,
     max_steps: int | None = None,
     video: PathLike | None = None,
 ) -> Evaluation:
     """Play episodes with a run's policy. The result has `mean_return`, `std_return`, `episodes` and `returns`."""
     episodes, seed = whole_number(episodes, "episodes", 1), whole_number(seed, "seed", 0)
     max_steps = None if max_steps is None else whole_number(max_steps, "max_steps", 1)
-    blueprint, vectors = load(folder, checkpoint, {"env": env, "eval_max_steps": max_steps})
+    blueprint, vectors = load(folder, checkpoint, {"env": env, "env_args": env_args, "eval_max_steps": max_steps})
     if video is None:
         evaluation = Evaluator(blueprint, episodes)(vectors, (seed, Stream.EVALUATION))
     else:

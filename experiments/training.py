@@ -1,10 +1,11 @@
 """The learner's side of any run: it learns, logs, evaluates and saves. A loop decides when."""
 
+import contextlib
 import dataclasses
 import functools
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -13,8 +14,9 @@ import numpy as np
 from ..actors.evaluator import Evaluation
 from ..actors.variables import Snapshot
 from ..learners.learner import Learner, Vectors
+from ..replay.reverb.client import ServerUnreachableError
 from ..replay.tables import Prioritized, Sample, Table
-from ..runtime.errors import DivergedError
+from ..runtime.errors import SaveError, TroupeError
 from .blueprint import Blueprint, Stream
 from .checkpoints import Checkpoint, save_checkpoint
 from .evaluation import Evaluator, limit_notice
@@ -140,17 +142,13 @@ class Training:
         run, counters = self.run, self.counters
         log_every = run.log_every or max(run.steps // 100, 1)
         eval_every = max(run.steps // 10, 1) if run.eval_every is None else run.eval_every
-        log, save = (functools.partial(self._log, loop, logs, display), functools.partial(self._save, loop, logs))
+        log, save = functools.partial(self._log, loop, logs, display), functools.partial(self._save, loop, logs)
         saved_at = time.monotonic()
         self._logged_seconds, self._logged_updates = counters.train_seconds, self.learner.steps
         started = saved_at - counters.train_seconds - compile_seconds
-        with self.interrupts.deferred():
+        with self.interrupts.deferred(), self._saving_on_error(save):
             while not (loop.is_finished() or counters.reached_target or self.interrupts.received):
-                try:
-                    loop.round()
-                except DivergedError as error:
-                    save()
-                    raise DivergedError(f"{error} The last good state is saved in {self.folder.path}.") from None
+                loop.round()
                 counters.train_seconds = time.monotonic() - started
                 if self.steps < run.steps:  # the last row waits for the last evaluation
                     if run.env and eval_every and self.steps // eval_every > counters.evaluated_at // eval_every:
@@ -192,6 +190,20 @@ class Training:
             params_sha256=learner.params_sha256(),
             reached_target=counters.reached_target,
         )
+
+    @contextlib.contextmanager
+    def _saving_on_error(self, save: Callable[[], None]) -> Iterator[None]:
+        """A fault in an environment, an actor or a logger leaves the learner's state sound, and worth keeping."""
+        try:
+            yield
+        except (SaveError, ServerUnreachableError):
+            raise
+        except Exception as error:
+            if self.learner.steps:
+                with contextlib.suppress(TroupeError):
+                    save()
+                    error.add_note(f"The last good state is saved in {self.folder.path}.")
+            raise
 
     def _log(self, loop: Loop, logs: Logs, display: Progress) -> None:
         counters, learner = self.counters, self.learner

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from ..replay.items import Item, select
-from ..runtime.errors import DivergedError, TroupeError
+from ..runtime.errors import TroupeError
 from .devices import Devices
 from .metrics import MetricTotals
 from .recipe import Recipe
@@ -73,9 +73,9 @@ class Learner:
         if streak >= self._config.max_skipped_updates:
             limit = self._config.skip_gradient_norm
             cause = "not finite" + (f", or above skip_gradient_norm ({limit:g})" if limit else "")
-            raise DivergedError(
+            raise TroupeError(
                 f"{streak} updates in a row were skipped, because their loss or gradient was {cause}. "
-                "Check the loss and the scale of rewards and observations, or lower the learning rate."
+                "Check the loss and the scale of rewards and observations, or start anew with a lower learning rate."
             )
         return None if priorities is None or weights is None else self._devices.join(priorities)
 

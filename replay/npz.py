@@ -54,7 +54,7 @@ def read_npz(path: Path, spec: EnvironmentSpec | None) -> Dataset:
         except (ValueError, KeyError, TypeError) as error:
             raise TroupeError(f"dataset {path}: spec does not describe spaces ({error!r}).") from None
     ends = _episode_ends(path, arrays)
-    spec = spec or EnvironmentSpec(*(_infer_spaces(path, arrays, name) for name in ("observations", "actions")))
+    spec = spec or EnvironmentSpec(*(_infer_spaces(path, arrays, name, ends) for name in ("observations", "actions")))
 
     def gather(spaces: Nest, name: str) -> Nest:
         return map_spaces(lambda _, key: _column(path, arrays, key, ends), spaces, paths_of(spaces, name))
@@ -139,16 +139,17 @@ def _join(_: Space, name: str, observations: np.ndarray, following: np.ndarray, 
     return np.concatenate([observations, following[-1:]])
 
 
-def _infer_spaces(path: Path, arrays: dict[str, np.ndarray], name: str) -> Nest:
+def _infer_spaces(path: Path, arrays: dict[str, np.ndarray], name: str, ends: list[int]) -> Nest:
     parts = {key[len(name) + 1 :].partition("/")[0] for key in arrays if key.startswith(f"{name}/")}
     if parts == set(map(str, range(len(parts)))) and parts:
-        return tuple(_infer_spaces(path, arrays, f"{name}/{index}") for index in range(len(parts)))
+        return tuple(_infer_spaces(path, arrays, f"{name}/{index}", ends) for index in range(len(parts)))
     if parts:
-        return {part: _infer_spaces(path, arrays, f"{name}/{part}") for part in sorted(parts)}
-    values = _column(path, arrays, name)
+        return {part: _infer_spaces(path, arrays, f"{name}/{part}", ends) for part in sorted(parts)}
+    values = _column(path, arrays, name, ends)
     shape = values.shape[1:]
     if name.startswith("observations"):
         return Space.of("Box", shape, values.dtype, *((0, 255) if values.dtype == np.uint8 else ()))
     kind = "Box" if values.dtype.kind == "f" else "MultiDiscrete" if shape else "Discrete"
     finite = np.nan_to_num(values, posinf=0, neginf=0)
-    return Space.of(kind, shape, values.dtype, finite.min(axis=0, initial=0), finite.max(axis=0, initial=0))
+    low = finite.min(axis=0) if kind == "Box" else finite.min(axis=0, initial=0)
+    return Space.of(kind, shape, values.dtype, low, finite.max(axis=0))

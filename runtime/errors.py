@@ -8,8 +8,8 @@ class TroupeError(Exception):
     """A fault whose message names the cause and the cure. The command line prints it with no traceback."""
 
 
-class DivergedError(TroupeError):
-    """Too many updates in a row were skipped. The learner's state is that of the last sound one."""
+class SaveError(TroupeError):
+    """A checkpoint could not be written."""
 
 
 def nearest(name: object, valid: Iterable[str]) -> str | None:

@@ -1,9 +1,12 @@
 CartPole-v1:
-  steps: 500_000
+  steps: 300_000
   num_envs: 32
-  batch_size: 16
+  hidden_sizes: [32, 32]
   normalize_observations: true
-  vtrace_lambda: 0.95
+  sequence_length: 50
+  discount: 0.995
+  vtrace_lambda: 0.97
+  entropy_cost: 0.001
 Acrobot-v1:
   steps: 300_000
   num_envs: 32

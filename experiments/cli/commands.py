@@ -66,12 +66,17 @@ class _UsesPolicy(Command):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Eval(_UsesPolicy):
+class _Plays(_UsesPolicy):
+    seed: int = setting(0, "Seed of the episodes.", at_least=0)
+    env: str | None = setting(None, "Another environment with the same spaces.")
+    env_args: dict[str, Any] | None = setting(None, "Arguments of the environment, in place of the run's.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Eval(_Plays):
     """Play episodes with a run's policy."""
 
     episodes: int = setting(10, "Episodes to play.", at_least=1)
-    seed: int = setting(0, "Seed of the episodes.", at_least=0)
-    env: str | None = setting(None, "Another environment with the same spaces.")
     max_steps: int | None = setting(
         None, "Cut an episode at this length; by default the run's eval_max_steps.", at_least=1
     )
@@ -91,12 +96,11 @@ class Eval(_UsesPolicy):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Record(_UsesPolicy):
+class Record(_Plays):
     """Write a run's episodes as a dataset."""
 
     dataset: str | None = setting(None, "An .npz file, or a Minari id (NAME-v0) or folder.")
     episodes: int = setting(50, "Episodes to record.", at_least=1)
-    seed: int = setting(0, "Seed of the episodes.", at_least=0)
     random_fraction: float = setting(0.0, "Share of episodes played with random actions.", at_least=0, at_most=1)
 
     def __call__(self, words: list[str], settings: Layer) -> None:
@@ -176,11 +180,12 @@ class Replay(Command):
     port: int = setting(8000, "The port; 0 picks a free one.", at_least=0, at_most=65535)
     open_server: bool = setting(False, "Let other hosts reach the server, which has no authentication.")
     out: str | None = setting(None, "Keep replay's checkpoints in this folder, for `troupe resume`.")
+    wait: float = setting(600.0, "Seconds without a run after which the server ends.", above=0)
 
     def __call__(self, words: list[str], settings: Layer) -> None:
         from ..distributed.hosted_server import host_server
 
-        host_server(self.port, self.open_server, self.out)
+        host_server(self.port, self.open_server, self.out, self.wait)
 
 
 @dataclass(frozen=True, kw_only=True)

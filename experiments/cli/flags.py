@@ -9,9 +9,10 @@ import typing
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ...configs.layers import suggest_field
 from ...configs.settings import Setting, alternatives
 from ...configs.yaml_text import Unquoted
-from ...runtime.errors import TroupeError, suggestion
+from ...runtime.errors import TroupeError
 
 HELP_FLAGS = ("-h", "--help")
 
@@ -39,7 +40,7 @@ def parse_flags(words: Sequence[str], known: Mapping[str, Setting], command: str
         if name not in known and name.startswith("no_") and name[3:] in known and bool in _kinds(known[name[3:]]):
             name, given = name[3:], ["false"]
         if name not in known:
-            hint = suggestion(flag, map(flag_of, known)) or f" See `troupe {command} --help`."
+            hint = suggest_field(name, known, flag_of) or f" See `troupe {command} --help`."
             raise TroupeError(f"`troupe {command}` has no flag {flag}.{hint}")
         kinds = _kinds(known[name])
         if not given:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from ...configs.agent import OnlineConfig
 from ...configs.layers import Layer, all_settings
 from ...configs.run import RunConfig
 from ...configs.settings import Setting, settings_of
@@ -33,7 +34,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except TroupeError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
         return 1
     except OSError as error:
         if not error.strerror or _passes_through_users_code(error):
@@ -67,7 +68,9 @@ def _passes_through_users_code(error: BaseException) -> bool:
 
 
 def _run(arguments: list[str]) -> None:
-    if not arguments or arguments[0] in (*HELP_FLAGS, "help"):
+    if arguments[:1] == ["help"]:
+        arguments = [*arguments[1:], "--help"]
+    if not arguments or arguments[0] in HELP_FLAGS:
         print(_overview())
         return
     name, *words = arguments
@@ -87,13 +90,16 @@ def _run(arguments: list[str]) -> None:
         print(_help(name, kind, agent, [field for key, field in fields.items() if key not in hidden]))
         return
 
+    if kind.takes == "run":  # known here, so that the answer is "cannot change" and not "no such flag"
+        fields = settings_of(OnlineConfig) | fields
     positional, values = parse_flags(words, fields | own, f"{name} {agent}" if agent else name)
     positional = [agent, *positional] if agent else positional
     expected = len(kind.usage.split())
     if len(positional) < expected:
         raise TroupeError(f"`troupe {name}` needs a run folder: troupe {name} {kind.usage}")
     if len(positional) > expected and not kind.usage.endswith("..."):
-        raise TroupeError(f"`troupe {name}` did not expect '{positional[expected]}'. See `troupe {name} --help`.")
+        advice = f"For an environment, write --env {positional[expected]}." if agent else f"See `troupe {name} --help`."
+        raise TroupeError(f"`troupe {name}` did not expect '{positional[expected]}'. {advice}")
     options = Layer({key: values.pop(key) for key in own if key in values}, are_flags=True).convert(own, name)
     kind(**options)(positional, Layer(values, are_flags=True))
 
@@ -102,6 +108,7 @@ def _find_agent(command: str, words: list[str], wants_help: bool) -> str | None:
     """Take the agent from the first word, or else from the config file."""
     if words and not words[0].startswith("-"):
         return canonical_name(words.pop(0))
+    words = [part for word in words for part in (word.split("=", 1) if word.startswith("--config=") else [word])]
     if "--config" in words[:-1] and (named := read_mapping(Path(words[words.index("--config") + 1])).get("agent")):
         return canonical_name(str(named))
     if wants_help:

@@ -77,15 +77,15 @@ CLAIMS = [
     ("dqn", "discrete", "discrete"),
     ("td3", "scalar", "scalar"),
     ("ppo", "tuple", "multi_discrete"),
-    ("impala", "multi_binary", "multi_binary"),
-    ("vmpo", "image", "unbounded"),
+    ("impala", "image", "multi_binary"),
+    ("vmpo", "multi_binary", "unbounded"),
 ]
 
 
 @pytest.mark.parametrize(("agent", "observation", "action"), CLAIMS)
 def test_every_agent_trains_on_every_space_that_it_claims(agent, observation, action):
     """`all` nests every kind of space. The environment itself checks each action."""
-    task = {"env": "toys:Spaces", "env_args": {"observation": observation, "action": action}, "steps": 96}
+    task = {"env": "toys:Spaces", "env_args": {"observation": observation, "action": action}, "steps": 128}
     settings = {"image_torso": "resnet"} if observation == "image" else {}
     if agent in OFFLINE:
         record(train_small("impala", **task), "data.npz", episodes=4, random_fraction=0.5)

@@ -63,9 +63,9 @@ def test_a_run_learns_across_hosts_in_any_order_and_outlasts_a_network_cut(start
     assert "no authentication" in server.output
 
 
-def test_a_default_server_refuses_other_hosts(start):
+def test_a_default_server_refuses_other_hosts_and_ends_when_unused(start):
     with hosts(2) as (own, other):
-        server = start("replay", prefix=own.prefix)
+        server = start("replay", "--wait", "10", prefix=own.prefix)
         server.until(lambda: "listening" in server.output)
 
         def connect(host, address):
@@ -74,6 +74,8 @@ def test_a_default_server_refuses_other_hosts(start):
 
         assert connect(own, "127.0.0.1") == ""
         assert "ConnectionRefusedError" in connect(other, own.address)
+        assert server.wait(60) == 1
+        assert "no run has used this server" in server.output
 
 
 @pytest.mark.parametrize("victim", ["server", "learner"])

@@ -50,6 +50,7 @@ print(json.dumps([exported.call(numpy.float32([cue])).tolist() for cue in (-1, 1
 def test_an_exported_policy_acts_the_same_with_only_jax():
     run = train_small("td3")
     export_policy(run, "policy.jax")
+    assert b"torsos.py" not in Path("policy.jax").read_bytes()
     Path("only-jax").mkdir()
     for entry in Path(jax.__file__).parents[1].iterdir():
         if re.fullmatch(r"(jax|jaxlib|numpy|scipy|ml_dtypes|opt_einsum)(\.libs)?", entry.name):

@@ -73,6 +73,8 @@ def test_a_terminal_gets_a_bar():
         ("train td3 --env Pendulum-v1 --loss plugins:scaled", "--loss critic=plugins:scaled or --loss policy="),
         ("train toys:box --env CartPole-v1", "config: MyConfig"),
         ("train bc --env CartPole-v1", "--dataset"),
+        ("train ppo CartPole-v1", "write --env CartPole-v1"),
+        ("train ppo --env CartPole-v1 --gamma 0.9", "Did you mean --discount"),
         ("eval nowhere", "does not exist"),
         ("resume .", "no config.yaml"),
         ("actor --replay nowhere", "HOST:PORT"),

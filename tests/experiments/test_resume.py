@@ -9,6 +9,7 @@ import shutil
 import signal
 import time
 from pathlib import Path
+from unittest.mock import Mock
 
 import gymnasium
 import pytest
@@ -126,8 +127,11 @@ def test_a_finished_run_goes_on_with_more_steps_devices_and_another_back_end(ref
     assert [path.name for path in saved("run")] == ["000002", "000003"]
     with refused("seed cannot change"):
         resume("run", seed=1)
-    with refused("not lower it"):
+    with refused("already taken 768"):
         resume("run", steps=5)
+    with refused("tensorbord"):
+        resume("run", steps=10**9, loggers="tensorbord")
+    assert "steps: 768" in Path("run/config.yaml").read_text()
     with RunFolder("run").locked(), refused("another process is writing"):
         resume("run", steps=1000)
 
@@ -160,3 +164,18 @@ def test_damage_falls_back_a_full_disk_loses_nothing_and_a_newer_format_says_so(
     Path("run/run.json").write_text(json.dumps({"format": 2}))
     with refused("format 2", "newer Troupe"):
         evaluate("run")
+
+
+@pytest.mark.parametrize("fails_in", ["training", "evaluation"])
+def test_a_failing_environment_does_not_cost_what_was_learned(fails_in, monkeypatch):
+    Path("once").touch()
+    faulty = {
+        "env": "toys:Faulty",
+        "env_args": {"fault": "crash", "at": 50 if fails_in == "training" else 99, "while_exists": "once"},
+    }
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="last good state is saved"):
+        if fails_in == "evaluation":
+            patch.setattr("troupe.experiments.evaluation.play_episodes", Mock(side_effect=RuntimeError))
+        train_small("dqn", **faulty, out="run")
+    assert checkpoints.newest_checkpoint(Path("run/checkpoints")).read("training")["learner"]["counts"][0] >= 64
+    assert resume("run", quiet=True).env_steps == 256

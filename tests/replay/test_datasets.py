@@ -78,6 +78,7 @@ def test_bc_trains_without_an_environment_and_logs_its_validation_loss():
     result = train_small("bc", env=None, dataset="cue.npz", bc_loss="mse", steps=200)
     losses = [row["validation/loss"] for row in rows_of(result)]
     assert result.eval_return is None
+    assert str(load_dataset("cue.npz", None, None).spec.action) == "Box(3.0, 5.0, (1,))"
     assert losses[-1] < losses[0] / 10
 
 

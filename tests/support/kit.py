@@ -29,7 +29,15 @@ _QUEUE = {"num_envs": 4, "sequence_length": 4}
 _SMALL = {
     "dqn": _REPLAY | {"target_period": 8},
     "r2d2": _REPLAY
-    | {"sequence_length": 3, "burn_in": 1, "sequence_period": 2, "core": "gru", "core_size": 8, "target_period": 8},
+    | {
+        "sequence_length": 3,
+        "burn_in": 1,
+        "n_step": 2,
+        "sequence_period": 2,
+        "core": "gru",
+        "core_size": 8,
+        "target_period": 8,
+    },
     "ddpg": _CONTROL | {"exploration_noise": 0.4},
     "td3": _CONTROL | {"exploration_noise": 0.4},
     "sac": _CONTROL | {"initial_temperature": 0.1},
