@@ -1,6 +1,6 @@
 """Measure the score table of docs/benchmarks.md: `python benchmarks/scores.py [PATTERN...]`.
 
-Each row trains its preset on five seeds and plays 100 episodes with the final policy. A pattern, such as
+Each row trains its preset on seeds 0 to 4, or as many as it says, and plays 100 episodes with the final policy. A pattern, such as
 `ppo-*` or `*Pendulum*`, picks rows by name. Finished runs are kept, so a second call goes on from the first,
 and several calls at once share the work.
 """
@@ -14,11 +14,13 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+import jax
+import optax
 
 from troupe.experiments import evaluate, record, resume, train
+from troupe.learners import LossInputs
 
 NO_VELOCITY = "troupe/CartPoleNoVelocity-v1"
-SEEDS = range(5)
 
 
 @dataclass(frozen=True)
@@ -30,10 +32,20 @@ class Row:
     settings: dict[str, Any] = field(default_factory=dict)
     teacher: str | None = None  # the row whose first seed records the dataset
     random_fraction: float = 0.0
+    seeds: int = 5
 
     @property
     def name(self) -> str:
         return "-".join(filter(None, [self.agent, self.env.rpartition("/")[2], self.variant.replace(" ", "-")]))
+
+
+def huber_critic_loss(step: LossInputs, config: Any, networks: Any) -> jax.Array:
+    """Stands for a user's own loss."""
+    batch = step.batch
+    a_t = networks.policy(step.targets["policy"], batch.next_observation)
+    q_t = networks.critics(step.targets["critic"], batch.next_observation, a_t).min(axis=0)
+    q_tm1 = networks.critics(step.params["critic"], batch.observation, batch.action)
+    return optax.huber_loss(q_tm1 - (batch.reward + batch.discount * q_t), delta=5.0).mean()
 
 
 RECURRENT = ("r2d2", "ppo", "impala", "vmpo")
@@ -52,6 +64,20 @@ ROWS = [
     Row("bc", "Pendulum-v1", "within 5% of the data", teacher="td3-Pendulum-v1"),
     Row("bc", "Pendulum-v1", "none", "half random", teacher="td3-Pendulum-v1", random_fraction=0.5),
     Row("crr", "Pendulum-v1", "above BC", "half random", teacher="td3-Pendulum-v1", random_fraction=0.5),
+    *(
+        Row(agent, env, target, "2 actors", {"actors": 2}, seeds=1)
+        for agent, env, target in (
+            ("dqn", "CartPole-v1", "475"),
+            ("ppo", "CartPole-v1", "495"),
+            ("ddpg", "Pendulum-v1", "-170"),
+            ("td3", "Pendulum-v1", "-170"),
+            ("impala", "Acrobot-v1", "-100"),
+            ("vmpo", "Acrobot-v1", "-100"),
+        )
+    ),
+    Row(
+        "td3", "Pendulum-v1", "-170", "own loss 2 actors", {"actors": 2, "loss": {"critic": huber_critic_loss}}, seeds=1
+    ),
     *(Row(agent, NO_VELOCITY, "475") for agent in RECURRENT),
     *(Row(agent, NO_VELOCITY, "fails", "no core", {"core": "none"}) for agent in RECURRENT),
 ]
@@ -94,11 +120,11 @@ def main() -> None:
     arguments = parser.parse_args()
     rows = [row for row in ROWS if any(fnmatch.fnmatch(row.name, pattern) for pattern in arguments.patterns)]
     for row in rows:
-        for seed in SEEDS:
+        for seed in range(row.seeds):
             measure(row, seed, arguments.out, wait=False)
-    print("| agent | environment | steps | target | median | seeds 0 to 4 |\n|---|---|---|---|---|---|")
+    print("| agent | environment | steps | target | median | each seed |\n|---|---|---|---|---|---|")
     for row in rows:
-        scores = [measure(row, seed, arguments.out, wait=True) or {} for seed in SEEDS]
+        scores = [measure(row, seed, arguments.out, wait=True) or {} for seed in range(row.seeds)]
         returns = [score["return"] for score in scores]
         cells = [
             ", ".join(filter(None, [row.agent, row.variant])),
