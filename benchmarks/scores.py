@@ -1,6 +1,6 @@
 """Measure the score table of docs/benchmarks.md: `python benchmarks/scores.py [PATTERN...]`.
 
-Each row trains its preset on seeds 0 to 4, or as many as it says, and plays 100 episodes with the final policy. A pattern, such as
+Each row trains its preset on seeds counted from 0, and plays 100 episodes with the final policy. A pattern, such as
 `ppo-*` or `*Pendulum*`, picks rows by name. Finished runs are kept, so a second call goes on from the first,
 and several calls at once share the work.
 """

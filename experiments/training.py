@@ -159,7 +159,9 @@ class Training:
                         log()
                 display.show(self.steps)
                 if time.monotonic() - saved_at >= run.checkpoint_seconds and not self.interrupts.received:
-                    save()
+                    # A distributed loop outlasts a short network cut, and ends the run by itself after a long one.
+                    with contextlib.suppress(*[ServerUnreachableError] if run.actors else []):
+                        save()
                     saved_at = time.monotonic()
             loop.stop()
             if run.env and not self.interrupts.received and not (counters.reached_target and not run.actors):

@@ -1,5 +1,6 @@
 """A connection to a Reverb server. No call on it waits without a limit."""
 
+import contextlib
 import os
 import queue
 import threading
@@ -118,7 +119,9 @@ class Client:
 
     def checkpoint(self) -> str:
         """Save every table, and return the folder on the server's machine."""
-        return MESSAGES["CheckpointResponse"].FromString(self._call("Checkpoint", b"", _CHECKPOINT_TIMEOUT)).path
+        # On a connection of its own, which a `reconnect` cannot cut short.
+        with contextlib.closing(Client(self.address, _CHECKPOINT_TIMEOUT)) as own:
+            return MESSAGES["CheckpointResponse"].FromString(own._call("Checkpoint", b"")).path
 
     def put(self, table: str, message: bytes, timeout: float | None = None) -> None:
         """Insert one message of any size."""

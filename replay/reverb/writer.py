@@ -33,7 +33,8 @@ class Writer:
 
     def flush(self, timeout: float) -> bool:
         """Whether the server confirmed every item in time."""
-        return self._stream.wait(lambda: self._unconfirmed == 0, timeout)
+        # With nothing to confirm, it does not matter that a reconnection has ended the stream.
+        return self._unconfirmed == 0 or self._stream.wait(lambda: self._unconfirmed == 0, timeout)
 
     def close(self) -> None:
         self._stream.close()
