@@ -33,6 +33,12 @@ def start_module(
     return start_child(command, {"PYTHONPATH": path, **(environment or {})}, **options)
 
 
+def start_reaper() -> subprocess.Popen[bytes]:
+    """Until `end_child` ends it, the reaper kills all of this process's descendants if this process dies."""
+    command = [sys.executable, "-P", str(Path(__file__).with_name("reaper.py")), str(os.getpid())]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
+
+
 def end_child(child: subprocess.Popen[bytes]) -> None:
     """Kill the child and whatever it started."""
     if child.poll() is None:

@@ -16,6 +16,7 @@ from ...configs.run import RunConfig
 from ...runtime.cache import cache_folder
 from ...runtime.errors import TroupeError
 from ...runtime.extras import import_extra
+from ...runtime.processes import end_child, start_reaper
 from ..run_folder import write_atomically
 from . import roles
 
@@ -44,6 +45,8 @@ class RayLauncher:
         self._owns_connection = not ray.is_initialized()
         if self._owns_connection:
             _connect(ray, run, total["CPU"])
+        # Some processes of a private Ray would outlive a killed launcher by a minute.
+        self._reaper = start_reaper() if self._owns_connection and run.ray_address is None else None
         try:
             for name, amount in total.items():
                 if run.ray_address is None and amount > (offered := ray.cluster_resources().get(name, 0)):
@@ -101,6 +104,8 @@ class RayLauncher:
     def _disconnect(self) -> None:
         if self._owns_connection:
             self._ray.shutdown()
+        if self._reaper:
+            end_child(self._reaper)
 
 
 def _connect(ray: Any, run: RunConfig, cpus: float) -> None:

@@ -1,3 +1,4 @@
+import time
 from pathlib import Path
 
 from kit import Background, flags, is_running, latest, small, wait_until
@@ -25,6 +26,6 @@ def test_impala_trains_on_ray_with_the_users_module_and_recovers_from_a_killed_w
         run.until(lambda: latest("actors/restarts") == 1)
         steps = latest("steps")
         run.until(lambda: latest("steps") > steps + 1000)
-        children, (helper,) = run.descendants(), run.descendants("RuntimeEnvAgent")
-    helper.kill()  # Ray's own, which would take a minute to leave
-    wait_until(lambda: not any(map(is_running, children)), 30)
+        children = run.descendants()
+        time.sleep(1)
+    wait_until(lambda: not any(map(is_running, children)), 10)
