@@ -59,7 +59,7 @@ def test_a_terminal_gets_a_bar():
         ("train dqn --env CartPole-v1 --replay reverp", "Did you mean reverb"),
         ("train dqn --env Pendulum-v1", "Box(-2.0, 2.0, (1,)). Try ddpg, td3"),
         ("train td3 --env toys:Spaces --env-args action=unbounded", "needs bounded continuous actions"),
-        ("train ppo --env CartPole-v1 --minibatches 7", "256 does not divide among 7 minibatches"),
+        ("train ppo --env CartPole-v1 --sequence-length 32 --minibatches 7", "256 does not divide among 7 minibatches"),
         ("train dqn --env CartPole-v1 --devices 2 --batch-size 33", "33 does not divide among 2 devices"),
         ("train dqn --env CartPole-v1 --replay-size 10", "min_replay_size (1000) is above replay_size (10)"),
         ("train dqn --env CartPole-v1 --replay-size 1e12", "needs up to 48.0 TB"),
