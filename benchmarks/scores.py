@@ -68,13 +68,14 @@ ROWS = [
         Row(agent, env, target, "2 actors", {"actors": 2}, seeds=1)
         for agent, env, target in (
             ("dqn", "CartPole-v1", "475"),
-            ("ppo", "CartPole-v1", "495"),
             ("ddpg", "Pendulum-v1", "-170"),
             ("td3", "Pendulum-v1", "-170"),
             ("impala", "Acrobot-v1", "-100"),
             ("vmpo", "Acrobot-v1", "-100"),
         )
     ),
+    # Twice the batch for each update, so twice the steps.
+    Row("ppo", "CartPole-v1", "495", "2 actors", {"actors": 2, "steps": 200_000}, seeds=1),
     Row(
         "td3", "Pendulum-v1", "-170", "own loss 2 actors", {"actors": 2, "loss": {"critic": huber_critic_loss}}, seeds=1
     ),

@@ -204,7 +204,11 @@ class Training:
             if self.learner.steps:
                 with contextlib.suppress(TroupeError):
                     save()
-                    error.add_note(f"The last good state is saved in {self.folder.path}.")
+                    note = f"The last good state is saved in {self.folder.path}."
+                    if isinstance(error, TroupeError):
+                        error.args = (f"{error}\n{note}",)
+                    else:
+                        error.add_note(note)
             raise
 
     def _log(self, loop: Loop, logs: Logs, display: Progress) -> None:
