@@ -105,7 +105,7 @@ def _make(name: str, arguments: Mapping[str, Any]) -> gymnasium.Env:
             raise TroupeError(f"env_args: max_episode_steps must be a whole number above 0, unquoted, not {limit!r}.")
         check_arguments(factory, spec.kwargs | own_arguments, name)
         # Troupe checks every step itself, a batch at a time.
-        return gymnasium.make(spec.id, limit and int(limit), disable_env_checker=True, **own_arguments)
+        return gymnasium.make(spec.id, int(limit) if limit else None, disable_env_checker=True, **own_arguments)
     except (gymnasium.error.Error, ImportError) as error:
         raise TroupeError(f"cannot make {name}: {error}") from error
     except TypeError as error:
