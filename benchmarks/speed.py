@@ -1,0 +1,163 @@
+"""Time each workload in Troupe, Stable-Baselines3 and SBX: `python benchmarks/speed.py [WORKLOAD...]`.
+
+The sides take turns, each in a new process with a cold compilation cache. Keep the machine otherwise idle.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import venv
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from troupe.configs.settings import values_of
+from troupe.configs.yaml_text import read_mapping
+from troupe.experiments.checkpoints import newest_checkpoint
+from troupe.experiments.launch import load_config
+from troupe.experiments.logs import read_rows
+from troupe.runtime.cache import cache_folder
+
+HERE = Path(__file__).parent
+WORKLOADS = {path.stem: path for path in sorted((HERE / "workloads").glob("*.yaml"))}
+SIDES = {"memory": "Troupe", "reverb": "Troupe on reverb", "sb3": "Stable-Baselines3", "sbx": "SBX"}
+SAME_WORK = ("env_steps", "learner_steps", "parameters")
+Figures = dict[str, Any]
+
+
+def peers_python(folder: Path) -> Path:
+    python = folder / "bin" / "python"
+    if not python.exists():
+        venv.create(folder, with_pip=True)
+    subprocess.run([python, "-m", "pip", "install", "-qq", "-r", HERE / "peer-requirements.txt"], check=True)
+    return python
+
+
+def run_process(command: list[Any]) -> tuple[str, Figures]:
+    """Its output, its whole time, and the peak memory of it and its children."""
+    started, peak = time.monotonic(), 0
+    with tempfile.TemporaryDirectory() as cache, tempfile.TemporaryFile("w+") as output:
+        environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": cache}
+        process = psutil.Popen(list(map(str, command)), env=environment, stdout=output, stderr=output)
+        while process.poll() is None:
+            try:
+                peak = max(peak, sum(each.memory_info().rss for each in [process, *process.children(recursive=True)]))
+                process.wait(0.25)
+            except (psutil.TimeoutExpired, psutil.NoSuchProcess):
+                pass
+        output.seek(0)
+        text = output.read()
+    if process.wait():
+        raise SystemExit(f"{command[1]} failed:\n{text}")
+    return text, {"process_seconds": time.monotonic() - started, "megabytes": peak / 1e6}
+
+
+def run_troupe(workload: Path, *flags: Any) -> Figures:
+    with tempfile.TemporaryDirectory() as folder:
+        out = Path(folder)
+        troupe = Path(sys.executable).with_name("troupe")
+        _, figures = run_process([troupe, "train", "--config", workload, "--out", out, *flags])
+        figures |= json.loads((out / "summary.json").read_text())
+        learner = newest_checkpoint(out / "checkpoints").read("training")["learner"]
+        rows = [row for row in read_rows(out / "metrics.jsonl") if row["learner_steps"]]
+    # By the second row with updates, everything has compiled.
+    seconds_per_update = (rows[-1]["seconds"] - rows[1]["seconds"]) / (
+        rows[-1]["learner_steps"] - rows[1]["learner_steps"]
+    )
+    return figures | {
+        "parameters": sum(len(learner["params"][group]) for group in learner["optimizers"]),
+        "compiled_seconds": seconds_per_update * figures["learner_steps"],
+    }
+
+
+def settings_in(workload: Path) -> dict[str, Any]:
+    run, config = load_config(read_mapping(workload), str(workload))
+    return values_of(run) | values_of(config)
+
+
+def run_script(python: Path | str, script: str, *arguments: str, workload: Path, seed: int) -> Figures:
+    settings = settings_in(workload) | {"seed": seed}
+    text, figures = run_process([python, HERE / script, *arguments, json.dumps(settings)])
+    return figures | json.loads(next(line for line in text.splitlines() if line.startswith("{")))
+
+
+def measure(workload: Path, peers: Path, repeats: int) -> dict[str, list[Figures]]:
+    runs: dict[str, list[Figures]] = {side: [] for side in [*SIDES, "floor"]}
+    for seed in range(repeats):
+        for side in runs:
+            if side in ("memory", "reverb"):
+                figures = run_troupe(workload, "--replay", side, "--seed", seed)
+            elif side == "floor":
+                figures = run_script(sys.executable, "floor.py", workload=workload, seed=seed)
+            else:
+                figures = run_script(peers, "peer.py", side, workload=workload, seed=seed)
+            runs[side].append(figures)
+            print(workload.stem, side, json.dumps(figures), file=sys.stderr, flush=True)
+    for key in SAME_WORK:
+        counts = {side: sorted({figures[key] for figures in runs[side]}) for side in SIDES}
+        if len({count for each in counts.values() for count in each}) > 1:
+            raise SystemExit(f"{workload.stem} is not the same work on every side. Its {key}: {counts}")
+    return runs
+
+
+def median(runs: list[Figures], key: str) -> float:
+    return statistics.median(figures[key] for figures in runs)
+
+
+def print_table(header: str, rows: list[list[Any]]) -> None:
+    lines = [header, "---|" * header.count("|") + "---", *(" | ".join(map(str, row)) for row in rows)]
+    print(*(f"| {line} |" for line in lines), sep="\n", end="\n\n")
+
+
+def report(results: dict[str, dict[str, list[Figures]]]) -> None:
+    sides, ratios = [], []
+    for name, runs in results.items():
+        loop = {side: median(runs[side], "train_seconds") for side in SIDES}
+        for side, label in SIDES.items():
+            seconds = [figures["train_seconds"] for figures in runs[side]]
+            whole, memory = median(runs[side], "process_seconds"), median(runs[side], "megabytes")
+            returns = ", ".join(f"{figures['eval_return']:.0f}" for figures in runs[side])
+            spread = f"{loop[side]:.1f} ({min(seconds):.1f} to {max(seconds):.1f})"
+            sides.append([name, label, spread, f"{whole:.1f}", f"{memory:,.0f}", returns])
+        work, (update, action, step) = runs["memory"][0], (median(runs["floor"], k) for k in ("update", "action", "step"))
+        batch_steps = work["env_steps"] / settings_in(WORKLOADS[name])["num_envs"]
+        floor = work["learner_steps"] * update + batch_steps * (action + step)
+        compiled = median(runs["memory"], "compiled_seconds")
+        ratios.append(
+            [
+                name,
+                " / ".join(f"{work[key]:,}" for key in SAME_WORK),
+                f"{min(loop['sb3'], loop['sbx']) / loop['memory']:.1f}",
+                f"{loop['reverb'] / loop['memory']:.2f}",
+                " / ".join(f"{1e6 * seconds:.0f}" for seconds in (update, action, step)),
+                f"{compiled:.1f} / {floor:.1f} = {compiled / floor:.2f}",
+            ]
+        )
+    print_table("workload | side | training loop, s | whole process, s | peak MB | final returns", sides)
+    print_table(
+        "workload | steps / updates / parameters | times as fast as the faster peer | reverb over memory | "
+        "bare update / action / step, µs | once compiled over floor, s",
+        ratios,
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", help=", ".join(WORKLOADS))
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--peers", type=Path, default=cache_folder() / "peers", help="the peers' virtual environment")
+    arguments = parser.parse_args()
+    for name in set(arguments.workloads) - set(WORKLOADS):
+        parser.error(f"there is no workload '{name}'. There are {', '.join(WORKLOADS)}.")
+    python = peers_python(arguments.peers)
+    report({name: measure(WORKLOADS[name], python, arguments.repeats) for name in arguments.workloads or WORKLOADS})
+
+
+if __name__ == "__main__":
+    main()
