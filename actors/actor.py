@@ -13,6 +13,8 @@ from ..replay.items import Item, Trajectory
 from .compiled_policy import CompiledPolicy
 from .variables import VariableClient
 
+_LAST = np.array(dm_env.StepType.LAST, np.int8)
+
 
 class Actor:
     def __init__(
@@ -35,7 +37,7 @@ class Actor:
             observation, state = environment.observation, policy.state
             action, extras = policy(observation, run_steps, min(run_steps / total_steps, 1.0))
             step_type, reward, discount, next_observation = environment.step(action)
-            last = step_type == int(dm_env.StepType.LAST)
+            last = step_type == _LAST
             taken.append(
                 Trajectory(
                     observation, action, reward, discount, self._first, last, next_observation, extras, state, version

@@ -1,5 +1,6 @@
 """An agent's policy as one jitted call on a batch of observations."""
 
+import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,8 +10,14 @@ import numpy as np
 
 from ..environments.spaces import EnvironmentSpec, Nest
 from ..replay.items import Trajectory
+from ..runtime.compilation import compile_for_cpu
 from ..runtime.errors import TroupeError
 from .policy import Decision, PolicyInputs
+
+# Below this many multiply-adds, handing work to another thread takes longer than doing it.
+_SMALL_POLICY = 1_000_000
+_ON_THE_CALLING_THREAD = {"xla_cpu_multi_thread_eigen": False, "xla_cpu_experimental_ynn_fusion_type": ""}
+_put_on_device = jax.jit(lambda tree: tree)  # many times faster than `jax.device_put` for small arrays
 
 
 class CompiledPolicy:
@@ -29,7 +36,8 @@ class CompiledPolicy:
         self.initial_state = jax.tree.map(lambda leaf: np.stack([jnp.asarray(leaf)] * len(rank)), initial_state)
         self.state = self.initial_state
         self._is_recurrent = bool(jax.tree.leaves(initial_state))
-        self._jitted = jax.jit(self.decide)
+        self._jitted = jax.jit(self._decide_from_scalars)
+        self._compiled: Any = None
         self._params: Any = None
         self.seed(seed)
 
@@ -48,15 +56,17 @@ class CompiledPolicy:
         )
 
     def use(self, params: Any) -> None:
-        self._params = jax.device_put(params)
+        self._params = _put_on_device(params)
 
     def __call__(self, observation: Nest, env_steps: int = 0, progress: float = 1.0) -> tuple[Nest, Any]:
         """The actions and extras. Each call's key is its stream and number, which costs no hashing."""
-        key_data = np.array([self._stream, self.calls % 2**32], np.uint32)
-        clock = np.array([env_steps, progress], np.float32)
+        scalars = np.frombuffer(struct.pack("IIff", self._stream, self.calls % 2**32, env_steps, progress), np.uint32)
         self.calls += 1
-        decision = self._jitted(self._params, observation, self.state, key_data, clock)
-        action, extras, self.state = jax.tree.map(np.array, decision)
+        inputs = (self._params, observation, self.state, scalars)
+        if self._compiled is None:
+            self._compiled = self._compile(inputs)
+        leaves, structure = jax.tree_util.tree_flatten(self._compiled(*inputs))
+        action, extras, self.state = structure.unflatten(map(np.asarray, leaves))
         return action, extras
 
     def start_episodes(self, rows: np.ndarray) -> None:
@@ -71,7 +81,7 @@ class CompiledPolicy:
         """A step of zeros, in the shapes that tracing the policy gives."""
         count = len(self._rank)
         observation = self._spec.blank_observation(count)
-        inputs = (params, observation, self.state, np.zeros(2, np.uint32), np.zeros(2, np.float32))
+        inputs = (params, observation, self.state, np.zeros(4, np.uint32))
         action, extras, state = jax.tree.map(
             lambda leaf: np.zeros(leaf.shape, leaf.dtype), jax.eval_shape(self._jitted, *inputs)
         )
@@ -81,6 +91,15 @@ class CompiledPolicy:
         zeros, flags = np.zeros(count, np.float32), np.zeros(count, bool)
         version = np.zeros(count, np.int32)
         return Trajectory(observation, action, zeros, zeros, flags, flags, observation, extras, state, version)
+
+    def _decide_from_scalars(self, params: Any, observation: Nest, state: Any, scalars: jax.Array) -> Decision:
+        """Key and clock travel as one array, since each array costs as much to pass as a small layer to compute."""
+        return self.decide(params, observation, state, scalars[:2], scalars[2:].view(jnp.float32))
+
+    def _compile(self, inputs: tuple[Any, ...]) -> Any:
+        work = len(self._rank) * sum(leaf.size for leaf in jax.tree.leaves(self._params))
+        is_small = work < _SMALL_POLICY and not self._spec.has_images
+        return compile_for_cpu(self._jitted.lower(*inputs), _ON_THE_CALLING_THREAD if is_small else {})
 
 
 def _conform(value: Any, like: Any, name: str) -> Any:

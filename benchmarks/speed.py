@@ -125,7 +125,10 @@ def report(results: dict[str, dict[str, list[Figures]]]) -> None:
             returns = ", ".join(f"{figures['eval_return']:.0f}" for figures in runs[side])
             spread = f"{loop[side]:.1f} ({min(seconds):.1f} to {max(seconds):.1f})"
             sides.append([name, label, spread, f"{whole:.1f}", f"{memory:,.0f}", returns])
-        work, (update, action, step) = runs["memory"][0], (median(runs["floor"], k) for k in ("update", "action", "step"))
+        work, (update, action, step) = (
+            runs["memory"][0],
+            (median(runs["floor"], k) for k in ("update", "action", "step")),
+        )
         batch_steps = work["env_steps"] / settings_in(WORKLOADS[name])["num_envs"]
         floor = work["learner_steps"] * update + batch_steps * (action + step)
         compiled = median(runs["memory"], "compiled_seconds")

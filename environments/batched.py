@@ -14,7 +14,7 @@ from .suites import EnvironmentSource
 from .workers import WorkerPool
 
 _LONGEST_REBUILT_EPISODE = 20_000
-_MID, _LAST = np.int8(dm_env.StepType.MID), np.int8(dm_env.StepType.LAST)
+_STEP_TYPES = np.array([dm_env.StepType.MID, dm_env.StepType.LAST], np.int8)  # by whether the episode ended
 
 
 class BatchedEnvironment:
@@ -68,13 +68,12 @@ class BatchedEnvironment:
         if self._max_episode_steps:
             last = last | (self._lengths >= self._max_episode_steps)
         self.observation = observation
-        if last.any():
-            ended = np.flatnonzero(last).tolist()
+        if ended := last.nonzero()[0].tolist():
             self._finished += [(row, float(self._returns[row]), int(self._lengths[row])) for row in ended]
             self._reset(ended)
         if self._steps % 256 == 0:
             del self._actions[: -min(int(self._lengths.max()) + 1, _LONGEST_REBUILT_EPISODE)]
-        return dm_env.TimeStep(np.where(last, _LAST, _MID), reward.astype(np.float32), discount, observation)
+        return dm_env.TimeStep(_STEP_TYPES.take(last), reward.astype(np.float32), discount, observation)
 
     def take_finished(self) -> list[tuple[int, float, int]]:
         """The environment, return and length of each episode that has ended since the last call."""
@@ -157,7 +156,7 @@ class BatchedEnvironment:
     def _check_finite(self, rows: list[int], observation: Nest, reward: np.ndarray) -> None:
         leaves = zip(self._float_paths, flatten(self.spec.observation, observation), strict=True)
         for name, values in (*leaves, ("the reward", reward)):
-            if name and not np.isfinite(values).all():
+            if name and np.count_nonzero(np.isfinite(values)) < values.size:  # quicker than `all`
                 where = np.argwhere(~np.isfinite(values))[0]
                 found = "NaN" if np.isnan(values[tuple(where)]) else "infinite"
                 raise self._error(rows[where[0]], f"{name} is {found}")

@@ -37,6 +37,8 @@ class LocalPool:
         self.environments = [source.make(seed) for seed in seeds]
         self.spec = self.environments[0].spec
         self._paths = paths_of(self.spec.observation, "observation")
+        space = self.spec.observation
+        self._box = space if isinstance(space, Space) and space.is_continuous else None
 
     def reset(self, indices: Sequence[int], seeds: Sequence[int]) -> Nest:
         pairs = zip(indices, seeds, strict=True)
@@ -47,7 +49,7 @@ class LocalPool:
         for index, action in zip(indices, self._unstack(actions, len(indices)), strict=True):
             observation, reward, discount, last = self.environments[index].step(action)
             observations.append(self._observe(index, observation))
-            scalars.append((reward if type(reward) is float else _scalar(index, reward), discount, last))
+            scalars.append((reward if isinstance(reward, float) else _scalar(index, reward), discount, last))
         reward, discount, last = np.array(scalars, np.float64).T
         return Outcome(self._stack(observations), reward, discount.astype(np.float32), last.astype(bool))
 
@@ -57,7 +59,11 @@ class LocalPool:
 
     def _observe(self, index: int, raw: Any) -> Nest:
         """Copied at once, since an environment may write its next observation into the same array."""
+        if (box := self._box) and type(raw) is np.ndarray and raw.shape == box.shape and raw.dtype.kind in "fu":
+            return raw.astype(box.observed_dtype)
+        return self._observe_nest(index, raw)
 
+    def _observe_nest(self, index: int, raw: Any) -> Nest:
         def observe(space: Space, path: str, value: Any) -> np.ndarray:
             try:
                 seen = np.array(value, space.observed_dtype if space.is_continuous else np.float64)
@@ -81,15 +87,16 @@ class LocalPool:
         return map_spaces(lambda _, *rows: np.array(rows), self.spec.observation, *observations)
 
     def _unstack(self, actions: Nest, count: int) -> Sequence[Nest]:
-        def rows(space: Space, batch: np.ndarray) -> Sequence[Any]:
-            if space.kind == "Discrete":
-                return batch.tolist()
-            return list(batch) if space.shape else [np.array(value) for value in batch]
-
-        columns = map_spaces(rows, self.spec.action, actions)
+        columns = map_spaces(_rows, self.spec.action, actions)
         if isinstance(self.spec.action, Space):
             return columns
         return [map_spaces(lambda _, each, row=row: each[row], self.spec.action, columns) for row in range(count)]
+
+
+def _rows(space: Space, batch: np.ndarray) -> Sequence[Any]:
+    if space.kind == "Discrete":
+        return batch.tolist()
+    return list(batch) if space.shape else [np.array(value) for value in batch]
 
 
 def _scalar(index: int, reward: Any) -> float:

@@ -113,15 +113,17 @@ class Space:
 
 def map_spaces(function: Callable[..., Any], spaces: Nest, *nests: Nest) -> Nest:
     """`function(space, *values)` for every space, in the shape of `spaces`."""
+    if isinstance(spaces, Space):
+        return function(spaces, *nests)
     if isinstance(spaces, dict):
         return {key: map_spaces(function, spaces[key], *(nest[key] for nest in nests)) for key in sorted(spaces)}
-    if isinstance(spaces, tuple):
-        return tuple(map_spaces(function, *parts) for parts in zip(spaces, *nests, strict=True))
-    return function(spaces, *nests)
+    return tuple(map_spaces(function, *parts) for parts in zip(spaces, *nests, strict=True))
 
 
 def flatten(spaces: Nest, nest: Nest) -> list[Any]:
     """The part of `nest` at each space."""
+    if isinstance(spaces, Space):
+        return [nest]
     leaves: list[Any] = []
     map_spaces(lambda _, leaf: leaves.append(leaf), spaces, nest)
     return leaves
@@ -172,6 +174,10 @@ class EnvironmentSpec:
         if not self.is_bounded_box:
             raise TroupeError(f"this agent needs bounded continuous actions, not {describe(self.action)}.")
         return self.action.size
+
+    @property
+    def has_images(self) -> bool:
+        return any(space.is_image for space in flatten(self.observation, self.observation))
 
     @property
     def has_mask(self) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..configs.run import RunConfig
-from ..learners.devices import configure_jax
+from ..learners.devices import configure_jax, use_one_thread
 from ..replay.footprint import check_fits
 from ..replay.tables import Queue, TableSpec
 from ..runtime.errors import TroupeError
@@ -16,6 +16,7 @@ from .blueprint import Blueprint, Stream, open_environment
 from .checkpoints import newest_checkpoint, set_aside_newer
 from .distributed.learner_loop import Distributed
 from .interrupts import Interrupts
+from .launch import Invocation
 from .logs import Logs
 from .offline import Offline, OfflineData, load_dataset
 from .progress import Progress
@@ -30,12 +31,11 @@ def carry_out(
     run: RunConfig,
     config: Any,
     interrupts: Interrupts,
-    *,
-    quiet: bool,
-    starts_actors: bool,
+    invocation: Invocation,
     on_start: Callable[[], None],
 ) -> Result:
     """`on_start` is called once all input has been checked, just before the first step."""
+    starts_actors = invocation.starts_actors
     configure_jax(run.devices, cores_taken=run.actors if starts_actors and not run.ray_address else 0)
     checkpoint = newest_checkpoint(folder.checkpoints)
     saved = checkpoint.read("training") if checkpoint else None
@@ -45,6 +45,8 @@ def carry_out(
 
     with contextlib.ExitStack() as closing:
         blueprint, data = _plan(run, config)
+        if invocation.owns_process and blueprint.has_small_updates:
+            use_one_thread()
         packer = blueprint.packer(data.training if data else None)
         sampling = data.sampling if data else blueprint.agent.table.sampling
         check_fits(TableSpec(blueprint.agent.table.items, sampling), packer, run.uses_reverb)
@@ -82,7 +84,7 @@ def carry_out(
         folder.write_config(run, config)
         folder.summary_file.unlink(missing_ok=True)
         on_start()
-        display = closing.enter_context(contextlib.closing(Progress(training.steps, run.steps, quiet)))
+        display = closing.enter_context(contextlib.closing(Progress(training.steps, run.steps, invocation.quiet)))
         verb = f"Resuming at step {training.steps:,}:" if checkpoint else "Training"
         display.say(f"{verb} {run.agent} on {run.dataset or run.env}, in {folder.path}")
         if run.actors:

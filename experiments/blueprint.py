@@ -22,10 +22,12 @@ from ..learners.learner import Learner
 from ..replay.adders import Adder, blank_item
 from ..replay.items import Item, Trajectory, select
 from ..replay.packing import Packer
-from ..replay.tables import Prioritized
+from ..replay.tables import Prioritized, Sequences
 from ..runtime.errors import TroupeError, suggestion
 from .catalog import agent_factory, check_actions
 from .plugins import with_users_losses
+
+_SMALL_UPDATE = 8_000_000  # the policy's parameters times the steps in a minibatch
 
 
 class Stream(enum.IntEnum):
@@ -101,6 +103,13 @@ class Blueprint:
             agent = dataclasses.replace(agent, schedule=schedule)
         weighted = isinstance(agent.table.sampling, Prioritized)
         return Learner(agent, packer.blank, self.run.devices, (self.run.seed, Stream.LEARNER), weighted)
+
+    @property
+    def has_small_updates(self) -> bool:
+        """Whether one thread is faster than several, which would spend their time waking each other."""
+        items, schedule = self.agent.table.items, self.agent.schedule
+        steps = schedule.batch_size * (items.length if isinstance(items, Sequences) else 1) / schedule.minibatches
+        return steps * sum(layout.size for layout in self.layouts.values()) < _SMALL_UPDATE and not self.spec.has_images
 
     def describe_policy(self) -> dict[str, Any]:
         """The names and shapes that a snapshot's vectors stand for."""

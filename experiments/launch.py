@@ -22,6 +22,15 @@ PathLike = str | os.PathLike[str]
 FIXED_AT_START = ("agent", "env", "env_args", "dataset", "seed")
 
 
+@dataclasses.dataclass(frozen=True)
+class Invocation:
+    """How a run was called, as opposed to what it does."""
+
+    quiet: bool
+    starts_actors: bool = True
+    owns_process: bool = False  # so it may make choices that outlast it
+
+
 def train(
     agent: str | Callable[..., Any],
     env: str | Callable[..., Any] | None = None,
@@ -37,12 +46,12 @@ def train(
     `MODULE:NAME` take the function itself too. They override the YAML file `config`, which overrides the preset.
     """
     given = settings if env is None else {"env": env, **settings}
-    return start(canonical_name(agent), [*file_layers(config), Layer(given)], out, quiet)
+    return start(canonical_name(agent), [*file_layers(config), Layer(given)], out, Invocation(quiet))
 
 
 def resume(folder: PathLike, *, quiet: bool = False, **settings: Any) -> Result:
     """Go on from a run's last checkpoint. `settings` may change how it runs, such as `steps` or `actors`."""
-    return restart(folder, Layer(settings), quiet)
+    return restart(folder, Layer(settings), Invocation(quiet))
 
 
 def file_layers(path: PathLike | None) -> list[Layer]:
@@ -64,21 +73,21 @@ def settle_run(agent: str, layers: Sequence[Layer]) -> tuple[RunConfig, Any]:
     return run, config
 
 
-def start(agent: str, layers: Sequence[Layer], out: PathLike | None, quiet: bool, starts_actors: bool = True) -> Result:
+def start(agent: str, layers: Sequence[Layer], out: PathLike | None, invocation: Invocation) -> Result:
     refuse_while_importing()
     run, config = settle_run(agent, layers)
     folder, started = RunFolder(unused_path("runs", run) if out is None else out), []
     was_there = out is not None and folder.path.exists()
     with Interrupts() as interrupts, folder.created(run, config):
         try:
-            return _carry_out(folder, run, config, interrupts, quiet, starts_actors, lambda: started.append(True))
+            return _carry_out(folder, run, config, interrupts, invocation, lambda: started.append(True))
         except Exception:
             if not started:
                 folder.discard(keep_folder=was_there)
             raise
 
 
-def restart(path: PathLike, changes: Layer, quiet: bool, starts_actors: bool = True) -> Result:
+def restart(path: PathLike, changes: Layer, invocation: Invocation) -> Result:
     refuse_while_importing()
     folder = RunFolder(path)
     stored = folder.read_config()
@@ -93,7 +102,7 @@ def restart(path: PathLike, changes: Layer, quiet: bool, starts_actors: bool = T
     ):
         raise TroupeError(f"this run has already taken {taken:,} steps, and `steps` is its total. Ask for more.")
     with Interrupts() as interrupts, folder.locked():
-        return _carry_out(folder, run, config, interrupts, quiet, starts_actors, lambda: None)
+        return _carry_out(folder, run, config, interrupts, invocation, lambda: None)
 
 
 def load_config(values: Mapping[str, Any], source: str) -> tuple[RunConfig, Any]:
@@ -107,11 +116,10 @@ def _carry_out(
     run: RunConfig,
     twin: Any,
     interrupts: Interrupts,
-    quiet: bool,
-    starts_actors: bool,
+    invocation: Invocation,
     on_start: Callable[[], None],
 ) -> Result:
     from .assembly import carry_out  # loads JAX, which mistakes in the config need not wait for
 
     config = config_type(run.agent)(**values_of(twin))
-    return carry_out(folder, run, config, interrupts, quiet=quiet, starts_actors=starts_actors, on_start=on_start)
+    return carry_out(folder, run, config, interrupts, invocation, on_start)

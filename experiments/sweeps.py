@@ -13,7 +13,7 @@ from ..configs.settings import Setting, values_of
 from ..configs.yaml_text import dump_yaml, plain
 from ..runtime.errors import SaveError, TroupeError
 from .catalog import canonical_name, quick_config_type
-from .launch import PathLike, file_layers, restart, settle_run, start
+from .launch import Invocation, PathLike, file_layers, restart, settle_run, start
 from .run_folder import FORMAT_VERSION, RunFolder, check_format, slug, write_atomically
 from .search_space import SearchSpace
 
@@ -103,9 +103,9 @@ def _run_trial(agent: str, layers: list[Layer], trial: dict[str, Any], folder: P
         run = RunFolder(folder / f"seed-{seed}")
         try:
             if run.config_file.exists():
-                result = run.read_summary() or restart(run.path, Layer({}), quiet)
+                result = run.read_summary() or restart(run.path, Layer({}), Invocation(quiet))
             else:
-                result = start(agent, [*layers, Layer({"seed": seed})], run.path, quiet)
+                result = start(agent, [*layers, Layer({"seed": seed})], run.path, Invocation(quiet))
         except TroupeError as error:
             # Searched values may be refused, or break a run. A full disk is no fault of theirs.
             if not trial["values"] or isinstance(error, SaveError):

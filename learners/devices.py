@@ -38,6 +38,11 @@ def configure_jax(devices: int = 1, cpu_only: bool = False, cores_taken: int = 0
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
+def use_one_thread() -> None:
+    """For the rest of the process, unless JAX has started or the number of threads has been chosen."""
+    os.environ.setdefault("PJRT_NPROC", "1")
+
+
 class Devices:
     """The learner's devices. Arrays on them have a leading axis with one entry per device."""
 
@@ -60,7 +65,7 @@ class Devices:
 
     def first_replica(self, tree: Any) -> Any:
         """A copy on the host, which outlives the donation of the original."""
-        return jax.tree.map(lambda leaf: np.array(leaf.addressable_data(0))[0, ...], tree)
+        return jax.tree.map(lambda leaf: np.array(leaf if self.count == 1 else leaf.addressable_data(0))[0, ...], tree)
 
     def split(self, tree: Any, batches: int) -> Any:
         """[batches * B, ...] as [devices, batches, B / devices, ...]."""

@@ -1,6 +1,8 @@
 """The pure step that every agent learns by: prepare, scan over minibatches, apply objectives, update targets."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -142,8 +144,9 @@ class SGDStep:
         # A delayed objective that is always skipped has sound updates between its turns.
         all_took_part = jnp.array([(steps + 1) % each.objective.every == 0 for each in self._objectives], bool).all()
         streak_ends = sound & all_took_part & (streak < self._recipe.config.max_skipped_updates)
+        blend = functools.partial(_blend, params=state.params, rate=targets_are_due * schedule.target_rate)
         state = state._replace(
-            targets=_blend(state.targets, state.params, targets_are_due * schedule.target_rate),
+            targets=blend(state.targets) if schedule.target_period == 1 else _if(targets_are_due, blend, state.targets),
             averages=_blend(state.averages, state.params, sound * average_rate),
             counts=jnp.stack([steps + 1, skipped + ~sound, jnp.where(streak_ends, 0, streak + ~sound)]),
         )
@@ -153,15 +156,15 @@ class SGDStep:
         if objective.objective.every == 1:
             return objective.apply(step, optimizers, sound)
 
-        def apply() -> Applied:
-            return objective.apply(step, optimizers, sound)
+        def apply(before: Applied) -> Applied:
+            return objective.apply(dataclasses.replace(step, params=before.params), before.optimizers, before.sound)
 
         # The optimiser is skipped too: a zero gradient would still move Adam.
-        shapes = jax.eval_shape(apply)
+        shapes = jax.eval_shape(lambda: objective.apply(step, optimizers, sound))
         no_metrics = Metrics(shapes.metrics.names, jnp.zeros(shapes.metrics.sums.shape))
         no_priorities = shapes.priorities and jnp.full(len(step.weights), jnp.nan)
         unchanged = Applied(dict(step.params), optimizers, sound, no_metrics, no_priorities)
-        return jax.lax.cond((step.learner_steps + 1) % objective.objective.every == 0, apply, lambda: unchanged)
+        return _if((step.learner_steps + 1) % objective.objective.every == 0, apply, unchanged)
 
     def _inputs(self, state: LearnerState, items: Any, weights: Any, progress: Any, stream: int) -> LossInputs[Any]:
         steps = state.counts[0]
@@ -174,6 +177,11 @@ class SGDStep:
     def _is_finite_everywhere(self, items: Any) -> jax.Array:
         finite = all_finite(dict(enumerate(jax.tree.leaves(items))))  # type: ignore[arg-type]
         return jax.lax.pmin(finite.astype(jnp.int32), self._axis_name) > 0 if self._axis_name else finite
+
+
+def _if(condition: jax.Array, change: Callable[[Any], Any], value: Any) -> Any:
+    """A loop of one turn or none: it works in place, where `lax.cond` would copy `value`."""
+    return jax.lax.while_loop(lambda pair: pair[0], lambda pair: (False, change(pair[1])), (condition, value))[1]
 
 
 def _blend(old: dict[str, jax.Array], params: dict[str, jax.Array], rate: jax.Array) -> dict[str, jax.Array]:

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from ..configs.agent import ActorCriticConfig
-from ..environments.spaces import EnvironmentSpec, Nest, flatten
+from ..environments.spaces import EnvironmentSpec, Nest
 from .cores import Tower, initial_core_state
 from .distributions import ActionDistribution
 from .heads import distribution_head
@@ -26,8 +26,7 @@ class ActorCriticOutputs(NamedTuple):
 
 
 def _towers(spec: EnvironmentSpec, config: ActorCriticConfig) -> tuple[str, ...]:
-    has_images = any(space.is_image for space in flatten(spec.observation, spec.observation))
-    shares = has_images if config.share_torso is None else config.share_torso
+    shares = spec.has_images if config.share_torso is None else config.share_torso
     return ("shared",) if shares else ("policy", "value")
 
 

@@ -11,6 +11,7 @@ from ...configs.run import check_address
 from ...configs.settings import setting
 from ...runtime.errors import TroupeError
 from ..catalog import BUILT_IN
+from ..launch import Invocation, file_layers, restart, settle_run, start
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,9 +40,9 @@ class Train(Command):
     quiet: bool = setting(False, "Show no progress.")
 
     def __call__(self, words: list[str], settings: Layer) -> None:
-        from ..launch import file_layers, start
-
-        _report(start(words[0], [*file_layers(self.config), settings], self.out, self.quiet))
+        _report(
+            start(words[0], [*file_layers(self.config), settings], self.out, Invocation(self.quiet, owns_process=True))
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,9 +55,7 @@ class Resume(Command):
     learner_only: bool = setting(False, "Start no actors, as `troupe learner` does.")
 
     def __call__(self, words: list[str], settings: Layer) -> None:
-        from ..launch import restart
-
-        _report(restart(words[0], settings, self.quiet, starts_actors=not self.learner_only))
+        _report(restart(words[0], settings, Invocation(self.quiet, not self.learner_only, owns_process=True)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -154,7 +153,6 @@ class Sweep(Command):
     quiet: bool = setting(False, "Show no progress.")
 
     def __call__(self, words: list[str], settings: Layer) -> None:
-        from ..launch import file_layers
         from ..sweeps import run_sweep
 
         layers = [*file_layers(self.config), settings]
@@ -193,14 +191,12 @@ class Learner(Train):
     """Train with a server and actors that are started by hand."""
 
     def __call__(self, words: list[str], settings: Layer) -> None:
-        from ..launch import file_layers, settle_run, start
-
         layers = [*file_layers(self.config), settings]
         run, _ = settle_run(words[0], layers)
         if run.server_address is None:
             raise TroupeError("a learner needs the address of `troupe replay`: add --replay HOST:PORT.")
         layers.append(Layer({"actors": max(run.actors, 1)}))
-        _report(start(words[0], layers, self.out, self.quiet, starts_actors=False))
+        _report(start(words[0], layers, self.out, Invocation(self.quiet, starts_actors=False, owns_process=True)))
 
 
 @dataclass(frozen=True, kw_only=True)
