@@ -17,8 +17,12 @@ from .sgd_step import Batches, LearnerState, SGDStep
 
 Vectors = dict[str, np.ndarray]
 _ROWS_PER_MEASUREMENT = 1024
-# Fewer copies of the state inside the scan, and wider vectors: an update takes about a tenth less time.
-_CPU_OPTIONS = {"xla_cpu_copy_insertion_use_region_analysis": True, "xla_cpu_prefer_vector_width": 512}
+# Each takes about a tenth off an update or its compilation.
+_CPU_OPTIONS = {
+    "xla_cpu_copy_insertion_use_region_analysis": True,  # fewer copies of the state inside the scan
+    "xla_cpu_prefer_vector_width": 512,
+    "xla_disable_hlo_passes": "tree_reduction_rewriter",  # it makes three kernels of every small sum
+}
 
 
 class Learner:
