@@ -51,7 +51,11 @@ def huber_critic_loss(step: LossInputs, config: Any, networks: Any) -> jax.Array
 RECURRENT = ("r2d2", "ppo", "impala", "vmpo")
 ROWS = [
     Row("dqn", "CartPole-v1", "475"),
+    Row("dqn", "Acrobot-v1", "-90"),
+    Row("dqn", "LunarLander-v3", "200"),
     Row("ppo", "CartPole-v1", "495"),
+    Row("ppo", "Pendulum-v1", "-180"),
+    Row("ppo", "LunarLander-v3", "240"),
     Row("dqn", "CartPole-v1", "475", "on reverb", {"replay": "reverb"}),
     Row("ppo", "CartPole-v1", "495", "on reverb", {"replay": "reverb"}),
     *(Row(agent, "Pendulum-v1", "-170") for agent in ("ddpg", "td3", "sac", "d4pg")),
@@ -80,7 +84,13 @@ ROWS = [
         "td3", "Pendulum-v1", "-170", "own loss 2 actors", {"actors": 2, "loss": {"critic": huber_critic_loss}}, seeds=1
     ),
     *(Row(agent, NO_VELOCITY, "475") for agent in RECURRENT),
-    *(Row(agent, NO_VELOCITY, "fails", "no core", {"core": "none"}) for agent in RECURRENT),
+    *(Row(agent, NO_VELOCITY, "fails", "no core", {"core": "none"}, seeds=3) for agent in RECURRENT),
+    Row("ppo", "dm_control/cartpole-balance", "learns", seeds=1),
+    Row("dqn", "bsuite/catch", "learns", seeds=1),
+    Row("ppo", "HalfCheetah-v5", "1,443", seeds=3),
+    Row("ppo", "Hopper-v5", "2,383", seeds=3),
+    Row("ppo", "Walker2d-v5", "2,288", seeds=3),
+    Row("td3", "HalfCheetah-v5", "9,346", seeds=2),
 ]
 
 

@@ -7,6 +7,25 @@ CartPole-v1:
   dueling: true
   num_envs: 8
   epsilon_end: 0.02
+Acrobot-v1:
+  steps: 100_000
+  hidden_sizes: [64, 64]
+  learning_rate: 1.5e-3
+  learning_rate_schedule: linear
+  dueling: true
+  num_envs: 8
+  epsilon_end: 0.02
+LunarLander-v3:
+  steps: 200_000
+  hidden_sizes: [128, 128]
+  batch_size: 128
+  samples_per_insert: 48
+  discount: 0.995
+  learning_rate: 1e-3
+  learning_rate_schedule: linear
+  dueling: true
+  num_envs: 8
+  epsilon_end: 0.02
 bsuite/catch*:
   steps: 20_000
   hidden_sizes: [64, 64]

@@ -7,6 +7,35 @@ CartPole-v1:
   learning_rate: 2e-3
   learning_rate_schedule: linear
   decay_clip_range: true
+Pendulum-v1:
+  steps: 200_000
+  num_envs: 16
+  discount: 0.92
+  gae_lambda: 0.9
+  normalize_observations: true
+  learning_rate: 2e-3
+  learning_rate_schedule: linear
+LunarLander-v3:
+  steps: 1_000_000
+  num_envs: 16
+  sequence_length: 256
+  epochs: 8
+  minibatches: 16
+  discount: 0.997
+  entropy_cost: 0.005
+  normalize_observations: true
+  learning_rate: 1e-3
+  learning_rate_schedule: linear
+HalfCheetah-v*: &mujoco
+  steps: 1_000_000
+  sequence_length: 256
+  minibatches: 16
+  initial_scale: 0.5
+  normalize_observations: true
+  learning_rate: 5e-4
+  learning_rate_schedule: linear
+Hopper-v*: *mujoco
+Walker2d-v*: *mujoco
 troupe/CartPoleNoVelocity-v1:
   steps: 200_000
   core: gru

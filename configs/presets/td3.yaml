@@ -10,3 +10,12 @@ Pendulum-v1:
   discount: 0.98
   n_step: 3
   target_rate: 0.01
+HalfCheetah-v*:
+  steps: 1_000_000
+  num_envs: 4
+  samples_per_insert: 64
+  random_steps: 10_000
+  min_replay_size: 10_000
+  learning_rate: 1.5e-3
+  learning_rate_schedule: linear
+  target_rate: 0.02
