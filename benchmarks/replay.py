@@ -1,82 +1,122 @@
-"""What replay costs on each back end, for small and for Atari transitions: `python benchmarks/replay.py`.
+"""What replay costs on each back end, and through Reverb's official client: `python benchmarks/replay.py`.
 
 Atari items come from random play of Pong, or from noise, which does not compress and so bounds every game.
 """
 
 import contextlib
+import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
+import jax
 import numpy as np
 import psutil
+from tables import print_table
 
 from troupe.environments.batched import BatchedEnvironment
 from troupe.environments.spaces import EnvironmentSpec
 from troupe.environments.suites import EnvironmentSource
-from troupe.replay import Transition, Uniform
-from troupe.replay.items import select
+from troupe.replay import Sequences, Trajectory, Transitions, Uniform
+from troupe.replay.adders import Adder
+from troupe.replay.items import Item, select
 from troupe.replay.memory import MemoryTable
 from troupe.replay.packing import Packer
 from troupe.replay.reverb.client import Client
+from troupe.replay.reverb.install import server_python
 from troupe.replay.reverb.server import Server, items_table
 from troupe.replay.reverb.table import ReverbTable
 from troupe.replay.tables import Table
 
-ITEMS_PER_INSERT, N_STEP = 32, 3
+STEPS_PER_INSERT = 64
 
 
-def observations_of(name: str, count: int) -> tuple[EnvironmentSpec, np.ndarray]:
+class Case(NamedTuple):
+    name: str
+    source: str
+    steps: int
+    items: Transitions | Sequences
+    batch_size: int
+    with_official_client: bool = False
+
+
+CASES = [
+    Case("small transitions", "small", 100_000, Transitions(), 256, with_official_client=True),
+    Case("Pong transitions", "Pong", 10_000, Transitions(3), 32),
+    Case("noise transitions", "noise", 20_000, Transitions(3), 32),
+    Case("Pong sequences", "Pong", 10_000, Sequences(20, 20), 8, with_official_client=True),
+]
+
+
+def observations_of(source: str, count: int) -> tuple[EnvironmentSpec, np.ndarray]:
     random = np.random.default_rng(0)
-    source = EnvironmentSource("CartPole-v1" if name == "small" else "ALE/Pong-v5")
-    with contextlib.closing(BatchedEnvironment(source, 1, [0])) as env:
-        if name == "small":
+    name = "CartPole-v1" if source == "small" else "ALE/Pong-v5"
+    with contextlib.closing(BatchedEnvironment(EnvironmentSource(name), 1, [0])) as env:
+        if source == "small":
             return env.spec, random.random((count, 4), np.float32)
-        if name == "noise":
+        if source == "noise":
             frames = random.integers(0, 256, (count + 3, 84, 84), np.uint8)
             return env.spec, np.moveaxis(np.lib.stride_tricks.sliding_window_view(frames, 4, axis=0), -1, 1)
         return env.spec, np.concatenate([env.step(random.integers(6, size=1)).observation for _ in range(count)])
 
 
-def batches(observations: np.ndarray) -> Iterator[Transition]:
-    floats, whole = np.ones(ITEMS_PER_INSERT, np.float32), np.ones(ITEMS_PER_INSERT, np.int32)
-    for start in range(0, len(observations) - ITEMS_PER_INSERT - N_STEP, ITEMS_PER_INSERT):
-        now, then = (observations[start + ahead :][:ITEMS_PER_INSERT] for ahead in (0, N_STEP))
-        yield Transition(now, whole, floats, floats, then, (), whole)
+def batches(case: Case, observations: np.ndarray) -> Iterator[Item]:
+    adder = Adder(case.items)
+    floats, whole, no = (np.zeros((STEPS_PER_INSERT, 1), kind) for kind in (np.float32, np.int32, bool))
+    for start in range(0, len(observations) - STEPS_PER_INSERT - 1, STEPS_PER_INSERT):
+        now, then = (observations[start + ahead :][:STEPS_PER_INSERT, None] for ahead in (0, 1))
+        yield adder.add(Trajectory(now, whole, floats, floats, no, no, then, (), (), whole))
 
 
-def measure(table: Table, process: psutil.Process, observations: np.ndarray, batch_size: int) -> str:
+def measure(table: Table, holder: psutil.Process, case: Case, observations: np.ndarray) -> list[str]:
     def costs() -> np.ndarray:
-        return np.array([time.perf_counter(), sum(process.cpu_times()[:2]), process.memory_info().rss])
+        return np.array([time.perf_counter(), sum(holder.cpu_times()[:2]), holder.memory_info().rss])
 
     start = costs()
-    for batch in batches(observations):
+    for batch in batches(case, observations):
         table.insert(batch)
     size, filled = table.size(), costs()
-    rounds = size // batch_size
+    rounds = size // case.batch_size
     for _ in range(rounds):
-        table.sample(batch_size)
-    inserting, sampling = (filled - start) / size, (costs() - filled) / (rounds * batch_size)
-    speeds = f"{1 / inserting[0]:,.0f} | {1 / sampling[0]:,.0f} | {1e6 * inserting[1]:.1f} | {1e6 * sampling[1]:.1f}"
-    return f"{speeds} | {inserting[2]:,.0f}"
+        if isinstance(table, ReverbTable):
+            table.reader.request(2 * case.batch_size)  # a batch ahead, as in a run
+        table.sample(case.batch_size)
+    inserting, sampling = (filled - start) / size, (costs() - filled) / (rounds * case.batch_size)
+    speeds = [f"{1 / each[0]:,.0f}" for each in (inserting, sampling)]
+    return [*speeds, f"{1e6 * inserting[1]:,.1f} / {1e6 * sampling[1]:,.1f}", f"{inserting[2]:,.0f}"]
+
+
+def measure_official_client(address: str, case: Case, observations: np.ndarray, folder: Path) -> list[str]:
+    np.save(file := folder / "observations.npy", observations)
+    script, length = Path(__file__).with_name("official_client.py"), getattr(case.items, "length", 1)
+    command = [server_python(), "-I", script, address, file, str(length), str(case.batch_size)]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    if result.returncode:
+        raise SystemExit(result.stderr)
+    return [*(f"{float(speed):,.0f}" for speed in result.stdout.split()), "", ""]
 
 
 def main() -> None:
-    print(
-        "| items | back end | inserts/s | samples/s | µs an insert | µs a sample | bytes an item |\n" + "|---" * 7 + "|"
-    )
-    held = []  # freed memory would be used again, and hide what the next table takes
-    for name, count, batch_size in (("small", 100_000, 1024), ("Pong", 8000, 32), ("noise", 20_000, 32)):
-        spec, observations = observations_of(name, count)
-        blank, sampling = select(next(batches(observations)), (0, ...)), Uniform(count, 1, 1)
+    rows, held = [], []  # freed memory would be used again, and hide what the next table takes
+    for case in CASES:
+        spec, observations = observations_of(case.source, case.steps)
+        blank = jax.tree.map(np.asarray, select(next(batches(case, observations)), 0))
+        sampling = Uniform(case.steps, 1, 1)
         held += [observations, table := MemoryTable(sampling, Packer(blank, spec), [0])]
-        print(f"| {name} | memory | {measure(table, psutil.Process(), observations, batch_size)} |", flush=True)
-        with contextlib.closing(Server()) as server, tempfile.TemporaryDirectory() as root:
-            client = Client(server.serve([items_table(sampling)], Path(root)), 60)
+        rows.append([case.name, "`memory`", *measure(table, psutil.Process(), case, observations)])
+        with contextlib.closing(Server()) as server, tempfile.TemporaryDirectory() as folder:
+            root = Path(folder, "root")
+            client = Client(server.serve([items_table(sampling)], root), 60)
             with contextlib.closing(ReverbTable(client, sampling, Packer(blank, spec), owns_server=True)) as remote:
-                costs = measure(remote, psutil.Process(server.process.pid), observations, batch_size)
-                print(f"| {name} | reverb | {costs} |")
+                costs = measure(remote, psutil.Process(server.process.pid), case, observations)
+                rows.append([case.name, "`reverb`", *costs])
+            if case.with_official_client:
+                address = server.serve([items_table(sampling)], root)
+                costs = measure_official_client(address, case, observations, Path(folder))
+                rows.append([case.name, "official client", *costs])
+    print_table("items | through | inserts/s | samples/s | CPU µs an insert / a sample | bytes an item", rows)
 
 
 if __name__ == "__main__":

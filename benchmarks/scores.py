@@ -16,8 +16,9 @@ from typing import Any
 import filelock
 import jax
 import optax
+from tables import print_table
 
-from troupe.experiments import evaluate, record, resume, train
+from troupe.experiments import evaluate, plot, record, resume, train
 from troupe.learners import LossInputs
 
 NO_VELOCITY = "troupe/CartPoleNoVelocity-v1"
@@ -133,21 +134,18 @@ def main() -> None:
     for row in rows:
         for seed in range(row.seeds):
             measure(row, seed, arguments.out, wait=False)
-    print("| agent | environment | steps | target | median | each seed |\n|---|---|---|---|---|---|")
+    table = []
     for row in rows:
         scores = [measure(row, seed, arguments.out, wait=True) or {} for seed in range(row.seeds)]
         returns = [score["return"] for score in scores]
-        cells = [
-            ", ".join(filter(None, [row.agent, row.variant])),
-            row.env,
-            f"{scores[0]['steps'] // 1000}k",
-            row.target,
-        ]
-        print(
-            "|",
-            " | ".join([*cells, f"{statistics.median(returns):.1f}", ", ".join(f"{each:.0f}" for each in returns)]),
-            "|",
+        label, steps = ", ".join(filter(None, [row.agent, row.variant])), f"{scores[0]['steps'] // 1000:,}k"
+        middle, *each = (
+            f"{value:,.{2 if abs(value) <= 1 else 0}f}" for value in [statistics.median(returns), *returns]
         )
+        table.append([label, row.env, steps, row.target, f"**{middle}**", "; ".join(each)])
+    print_table("agent | environment | steps | target | median | each seed", table)
+    if online := [arguments.out / row.name for row in rows if not (row.variant or row.teacher)]:
+        print("Curves:", plot(online, arguments.out / "curves.png"))
 
 
 if __name__ == "__main__":

@@ -5,75 +5,35 @@ The sides take turns, each in a new process with a cold compilation cache. Keep 
 
 import argparse
 import json
-import os
 import statistics
 import subprocess
 import sys
-import tempfile
-import time
 import venv
 from pathlib import Path
 from typing import Any
 
-import psutil
+from processes import Figures, run_process, run_troupe
+from tables import print_table
 
 from troupe.configs.settings import values_of
 from troupe.configs.yaml_text import read_mapping
-from troupe.experiments.checkpoints import newest_checkpoint
 from troupe.experiments.launch import load_config
-from troupe.experiments.logs import read_rows
 from troupe.runtime.cache import cache_folder
 
 HERE = Path(__file__).parent
 WORKLOADS = {path.stem: path for path in sorted((HERE / "workloads").glob("*.yaml"))}
 SIDES = {"memory": "Troupe", "reverb": "Troupe on reverb", "sb3": "Stable-Baselines3", "sbx": "SBX"}
 SAME_WORK = ("env_steps", "learner_steps", "parameters")
-Figures = dict[str, Any]
 
 
 def peers_python(folder: Path) -> Path:
     python = folder / "bin" / "python"
     if not python.exists():
         venv.create(folder, with_pip=True)
-    subprocess.run([python, "-m", "pip", "install", "-qq", "-r", HERE / "peer-requirements.txt"], check=True)
-    return python
-
-
-def run_process(command: list[Any]) -> tuple[str, Figures]:
-    """Its output, its whole time, and the peak memory of it and its children."""
-    started, peak = time.monotonic(), 0
-    with tempfile.TemporaryDirectory() as cache, tempfile.TemporaryFile("w+") as output:
-        environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": cache}
-        process = psutil.Popen(list(map(str, command)), env=environment, stdout=output, stderr=output)
-        while process.poll() is None:
-            try:
-                peak = max(peak, sum(each.memory_info().rss for each in [process, *process.children(recursive=True)]))
-                process.wait(0.25)
-            except (psutil.TimeoutExpired, psutil.NoSuchProcess):
-                pass
-        output.seek(0)
-        text = output.read()
-    if process.wait():
-        raise SystemExit(f"{command[1]} failed:\n{text}")
-    return text, {"process_seconds": time.monotonic() - started, "megabytes": peak / 1e6}
-
-
-def run_troupe(workload: Path, *flags: Any) -> Figures:
-    with tempfile.TemporaryDirectory() as folder:
-        out = Path(folder)
-        troupe = Path(sys.executable).with_name("troupe")
-        _, figures = run_process([troupe, "train", "--config", workload, "--out", out, *flags])
-        figures |= json.loads((out / "summary.json").read_text())
-        learner = newest_checkpoint(out / "checkpoints").read("training")["learner"]
-        rows = [row for row in read_rows(out / "metrics.jsonl") if row["learner_steps"]]
-    # By the second row with updates, everything has compiled.
-    seconds_per_update = (rows[-1]["seconds"] - rows[1]["seconds"]) / (
-        rows[-1]["learner_steps"] - rows[1]["learner_steps"]
+    subprocess.run(
+        [python, "-m", "pip", "install", "-qq", "-r", HERE / "peer-requirements.txt"], check=True, timeout=3600
     )
-    return figures | {
-        "parameters": sum(len(learner["params"][group]) for group in learner["optimizers"]),
-        "compiled_seconds": seconds_per_update * figures["learner_steps"],
-    }
+    return python
 
 
 def settings_in(workload: Path) -> dict[str, Any]:
@@ -83,7 +43,7 @@ def settings_in(workload: Path) -> dict[str, Any]:
 
 def run_script(python: Path | str, script: str, *arguments: str, workload: Path, seed: int) -> Figures:
     settings = settings_in(workload) | {"seed": seed}
-    text, figures = run_process([python, HERE / script, *arguments, json.dumps(settings)])
+    text, figures = run_process(python, HERE / script, *arguments, json.dumps(settings))
     return figures | json.loads(next(line for line in text.splitlines() if line.startswith("{")))
 
 
@@ -92,7 +52,7 @@ def measure(workload: Path, peers: Path, repeats: int) -> dict[str, list[Figures
     for seed in range(repeats):
         for side in runs:
             if side in ("memory", "reverb"):
-                figures = run_troupe(workload, "--replay", side, "--seed", seed)
+                figures = run_troupe("--config", workload, "--replay", side, "--seed", seed)
             elif side == "floor":
                 figures = run_script(sys.executable, "floor.py", workload=workload, seed=seed)
             else:
@@ -108,11 +68,6 @@ def measure(workload: Path, peers: Path, repeats: int) -> dict[str, list[Figures
 
 def median(runs: list[Figures], key: str) -> float:
     return statistics.median(figures[key] for figures in runs)
-
-
-def print_table(header: str, rows: list[list[Any]]) -> None:
-    lines = [header, "---|" * header.count("|") + "---", *(" | ".join(map(str, row)) for row in rows)]
-    print(*(f"| {line} |" for line in lines), sep="\n", end="\n\n")
 
 
 def report(results: dict[str, dict[str, list[Figures]]]) -> None:
@@ -131,7 +86,7 @@ def report(results: dict[str, dict[str, list[Figures]]]) -> None:
         )
         batch_steps = work["env_steps"] / settings_in(WORKLOADS[name])["num_envs"]
         floor = work["learner_steps"] * update + batch_steps * (action + step)
-        compiled = median(runs["memory"], "compiled_seconds")
+        compiled = median(runs["memory"], "seconds_per_update") * work["learner_steps"]
         ratios.append(
             [
                 name,

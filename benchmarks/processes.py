@@ -1,0 +1,54 @@
+"""Run a command in a new process with a cold compilation cache, and measure it."""
+
+import contextlib
+import json
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from troupe.experiments.checkpoints import newest_checkpoint
+from troupe.experiments.logs import read_rows
+
+Figures = dict[str, Any]
+TROUPE = Path(sys.executable).with_name("troupe")
+_TIMEOUT = 7200
+
+
+def run_process(*command: Any) -> tuple[str, Figures]:
+    """Its output, its whole time, and the peak memory of it and its children."""
+    started, peak = time.monotonic(), 0
+    with tempfile.TemporaryDirectory() as cache, tempfile.TemporaryFile("w+") as output:
+        environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": cache}
+        process = psutil.Popen(list(map(str, command)), env=environment, stdout=output, stderr=output)
+        while process.poll() is None:
+            if time.monotonic() - started > _TIMEOUT:
+                process.kill()
+            with contextlib.suppress(psutil.TimeoutExpired, psutil.NoSuchProcess):
+                peak = max(peak, sum(each.memory_info().rss for each in [process, *process.children(recursive=True)]))
+                process.wait(0.25)
+        output.seek(0)
+        text = output.read()
+    if process.wait():
+        raise SystemExit(f"{' '.join(map(str, command))} failed:\n{text}")
+    return text, {"process_seconds": time.monotonic() - started, "megabytes": peak / 1e6}
+
+
+def run_troupe(*words: Any) -> Figures:
+    """`troupe train WORDS`: its summary, and its pace from the second row with updates, when all has compiled."""
+    with tempfile.TemporaryDirectory() as folder:
+        out = Path(folder)
+        _, figures = run_process(TROUPE, "train", *words, "--out", out)
+        figures |= json.loads((out / "summary.json").read_text())
+        learner = newest_checkpoint(out / "checkpoints").read("training")["learner"]
+        _, first, *_, last = (row for row in read_rows(out / "metrics.jsonl") if row["learner_steps"])
+    seconds, steps, updates = (last[key] - first[key] for key in ("seconds", "env_steps", "learner_steps"))
+    return figures | {
+        "parameters": sum(len(learner["params"][group]) for group in learner["optimizers"]),
+        "seconds_per_step": seconds / steps,
+        "seconds_per_update": seconds / updates,
+    }
