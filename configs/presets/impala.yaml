@@ -2,12 +2,9 @@ CartPole-v1:
   steps: 500_000
   num_envs: 32
   hidden_sizes: [32, 32]
-  normalize_observations: true
   sequence_length: 32
-  vtrace_lambda: 0.9
-  entropy_cost: 0.003
-  learning_rate: 6e-3
-  max_gradient_norm: 0.05
+  vtrace_lambda: 0.95
+  max_gradient_norm: 0.5
 Acrobot-v1:
   steps: 300_000
   num_envs: 32

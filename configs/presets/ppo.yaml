@@ -16,7 +16,7 @@ Pendulum-v1:
   learning_rate: 2e-3
   learning_rate_schedule: linear
 LunarLander-v3:
-  steps: 1_000_000
+  steps: 600_000
   num_envs: 16
   sequence_length: 256
   epochs: 8
@@ -49,12 +49,6 @@ troupe/CartPoleNoVelocity-v1:
   discount: 0.98
   gae_lambda: 0.9
   learning_rate: 2e-3
-  learning_rate_schedule: linear
-dm_control/cartpole-balance:
-  steps: 100_000
-  normalize_observations: true
-  initial_scale: 0.5
-  learning_rate: 1e-3
   learning_rate_schedule: linear
 ALE/*: &atari
   steps: 10_000_000

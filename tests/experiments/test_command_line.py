@@ -113,3 +113,21 @@ def test_an_error_in_the_users_code_keeps_its_traceback():
     with pytest.raises(FileNotFoundError) as raised:
         main(["train", "dqn", *flags(small("dqn")), "--loss", "broken:loss"])
     assert raised.traceback[-1].path.name == "broken.py"
+
+
+@pytest.mark.parametrize(("width", "threads"), [(16, "1"), (1024, None)])
+def test_small_updates_get_one_thread_before_jax_starts(width, threads):
+    Path("spy.py").write_text(
+        "import os\n"
+        "from jax._src import xla_bridge\n"
+        "real = xla_bridge.xla_client.make_cpu_client\n"
+        "def make(*arguments, **options):\n"
+        "    print('threads', os.environ.get('PJRT_NPROC'))\n"
+        "    return real(*arguments, **options)\n"
+        "xla_bridge.xla_client.make_cpu_client = make\n"
+        "from toys import Cue\n"
+    )
+    words = flags(small("dqn", env="spy:Cue", steps=16, hidden_sizes=[width, width]))
+    environment = {name: value for name, value in os.environ.items() if name != "PJRT_NPROC"}
+    printed = subprocess.check_output([*TROUPE, "train", "dqn", *words], env=environment, text=True, timeout=400)
+    assert f"threads {threads}\n" in printed

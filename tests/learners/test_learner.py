@@ -25,6 +25,7 @@ from troupe.learners.recipe import Recipe
 from troupe.networks import Network, torso
 from troupe.replay import Transition
 from troupe.replay.items import select
+from troupe.runtime.compilation import compile_for_cpu
 
 random = np.random.default_rng(0)
 X, Y, START = (
@@ -261,3 +262,8 @@ def test_helpers_update_one_part_and_average_over_devices():
     assert_trees_close(update.params, {"a": np.array([-2, -2]), "b": np.array([3, 3])})
     assert (update.aux.tolist(), update.loss.tolist(), np.ravel(averaged).tolist()) == ([1, 3], [6, 6], [2] * 4)
     assert draws[0] != draws[1]
+
+
+def test_a_compiler_option_that_this_xla_lacks_is_left_out():
+    lowered = jax.jit(jnp.square).lower(3.0)
+    assert compile_for_cpu(lowered, {"xla_cpu_option_from_another_version": True})(3.0) == 9
