@@ -20,12 +20,15 @@ LunarLander-v3:
   hidden_sizes: [128, 128]
   batch_size: 128
   samples_per_insert: 48
+  normalization: layer
   discount: 0.995
-  learning_rate: 1e-3
+  n_step: 5
+  huber_delta: 10
+  target_period: 64
+  learning_rate: 2e-3
   learning_rate_schedule: linear
   dueling: true
   num_envs: 8
-  epsilon_end: 0.02
 bsuite/catch*:
   steps: 20_000
   hidden_sizes: [64, 64]
