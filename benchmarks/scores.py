@@ -86,7 +86,7 @@ ROWS = [
     ),
     *(Row(agent, NO_VELOCITY, "475") for agent in RECURRENT),
     *(Row(agent, NO_VELOCITY, "fails", "no core", {"core": "none"}, seeds=3) for agent in RECURRENT),
-    Row("ppo", "dm_control/cartpole-balance", "learns", seeds=1),
+    Row("d4pg", "dm_control/cartpole-balance", "learns", seeds=1),
     Row("dqn", "bsuite/catch", "learns", seeds=1),
     Row("ppo", "HalfCheetah-v5", "1,443", seeds=3),
     Row("ppo", "Hopper-v5", "2,383", seeds=3),

@@ -10,3 +10,13 @@ Pendulum-v1:
   discount: 0.98
   min_value: -800
   max_value: 0
+dm_control/cartpole-balance:
+  steps: 40_000
+  hidden_sizes: [64, 64]
+  batch_size: 128
+  samples_per_insert: 48
+  n_step: 5
+  learning_rate: 2e-3
+  learning_rate_schedule: linear
+  min_value: 0
+  max_value: 100
