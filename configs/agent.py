@@ -29,8 +29,8 @@ class OptimizerConfig:
     warmup_updates: int = setting(0, "Updates over which the rate first rises from zero.", at_least=0)
     max_gradient_norm: float | None = setting(None, "Clip each group's gradient to this global norm.", above=0)
     accumulate: int = setting(1, "Batches whose gradients are averaged into one update.", at_least=1)
-    l1_penalty: float = setting(0.0, "Adds this times the sum of |weights| to the loss.", at_least=0)
-    l2_penalty: float = setting(0.0, "Adds this times half the sum of squared weights to the loss.", at_least=0)
+    l1_penalty: float = setting(0.0, "Weight of a penalty on the sum of |weights|.", at_least=0)
+    l2_penalty: float = setting(0.0, "Weight of a penalty on half the sum of squared weights.", at_least=0)
     average_decay: float | None = setting(
         None, "Evaluate a moving average of the parameters, with this decay per update.", above=0, below=1
     )

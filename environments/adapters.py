@@ -1,6 +1,7 @@
 """One environment, whichever interface it was written for."""
 
 import inspect
+import traceback
 from typing import Any, Protocol
 
 import dm_env
@@ -8,7 +9,7 @@ import numpy as np
 
 from ..runtime.errors import TroupeError
 from .conversion import make_spec
-from .spaces import EnvironmentSpec
+from .spaces import EnvironmentSpec, map_spaces
 
 
 class Environment(Protocol):
@@ -61,6 +62,10 @@ class GymnasiumEnvironment:
             if "expected 5, got 4" in str(error):
                 raise self._old_interface("step() returns four values") from None
             raise
+        except TypeError as error:
+            if "cannot unpack non-iterable NoneType" in str(error) and self._is_outside_the_environment(error):
+                raise TroupeError(f"{self._name}: step() returned None. Does it lack its `return`?") from None
+            raise
         return observation, reward, not terminated, bool(terminated or truncated)
 
     def render(self) -> np.ndarray | None:
@@ -69,6 +74,12 @@ class GymnasiumEnvironment:
     def close(self) -> None:
         if hasattr(self._env, "close"):
             self._env.close()
+
+    @staticmethod
+    def _is_outside_the_environment(error: Exception) -> bool:
+        """Whether it arose here or in a gymnasium wrapper."""
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        return frame.f_globals["__name__"].startswith((__name__, "gymnasium.wrappers", "gymnasium.core"))
 
     def _old_interface(self, sign: str) -> TroupeError:
         return TroupeError(
@@ -89,7 +100,10 @@ class DmEnvironment:
         return self._env.reset().observation
 
     def step(self, action: Any) -> tuple[Any, Any, Any, Any]:
-        step = self._env.step(action)
+        # A spec's `validate` wants its own dtype, which a Python int does not have.
+        step = self._env.step(
+            map_spaces(lambda space, part: np.asarray(part, space.dtype)[()], self.spec.action, action)
+        )
         return step.observation, step.reward, step.discount, step.last()
 
     def render(self) -> np.ndarray | None:

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from .spaces import EnvironmentSpec, Nest, Space, by_path, map_spaces, paths_of
+from .observations import BadObservationError, ObservationReader
+from .spaces import EnvironmentSpec, Nest, Space, map_spaces
 from .suites import EnvironmentSource
 
 
@@ -36,9 +37,7 @@ class LocalPool:
     def __init__(self, source: EnvironmentSource, seeds: Sequence[int]) -> None:
         self.environments = [source.make(seed) for seed in seeds]
         self.spec = self.environments[0].spec
-        self._paths = paths_of(self.spec.observation, "observation")
-        space = self.spec.observation
-        self._box = space if isinstance(space, Space) and space.is_continuous else None
+        self._reader = ObservationReader(self.spec.observation)
 
     def reset(self, indices: Sequence[int], seeds: Sequence[int]) -> Nest:
         pairs = zip(indices, seeds, strict=True)
@@ -58,30 +57,10 @@ class LocalPool:
             environment.close()
 
     def _observe(self, index: int, raw: Any) -> Nest:
-        """Copied at once, since an environment may write its next observation into the same array."""
-        if (box := self._box) and type(raw) is np.ndarray and raw.shape == box.shape and raw.dtype.kind in "fu":
-            return raw.astype(box.observed_dtype)
-        return self._observe_nest(index, raw)
-
-    def _observe_nest(self, index: int, raw: Any) -> Nest:
-        def observe(space: Space, path: str, value: Any) -> np.ndarray:
-            try:
-                seen = np.array(value, space.observed_dtype if space.is_continuous else np.float64)
-            except (TypeError, ValueError):
-                raise BadOutputError(index, f"{path} is {value!r:.60}, but its space is {space}") from None
-            if seen.shape != space.shape:
-                raise BadOutputError(index, f"{path} has shape {seen.shape}, but its space is {space}")
-            if space.is_continuous:
-                return seen
-            if not ((seen >= space.low) & (seen <= space.high)).all():
-                raise BadOutputError(index, f"{path} is {value!r:.60}, outside its space {space}")
-            return space.observe(seen)
-
         try:
-            return map_spaces(observe, self.spec.observation, self._paths, raw)
-        except (KeyError, IndexError, TypeError, ValueError):
-            expected = ", ".join(by_path(self.spec.observation, "observation"))
-            raise BadOutputError(index, f"the observation {raw!r:.60} does not consist of {expected}") from None
+            return self._reader.read(raw)
+        except BadObservationError as error:
+            raise BadOutputError(index, str(error)) from None
 
     def _stack(self, observations: list[Nest]) -> Nest:
         return map_spaces(lambda _, *rows: np.array(rows), self.spec.observation, *observations)

@@ -5,6 +5,7 @@ import inspect
 import io
 import os
 import re
+import sys
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -96,6 +97,8 @@ def _make(name: str, arguments: Mapping[str, Any]) -> gymnasium.Env:
         if entry_point in str(spec.entry_point):
             with warnings.catch_warnings(action="ignore"):
                 import_extra(module, extra, name)
+            if module == "mujoco":
+                _hide_mujoco_deprecations()
     try:
         factory: Any = spec.entry_point
         factory = gymnasium.envs.registration.load_env_creator(factory) if isinstance(factory, str) else factory
@@ -112,6 +115,13 @@ def _make(name: str, arguments: Mapping[str, Any]) -> gymnasium.Env:
         if "gymnasium.Env" not in str(error):
             raise
         raise TroupeError(f"{name} is not a gymnasium.Env; it may use the old gym interface. {error}") from None
+
+
+def _hide_mujoco_deprecations() -> None:
+    """They are about gymnasium's model files, and would be printed and logged to a file for every environment."""
+    mujoco = sys.modules["mujoco"]
+    if mujoco.get_mju_user_warning() is None:
+        mujoco.set_mju_user_warning(lambda text: "deprecated" in text or print(f"MuJoCo: {text}", file=sys.stderr))
 
 
 class _SeededOnce(gymnasium.Wrapper):

@@ -1,5 +1,6 @@
 """Slow environments, stepped in subprocesses. Running this module is the worker."""
 
+import contextlib
 import socket
 import sys
 import traceback
@@ -99,4 +100,5 @@ def _serve(connection: Connection) -> None:
 
 
 if __name__ == "__main__":
-    _serve(Connection(int(sys.argv[1])))
+    with contextlib.suppress(ConnectionError):  # another worker has failed first, and the run has ended
+        _serve(Connection(int(sys.argv[1])))

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import secrets
 import time
-from collections.abc import Callable
 from typing import Any
 
 from ..configs.run import RunConfig
@@ -26,15 +25,7 @@ from .single_process import SingleProcess
 from .training import Loop, Training
 
 
-def carry_out(
-    folder: RunFolder,
-    run: RunConfig,
-    config: Any,
-    interrupts: Interrupts,
-    invocation: Invocation,
-    on_start: Callable[[], None],
-) -> Result:
-    """`on_start` is called once all input has been checked, just before the first step."""
+def carry_out(folder: RunFolder, run: RunConfig, config: Any, interrupts: Interrupts, invocation: Invocation) -> Result:
     starts_actors = invocation.starts_actors
     configure_jax(run.devices, cores_taken=run.actors if starts_actors and not run.ray_address else 0)
     checkpoint = newest_checkpoint(folder.checkpoints)
@@ -83,7 +74,6 @@ def carry_out(
         del saved, saved_replay  # as large as replay itself
         folder.write_config(run, config)
         folder.summary_file.unlink(missing_ok=True)
-        on_start()
         display = closing.enter_context(contextlib.closing(Progress(training.steps, run.steps, invocation.quiet)))
         verb = f"Resuming at step {training.steps:,}:" if checkpoint else "Training"
         display.say(f"{verb} {run.agent} on {run.dataset or run.env}, in {folder.path}")

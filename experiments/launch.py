@@ -76,13 +76,13 @@ def settle_run(agent: str, layers: Sequence[Layer]) -> tuple[RunConfig, Any]:
 def start(agent: str, layers: Sequence[Layer], out: PathLike | None, invocation: Invocation) -> Result:
     refuse_while_importing()
     run, config = settle_run(agent, layers)
-    folder, started = RunFolder(unused_path("runs", run) if out is None else out), []
+    folder = RunFolder(unused_path("runs", run) if out is None else out)
     was_there = out is not None and folder.path.exists()
     with Interrupts() as interrupts, folder.created(run, config):
         try:
-            return _carry_out(folder, run, config, interrupts, invocation, lambda: started.append(True))
+            return _carry_out(folder, run, config, interrupts, invocation)
         except Exception:
-            if not started:
+            if not (folder.checkpoints.exists() or any(read_rows(folder.metrics_file))):
                 folder.discard(keep_folder=was_there)
             raise
 
@@ -102,7 +102,7 @@ def restart(path: PathLike, changes: Layer, invocation: Invocation) -> Result:
     ):
         raise TroupeError(f"this run has already taken {taken:,} steps, and `steps` is its total. Ask for more.")
     with Interrupts() as interrupts, folder.locked():
-        return _carry_out(folder, run, config, interrupts, invocation, lambda: None)
+        return _carry_out(folder, run, config, interrupts, invocation)
 
 
 def load_config(values: Mapping[str, Any], source: str) -> tuple[RunConfig, Any]:
@@ -111,15 +111,8 @@ def load_config(values: Mapping[str, Any], source: str) -> tuple[RunConfig, Any]
     return settle(agent, config_type(agent), [Layer(values, source)])
 
 
-def _carry_out(
-    folder: RunFolder,
-    run: RunConfig,
-    twin: Any,
-    interrupts: Interrupts,
-    invocation: Invocation,
-    on_start: Callable[[], None],
-) -> Result:
+def _carry_out(folder: RunFolder, run: RunConfig, twin: Any, interrupts: Interrupts, invocation: Invocation) -> Result:
     from .assembly import carry_out  # loads JAX, which mistakes in the config need not wait for
 
     config = config_type(run.agent)(**values_of(twin))
-    return carry_out(folder, run, config, interrupts, invocation, on_start)
+    return carry_out(folder, run, config, interrupts, invocation)

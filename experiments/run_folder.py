@@ -109,7 +109,7 @@ class RunFolder:
             yield
 
     def discard(self, keep_folder: bool) -> None:
-        """Remove a run that failed before it began, so that the corrected command can use the same folder."""
+        """Remove a run that failed with nothing logged or saved, so that the corrected command can use its folder."""
         for entry in self.path.iterdir():
             shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
         if not keep_folder:

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..actors.evaluator import Evaluation
 from ..configs.settings import Setting
+from ..environments.observations import BadObservationError, ObservationReader
 from ..environments.spaces import EnvironmentSpec, Nest, Space, describe, map_spaces
 from ..learners.devices import configure_jax
 from ..learners.learner import Vectors
@@ -55,24 +56,25 @@ class TrainedPolicy:
 
     def __init__(self, loaded: Loaded) -> None:
         self.spec = loaded.blueprint.spec
+        self._reader = ObservationReader(self.spec.observation)
         self._policy = loaded.blueprint.policy(np.zeros(1), [0], evaluating=True)
         self._policy.use(loaded.blueprint.unflatten(loaded.vectors))
 
     def __call__(self, observation: Nest) -> Nest:
-        def observe(space: Space, value: Any) -> np.ndarray:
-            if np.shape(value) != space.shape:
-                raise ValueError(f"found shape {np.shape(value)}")
-            return np.asarray(space.observe(value))[None]
+        def batch_of_one(_: Space, value: np.ndarray) -> np.ndarray:
+            if not np.isfinite(value).all():
+                raise BadObservationError("it holds NaN or infinity")
+            return np.asarray(value)[None]
 
         def raw(space: Space, action: np.ndarray) -> Any:
             action = space.to_raw_action(action)[0, ...]
             return int(action) if space.kind == "Discrete" else action
 
         try:
-            batch = map_spaces(observe, self.spec.observation, observation)
-        except (KeyError, IndexError, TypeError, ValueError) as error:
+            batch = map_spaces(batch_of_one, self.spec.observation, self._reader.read(observation))
+        except BadObservationError as error:
             raise TroupeError(
-                f"the policy takes one observation of {describe(self.spec.observation)} ({error})."
+                f"the policy takes one observation of {describe(self.spec.observation)}: {error}."
             ) from None
         return map_spaces(raw, self.spec.action, self._policy(batch)[0])
 

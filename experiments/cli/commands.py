@@ -23,6 +23,10 @@ class Command:
         raise NotImplementedError
 
 
+def _count_episodes(result: Any) -> str:
+    return f"{result.episodes} episode" + ("" if result.episodes == 1 else "s")
+
+
 def _report(result: Any) -> None:
     score = "" if result.eval_return is None else f", evaluation return {result.eval_return:.1f}"
     steps = f"{result.env_steps:,} steps and " if result.env_steps else ""
@@ -91,7 +95,7 @@ class Eval(_Plays):
         if self.json:
             print(json.dumps({name: getattr(result, name) for name in ("mean_return", "std_return", "episodes")}))
         else:
-            print(f"return {result.mean_return:.1f} ± {result.std_return:.1f} over {result.episodes} episodes")
+            print(f"return {result.mean_return:.1f} ± {result.std_return:.1f} over {_count_episodes(result)}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,7 +112,7 @@ class Record(_Plays):
         from ..recording import record
 
         result = record(words[0], **vars(self))
-        print(f"{result.episodes} episodes of mean return {result.mean_return:.1f} written to {self.dataset}")
+        print(f"{_count_episodes(result)} of mean return {result.mean_return:.1f} written to {self.dataset}")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,4 +1,6 @@
 import contextlib
+import re
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -6,9 +8,10 @@ import pytest
 import toys
 from kit import is_running, wait_until
 
-from troupe.environments import EnvironmentSpec
+from troupe.environments import EnvironmentSpec, Space
 from troupe.environments.batched import BatchedEnvironment
 from troupe.environments.conversion import to_gymnasium
+from troupe.environments.observations import BadObservationError, ObservationReader
 from troupe.environments.suites import EnvironmentSource
 
 
@@ -82,6 +85,7 @@ def test_bad_output_names_the_environment_and_step(fault, words, refused):
         ("toys:Cues", {}, ["Did you mean Cue"]),
         ("absent:Env", {}, ["no module 'absent'"]),
         ("toys:box", {}, ["not an environment"]),
+        ("toys:Faulty", {"fault": "no return", "at": 1}, ["step() returned None"]),
         ("toys:OldGym", {}, ["old gym interface"]),
         ("toys:OldStep", {}, ["old gym interface", "four values"]),
         ("toys:Spaces", {"observation": "text"}, ["observation/arm/1", "Text"]),
@@ -149,3 +153,38 @@ def test_envpool_ends_episodes_as_gymnasium_does():
             np.testing.assert_array_equal(result.last(), np.abs(result.observation[:, 2]) > 0.20944)
             assert (np.abs(environment.observation[result.last()]) <= 0.05).all()
         assert len(environment.take_finished()) > 10
+
+
+BYTES, FLOATS, CHOICE = (
+    Space.of("Box", [2], np.uint8, 0, 255),
+    Space.of("Box", [2], "f4"),
+    Space.of("Discrete", (), int, 1, 3),
+)
+
+
+@pytest.mark.parametrize(
+    ("space", "raw", "words"),
+    [
+        (BYTES, np.array([0.7, 1.0]), "float64 values from 0.7 to 1"),
+        (BYTES, [300, 2], "uint8 cannot hold"),
+        (CHOICE, 1.7, "is 1.7"),
+        (CHOICE, 4, "is 4"),
+        (FLOATS, None, "is None"),
+        (FLOATS, [1j, 0], "1j"),
+        (FLOATS, ([0.0, 0.0], {}), "{}"),
+    ],
+)
+def test_an_observation_that_would_be_changed_by_conversion_is_refused(space, raw, words):
+    with pytest.raises(BadObservationError, match=f"observation/part .*{re.escape(words)}"):
+        ObservationReader({"part": space}).read({"part": raw})
+
+
+def test_whole_numbers_of_another_type_are_read_exactly():
+    np.testing.assert_equal(ObservationReader((BYTES, CHOICE)).read(([255.0, 0], 3.0)), ([255, 0], 2))
+
+
+def test_mujoco_leaves_no_log_and_prints_nothing(capfd):
+    with batch_of("HalfCheetah-v5") as environment:
+        play(environment, 1)
+    assert not list(Path().iterdir())
+    assert "deprecated" not in "".join(capfd.readouterr())

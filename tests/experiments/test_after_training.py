@@ -69,6 +69,8 @@ def test_nested_spaces_load_and_export_in_the_environments_own_form(refused):
     assert_trees_close(exported.call(jax.tree.map(jax.numpy.asarray, dict(observation))), policy(observation), 1e-3)
     with refused("one observation of Dict("):
         policy(np.zeros(3))
+    with refused("NaN"):
+        policy(observation | {"scalar": np.nan})
 
 
 @pytest.mark.parametrize("name", ["film.mp4", "film.gif"])

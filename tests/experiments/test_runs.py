@@ -104,3 +104,9 @@ def test_tensorboard_and_wandb_get_every_row_once(monkeypatch, tmp_path):
     assert [event.step for event in events[1:]] == [row["steps"] for row in rows_of("run")]
     assert {value.tag for value in events[-1].summary.value} == rows_of("run")[-1].keys()
     assert b"learner/gradient_norm" in next(Path("run/wandb").glob("offline-*/*.wandb")).read_bytes()
+
+
+def test_a_run_that_fails_at_its_first_step_leaves_its_folder_free(refused):
+    with refused("NaN"):
+        train_small("dqn", env="toys:Faulty", env_args={"fault": "nan", "at": 1}, out="run")
+    assert not Path("run").exists()

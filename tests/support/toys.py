@@ -123,6 +123,8 @@ class Faulty(Cue):
             raise RuntimeError("the simulator exploded")
         if self.fault == "hang":
             time.sleep(3600)
+        if self.fault == "no return":
+            return None
         faults = {
             "nan": (observation * np.nan, reward),
             "shape": (np.zeros(3), reward),
@@ -159,6 +161,7 @@ class DmCounter(dm_env.Environment):
         return dm_env.restart({"time": np.float64(0)})
 
     def step(self, action):
+        self.action_spec().validate(action)
         self.time += 1
         return (self.end if self.time == 3 else dm_env.transition)(1.0, {"time": np.float64(self.time)})
 
