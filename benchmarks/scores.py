@@ -72,13 +72,13 @@ ROWS = [
     *(
         Row(agent, env, target, "2 actors", {"actors": 2}, seeds=1)
         for agent, env, target in (
-            ("dqn", "CartPole-v1", "475"),
             ("ddpg", "Pendulum-v1", "-170"),
             ("td3", "Pendulum-v1", "-170"),
             ("impala", "Acrobot-v1", "-100"),
             ("vmpo", "Acrobot-v1", "-100"),
         )
     ),
+    Row("dqn", "CartPole-v1", "475", "2 actors", {"actors": 2, "steps": 100_000}),  # unsteady, so on all seeds
     # Twice the batch for each update, so twice the steps.
     Row("ppo", "CartPole-v1", "495", "2 actors", {"actors": 2, "steps": 200_000}, seeds=1),
     Row(
