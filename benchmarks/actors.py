@@ -1,9 +1,11 @@
-"""How throughput grows with actors, on an environment that sleeps 5 ms a step: `python benchmarks/actors.py`.
+"""How throughput grows with actors, on an environment that sleeps 5 ms a step: `python benchmarks/actors.py [N]`.
 
-Each actor steps one environment. The speed is taken over the second half of the run, when all actors are up.
+Each IMPALA actor steps N environments in turn, by default its usual 16. The speed is taken over the second half
+of the run, when all actors are up.
 """
 
 import json
+import sys
 import tempfile
 import time
 from typing import Any
@@ -22,9 +24,9 @@ class Sleepy(gymnasium.Wrapper):
         return super().step(action)
 
 
-def steps_per_second(actors: int, steps: int) -> float:
+def steps_per_second(actors: int, steps: int, num_envs: int) -> float:
     with tempfile.TemporaryDirectory() as folder:
-        settings = {"num_envs": 1, "batch_size": 16, "eval_every": 0, "eval_episodes": 1, "eval_max_steps": 100}
+        settings = {"num_envs": num_envs, "batch_size": 16, "eval_every": 0, "eval_episodes": 1, "eval_max_steps": 100}
         result = train("impala", Sleepy, actors=actors, steps=steps, out=folder, quiet=True, **settings)
         rows = [json.loads(line) for line in (result.folder / "metrics.jsonl").read_text().splitlines()]
     first, last = rows[len(rows) // 2], rows[-2]
@@ -32,5 +34,6 @@ def steps_per_second(actors: int, steps: int) -> float:
 
 
 if __name__ == "__main__":
-    one, many = steps_per_second(1, 2500), steps_per_second(16, 60_000)
+    count = int(sys.argv[1]) if sys.argv[1:] else 16
+    one, many = steps_per_second(1, 2500, count), steps_per_second(16, 80_000, count)
     print(f"1 actor: {one:.0f} steps/s; 16 actors: {many:.0f} steps/s; {many / one:.1f} times")

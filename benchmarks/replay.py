@@ -4,6 +4,7 @@ Atari items come from random play of Pong, or from noise, which does not compres
 """
 
 import contextlib
+import ctypes
 import subprocess
 import tempfile
 import time
@@ -74,6 +75,7 @@ def measure(table: Table, holder: psutil.Process, case: Case, observations: np.n
     def costs() -> np.ndarray:
         return np.array([time.perf_counter(), sum(holder.cpu_times()[:2]), holder.memory_info().rss])
 
+    ctypes.CDLL(None).malloc_trim(0)  # or the table would fill memory that is already counted
     start = costs()
     for batch in batches(case, observations):
         table.insert(batch)
