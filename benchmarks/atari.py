@@ -1,4 +1,6 @@
-"""The speed of 100,000 steps of Pong with each Atari preset: `python benchmarks/atari.py`."""
+"""The speed of 100,000 steps of Pong with each Atari preset: `python benchmarks/atari.py [AGENT...]`."""
+
+import sys
 
 from processes import run_troupe
 from tables import print_table
@@ -8,6 +10,8 @@ PONG = ("--env", "ALE/Pong-v5", "--steps", 100_000, "--eval-every", 0, "--eval-e
 if __name__ == "__main__":
     rows = []
     for agent, *flags in (["dqn"], ["ppo"], ["impala", "--actors", "2"]):
+        if sys.argv[1:] and agent not in sys.argv[1:]:
+            continue
         run = run_troupe(agent, *flags, *PONG)
         speeds = [f"{run['env_steps'] / run['train_seconds']:,.0f}", f"{1 / run['seconds_per_step']:,.0f}"]
         rows.append([" ".join([agent, *flags]), f"{run['learner_steps']:,}", *speeds, f"{run['megabytes']:,.0f}"])
