@@ -66,7 +66,7 @@ class CompiledPolicy:
         if self._compiled is None:
             self._compiled = self._compile(inputs)
         leaves, structure = jax.tree_util.tree_flatten(self._compiled(*inputs))
-        action, extras, self.state = structure.unflatten(map(np.asarray, leaves))
+        action, extras, self.state = jax.tree_util.tree_unflatten(structure, map(np.asarray, leaves))
         return action, extras
 
     def start_episodes(self, rows: np.ndarray) -> None:

@@ -181,7 +181,7 @@ class SGDStep:
 
 def _if(condition: jax.Array, change: Callable[[Any], Any], value: Any) -> Any:
     """A loop of one turn or none: it works in place, where `lax.cond` would copy `value`."""
-    return jax.lax.while_loop(lambda pair: pair[0], lambda pair: (False, change(pair[1])), (condition, value))[1]
+    return jax.lax.while_loop(lambda pair: pair[0], lambda pair: (~pair[0], change(pair[1])), (condition, value))[1]
 
 
 def _blend(old: dict[str, jax.Array], params: dict[str, jax.Array], rate: jax.Array) -> dict[str, jax.Array]:
