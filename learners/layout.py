@@ -14,6 +14,10 @@ import numpy as np
 
 from ..networks.network import STATE
 
+# A gradient joins the parts of a split vector again. On a CPU, XLA fuses a join of vectors into a loop which, once
+# long enough to be spread over threads, can take half of an update's time. Rows it joins by copying.
+_LONG_VECTOR = 2**15
+
 
 class Layout:
     """Where a group's arrays lie in its vector: weights first, then any network state."""
@@ -41,7 +45,8 @@ class Layout:
         if isinstance(vector, np.ndarray):
             parts = np.split(vector, np.cumsum(self._sizes[:-1], dtype=int))
         else:
-            parts = jax.lax.split(vector, self._sizes)
+            rows = vector[None] if self.size >= _LONG_VECTOR else vector
+            parts = jax.lax.split(rows, self._sizes, axis=rows.ndim - 1)
         pairs = zip(parts, self._shapes, strict=True)
         return self._structure.unflatten([part.astype(leaf.dtype).reshape(leaf.shape) for part, leaf in pairs])
 

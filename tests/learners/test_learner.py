@@ -20,6 +20,7 @@ from troupe.learners import (
     update_part,
     value_and_grad,
 )
+from troupe.learners.layout import Layout
 from troupe.learners.learner import Learner
 from troupe.learners.recipe import Recipe
 from troupe.networks import Network, torso
@@ -267,3 +268,18 @@ def test_helpers_update_one_part_and_average_over_devices():
 def test_a_compiler_option_that_this_xla_lacks_is_left_out():
     lowered = jax.jit(jnp.square).lower(3.0)
     assert compile_for_cpu(lowered, {"xla_cpu_option_from_another_version": True})(3.0) == 9
+
+
+def test_a_long_gradient_is_joined_by_a_copy_and_not_inside_a_fused_loop():
+    layout = Layout([jax.ShapeDtypeStruct((256, 256), np.float32)] * 2)
+
+    def loss(vector, x):
+        for weights in layout.unflatten(vector):
+            x = jnp.tanh(x @ weights)
+        return x.sum()
+
+    descend = jax.jit(lambda vector, x: vector - jax.grad(loss)(vector, x))
+    program = descend.lower(np.ones(layout.size, np.float32), np.ones((8, 256), np.float32)).compile().as_text()
+    fusions, main = program.split("ENTRY")
+    assert " concatenate(" in main
+    assert " concatenate(" not in fusions
