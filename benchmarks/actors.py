@@ -4,13 +4,14 @@ Each IMPALA actor steps N environments in turn, by default its usual 16. The spe
 of the run, when all actors are up.
 """
 
+import argparse
 import json
-import sys
 import tempfile
 import time
 from typing import Any
 
 import gymnasium
+from console import run_main
 
 from troupe.experiments import train
 
@@ -33,7 +34,13 @@ def steps_per_second(actors: int, steps: int, num_envs: int) -> float:
     return (last["steps"] - first["steps"]) / (last["seconds"] - first["seconds"])
 
 
-if __name__ == "__main__":
-    count = int(sys.argv[1]) if sys.argv[1:] else 16
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("num_envs", metavar="N", nargs="?", type=int, default=16)
+    count = parser.parse_args().num_envs
     one, many = steps_per_second(1, 2500, count), steps_per_second(16, 80_000, count)
     print(f"1 actor: {one:.0f} steps/s; 16 actors: {many:.0f} steps/s; {many / one:.1f} times")
+
+
+if __name__ == "__main__":
+    run_main(main)

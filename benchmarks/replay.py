@@ -3,6 +3,7 @@
 Atari items come from random play of Pong, or from noise, which does not compress and so bounds every game.
 """
 
+import argparse
 import contextlib
 import ctypes
 import subprocess
@@ -15,7 +16,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 import psutil
-from tables import print_table
+from console import print_table, run_main
 
 from troupe.environments.batched import BatchedEnvironment
 from troupe.environments.spaces import EnvironmentSpec
@@ -101,6 +102,7 @@ def measure_official_client(address: str, case: Case, observations: np.ndarray, 
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     rows, held = [], []  # freed memory would be used again, and hide what the next table takes
     for case in CASES:
         spec, observations = observations_of(case.source, case.steps)
@@ -122,4 +124,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    run_main(main)

@@ -1,8 +1,8 @@
 """Measure the score table of docs/benchmarks.md: `python benchmarks/scores.py [PATTERN...]`.
 
 Each row trains its preset on seeds counted from 0, and plays 100 episodes with the final policy. A pattern, such as
-`ppo-*` or `*Pendulum*`, picks rows by name. Finished runs are kept, so a second call goes on from the first,
-and several calls at once share the work.
+`ppo-*` or `*Pendulum*`, picks rows by name: AGENT-ENVIRONMENT, and the variant if any. Finished runs are kept in
+--out, so a second call goes on from the first, and several calls at once share the work.
 """
 
 import argparse
@@ -16,10 +16,14 @@ from typing import Any
 import filelock
 import jax
 import optax
-from tables import print_table
+from console import print_table, run_main
 
+from troupe.environments.suites import EnvironmentSource
 from troupe.experiments import evaluate, plot, record, resume, train
 from troupe.learners import LossInputs
+from troupe.learners.devices import use_one_thread
+from troupe.runtime.errors import TroupeError, suggestion
+from troupe.runtime.extras import import_extra
 
 NO_VELOCITY = "troupe/CartPoleNoVelocity-v1"
 
@@ -82,7 +86,12 @@ ROWS = [
     # Twice the batch for each update, so twice the steps.
     Row("ppo", "CartPole-v1", "495", "2 actors", {"actors": 2, "steps": 200_000}, seeds=1),
     Row(
-        "td3", "Pendulum-v1", "-170", "own loss 2 actors", {"actors": 2, "loss": {"critic": huber_critic_loss}}, seeds=1
+        "td3",
+        "Pendulum-v1",
+        "-170",
+        "2 actors with own loss",
+        {"actors": 2, "loss": {"critic": huber_critic_loss}},
+        seeds=1,
     ),
     *(Row(agent, NO_VELOCITY, "475") for agent in RECURRENT),
     *(Row(agent, NO_VELOCITY, "fails", "no core", {"core": "none"}, seeds=3) for agent in RECURRENT),
@@ -125,12 +134,26 @@ def dataset_for(row: Row, out: Path) -> Path:
     return path
 
 
+def rows_matching(patterns: list[str]) -> list[Row]:
+    """It fails now, and not hours later, if a row lacks an extra."""
+    names = [row.name for row in ROWS]
+    for pattern in patterns:
+        if not fnmatch.filter(names, pattern):
+            raise TroupeError(f"no row matches '{pattern}'.{suggestion(pattern, names)}")
+    rows = [row for row in ROWS if any(fnmatch.fnmatch(row.name, pattern) for pattern in patterns)]
+    import_extra("matplotlib", "plot", "drawing the curves")
+    for env in {row.env for row in rows}:
+        EnvironmentSource(env).make(seed=0).close()
+    return rows
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("patterns", nargs="*", default=["*"])
     parser.add_argument("--out", type=Path, default=Path("runs/scores"))
     arguments = parser.parse_args()
-    rows = [row for row in ROWS if any(fnmatch.fnmatch(row.name, pattern) for pattern in arguments.patterns)]
+    use_one_thread()  # so that a seed's result does not depend on the number of cores
+    rows = rows_matching(arguments.patterns)
     for row in rows:
         for seed in range(row.seeds):
             measure(row, seed, arguments.out, wait=False)
@@ -149,4 +172,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    run_main(main)

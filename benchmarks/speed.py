@@ -12,8 +12,8 @@ import venv
 from pathlib import Path
 from typing import Any
 
+from console import print_table, run_main
 from processes import Figures, run_process, run_troupe
-from tables import print_table
 
 from troupe.configs.settings import values_of
 from troupe.configs.yaml_text import read_mapping
@@ -100,7 +100,7 @@ def report(results: dict[str, dict[str, list[Figures]]]) -> None:
     print_table("workload | side | training loop, s | whole process, s | peak MB | final returns", sides)
     print_table(
         "workload | steps / updates / parameters | times as fast as the faster peer | reverb over memory | "
-        "bare update / action / step, µs | once compiled over floor, s",
+        "bare update / action / step, µs | Troupe once compiled / floor, s",
         ratios,
     )
 
@@ -118,4 +118,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    run_main(main)

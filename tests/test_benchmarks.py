@@ -1,0 +1,29 @@
+"""The benchmarks take hours, so a mistake in their arguments must end them at once."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
+
+
+@pytest.mark.parametrize(
+    ("script", "argument", "message"),
+    [
+        ("scores", "dqn-cartpole", "dqn-CartPole-v1"),
+        ("speed", "dqn-cartpol", "no workload 'dqn-cartpol'"),
+        ("atari", "dqnn", "no agent 'dqnn'"),
+        ("actors", "0", "num_envs"),
+        ("replay", "--quick", "unrecognized arguments: --quick"),
+        ("scaling", "--quick", "unrecognized arguments: --quick"),
+    ],
+)
+def test_a_bad_argument_is_named_before_any_work(script, argument, message, tmp_path):
+    command = [sys.executable, BENCHMARKS / f"{script}.py", argument]
+    result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, timeout=120, check=False)
+    assert result.returncode
+    assert message in result.stderr
+    assert "Traceback" not in result.stderr
+    assert not result.stdout
