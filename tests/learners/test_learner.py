@@ -271,15 +271,16 @@ def test_a_compiler_option_that_this_xla_lacks_is_left_out():
 
 
 def test_a_long_gradient_is_joined_by_a_copy_and_not_inside_a_fused_loop():
-    layout = Layout([jax.ShapeDtypeStruct((256, 256), np.float32)] * 2)
+    draw = np.random.default_rng(1)
+    layers = [draw.standard_normal((256, 256), np.float32) / 16 for _ in range(2)]
+    layout, x = Layout(layers), draw.standard_normal((8, 256), np.float32)
 
-    def loss(vector, x):
-        for weights in layout.unflatten(vector):
-            x = jnp.tanh(x @ weights)
-        return x.sum()
+    def loss(layers):
+        return jnp.tanh(jnp.tanh(x @ layers[0]) @ layers[1]).sum()
 
-    descend = jax.jit(lambda vector, x: vector - jax.grad(loss)(vector, x))
-    program = descend.lower(np.ones(layout.size, np.float32), np.ones((8, 256), np.float32)).compile().as_text()
-    fusions, main = program.split("ENTRY")
+    vector = layout.flatten(layers)
+    descend = jax.jit(lambda vector: vector - jax.grad(lambda v: loss(layout.unflatten(v)))(vector))
+    np.testing.assert_allclose(descend(vector), vector - layout.flatten(jax.grad(loss)(layers)), atol=1e-5)
+    fusions, main = descend.lower(vector).compile().as_text().split("ENTRY")
     assert " concatenate(" in main
     assert " concatenate(" not in fusions
