@@ -1,5 +1,7 @@
 """The shared step, on linear regression, where every update can be worked out by hand."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -281,6 +283,6 @@ def test_a_long_gradient_is_joined_by_a_copy_and_not_inside_a_fused_loop():
     vector = layout.flatten(layers)
     descend = jax.jit(lambda vector: vector - jax.grad(lambda v: loss(layout.unflatten(v)))(vector))
     np.testing.assert_allclose(descend(vector), vector - layout.flatten(jax.grad(loss)(layers)), atol=1e-5)
-    fusions, main = descend.lower(vector).compile().as_text().split("ENTRY")
-    assert " concatenate(" in main
-    assert " concatenate(" not in fusions
+    _, main = descend.lower(vector).compile().as_text().split("ENTRY")
+    # Later versions of XLA wrap each operation that stands alone.
+    assert re.search(r"%(wrapped_)?concatenate[.\d]* = ", main)
