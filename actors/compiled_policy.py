@@ -10,8 +10,8 @@ import numpy as np
 
 from ..environments.spaces import EnvironmentSpec, Nest
 from ..replay.items import Trajectory
-from ..runtime.compilation import compile_for_cpu
 from ..runtime.errors import TroupeError
+from ..runtime.xla import compile_for_cpu
 from .policy import Decision, PolicyInputs
 
 # Below this many multiply-adds, handing work to another thread takes longer than doing it.

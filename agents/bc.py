@@ -1,13 +1,12 @@
 """Behavioural cloning: supervised learning of a dataset's actions (Pomerleau, 1988)."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 import jax
 import jax.numpy as jnp
 
 from ..actors import Policy, PolicyInputs
-from ..configs import OfflineConfig, setting
+from ..configs.built_in.bc import BCConfig
 from ..environments import EnvironmentSpec, Nest
 from ..learners import Group, Loss, LossInputs, Objective, Schedule
 from ..networks import Gaussian, Network, stochastic_policy
@@ -15,13 +14,6 @@ from ..replay import TableSpec, Transition
 from .agent import Agent
 
 __all__ = ["BCConfig", "BCNetworks", "log_likelihood_loss", "make_bc", "squared_error_loss"]
-
-
-@dataclass(frozen=True, kw_only=True)
-class BCConfig(OfflineConfig):
-    learning_rate: float = 1e-3
-    learning_rate_schedule: Literal["constant", "linear", "cosine"] = "cosine"
-    bc_loss: Literal["log_likelihood", "mse"] = setting("log_likelihood", "The built-in loss.")
 
 
 @dataclass(frozen=True)

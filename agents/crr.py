@@ -1,32 +1,21 @@
 """CRR: clone only those actions of a dataset that a critic finds better than the policy's (Wang et al., 2020)."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import chex
 import jax
 import jax.numpy as jnp
 
 from ..actors import Policy, PolicyInputs
-from ..configs import OfflineConfig, setting
+from ..configs.built_in.crr import CRRConfig
 from ..environments import EnvironmentSpec, Nest
 from ..learners import Group, Loss, LossInputs, Objective, Schedule
 from ..networks import ActionDistribution, Network, critics, stochastic_policy
 from ..replay import TableSpec, Transition, Transitions
-from . import Agent
+from .agent import Agent
 
 __all__ = ["CRRConfig", "CRRNetworks", "critic_loss", "make_crr", "policy_loss"]
-
-
-@dataclass(frozen=True, kw_only=True)
-class CRRConfig(OfflineConfig):
-    learning_rate: float = 1e-3
-    discount: float = setting(0.99, "Discount factor γ.", at_least=0, at_most=1)
-    target_period: int = setting(100, "Updates between copies to the targets.", at_least=1)
-    action_samples: int = setting(4, "Actions drawn to estimate a state's value.", at_least=1)
-    weighting: Literal["exp", "binary"] = setting("exp", "Weigh actions by exp(A / β), or by whether A > 0.")
-    temperature: float = setting(1.0, "β of the exponential weights.", above=0)
-    max_weight: float = setting(20.0, "Cap on the exponential weights.", above=0)
 
 
 @dataclass(frozen=True)

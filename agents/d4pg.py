@@ -9,32 +9,14 @@ import jax.numpy as jnp
 import rlax
 
 from ..actors import Policy, PolicyInputs, random_at_first
-from ..configs import ContinuousControlConfig, setting
+from ..configs.built_in.d4pg import D4PGConfig
 from ..environments import EnvironmentSpec
 from ..learners import Group, Loss, LossInputs, Objective, Schedule
 from ..networks import Network, critics, deterministic_policy
 from ..replay import TableSpec, Transition
-from ..runtime import TroupeError
-from . import Agent
+from .agent import Agent
 
 __all__ = ["D4PGConfig", "D4PGNetworks", "critic_loss", "make_d4pg", "policy_loss"]
-
-
-@dataclass(frozen=True, kw_only=True)
-class D4PGConfig(ContinuousControlConfig):
-    learning_rate: float = 1e-3
-    n_step: int = 5
-    target_rate: float = 1.0
-    target_period: int = setting(100, "Updates between target updates.", at_least=1)
-    exploration_noise: float = setting(0.3, "Deviation of action noise, in half action ranges.", at_least=0)
-    atoms: int = setting(51, "Points in the return distribution.", at_least=2)
-    min_value: float = setting(-1000.0, "The lowest return.")
-    max_value: float = setting(1000.0, "The highest return.")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.min_value >= self.max_value:
-            raise TroupeError(f"min_value ({self.min_value}) must be below max_value ({self.max_value}).")
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Literal
 
 import chex
 import jax
@@ -11,7 +10,7 @@ import numpy as np
 import rlax
 
 from ..actors import Decision, Policy, PolicyInputs, random_at_first
-from ..configs import ContinuousControlConfig, setting
+from ..configs.built_in.ddpg import DDPGConfig
 from ..environments import EnvironmentSpec
 from ..learners import Group, Loss, LossInputs, Objective, Schedule
 from ..networks import Network, critics, deterministic_policy
@@ -19,16 +18,6 @@ from ..replay import TableSpec, Transition
 from .agent import Agent
 
 __all__ = ["DDPGConfig", "DDPGNetworks", "critic_loss", "make_ddpg", "policy_loss"]
-
-
-@dataclass(frozen=True, kw_only=True)
-class DDPGConfig(ContinuousControlConfig):
-    learning_rate: float = 1e-3
-    target_period: int = setting(1, "Updates between target updates; with target_rate 1, a copy.", at_least=1)
-    dqda_clipping: float | None = setting(None, "Clip each example's dQ/da to this norm.", above=0)
-    exploration: Literal["gaussian", "ou"] = setting("gaussian", "Independent, or Ornstein-Uhlenbeck noise.")
-    exploration_noise: float = setting(0.1, "Deviation of action noise, in half action ranges.", at_least=0)
-    ou_damping: float = setting(0.15, "How fast Ornstein-Uhlenbeck noise returns to 0 (θ).", at_least=0, at_most=1)
 
 
 @dataclass(frozen=True)

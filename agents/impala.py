@@ -1,15 +1,13 @@
 """IMPALA: an actor-critic that corrects for stale actors with V-trace (Espeholt et al., 2018)."""
 
 import functools
-from dataclasses import dataclass
-from typing import Literal
 
 import chex
 import jax
 import jax.numpy as jnp
 import rlax
 
-from ..configs import ActorCriticConfig, setting
+from ..configs.built_in.impala import IMPALAConfig
 from ..environments import EnvironmentSpec
 from ..learners import Loss, LossInputs, Objective, Schedule
 from ..replay import Queue, Sequences, TableSpec, Trajectory
@@ -17,19 +15,6 @@ from .actor_critic import ActorCriticNetworks, actor_critic_parts, normalize_bat
 from .agent import Agent
 
 __all__ = ["IMPALAConfig", "impala_loss", "make_impala"]
-
-
-@dataclass(frozen=True, kw_only=True)
-class IMPALAConfig(ActorCriticConfig):
-    learning_rate: float = 2e-3
-    learning_rate_schedule: Literal["constant", "linear", "cosine"] = "linear"
-    num_envs: int = 16
-    batch_size: int = setting(8, "Sequences in a batch, across all devices.", at_least=1)
-    sequence_period: int | None = setting(None, "Steps between sequence starts; by default their length.", at_least=1)
-    entropy_cost: float = setting(0.01, "Weight of the entropy bonus.", at_least=0)
-    vtrace_lambda: float = setting(1.0, "λ of the V-trace return.", at_least=0, at_most=1)
-    max_importance_weight: float = setting(1.0, "Truncation of importance weights (ρ̄).", above=0)
-    center_advantages: bool = setting(True, "Subtract the batch's mean from the advantages.")
 
 
 def impala_loss(step: LossInputs[Trajectory], config: IMPALAConfig, networks: ActorCriticNetworks) -> Loss:

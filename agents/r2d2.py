@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import chex
 import jax
@@ -11,49 +11,15 @@ import numpy as np
 import rlax
 
 from ..actors import Decision, Policy, PolicyInputs, epsilon_greedy
-from ..configs import OffPolicyConfig, setting
+from ..configs.built_in.r2d2 import R2D2Config
 from ..environments import EnvironmentSpec, Nest
 from ..learners import Group, Loss, LossInputs, Objective, Schedule
 from ..networks import Network, dueling_head, mask_actions
 from ..networks.cores import Tower, initial_core_state
 from ..replay import Sequences, TableSpec, Trajectory
-from ..runtime import TroupeError
 from .agent import Agent
 
 __all__ = ["R2D2Config", "R2D2Networks", "make_r2d2", "r2d2_loss"]
-
-
-@dataclass(frozen=True, kw_only=True)
-class R2D2Config(OffPolicyConfig):
-    learning_rate: float = 1e-3
-    max_gradient_norm: float | None = 10.0
-    hidden_sizes: tuple[int, ...] = (64, 64)
-    num_envs: int = 16
-    batch_size: int = 32
-    n_step: int = 5
-    replay_size: int = 10_000
-    min_replay_size: int = 100
-    samples_per_insert: float = 8.0
-    updates_per_call: int = 4
-    prioritized: bool = True
-    priority_exponent: float = 0.9
-    importance_exponent: float = 0.6
-    core: Literal["none", "lstm", "gru"] = setting("lstm", "Recurrent core after the torso.")
-    core_size: int = setting(64, "Width of the recurrent core.", at_least=1)
-    sequence_length: int = setting(20, "Steps of each sequence that are learned from.", at_least=1)
-    burn_in: int = setting(4, "Steps before those, which only warm up the stored state.", at_least=0)
-    sequence_period: int = setting(10, "Steps between sequence starts.", at_least=1)
-    target_period: int = setting(100, "Updates between copies to the target network.", at_least=1)
-    dueling: bool = setting(True, "Split action values into a state value and advantages.")
-    rescale_values: bool = setting(True, "Learn values squashed by a signed square root.")
-    max_priority_weight: float = setting(0.9, "Share of the largest error in a priority (η).", at_least=0, at_most=1)
-    epsilon: float = setting(0.4, "ε of the environment that explores most.", at_least=0, at_most=1)
-    epsilon_spread: float = setting(7.0, "The one that explores least has ε to the power 1 + this.", at_least=0)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.sequence_period > self.sequence_length:
-            raise TroupeError("sequence_period must be at most sequence_length, or steps would never be learned from.")
 
 
 @dataclass(frozen=True)

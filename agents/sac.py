@@ -9,22 +9,14 @@ import jax.numpy as jnp
 import optax
 
 from ..actors import Policy, PolicyInputs, random_at_first
-from ..configs import ContinuousControlConfig, setting
+from ..configs.built_in.sac import SACConfig
 from ..environments import EnvironmentSpec, Nest
 from ..learners import Group, Loss, LossInputs, Objective, Schedule
 from ..networks import Gaussian, Network, critics, linear_head, torso
 from ..replay import TableSpec, Transition
-from . import Agent
+from .agent import Agent
 
 __all__ = ["SACConfig", "SACNetworks", "critic_loss", "make_sac", "policy_loss", "temperature_loss"]
-
-
-@dataclass(frozen=True, kw_only=True)
-class SACConfig(ContinuousControlConfig):
-    learning_rate: float = 1e-3
-    initial_temperature: float = setting(1.0, "First weight of the entropy (α).", above=0)
-    temperature_learning_rate: float = setting(1e-3, "Adam's rate for log α; 0 keeps α fixed.", at_least=0)
-    target_entropy: float = setting(-1.0, "Entropy to tune α towards, for each action dimension.")
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from ..actors import Policy, PolicyInputs, random_at_first
-from ..configs import ContinuousControlConfig, setting
+from ..configs.built_in.td3 import TD3Config
 from ..environments import EnvironmentSpec
 from ..learners import Group, Loss, LossInputs, Objective, Schedule
 from ..networks import Network, critics, deterministic_policy
@@ -15,15 +15,6 @@ from ..replay import TableSpec, Transition
 from .agent import Agent
 
 __all__ = ["TD3Config", "TD3Networks", "critic_loss", "make_td3", "policy_loss"]
-
-
-@dataclass(frozen=True, kw_only=True)
-class TD3Config(ContinuousControlConfig):
-    learning_rate: float = 1e-3
-    policy_delay: int = setting(2, "Critic updates for each update of the policy and the targets.", at_least=1)
-    exploration_noise: float = setting(0.1, "Deviation of action noise, in half action ranges.", at_least=0)
-    smoothing_noise: float = setting(0.2, "Deviation of the noise on target actions.", at_least=0)
-    smoothing_clip: float = setting(0.5, "Bound of the noise on target actions.", at_least=0)
 
 
 @dataclass(frozen=True)

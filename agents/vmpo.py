@@ -1,6 +1,5 @@
 """V-MPO: fit the policy to its best actions, weighted by advantage, within a trust region (Song et al., 2020)."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -8,14 +7,13 @@ import jax.numpy as jnp
 import optax
 import rlax
 
-from ..configs import ActorCriticConfig, setting
+from ..configs.built_in.vmpo import VMPOConfig
 from ..environments import EnvironmentSpec
 from ..environments.spaces import flatten
 from ..learners import Group, Loss, LossInputs, Objective, Prepared, Schedule
 from ..networks import ActionDistribution, Gaussian, Statistics
 from ..networks.actor_critic import VALUE_HEAD
 from ..replay import Queue, Sequences, TableSpec, Trajectory
-from ..runtime import TroupeError
 from .actor_critic import ActorCriticNetworks, actor_critic_parts, lambda_returns, normalize_batch
 from .agent import Agent
 
@@ -23,33 +21,6 @@ __all__ = ["VMPOConfig", "make_vmpo", "prepare", "vmpo_loss"]
 
 _SMALLEST_DUAL = 1e-8
 _SMALLEST_VALUE_SCALE = 1e-2
-
-
-@dataclass(frozen=True, kw_only=True)
-class VMPOConfig(ActorCriticConfig):
-    learning_rate: float = 1e-3
-    num_envs: int = 16
-    sequence_length: int = 50
-    normalize_rewards: bool = False
-    batch_size: int = setting(8, "Sequences in a batch, across all devices.", at_least=1)
-    target_period: int = setting(4, "Updates between copies to the target policy, which acts.", at_least=1)
-    gae_lambda: float = setting(1.0, "λ of the value targets and advantages.", at_least=0, at_most=1)
-    top_fraction: float = setting(
-        0.5, "Share of steps, by advantage, that the policy is fitted to.", above=0, at_most=1
-    )
-    temperature_bound: float = setting(0.1, "KL bound on the reweighting of steps (ε_η).", above=0)
-    kl_bound: float = setting(0.002, "KL bound on a categorical policy (ε_α).", above=0)
-    kl_mean_bound: float = setting(0.01, "KL bound on a Gaussian's mean.", above=0)
-    kl_scale_bound: float = setting(1e-4, "KL bound on a Gaussian's scale.", above=0)
-    per_dimension: bool = setting(False, "Bound each dimension of a Gaussian by itself.")
-    dual_learning_rate: float = setting(1e-2, "Adam's rate for the temperature and multipliers.", above=0)
-    importance_weights: bool = setting(False, "Reweight steps from older actors towards the target policy.")
-    mask_episode_starts: bool = setting(False, "Give each episode's first step a restarting weight of 0.")
-    normalize_values: bool = setting(True, "Normalise value targets with PopArt.")
-
-    def __post_init__(self) -> None:
-        if self.top_fraction * self.batch_size * self.sequence_length < 1:
-            raise TroupeError(f"top_fraction ({self.top_fraction}) leaves no step of a batch. Raise it or batch_size.")
 
 
 def prepare(step: LossInputs[Trajectory], config: VMPOConfig, networks: ActorCriticNetworks) -> Prepared:

@@ -11,8 +11,8 @@ from typing import Any
 
 import psutil
 
-from troupe.experiments.checkpoints import newest_checkpoint
-from troupe.experiments.logs import read_rows
+from troupe.experiments.storage.checkpoints import newest_checkpoint
+from troupe.experiments.storage.logs import read_rows
 
 Figures = dict[str, Any]
 TROUPE = Path(sys.executable).with_name("troupe")

@@ -15,9 +15,9 @@ from typing import Any
 from console import print_table, run_main
 from processes import Figures, run_process, run_troupe
 
+from troupe.configs.layers import load_config
 from troupe.configs.settings import values_of
 from troupe.configs.yaml_text import read_mapping
-from troupe.experiments.launch import load_config
 from troupe.runtime.cache import cache_folder
 
 HERE = Path(__file__).parent

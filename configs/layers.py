@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from ..runtime.errors import TroupeError, nearest
+from ..runtime.files import PathLike
+from .catalog import canonical_name, config_type
 from .run import RunConfig
 from .settings import Setting, settings_of
 from .yaml_text import read_mapping
@@ -74,22 +76,35 @@ def preset_for(agent: str, env: str | None) -> Layer:
     return Layer({})
 
 
-def all_settings(config_type: type) -> dict[str, Setting]:
-    for name in settings_of(RunConfig).keys() & settings_of(config_type).keys():
-        raise TroupeError(f"{config_type.__name__} has a field '{name}', as every run does. Rename it.")
-    return settings_of(RunConfig) | settings_of(config_type)
+def all_settings(kind: type) -> dict[str, Setting]:
+    if clashing := sorted(settings_of(RunConfig).keys() & settings_of(kind).keys()):
+        raise TroupeError(f"{kind.__name__} has a field '{clashing[0]}', as every run does. Rename it.")
+    return settings_of(RunConfig) | settings_of(kind)
 
 
-def settle(agent: str, config_type: type, layers: Sequence[Layer]) -> tuple[RunConfig, Any]:
+def settle(agent: str, layers: Sequence[Layer]) -> tuple[RunConfig, Any]:
     """The run's config and the agent's. Later layers win; mappings merge by key."""
-    known = all_settings(config_type)
+    for layer in layers:
+        if (named := layer.values.get("agent")) and canonical_name(str(named)) != agent:
+            raise TroupeError(f"{layer.file or 'the config'} is for the agent {named}, not {agent}.")
+    kind = config_type(agent)
+    known = all_settings(kind)
     given = [layer.convert(known, agent) for layer in layers]
     env = next((values["env"] for values in reversed(given) if "env" in values), None)
     values: dict[str, Any] = {}
-    for layer in [preset_for(agent, env).convert(known, agent), *given]:
-        for key, value in layer.items():
+    for converted in [preset_for(agent, env).convert(known, agent), *given]:
+        for key, value in converted.items():
             merges = isinstance(value, dict) and isinstance(values.get(key), dict)
             values[key] = values[key] | value if merges else value
     values["agent"] = agent
     run = RunConfig(**{key: values.pop(key) for key in settings_of(RunConfig) if key in values})
-    return run, config_type(**values)
+    return run, kind(**values)
+
+
+def file_layers(path: PathLike | None) -> list[Layer]:
+    return [] if path is None else [Layer(read_mapping(Path(path)), str(path))]
+
+
+def load_config(values: Mapping[str, Any], source: str) -> tuple[RunConfig, Any]:
+    """The configs that a complete mapping, such as a run's `config.yaml`, describes."""
+    return settle(canonical_name(values["agent"]), [Layer(values, source)])

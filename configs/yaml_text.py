@@ -1,6 +1,5 @@
 """YAML as people mean it. Scalars stay text until a field's type says what they are."""
 
-import codecs
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -51,12 +50,11 @@ def read_mapping(path: Path) -> dict[str, Any]:
         raise TroupeError(f"cannot read {path}: {error.strerror}.") from None
     if len(data) > MAX_BYTES:
         raise TroupeError(f"{path} is over {readable_size(MAX_BYTES)}, too large for a config.")
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise TroupeError(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8.") from None
+        text = yaml.reader.Reader(data).prefix(len(data)).strip("\ufeff\0")
+    except yaml.reader.ReaderError as error:
+        line = data.count(b"\n", 0, error.position) + 1
+        raise TroupeError(f"{path}, line {line}: not UTF-8 text ({error.reason}). Save the file as UTF-8.") from None
     values = parse_yaml(text, str(path))
     if values is not None and values != "" and not isinstance(values, dict):
         raise TroupeError(f"{path} must hold lines of `key: value`, with a space after the colon.")

@@ -7,7 +7,7 @@ import dm_env
 import numpy as np
 
 from ..runtime.errors import TroupeError
-from .env_pool import EnvPool
+from .envpool_suite import EnvPool
 from .pools import BadOutputError, LocalPool, Pool
 from .spaces import Nest, Space, by_path, flatten, map_spaces
 from .suites import EnvironmentSource

@@ -4,14 +4,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .export import export_policy
     from .launch import resume, train
-    from .logs import Logger
-    from .plotting import plot
-    from .recording import record
-    from .run_folder import Result
-    from .sweeps import sweep
-    from .trained_policy import TrainedPolicy, evaluate, load_policy
+    from .results.export import export_policy
+    from .results.loading import TrainedPolicy, evaluate, load_policy
+    from .results.plotting import plot
+    from .results.recording import record
+    from .storage.logs import Logger
+    from .storage.run_folder import Result
+    from .sweeps.trials import sweep
 
 __all__ = [
     "Logger",
@@ -29,16 +29,16 @@ __all__ = [
 
 # Imported on first use, so that the command line answers before JAX has loaded.
 _MODULES = {
-    "Logger": "logs",
-    "Result": "run_folder",
-    "TrainedPolicy": "trained_policy",
-    "evaluate": "trained_policy",
-    "export_policy": "export",
-    "load_policy": "trained_policy",
-    "plot": "plotting",
-    "record": "recording",
+    "Logger": "storage.logs",
+    "Result": "storage.run_folder",
+    "TrainedPolicy": "results.loading",
+    "evaluate": "results.loading",
+    "export_policy": "results.export",
+    "load_policy": "results.loading",
+    "plot": "results.plotting",
+    "record": "results.recording",
     "resume": "launch",
-    "sweep": "sweeps",
+    "sweep": "sweeps.trials",
     "train": "launch",
 }
 

@@ -6,22 +6,25 @@ import secrets
 import time
 from typing import Any
 
+from ..agents.parts import Blueprint
 from ..configs.run import RunConfig
+from ..environments.opening import open_environment
 from ..learners.devices import configure_jax, use_one_thread
+from ..replay.datasets.loading import load_dataset
 from ..replay.footprint import check_fits
 from ..replay.tables import Queue, TableSpec
 from ..runtime.errors import TroupeError
-from .blueprint import Blueprint, Stream, open_environment
-from .checkpoints import newest_checkpoint, set_aside_newer
-from .distributed.learner_loop import Distributed
+from ..runtime.seeds import Stream
 from .interrupts import Interrupts
-from .launch import Invocation
-from .logs import Logs
-from .offline import Offline, OfflineData, load_dataset
+from .invocation import Invocation
+from .loops.distributed import Distributed
+from .loops.offline import Offline, OfflineData
+from .loops.single_process import SingleProcess
 from .progress import Progress
 from .replay_service import ReplayService
-from .run_folder import Result, RunFolder
-from .single_process import SingleProcess
+from .storage.checkpoints import newest_checkpoint, set_aside_newer
+from .storage.logs import Logs
+from .storage.run_folder import Result, RunFolder
 from .training import Loop, Training
 
 

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from ..actors.evaluator import Evaluation, play_episodes
+from ..agents.parts import Blueprint
+from ..environments.opening import open_environment
 from ..learners.learner import Vectors
 from ..runtime.errors import TroupeError
-from .blueprint import Blueprint, open_environment
 
 _MOST_ENVIRONMENTS = 20
 

@@ -2,33 +2,24 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from ..configs.agent import OnlineConfig
-from ..configs.layers import Layer, all_settings, settle
+from ..configs.catalog import canonical_name, config_type
+from ..configs.layers import Layer, all_settings, file_layers, settle
 from ..configs.run import RunConfig
-from ..configs.settings import settings_of, values_of
-from ..configs.yaml_text import read_mapping
+from ..configs.settings import settings_of
 from ..runtime.errors import TroupeError
+from ..runtime.files import PathLike
 from ..runtime.references import refuse_while_importing
-from .catalog import canonical_name, config_type, quick_config_type
 from .interrupts import Interrupts
-from .logs import read_rows
-from .run_folder import Result, RunFolder, unused_path
+from .invocation import Invocation
+from .storage.logs import read_rows
+from .storage.run_folder import Result, RunFolder, unused_path
 
-PathLike = str | os.PathLike[str]
 FIXED_AT_START = ("agent", "env", "env_args", "dataset", "seed")
-
-
-@dataclasses.dataclass(frozen=True)
-class Invocation:
-    """How a run was called, as opposed to what it does."""
-
-    quiet: bool
-    starts_actors: bool = True
-    owns_process: bool = False  # so it may make choices that outlast it
 
 
 def train(
@@ -54,16 +45,9 @@ def resume(folder: PathLike, *, quiet: bool = False, **settings: Any) -> Result:
     return restart(folder, Layer(settings), Invocation(quiet))
 
 
-def file_layers(path: PathLike | None) -> list[Layer]:
-    return [] if path is None else [Layer(read_mapping(Path(path)), str(path))]
-
-
 def settle_run(agent: str, layers: Sequence[Layer]) -> tuple[RunConfig, Any]:
-    """The run's config and a twin of the agent's, found without loading JAX for a built-in agent."""
-    for layer in layers:
-        if (named := layer.values.get("agent")) and canonical_name(str(named)) != agent:
-            raise TroupeError(f"{layer.file or 'the config'} is for the agent {named}, not {agent}.")
-    run, config = settle(agent, quick_config_type(agent), layers)
+    """The configs of a run that has what it needs to start."""
+    run, config = settle(agent, layers)
     if not run.dataset and not isinstance(config, OnlineConfig):
         raise TroupeError(f"{agent} learns from recorded episodes. Add --dataset, with a Minari id or an .npz file.")
     if not run.dataset and not run.env:
@@ -93,7 +77,7 @@ def restart(path: PathLike, changes: Layer, invocation: Invocation) -> Result:
     stored = folder.read_config()
     agent = canonical_name(stored.values["agent"])
     before, _ = settle_run(agent, [stored])
-    changed = changes.convert(all_settings(quick_config_type(agent)), agent)
+    changed = changes.convert(all_settings(config_type(agent)), agent)
     for key in changed.keys() - (settings_of(RunConfig).keys() - set(FIXED_AT_START)):
         raise TroupeError(f"{changes.spell(key)} cannot change when a run resumes. Start a new run for that.")
     run, config = settle_run(agent, [stored, changes])
@@ -105,14 +89,9 @@ def restart(path: PathLike, changes: Layer, invocation: Invocation) -> Result:
         return _carry_out(folder, run, config, interrupts, invocation)
 
 
-def load_config(values: Mapping[str, Any], source: str) -> tuple[RunConfig, Any]:
-    """The configs that a complete mapping, such as a run's `config.yaml`, describes."""
-    agent = canonical_name(values["agent"])
-    return settle(agent, config_type(agent), [Layer(values, source)])
-
-
-def _carry_out(folder: RunFolder, run: RunConfig, twin: Any, interrupts: Interrupts, invocation: Invocation) -> Result:
+def _carry_out(
+    folder: RunFolder, run: RunConfig, config: Any, interrupts: Interrupts, invocation: Invocation
+) -> Result:
     from .assembly import carry_out  # loads JAX, which mistakes in the config need not wait for
 
-    config = config_type(run.agent)(**values_of(twin))
     return carry_out(folder, run, config, interrupts, invocation)

@@ -7,6 +7,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from ..cluster.control import CONTROL_TABLES
+from ..cluster.hosted_server import request_table
 from ..configs.run import RunConfig
 from ..replay.memory import MemoryTable
 from ..replay.packing import Packer
@@ -15,9 +17,7 @@ from ..replay.reverb.server import ITEMS, Server, ServerTable, items_table
 from ..replay.reverb.table import SAVED_FOLDER, ReverbTable
 from ..replay.tables import Queue, Table, Uniform
 from ..runtime.errors import TroupeError
-from .blueprint import Stream
-from .distributed.control import CONTROL_TABLES
-from .distributed.hosted_server import request_table
+from ..runtime.seeds import Stream
 
 
 class ReplayService:

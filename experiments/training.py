@@ -13,17 +13,18 @@ import numpy as np
 
 from ..actors.evaluator import Evaluation
 from ..actors.variables import Snapshot
+from ..agents.parts import Blueprint
 from ..learners.learner import Learner, Vectors
 from ..replay.reverb.client import ServerUnreachableError
 from ..replay.tables import Prioritized, Sample, Table
 from ..runtime.errors import SaveError, TroupeError
-from .blueprint import Blueprint, Stream
-from .checkpoints import Checkpoint, save_checkpoint
+from ..runtime.seeds import Stream
 from .evaluation import Evaluator, limit_notice
 from .interrupts import Interrupted, Interrupts
-from .logs import Logs
 from .progress import Progress
-from .run_folder import Result, RunFolder
+from .storage.checkpoints import Checkpoint, save_checkpoint
+from .storage.logs import Logs
+from .storage.run_folder import Result, RunFolder
 
 
 class Loop(Protocol):

@@ -8,8 +8,8 @@ import jax
 import numpy as np
 
 from ..replay.items import Item, select
-from ..runtime.compilation import compile_for_cpu
 from ..runtime.errors import TroupeError
+from ..runtime.xla import compile_for_cpu
 from .devices import Devices
 from .metrics import MetricTotals
 from .recipe import Recipe

@@ -13,7 +13,7 @@ import pytest
 from kit import ROOT, rows_of
 
 import troupe.experiments
-from troupe.experiments.cli.main import main
+from troupe.cli.main import main
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 

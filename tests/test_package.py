@@ -18,7 +18,7 @@ from kit import ROOT, flags, small, summary_of
 MAY_IMPORT = {
     "runtime": set(),
     "configs": {"runtime"},
-    "environments": {"runtime"},
+    "environments": {"runtime", "configs"},
     "networks": {"runtime", "configs", "environments"},
     "replay": {"runtime", "configs", "environments"},
     "learners": {"runtime", "configs", "networks", "replay"},
@@ -50,7 +50,7 @@ def test_every_imported_library_is_declared_and_none_unpickles():
     declared = " ".join(project["dependencies"]).lower().replace("-", "_")
     distributions = {"google": "protobuf"}
     for path in SOURCES:
-        for node in imports_of(path) if path.name != "serve.py" else []:
+        for node in imports_of(path) if path.name != "server_main.py" else []:
             name = (node.names[0].name if isinstance(node, ast.Import) else "sys" if node.level else node.module).split(
                 "."
             )[0]
@@ -92,7 +92,7 @@ def test_the_wheel_is_whole_and_trains_from_a_folder_with_its_own_agents_and_con
     )
     # Without `site`, the editable install is out of sight, so only the wheel can supply Troupe.
     path = os.pathsep.join([str(tmp_path / "site"), sysconfig.get_path("purelib"), os.environ["PYTHONPATH"]])
-    command = [sys.executable, "-S", "-m", "troupe.experiments.cli.main"]
+    command = [sys.executable, "-S", "-m", "troupe.cli.main"]
     words = [
         "train",
         "dqn",

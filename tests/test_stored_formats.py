@@ -10,7 +10,7 @@ import pytest
 from kit import ROOT, rows_of, summary_of
 
 from troupe.experiments import load_policy, resume, sweep
-from troupe.experiments.offline import load_dataset
+from troupe.replay.datasets.loading import load_dataset
 
 DATA = ROOT / "tests" / "data" / "format-1"
 ACTIONS = json.loads((DATA / "actions.json").read_text())  # of each run's policy, on `observations`

@@ -50,7 +50,7 @@ class Server:
         self.port, self._is_open = port, is_open
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self.process = start_child(
-            [server_python(), "-I", Path(__file__).with_name("serve.py")],
+            [server_python(), "-I", Path(__file__).with_name("server_main.py")],
             {"CUDA_VISIBLE_DEVICES": "", "TF_CPP_MIN_LOG_LEVEL": "2", "no_grpc_proxy": "localhost"},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

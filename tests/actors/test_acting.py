@@ -5,7 +5,7 @@ import numpy as np
 from kit import assert_trees_close, blueprint_of
 
 from troupe.actors.variables import Snapshot
-from troupe.experiments.distributed import control
+from troupe.cluster import control
 from troupe.replay.reverb.client import Client
 
 

@@ -9,12 +9,14 @@ import numpy as np
 import pytest
 from kit import CONTINUOUS, blueprint_of, cue_dataset, small
 
+from troupe.agents.users_losses import with_users_losses
+from troupe.configs.catalog import BUILT_IN, config_type
 from troupe.configs.settings import settings_of
-from troupe.experiments.blueprint import Stream, open_environment
-from troupe.experiments.catalog import BUILT_IN, config_type
-from troupe.experiments.offline import OfflineData, load_dataset
-from troupe.experiments.plugins import with_users_losses
+from troupe.environments.opening import open_environment
+from troupe.experiments.loops.offline import OfflineData
 from troupe.learners.sgd_step import Batches, SGDStep
+from troupe.replay.datasets.loading import load_dataset
+from troupe.runtime.seeds import Stream
 
 # A field that only matters in some setting is tried in that setting.
 CONTEXTS = [

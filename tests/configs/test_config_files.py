@@ -4,11 +4,11 @@ from pathlib import Path
 import pytest
 
 from troupe.configs import RunConfig
-from troupe.configs.layers import Layer, presets_of
+from troupe.configs.catalog import BUILT_IN, config_type
+from troupe.configs.layers import Layer, file_layers, presets_of
 from troupe.configs.settings import settings_of, values_of
 from troupe.configs.yaml_text import dump_yaml
-from troupe.experiments.catalog import BUILT_IN, config_type, quick_config_type
-from troupe.experiments.launch import file_layers, settle_run
+from troupe.experiments.launch import settle_run
 
 CLEAN = (
     "env: toys:Cue\nsteps: 1000000\nlearning_rate: 0.001\nreplay_size: 100000\nhidden_sizes: [32, 8]\ndueling: true\n"
@@ -91,11 +91,10 @@ def test_a_written_config_reads_back_the_same():
 
 
 @pytest.mark.parametrize("agent", BUILT_IN)
-def test_fields_have_help_the_quick_twin_is_true_and_presets_load(agent):
+def test_fields_have_help_and_presets_load(agent):
     real = settings_of(config_type(agent))
-    assert settings_of(quick_config_type(agent)) == real
     assert all(setting.metadata["help"] for setting in (real | settings_of(RunConfig)).values())
     assert presets_of(agent)
     for env in presets_of(agent):
         _, config = settle_run(agent, [Layer({"env": env, "dataset": "d.npz"})])
-        assert dataclasses.asdict(config) != dataclasses.asdict(quick_config_type(agent)())
+        assert dataclasses.asdict(config) != dataclasses.asdict(config_type(agent)())

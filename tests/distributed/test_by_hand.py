@@ -10,8 +10,8 @@ import pytest
 from kit import Background, flags, latest, small, summary_of, train_small
 from namespaces import hosts
 
+from troupe.cluster import control
 from troupe.experiments import resume
-from troupe.experiments.distributed import control
 from troupe.replay.reverb.client import Client
 from troupe.replay.reverb.server import ITEMS
 from troupe.runtime import references

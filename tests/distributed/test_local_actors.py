@@ -38,7 +38,7 @@ def test_an_off_policy_run_holds_its_ratio_adds_up_its_steps_and_resumes_with_ot
 def test_ppo_stays_on_policy_while_actors_are_killed_or_frozen_and_sigterm_saves():
     with launch("ppo", actors=2, epochs=1, minibatches=1, timeout=8, eval_every=400) as run:
         run.until(lambda: latest("actors/connected") == 2 and latest("eval_return") == 8)
-        first, second = (child for child in run.descendants("distributed.roles") if child.cmdline()[-1].isdigit())
+        first, second = (child for child in run.descendants("cluster.roles") if child.cmdline()[-1].isdigit())
         first.kill()
         second.suspend()
         run.until(lambda: latest("actors/restarts") == 2)
@@ -85,7 +85,7 @@ def test_a_dead_server_ends_the_run_with_the_cause():
     with launch("impala") as run:
         run.until(lambda: latest("learner_steps"))
         children = run.descendants()
-        run.descendants("serve.py")[0].kill()
+        run.descendants("server_main.py")[0].kill()
         assert run.wait(30) == 1
     assert "error: the Reverb server was killed by SIGKILL" in run.output
     assert not any(map(is_running, children))
@@ -96,7 +96,7 @@ def test_ctrl_c_ends_a_run_in_any_state(state):
     Path("once").touch()
     faulty = {"env": "toys:Faulty", "env_args": {"fault": "hang", "while_exists": "once"}, "actors": 0}
     with launch("dqn", **(faulty if state == "hung" else {})) as run:
-        run.until(lambda: not Path("once").exists() if state == "hung" else run.descendants("serve.py"))
+        run.until(lambda: not Path("once").exists() if state == "hung" else run.descendants("server_main.py"))
         time.sleep(0.2)
         children = run.descendants()
         run.process.send_signal(signal.SIGINT)

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 from kit import TROUPE, flags, rows_of, small, summary_of, troupe
 
-from troupe.experiments.cli.commands import COMMANDS
-from troupe.experiments.cli.main import main
+from troupe.cli.commands import COMMANDS
+from troupe.cli.main import main
 
 
 def test_a_run_is_quiet_repeats_from_its_config_and_is_never_overwritten(capsys):
@@ -96,7 +96,7 @@ def test_help_and_mistyped_flags_answer_without_loading_jax():
         ["train", "td3", "--sed", "1"],
         *([name, "-h"] for name in COMMANDS),
     ]
-    program = "import sys\nfrom troupe.experiments.cli.main import main\n"
+    program = "import sys\nfrom troupe.cli.main import main\n"
     program += f"for line in {lines}: main(line)\nassert 'jax' not in sys.modules"
     shown = subprocess.check_output([sys.executable, "-c", program], text=True)
     assert all(text in shown for text in ("--top-fraction X", "bounded continuous", "Pendulum-v1", "--allow"))

@@ -28,8 +28,9 @@ from kit import (
     wait_until,
 )
 
-from troupe.experiments import checkpoints, evaluate, resume
-from troupe.experiments.run_folder import RunFolder
+from troupe.experiments import evaluate, resume
+from troupe.experiments.storage import checkpoints
+from troupe.experiments.storage.run_folder import RunFolder
 
 
 class SignalsItself(gymnasium.Wrapper):

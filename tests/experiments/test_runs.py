@@ -12,7 +12,7 @@ from kit import rows_of, train_small
 from tensorboardX.proto.event_pb2 import Event
 
 from troupe.experiments import evaluate, resume
-from troupe.experiments.checkpoints import newest_checkpoint
+from troupe.experiments.storage.checkpoints import newest_checkpoint
 
 
 @pytest.mark.parametrize("replay", ["memory", "reverb"])

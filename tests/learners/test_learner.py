@@ -28,7 +28,7 @@ from troupe.learners.recipe import Recipe
 from troupe.networks import Network, torso
 from troupe.replay import Transition
 from troupe.replay.items import select
-from troupe.runtime.compilation import compile_for_cpu
+from troupe.runtime.xla import compile_for_cpu
 
 random = np.random.default_rng(0)
 X, Y, START = (

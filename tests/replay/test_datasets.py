@@ -7,9 +7,9 @@ from kit import cue_dataset, rows_of, train_small
 
 from troupe.environments.suites import EnvironmentSource
 from troupe.experiments import evaluate, record
-from troupe.experiments.offline import load_dataset
 from troupe.replay import Transitions
-from troupe.replay.datasets import to_transitions
+from troupe.replay.datasets.episodes import to_transitions
+from troupe.replay.datasets.loading import load_dataset
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

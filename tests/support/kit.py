@@ -11,14 +11,14 @@ import jax
 import numpy as np
 import psutil
 
+from troupe.agents.parts import Blueprint
+from troupe.configs.catalog import BUILT_IN
 from troupe.configs.layers import Layer, settle
 from troupe.environments.suites import EnvironmentSource
 from troupe.experiments import train
-from troupe.experiments.blueprint import Blueprint
-from troupe.experiments.catalog import BUILT_IN, config_type
 
 ROOT = Path(__file__).parents[2]
-TROUPE = [sys.executable, "-P", "-m", "troupe.experiments.cli.main"]
+TROUPE = [sys.executable, "-P", "-m", "troupe.cli.main"]
 CONTINUOUS = ("ddpg", "td3", "sac", "d4pg")
 OFFLINE = ("bc", "crr")
 ONLINE = tuple(name for name in BUILT_IN if name not in OFFLINE)
@@ -77,7 +77,7 @@ def flags(settings):
 
 
 def blueprint_of(agent, **changes):
-    run, config = settle(agent, config_type(agent), [Layer(small(agent, **changes))])
+    run, config = settle(agent, [Layer(small(agent, **changes))])
     return Blueprint(run, config, EnvironmentSource(run.env, run.env_args).make(0).spec)
 
 

@@ -1,0 +1,230 @@
+"""Each command: its own flags, and the call beneath it. Imports wait until a command runs."""
+
+import contextlib
+import json
+import sys
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+from ..configs.catalog import BUILT_IN
+from ..configs.layers import Layer, file_layers, presets_of
+from ..configs.run import check_address
+from ..configs.settings import setting
+from ..experiments.invocation import Invocation
+from ..experiments.launch import restart, settle_run, start
+from ..runtime.errors import TroupeError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Command:
+    usage: ClassVar[str] = ""  # its positional words
+    takes: ClassVar[Literal["nothing", "run", "agent"]] = "nothing"  # which config fields are flags too
+
+    def __call__(self, words: list[str], settings: Layer) -> None:
+        raise NotImplementedError
+
+
+def _count_episodes(result: Any) -> str:
+    return f"{result.episodes} episode" + ("" if result.episodes == 1 else "s")
+
+
+def _report(result: Any) -> None:
+    score = "" if result.eval_return is None else f", evaluation return {result.eval_return:.1f}"
+    steps = f"{result.env_steps:,} steps and " if result.env_steps else ""
+    print(f"{steps}{result.learner_steps:,} updates in {result.train_seconds:.1f} s{score}. Saved in {result.folder}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Train(Command):
+    """Train an agent."""
+
+    usage = "AGENT"
+    takes = "agent"
+    out: str | None = setting(None, "The run folder; by default a new one under runs/.")
+    config: str | None = setting(None, "A YAML file of settings. Flags override it.")
+    quiet: bool = setting(False, "Show no progress.")
+
+    def __call__(self, words: list[str], settings: Layer) -> None:
+        _report(
+            start(words[0], [*file_layers(self.config), settings], self.out, Invocation(self.quiet, owns_process=True))
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resume(Command):
+    """Go on from a run's last checkpoint."""
+
+    usage = "DIR"
+    takes = "run"
+    quiet: bool = setting(False, "Show no progress.")
+    learner_only: bool = setting(False, "Start no actors, as `troupe learner` does.")
+
+    def __call__(self, words: list[str], settings: Layer) -> None:
+        _report(restart(words[0], settings, Invocation(self.quiet, not self.learner_only, owns_process=True)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class _UsesPolicy(Command):
+    usage = "DIR"
+    checkpoint: Literal["last", "best"] = setting("last", "Which of the run's policies to use.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Plays(_UsesPolicy):
+    seed: int = setting(0, "Seed of the episodes.", at_least=0)
+    env: str | None = setting(None, "Another environment with the same spaces.")
+    env_args: dict[str, Any] | None = setting(None, "Arguments of the environment, in place of the run's.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Eval(_Plays):
+    """Play episodes with a run's policy."""
+
+    episodes: int = setting(10, "Episodes to play.", at_least=1)
+    max_steps: int | None = setting(
+        None, "Cut an episode at this length; by default the run's eval_max_steps.", at_least=1
+    )
+    json: bool = setting(False, "Print one JSON object and nothing else.")
+    video: str | None = setting(None, "Film the episodes into this .mp4 or .gif file.")
+
+    def __call__(self, words: list[str], settings: Layer) -> None:
+        from ..experiments.results.loading import evaluate
+
+        options = {name: value for name, value in vars(self).items() if name != "json"}
+        with contextlib.redirect_stdout(sys.stderr):  # environments print too
+            result = evaluate(words[0], **options)
+        if self.json:
+            print(json.dumps({name: getattr(result, name) for name in ("mean_return", "std_return", "episodes")}))
+        else:
+            print(f"return {result.mean_return:.1f} ± {result.std_return:.1f} over {_count_episodes(result)}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record(_Plays):
+    """Write a run's episodes as a dataset."""
+
+    dataset: str | None = setting(None, "An .npz file, or a Minari id (NAME-v0) or folder.")
+    episodes: int = setting(50, "Episodes to record.", at_least=1)
+    random_fraction: float = setting(0.0, "Share of episodes played with random actions.", at_least=0, at_most=1)
+
+    def __call__(self, words: list[str], settings: Layer) -> None:
+        if self.dataset is None:
+            raise TroupeError("where to? Add --dataset, with an .npz file or a Minari id.")
+        from ..experiments.results.recording import record
+
+        result = record(words[0], **vars(self))
+        print(f"{_count_episodes(result)} of mean return {result.mean_return:.1f} written to {self.dataset}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Export(_UsesPolicy):
+    """Write a run's policy as a file that needs only JAX."""
+
+    out: str | None = setting(None, "The file; by default policy.jax in the run folder.")
+
+    def __call__(self, words: list[str], settings: Layer) -> None:
+        from ..experiments.results.export import export_policy
+
+        print(export_policy(words[0], self.out, checkpoint=self.checkpoint))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plot(Command):
+    """Draw the learning curves of runs, or of folders of runs."""
+
+    usage = "DIR..."
+    out: str = setting("curves.png", "The picture: .png, .svg or .pdf.")
+    metric: str = setting("episode_return", "A key of metrics.jsonl, such as eval_return.")
+
+    def __call__(self, words: list[str], settings: Layer) -> None:
+        from ..experiments.results.plotting import plot
+
+        print(plot(words, self.out, metric=self.metric))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sweep(Command):
+    """Train several seeds, and search over settings. Run it again to go on."""
+
+    usage = "AGENT"
+    takes = "agent"
+    out: str | None = setting(
+        None, "The sweep's folder; by default one under sweeps/, named for agent and environment."
+    )
+    config: str | None = setting(None, "A YAML file of settings. Flags override it.")
+    seeds: int = setting(3, "Runs for each trial, with seeds counting up from --seed.", at_least=1)
+    search: dict[str, Any] = setting({}, "FIELD=LOW..HIGH, FIELD=log:LOW..HIGH or FIELD=[A,B,C].")
+    trials: int = setting(20, "Settings to try, when searching.", at_least=1)
+    quiet: bool = setting(False, "Show no progress.")
+
+    def __call__(self, words: list[str], settings: Layer) -> None:
+        from ..experiments.sweeps.trials import run_sweep
+
+        layers = [*file_layers(self.config), settings]
+        print(run_sweep(words[0], layers, self.out, self.seeds, self.search, self.trials, self.quiet))
+
+
+@dataclass(frozen=True, kw_only=True)
+class List(Command):
+    """Show the agents, the actions that they take, and their presets."""
+
+    def __call__(self, words: list[str], settings: Layer) -> None:
+        print(f"{'agent':8}{'learns':12}{'actions':32}presets")
+        for name, entry in BUILT_IN.items():
+            print(f"{name:8}{entry.learns:12}{entry.actions:32}" + f"\n{'':52}".join(presets_of(name)))
+        print("\nEvery agent observes Box, Discrete, MultiDiscrete and MultiBinary, alone or in a Dict or Tuple.")
+        print("'any' means those same spaces as actions.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Replay(Command):
+    """Run a Reverb server for a learner and actors that are started by hand."""
+
+    port: int = setting(8000, "The port; 0 picks a free one.", at_least=0, at_most=65535)
+    open_server: bool = setting(False, "Let other hosts reach the server, which has no authentication.")
+    out: str | None = setting(None, "Keep replay's checkpoints in this folder, for `troupe resume`.")
+    wait: float = setting(600.0, "Seconds without a run after which the server ends.", above=0)
+
+    def __call__(self, words: list[str], settings: Layer) -> None:
+        from ..cluster.hosted_server import host_server
+
+        host_server(self.port, self.open_server, self.out, self.wait)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Learner(Train):
+    """Train with a server and actors that are started by hand."""
+
+    def __call__(self, words: list[str], settings: Layer) -> None:
+        layers = [*file_layers(self.config), settings]
+        run, _ = settle_run(words[0], layers)
+        if run.server_address is None:
+            raise TroupeError("a learner needs the address of `troupe replay`: add --replay HOST:PORT.")
+        layers.append(Layer({"actors": max(run.actors, 1)}))
+        _report(start(words[0], layers, self.out, Invocation(self.quiet, starts_actors=False, owns_process=True)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Actor(Command):
+    """Act for the run on a server. It may join or leave at any time."""
+
+    replay: str | None = setting(None, "HOST:PORT of `troupe replay`.")
+    allow: tuple[str, ...] = setting((), "Modules that the run may name, for its environment, agent or network.")
+    index: int | None = setting(
+        None, "This actor's place among the run's, which sets R2D2's ε; by default random.", at_least=0
+    )
+    wait: float = setting(600.0, "Seconds to wait for the server and the learner.", above=0)
+
+    def __call__(self, words: list[str], settings: Layer) -> None:
+        if self.replay is None:
+            raise TroupeError("an actor needs the address of `troupe replay`: add --replay HOST:PORT.")
+        check_address(self.replay)
+        from ..cluster.roles import act_by_hand
+
+        print(act_by_hand(self.replay, self.allow, self.index, self.wait))
+
+
+COMMANDS: dict[str, type[Command]] = {
+    command.__name__.lower(): command
+    for command in (Train, Resume, Eval, Record, Export, Plot, Sweep, List, Replay, Learner, Actor)
+}

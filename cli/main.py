@@ -1,0 +1,147 @@
+"""`troupe`: find the command, parse its flags, and turn faults into messages."""
+
+import importlib.metadata
+import os
+import signal
+import sys
+import traceback
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ..configs.agent import OnlineConfig
+from ..configs.catalog import BUILT_IN, canonical_name, config_type
+from ..configs.layers import Layer, all_settings
+from ..configs.run import RunConfig
+from ..configs.settings import Setting, settings_of
+from ..configs.yaml_text import read_mapping
+from ..experiments.interrupts import Interrupts
+from ..experiments.launch import FIXED_AT_START
+from ..runtime.errors import TroupeError, suggestion
+from .commands import COMMANDS, Command
+from .flags import HELP_FLAGS, describe_flags, parse_flags
+
+_TITLES = {"RunConfig": "The run", "NetworkConfig": "Networks", "OptimizerConfig": "Optimiser"}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    quieten_libraries()
+    try:
+        with Interrupts():
+            _run(list(sys.argv[1:] if arguments is None else arguments))
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except TroupeError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except OSError as error:
+        if not error.strerror or _passes_through_users_code(error):
+            raise
+        print(f"error: {error.filename or 'cannot go on'}: {error.strerror}.", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt as interrupt:
+        print(f"stopped{': ' if str(interrupt) else '.'}{interrupt}", file=sys.stderr, flush=True)
+        sys.stdout.flush()
+        # Python would wait here for a thread that is still compiling or computing.
+        os._exit(128 + getattr(interrupt, "number", signal.SIGINT))
+    return 0
+
+
+def quieten_libraries() -> None:
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+    if not sys.warnoptions:
+        show = warnings.showwarning
+
+        def show_unless_a_librarys(message: Any, category: Any, filename: str, *rest: Any) -> None:
+            if "-packages" not in filename and not filename.startswith(("<frozen", os.path.dirname(os.__file__))):
+                show(message, category, filename, *rest)
+
+        warnings.showwarning = show_unless_a_librarys  # type: ignore[assignment]
+
+
+def _passes_through_users_code(error: BaseException) -> bool:
+    ours = (str(Path(__file__).parents[1]), sys.base_prefix, sys.prefix, "<frozen")
+    return not all(frame.filename.startswith(ours) for frame in traceback.extract_tb(error.__traceback__))
+
+
+def _run(arguments: list[str]) -> None:
+    if arguments[:1] == ["help"]:
+        arguments = [*arguments[1:], "--help"]
+    if not arguments or arguments[0] in HELP_FLAGS:
+        print(_overview())
+        return
+    name, *words = arguments
+    if name == "--version":
+        print(importlib.metadata.version("troupe-rl"))
+        return
+    if name not in COMMANDS:
+        raise TroupeError(f"there is no command '{name}'.{suggestion(name, COMMANDS)}")
+    kind = COMMANDS[name]
+    own, wants_help = settings_of(kind), any(word in HELP_FLAGS for word in words)
+    agent = _find_agent(name, words, wants_help) if kind.takes == "agent" else None
+    fields = all_settings(config_type(agent)) if agent else {} if kind.takes == "nothing" else settings_of(RunConfig)
+    if wants_help:
+        hidden = FIXED_AT_START if kind.takes == "run" else ("agent",)
+        print(_help(name, kind, agent, [field for key, field in fields.items() if key not in hidden]))
+        return
+
+    if kind.takes == "run":  # known here, so that the answer is "cannot change" and not "no such flag"
+        fields = settings_of(OnlineConfig) | fields
+    positional, values = parse_flags(words, fields | own, f"{name} {agent}" if agent else name)
+    positional = [agent, *positional] if agent else positional
+    expected = len(kind.usage.split())
+    if len(positional) < expected:
+        raise TroupeError(f"`troupe {name}` needs a run folder: troupe {name} {kind.usage}")
+    if len(positional) > expected and not kind.usage.endswith("..."):
+        advice = f"For an environment, write --env {positional[expected]}." if agent else f"See `troupe {name} --help`."
+        raise TroupeError(f"`troupe {name}` did not expect '{positional[expected]}'. {advice}")
+    options = Layer({key: values.pop(key) for key in own if key in values}, are_flags=True).convert(own, name)
+    kind(**options)(positional, Layer(values, are_flags=True))
+
+
+def _find_agent(command: str, words: list[str], wants_help: bool) -> str | None:
+    """Take the agent from the first word, or else from the config file."""
+    if words and not words[0].startswith("-"):
+        return canonical_name(words.pop(0))
+    words = [part for word in words for part in (word.split("=", 1) if word.startswith("--config=") else [word])]
+    if "--config" in words[:-1] and (named := read_mapping(Path(words[words.index("--config") + 1])).get("agent")):
+        return canonical_name(str(named))
+    if wants_help:
+        return None
+    raise TroupeError(
+        f"name the agent first, as in `troupe {command} dqn --env CartPole-v1`. There are {', '.join(BUILT_IN)}."
+    )
+
+
+def _overview() -> str:
+    lines = [f"  {f'{name} {kind.usage}':16}{kind.__doc__}" for name, kind in COMMANDS.items()]
+    return "\n".join(
+        [
+            "Troupe trains reinforcement-learning agents.\n\nusage: troupe COMMAND ...\n",
+            *lines,
+            "\nStart with:  troupe train ppo --env CartPole-v1",
+            "`troupe COMMAND --help` lists a command's flags, and `troupe train AGENT --help` an agent's too.",
+        ]
+    )
+
+
+def _help(name: str, kind: type[Command], agent: str | None, fields: list[Setting]) -> str:
+    sections: dict[str, list[Setting]] = {"Flags": list(settings_of(kind).values()), "The run": [], "The agent": []}
+    for field in fields:
+        sections.setdefault(_TITLES.get(field.owner, "The agent"), []).append(field)
+    parts = [f"usage: troupe {name} {agent or kind.usage} [FLAGS]\n\n{kind.__doc__}"]
+    parts += [describe_flags(title, settings) for title, settings in sections.items() if settings]
+    if kind.takes == "agent":
+        parts.append(
+            "Defaults are in brackets. A preset for the environment overrides them; see `troupe list`."
+            if agent
+            else f"AGENT is {', '.join(BUILT_IN)} or MODULE:NAME. Name one to see its flags too."
+        )
+    return "\n\n".join(parts)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

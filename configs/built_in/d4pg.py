@@ -1,0 +1,24 @@
+from dataclasses import dataclass
+
+from ...runtime.errors import TroupeError
+from ..agent import ContinuousControlConfig
+from ..settings import setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class D4PGConfig(ContinuousControlConfig):
+    """The settings of D4PG. `troupe train d4pg --help` explains each."""
+
+    learning_rate: float = 1e-3
+    n_step: int = 5
+    target_rate: float = 1.0
+    target_period: int = setting(100, "Updates between target updates.", at_least=1)
+    exploration_noise: float = setting(0.3, "Deviation of action noise, in half action ranges.", at_least=0)
+    atoms: int = setting(51, "Points in the return distribution.", at_least=2)
+    min_value: float = setting(-1000.0, "The lowest return.")
+    max_value: float = setting(1000.0, "The highest return.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.min_value >= self.max_value:
+            raise TroupeError(f"min_value ({self.min_value}) must be below max_value ({self.max_value}).")

@@ -1,0 +1,73 @@
+"""The built-in agents by name, and the config class of any agent."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ..runtime.errors import TroupeError, suggestion
+from ..runtime.references import refer_to, resolve
+from .agent import AgentConfig
+from .built_in.bc import BCConfig
+from .built_in.crr import CRRConfig
+from .built_in.d4pg import D4PGConfig
+from .built_in.ddpg import DDPGConfig
+from .built_in.dqn import DQNConfig
+from .built_in.impala import IMPALAConfig
+from .built_in.ppo import PPOConfig
+from .built_in.r2d2 import R2D2Config
+from .built_in.sac import SACConfig
+from .built_in.td3 import TD3Config
+from .built_in.vmpo import VMPOConfig
+
+DISCRETE, BOUNDED, EITHER, ANY = "discrete", "bounded continuous", "discrete or bounded continuous", "any"
+
+
+class Entry(NamedTuple):
+    title: str
+    config: type[AgentConfig]
+    actions: str
+    learns: str
+
+
+BUILT_IN = {
+    "dqn": Entry("DQN", DQNConfig, DISCRETE, "off-policy"),
+    "r2d2": Entry("R2D2", R2D2Config, DISCRETE, "off-policy"),
+    "ddpg": Entry("DDPG", DDPGConfig, BOUNDED, "off-policy"),
+    "td3": Entry("TD3", TD3Config, BOUNDED, "off-policy"),
+    "sac": Entry("SAC", SACConfig, BOUNDED, "off-policy"),
+    "d4pg": Entry("D4PG", D4PGConfig, BOUNDED, "off-policy"),
+    "ppo": Entry("PPO", PPOConfig, ANY, "on-policy"),
+    "impala": Entry("IMPALA", IMPALAConfig, ANY, "on-policy"),
+    "vmpo": Entry("V-MPO", VMPOConfig, ANY, "on-policy"),
+    "bc": Entry("BC", BCConfig, ANY, "offline"),
+    "crr": Entry("CRR", CRRConfig, EITHER, "offline"),
+}
+
+
+def canonical_name(agent: str | Callable[..., Any]) -> str:
+    if not isinstance(agent, str):
+        agent = refer_to(agent)
+    if agent.startswith("troupe.agents.") and (short := agent.rpartition(":make_")[2]) in BUILT_IN:
+        return short
+    if ":" in agent:
+        return agent
+    if (name := agent.lower().replace("-", "").replace("_", "")) not in BUILT_IN:
+        raise TroupeError(f"there is no agent '{agent}'.{suggestion(agent, [*BUILT_IN, 'MODULE:NAME'])}")
+    return name
+
+
+def config_type(name: str) -> type[AgentConfig]:
+    """For a user's agent, the class that its factory's first parameter is annotated with."""
+    if name in BUILT_IN:
+        return BUILT_IN[name].config
+    factory = resolve(name)
+    parameters = list(inspect.signature(factory, eval_str=True).parameters.values()) if callable(factory) else []
+    kind = parameters[0].annotation if len(parameters) >= 2 else None
+    if not (isinstance(kind, type) and issubclass(kind, AgentConfig)):
+        raise TroupeError(
+            f"agent {name} must look like `def make(config: MyConfig, spec) -> Agent`, "
+            "with MyConfig a dataclass derived from one in troupe.configs."
+        )
+    if "__dataclass_fields__" not in vars(kind) and inspect.get_annotations(kind):
+        raise TroupeError(f"{kind.__name__} needs the decorator @dataclass(frozen=True, kw_only=True).")
+    return kind

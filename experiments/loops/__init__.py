@@ -1,0 +1,1 @@
+"""Ways to alternate acting and learning: in one process, on a dataset, or with remote actors."""

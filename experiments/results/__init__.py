@@ -1,0 +1,1 @@
+"""What can be done with a run afterwards: evaluate, export, record and plot."""

@@ -1,0 +1,22 @@
+"""Files that appear whole or not at all."""
+
+import os
+from pathlib import Path
+
+from .errors import TroupeError
+
+PathLike = str | os.PathLike[str]
+
+
+def write_atomically(path: Path, data: str | bytes) -> None:
+    if path.is_dir():
+        raise TroupeError(f"{path} is a folder. Name a file.")
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(data.encode() if isinstance(data, str) else data)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,9 @@
+"""The streams of random numbers that one seed gives."""
+
+import enum
+
+
+class Stream(enum.IntEnum):
+    """What a seed is for. Joined to the run's seed, each gives numbers unrelated to the others'."""
+
+    ENVIRONMENT, POLICY, LEARNER, REPLAY, EVALUATION, SPLIT, RECORDING = range(1, 8)
