@@ -6,12 +6,13 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from ..learners.layout import Vectors
 from ..runtime.errors import TroupeError
 
 
 class Snapshot(NamedTuple):
     version: int  # the learner's steps
-    vectors: dict[str, np.ndarray]  # each group as flat float32
+    vectors: Vectors
 
     def to_bytes(self) -> bytes:
         """A line of JSON, then the vectors' bytes."""
@@ -27,7 +28,7 @@ class Snapshot(NamedTuple):
             if sum(sizes.values()) != len(numbers):
                 raise ValueError(f"it holds {len(numbers)} numbers")
             parts = np.split(numbers, np.cumsum(list(sizes.values()), dtype=int))[:-1]
-            return cls(int(header["version"]), dict(zip(sizes, parts, strict=True)))
+            return cls(int(header["version"]), Vectors(dict(zip(sizes, parts, strict=True))))
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise TroupeError(f"the server holds parameters that Troupe did not write ({error}).") from None
 

@@ -28,6 +28,10 @@ class ActorCriticNetworks:
         next_observation = batch.next_observation if look_ahead else None
         return self.network(params, batch.observation, batch.first, batch.state, next_observation)
 
+    def features(self, params: Any, batch: Trajectory, torso: int = 0) -> jax.Array:
+        """What the policy head sees at every step, [B, T, F]; with `torso=-1`, what the value head sees."""
+        return self.network.features(params, batch.observation, batch.first, batch.state, torso=torso)
+
 
 def lambda_returns(batch: Trajectory, next_value: jax.Array, discount: float, trace_decay: float) -> jax.Array:
     """TD(λ) targets [B, T]. At an episode's end the trace is cut, and a time limit still bootstraps."""

@@ -14,8 +14,7 @@ from ..actors import Decision, Policy, PolicyInputs, epsilon_greedy
 from ..configs.built_in.r2d2 import R2D2Config
 from ..environments import EnvironmentSpec, Nest
 from ..learners import Group, Loss, LossInputs, Objective, Schedule
-from ..networks import Network, dueling_head, mask_actions
-from ..networks.cores import Tower, initial_core_state
+from ..networks import Network, Tower, dueling_head, initial_core_state, mask_actions
 from ..replay import Sequences, TableSpec, Trajectory
 from .agent import Agent
 

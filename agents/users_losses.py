@@ -33,7 +33,8 @@ def with_users_losses(agent: Agent) -> Agent:
             keywords[_ORIGINAL] = objectives[name].loss
         accepted += [key for key in keywords if key != _ORIGINAL]
         objectives[name] = dataclasses.replace(objectives[name], loss=functools.partial(function, **keywords))
-    for key in config.loss_settings.keys() - set(accepted):
+    if unknown := sorted(config.loss_settings.keys() - set(accepted)):
+        key = unknown[0]
         hint = suggestion(key, accepted) or " Settings are the keyword parameters of the function given as --loss."
         raise TroupeError(f"loss_settings: no loss has a setting '{key}'.{hint}")
     return dataclasses.replace(agent, objectives=objectives)

@@ -55,7 +55,8 @@ class RunConfig:
             raise TroupeError("--launcher ray needs the number of actors: add --actors N.")
         if self.target_return is not None and (self.eval_every == 0 or self.env is None):
             raise TroupeError("target_return needs periodic evaluation: give --env, and an eval_every above 0.")
-        for role in self.ray_resources.keys() - {"actor", "evaluator"}:
+        if unknown := sorted(self.ray_resources.keys() - {"actor", "evaluator"}):
+            role = unknown[0]
             raise TroupeError(f"ray_resources has no role '{role}'.{suggestion(role, ['actor', 'evaluator'])}")
 
     @property

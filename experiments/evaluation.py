@@ -9,7 +9,7 @@ import numpy as np
 from ..actors.evaluator import Evaluation, play_episodes
 from ..agents.parts import Blueprint
 from ..environments.opening import open_environment
-from ..learners.learner import Vectors
+from ..learners.layout import Vectors
 from ..runtime.errors import TroupeError
 
 _MOST_ENVIRONMENTS = 20

@@ -78,8 +78,8 @@ def restart(path: PathLike, changes: Layer, invocation: Invocation) -> Result:
     agent = canonical_name(stored.values["agent"])
     before, _ = settle_run(agent, [stored])
     changed = changes.convert(all_settings(config_type(agent)), agent)
-    for key in changed.keys() - (settings_of(RunConfig).keys() - set(FIXED_AT_START)):
-        raise TroupeError(f"{changes.spell(key)} cannot change when a run resumes. Start a new run for that.")
+    if fixed := sorted(changed.keys() - (settings_of(RunConfig).keys() - set(FIXED_AT_START))):
+        raise TroupeError(f"{changes.spell(fixed[0])} cannot change when a run resumes. Start a new run for that.")
     run, config = settle_run(agent, [stored, changes])
     if run.steps < before.steps and run.steps < (
         taken := max((row["steps"] for row in read_rows(folder.metrics_file)), default=0)

@@ -14,7 +14,8 @@ import numpy as np
 from ..actors.evaluator import Evaluation
 from ..actors.variables import Snapshot
 from ..agents.parts import Blueprint
-from ..learners.learner import Learner, Vectors
+from ..learners.layout import Vectors
+from ..learners.learner import Learner
 from ..replay.reverb.client import ServerUnreachableError
 from ..replay.tables import Prioritized, Sample, Table
 from ..runtime.errors import SaveError, TroupeError

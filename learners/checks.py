@@ -24,10 +24,9 @@ def check_recipe(recipe: Recipe) -> None:
     for name, objective in recipe.objectives.items():
         if isinstance(objective.groups, str) or not objective.groups:
             raise TroupeError(f"objective '{name}' needs a list of the groups that it trains, as in ['policy'].")
-        for group in set(objective.groups) - set(recipe.groups):
-            raise TroupeError(
-                f"objective '{name}' trains '{group}', which is no group.{suggestion(group, recipe.groups)}"
-            )
+        if unknown := sorted(set(objective.groups) - set(recipe.groups)):
+            hint = suggestion(unknown[0], recipe.groups)
+            raise TroupeError(f"objective '{name}' trains '{unknown[0]}', which is no group.{hint}")
 
 
 def checked_loss(output: Any, function: Callable[..., Any], batch_size: int) -> Loss:

@@ -6,13 +6,17 @@ and the step compiles in about half the time.
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NewType
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from ..networks.network import STATE
+
+# Both are by group. The learner stores and ships vectors; policies, losses and users see trees.
+Vectors = NewType("Vectors", dict[str, Any])
+Trees = NewType("Trees", dict[str, Any])
 
 # A gradient joins the parts of a split vector again. On a CPU, XLA fuses a join of vectors into a loop which, once
 # long enough to be spread over threads, can take half of an update's time. Rows it joins by copying.
@@ -65,5 +69,5 @@ def layouts_of(groups: Mapping[str, Any]) -> dict[str, Layout]:
     return {name: Layout(jax.eval_shape(group.init, key)) for name, group in groups.items()}
 
 
-def unflatten_all(layouts: Mapping[str, Layout], vectors: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: layouts[name].unflatten(vector) for name, vector in vectors.items()}
+def unflatten_all(layouts: Mapping[str, Layout], vectors: Vectors) -> Trees:
+    return Trees({name: layouts[name].unflatten(vector) for name, vector in vectors.items()})

@@ -11,11 +11,11 @@ from ..replay.items import Item, select
 from ..runtime.errors import TroupeError
 from ..runtime.xla import compile_for_cpu
 from .devices import Devices
+from .layout import Vectors
 from .metrics import MetricTotals
 from .recipe import Recipe
 from .sgd_step import Batches, LearnerState, SGDStep
 
-Vectors = dict[str, np.ndarray]
 _ROWS_PER_MEASUREMENT = 1024
 # Each takes about a tenth off an update or its compilation.
 _CPU_OPTIONS = {

@@ -11,15 +11,34 @@ import optax
 from ..networks.network import STATE, Training
 from ..runtime.errors import TroupeError
 from .checks import check_has_gradient, checked_loss, name_of
-from .gradients import update_part
-from .layout import Layout, flatten_leaves, unflatten_all
+from .gradients import PartUpdate, update_part
+from .layout import Layout, Trees, Vectors, flatten_leaves, unflatten_all
 from .metrics import Metrics
 from .optimizers import GroupOptimizer
 from .recipe import LossInputs, Recipe
 
 
+@dataclasses.dataclass(frozen=True)
+class UpdateInputs:
+    """`LossInputs`, but with the parameters still as the flat vectors that are differentiated."""
+
+    vectors: Vectors
+    targets: Trees
+    batch: Any
+    weights: jax.Array
+    key: jax.Array
+    learner_steps: jax.Array
+    progress: jax.Array
+    axis_name: str | None
+
+    def for_loss(self, params: Trees) -> LossInputs[Any]:
+        return LossInputs(
+            params, self.targets, self.batch, self.weights, self.key, self.learner_steps, self.progress, self.axis_name
+        )
+
+
 class Applied(NamedTuple):
-    params: dict[str, jax.Array]
+    vectors: Vectors
     optimizers: dict[str, optax.OptState]
     sound: jax.Array
     metrics: Metrics
@@ -33,48 +52,18 @@ class _Byproducts(NamedTuple):
 
 
 class ObjectiveStep:
-    """The `LossInputs` given to the methods here hold flat vectors as `params`."""
-
     def __init__(
         self, name: str, recipe: Recipe, layouts: Mapping[str, Layout], optimizers: Mapping[str, GroupOptimizer]
     ) -> None:
-        self.objective, self._recipe, self._layouts, self._optimizers = (
-            recipe.objectives[name],
-            recipe,
-            layouts,
-            optimizers,
-        )
+        self.objective = recipe.objectives[name]
+        self._recipe, self._layouts, self._optimizers = recipe, layouts, optimizers
         self._prefix = f"{name}/" if len(recipe.objectives) > 1 else ""
 
-    def apply(self, step: LossInputs[Any], optimizer_states: dict[str, Any], sound: jax.Array) -> Applied:
+    def apply(self, step: UpdateInputs, optimizer_states: dict[str, Any], sound: jax.Array) -> Applied:
         """`sound` is false if an earlier objective of this update was skipped; then this one is too."""
         groups, config = self.objective.groups, self._recipe.config
-        weights = self._weights(step)
-        batch: tuple[Any, ...] = (step.batch, step.weights, step.key)
-        if config.accumulate > 1:
-            split = jax.tree.map(lambda leaf: leaf.reshape(config.accumulate, -1, *leaf.shape[1:]), batch[:2])
-            batch = (*split, jax.random.split(step.key, config.accumulate))
-
-        def loss(weights: dict[str, jax.Array], batch: Any) -> tuple[jax.Array, _Byproducts]:
-            return self._loss(weights, dataclasses.replace(step, batch=batch[0], weights=batch[1], key=batch[2]))
-
-        def optimize(gradients: Any, states: Any, weights: Any) -> tuple[Any, Any]:
-            clock = (step.learner_steps, step.progress)
-            results = {n: self._optimizers[n].update(gradients[n], states[n], weights[n], *clock) for n in groups}
-            return {name: results[name][0] for name in groups}, {name: results[name][1] for name in groups}
-
-        old_states = {name: optimizer_states[name] for name in groups}
-        result = update_part(
-            loss,
-            weights,
-            groups,
-            optax.GradientTransformation(lambda _: old_states, optimize),  # type: ignore[arg-type]
-            old_states,
-            batch,
-            axis_name=step.axis_name,
-            has_aux=True,
-            accumulate=config.accumulate > 1,
-        )
+        weights, old_states = self._weights(step), {name: optimizer_states[name] for name in groups}
+        result = self._descend(step, weights, old_states)
         metrics, priorities, states = result.aux
         if config.accumulate > 1:
             states = {name: state.mean(axis=0) for name, state in states.items()}
@@ -92,29 +81,48 @@ class ObjectiveStep:
         if limits:
             own["clipped_share"] = jnp.array([norms[name] > limit for name, limit in limits.items()]).any()
         metrics = Metrics.join([Metrics.of(own), metrics.total()])
-        new_params = states | {name: self._finish(name, result.params[name], states.get(name)) for name in groups}
+        changed = states | {name: self._finish(name, result.params[name], states.get(name)) for name in groups}
         return Applied(
-            params=dict(step.params) | keep_if(sound, new_params, step.params),
+            vectors=Vectors(step.vectors | keep_if(sound, changed, step.vectors)),
             optimizers=optimizer_states | keep_if(sound, result.optimizer_state, old_states),  # type: ignore[arg-type]
             sound=sound,
             metrics=self._named(metrics, counted=sound),
             priorities=None if priorities is None else jnp.where(sound, jnp.abs(priorities).reshape(-1), jnp.nan),
         )
 
-    def measure(self, step: LossInputs[Any]) -> Metrics:
+    def measure(self, step: UpdateInputs) -> Metrics:
         """The loss and its metrics, with every network in inference mode."""
-        step = dataclasses.replace(step, params=unflatten_all(self._layouts, step.params))
-        loss = self._call(step)
+        loss = self._call(step.for_loss(unflatten_all(self._layouts, step.vectors)))
         return self._named(Metrics.of({"loss": loss.value, **loss.metrics}), counted=True)
 
-    def check(self, step: LossInputs[Any]) -> None:
+    def check(self, step: UpdateInputs) -> None:
         check_has_gradient(lambda weights: self._loss(weights, step)[0], self._weights(step), self.objective.loss)
 
-    def _weights(self, step: LossInputs[Any]) -> dict[str, jax.Array]:
-        return {name: step.params[name][: self._layouts[name].trained_size] for name in self.objective.groups}
+    def _descend(self, step: UpdateInputs, weights: dict[str, jax.Array], states: dict[str, Any]) -> PartUpdate:
+        """One step of each group's optimiser, on the gradient averaged over accumulated batches and devices."""
+        groups, accumulate = self.objective.groups, self._recipe.config.accumulate
+        batch: tuple[Any, ...] = (step.batch, step.weights, step.key)
+        if accumulate > 1:
+            split = jax.tree.map(lambda leaf: leaf.reshape(accumulate, -1, *leaf.shape[1:]), batch[:2])
+            batch = (*split, jax.random.split(step.key, accumulate))
 
-    def _loss(self, weights: Mapping[str, jax.Array], step: LossInputs[Any]) -> tuple[jax.Array, _Byproducts]:
-        vectors, training = dict(step.params), {}
+        def loss(weights: dict[str, jax.Array], batch: Any) -> tuple[jax.Array, _Byproducts]:
+            return self._loss(weights, dataclasses.replace(step, batch=batch[0], weights=batch[1], key=batch[2]))
+
+        def optimize(gradients: Any, states: Any, weights: Any) -> tuple[Any, Any]:
+            clock = (step.learner_steps, step.progress)
+            results = {n: self._optimizers[n].update(gradients[n], states[n], weights[n], *clock) for n in groups}
+            return {name: results[name][0] for name in groups}, {name: results[name][1] for name in groups}
+
+        optimizer = optax.GradientTransformation(lambda _: states, optimize)  # type: ignore[arg-type]
+        options: dict[str, Any] = {"axis_name": step.axis_name, "has_aux": True, "accumulate": accumulate > 1}
+        return update_part(loss, weights, groups, optimizer, states, batch, **options)
+
+    def _weights(self, step: UpdateInputs) -> dict[str, jax.Array]:
+        return {name: step.vectors[name][: self._layouts[name].trained_size] for name in self.objective.groups}
+
+    def _loss(self, weights: Mapping[str, jax.Array], step: UpdateInputs) -> tuple[jax.Array, _Byproducts]:
+        vectors, training = Vectors(dict(step.vectors)), {}
         for name, trained in weights.items():
             has_state = len(trained) < len(vectors[name])
             vectors[name] = jnp.concatenate([trained, vectors[name][len(trained) :]]) if has_state else trained
@@ -123,7 +131,7 @@ class ObjectiveStep:
             if self._layouts[name].is_network:
                 training[name] = Training(params[name][STATE], jax.random.fold_in(step.key, 2**20 + index))
                 params[name] = {**params[name], STATE: training[name]}
-        loss = self._call(dataclasses.replace(step, params=params))
+        loss = self._call(step.for_loss(params))
         states = {name: flatten_leaves(held.state) for name, held in training.items() if jax.tree.leaves(held.state)}
         for name, value in loss.state.items():
             if name not in self._layouts or name in self._optimizers:

@@ -12,19 +12,17 @@ import optax
 from ..runtime.errors import TroupeError, suggestion
 from .checks import check_metrics, check_recipe, name_of
 from .gradients import key_per_device
-from .layout import layouts_of, unflatten_all
+from .layout import Vectors, layouts_of, unflatten_all
 from .metrics import Metrics
-from .objectives import Applied, ObjectiveStep, all_finite, keep_if
+from .objectives import Applied, ObjectiveStep, UpdateInputs, all_finite, keep_if
 from .optimizers import GroupOptimizer, rate_factor
-from .recipe import LossInputs, Prepared, Recipe
+from .recipe import Prepared, Recipe
 
 
 class LearnerState(NamedTuple):
-    """Each dict is by group, and each group a flat vector."""
-
-    params: dict[str, jax.Array]
-    targets: dict[str, jax.Array]
-    averages: dict[str, jax.Array]
+    params: Vectors
+    targets: Vectors
+    averages: Vectors
     optimizers: dict[str, optax.OptState]
     key: jax.Array  # raw key data; each update folds in its number
     counts: jax.Array  # updates, skipped updates, and the longest run of skipped ones that is not yet over
@@ -57,9 +55,9 @@ class SGDStep:
             name: self.layouts[name].flatten(groups[name].init(key)) for name, key in zip(groups, keys, strict=True)
         }
         return LearnerState(
-            params=params,
-            targets={name: params[name] for name in groups if groups[name].target},
-            averages={name: params[name] for name in self._optimizers if self._recipe.config.average_decay},
+            params=Vectors(params),
+            targets=Vectors({name: params[name] for name in groups if groups[name].target}),
+            averages=Vectors({name: params[name] for name in self._optimizers if self._recipe.config.average_decay}),
             optimizers={
                 name: optimizer.init(params[name][: self.layouts[name].trained_size])
                 for name, optimizer in self._optimizers.items()
@@ -98,19 +96,18 @@ class SGDStep:
         prepare = self._recipe.schedule.prepare
         if prepare is None:
             return state, items, Metrics.of({})
-        step = self._inputs(state, items, None, progress, stream=len(self._objectives))
-        step = dataclasses.replace(step, params=unflatten_all(self.layouts, state.params))
+        inputs = self._inputs(state, items, None, progress, stream=len(self._objectives))
+        step = inputs.for_loss(unflatten_all(self.layouts, state.params))
         prepared = prepare(step, self._recipe.config, self._recipe.networks)
         if not isinstance(prepared, Prepared):
             raise TroupeError(f"{name_of(prepare)} returned {type(prepared).__name__}. Return Prepared(batch).")
-        for name in prepared.params.keys() - self.layouts.keys():
-            raise TroupeError(
-                f"{name_of(prepare)} changes '{name}', which is no group.{suggestion(name, self.layouts)}"
-            )
+        if unknown := sorted(prepared.params.keys() - self.layouts.keys()):
+            hint = suggestion(unknown[0], self.layouts)
+            raise TroupeError(f"{name_of(prepare)} changes '{unknown[0]}', which is no group.{hint}")
         check_metrics(prepared.metrics, name_of(prepare))
         changed = {name: self.layouts[name].flatten(value) for name, value in prepared.params.items()}
         sound = all_finite(changed) & self._is_finite_everywhere(items)
-        params = state.params | keep_if(sound, changed, state.params)
+        params = Vectors(state.params | keep_if(sound, changed, state.params))
         return state._replace(params=params), prepared.batch, Metrics.of(prepared.metrics, counted=sound)
 
     def measure(self, state: LearnerState, items: Any, progress: jax.Array) -> Metrics:
@@ -131,7 +128,7 @@ class SGDStep:
         for stream, objective in enumerate(self._objectives):
             step = self._inputs(state, items, weights, progress, stream)
             applied = self._apply_if_due(objective, step, state.optimizers, sound)
-            state, sound = state._replace(params=applied.params, optimizers=applied.optimizers), applied.sound
+            state, sound = state._replace(params=applied.vectors, optimizers=applied.optimizers), applied.sound
             metrics.append(applied.metrics)
             if applied.priorities is not None:
                 earlier = applied.priorities if priorities is None else priorities
@@ -152,27 +149,27 @@ class SGDStep:
         )
         return state, (Metrics.join(metrics), priorities)
 
-    def _apply_if_due(self, objective: ObjectiveStep, step: LossInputs[Any], optimizers: Any, sound: Any) -> Applied:
+    def _apply_if_due(self, objective: ObjectiveStep, step: UpdateInputs, optimizers: Any, sound: Any) -> Applied:
         if objective.objective.every == 1:
             return objective.apply(step, optimizers, sound)
 
         def apply(before: Applied) -> Applied:
-            return objective.apply(dataclasses.replace(step, params=before.params), before.optimizers, before.sound)
+            return objective.apply(dataclasses.replace(step, vectors=before.vectors), before.optimizers, before.sound)
 
         # The optimiser is skipped too: a zero gradient would still move Adam.
         shapes = jax.eval_shape(lambda: objective.apply(step, optimizers, sound))
         no_metrics = Metrics(shapes.metrics.names, jnp.zeros(shapes.metrics.sums.shape))
         no_priorities = shapes.priorities and jnp.full(len(step.weights), jnp.nan)
-        unchanged = Applied(dict(step.params), optimizers, sound, no_metrics, no_priorities)
+        unchanged = Applied(step.vectors, optimizers, sound, no_metrics, no_priorities)
         return _if((step.learner_steps + 1) % objective.objective.every == 0, apply, unchanged)
 
-    def _inputs(self, state: LearnerState, items: Any, weights: Any, progress: Any, stream: int) -> LossInputs[Any]:
+    def _inputs(self, state: LearnerState, items: Any, weights: Any, progress: Any, stream: int) -> UpdateInputs:
         steps = state.counts[0]
         number = steps.astype(jnp.uint32) * (len(self._objectives) + 1) + stream
         key = key_per_device(jax.random.fold_in(jax.random.wrap_key_data(state.key), number), self._axis_name)
         weights = jnp.ones(len(jax.tree.leaves(items)[0])) if weights is None else weights
         targets = unflatten_all(self.layouts, state.targets)
-        return LossInputs(state.params, targets, items, weights, key, steps, progress, self._axis_name)
+        return UpdateInputs(state.params, targets, items, weights, key, steps, progress, self._axis_name)
 
     def _is_finite_everywhere(self, items: Any) -> jax.Array:
         finite = all_finite(dict(enumerate(jax.tree.leaves(items))))  # type: ignore[arg-type]
@@ -184,5 +181,5 @@ def _if(condition: jax.Array, change: Callable[[Any], Any], value: Any) -> Any:
     return jax.lax.while_loop(lambda pair: pair[0], lambda pair: (~pair[0], change(pair[1])), (condition, value))[1]
 
 
-def _blend(old: dict[str, jax.Array], params: dict[str, jax.Array], rate: jax.Array) -> dict[str, jax.Array]:
-    return {name: optax.incremental_update(params[name], old[name], rate) for name in old}  # type: ignore[misc]
+def _blend(old: Vectors, params: Vectors, rate: jax.Array) -> Vectors:
+    return Vectors({name: optax.incremental_update(params[name], old[name], rate) for name in old})

@@ -1,6 +1,7 @@
 """Haiku torsos, heads, recurrent cores, action distributions and running statistics."""
 
 from .actor_critic import ActorCriticOutputs, actor_critic
+from .cores import Tower, initial_core_state
 from .distributions import ActionDistribution, Categorical, Gaussian
 from .heads import (
     critics,
@@ -22,12 +23,14 @@ __all__ = [
     "Gaussian",
     "Network",
     "Statistics",
+    "Tower",
     "actor_critic",
     "critics",
     "dense_layers",
     "deterministic_policy",
     "distribution_head",
     "dueling_head",
+    "initial_core_state",
     "linear_head",
     "mask_actions",
     "stochastic_policy",

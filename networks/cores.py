@@ -9,10 +9,12 @@ import numpy as np
 
 from ..configs.agent import NetworkConfig
 from ..environments.spaces import EnvironmentSpec, Nest
+from .network import note_features, noting_features
 from .torsos import KEEP_VARIANCE, torso
 
 
 def initial_core_state(core: str, size: int, *batch: int) -> Any:
+    """The state of a `Tower`'s core ("none", "gru" or "lstm") at an episode's start, with these leading axes."""
     zeros: Any = np.zeros((*batch, size), np.float32)
     return {"none": (), "gru": zeros, "lstm": hk.LSTMState(zeros, zeros)}[core]
 
@@ -27,9 +29,9 @@ class Tower(hk.Module):
 
     def __call__(self, observation: Nest, first: jax.Array, state: Any) -> tuple[jax.Array, Any]:
         """The features, and the state after each step. The state is cleared where an episode starts."""
-        features, core = hk.BatchApply(self._torso)(observation), self._core
+        features, core = self._encode(observation), self._core
         if core is None:
-            return features, ()
+            return note_features(features), ()
 
         def advance(state: Any, inputs: tuple[jax.Array, jax.Array]) -> tuple[Any, Any]:
             features_t, first_t = inputs
@@ -38,11 +40,16 @@ class Tower(hk.Module):
 
         _, by_time = hk.scan(advance, state, (features.swapaxes(0, 1), first.swapaxes(0, 1)))
         outputs, states = jax.tree.map(lambda x: x.swapaxes(0, 1), by_time)
-        return jnp.concatenate([outputs, features], axis=-1), states
+        return note_features(jnp.concatenate([outputs, features], axis=-1)), states
 
     def look_ahead(self, next_observation: Nest, states: Any) -> jax.Array:
         """Features of each step's true next observation, within that step's own episode."""
-        features = hk.BatchApply(self._torso)(next_observation)
+        features = self._encode(next_observation)
         if self._core is None:
             return features
         return jnp.concatenate([hk.BatchApply(self._core)(features, states)[0], features], axis=-1)
+
+    @hk.transparent
+    def _encode(self, observation: Nest) -> jax.Array:
+        with noting_features():  # a tower's features are those after its core
+            return hk.BatchApply(self._torso)(observation)

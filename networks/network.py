@@ -1,19 +1,41 @@
 """A Haiku function with the inputs that it is initialised on."""
 
+import contextlib
 import contextvars
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import haiku as hk
 import jax
 
+from ..runtime.errors import TroupeError
+
 Params = Any
 STATE = "~state"  # sorts after every Haiku module, so state follows weights when a group is flattened
 _training = contextvars.ContextVar("training", default=False)
+_features = contextvars.ContextVar[list[jax.Array] | None]("features", default=None)
 
 
 def is_training() -> bool:
     return _training.get()
+
+
+def note_features(features: jax.Array) -> jax.Array:
+    """Offer a torso's output to `Network.features`."""
+    if (noted := _features.get()) is not None:
+        noted.append(features)
+    return features
+
+
+@contextlib.contextmanager
+def noting_features() -> Iterator[list[jax.Array]]:
+    """Collect what is noted inside, and hide it from any collector further out."""
+    noted: list[jax.Array] = []
+    token = _features.set(noted)
+    try:
+        yield noted
+    finally:
+        _features.reset(token)
 
 
 class Training:
@@ -39,6 +61,7 @@ class Network:
         self._example_inputs = example_inputs
 
     def init(self, key: jax.Array) -> Params:
+        """New parameters."""
         token = _training.set(True)
         try:
             weights, state = self._transformed.init(key, *self._example_inputs)
@@ -59,3 +82,18 @@ class Network:
         if training:
             held.state = state
         return outputs
+
+    def features(self, params: Params, *inputs: Any, torso: int = 0) -> jax.Array:
+        """What the network's heads see: the output of its first `torso` or `Tower`, or of another by its place."""
+        with noting_features() as noted:
+            self(params, *inputs)
+        if not -len(noted) <= torso < len(noted):
+            raise TroupeError(
+                f"this network calls `torso` or a `Tower` {len(noted)} times, so it has no torso {torso}."
+            )
+        return noted[torso]
+
+    def blank_features(self, torso: int = 0) -> jax.Array:
+        """Zeros in the shape of `features` on the example inputs, to initialise a head of your own on."""
+        shape = jax.eval_shape(lambda: self.features(self.init(jax.random.key(0)), *self._example_inputs, torso=torso))
+        return jax.numpy.zeros(shape.shape, shape.dtype)

@@ -13,7 +13,7 @@ from ..environments.spaces import EnvironmentSpec, Nest, Space, flatten, map_spa
 from ..runtime.errors import TroupeError
 from ..runtime.references import resolve
 from .convolutions import nature, resnet
-from .network import is_training
+from .network import is_training, note_features
 
 FAN_IN = hk.initializers.VarianceScaling(1 / 3, "fan_in", "uniform")
 KEEP_VARIANCE = hk.initializers.VarianceScaling(2.0, "fan_in", "uniform")
@@ -30,13 +30,13 @@ def torso(
     if config.network:
         features = _users_torso(config.network, observation, spec)
         if action is None:
-            return features
+            return note_features(features)
     else:
         encoded = map_spaces(lambda space, value: _encode(space, value, config), spec.observation, observation)
         features = jnp.concatenate(flatten(spec.observation, encoded), axis=-1)
     if action is not None:
         features = jnp.concatenate([features, action], axis=-1)
-    return dense_layers(features, config, w_init)
+    return note_features(dense_layers(features, config, w_init))
 
 
 def dense_layers(x: jax.Array, config: NetworkConfig, w_init: hk.initializers.Initializer = FAN_IN) -> jax.Array:

@@ -22,7 +22,7 @@ MAY_IMPORT = {
     "networks": {"runtime", "configs", "environments"},
     "replay": {"runtime", "configs", "environments"},
     "learners": {"runtime", "configs", "networks", "replay"},
-    "actors": {"runtime", "environments", "networks", "replay"},
+    "actors": {"runtime", "configs", "learners", "environments", "networks", "replay"},
     "agents": {"runtime", "configs", "environments", "networks", "replay", "learners", "actors"},
     "experiments": {"runtime", "configs", "environments", "replay", "learners", "actors", "agents"},
 }

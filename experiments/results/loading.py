@@ -14,7 +14,7 @@ from ...configs.settings import Setting
 from ...environments.observations import BadObservationError, ObservationReader
 from ...environments.spaces import EnvironmentSpec, Nest, Space, describe, map_spaces
 from ...learners.devices import configure_jax
-from ...learners.learner import Vectors
+from ...learners.layout import Vectors
 from ...runtime.errors import TroupeError
 from ...runtime.files import PathLike
 from ...runtime.seeds import Stream
