@@ -1,6 +1,8 @@
-"""The actor, the evaluator, the variable client, and the policy that agents declare to them."""
+"""The actor, the variable client, and the policy that agents declare to them."""
 
+from .actor import Actor
 from .exploration import epsilon_greedy, random_at_first
 from .policy import Decision, Policy, PolicyInputs
+from .variables import VariableClient
 
-__all__ = ["Decision", "Policy", "PolicyInputs", "epsilon_greedy", "random_at_first"]
+__all__ = ["Actor", "Decision", "Policy", "PolicyInputs", "VariableClient", "epsilon_greedy", "random_at_first"]

@@ -1,72 +1,192 @@
-"""Step a batch of environments with a policy, and hand the steps to an adder."""
+"""The actor: it selects actions, observes what follows, and fills a table. It owns no environment."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import dm_env
 import jax
 import numpy as np
 
-from ..environments.batched import BatchedEnvironment
-from ..replay.adders import Adder
-from ..replay.items import Item, Trajectory
+from ..environments.spaces import Nest
+from ..environments.steps import StepReader
+from ..learners.snapshots import Snapshot
+from ..replay.items import Trajectory
+from ..runtime.archives import open_saved, write_tree, writing
+from ..runtime.errors import TroupeError
+from ..runtime.files import PathLike
 from .compiled_policy import CompiledPolicy
+from .continuity import Continuity
 from .variables import VariableClient
+from .writer import StepWriter
 
 _LAST = np.array(dm_env.StepType.LAST, np.int8)
 
 
+class _Decided(NamedTuple):
+    observation: Nest
+    action: Nest
+    extras: Any
+    state: Any
+
+
 class Actor:
+    """From `Parts.actor`. Call `select_action` and `observe` in turn, for one environment or for a batch.
+
+    `variables` is its `VariableClient`, and `env_steps` counts the steps that it has observed.
+    """
+
     def __init__(
-        self, environment: BatchedEnvironment, policy: CompiledPolicy, variables: VariableClient, adder: Adder
+        self,
+        policy: CompiledPolicy,
+        variables: VariableClient,
+        writer: StepWriter,
+        reader: StepReader,
+        total_steps: int,
+        automatic: bool,
     ) -> None:
-        self.environment, self.variables, self.adder, self._policy = environment, variables, adder, policy
-        self._first = np.ones(environment.count, bool)
-        self.env_steps = 0
+        self.variables, self.env_steps = variables, 0
+        self._policy, self._writer, self._reader = policy, writer, reader
+        self._total_steps, self._is_automatic = total_steps, automatic
+        self._first, self._version = np.ones(reader.count, bool), np.zeros(reader.count, np.int32)
+        self._using: Snapshot | None = None
+        self._decided: _Decided | None = None
+        self._continuity = Continuity(reader.is_batched)
 
-    def run(
-        self, steps: int, run_steps: int, total_steps: int, should_stop: Callable[[], bool] | None = None
-    ) -> Item | None:
-        """Step every environment `steps` times, and return the items that this completes.
+    def select_action(self, observation: Any, info: Mapping[str, Any] | None = None) -> Any:
+        """An action that explores, in the environment's own form. `observation` may be a dm_env `TimeStep`."""
+        self._refuse_if_decided()
+        seen = self._reader.observation(observation, info)
+        if (restarted := self._continuity.check(seen, self._first)).any():
+            self._end_episodes(restarted)
+        return self._reader.action(self.act(seen))
 
-        `run_steps` of the run's `total_steps` have been taken before; exploration schedules follow them.
+    def observe(
+        self,
+        observation: Any,
+        reward: Any = None,
+        terminated: Any = None,
+        truncated: Any = None,
+        info: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Take what the environment's `step` returned: gymnasium's values, or one dm_env `TimeStep`.
+
+        Where an episode ends, give its last observation, and reset afterwards. For a gymnasium vector environment,
+        which must reset in the same step, pass `info`: the last observations are taken from it.
         """
-        environment, policy, taken = self.environment, self._policy, []
-        version = np.full(environment.count, self.variables.version, np.int32)
-        for _ in range(steps):
-            observation, state = environment.observation, policy.state
-            action, extras = policy(observation, run_steps, min(run_steps / total_steps, 1.0))
-            step_type, reward, discount, next_observation = environment.step(action)
-            last = step_type == _LAST
-            taken.append(
-                Trajectory(
-                    observation, action, reward, discount, self._first, last, next_observation, extras, state, version
-                )
+        acted_on = self._take_decision(keep=True).observation
+        result = self._reader.step(observation, reward, terminated, truncated, info)
+        self._continuity.note(acted_on, result.observation)
+        self.record(result)
+
+    def end_episodes(self) -> None:
+        """Give up the unfinished episodes, as at a time limit, and any action whose result was not observed."""
+        self._decided = None
+        self._end_episodes(np.ones(self._reader.count, bool))
+
+    def act(self, observation: Nest, run_steps: int | None = None) -> Nest:
+        """`select_action` without conversions or checks: a batch in the agent's form, in and out.
+
+        Exploration follows `run_steps`, the steps of all actors, which by default the table counts.
+        """
+        self._refuse_if_decided()
+        if self._is_automatic:
+            self.variables.update_if_due()
+        if self._using is None or self.variables.snapshot is not self._using:
+            self._use(self.variables.held())
+        steps, state = self._writer.run_steps if run_steps is None else run_steps, self._policy.state
+        action, extras = self._policy(observation, steps, min(steps / self._total_steps, 1.0))
+        self._decided = _Decided(observation, action, extras, state)
+        return action
+
+    def record(self, result: dm_env.TimeStep) -> None:
+        """`observe` in the same way: a `TimeStep` of batched arrays, with each episode's true next observation."""
+        observation, action, extras, state = self._take_decision()
+        step_type, reward, discount, following = result
+        last = step_type == _LAST
+        self._writer.append(
+            Trajectory(
+                observation, action, reward, discount, self._first, last, following, extras, state, self._version
             )
-            policy.start_episodes(last)
-            self._first = last
-            self.env_steps += environment.count
-            run_steps += environment.count
-            if should_stop and should_stop():
-                break
-        return self.adder.add(jax.tree.map(lambda *rows: np.array(rows), *taken))
+        )
+        self._policy.start_episodes(last)
+        self._first = last
+        self.env_steps += len(last)
+        if self._is_automatic and self.steps_until(1) <= 0:
+            self.flush()
+
+    def steps_until(self, items: int) -> int:
+        """The steps after which each environment will have given this many more items."""
+        return self._writer.steps_until(items)
+
+    def make_items(self) -> None:
+        """Do the part of `flush` that does not touch the table, while a learner on another thread is using it."""
+        self._writer.make_items()
+
+    def flush(self) -> None:
+        """Insert the items that are complete. An automatic actor does this by itself."""
+        self._writer.flush()
+
+    def save(self, folder: PathLike) -> None:
+        """Write its recurrent and random state, and the steps that are not yet in the table."""
+        with writing(folder) as partial:
+            write_tree(partial, "actor", self.state())
+
+    def restore(self, folder: PathLike) -> None:
+        """Go on from what `save` wrote. An episode goes on if it is given the observation at which it stopped."""
+        self.load_state(open_saved(folder, "actor").read("actor"))
 
     def state(self) -> dict[str, Any]:
+        """What `save` writes, as dicts and lists of arrays, for a checkpoint of your own."""
+        snapshot = self.variables.snapshot
         return {
-            "environment": self.environment.state(),
-            "adder": self.adder.state(),
-            "policy_state": jax.tree.leaves(self._policy.state),
-            "policy_calls": self._policy.calls,
+            "writer": self._writer.state(),
+            "policy_state": jax.tree.leaves(self._decided.state if self._decided else self._policy.state),
+            "policy_calls": self._policy.calls - bool(self._decided),
             "first": self._first,
+            "env_steps": self.env_steps,
+            "snapshot": snapshot and {"version": snapshot.version, "vectors": snapshot.vectors},
+            "observed": self._continuity.observed,
         }
 
-    def restore(self, state: dict[str, Any], blank_step: Trajectory) -> bool:
-        """Return whether the unfinished episodes go on. If not, they end as at a time limit."""
-        self.adder.restore(state["adder"], blank_step)
-        self._policy.calls = state["policy_calls"]
-        if not self.environment.restore(state["environment"]):
-            self.adder.end_episodes()
-            return False
-        self._policy.state = jax.tree.unflatten(jax.tree.structure(self._policy.state), state["policy_state"])
-        self._first = state["first"]
-        return True
+    def load_state(self, saved: Mapping[str, Any]) -> None:
+        """The inverse of `state`."""
+        leaves, structure = jax.tree.flatten(self._policy.state)
+        if [each.shape for each in [saved["first"], *saved["policy_state"]]] != [
+            each.shape for each in [self._first, *leaves]
+        ]:
+            raise TroupeError("the saved actor had another number of environments, or another recurrent state.")
+        if saved["snapshot"]:
+            self.variables.hold(Snapshot(**saved["snapshot"]))
+        self._writer.restore(saved["writer"])
+        self._policy.state = jax.tree.unflatten(structure, saved["policy_state"])
+        self._policy.calls, self._first, self.env_steps = saved["policy_calls"], saved["first"], saved["env_steps"]
+        self._continuity.restore(saved["observed"])
+        self._decided = None
+
+    def _use(self, snapshot: Snapshot) -> None:
+        self._policy.use(self.variables.params())
+        self._using, self._version = snapshot, np.full(self._reader.count, snapshot.version, np.int32)
+        if table := self._writer.table:
+            for name in snapshot.max_priorities.keys() & table.by_name.keys():
+                table[name].max_priority = snapshot.max_priorities[name]
+
+    def _end_episodes(self, rows: np.ndarray) -> None:
+        self._writer.end_episodes(rows)
+        self._policy.start_episodes(rows)
+        self._first = self._first | rows
+
+    def _take_decision(self, keep: bool = False) -> _Decided:
+        if (decided := self._decided) is None:
+            raise TroupeError(
+                "the actor has no action whose result it could observe. Call select_action, step the environment, "
+                "and then observe once. An episode's first observation goes to select_action alone."
+            )
+        self._decided = decided if keep else None
+        return decided
+
+    def _refuse_if_decided(self) -> None:
+        if self._decided is not None:
+            raise TroupeError(
+                "the actor has not observed the result of its last action. Call observe after each step, or "
+                "end_episodes if that action was never taken. To act without learning, use parts.policy(learner)."
+            )

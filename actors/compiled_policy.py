@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +11,11 @@ import numpy as np
 from ..environments.spaces import EnvironmentSpec, Nest
 from ..replay.items import Trajectory
 from ..runtime.errors import TroupeError
-from ..runtime.xla import compile_for_cpu
+from ..runtime.xla import KEY_KIND, ON_THE_CALLING_THREAD, compile_for_cpu
 from .policy import Decision, PolicyInputs
 
 # Below this many multiply-adds, handing work to another thread takes longer than doing it.
 _SMALL_POLICY = 1_000_000
-_ON_THE_CALLING_THREAD = {"xla_cpu_multi_thread_eigen": False, "xla_cpu_experimental_ynn_fusion_type": ""}
 _put_on_device = jax.jit(lambda tree: tree)  # many times faster than `jax.device_put` for small arrays
 
 
@@ -46,7 +45,7 @@ class CompiledPolicy:
 
     def decide(self, params: Any, observation: Nest, state: Any, key_data: Any, clock: Any) -> Decision:
         """The pure function. `clock` holds the run's steps and its progress."""
-        key, rank = jax.random.wrap_key_data(key_data), jnp.asarray(self._rank)
+        key, rank = jax.random.wrap_key_data(key_data, impl=KEY_KIND), jnp.asarray(self._rank)
         decision = self._act(PolicyInputs(params, observation, state, key, clock[0], clock[1], rank, self._evaluating))
         decision = decision if isinstance(decision, Decision) else Decision(decision)
         return Decision(
@@ -99,7 +98,11 @@ class CompiledPolicy:
     def _compile(self, inputs: tuple[Any, ...]) -> Any:
         work = len(self._rank) * sum(leaf.size for leaf in jax.tree.leaves(self._params))
         is_small = work < _SMALL_POLICY and not self._spec.has_images
-        return compile_for_cpu(self._jitted.lower(*inputs), _ON_THE_CALLING_THREAD if is_small else {})
+        return compile_for_cpu(self._jitted.lower(*inputs), ON_THE_CALLING_THREAD if is_small else {})
+
+
+class MakePolicy(Protocol):
+    def __call__(self, rank: np.ndarray, seed: Sequence[int], evaluating: bool) -> CompiledPolicy: ...
 
 
 def _conform(value: Any, like: Any, name: str) -> Any:

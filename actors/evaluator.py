@@ -1,14 +1,22 @@
 """Play whole episodes with the evaluation policy."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import dm_env
 import numpy as np
 
+from ..configs.run import RunConfig
 from ..environments.batched import BatchedEnvironment
-from .compiled_policy import CompiledPolicy
+from ..environments.opening import open_environment
+from ..environments.spaces import EnvironmentSpec
+from ..learners.layout import Layout, Vectors, unflatten_all
+from ..runtime.errors import TroupeError
+from .compiled_policy import CompiledPolicy, MakePolicy
+
+_MOST_ENVIRONMENTS = 20
 
 
 @dataclass(frozen=True)
@@ -27,6 +35,41 @@ class Evaluation:
     @property
     def episodes(self) -> int:
         return len(self.returns)
+
+
+class Evaluator:
+    """Evaluates parameters on new environments of its own."""
+
+    def __init__(
+        self,
+        run: RunConfig,
+        spec: EnvironmentSpec,
+        make_policy: MakePolicy,
+        layouts: Mapping[str, Layout],
+        episodes: int,
+        environments: int | None = None,
+    ) -> None:
+        self._run, self._spec, self._layouts, self._episodes = run, spec, layouts, episodes
+        self._count = min(episodes, environments or _MOST_ENVIRONMENTS)
+        self._policy = make_policy(np.zeros(self._count), [0], evaluating=True)
+
+    def __call__(
+        self, vectors: Vectors, seed: Sequence[int], watch: Callable[..., Any] | None = None, render: bool = False
+    ) -> Evaluation:
+        """`watch(environment, observation, action, result)` is called after every step."""
+        self._policy.use(unflatten_all(self._layouts, vectors))
+        environment = open_environment(self._run, self._count, seed, render=render, limited=True)
+        with contextlib.closing(environment):
+            if difference := self._spec.difference(environment.spec, "the run", environment.name):
+                raise TroupeError(f"the environment does not fit: {difference}.")
+            watcher = (lambda *step: watch(environment, *step)) if watch else None
+            return play_episodes(environment, self._policy, self._episodes, seed, watcher)
+
+
+def limit_notice(evaluation: Evaluation, limit: int) -> str | None:
+    if cut := sum(length >= limit for length in evaluation.lengths):
+        return f"{cut} of {evaluation.episodes} episodes reached the limit of {limit:,} steps (eval_max_steps)."
+    return None
 
 
 def play_episodes(

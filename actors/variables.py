@@ -1,51 +1,68 @@
-"""Versioned snapshots of parameters, and the client through which actors read them."""
+"""How an actor gets its parameters, from a learner in this process or through a server."""
 
-import json
-from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+import time
+from collections.abc import Mapping
 
-import numpy as np
-
-from ..learners.layout import Vectors
+from ..learners.layout import Layout, Trees, unflatten_all
+from ..learners.snapshots import Snapshot, VariableSource
+from ..replay.reverb.client import Client
 from ..runtime.errors import TroupeError
 
 
-class Snapshot(NamedTuple):
-    version: int  # the learner's steps
-    vectors: Vectors
-
-    def to_bytes(self) -> bytes:
-        """A line of JSON, then the vectors' bytes."""
-        header = {"version": self.version, "sizes": {name: len(vector) for name, vector in self.vectors.items()}}
-        return b"".join([json.dumps(header).encode(), b"\n", *(each.tobytes() for each in self.vectors.values())])
-
-    @classmethod
-    def from_bytes(cls, data: bytes) -> "Snapshot":
-        line, _, body = data.partition(b"\n")
-        try:
-            header, numbers = json.loads(line), np.frombuffer(body, np.float32)
-            sizes = header["sizes"]
-            if sum(sizes.values()) != len(numbers):
-                raise ValueError(f"it holds {len(numbers)} numbers")
-            parts = np.split(numbers, np.cumsum(list(sizes.values()), dtype=int))[:-1]
-            return cls(int(header["version"]), Vectors(dict(zip(sizes, parts, strict=True))))
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise TroupeError(f"the server holds parameters that Troupe did not write ({error}).") from None
-
-
-class VariableSource(Protocol):
-    def newer_than(self, version: int) -> Snapshot | None:
-        """The latest snapshot, unless that is the one with this version."""
-
-
 class VariableClient:
-    """Passes each new snapshot to `use`, as trees. An unchanged one is not fetched again."""
+    """From `Parts.variables`: the newest parameters that have been fetched. Several actors can share one."""
 
-    def __init__(self, source: VariableSource, unflatten: Callable[[Any], Any], use: Callable[[Any], None]) -> None:
-        self._source, self._unflatten, self._use = source, unflatten, use
-        self.version = -1
+    def __init__(self, source: VariableSource, layouts: Mapping[str, Layout], period: float = 0.0) -> None:
+        self._source, self._layouts, self._period = source, layouts, period
+        self.snapshot: Snapshot | None = None
+        self._asked_at = -period
+
+    @property
+    def version(self) -> int:
+        """The learner's steps behind these parameters, or -1 before the first fetch."""
+        return -1 if self.snapshot is None else self.snapshot.version
 
     def update(self) -> None:
-        if snapshot := self._source.newer_than(self.version):
-            self._use(self._unflatten(snapshot.vectors))
-            self.version = snapshot.version
+        """Fetch the parameters, if they have changed."""
+        latest = self._source.snapshot()
+        if latest is not None and latest is not self.snapshot:
+            self.hold(latest)
+
+    def update_if_due(self) -> None:
+        """`update`, unless the client's period has not passed since the last time."""
+        if (now := time.monotonic()) - self._asked_at >= self._period:
+            self._asked_at = now
+            self.update()
+
+    def params(self) -> Trees:
+        """The groups that the policy needs, by name."""
+        return unflatten_all(self._layouts, self.held().vectors)
+
+    def held(self) -> Snapshot:
+        if self.snapshot is None:
+            self.update()
+        if self.snapshot is None:
+            raise TroupeError("no learner has published parameters on this server yet. Make the learner first.")
+        return self.snapshot
+
+    def hold(self, snapshot: Snapshot) -> None:
+        own = {name: layout.size for name, layout in self._layouts.items()}
+        if (sizes := {name: len(vector) for name, vector in snapshot.vectors.items()}) != own:
+            raise TroupeError(f"the learner's parameters have sizes {sizes}, but this actor's networks {own}.")
+        self.snapshot = snapshot
+
+
+class RemoteVariables:
+    """A variable source on the server. Its count of inserts tells whether there is anything new to download."""
+
+    def __init__(self, client: Client, table: str) -> None:
+        self._client, self._table = client, table
+        self._seen = -1
+        self._latest: Snapshot | None = None
+
+    def snapshot(self) -> Snapshot | None:
+        table = self._client.tables()[self._table]
+        is_new = table.size and table.limiter.inserts.completed != self._seen
+        if is_new and (messages := self._client.get(self._table)):
+            self._seen, self._latest = table.limiter.inserts.completed, Snapshot.from_bytes(messages[0])
+        return self._latest

@@ -1,5 +1,7 @@
-"""One file per agent: its config, its losses, its policy, and a function that assembles them."""
+"""One file for each agent, with its losses and its policy; and `build`, which makes any agent's parts."""
 
 from .agent import Agent
+from .building import build
+from .parts import Parts
 
-__all__ = ["Agent"]
+__all__ = ["Agent", "Parts", "build"]

@@ -1,18 +1,66 @@
 """All that an agent supplies."""
 
-from dataclasses import dataclass
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, Self
 
 from ..actors.policy import Policy
-from ..learners.recipe import Recipe
-from ..replay.tables import TableSpec
+from ..learners.recipe import Group, LossInputs, Objective, Prepared, Recipe
+from ..replay.table_specs import MAIN, SideTable, TableSpec
+from ..runtime.errors import TroupeError
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Agent(Recipe):
-    """Parameter groups, objectives and a schedule for the learner; a policy for actors; a table for replay.
+    """Parameter groups, objectives and a schedule for the learner; a policy for actors; tables for replay.
 
     `config` and `networks` are passed on to the policy, every loss and the `prepare` step.
     """
 
     policy: Policy
     table: TableSpec
+    side_tables: Mapping[str, SideTable] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not self.side_tables:
+            return
+        if self.table.sampling.pace.consumes:
+            raise TroupeError("an agent that learns from a queue of fresh items cannot have side tables.")
+        if MAIN in self.side_tables:
+            raise TroupeError(f"'{MAIN}' is the main table's name. Give the side table another.")
+        size = self.schedule.batch_size
+        if sum(max(round(side.share * size), 1) for side in self.side_tables.values()) >= size:
+            raise TroupeError(f"the side tables' shares leave the main table no part of a batch of {size}.")
+
+    def extend(
+        self,
+        *,
+        groups: Mapping[str, Group] | None = None,
+        objectives: Mapping[str, Objective] | None = None,
+        side_tables: Mapping[str, SideTable] | None = None,
+        prepare: Callable[..., Prepared] | None = None,
+    ) -> Self:
+        """This agent with more. New objectives apply after its own; `prepare` runs before its own, on the batch."""
+        added = {"groups": groups or {}, "objectives": objectives or {}, "side_tables": side_tables or {}}
+        changes: dict[str, Any] = {}
+        for kind, new in added.items():
+            if taken := sorted(new.keys() & getattr(self, kind).keys()):
+                raise TroupeError(f"'{taken[0]}' is among this agent's {kind} already. Choose another name.")
+            changes[kind] = {**getattr(self, kind), **new}
+        if prepare:
+            changes["schedule"] = dataclasses.replace(self.schedule, prepare=_in_turn(prepare, self.schedule.prepare))
+        return dataclasses.replace(self, **changes)
+
+
+def _in_turn(first: Callable[..., Prepared], second: Callable[..., Prepared] | None) -> Callable[..., Prepared]:
+    if second is None:
+        return first
+
+    def prepare(step: LossInputs[Any], config: Any, networks: Any) -> Prepared:
+        one = first(step, config, networks)
+        if not isinstance(one, Prepared):
+            raise TroupeError(f"the added prepare step returned {type(one).__name__}. Return Prepared(batch).")
+        two = second(dataclasses.replace(step, batch=one.batch, params={**step.params, **one.params}), config, networks)
+        return Prepared(two.batch, {**one.params, **two.params}, {**one.metrics, **two.metrics})
+
+    return prepare

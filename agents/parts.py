@@ -1,87 +1,159 @@
-"""From a run's config to its parts. Every role, in every process, builds them here."""
+"""An agent's table, learner, actors and policy, for whoever writes the loop."""
 
-import dataclasses
-import functools
+import itertools
+import secrets
 from collections.abc import Sequence
-from typing import Any
 
-import jax
 import numpy as np
 
 from ..actors.actor import Actor
-from ..actors.compiled_policy import CompiledPolicy
-from ..actors.variables import VariableClient, VariableSource
-from ..configs.run import RunConfig
-from ..environments.batched import BatchedEnvironment
-from ..environments.opening import open_environment
-from ..environments.spaces import EnvironmentSpec
-from ..learners.layout import layouts_of, unflatten_all
-from ..learners.learner import Learner
-from ..replay.adders import Adder, blank_item
-from ..replay.items import Item, Trajectory, select
-from ..replay.packing import Packer
-from ..replay.tables import Prioritized, Sequences
+from ..actors.trained_policy import TrainedPolicy
+from ..actors.variables import RemoteVariables, VariableClient
+from ..actors.writer import StepWriter
+from ..configs.run import check_address
+from ..configs.settings import whole_number
+from ..environments.steps import StepReader
+from ..learners.feed import Feed
+from ..learners.learner import Assignment, Learner
+from ..replay.reverb import messages
+from ..replay.reverb.client import Client
+from ..replay.reverb.hosts import Host, OwnServer, RunningServer
+from ..replay.table_specs import MAIN
+from ..replay.tables import Table
+from ..runtime.errors import TroupeError, suggestion
 from ..runtime.seeds import Stream
-from .factories import make_agent
-from .users_losses import with_users_losses
+from .blueprint import Blueprint
 
-_SMALL_UPDATE = 8_000_000  # the policy's parameters times the steps in a minibatch
+_SECONDS_BETWEEN_FETCHES = 0.05
 
 
-class Blueprint:
-    def __init__(self, run: RunConfig, config: Any, spec: EnvironmentSpec) -> None:
-        self.run, self.config, self.spec = run, config, spec
-        self.agent = make_agent(run.agent, config, spec, run.env or f"dataset {run.dataset}")
-        self.layouts = layouts_of({name: self.agent.groups[name] for name in self.agent.policy.groups})
-        self.unflatten = functools.partial(unflatten_all, self.layouts)
+class Parts:
+    """From `build`. It holds no state: each method makes a new part.
 
-    def policy(self, rank: np.ndarray, seed: Sequence[int], evaluating: bool) -> CompiledPolicy:
-        agent = self.agent
+    `config` is the agent's settled config, `spec` the environment's, and `agent` the `Agent` that they gave.
+    """
 
-        def act(step: Any) -> Any:
-            return agent.policy.act(step, agent.config, agent.networks)
+    def __init__(self, blueprint: Blueprint) -> None:
+        self.blueprint, self._run = blueprint, blueprint.run
+        self.agent, self.config, self.spec = blueprint.agent, blueprint.config, blueprint.spec
+        self._actors_made = itertools.count()
 
-        return CompiledPolicy(act, agent.policy.initial_state, self.spec, rank, seed, evaluating)
+    def table(self, where: str = "memory") -> Table:
+        """Replay in `memory`, on a new `reverb` server, or on the one at `HOST:PORT`. A dataset is inserted at once.
 
-    @functools.cached_property
-    def blank_step(self) -> Trajectory:
-        shapes = {name: jax.ShapeDtypeStruct((layout.size,), np.float32) for name, layout in self.layouts.items()}
-        return self.policy(np.zeros(1), [0], evaluating=False).blank_step(jax.eval_shape(self.unflatten, shapes))
+        At an address, it joins the table that another process has made from the same agent and settings, or has
+        `troupe replay` make it.
+        """
+        run, plan = self._run, self.blueprint.tables
+        if where == "memory":
+            plan.check_fits(on_reverb=False)
+            return self.fill(plan.in_memory((run.seed, Stream.REPLAY)))
+        if where == "reverb":
+            plan.check_fits(on_reverb=True)
+            return self.fill(plan.on(OwnServer(run.timeout, run.open_server), joinable=True))
+        check_address(str(where), suggestion(where, ["memory", "reverb", "HOST:PORT"]))
+        return self.fill(plan.on(RunningServer(where, run.timeout, run.timeout, plan.marker), joinable=True))
 
-    def packer(self, example: Item | None = None) -> Packer:
-        """For the items that this agent's actors make, or for those like `example`."""
-        if example is not None:
-            return Packer(jax.tree.map(np.zeros_like, select(example, 0)), self.spec)
-        return Packer(blank_item(self.agent.table.items, self.blank_step), self.spec)
+    def table_on(self, host: Host, rate_limited: bool) -> Table:
+        items_per_call = self.blueprint.step.items_per_call if rate_limited else None
+        return self.fill(self.blueprint.tables.on(host, items_per_call=items_per_call))
 
-    def acting_environment(self, seed: Sequence[int]) -> BatchedEnvironment:
-        return open_environment(self.run, self.config.num_envs, seed)
+    def learner(self, table: Table, *, shared: bool = True) -> Learner:
+        """A learner that samples `table`. If that has an address, parameters go there too, unless not `shared`."""
+        self._check_table(table)
+        run, policy, step = self._run, self.agent.policy, self.blueprint.step
+        is_shared = shared and table.address is not None
+        max_lag = 0 if table.spec.on_policy else run.max_policy_lag if is_shared and table.pace.consumes else None
+        shares = {name: side.share for name, side in self.agent.side_tables.items()}
+        assignment = Assignment(
+            seed=(run.seed, Stream.LEARNER),
+            total_steps=run.steps,
+            is_offline=self.blueprint.data is not None,
+            acting_groups=policy.groups,
+            acting_copy="targets" if policy.uses_targets else "params",
+            publishes=is_shared,
+        )
+        feed = Feed(table, step.schedule.batches_per_call, step.items_per_batch, shares, max_lag)
+        learner = Learner(step, feed, assignment)
+        learner.publish()
+        return learner
+
+    def variables(self, source: Learner | str, *, period: float | None = None) -> VariableClient:
+        """A client of a learner, or of the one that shares its parameters at `HOST:PORT`.
+
+        An automatic actor fetches at most every `period` seconds: by default always, or 20 times a second by address.
+        """
+        if isinstance(source, Learner):
+            return VariableClient(source, self.blueprint.layouts, period or 0.0)
+        if not isinstance(source, str):
+            raise TroupeError(
+                f"variables come from a learner, or from its table's address as HOST:PORT, not {source!r:.60}. "
+                "A table in memory has no address."
+            )
+        check_address(source)
+        client = Client(source, self._run.timeout)
+        client.wait_for(
+            lambda tables: messages.PARAMETERS in tables and tables[messages.PARAMETERS].size,
+            self._run.timeout,
+            "no learner shared its parameters there. Make the learner first, or build with a longer timeout.",
+        )
+        period = _SECONDS_BETWEEN_FETCHES if period is None else period
+        return VariableClient(RemoteVariables(client, messages.PARAMETERS), self.blueprint.layouts, period)
 
     def actor(
-        self, environment: BatchedEnvironment, source: VariableSource, seed: Sequence[int], index: int = 0
+        self,
+        variables: Learner | VariableClient | str,
+        table: Table | None = None,
+        *,
+        num_envs: int | None = None,
+        index: int = 0,
+        seed: int | Sequence[int] | None = None,
+        automatic: bool = True,
     ) -> Actor:
-        actors = max(self.run.actors, 1)
-        rank = (index % actors + actors * np.arange(environment.count)) / max(actors * environment.count - 1, 1)
-        policy = self.policy(rank, seed, evaluating=False)
+        """An actor for one environment, or for batches of `num_envs`. Without a table, it keeps nothing.
+
+        `index` is its place among the `actors` given to `build`, which sets R2D2's ε. By default no two actors
+        share a seed. If not `automatic`, it waits for `actor.variables.update()` and `actor.flush()`.
+        """
+        count = None if num_envs is None else whole_number(num_envs, "num_envs", 1)
+        adders = {}
+        if table is not None:
+            self._check_table(table)
+            if self.blueprint.data:
+                raise TroupeError("this table holds a dataset, and takes no more steps. Leave out `table`.")
+            makers = {MAIN: self.agent.table.adder} | {name: s.adder for name, s in self.agent.side_tables.items()}
+            adders = {name: make(self.agent.table.items) for name, make in makers.items() if make}
+        if seed is None:  # another process's actors cannot be counted
+            is_local = isinstance(variables, Learner) or table is None or table.address is None
+            seed = next(self._actors_made) if is_local and not isinstance(variables, str) else secrets.randbits(32)
+        seeds = seed if isinstance(seed, Sequence) else [whole_number(seed, "seed", 0)]
+        actors, width = max(self._run.actors, 1), count or 1
+        rank = (index % actors + actors * np.arange(width)) / max(actors * width - 1, 1)
         return Actor(
-            environment, policy, VariableClient(source, self.unflatten, policy.use), Adder(self.agent.table.items)
+            self.blueprint.policy(rank, (self._run.seed, *seeds, Stream.POLICY), evaluating=False),
+            variables if isinstance(variables, VariableClient) else self.variables(variables),
+            StepWriter(table, adders, self.blueprint.blank_step),
+            StepReader(self.spec, count, "the actor"),
+            self._run.steps,
+            automatic,
         )
 
-    def learner(self, packer: Packer) -> Learner:
-        agent = with_users_losses(self.agent)
-        if agent.table.on_policy and self.run.actors:  # each actor adds its rollout to the batch
-            schedule = dataclasses.replace(agent.schedule, batch_size=agent.schedule.batch_size * self.run.actors)
-            agent = dataclasses.replace(agent, schedule=schedule)
-        weighted = isinstance(agent.table.sampling, Prioritized)
-        return Learner(agent, packer.blank, self.run.devices, (self.run.seed, Stream.LEARNER), weighted)
+    def policy(self, learner: Learner) -> TrainedPolicy:
+        """The learner's policy as it is now, without exploration, like the one that `load_policy` gives."""
+        if not isinstance(learner, Learner):
+            raise TroupeError(f"a policy comes from a learner, not from {learner!r:.60}.")
+        return TrainedPolicy(self.spec, self.blueprint.policy, self.blueprint.unflatten(learner.evaluation_vectors()))
 
-    @property
-    def has_small_updates(self) -> bool:
-        """Whether one thread is faster than several, which would spend their time waking each other."""
-        items, schedule = self.agent.table.items, self.agent.schedule
-        steps = schedule.batch_size * (items.length if isinstance(items, Sequences) else 1) / schedule.minibatches
-        return steps * sum(layout.size for layout in self.layouts.values()) < _SMALL_UPDATE and not self.spec.has_images
+    def fill(self, table: Table) -> Table:
+        if self.blueprint.data and not table.size():
+            table.insert(self.blueprint.data.training)
+        return table
 
-    def describe_policy(self) -> dict[str, Any]:
-        """The names and shapes that a snapshot's vectors stand for."""
-        return {name: layout.describe() for name, layout in self.layouts.items()}
+    def _check_table(self, table: Table) -> None:
+        if not isinstance(table, Table):
+            raise TroupeError(f"this needs a table from parts.table(), not {table!r:.60}.")
+        plan = self.blueprint.tables
+        specs = {name: (each.spec.items, each.spec.sampling) for name, each in table.by_name.items()}
+        wanted = {name: (spec.items, spec.sampling) for name, spec in plan.specs.items()}
+        if specs != wanted or table.packer.describe() != plan.packer().describe():
+            raise TroupeError("this table is for another agent, or other settings or spaces. Use parts.table().")

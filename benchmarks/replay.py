@@ -21,16 +21,13 @@ from console import print_table, run_main
 from troupe.environments.batched import BatchedEnvironment
 from troupe.environments.spaces import EnvironmentSpec
 from troupe.environments.suites import EnvironmentSource
-from troupe.replay import Sequences, Trajectory, Transitions, Uniform
-from troupe.replay.adders import Adder
+from troupe.replay import Sequences, Table, TableSpec, Trajectory, Transitions, Uniform
+from troupe.replay.adders import WindowAdder
+from troupe.replay.back_ends import TablePlan
 from troupe.replay.items import Item, select
-from troupe.replay.memory import MemoryTable
-from troupe.replay.packing import Packer
 from troupe.replay.reverb.client import Client
 from troupe.replay.reverb.install import server_python
 from troupe.replay.reverb.server import Server, items_table
-from troupe.replay.reverb.table import ReverbTable
-from troupe.replay.tables import Table
 
 STEPS_PER_INSERT = 64
 
@@ -65,7 +62,7 @@ def observations_of(source: str, count: int) -> tuple[EnvironmentSpec, np.ndarra
 
 
 def batches(case: Case, observations: np.ndarray) -> Iterator[Item]:
-    adder = Adder(case.items)
+    adder = WindowAdder(case.items)
     floats, whole, no = (np.zeros((STEPS_PER_INSERT, 1), kind) for kind in (np.float32, np.int32, bool))
     for start in range(0, len(observations) - STEPS_PER_INSERT - 1, STEPS_PER_INSERT):
         now, then = (observations[start + ahead :][:STEPS_PER_INSERT, None] for ahead in (0, 1))
@@ -83,8 +80,7 @@ def measure(table: Table, holder: psutil.Process, case: Case, observations: np.n
     size, filled = table.size(), costs()
     rounds = size // case.batch_size
     for _ in range(rounds):
-        if isinstance(table, ReverbTable):
-            table.reader.request(2 * case.batch_size)  # a batch ahead, as in a run
+        table.prefetch(2 * case.batch_size)  # a batch ahead, as in a run
         table.sample(case.batch_size)
     inserting, sampling = (filled - start) / size, (costs() - filled) / (rounds * case.batch_size)
     speeds = [f"{1 / each[0]:,.0f}" for each in (inserting, sampling)]
@@ -108,12 +104,13 @@ def main() -> None:
         spec, observations = observations_of(case.source, case.steps)
         blank = jax.tree.map(np.asarray, select(next(batches(case, observations)), 0))
         sampling = Uniform(case.steps, 1, 1)
-        held += [observations, table := MemoryTable(sampling, Packer(blank, spec), [0])]
+        plan = TablePlan({"items": TableSpec(case.items, sampling)}, blank, spec)
+        held += [observations, table := plan.in_memory([0])]
         rows.append([case.name, "`memory`", *measure(table, psutil.Process(), case, observations)])
         with contextlib.closing(Server()) as server, tempfile.TemporaryDirectory() as folder:
             root = Path(folder, "root")
             client = Client(server.serve([items_table(sampling)], root), 60)
-            with contextlib.closing(ReverbTable(client, sampling, Packer(blank, spec), owns_server=True)) as remote:
+            with plan.through(client, rate_limited=False) as remote:
                 costs = measure(remote, psutil.Process(server.process.pid), case, observations)
                 rows.append([case.name, "`reverb`", *costs])
             if case.with_official_client:

@@ -21,9 +21,9 @@ from console import print_table, run_main
 from troupe.environments.suites import EnvironmentSource
 from troupe.experiments import evaluate, plot, record, resume, train
 from troupe.learners import LossInputs
-from troupe.learners.devices import use_one_thread
 from troupe.runtime.errors import TroupeError, suggestion
 from troupe.runtime.extras import import_extra
+from troupe.runtime.xla import use_one_thread
 
 NO_VELOCITY = "troupe/CartPoleNoVelocity-v1"
 

@@ -5,10 +5,8 @@ import os
 import signal
 import sys
 import traceback
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from ..configs.agent import OnlineConfig
 from ..configs.catalog import BUILT_IN, canonical_name, config_type
@@ -16,9 +14,11 @@ from ..configs.layers import Layer, all_settings
 from ..configs.run import RunConfig
 from ..configs.settings import Setting, settings_of
 from ..configs.yaml_text import read_mapping
-from ..experiments.interrupts import Interrupts
 from ..experiments.launch import FIXED_AT_START
 from ..runtime.errors import TroupeError, suggestion
+from ..runtime.interrupts import Interrupts
+from ..runtime.noise import quieten_libraries
+from ..runtime.xla import claim_process
 from .commands import COMMANDS, Command
 from .flags import HELP_FLAGS, describe_flags, parse_flags
 
@@ -27,6 +27,7 @@ _TITLES = {"RunConfig": "The run", "NetworkConfig": "Networks", "OptimizerConfig
 
 def main(arguments: Sequence[str] | None = None) -> int:
     quieten_libraries()
+    claim_process()
     try:
         with Interrupts():
             _run(list(sys.argv[1:] if arguments is None else arguments))
@@ -40,6 +41,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if not error.strerror or _passes_through_users_code(error):
             raise
         print(f"error: {error.filename or 'cannot go on'}: {error.strerror}.", file=sys.stderr)
+        for note in getattr(error, "__notes__", ()):
+            print(note, file=sys.stderr)
         return 1
     except KeyboardInterrupt as interrupt:
         print(f"stopped{': ' if str(interrupt) else '.'}{interrupt}", file=sys.stderr, flush=True)
@@ -47,19 +50,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # Python would wait here for a thread that is still compiling or computing.
         os._exit(128 + getattr(interrupt, "number", signal.SIGINT))
     return 0
-
-
-def quieten_libraries() -> None:
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
-    if not sys.warnoptions:
-        show = warnings.showwarning
-
-        def show_unless_a_librarys(message: Any, category: Any, filename: str, *rest: Any) -> None:
-            if "-packages" not in filename and not filename.startswith(("<frozen", os.path.dirname(os.__file__))):
-                show(message, category, filename, *rest)
-
-        warnings.showwarning = show_unless_a_librarys  # type: ignore[assignment]
 
 
 def _passes_through_users_code(error: BaseException) -> bool:

@@ -4,15 +4,16 @@ import dataclasses
 import queue
 import secrets
 import threading
-import time
 from collections.abc import Callable
 from typing import Any
 
+from ..replay.reverb import messages
 from ..replay.reverb.client import Client, ServerUnreachableError
-from ..replay.reverb.server import ITEMS
+from ..replay.table_specs import MAIN
+from ..runtime.clocks import AwakeClock
 from ..runtime.errors import TroupeError
 from . import control
-from .roles import EVALUATOR
+from .control import EVALUATOR
 
 
 @dataclasses.dataclass
@@ -26,11 +27,13 @@ class Member:
     is_rolling_out: bool
     has_left: bool
     heard_at: float
+    worked_at: float  # when its steps last rose
 
 
 class Coordinator:
     def __init__(self, client: Client, status: Callable[[], dict[str, Any]]) -> None:
         self._client, self._status = client, status
+        self.clock = AwakeClock(messages.CALL_SECONDS)
         self._id, self._beats = secrets.token_hex(8), 0
         self._members: dict[str, Member] = {}
         self.events: queue.SimpleQueue[tuple[str, dict[str, Any]]] = queue.SimpleQueue()
@@ -50,7 +53,7 @@ class Coordinator:
         return [member for member in self.members() if member.slot == slot]
 
     def present(self, within: float, evaluator: bool | None = None) -> list[Member]:
-        now = time.monotonic()
+        now = self.clock.now()
         return [each for each in self.members(evaluator) if not each.has_left and now - each.heard_at < within]
 
     def announce(self, state: str, cause: str = "") -> None:
@@ -60,40 +63,43 @@ class Coordinator:
 
     def close(self) -> None:
         self._closed.set()
-        self._thread.join(timeout=control.CALL_SECONDS)
+        self._thread.join(timeout=messages.CALL_SECONDS)
 
     def _beat(self) -> None:
         self._beats += 1
         own = {"id": self._id, "beat": self._beats, "timeout": self._client.timeout, "is_last": self._closed.is_set()}
-        control.send(self._client, control.STATUS, self._status() | own | self._ending)
+        messages.send(self._client, messages.STATUS, self._status() | own | self._ending)
 
     def _keep_in_touch(self) -> None:
-        answered_at, is_last = time.monotonic(), False
+        answered_at, is_last = self.clock.now(), False
         while not is_last:
             is_last = self._closed.wait(control.TICK_SECONDS)
             try:
                 self._beat()
                 self._gather()
-                answered_at = time.monotonic()
+                answered_at = self.clock.now()
             except ServerUnreachableError:
-                if time.monotonic() - answered_at > self._client.timeout:
+                if self.clock.now() - answered_at > self._client.timeout:
                     self.failure = self._client.unreachable(f"for {self._client.timeout:g} s, so it has probably died")
                     return
                 if not is_last:
                     self._client.reconnect()
             except Exception as error:
-                self.failure = (
-                    error if isinstance(error, TroupeError) else TroupeError(f"a report is malformed: {error!r}")
+                is_ours = isinstance(error, TroupeError)
+                self.failure = self.failure or TroupeError(
+                    str(error) if is_ours else f"a report is malformed: {error!r}"
                 )
 
     def _gather(self) -> None:
-        tables = self._client.tables(control.CALL_SECONDS)
-        if ITEMS not in tables:
+        tables = self._client.tables(messages.CALL_SECONDS)
+        if MAIN not in tables:
             raise TroupeError(f"the server at {self._client.address} has restarted, and lost this run's table.")
         self.tables = tables
         waiting = tables[control.REPORTS].size
-        for report in control.receive(self._client, control.REPORTS, waiting) if waiting else []:
+        for report in messages.receive(self._client, control.REPORTS, waiting) if waiting else []:
             name, events = report.pop("name"), report.pop("events")
             for event in events:
                 self.events.put((report["slot"], event))
-            self._members[name] = Member(**report, heard_at=time.monotonic())
+            now, before = self.clock.now(), self._members.get(name)
+            worked_at = before.worked_at if before and before.env_steps == report["env_steps"] else now
+            self._members[name] = Member(**report, heard_at=now, worked_at=worked_at)

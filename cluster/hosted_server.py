@@ -1,67 +1,24 @@
-"""`troupe replay`: a server that needs no config, because it builds the table that a learner asks for."""
+"""`troupe replay`: a server that needs no config, because it builds the tables that a learner asks for."""
 
 import contextlib
-import dataclasses
-import secrets
 import shutil
-import sys
 import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
-from ..configs.run import RunConfig
+from ..replay.reverb import messages
 from ..replay.reverb.client import Client, ServerUnreachableError
-from ..replay.reverb.server import ITEMS, Server, ServerTable
-from ..runtime.errors import TroupeError
+from ..replay.reverb.hosts import ID_PREFIX, traffic
+from ..replay.reverb.server import Server, ServerTable
+from ..runtime.clocks import AwakeClock
+from ..runtime.errors import TroupeError, warn
+from ..runtime.interrupts import Interrupted, Interrupts
 from . import control
 
-_SECONDS_TO_WAIT = 600
 _SECONDS_FOR_ACTORS_TO_LEAVE = 2
-
-
-def request_table(run: RunConfig, run_id: str, table: ServerTable, restore: bool) -> Client:
-    """The learner's side: wait for the server, and have it serve `table`."""
-    client, receipt = Client(str(run.server_address), run.timeout), f"ready-{secrets.token_hex(8)}"
-    try:
-        try:
-            client.tables(timeout=1)
-        except ServerUnreachableError:
-            print(f"Waiting for `troupe replay` at {client.address}", file=sys.stderr, flush=True)
-        # Roles of a distributed run start in any order. A single process expects its server to be there.
-        patience = _SECONDS_TO_WAIT if run.actors else run.timeout
-        client.wait_for(bool, patience, "no server answered. Start one there with `troupe replay`.")
-        if control.REQUESTS not in client.tables():
-            raise TroupeError(f"the Reverb server at {client.address} was not started by `troupe replay`.")
-        if _is_in_use(client):
-            raise TroupeError(f"the server at {client.address} is in use by another run. Each run needs its own.")
-        request = {"id": run_id, "table": dataclasses.asdict(table), "restore": restore, "receipt": receipt}
-        control.send(client, control.REQUESTS, request | {"version": control.version()})
-        client.wait_for(
-            lambda tables: receipt in tables or f"refused-{receipt}" in tables,
-            _SECONDS_TO_WAIT,
-            "it did not build this run's table. See the output of `troupe replay`.",
-        )
-        if receipt not in client.tables():
-            raise TroupeError(f"`troupe replay` at {client.address} is not of this version, {control.version()}.")
-    except BaseException:
-        client.close()
-        raise
-    return client
-
-
-def _traffic(tables: dict[str, Any]) -> int:
-    """A count that keeps rising while a run uses the server."""
-    items = tables[ITEMS].limiter if ITEMS in tables else None
-    return tables[control.STATUS].limiter.inserts.completed + (
-        items.inserts.completed + items.samples.completed if items else 0
-    )
-
-
-def _is_in_use(client: Client) -> bool:
-    before = _traffic(client.tables())
-    time.sleep(1.0 if before else 0.0)
-    return _traffic(client.tables()) != before
+_SECONDS_FOR_A_LEARNER_TO_STOP = 10
+_OWN_TABLES = [*messages.MESSAGE_TABLES, *control.CONTROL_TABLES, ServerTable(messages.REQUESTS, 100, queue=True)]
 
 
 def host_server(port: int, is_open: bool, out: str | None, wait: float) -> None:
@@ -71,44 +28,78 @@ def host_server(port: int, is_open: bool, out: str | None, wait: float) -> None:
         if out:
             Path(out).mkdir(parents=True, exist_ok=True)
         server = closing.enter_context(contextlib.closing(Server(port, is_open)))
-        client = closing.enter_context(
-            contextlib.closing(Client(server.serve(control.CONTROL_TABLES, scratch / "idle"), 20))
-        )
-        print(
-            f"Reverb is listening on {'every interface, port ' if is_open else '127.0.0.1:'}{server.port}", flush=True
-        )
-        status: dict[str, Any] = {}
-        heard_at, traffic = time.monotonic(), 0
-        while not status.get("is_last"):
-            time.sleep(2 * control.TICK_SECONDS)
-            server.check()
-            with contextlib.suppress(ServerUnreachableError):
-                tables = client.tables()
-                if not status and _traffic(tables) != traffic:
-                    heard_at, traffic = time.monotonic(), _traffic(tables)
-                if tables[control.REQUESTS].size:
-                    _serve_request(server, control.receive(client, control.REQUESTS)[0], Path(out or scratch), scratch)
-                    client.reconnect()
-                    status, heard_at = {}, time.monotonic()
-                elif tables[control.STATUS].size and (latest := control.receive(client, control.STATUS)[0]) != status:
-                    status, heard_at = latest, time.monotonic()
-            if not status and time.monotonic() - heard_at > wait:
-                raise TroupeError(f"no run has used this server for {wait:g} s (--wait).")
-            if status and time.monotonic() - heard_at > status["timeout"]:
-                raise TroupeError(f"the learner has been silent for {status['timeout']:g} s, so it has probably died.")
-        time.sleep(_SECONDS_FOR_ACTORS_TO_LEAVE)
+        client = closing.enter_context(contextlib.closing(Client(server.serve(_OWN_TABLES, scratch / "idle"), 20)))
+        where = "every interface, port " if is_open else "127.0.0.1:"
+        print(f"Reverb is listening on {where}{server.port}", flush=True)
+        with Interrupts() as interrupts, interrupts.patient():
+            status = _Host(server, client, Path(out or scratch), scratch, wait).serve_a_run(interrupts)
+            time.sleep(_SECONDS_FOR_ACTORS_TO_LEAVE)
         if status["state"] == "failed":
             raise TroupeError(f"the learner failed: {status['cause']}")
         print(f"The run has {status['state']}.")
 
 
-def _serve_request(server: Server, request: dict[str, Any], folder: Path, scratch: Path) -> None:
-    receipt = str(request.get("receipt"))
-    if request.get("version") != control.version() or not str(request.get("id")).isalnum():
-        print(f"warning: refused a learner of version {request.get('version')}.", file=sys.stderr, flush=True)
-        server.serve([*control.CONTROL_TABLES, ServerTable(f"refused-{receipt}", 1)], scratch / "idle")
-        return
-    root = folder / f"replay-{request['id']}"  # Reverb empties its root at every save, so each run has its own
-    if not request["restore"]:
-        shutil.rmtree(root, ignore_errors=True)
-    server.serve([ServerTable(**request["table"]), *control.CONTROL_TABLES, ServerTable(receipt, 1)], root)
+class _Host:
+    def __init__(self, server: Server, client: Client, folder: Path, scratch: Path, wait: float) -> None:
+        self._server, self._client, self._folder, self._scratch, self._wait = server, client, folder, scratch, wait
+        self._clock = AwakeClock(messages.CALL_SECONDS)
+        self._status: dict[str, Any] = {}
+        self._heard_at, self._traffic = self._clock.now(), 0
+
+    def serve_a_run(self, interrupts: Interrupts) -> dict[str, Any]:
+        """Return the run's last status. A signal, which a scheduler sends the learner too, waits for its save."""
+        unsignalled_at = self._clock.now()
+        while not self._status.get("is_last"):
+            time.sleep(2 * control.TICK_SECONDS)
+            self._server.check()
+            with contextlib.suppress(ServerUnreachableError):  # it is rebuilding its tables; `check` sees its death
+                self._listen()
+            now = self._clock.now()
+            if not interrupts.received:
+                unsignalled_at = now
+            elif self._status.get("state", "running") == "running":
+                is_in_use = now - self._heard_at < _SECONDS_FOR_A_LEARNER_TO_STOP and self._traffic
+                if not is_in_use or now - unsignalled_at > _SECONDS_FOR_A_LEARNER_TO_STOP:
+                    raise Interrupted(interrupts.received)
+            if not self._status and now - self._heard_at > self._wait:
+                raise TroupeError(f"no run has used this server for {self._wait:g} s (--wait).")
+            if self._status and now - self._heard_at > (limit := self._status["timeout"]):
+                raise TroupeError(f"the learner has been silent for {limit:g} s, so it has probably died.")
+        return self._status
+
+    def _listen(self) -> None:
+        client = self._client
+        tables = client.tables()
+        if traffic(tables) != self._traffic:
+            self._traffic = traffic(tables)
+            self._heard_at = self._heard_at if self._status else self._clock.now()
+        if tables[messages.REQUESTS].size:
+            for request in messages.receive(client, messages.REQUESTS):
+                self._answer(request, tables)
+        elif tables[messages.STATUS].size:
+            for status in messages.receive(client, messages.STATUS):
+                if status != self._status:
+                    self._status, self._heard_at = status, self._clock.now()
+
+    def _answer(self, request: dict[str, Any], held: dict[str, Any]) -> None:
+        if str(request.get("tidy", "")).isalnum():
+            for entry in self._root(request["tidy"]).iterdir():
+                if not (entry / "DONE").exists():  # what a failed save has left
+                    shutil.rmtree(entry, ignore_errors=True)
+            return
+        if request.get("unless") in held:
+            return
+        receipt, id = str(request.get("receipt")), str(request.get("id"))
+        if request.get("version") == messages.version() and id.isalnum():
+            tables = [ServerTable(**table) for table in request["tables"]]
+            marks = [ServerTable(receipt, 1), ServerTable(ID_PREFIX + id, 1)]
+            self._server.serve([*tables, *_OWN_TABLES, *marks], self._root(id))
+        else:
+            warn(f"refused a learner of version {request.get('version')}.")
+            self._server.serve([*_OWN_TABLES, ServerTable(f"refused-{receipt}", 1)], self._scratch / "idle")
+        self._client.reconnect()
+        self._status, self._heard_at = {}, self._clock.now()
+
+    def _root(self, id: str) -> Path:
+        """Reverb empties its root at every save, so each run has its own."""
+        return self._folder / f"replay-{id}"

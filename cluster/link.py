@@ -6,12 +6,15 @@ import secrets
 import socket
 import sys
 import threading
-import time
 import traceback
 from typing import Any
 
+from ..replay.reverb import messages
 from ..replay.reverb.client import Client, ServerUnreachableError
-from ..runtime.errors import TroupeError
+from ..runtime.clocks import AwakeClock
+from ..runtime.closing import is_closing
+from ..runtime.errors import RunLostError, TroupeError
+from ..runtime.interrupts import Interrupts
 from . import control
 
 _SECONDS_TO_NOTICE_THE_END = 3.0
@@ -21,36 +24,37 @@ _SECONDS_TO_START = 60.0
 class Link:
     """A thread does the talking, so the run still hears from, and can end, a role whose environment hangs."""
 
-    def __init__(self, address: str, slot: str, wait: float) -> None:
+    def __init__(self, address: str, slot: str, wait: float, interrupts: Interrupts) -> None:
+        self._clock, self._interrupts = AwakeClock(messages.CALL_SECONDS), interrupts
         self.client = Client(address, 20.0)
         self.client.wait_for(
-            lambda tables: control.STATUS in tables and tables[control.STATUS].size and tables[control.RUN].size,
+            lambda tables: control.RUN in tables and tables[messages.STATUS].size and tables[control.RUN].size,
             wait,
             "no learner's run was there. Check the address, and that `troupe replay` has --open-server.",
         )
-        self.description = control.receive(self.client, control.RUN)[0]
-        if (theirs := self.description.get("version")) != control.version():
-            raise TroupeError(f"the run uses Troupe {theirs}, but this actor has {control.version()}.")
-        self.status = control.receive(self.client, control.STATUS)[0]
+        self.description = messages.receive(self.client, control.RUN)[0]
+        if (theirs := self.description.get("version")) != messages.version():
+            raise TroupeError(f"the run uses Troupe {theirs}, but this actor has {messages.version()}.")
+        self.status = messages.receive(self.client, messages.STATUS)[0]
         self.client.timeout = self.status["timeout"]
         self.env_steps, self.waited, self.is_rolling_out = 0, 0.0, False
         self.failure: TroupeError | None = None
         self._name = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(2)}"
         self._slot, self._events = slot, list[dict[str, Any]]()
         self._lock, self._closed = threading.Lock(), threading.Event()
-        self._began, self._alive_at = time.monotonic(), float("inf")
+        self._began, self._alive_at = self._clock.now(), float("inf")
         self._owner = threading.get_ident()
         self._thread = threading.Thread(target=self._keep_in_touch, daemon=True)
         self._thread.start()
 
     def is_over(self) -> bool:
         """Call this often: it is also the sign that the caller is not stuck."""
-        self._alive_at = time.monotonic()
-        return self.failure is not None or self.status["state"] != "running"
+        self._alive_at = self._clock.now()
+        return self.failure is not None or self.status["state"] != "running" or bool(self._interrupts.received)
 
     def allow_time(self, compiling: bool = False) -> None:
         """Until the next `is_over`, the caller waits for the server, or needs longer because it starts up."""
-        self._alive_at = time.monotonic() + _SECONDS_TO_START if compiling else float("inf")
+        self._alive_at = self._clock.now() + _SECONDS_TO_START if compiling else float("inf")
 
     def tell(self, **event: Any) -> None:
         """Add to the next report."""
@@ -59,7 +63,7 @@ class Link:
 
     def close(self) -> None:
         self._closed.set()
-        self._thread.join(timeout=2 * control.CALL_SECONDS)
+        self._thread.join(timeout=2 * messages.CALL_SECONDS)
         with contextlib.suppress(ServerUnreachableError):
             self._report(has_left=True)
         self.client.close()
@@ -71,13 +75,13 @@ class Link:
             "name": self._name,
             "slot": self._slot,
             "env_steps": self.env_steps,
-            "seconds": time.monotonic() - self._began,
+            "seconds": self._clock.now() - self._began,
             "waited": self.waited,
             "is_rolling_out": self.is_rolling_out,
             "has_left": has_left,
             "events": events,
         }
-        control.send(self.client, control.REPORTS, report)
+        messages.send(self.client, control.REPORTS, report)
         with self._lock:
             del self._events[: len(events)]
 
@@ -88,37 +92,43 @@ class Link:
             self.failure = (
                 error if isinstance(error, TroupeError) else TroupeError(f"lost touch with the run: {error!r}")
             )
-        if self._closed.wait(_SECONDS_TO_NOTICE_THE_END):
-            return
+        ended_at = self._clock.now()
+        for _ in range(2):  # the second time, after an exception raised in the main thread to unwind it
+            while not self._closed.wait(_SECONDS_TO_NOTICE_THE_END):
+                if not is_closing() or self._clock.now() - ended_at > self.description["config"]["env_timeout"]:
+                    break
+            else:
+                return
+            self._interrupts.force()
         if self.failure:  # the main thread is stuck, and nothing can raise in it
             print(f"error: {self.failure}", file=sys.stderr, flush=True)
         os._exit(1 if self.failure else 0)
 
     def _follow_status(self) -> None:
-        heard_at = time.monotonic()
+        heard_at = self._clock.now()
         # Slower with more actors, so that reports never crowd out the items.
         tick = control.TICK_SECONDS * min(max(self.description["config"]["actors"] / 4, 1), 5)
         while self.status["state"] == "running" and not self._closed.wait(tick):
             self._check_for_hang()
             silence = "the learner has been silent"
             try:
-                for status in control.receive(self.client, control.STATUS):
+                for status in messages.receive(self.client, messages.STATUS):
                     if status["id"] != self.status["id"]:
                         raise TroupeError("the server now hosts another run.")
                     if status != self.status:
-                        self.status, heard_at = status, time.monotonic()
+                        self.status, heard_at = status, self._clock.now()
                 self._report()
             except ServerUnreachableError:
                 silence = f"the Reverb server at {self.client.address} has not answered"
                 self.client.reconnect()
-            if time.monotonic() - heard_at > self.client.timeout:
-                raise TroupeError(f"{silence} for {self.client.timeout:g} s, so it has probably died.")
+            if self._clock.now() - heard_at > self.client.timeout:
+                raise RunLostError(f"{silence} for {self.client.timeout:g} s, so it has probably died.")
         if self.status["state"] == "failed":
-            raise TroupeError(f"the learner failed: {self.status['cause']}")
+            raise RunLostError(f"the learner failed: {self.status['cause']}")
 
     def _check_for_hang(self) -> None:
         limit = self.description["config"]["env_timeout"]
-        if time.monotonic() - self._alive_at > limit:
+        if self._clock.now() - self._alive_at > limit:
             frames = [frame for ident, frame in sys._current_frames().items() if ident == self._owner]
             stack = "".join(traceback.format_stack(frames[0])[-4:]) if frames else ""
             message = f"the environment has hung for {limit:g} s (env_timeout), at:\n{stack.rstrip()}"

@@ -18,7 +18,9 @@ from ..runtime.errors import TroupeError
 from ..runtime.extras import import_extra
 from ..runtime.files import write_atomically
 from ..runtime.processes import end_child, start_reaper
+from ..runtime.xla import ROLE_ENVIRONMENT
 from . import roles
+from .control import EVALUATOR
 
 _LOOPBACK = "127.0.0.1"
 _OBJECT_STORE_BYTES = 100_000_000  # data travels through Reverb, so Ray's own store stays nearly empty
@@ -32,13 +34,13 @@ class _Role:
 class RayLauncher:
     def __init__(self, address: str, slots: Sequence[str], run: RunConfig, processes: Callable[[str], int]) -> None:
         """`processes(slot)` counts the processes that have reported for a slot."""
-        self._processes = processes
+        self._processes, self._run = processes, run
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
         if run.ray_address is None:
             os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # keeps a private cluster on loopback
         self._ray = ray = import_extra("ray", "ray", "--launcher ray")
         needs = {
-            slot: {"CPU": 1.0} | run.ray_resources.get("evaluator" if slot == roles.EVALUATOR else "actor", {})
+            slot: {"CPU": 1.0} | run.ray_resources.get("evaluator" if slot == EVALUATOR else "actor", {})
             for slot in slots
         }
         total = {name: sum(each.get(name, 0) for each in needs.values()) for each in needs.values() for name in each}
@@ -66,9 +68,9 @@ class RayLauncher:
                     num_gpus=resources.pop("GPU", 0),
                     memory=resources.pop("memory", None),
                     resources=resources,
-                    max_restarts=run.max_restarts,
-                    max_task_retries=run.max_restarts,
-                    runtime_env={"env_vars": roles.ROLE_ENVIRONMENT},
+                    max_restarts=-1,  # the supervisor counts them
+                    max_task_retries=-1,
+                    runtime_env={"env_vars": ROLE_ENVIRONMENT},
                 )
                 .remote()
             )
@@ -97,9 +99,15 @@ class RayLauncher:
         self._ray.kill(self._actors[slot], no_restart=False)
 
     def close(self) -> None:
-        for actor in self._actors.values():
-            self._ray.kill(actor)
-        self._disconnect()
+        try:
+            # They have heard that the run is over, and close their environments. One not yet heard from has none.
+            calls = [call for slot, call in self._calls.items() if self._processes(slot)]
+            if calls:
+                self._ray.wait(calls, num_returns=len(calls), timeout=self._run.env_timeout)
+        finally:
+            for actor in self._actors.values():
+                self._ray.kill(actor)
+            self._disconnect()
 
     def _disconnect(self) -> None:
         if self._owns_connection:

@@ -7,97 +7,100 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from ..actors.actor import Actor
-from ..agents.parts import Blueprint
+from ..actors import Actor, VariableClient
+from ..actors.rollouts import roll_out
+from ..actors.variables import RemoteVariables
+from ..agents import Parts
+from ..agents.blueprint import Blueprint
 from ..configs.layers import load_config
+from ..environments.batched import BatchedEnvironment
+from ..environments.opening import open_environment
 from ..environments.spaces import EnvironmentSpec
-from ..experiments.evaluation import Evaluator
-from ..learners.devices import configure_jax
-from ..replay.packing import Packer
+from ..replay import Table, Transitions
+from ..replay.reverb import messages
 from ..replay.reverb.client import ServerUnreachableError
-from ..replay.reverb.writer import Writer
-from ..replay.tables import Transitions
 from ..runtime.errors import TroupeError
 from ..runtime.seeds import Stream
+from ..runtime.xla import prepare_jax
 from . import control
 from .link import Link
 
 _TRANSITIONS_PER_WRITE = 32
 
 
-def act(link: Link, index: int) -> None:
-    blueprint = _blueprint(link)
-    # Fresh, so that a restarted or resumed actor does not repeat itself.
-    seed = (blueprint.run.seed, secrets.randbits(32))
-    environment = blueprint.acting_environment((*seed, Stream.ENVIRONMENT))
+def work(link: Link, slot: str) -> None:
+    prepare_jax()
+    run, config = load_config(link.description["config"], "the run's config")
+    blueprint = Blueprint(run, config, EnvironmentSpec.from_json(link.description["spec"]))
+    link.allow_time(compiling=True)
+    _evaluate(link, blueprint) if slot == control.EVALUATOR else _act(link, blueprint, int(slot))
+
+
+def _act(link: Link, blueprint: Blueprint, index: int) -> None:
+    run, seed = blueprint.run, secrets.randbits(32)  # fresh, so that a restarted actor does not repeat itself
+    environment = open_environment(run, blueprint.config.num_envs, (run.seed, seed, Stream.ENVIRONMENT))
     with contextlib.closing(environment):
-        packer = blueprint.packer()
-        _check_fit(link, blueprint, environment.spec, packer)
-        source = control.RemoteVariables(link.client, control.ACTING, _sizes(blueprint))
-        actor = blueprint.actor(environment, source, (*seed, Stream.POLICY), index)
-        while not link.is_over():
-            try:
-                with contextlib.closing(Writer(link.client, packer)) as writer:
-                    while not link.is_over():
-                        _act_once(link, blueprint, actor, writer)
-            except ServerUnreachableError:
+        _check_fit(link, blueprint, environment.spec)
+        with blueprint.tables.through(link.client, rate_limited=True) as table:
+            variables = VariableClient(RemoteVariables(link.client, messages.PARAMETERS), blueprint.layouts)
+            actor = Parts(blueprint).actor(
+                variables, table, num_envs=environment.count, index=index, seed=seed, automatic=False
+            )
+            while not link.is_over():
+                try:
+                    _act_once(link, actor, environment, table)
+                except ServerUnreachableError:
+                    with _waiting(link):  # the link reconnects, or ends the run when its time is up
+                        time.sleep(2 * control.TICK_SECONDS)
                 link.is_rolling_out = False
-                with _waiting(link):  # the link reconnects, or ends the run when its time is up
-                    time.sleep(2 * control.TICK_SECONDS)
 
 
-def _act_once(link: Link, blueprint: Blueprint, actor: Actor, writer: Writer) -> None:
-    table, width = blueprint.agent.table, actor.environment.count
+def _act_once(link: Link, actor: Actor, environment: BatchedEnvironment, table: Table) -> None:
     with _waiting(link):
-        tickets = control.receive(link.client, control.TICKETS) if table.on_policy else []
-        if table.on_policy and not tickets:
+        tickets = messages.receive(link.client, control.TICKETS) if table.spec.on_policy else []
+        if table.spec.on_policy and not tickets:
             return
-        link.is_rolling_out = table.on_policy
+        link.is_rolling_out = table.spec.on_policy
         actor.variables.update()
     if actor.variables.version < 0 or any(ticket["version"] != actor.variables.version for ticket in tickets):
-        link.is_rolling_out = False
         return
 
     def should_stop() -> bool:
         link.env_steps = actor.env_steps
         return link.is_over()
 
-    items_each = math.ceil(_TRANSITIONS_PER_WRITE / width) if isinstance(table.items, Transitions) else 1
+    items = math.ceil(_TRANSITIONS_PER_WRITE / environment.count) if isinstance(table.spec.items, Transitions) else 1
     if not actor.env_steps:
         link.allow_time(compiling=True)
-    items = actor.run(actor.adder.steps_until(items_each), link.status["env_steps"], blueprint.run.steps, should_stop)
-    if finished := actor.environment.take_finished():
+    roll_out(actor, environment, max(actor.steps_until(items), 1), link.status["env_steps"], should_stop)
+    if finished := environment.take_finished():
         link.tell(episodes=[episode[1:] for episode in finished])
-    if items is not None:
-        writer.write(items, link.status["max_priority"])
+    actor.flush()
     while not link.is_over():
         with _waiting(link):
-            if writer.flush(timeout=2 * control.TICK_SECONDS):
+            if table.confirm(wait=2 * control.TICK_SECONDS):
                 break
-    link.is_rolling_out = False
 
 
-def evaluate(link: Link) -> None:
-    blueprint = _blueprint(link)
-    evaluator, version = Evaluator(blueprint, blueprint.run.eval_episodes), -1
-    source = control.RemoteVariables(link.client, control.EVALUATING, _sizes(blueprint))
+def _evaluate(link: Link, blueprint: Blueprint) -> None:
+    evaluator, evaluated = blueprint.evaluator(blueprint.run.eval_episodes), -1
+    requests = VariableClient(RemoteVariables(link.client, control.EVALUATING), blueprint.layouts)
 
     def give_way(*_: Any) -> None:
         if link.is_over():
             raise InterruptedError
 
     while not link.is_over():
-        snapshot = None
         with _waiting(link), contextlib.suppress(ServerUnreachableError):
             time.sleep(2 * control.TICK_SECONDS)
-            snapshot = source.newer_than(version)
-        if snapshot:
+            requests.update()
+        if requests.version != evaluated:
             link.allow_time(compiling=True)
             with contextlib.suppress(InterruptedError):
-                version = snapshot.version
-                result = evaluator(snapshot.vectors, (blueprint.run.seed, Stream.EVALUATION, version), give_way)
+                evaluated, seed = requests.version, (blueprint.run.seed, Stream.EVALUATION, requests.version)
+                result = evaluator(requests.held().vectors, seed, give_way)
                 link.env_steps += sum(result.lengths)
-                link.tell(evaluated=version, returns=result.returns, lengths=result.lengths)
+                link.tell(evaluated=evaluated, returns=result.returns, lengths=result.lengths)
 
 
 @contextlib.contextmanager
@@ -112,22 +115,10 @@ def _waiting(link: Link) -> Iterator[None]:
         link.is_over()
 
 
-def _blueprint(link: Link) -> Blueprint:
-    configure_jax(cpu_only=True)
-    run, config = load_config(link.description["config"], "the run's config")
-    blueprint = Blueprint(run, config, EnvironmentSpec.from_json(link.description["spec"]))
-    link.allow_time(compiling=True)
-    return blueprint
-
-
-def _sizes(blueprint: Blueprint) -> dict[str, int]:
-    return {name: layout.size for name, layout in blueprint.layouts.items()}
-
-
-def _check_fit(link: Link, blueprint: Blueprint, spec: EnvironmentSpec, packer: Packer) -> None:
+def _check_fit(link: Link, blueprint: Blueprint, spec: EnvironmentSpec) -> None:
     if difference := blueprint.spec.difference(spec, "the run", "this actor"):
         raise TroupeError(f"this actor does not fit the run: {difference}.")
-    for name, ours in (("policy", blueprint.describe_policy()), ("item", {"": packer.describe()})):
+    for name, ours in (("policy", blueprint.describe_policy()), ("item", {"": blueprint.tables.packer().describe()})):
         theirs = link.description[name]
         for group in theirs | ours:
             one, two = dict(theirs.get(group, [])), dict(ours.get(group, []))

@@ -35,7 +35,7 @@ class RunConfig:
 
     actors: int = setting(0, "Actor processes; with 0, one process acts and learns.", at_least=0)
     launcher: Literal["local", "ray"] = setting("local", "What starts the actors and the evaluator.")
-    max_restarts: int = setting(3, "Restarts of each actor before the run stops.", at_least=0)
+    max_restarts: int = setting(3, "Restarts in a row of one actor before the run stops.", at_least=0)
     max_policy_lag: int = setting(64, "Drop queued items made more updates ago than this.", at_least=0)
     timeout: float = setting(20.0, "Seconds of silence after which the server or learner counts as dead.", at_least=1)
     open_server: bool = setting(False, "Let other hosts reach the Reverb server, which has no authentication.")

@@ -172,3 +172,8 @@ def _pairs(text: str) -> Any:
         raise ValueError("")
     is_structured = value.lstrip().startswith(("[", "{", "'", '"'))
     return {key: parse_yaml(value, _show(text)) if is_structured else Unquoted(value)}
+
+
+def whole_number(value: Any, name: str, at_least: int) -> int:
+    """For an argument of a Python call that is no config field."""
+    return Setting(name, int, None, {"at_least": at_least}).convert(value, name)

@@ -6,6 +6,7 @@ from typing import Any
 import dm_env
 import numpy as np
 
+from ..runtime.closing import releasing
 from ..runtime.errors import TroupeError
 from .envpool_suite import EnvPool
 from .pools import BadOutputError, LocalPool, Pool
@@ -81,7 +82,8 @@ class BatchedEnvironment:
         return finished
 
     def close(self) -> None:
-        self.pool.close()
+        with releasing():
+            self.pool.close()
 
     def state(self) -> dict[str, Any]:
         """Each unfinished episode as its seed and actions, from which `restore` plays it again."""

@@ -4,9 +4,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ..actors.trained_policy import TrainedPolicy
     from .launch import resume, train
     from .results.export import export_policy
-    from .results.loading import TrainedPolicy, evaluate, load_policy
+    from .results.loading import evaluate, load_policy
     from .results.plotting import plot
     from .results.recording import record
     from .storage.logs import Logger

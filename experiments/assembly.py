@@ -6,111 +6,140 @@ import secrets
 import time
 from typing import Any
 
-from ..agents.parts import Blueprint
+from ..agents import Parts
+from ..agents.building import make_blueprint
+from ..cluster.control import CONTROL_TABLES
 from ..configs.run import RunConfig
-from ..environments.opening import open_environment
-from ..learners.devices import configure_jax, use_one_thread
-from ..replay.datasets.loading import load_dataset
-from ..replay.footprint import check_fits
-from ..replay.tables import Queue, TableSpec
+from ..replay import Table
+from ..replay.reverb.hosts import Host, OwnServer, RunningServer
+from ..runtime import xla
 from ..runtime.errors import TroupeError
-from ..runtime.seeds import Stream
-from .interrupts import Interrupts
+from ..runtime.interrupts import Interrupts
 from .invocation import Invocation
 from .loops.distributed import Distributed
-from .loops.offline import Offline, OfflineData
+from .loops.loop import Loop
+from .loops.offline import Offline
 from .loops.single_process import SingleProcess
 from .progress import Progress
-from .replay_service import ReplayService
-from .storage.checkpoints import newest_checkpoint, set_aside_newer
+from .scoreboard import Scoreboard
+from .storage.checkpoints import Checkpoint, newest_checkpoint, set_aside_newer
 from .storage.logs import Logs
 from .storage.run_folder import Result, RunFolder
-from .training import Loop, Training
+from .training import Training
+
+_SECONDS_FOR_A_SERVER_TO_APPEAR = 600
 
 
 def carry_out(folder: RunFolder, run: RunConfig, config: Any, interrupts: Interrupts, invocation: Invocation) -> Result:
-    starts_actors = invocation.starts_actors
-    configure_jax(run.devices, cores_taken=run.actors if starts_actors and not run.ray_address else 0)
-    checkpoint = newest_checkpoint(folder.checkpoints)
-    saved = checkpoint.read("training") if checkpoint else None
-    saved_replay = saved and saved["replay"]
-    if saved_replay and saved_replay["back_end"] != "memory" and run.replay is None:
-        run = dataclasses.replace(run, replay="reverb")
+    if invocation.owns_process and invocation.starts_actors and run.actors and run.devices == 1 and not run.ray_address:
+        xla.leave_cores(run.actors)
+    xla.prepare_jax(run.devices)
+    with xla.caching_compilations(), contextlib.ExitStack() as closing:
+        return _Assembly(folder, run, config, interrupts, invocation, closing).carry_out()
 
-    with contextlib.ExitStack() as closing:
-        blueprint, data = _plan(run, config)
-        if invocation.owns_process and blueprint.has_small_updates:
-            use_one_thread()
-        packer = blueprint.packer(data.training if data else None)
-        sampling = data.sampling if data else blueprint.agent.table.sampling
-        check_fits(TableSpec(blueprint.agent.table.items, sampling), packer, run.uses_reverb)
 
-        tracing_began = time.monotonic()
-        learner = blueprint.learner(packer)
-        tracing_seconds = time.monotonic() - tracing_began
-        run_id = folder.manifest().get("id") or secrets.token_hex(8)
-        service = ReplayService(run, folder.path, run_id, closing)
-        if not checkpoint:
-            learner.initialize()
-        if run.actors and isinstance(sampling, Queue):
-            saved_replay = None  # too old by the time actors are up
-        table = service.open(
-            sampling, packer, learner.items_per_call, saved_replay, checkpoint.path if checkpoint else None
-        )
-        training = Training(blueprint, learner, table, folder, interrupts)
-        if checkpoint and saved:
-            training.restore(checkpoint, saved)
-            if _is_over(training, folder):
-                folder.write_summary(training.result())
-                return training.result()
-            set_aside_newer(checkpoint)
+class _Assembly:
+    """Making one makes the parts, and restores them. `closing` ends what they start."""
 
-        folder.record_start(run_id)
-        logs = closing.enter_context(contextlib.closing(Logs(folder, run.loggers, training.counters.logged_at)))
-        loop: Loop
-        if data:
-            loop = Offline(training, data)
-        elif run.actors:
-            loop = closing.enter_context(Distributed(training, packer, service.server, starts_actors))
-        else:
-            loop = SingleProcess(training, saved, closing)
-        del saved, saved_replay  # as large as replay itself
-        folder.write_config(run, config)
+    def __init__(
+        self,
+        folder: RunFolder,
+        run: RunConfig,
+        config: Any,
+        interrupts: Interrupts,
+        invocation: Invocation,
+        closing: contextlib.ExitStack,
+    ) -> None:
+        self._folder, self._interrupts, self._invocation, self._closing = folder, interrupts, invocation, closing
+        self._checkpoint = checkpoint = newest_checkpoint(folder.checkpoints)
+        if checkpoint and run.replay is None and checkpoint.replay_back_end() not in (None, "memory"):
+            run = dataclasses.replace(run, replay="reverb")
+        self._run, self._parts = run, Parts(make_blueprint(run, config))
+        blueprint = self._parts.blueprint
+        if invocation.owns_process and run.devices == 1 and blueprint.has_small_updates:
+            xla.use_one_thread()
+        blueprint.tables.check_fits(run.uses_reverb)
+
+        self._host = self._start_host()  # its server loads while the step is traced
+        began = time.monotonic()
+        _ = blueprint.step
+        self._tracing_seconds = time.monotonic() - began
+        self._table = closing.enter_context(self._open_table(checkpoint))
+        self._learner = self._parts.learner(self._table, shared=run.actors > 0)
+        if checkpoint:
+            self._learner.load_state(checkpoint.read("training")["learner"])
+        self._board = Scoreboard(run, self._learner, checkpoint)
+
+    def carry_out(self) -> Result:
+        if not self._board.is_over():
+            self._train()
+        result = self._board.result(self._folder)
+        self._folder.write_summary(result)
+        return result
+
+    def _train(self) -> None:
+        run, folder, board, closing = self._run, self._folder, self._board, self._closing
+        if self._checkpoint:
+            set_aside_newer(self._checkpoint)
+        folder.record_start(folder.manifest().get("id") or secrets.token_hex(8))
+        logs = closing.enter_context(contextlib.closing(Logs(folder, run.loggers, board.counters.logged_at)))
+        loop = self._start_loop()
+        folder.write_config(run, self._parts.config)
         folder.summary_file.unlink(missing_ok=True)
-        display = closing.enter_context(contextlib.closing(Progress(training.steps, run.steps, invocation.quiet)))
-        verb = f"Resuming at step {training.steps:,}:" if checkpoint else "Training"
-        display.say(f"{verb} {run.agent} on {run.dataset or run.env}, in {folder.path}")
-        if run.actors:
-            display.say("Starting the actors" if starts_actors else f"Waiting for `troupe actor --replay {run.replay}`")
+        display = closing.enter_context(contextlib.closing(Progress(board.steps, run.steps, self._invocation.quiet)))
+        self._announce(display)
+        training = Training(
+            self._parts.blueprint, self._learner, self._table, loop, board, folder, logs, display, self._interrupts
+        )
         try:
-            training.drive(loop, logs, display, tracing_seconds)
-        except TroupeError:
-            if service.server:
-                service.server.check()  # its death says more than the failed call
+            training.drive(self._tracing_seconds)
+        except TroupeError as error:
+            self._explain(error)
             raise
-        folder.write_summary(training.result())
-        return training.result()
 
+    def _start_host(self) -> Host | None:
+        run = self._run
+        if run.server_address:
+            # Roles of a distributed run start in any order. A single process expects its server to be there.
+            patience = _SECONDS_FOR_A_SERVER_TO_APPEAR if run.actors else run.timeout
+            return RunningServer(run.server_address, run.timeout, patience)
+        if not run.uses_reverb:
+            return None
+        server = OwnServer(run.timeout, run.open_server, self._folder.path / ".reverb", CONTROL_TABLES)
+        return self._closing.enter_context(contextlib.closing(server))
 
-def _plan(run: RunConfig, config: Any) -> tuple[Blueprint, OfflineData | None]:
-    spec = None
-    if run.env:
-        with contextlib.closing(open_environment(run, 1, (run.seed, Stream.ENVIRONMENT))) as probe:
-            spec = probe.spec
-    if run.dataset:
-        dataset = load_dataset(run.dataset, spec, run.env)
-        blueprint = Blueprint(run, config, dataset.spec)
-        return blueprint, OfflineData.of(dataset, blueprint)
-    assert spec
-    return Blueprint(run, config, spec), None
+    def _open_table(self, checkpoint: Checkpoint | None) -> Table:
+        parts, is_distributed = self._parts, self._run.actors > 0
+        table = parts.table_on(self._host, rate_limited=is_distributed) if self._host else parts.table()
+        if checkpoint and not (is_distributed and table.pace.consumes):  # too old by the time actors are up
+            checkpoint.restore_replay(table, self._folder.manifest().get("id"))
+        return parts.fill(table)
 
+    def _start_loop(self) -> Loop:
+        parts, learner, table, interrupts = self._parts, self._learner, self._table, self._interrupts
+        steps = self._board.counters.env_steps
+        if parts.blueprint.data:
+            return Offline(learner, parts.blueprint.data.validation, interrupts)
+        if self._host and self._run.actors:
+            loop = Distributed(parts, learner, table, self._host, interrupts, steps, self._invocation.starts_actors)
+            return self._closing.enter_context(loop)
+        saved = self._checkpoint.read("training")["loop"] if self._checkpoint else None
+        return SingleProcess(parts, learner, table, interrupts, self._closing, steps, saved)
 
-def _is_over(training: Training, folder: RunFolder) -> bool:
-    """Whether the run has ended and is not asked for more. If it is asked, it is made ready to go on."""
-    counters, run = training.counters, training.run
-    target_holds = counters.reached_target and run.target_return is not None
-    target_holds = target_holds and (counters.best_eval_return or 0.0) >= (run.target_return or 0.0)
-    if counters.finished and (training.steps >= run.steps or target_holds):
-        return True
-    counters.finished, counters.reached_target = False, target_holds
-    return False
+    def _announce(self, display: Progress) -> None:
+        run = self._run
+        verb = f"Resuming at step {self._board.steps:,}:" if self._checkpoint else "Training"
+        display.say(f"{verb} {run.agent} on {run.dataset or run.env}, in {self._folder.path}")
+        if run.actors and self._invocation.starts_actors:
+            display.say("Starting the actors")
+        elif run.actors:
+            display.say(f"Waiting for `troupe actor --replay {run.replay}`")
+
+    def _explain(self, error: TroupeError) -> None:
+        """A server's death says more than the call that failed on it."""
+        try:
+            if self._host:
+                self._host.check()
+        except TroupeError as death:
+            if str(death) not in str(error):
+                error.args = (f"{death} So the run ended: {error}",)

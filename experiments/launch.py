@@ -11,10 +11,10 @@ from ..configs.catalog import canonical_name, config_type
 from ..configs.layers import Layer, all_settings, file_layers, settle
 from ..configs.run import RunConfig
 from ..configs.settings import settings_of
-from ..runtime.errors import TroupeError
+from ..runtime.errors import TroupeError, warn
 from ..runtime.files import PathLike
+from ..runtime.interrupts import Interrupts
 from ..runtime.references import refuse_while_importing
-from .interrupts import Interrupts
 from .invocation import Invocation
 from .storage.logs import read_rows
 from .storage.run_folder import Result, RunFolder, unused_path
@@ -66,7 +66,7 @@ def start(agent: str, layers: Sequence[Layer], out: PathLike | None, invocation:
         try:
             return _carry_out(folder, run, config, interrupts, invocation)
         except Exception:
-            if not (folder.checkpoints.exists() or any(read_rows(folder.metrics_file))):
+            if not (any(folder.checkpoints.glob("[0-9]*")) or any(read_rows(folder.metrics_file))):
                 folder.discard(keep_folder=was_there)
             raise
 
@@ -86,6 +86,10 @@ def restart(path: PathLike, changes: Layer, invocation: Invocation) -> Result:
     ):
         raise TroupeError(f"this run has already taken {taken:,} steps, and `steps` is its total. Ask for more.")
     with Interrupts() as interrupts, folder.locked():
+        if not any(folder.checkpoints.glob("[0-9]*")):
+            rows = sum(1 for _ in read_rows(folder.metrics_file))
+            dropped = f", and its {rows} rows of metrics are dropped" if rows else ""
+            warn(f"{folder.path} has no checkpoint, so it starts again from step 0{dropped}.")
         return _carry_out(folder, run, config, interrupts, invocation)
 
 

@@ -1,7 +1,5 @@
 """All device placement."""
 
-import contextlib
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -9,38 +7,9 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from ..runtime.cache import cache_folder
 from ..runtime.errors import TroupeError
 
 AXIS = "devices"
-_COMPILATION_CACHE_BYTES = 1_000_000_000
-
-
-def configure_jax(devices: int = 1, cpu_only: bool = False, cores_taken: int = 0) -> None:
-    """Call before JAX first computes. Afterwards its devices and threads are fixed."""
-    if cpu_only:
-        jax.config.update("jax_platforms", "cpu")
-    if devices > 1:
-        # With fewer threads than it wants, the CPU's all-reduce hangs.
-        os.environ.setdefault("PJRT_NPROC", str(max(4 * devices, os.cpu_count() or 1)))
-        with contextlib.suppress(RuntimeError):  # JAX has started; `Devices` says so if that matters
-            jax.config.update("jax_num_cpu_devices", max(devices, jax.config.values["jax_num_cpu_devices"]))
-    elif cores_taken:  # by actors on this machine
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        os.environ.setdefault("PJRT_NPROC", str(max(cores - cores_taken, 1)))
-    # Computing on the calling thread spares each action a hand-over, and lets acting overlap with learning.
-    jax.config.update("jax_cpu_enable_async_dispatch", False)
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        with contextlib.suppress(OSError):
-            (cache_folder() / "compiled").mkdir(parents=True, exist_ok=True)
-            jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
-            jax.config.update("jax_compilation_cache_max_size", _COMPILATION_CACHE_BYTES)
-            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
-
-
-def use_one_thread() -> None:
-    """For the rest of the process, unless JAX has started or the number of threads has been chosen."""
-    os.environ.setdefault("PJRT_NPROC", "1")
 
 
 class Devices:

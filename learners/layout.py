@@ -54,6 +54,14 @@ class Layout:
         pairs = zip(parts, self._shapes, strict=True)
         return self._structure.unflatten([part.astype(leaf.dtype).reshape(leaf.shape) for part, leaf in pairs])
 
+    def difference(self, tree: Any) -> str | None:
+        """The first array of `tree` that does not fit, in words."""
+        own, theirs = dict(self.describe()), dict(Layout(jax.tree.map(np.asarray, tree)).describe())
+        for name in own | theirs:
+            if own.get(name) != theirs.get(name):
+                return f"{name or 'it'} is {theirs.get(name, 'missing')}, and {own.get(name, 'none')} is needed"
+        return None
+
     def describe(self) -> list[list[Any]]:
         """The name and shape of each array, in order."""
         return [[name, list(leaf.shape)] for name, leaf in zip(self.names, self._shapes, strict=True)]

@@ -1,152 +1,195 @@
-"""Hold the learner's state on its devices, and feed the pmapped `sgd_step`."""
+"""The learner: it holds the state that `sgd_step` changes, and feeds it from a table."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
-from typing import Any
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import jax
 import numpy as np
 
-from ..replay.items import Item, select
-from ..runtime.errors import TroupeError
-from ..runtime.xla import compile_for_cpu
-from .devices import Devices
-from .layout import Vectors
+from ..replay.items import Item
+from ..runtime.archives import open_saved, write_tree, writing
+from ..runtime.errors import TroupeError, suggestion, warn
+from ..runtime.files import PathLike
+from .compiled_step import CompiledStep
+from .feed import Feed
+from .layout import Trees, Vectors, unflatten_all
 from .metrics import MetricTotals
-from .recipe import Recipe
-from .sgd_step import Batches, LearnerState, SGDStep
+from .sgd_step import LearnerState
+from .snapshots import Snapshot
 
-_ROWS_PER_MEASUREMENT = 1024
-# Each takes about a tenth off an update or its compilation.
-_CPU_OPTIONS = {
-    "xla_cpu_copy_insertion_use_region_analysis": True,  # fewer copies of the state inside the scan
-    "xla_cpu_prefer_vector_width": 512,
-    "xla_disable_hlo_passes": "tree_reduction_rewriter",  # it makes three kernels of every small sum
-}
+Copy = Literal["params", "targets", "averages"]
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """What a learner needs to know of its run."""
+
+    seed: Sequence[int]
+    total_steps: int  # of environments, or of updates if offline
+    is_offline: bool
+    acting_groups: Sequence[str]
+    acting_copy: Copy
+    publishes: bool  # to the table's server, for actors in other processes
 
 
 class Learner:
-    """Making one traces the step, which checks the losses. `compile` and `initialize` then make it ready."""
+    """From `Parts.learner`, ready to use. It keeps the agent's pace, and is where actors get their parameters.
 
-    def __init__(self, recipe: Recipe, blank: Item, devices: int, seed: Sequence[int], weighted: bool) -> None:
-        self._config, self._schedule, self._seed = recipe.config, recipe.schedule, list(seed)
-        self._devices = Devices(devices)
-        self._sgd_step = SGDStep(recipe, self._devices.axis_name)
-        self.layouts = self._sgd_step.layouts
+    `steps` counts its updates, `skipped` those that were not finite, and `dropped_items` those too old to learn from.
+    """
+
+    def __init__(self, step: CompiledStep, feed: Feed, assignment: Assignment) -> None:
+        self.compiled, self.feed, self._assignment = step, feed, assignment
         self.steps = self.skipped = 0
-        self.metrics = MetricTotals()
-        # Accumulation draws several batches for an update, or, within an epoch, several minibatches.
-        schedule, accumulate = self._schedule, self._config.accumulate
-        self.items_per_batch = schedule.batch_size * (1 if schedule.shuffles else accumulate)
-        self.items_per_call = self.items_per_batch * schedule.batches_per_call
-        if schedule.batch_size % devices:
-            raise TroupeError(
-                f"a batch of {schedule.batch_size} does not divide among {devices} devices. "
-                f"Make batch_size, or for PPO num_envs, a multiple of {devices}."
-            )
-        if schedule.shuffles and weighted:
-            raise TroupeError("prioritised replay cannot be combined with epochs or minibatches.")
-        self._shapes = jax.eval_shape(self._sgd_step.init, np.zeros(2, np.uint32))
-        self._examples = self._check_losses(blank)
-        zeros = jax.tree.map(lambda leaf: np.zeros((self.items_per_call, *leaf.shape), leaf.dtype), blank)
-        batches = self._batches(zeros, np.ones(self.items_per_call, np.float32) if weighted else None, 0.0)
-        state = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), self._shapes)
-        self._state: LearnerState = self._devices.replicate(state)
-        self._lowered = self._devices.pmap(self._sgd_step, donate_first=True).lower(self._state, batches)
-        self._measure = self._devices.pmap(self._sgd_step.measure)
-        self._compiled: Any = None
-
-    def initialize(self) -> None:
-        key_data = np.random.SeedSequence(self._seed).generate_state(2)
-        # It runs once, so optimising it would cost more than it saves.
-        init = jax.jit(self._sgd_step.init, compiler_options={"xla_backend_optimization_level": 0})
-        self._state = self._devices.replicate(jax.device_get(init(key_data)))
-
-    def compile(self) -> None:
-        self._compiled = self._compiled or compile_for_cpu(self._lowered, _CPU_OPTIONS)
+        self._totals = MetricTotals()
+        self._held: LearnerState | None = None
+        self._lock = threading.RLock()  # an update donates the state, and another thread may want to save it
+        self._snapshot: Snapshot | None = None
+        self._message: bytes | None = None
+        self._warned: set[str] = set()
 
     @property
-    def updates_per_call(self) -> int:
-        schedule = self._schedule
-        per_batch = schedule.epochs * schedule.minibatches // self._config.accumulate if schedule.shuffles else 1
-        return schedule.batches_per_call * per_batch
+    def dropped_items(self) -> int:
+        return self.feed.dropped
 
-    def step(self, items: Item, weights: np.ndarray | None, progress: float) -> np.ndarray | None:
-        """Learn from `items_per_call` items. Return their priorities if `weights` came with them."""
-        self.compile()
-        self._state, metrics, priorities = self._compiled(self._state, self._batches(items, weights, progress))
-        self.metrics.add(metrics)
-        self.steps, self.skipped, streak = self._devices.first_replica(self._state.counts).tolist()
-        if streak >= self._config.max_skipped_updates:
-            limit = self._config.skip_gradient_norm
-            cause = "not finite" + (f", or above skip_gradient_norm ({limit:g})" if limit else "")
+    def can_step(self, wait: float = 0.0) -> bool:
+        """Whether the table has enough for `step`. It waits only if told to, for actors in other processes."""
+        self.publish()
+        if self._assignment.is_offline and self.steps >= self._assignment.total_steps:
+            return False
+        return self.feed.is_ready(self.steps, wait)
+
+    def inserts_missing(self, calls: int = 1) -> int:
+        """The items that the table still needs before `step` can be called this often."""
+        return self.feed.inserts_missing(calls)
+
+    def step(self) -> dict[str, float]:
+        """Make the updates of one device call, and return their mean metrics."""
+        self.update()
+        return self.take_metrics()
+
+    def update(self, env_steps: int | None = None) -> None:
+        """`step` without reading the metrics. Schedules follow `env_steps`, which by default the table counts."""
+        if not self.feed.is_ready(self.steps):
             raise TroupeError(
-                f"{streak} updates in a row were skipped, because their loss or gradient was {cause}. "
-                "Check the loss and the scale of rewards and observations, or start anew with a lower learning rate."
+                f"the learner needs {self.inserts_missing():,} more items in its table before it can step. "
+                "Let an actor observe more, and step only while learner.can_step() is true."
             )
-        return None if priorities is None or weights is None else self._devices.join(priorities)
+        progress = self._progress(self.feed.table.env_steps if env_steps is None else env_steps)
+        drawn = self.feed.draw(self.steps, progress)
+        with self._lock:
+            seed = [*self._assignment.seed, self.steps]
+            self._held, metrics, priorities = self.compiled(self._state, drawn.items, drawn.weights, progress, seed)
+            self._snapshot = self._message = None
+            self.steps, self.skipped, streak = self.compiled.devices.first_replica(self._held.counts).tolist()
+        self._totals.add(metrics)
+        self.compiled.refuse_streak(streak)
+        if priorities is not None:
+            self.feed.update_priorities(drawn, priorities)
+        elif drawn.weights is not None:
+            self._warn_once("replay is prioritised, but no loss returns priorities, so sampling stays uniform.")
+        self.publish()
 
-    def measure(self, items: Item, progress: float) -> dict[str, float]:
-        """The losses on `items`, with no update. Every device takes the same rows."""
-        totals, size = MetricTotals(), items.size // -(-items.size // _ROWS_PER_MEASUREMENT)
-        for start in range(0, items.size - size + 1, size):
-            inputs = (select(items, slice(start, start + size)), np.float32(progress))
-            totals.add(self._measure(self._state, *self._devices.replicate(inputs)))
-        return totals.take()
+    def take_metrics(self) -> dict[str, float]:
+        """The means over the updates since metrics were last read."""
+        return self._totals.take()
 
-    def params(self, groups: Iterable[str], prefer: str = "params") -> Vectors:
-        """Flat copies of these groups: their `targets` or `averages` if preferred and kept."""
-        vectors = self._state.params | getattr(self._state, prefer)
-        return self._devices.first_replica({name: vectors[name] for name in groups})
+    def measure(self, items: Item) -> dict[str, float]:
+        """The losses and their metrics on a batch of items, with no update."""
+        with self._lock:
+            return self.compiled.measure(self._state, items, self._progress(self.feed.table.env_steps))
 
-    def params_sha256(self) -> str:
-        vectors = self.params(self.layouts)
-        return hashlib.sha256(b"".join(vectors[name].tobytes() for name in sorted(vectors))).hexdigest()
+    def params(self, copy: Copy = "params") -> Trees:
+        """Every group's parameters by name, as trees of NumPy arrays; or its `targets` or `averages`, where kept."""
+        if copy not in (copies := ("params", "targets", "averages")):
+            raise TroupeError(f"a learner has no copy '{copy}'.{suggestion(copy, copies)}")
+        return unflatten_all(self.compiled.layouts, self.vectors(self.compiled.layouts, copy))
+
+    def set_params(self, params: Mapping[str, Any]) -> None:
+        """Replace these groups, with their targets and averages. Optimisers keep their state."""
+        vectors = {}
+        for name, tree in params.items():
+            if (layout := self.compiled.layouts.get(name)) is None:
+                raise TroupeError(f"this agent has no group '{name}'.{suggestion(name, self.compiled.layouts)}")
+            if difference := layout.difference(tree):
+                raise TroupeError(f"these parameters do not fit the group '{name}': {difference}.")
+            vectors[name] = layout.flatten(tree, np)
+        state = self.state()
+        for copy in ("params", "targets", "averages"):
+            state[copy] = {name: vectors.get(name, old) for name, old in state[copy].items()}
+        self.load_state(state)
+
+    def save(self, folder: PathLike) -> None:
+        """Write parameters, targets, optimiser state and counts, in place of an earlier save."""
+        with writing(folder) as partial:
+            write_tree(partial, "learner", self.state())
+
+    def restore(self, folder: PathLike) -> None:
+        """Go on from what `save` wrote."""
+        self.load_state(open_saved(folder, "learner").read("learner"))
 
     def state(self) -> dict[str, Any]:
-        state = self._devices.first_replica(self._state)
+        """What `save` writes, as dicts and lists of arrays, for a checkpoint of your own."""
+        with self._lock:
+            state = self.compiled.devices.first_replica(self._state)
         optimizers = {name: jax.tree.leaves(optimizer) for name, optimizer in state.optimizers.items()}
-        return state._asdict() | {"optimizers": optimizers}
+        return state._asdict() | {"optimizers": optimizers, "waiting": self.feed.state()}
 
-    def restore(self, saved: dict[str, Any]) -> None:
-        state = LearnerState(**saved)
-        leaves, structure = jax.tree.flatten(self._shapes)
-        if [leaf.shape for leaf in jax.tree.leaves(state)] != [leaf.shape for leaf in leaves]:
-            raise TroupeError("the checkpoint does not fit the networks or optimiser that the config now describes.")
-        self.steps, self.skipped, _ = state.counts.tolist()
-        state = state._replace(counts=np.array([self.steps, self.skipped, 0], np.int32))  # type: ignore[arg-type]
-        self._state = self._devices.replicate(jax.tree.unflatten(structure, jax.tree.leaves(state)))
+    def load_state(self, saved: Mapping[str, Any]) -> None:
+        """The inverse of `state`."""
+        steps, skipped, _ = saved["counts"].tolist()
+        fields = {name: saved[name] for name in LearnerState._fields}
+        fields["counts"] = np.array([steps, skipped, 0], np.int32)
+        state = self.compiled.place(LearnerState(**fields))
+        self.feed.restore(saved["waiting"])
+        with self._lock:
+            self._held, self.steps, self.skipped = state, steps, skipped
+            self._snapshot = self._message = None
+        self.publish()
 
-    def _check_losses(self, blank: Item) -> int:
-        """Return the number of examples on one device after `prepare`."""
-        devices, schedule, accumulate = self._devices.count, self._schedule, self._config.accumulate
-        examples = 0
+    def vectors(self, groups: Iterable[str], copy: Copy = "params") -> Vectors:
+        with self._lock:
+            vectors = self._state.params | getattr(self._state, copy)
+            return self.compiled.devices.first_replica({name: vectors[name] for name in groups})
 
-        def check(state: LearnerState, items: Any) -> None:
-            nonlocal examples
-            _, items, _ = self._sgd_step.prepare(state, items, jax.numpy.zeros(()))
-            examples = len(jax.tree.leaves(items)[0])
-            if examples % schedule.minibatches:
-                among = f"{schedule.minibatches} minibatches" + (f" on {devices} devices" if devices > 1 else "")
-                raise TroupeError(f"a batch of {examples * devices} does not divide among {among}.")
-            self._sgd_step.check(state, select(items, slice(examples // schedule.minibatches)))
+    def evaluation_vectors(self) -> Vectors:
+        return self.vectors(self._assignment.acting_groups, "averages")
 
-        if schedule.shuffles and schedule.minibatches % accumulate:
-            raise TroupeError(f"minibatches ({schedule.minibatches}) must be a multiple of accumulate ({accumulate}).")
-        items = jax.tree.map(
-            lambda leaf: jax.ShapeDtypeStruct((schedule.batch_size // devices, *leaf.shape), leaf.dtype), blank
-        )
-        axes = [(self._devices.axis_name, devices)] if self._devices.axis_name else None
-        jax.make_jaxpr(check, axis_env=axes)(self._shapes, items)
-        return examples
+    def params_sha256(self) -> str:
+        """A hash of all parameters, as in a run's summary."""
+        vectors = self.vectors(self.compiled.layouts)
+        return hashlib.sha256(b"".join(vectors[name].tobytes() for name in sorted(vectors))).hexdigest()
 
-    def _batches(self, items: Item, weights: np.ndarray | None, progress: float) -> Batches:
-        schedule, devices, order = self._schedule, self._devices.count, None
-        if schedule.shuffles:
-            # On the host, because a shuffle takes longer to compile than everything else in the step.
-            shape = (devices, schedule.batches_per_call, schedule.epochs, self._examples)
-            rows = np.broadcast_to(np.arange(self._examples, dtype=np.int32), shape)
-            order = np.random.default_rng([*self._seed, self.steps]).permuted(rows, axis=-1)
-            order = order.reshape(*shape[:2], self.updates_per_call // schedule.batches_per_call, -1)
-        items, weights = self._devices.split((items, weights), schedule.batches_per_call)
-        return Batches(items, weights, order, np.full(devices, progress, np.float32))
+    def snapshot(self) -> Snapshot:
+        with self._lock:
+            if self._snapshot is None:
+                vectors = self.vectors(self._assignment.acting_groups, self._assignment.acting_copy)
+                self._snapshot = Snapshot(self.steps, vectors)
+            return self._snapshot
+
+    def publish(self) -> None:
+        if self._assignment.publishes:
+            table = self.feed.table
+            if self._message is None:
+                priorities = {name: each.max_priority for name, each in table.by_name.items()}
+                self._message = self.snapshot()._replace(max_priorities=priorities).to_bytes()
+            table.publish(self._message)
+
+    @property
+    def _state(self) -> LearnerState:
+        """Initialised on first use, so a learner that is restored first never pays for that."""
+        if self._held is None:
+            self._held = self.compiled.initial_state(self._assignment.seed)
+        return self._held
+
+    def _progress(self, env_steps: int) -> float:
+        done = self.steps if self._assignment.is_offline else env_steps
+        return min(done / self._assignment.total_steps, 1.0)
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warn(message)

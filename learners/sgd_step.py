@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import optax
 
 from ..runtime.errors import TroupeError, suggestion
+from ..runtime.xla import KEY_KIND
 from .checks import check_metrics, check_recipe, name_of
 from .gradients import key_per_device
 from .layout import Vectors, layouts_of, unflatten_all
@@ -50,7 +51,7 @@ class SGDStep:
 
     def init(self, key_data: jax.Array) -> LearnerState:
         groups = self._recipe.groups
-        key, *keys = jax.random.split(jax.random.wrap_key_data(key_data), len(groups) + 1)
+        key, *keys = jax.random.split(jax.random.wrap_key_data(key_data, impl=KEY_KIND), len(groups) + 1)
         params = {
             name: self.layouts[name].flatten(groups[name].init(key)) for name, key in zip(groups, keys, strict=True)
         }
@@ -166,7 +167,9 @@ class SGDStep:
     def _inputs(self, state: LearnerState, items: Any, weights: Any, progress: Any, stream: int) -> UpdateInputs:
         steps = state.counts[0]
         number = steps.astype(jnp.uint32) * (len(self._objectives) + 1) + stream
-        key = key_per_device(jax.random.fold_in(jax.random.wrap_key_data(state.key), number), self._axis_name)
+        key = key_per_device(
+            jax.random.fold_in(jax.random.wrap_key_data(state.key, impl=KEY_KIND), number), self._axis_name
+        )
         weights = jnp.ones(len(jax.tree.leaves(items)[0])) if weights is None else weights
         targets = unflatten_all(self.layouts, state.targets)
         return UpdateInputs(state.params, targets, items, weights, key, steps, progress, self._axis_name)

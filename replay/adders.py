@@ -1,55 +1,65 @@
 """Adders cut the steps of a batch of environments into items, with no Python work per environment.
 
-Steps arrive as a `Trajectory` whose every field starts with [T, B], `state` and `version` too.
+The cutting itself, `cut_items`, is pure and takes NumPy's arrays or JAX's, so a compiled loop can trace it.
 """
 
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import numpy as np
 
-from .items import Item, Trajectory, Transition, concatenate, select
-from .tables import Sequences, Transitions
+from .items import Item, Sequences, Trajectory, Transition, Transitions, concatenate, select
 
 
-class Adder:
-    """Holds the steps that wait for their successors."""
-
-    def __init__(self, spec: Transitions | Sequences) -> None:
-        self._spec = spec
-        self._pending: list[Trajectory] = []
-        self._span, self.period = (spec.n_step, 1) if isinstance(spec, Transitions) else (spec.length, spec.period)
-
-    def steps_until(self, items: int) -> int:
-        """The steps after which each environment will have given `items` more items."""
-        return self._span + (items - 1) * self.period - self._waiting
+class Adder(Protocol):
+    """Turns an actor's steps into the items of one table. To write one, derive from `WindowAdder`."""
 
     def add(self, steps: Trajectory) -> Item | None:
-        """The items that these steps complete, oldest first."""
-        if (limit := self._spec.reward_clip) is not None:
-            steps = steps._replace(reward=np.clip(steps.reward, -limit, limit))
+        """The items that these steps complete. Every field of `steps` starts with [T, B], `state` and `version` too."""
+
+    def steps_until(self, items: int) -> int:
+        """The steps after which each environment should have given `items` more items. An estimate will do."""
+
+    def end_episodes(self, rows: np.ndarray) -> None:
+        """Treat the latest step as a time limit in the environments where `rows` is true."""
+
+    def state(self) -> Any:
+        """What `restore` needs, as dicts and lists of arrays and numbers."""
+
+    def restore(self, state: Any, like: Trajectory) -> None:
+        """`like` has the structure of steps."""
+
+
+class WindowAdder:
+    """The built-in `Adder`: n-step transitions or sequences, as `spec` says. It holds steps until they are complete."""
+
+    def __init__(self, spec: Transitions | Sequences) -> None:
+        self.spec = spec
+        self._pending: list[Trajectory] = []
+
+    def add(self, steps: Trajectory) -> Item | None:
         self._pending.append(steps)
-        count = (self._waiting - self._span) // self.period + 1
+        count = (self._waiting - self.spec.length) // self.spec.period + 1
         if count <= 0:
             return None
         steps = concatenate(self._pending)
-        self._pending = [select(steps, slice(count * self.period, None))]
+        self._pending = [select(steps, slice(count * self.spec.period, None))]
         self._pending = self._pending if self._waiting else []
-        if isinstance(self._spec, Transitions):
-            return n_step_transitions(steps, count, self._spec)
-        return _sequences(steps, count, self._spec)
+        return cut_items(steps, self.spec)
 
-    def end_episodes(self) -> None:
-        """Treat the latest step as a time limit, because its episodes will not go on."""
+    def steps_until(self, items: int) -> int:
+        return self.spec.length + (items - 1) * self.spec.period - self._waiting
+
+    def end_episodes(self, rows: np.ndarray) -> None:
         if self._pending:
             last = self._pending[-1].last.copy()
-            last[-1] = True
+            last[-1] |= rows
             self._pending[-1] = self._pending[-1]._replace(last=last)
 
-    def state(self) -> list[np.ndarray]:
+    def state(self) -> Any:
         return jax.tree.leaves(concatenate(self._pending)) if self._pending else []
 
-    def restore(self, state: list[np.ndarray], like: Trajectory) -> None:
+    def restore(self, state: Any, like: Trajectory) -> None:
         self._pending = [jax.tree.unflatten(jax.tree.structure(like), state)] if state else []
 
     @property
@@ -57,25 +67,32 @@ class Adder:
         return sum(len(steps.reward) for steps in self._pending)
 
 
-def n_step_transitions(steps: Trajectory, count: int, spec: Transitions) -> Transition:
-    """A transition from each of the first `count` steps. It stops at its episode's end, or at the steps' end."""
-    length, width = steps.reward.shape
-    start = np.arange(count)
+def cut_items(steps: Trajectory, spec: Transitions | Sequences) -> Item:
+    """Every whole item in steps [T, B], oldest first."""
+    count = (len(steps.reward) - spec.length) // spec.period + 1
+    if spec.reward_clip is not None:
+        steps = steps._replace(reward=steps.reward.clip(-spec.reward_clip, spec.reward_clip))
+    items = _transitions(steps, count, spec) if isinstance(spec, Transitions) else _sequences(steps, count, spec)
+    return jax.tree.map(lambda leaf: leaf.reshape(leaf.shape[0] * leaf.shape[1], *leaf.shape[2:]), items)
+
+
+def _transitions(steps: Trajectory, count: int, spec: Transitions) -> Transition:
+    """A transition from each of the first `count` steps. It stops at its episode's end."""
+    xp, width, start = steps.reward.__array_namespace__(), steps.reward.shape[1], np.arange(count)
     reward, discount = steps.reward[:count], spec.discount * steps.discount[:count].astype(np.float32)
     end = np.broadcast_to(start[:, None], (count, width))
     running = ~steps.last[:count]
     for ahead in range(1, spec.n_step):
-        time = np.minimum(start + ahead, length - 1)
-        running = running & (start + ahead < length)[:, None]
-        reward = np.where(running, reward + discount * steps.reward[time], reward)
-        discount = np.where(running, discount * spec.discount * steps.discount[time], discount)
-        end = np.where(running, time[:, None], end)
+        time = slice(ahead, ahead + count)
+        reward = xp.where(running, reward + discount * steps.reward[time], reward)
+        discount = xp.where(running, discount * spec.discount * steps.discount[time], discount)
+        end = xp.where(running, start[:, None] + ahead, end)
         running = running & ~steps.last[time]
     observation, action, extras, version = select(
         (steps.observation, steps.action, steps.extras, steps.version), slice(count)
     )
     next_observation = select(steps.next_observation, (end, np.arange(width)))
-    return _merge_leading_axes(Transition(observation, action, reward, discount, next_observation, extras, version))
+    return Transition(observation, action, reward, discount, next_observation, extras, version)
 
 
 def _sequences(steps: Trajectory, count: int, spec: Sequences) -> Trajectory:
@@ -83,15 +100,10 @@ def _sequences(steps: Trajectory, count: int, spec: Sequences) -> Trajectory:
     time = start[:, None, None] + np.arange(spec.length)
     environment = np.arange(steps.reward.shape[1])[:, None]
     windows = select(steps._replace(state=None, version=None), (time, environment))
-    return _merge_leading_axes(windows._replace(state=select(steps.state, start), version=steps.version[start]))
-
-
-def _merge_leading_axes(items: Any) -> Any:
-    return jax.tree.map(lambda leaf: leaf.reshape(leaf.shape[0] * leaf.shape[1], *leaf.shape[2:]), items)
+    return windows._replace(state=select(steps.state, start), version=steps.version[start])
 
 
 def blank_item(spec: Transitions | Sequences, blank_step: Trajectory) -> Item:
-    """One item of zeros, without a batch axis, made by the adder itself from one step of one environment."""
-    adder = Adder(spec)
-    steps = jax.tree.map(lambda leaf: np.repeat(leaf[None], adder.steps_until(1), axis=0), blank_step)
-    return jax.tree.map(lambda leaf: np.asarray(leaf[0]), adder.add(steps))
+    """One item of zeros, without a batch axis, from one step of one environment."""
+    steps = jax.tree.map(lambda leaf: np.repeat(leaf[None], spec.length, axis=0), blank_step)
+    return jax.tree.map(lambda leaf: np.asarray(leaf[0]), cut_items(steps, spec))

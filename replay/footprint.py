@@ -1,28 +1,33 @@
-"""Refuse a table that could not fit in memory once full."""
+"""Refuse tables that could not fit in memory once full."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 import psutil
 
 from ..runtime.errors import TroupeError, readable_size
 from .packing import Packer
-from .tables import Sequences, TableSpec, Uniform
+from .table_specs import Prioritized, TableSpec, Uniform
 
 _REVERB_BYTES_PER_ITEM = 1000
+_SUM_TREE_BYTES_PER_ITEM = 32
+_ROOM_TO_SAVE = 1.25
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
-def check_fits(table: TableSpec, packer: Packer, on_reverb: bool) -> None:
-    if not isinstance(table.sampling, Uniform):
-        return
-    new_steps = table.items.period if isinstance(table.items, Sequences) else 1
-    item = packer.row_bytes + 8 * packer.frame_count + new_steps * packer.frame_bytes_per_step
-    item += _REVERB_BYTES_PER_ITEM * on_reverb
-    needed, memory = item * table.sampling.capacity, _memory()
-    if needed > memory:
+def check_fits(tables: Iterable[TableSpec], packer: Packer, on_reverb: bool) -> None:
+    items, needed = 0, 0.0
+    for table in tables:
+        if isinstance(table.sampling, Uniform):
+            item = packer.row_bytes + 8 * packer.frame_count + table.items.period * packer.frame_bytes_per_step
+            item += _REVERB_BYTES_PER_ITEM * on_reverb
+            item += _SUM_TREE_BYTES_PER_ITEM * isinstance(table.sampling, Prioritized)
+            items += table.sampling.capacity
+            needed += _ROOM_TO_SAVE * item * table.sampling.capacity
+    if needed > (memory := _memory()):
         raise TroupeError(
-            f"replay of {table.sampling.capacity:,} items needs up to {readable_size(needed)}, but this "
-            f"machine has {readable_size(memory)}. Lower replay_size to under {memory // item:,}."
+            f"replay of {items:,} items needs up to {readable_size(needed)}, but this machine has "
+            f"{readable_size(memory)}. Lower replay_size to under {int(items * memory / needed):,}."
         )
 
 

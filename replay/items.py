@@ -1,11 +1,13 @@
 """What actors produce and learners consume."""
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from ..environments.spaces import Nest
+from ..runtime.errors import TroupeError
 
 
 class Transition(NamedTuple):
@@ -47,6 +49,36 @@ class Trajectory(NamedTuple):
 
 
 Item = Transition | Trajectory
+
+
+@dataclass(frozen=True)
+class Transitions:
+    """Items are `Transition`s of up to `n_step` steps."""
+
+    n_step: int = 1
+    discount: float = 0.99
+    reward_clip: float | None = None
+
+    @property
+    def length(self) -> int:
+        return self.n_step
+
+    @property
+    def period(self) -> int:
+        return 1
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """Items are `Trajectory`s of `length` steps, one starting every `period` steps."""
+
+    length: int
+    period: int
+    reward_clip: float | None = None
+
+    def __post_init__(self) -> None:
+        if not 0 < self.period <= self.length:
+            raise TroupeError(f"a sequence period of {self.period} must be from 1 to the length, {self.length}.")
 
 
 def concatenate(batches: list[Any]) -> Any:

@@ -1,47 +1,62 @@
 """Replay in NumPy arrays, inside the process, with seeded sampling."""
 
-import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ..runtime.errors import TroupeError
 from .items import Item
 from .packing import Packed, Packer, distinct_frames
 from .sum_tree import SumTree
-from .tables import SMALLEST_PRIORITY, Prioritized, Queue, Sample, Uniform
+from .table_specs import Prioritized, TableSpec, Uniform
+from .tables import SMALLEST_PRIORITY, Sample, Table
+
+_BYTES_PER_PIECE = 4_000_000  # saving and restoring hold no more than this beside the table
+_BYTES_SAVED_QUICKLY = 64_000_000
 
 
-class MemoryTable:
+class MemoryTable(Table):
     """A ring of rows. An item's key is the number of items before it."""
 
-    def __init__(self, sampling: Uniform | Queue, packer: Packer, seed: Sequence[int]) -> None:
-        self._sampling, self._packer = sampling, packer
+    def __init__(
+        self, spec: TableSpec, packer: Packer, seed: Sequence[int], sides: Mapping[str, "MemoryTable"] | None = None
+    ) -> None:
+        super().__init__(spec, packer, sides)
+        self._rings = [self, *(sides or {}).values()]
         self._random = np.random.default_rng(list(seed))
+        self._exponent = spec.sampling.priority_exponent if isinstance(spec.sampling, Prioritized) else None
         self._oldest = self._next = 0
-        self._allocate(sampling.capacity if isinstance(sampling, Uniform) else 1)
-        self._exponent = sampling.priority_exponent if isinstance(sampling, Prioritized) else None
-        self._tree = SumTree(1 if self._exponent is None else self._capacity)
+        self._allocate(spec.sampling.capacity if isinstance(spec.sampling, Uniform) else 1)
 
-    def insert(self, items: Item, priority: float = 1.0) -> None:
-        packed = self._packer.pack(items)
-        if isinstance(self._sampling, Queue) and self.size() + items.size > self._capacity:
+    def size(self) -> int:
+        return self._next - self._oldest
+
+    def saves_quickly(self) -> bool:
+        return sum(ring.size() * ring.packer.stored_bytes for ring in self._rings) < _BYTES_SAVED_QUICKLY
+
+    def _insert(self, items: Item, priority: float) -> None:
+        self._append(self.packer.pack(items), priority ** (self._exponent or 0))
+
+    def _append(self, packed: Packed, weights: np.ndarray | float) -> None:
+        count = len(packed.rows)
+        if self.pace.consumes and self.size() + count > self._capacity:
             keys = np.arange(self._oldest, self._next)
             held = self._read(keys)
-            self._allocate(2 * (self.size() + items.size))
+            self._allocate(2 * (self.size() + count))
             self._write(keys, held)
-        keys = np.arange(self._next, self._next + items.size)[-self._capacity :]
-        self._write(keys, Packed(*(part[-self._capacity :] for part in packed)))
-        self._next += items.size
+        newest = slice(-self._capacity, None)
+        keys = np.arange(self._next, self._next + count)[newest]
+        self._write(keys, Packed(packed.rows[newest], packed.frames[newest]))
+        self._next += count
         self._oldest = max(self._oldest, self._next - self._capacity)
         if self._exponent is not None:
-            self._tree.set(keys % self._capacity, max(priority, SMALLEST_PRIORITY) ** self._exponent)
+            self._tree.set(keys % self._capacity, np.broadcast_to(weights, count)[newest])
 
-    def sample(self, count: int) -> Sample:
-        if self.size() < (count if isinstance(self._sampling, Queue) else 1):
-            raise ValueError(f"cannot sample {count} items from a table of {self.size()}")
-        if isinstance(self._sampling, Queue):
+    def _sample(self, count: int) -> Sample:
+        self._refuse_too_few(count, self.size())
+        if self.pace.consumes:
             keys, probabilities = np.arange(self._oldest, self._oldest + count), np.ones(count)
             self._oldest += count
         elif self._exponent is None:
@@ -51,49 +66,52 @@ class MemoryTable:
             slots = self._tree.find(self._random.random(count))
             keys = self._oldest + (slots - self._oldest) % self._capacity
             probabilities = self._tree.get(slots) / self._tree.total
-        return Sample(self._packer.unpack(self._read(keys)), keys.astype(np.uint64), probabilities)
+        return Sample(self.packer.unpack(self._read(keys)), keys.astype(np.uint64), probabilities)
 
-    def update_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None:
+    def _update_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None:
         if self._exponent is not None:
             held = keys >= self._oldest
             weights = np.maximum(priorities[held].astype(np.float64), SMALLEST_PRIORITY) ** self._exponent
             self._tree.set(keys[held].astype(np.int64) % self._capacity, weights)
 
-    def size(self) -> int:
-        return self._next - self._oldest
+    def _save(self, folder: Path) -> dict[str, Any]:
+        rings = [ring._save_ring(folder / f"items-{index}") for index, ring in enumerate(self._rings)]
+        return {"back_end": "memory", "rings": rings}
 
-    def save(self, folder: Path) -> dict[str, Any]:
-        keys = np.arange(self._oldest, self._next)
-        rows, frames = self._read(keys)
-        distinct, frame_index = distinct_frames(frames)
-        return {
-            "back_end": "memory",
-            "random": self._random.bit_generator.state,
-            "oldest": self._oldest,
-            "rows": rows,
-            "frame_index": frame_index,
-            "frame_sizes": np.array([len(frame) for frame in distinct], np.int64),
-            "frame_data": np.frombuffer(b"".join(distinct), np.uint8),
-            "weights": None if self._exponent is None else self._tree.get(keys % self._capacity),
-        }
+    def _save_ring(self, stem: Path) -> dict[str, Any]:
+        positions: dict[bytes, int] = {}
+        step = _items_per_piece(self.packer)
+        with stem.with_suffix(".rows").open("wb") as file:
+            for start in range(self._oldest, self._next, step):
+                keys = np.arange(start, min(start + step, self._next))
+                records, packed = np.empty(len(keys), record_type(self.packer)), self._read(keys)
+                records["row"], records["frames"] = packed.rows, distinct_frames(packed.frames, positions)
+                records["weight"] = 1.0 if self._exponent is None else self._tree.get(keys % self._capacity)
+                file.write(records.tobytes())
+        with stem.with_suffix(".frames").open("wb") as file:
+            file.writelines(positions)
+        sizes = np.fromiter(map(len, positions), np.uint32, len(positions))
+        return {"random": self._random.bit_generator.state, "oldest": self._oldest, "frame_sizes": sizes}
 
-    def restore(self, state: dict[str, Any]) -> None:
-        packed = saved_items(state)
-        self._random.bit_generator.state = state["random"]
-        self._oldest, self._next = state["oldest"], state["oldest"] + len(packed.rows)
-        self._allocate(max(self._capacity, self.size()))
-        keys = np.arange(self._oldest, self._next)
-        self._write(keys, packed)
-        if self._exponent is not None:
-            self._tree.set(keys % self._capacity, state["weights"])
+    def _restore(self, state: dict[str, Any], folder: Path) -> None:
+        if state["back_end"] != "memory":
+            raise TroupeError("this replay is in a Reverb checkpoint, which `memory` cannot read. Use `reverb`.")
+        for index, (ring, saved) in enumerate(zip(self._rings, state["rings"], strict=True)):
+            ring._random.bit_generator.state = saved["random"]
+            ring._oldest = ring._next = saved["oldest"]
+            ring._allocate(ring._capacity)
+            for packed, weights in saved_items(state, folder, index, ring.packer):
+                ring._append(packed, weights)
 
-    def close(self) -> None:
-        self._allocate(0)
+    def _close(self) -> None:
+        self._oldest = self._next
+        self._allocate(1)
 
     def _allocate(self, capacity: int) -> None:
         self._capacity = capacity
-        self._rows = np.empty((capacity, self._packer.row_bytes), np.uint8)
-        self._frames = np.empty((capacity, self._packer.frame_count), object)
+        self._rows = np.empty((capacity, self.packer.row_bytes), np.uint8)
+        self._frames = np.empty((capacity, self.packer.frame_count), object)
+        self._tree = SumTree(1 if self._exponent is None else capacity)
 
     def _read(self, keys: np.ndarray) -> Packed:
         slots = keys % self._capacity
@@ -103,8 +121,20 @@ class MemoryTable:
         self._rows[keys % self._capacity], self._frames[keys % self._capacity] = packed
 
 
-def saved_items(state: dict[str, Any]) -> Packed:
-    """The items in what `MemoryTable.save` returned, oldest first."""
-    edges = [0, *np.cumsum(state["frame_sizes"]).tolist()]
-    frames = [state["frame_data"][start:end].tobytes() for start, end in itertools.pairwise(edges)]
-    return Packed(state["rows"], np.array(frames, object)[state["frame_index"]])
+def record_type(packer: Packer) -> np.dtype:
+    """One item in a saved `.rows` file: its row, its frames' places in the `.frames` file, and its weight."""
+    return np.dtype([("row", "u1", (packer.row_bytes,)), ("frames", "<u4", (packer.frame_count,)), ("weight", "<f8")])
+
+
+def saved_items(state: dict[str, Any], folder: Path, index: int, packer: Packer) -> Iterator[tuple[Packed, np.ndarray]]:
+    """The items and sampling weights of a saved table, or of a side table by its place, oldest first, in pieces."""
+    sizes = state["rings"][index]["frame_sizes"]
+    with (folder / f"items-{index}.frames").open("rb") as file:
+        frames = np.fromiter(map(file.read, sizes), object, len(sizes))
+    with (folder / f"items-{index}.rows").open("rb") as file:
+        while len(records := np.fromfile(file, record_type(packer), _items_per_piece(packer))):
+            yield Packed(records["row"], frames[records["frames"]]), records["weight"]
+
+
+def _items_per_piece(packer: Packer) -> int:
+    return max(_BYTES_PER_PIECE // packer.stored_bytes, 1)

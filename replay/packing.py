@@ -41,6 +41,7 @@ class Packer:
         self.row_bytes = self.row_type.itemsize
         self.frame_count = sum(leaf.size // size for _, leaf, size in layout if size)
         self.frame_bytes_per_step = sum(jax.tree.leaves(sizes))
+        self.stored_bytes = self.row_bytes + 4000 * self.frame_count  # roughly, as if no frame were shared
         self._recent: dict[bytes, bytes] = {}
         self._older: dict[bytes, bytes] = {}
 
@@ -90,15 +91,15 @@ class Packer:
         return frame
 
 
-def distinct_frames(frames: np.ndarray) -> tuple[list[bytes], np.ndarray]:
-    """Each frame once, and the index of every entry of `frames` among them."""
-    positions: dict[bytes, int] = {}
+def distinct_frames(frames: np.ndarray, positions: dict[bytes, int]) -> np.ndarray:
+    """The place of every entry of `frames` among `positions`, to which new frames are added."""
     index = np.fromiter((positions.setdefault(frame, len(positions)) for frame in frames.flat), np.uint32, frames.size)
-    return list(positions), index.reshape(frames.shape)
+    return index.reshape(frames.shape)
 
 
 def _decompress(frames: np.ndarray, size: int) -> np.ndarray:
-    distinct, index = distinct_frames(frames)
+    distinct: dict[bytes, int] = {}
+    index = distinct_frames(frames, distinct)
     pixels = np.empty((len(distinct), size), np.uint8)
     for frame, row in zip(distinct, pixels, strict=True):
         if (found := cramjam.snappy.decompress_raw_len(frame)) != size:

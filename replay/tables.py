@@ -1,112 +1,168 @@
-"""What an agent asks of replay, and the interface that both back ends give."""
+"""The table that actors fill and a learner samples, whichever back end holds its items."""
 
-from dataclasses import dataclass
+import abc
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from ..configs.agent import OfflineConfig, OffPolicyConfig
-from ..runtime.errors import TroupeError
+from ..runtime.archives import open_saved, write_tree, writing
+from ..runtime.errors import TroupeError, suggestion
+from ..runtime.files import PathLike
 from .items import Item
+from .packing import Packer
+from .table_specs import MAIN, TableSpec
 
 SMALLEST_PRIORITY = 1e-6  # an item of priority 0 would never be sampled again
-
-
-@dataclass(frozen=True)
-class Transitions:
-    """Items are `Transition`s of up to `n_step` steps."""
-
-    n_step: int = 1
-    discount: float = 0.99
-    reward_clip: float | None = None
-
-
-@dataclass(frozen=True)
-class Sequences:
-    """Items are `Trajectory`s of `length` steps, one starting every `period` steps."""
-
-    length: int
-    period: int
-    reward_clip: float | None = None
-
-    def __post_init__(self) -> None:
-        if not 0 < self.period <= self.length:
-            raise TroupeError(f"a sequence period of {self.period} must be from 1 to the length, {self.length}.")
-
-
-@dataclass(frozen=True)
-class Uniform:
-    """The newest `capacity` items, sampled with replacement."""
-
-    capacity: int
-    min_size: int
-    samples_per_insert: float
-
-
-@dataclass(frozen=True)
-class Prioritized(Uniform):
-    """Sampled in proportion to priority ** priority_exponent (Schaul et al., 2016)."""
-
-    priority_exponent: float = 0.6
-    importance_exponent: float = 0.4
-
-    def weights(self, probabilities: np.ndarray, progress: float) -> np.ndarray:
-        """Importance weights, whose largest is 1 along the last axis. Their exponent rises to 1."""
-        exponent = self.importance_exponent + (1 - self.importance_exponent) * progress
-        return ((probabilities.min(axis=-1, keepdims=True) / probabilities) ** exponent).astype(np.float32)
-
-
-@dataclass(frozen=True)
-class Queue:
-    """Each item is used once, in order. If `on_policy`, only by the parameters that made it."""
-
-    on_policy: bool = False
-
-
-@dataclass(frozen=True)
-class TableSpec:
-    items: Transitions | Sequences
-    sampling: Uniform | Queue
-
-    @classmethod
-    def off_policy(cls, config: OffPolicyConfig, items: Sequences | None = None) -> "TableSpec":
-        """The table that the config describes, of n-step transitions unless `items` is given."""
-        sizes = (config.replay_size, config.min_replay_size, config.samples_per_insert)
-        exponents = (config.priority_exponent, config.importance_exponent)
-        return cls(
-            items or Transitions(config.n_step, config.discount, config.reward_clip),
-            Prioritized(*sizes, *exponents) if config.prioritized else Uniform(*sizes),
-        )
-
-    @classmethod
-    def offline(cls, config: OfflineConfig, items: Transitions | None = None) -> "TableSpec":
-        """A uniform table, which the run sizes to its dataset."""
-        return cls(items or Transitions(), Uniform(1, 1, config.batch_size))
-
-    @property
-    def on_policy(self) -> bool:
-        return isinstance(self.sampling, Queue) and self.sampling.on_policy
+_COUNTS = ("inserted", "sampled", "env_steps", "max_priority")
 
 
 class Sample(NamedTuple):
+    """Items, with the keys that `update_priorities` takes and the chance that each had of being drawn."""
+
     items: Item
     keys: np.ndarray  # uint64, so they stay on the host
     probabilities: np.ndarray
 
 
-class Table(Protocol):
-    def insert(self, items: Item, priority: float = 1.0) -> None: ...
+class Table(abc.ABC):
+    """Replay, from `Parts.table`. Close it, or use it in a `with` block.
+
+    `address` is where other processes reach it, or None in memory. `inserted` and `sampled` count items, and
+    `env_steps` the steps behind them. `table[name]` is one of the agent's side tables.
+    """
+
+    address: str | None = None
+
+    def __init__(self, spec: TableSpec, packer: Packer, sides: Mapping[str, "Table"] | None = None) -> None:
+        self.spec, self.pace, self.packer = spec, spec.sampling.pace, packer
+        self.by_name: dict[str, Table] = {MAIN: self, **(sides or {})}
+        self.inserted = self.sampled = self.env_steps = 0
+        self.max_priority = 1.0
+        self._is_closed = False
+
+    def __getitem__(self, name: str) -> "Table":
+        if name not in self.by_name:
+            raise TroupeError(f"this agent has no table '{name}'.{suggestion(name, self.by_name)}")
+        return self.by_name[name]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def insert(self, items: Item, priority: float | None = None, env_steps: int | None = None) -> None:
+        """Add a batch of items, by default at the largest priority so far. `env_steps` went into making them."""
+        self._refuse_if_closed()
+        if items.size:
+            self._insert(items, max(self.max_priority if priority is None else priority, SMALLEST_PRIORITY))
+        self.inserted += items.size
+        self.env_steps += items.size * self.spec.items.period if env_steps is None else env_steps
+
+    def inserts_missing(self, count: int) -> int:
+        """How many more items must be inserted before the agent's pace allows `count` samples."""
+        return max(self.pace.inserts_needed(self.sampled + count) - self.inserted, 0)
+
+    def can_sample(self, count: int, wait: float = 0.0) -> bool:
+        """Whether the pace allows `count` samples. It waits only if told to, for items from other processes."""
+        self._refuse_if_closed()
+        return not self.inserts_missing(count)
+
+    def has_min_size(self) -> bool:
+        """Whether it holds as many items as learning needs to start."""
+        return self.inserted >= self.pace.min_size
 
     def sample(self, count: int) -> Sample:
-        """`count` items, drawn from everything inserted before the call."""
+        """Draw `count` items, whatever the pace. A queue gives its oldest, once."""
+        self._refuse_if_closed()
+        sample = self._sample(count)
+        self.sampled += count
+        return sample
 
     def update_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None:
         """Keys whose items have left the table are ignored."""
+        self._refuse_if_closed()
+        if len(keys):
+            self.max_priority = max(self.max_priority, float(priorities.max()))
+            self._update_priorities(keys, priorities)
 
-    def size(self) -> int: ...
+    @abc.abstractmethod
+    def size(self) -> int:
+        """The number of items that it holds."""
 
-    def save(self, folder: Path) -> dict[str, Any]:
-        """The table's state for a checkpoint. A back end may also write files into `folder`."""
+    def save(self, folder: PathLike) -> None:
+        """Write the items, priorities and pace, with those of the side tables, in place of an earlier save."""
+        self._refuse_if_closed()
+        with writing(folder) as partial:
+            counts = {name: table._counts() for name, table in self.by_name.items()}
+            write_tree(partial, "table", {"item": self.packer.describe(), "counts": counts, **self._save(partial)})
 
-    def close(self) -> None: ...
+    def restore(self, folder: PathLike) -> None:
+        """Hold what was saved there, and nothing else. Items saved from memory also go into Reverb."""
+        self._refuse_if_closed()
+        archive = open_saved(folder, "table")
+        state = archive.read("table")
+        if state["item"] != self.packer.describe() or state["counts"].keys() != self.by_name.keys():
+            raise TroupeError(f"{folder} holds the table of another agent, or of other settings or spaces.")
+        self._restore(state, archive.path)
+        for name, table in self.by_name.items():
+            table._restore_counts(state["counts"][name])
+
+    def close(self) -> None:
+        """Free the items, and stop the server if this table started one."""
+        for table in reversed(self.by_name.values()):
+            if not table._is_closed:
+                table._is_closed = True
+                table._close()
+
+    # What a back end may improve on. Callers use these without asking which it is.
+
+    def prefetch(self, count: int) -> None:  # noqa: B027
+        pass
+
+    def confirm(self, wait: float) -> bool:
+        return True
+
+    def publish(self, parameters: bytes) -> None:  # noqa: B027
+        pass
+
+    def saves_quickly(self) -> bool:
+        return False
+
+    @abc.abstractmethod
+    def _insert(self, items: Item, priority: float) -> None: ...
+
+    @abc.abstractmethod
+    def _sample(self, count: int) -> Sample: ...
+
+    @abc.abstractmethod
+    def _update_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None: ...
+
+    @abc.abstractmethod
+    def _save(self, folder: Path) -> dict[str, Any]:
+        """Write the items of this table and its side tables, and return what `_restore` needs beside them."""
+
+    @abc.abstractmethod
+    def _restore(self, state: dict[str, Any], folder: Path) -> None: ...
+
+    @abc.abstractmethod
+    def _close(self) -> None: ...
+
+    def _counts(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _COUNTS}
+
+    def _restore_counts(self, counts: dict[str, Any]) -> None:
+        self.inserted, self.sampled, self.env_steps, self.max_priority = (counts[name] for name in _COUNTS)
+        size = self.size()
+        if self.inserted is None or self.pace.consumes or not size:
+            self.inserted, self.sampled = size, self.pace.samples_settled(size)
+
+    def _refuse_too_few(self, count: int, held: int) -> None:
+        if held < (count if self.pace.consumes else 1):
+            raise TroupeError(f"cannot sample {count} items from a table of {held}. Wait until can_sample is true.")
+
+    def _refuse_if_closed(self) -> None:
+        if self._is_closed:
+            raise TroupeError("this table has been closed. Use its actors and learner inside the `with` block.")

@@ -1,6 +1,7 @@
 """The error that users can act on."""
 
 import difflib
+import sys
 from collections.abc import Iterable
 
 
@@ -10,6 +11,18 @@ class TroupeError(Exception):
 
 class SaveError(TroupeError):
     """A checkpoint could not be written."""
+
+
+class DiskFullError(SaveError):
+    """There was no room for it."""
+
+
+class RunLostError(TroupeError):
+    """The learner or the server that a role worked for has failed, so restarting the role would not help."""
+
+
+def warn(message: str) -> None:
+    print(f"warning: {message}", file=sys.stderr, flush=True)
 
 
 def nearest(name: object, valid: Iterable[str]) -> str | None:

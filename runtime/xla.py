@@ -1,16 +1,144 @@
-"""Compile with options that help on a CPU, where this version of XLA has them."""
+"""Every setting of XLA and of JAX's devices.
 
-from collections.abc import Mapping
+JAX fixes its threads, devices and dispatch for the whole process. So Troupe chooses them only in processes of its
+own; a library call leaves its caller's as they were. Importing this does not load JAX.
+"""
+
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-import jax
+from .cache import cache_folder
+from .errors import TroupeError
+
+# One thread each, and no accelerator: roles share cores with each other, and the learner owns the device.
+ROLE_ENVIRONMENT = {
+    "JAX_PLATFORMS": "cpu",
+    "PJRT_NPROC": "1",
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "MKL_NUM_THREADS": "1",
+}
+# Each takes about a tenth off an update or its compilation.
+FOR_UPDATES = {
+    "xla_cpu_copy_insertion_use_region_analysis": True,  # fewer copies of the state inside the scan
+    "xla_cpu_prefer_vector_width": 512,
+    "xla_disable_hlo_passes": "tree_reduction_rewriter",  # it makes three kernels of every small sum
+}
+ON_THE_CALLING_THREAD = {"xla_cpu_multi_thread_eigen": False, "xla_cpu_experimental_ynn_fusion_type": ""}
+RUN_ONCE = {"xla_backend_optimization_level": 0}  # optimising would cost more than it saves
+KEY_KIND = "threefry2x32"  # whatever the caller's default, since checkpoints hold keys as raw data
+
+_CACHE_SETTINGS = {"jax_compilation_cache_max_size": 1_000_000_000, "jax_persistent_cache_min_compile_time_secs": 0.1}
+_process_is_ours = _was_forked_from_jax = False
+
+
+def claim_process() -> None:
+    """For the `troupe` command and the roles that it starts."""
+    global _process_is_ours
+    _process_is_ours = True
+
+
+def use_one_thread() -> None:
+    """For the rest of the process, unless JAX has started or the number of threads has been chosen."""
+    os.environ.setdefault("PJRT_NPROC", "1")
+
+
+def leave_cores(taken: int) -> None:
+    """The same, with all cores but those that actors on this machine take."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    os.environ.setdefault("PJRT_NPROC", str(max(cores - taken, 1)))
+
+
+def prepare_jax(devices: int = 1) -> None:
+    """Call before JAX first computes."""
+    if _was_forked_from_jax:
+        raise TroupeError(
+            "this process was forked from one that had used JAX, which would hang it. Start it with spawn: "
+            "multiprocessing.get_context('spawn')."
+        )
+    import jax
+
+    if _process_is_ours:
+        # Computing on the calling thread spares each action a hand-over, and lets acting overlap with learning.
+        jax.config.update("jax_cpu_enable_async_dispatch", False)
+        _set(_cache_settings())
+    if devices > 1 and not _has_started():
+        jax.config.update("jax_num_cpu_devices", max(devices, jax.config.values["jax_num_cpu_devices"]))
+        chosen = os.environ.get("PJRT_NPROC")
+        # With fewer threads than it wants, the CPU's all-reduce hangs.
+        os.environ["PJRT_NPROC"] = chosen or str(max(4 * devices, os.cpu_count() or 1))
+        jax.local_devices()
+        if chosen is None:
+            del os.environ["PJRT_NPROC"]
+
+
+@contextlib.contextmanager
+def caching_compilations() -> Iterator[None]:
+    """Keep compiled programs in Troupe's cache for this long, unless the caller has a cache of their own."""
+    before = _set(_cache_settings())
+    try:
+        yield
+    finally:
+        _set(before)
 
 
 def compile_for_cpu(lowered: Any, options: Mapping[str, Any]) -> Any:
-    if options and jax.default_backend() == "cpu":
-        try:
-            return lowered.compile(dict(options))
-        except jax.errors.JaxRuntimeError as error:
-            if "compile option" not in str(error):
-                raise
+    """With these options where they apply: on a CPU, and if this version of XLA has them."""
+    import jax
+
+    if options and jax.default_backend() == "cpu" and _are_known(tuple(options.items())):
+        return lowered.compile(dict(options))
     return lowered.compile()
+
+
+@functools.cache
+def _are_known(options: tuple[tuple[str, Any], ...]) -> bool:
+    import jax
+
+    try:
+        jax.jit(lambda: None).lower().compile(dict(options))
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
+
+
+def _cache_settings() -> dict[str, Any]:
+    import jax
+
+    if jax.config.values["jax_compilation_cache_dir"] is not None:
+        return {}
+    try:
+        (folder := cache_folder() / "compiled").mkdir(parents=True, exist_ok=True)
+    except OSError:  # as on a node with a read-only home; it only costs time
+        return {}
+    return {"jax_compilation_cache_dir": str(folder), **_CACHE_SETTINGS}
+
+
+def _set(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Change the cache's settings, and return what they were."""
+    import jax
+    from jax.experimental.compilation_cache import compilation_cache
+
+    before = {name: jax.config.values[name] for name in settings}
+    for name, value in settings.items():
+        jax.config.update(name, value)
+    if settings:
+        compilation_cache.reset_cache()
+    return before
+
+
+def _has_started() -> bool:
+    bridge = sys.modules.get("jax._src.xla_bridge")  # JAX has no public way to ask
+    return bridge is not None and bridge.backends_are_initialized()
+
+
+def _note_fork() -> None:
+    global _was_forked_from_jax
+    _was_forked_from_jax = _has_started()
+
+
+os.register_at_fork(after_in_child=_note_fork)

@@ -13,11 +13,12 @@ import contextlib
 import hypothesis
 import pytest
 
-from troupe.learners.devices import configure_jax
 from troupe.replay.reverb.server import Server
 from troupe.runtime import TroupeError
+from troupe.runtime.xla import claim_process, prepare_jax
 
-configure_jax(devices=2)
+claim_process()
+prepare_jax(devices=2)
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 hypothesis.settings.load_profile("seeded")
 

@@ -2,69 +2,72 @@
 
 import contextlib
 import time
-from pathlib import Path
 from typing import Any
 
 from ...actors.evaluator import Evaluation
-from ...actors.variables import Snapshot
+from ...agents import Parts
 from ...cluster import control
 from ...cluster.coordinator import Coordinator
 from ...cluster.launchers import Launcher, LocalLauncher
 from ...cluster.ray_launcher import RayLauncher
-from ...cluster.roles import EVALUATOR
 from ...cluster.supervisor import Supervisor
-from ...cluster.tickets import Feed
+from ...cluster.tickets import Tickets
 from ...configs.settings import values_of
 from ...configs.yaml_text import plain
-from ...replay.packing import Packer
+from ...learners import Learner
+from ...learners.snapshots import Snapshot
+from ...replay import Table
+from ...replay.reverb import messages
 from ...replay.reverb.client import ServerUnreachableError
-from ...replay.reverb.server import ITEMS, Server
-from ...replay.reverb.table import ReverbTable
-from ...replay.tables import Queue
+from ...replay.reverb.hosts import Host
+from ...replay.table_specs import MAIN
 from ...runtime.errors import TroupeError
-from ..training import Training
+from ...runtime.interrupts import Interrupts
+from .loop import Loop, Report
 
 _SECONDS_FOR_LAST_REPORTS = 1.5
 _SECONDS_WITHOUT_ACTORS = 600.0
 
 
-class Distributed:
-    def __init__(self, training: Training, packer: Packer, server: Server | None, starts_actors: bool) -> None:
-        assert isinstance(training.table, ReverbTable)
-        self._training, self._table, self._client = training, training.table, training.table.client
-        self._packer, self._server, self._starts_actors = packer, server, starts_actors
-        self._steps_before = training.counters.env_steps
-        self._published = -1
+class Distributed(Loop):
+    def __init__(
+        self,
+        parts: Parts,
+        learner: Learner,
+        table: Table,
+        host: Host,
+        interrupts: Interrupts,
+        env_steps: int,
+        starts_actors: bool,
+    ) -> None:
+        self._blueprint, self._run = parts.blueprint, parts.blueprint.run
+        self._learner, self._table, self._host, self._interrupts = learner, table, host, interrupts
+        self._client, self._starts_actors = host.client, starts_actors
+        self.saves_replay = not table.pace.consumes  # a queue's items would be too old by the time actors are up
+        self._steps_before = self._env_steps = env_steps
         self._evaluating: Snapshot | None = None
         self._waited, self._totals = 0.0, dict[str, float]()
-        self._began = self._had_actors_at = time.monotonic()
+        self._began, self._had_actors_at = time.monotonic(), 0.0
         self._closing = contextlib.ExitStack()
 
     def __enter__(self) -> "Distributed":
-        training, run, blueprint = self._training, self._training.run, self._training.blueprint
+        run, blueprint = self._run, self._blueprint
         description = {
-            "version": control.version(),
+            "version": messages.version(),
             "config": plain(values_of(run) | values_of(blueprint.config)),
             "spec": blueprint.spec.to_json(),
             "policy": blueprint.describe_policy(),
-            "item": {"": self._packer.describe()},
+            "item": {"": self._table.packer.describe()},
         }
-        control.send(self._client, control.RUN, description)
-        self._publish()
+        messages.send(self._client, control.RUN, description)
+        self._learner.publish()
         with contextlib.ExitStack() as closing:
-            self._coordinator = Coordinator(self._client, self._status)
+            self._coordinator = Coordinator(self._client, lambda: {"env_steps": self._env_steps})
             closing.callback(self._coordinator.close)
-            self._feed = Feed(training, self._client, self._table.reader, self._packer, self._coordinator)
-            closing.callback(self._feed.close)
+            self._tickets = Tickets(self._client, self._coordinator, blueprint.config.num_envs)
             slots = [str(index) for index in range(run.actors)] if self._starts_actors else []
-            slots += [EVALUATOR] if run.eval_every != 0 else []
-            launcher: Launcher
-            if run.launcher == "ray" and self._starts_actors:
-                launcher = RayLauncher(
-                    self._client.address, slots, run, lambda slot: len(self._coordinator.in_slot(slot))
-                )
-            else:
-                launcher = LocalLauncher(self._client.address, slots, run.max_restarts)
+            slots += [control.EVALUATOR] if run.eval_every != 0 else []
+            launcher = self._launch(slots)
             closing.callback(launcher.close)
             self._supervisor = Supervisor(launcher, slots, run, self._coordinator)
             self._closing = closing.pop_all()
@@ -75,37 +78,36 @@ class Distributed:
         self._coordinator.announce("failed" if is_fault else "stopped", str(error) if is_fault else "")
         self._closing.close()
 
-    def is_finished(self) -> bool:
-        return self._training.steps >= self._training.run.steps
-
-    def round(self) -> None:
-        training, began = self._training, time.monotonic()
+    def round(self, env_steps: int) -> Report:
+        learner, began = self._learner, time.monotonic()
         self._watch()
         try:
-            self._publish()
-            sample = self._feed.next()
+            if self._table.spec.on_policy:
+                learner.publish()
+                self._tickets.issue(learner.steps, learner.inserts_missing())
+            is_ready = learner.can_step(wait=2 * control.TICK_SECONDS)
             self._waited += time.monotonic() - began
-            if sample:
-                training.learn(sample, training.progress)
+            if is_ready:
+                with self._interrupts.patient():
+                    learner.update(env_steps)
         except ServerUnreachableError:  # the coordinator reconnects, or ends the run when its time is up
-            self._feed.close()
             time.sleep(control.TICK_SECONDS)
-        self._take_reports()
+        return self._report()
 
-    def evaluate(self) -> None:
+    def evaluate_elsewhere(self, snapshot: Snapshot) -> bool:
         """Skipped while the evaluator is still busy with the last request."""
         if self._evaluating is None:
-            snapshot = Snapshot(self._training.steps, self._training.evaluation_params())
             with contextlib.suppress(ServerUnreachableError):
                 self._client.put(control.EVALUATING, snapshot.to_bytes())
                 self._evaluating = snapshot
+        return True
 
     def metrics(self) -> dict[str, float]:
-        coordinator, feed, items = self._coordinator, self._feed, self._coordinator.tables[ITEMS]
+        coordinator, feed, items = self._coordinator, self._learner.feed, self._coordinator.tables[MAIN]
         totals = {
             "seconds": time.monotonic() - self._began,
             "waited": self._waited,
-            "sampled": feed.sampled,
+            "drawn": feed.drawn,
             "lag": feed.total_lag,
         }
         for role in ("actors", "evaluator"):
@@ -113,66 +115,61 @@ class Distributed:
                 totals[f"{role}/{name}"] = sum(getattr(each, name) for each in coordinator.members(role == "evaluator"))
         change = {name: total - self._totals.get(name, 0) for name, total in totals.items()}
         self._totals = totals
-        inserted = items.limiter.inserts.completed - getattr(
-            self._training.blueprint.agent.table.sampling, "min_size", 0
-        )
+        inserted = items.limiter.inserts.completed - self._table.pace.min_size
         ratios = {
             "learner/waiting_share": (change["waited"], change["seconds"]),
             "actors/steps_per_second": (change["actors/env_steps"], change["seconds"]),
             "actors/waiting_share": (change["actors/waited"], change["actors/seconds"]),
             "evaluator/steps_per_second": (change["evaluator/env_steps"], change["seconds"]),
             "evaluator/waiting_share": (change["evaluator/waited"], change["evaluator/seconds"]),
-            "replay/policy_lag": (change["lag"], change["sampled"]),
+            "replay/policy_lag": (change["lag"], change["drawn"]),
             "replay/samples_per_insert": (items.limiter.samples.completed, inserted),
         }
         return {name: above / below for name, (above, below) in ratios.items() if below > 0} | {
             "replay/size": items.size,
-            "replay/dropped_items": feed.dropped,
+            "replay/dropped_items": self._learner.dropped_items,
             "actors/connected": len(coordinator.present(self._client.timeout, evaluator=False)),
             "actors/restarts": self._supervisor.restarts,
         }
 
-    def stop(self) -> None:
+    def stop(self) -> Report:
         """Let the actors go, and count their last steps. A server run by hand stays until the last checkpoint."""
-        self._coordinator.announce("stopped" if self._training.interrupts.received else "finished")
+        self._coordinator.announce("stopped" if self._interrupts.received else "finished")
         deadline = time.monotonic() + _SECONDS_FOR_LAST_REPORTS
         while self._coordinator.present(_SECONDS_FOR_LAST_REPORTS) and time.monotonic() < deadline:
             time.sleep(control.TICK_SECONDS / 2)
-        self._take_reports()
+        return self._report()
 
-    def state(self, folder: Path) -> dict[str, Any]:
-        is_queue = isinstance(self._training.blueprint.agent.table.sampling, Queue)
-        return {"replay": None if is_queue else self._table.save(folder)}
-
-    def _status(self) -> dict[str, Any]:
-        counters = self._training.counters
-        return {"env_steps": counters.env_steps, "max_priority": counters.max_priority}
-
-    def _publish(self) -> None:
-        if self._published != self._training.learner.steps:
-            self._client.put(control.ACTING, self._training.acting_snapshot().to_bytes())
-            self._published = self._training.learner.steps
+    def _launch(self, slots: list[str]) -> Launcher:
+        address = self._client.address
+        if self._run.launcher == "ray" and self._starts_actors:
+            return RayLauncher(address, slots, self._run, lambda slot: len(self._coordinator.in_slot(slot)))
+        return LocalLauncher(address, slots, self._run.env_timeout)
 
     def _watch(self) -> None:
-        if self._server:
-            self._server.check()
+        self._host.check()
         if self._coordinator.failure:
             raise self._coordinator.failure
         self._supervisor.check()
+        now = self._coordinator.clock.now()
         if self._coordinator.present(self._client.timeout, evaluator=False):
-            self._had_actors_at = time.monotonic()
-        elif time.monotonic() - self._had_actors_at > _SECONDS_WITHOUT_ACTORS:
+            self._had_actors_at = now
+        elif now - self._had_actors_at > _SECONDS_WITHOUT_ACTORS:
             raise TroupeError(f"no actor has been in touch for {_SECONDS_WITHOUT_ACTORS:g} s. Start some, and resume.")
 
-    def _take_reports(self) -> None:
-        training, events = self._training, self._coordinator.events
-        actors = self._coordinator.members(evaluator=False)
-        training.counters.env_steps = self._steps_before + sum(actor.env_steps for actor in actors)
+    def _report(self) -> Report:
+        events, before = self._coordinator.events, self._env_steps
+        self._env_steps = self._steps_before + sum(
+            each.env_steps for each in self._coordinator.members(evaluator=False)
+        )
+        episodes: list[Any] = []
+        evaluations = []
         while not events.empty():
             slot, event = events.get()
-            training.record_episodes(event.get("episodes", ()))
+            episodes += event.get("episodes", ())
             if "error" in event:
                 self._supervisor.note_error(slot, event["error"])
             if self._evaluating and event.get("evaluated") == self._evaluating.version:
-                training.record_evaluation(Evaluation(event["returns"], event["lengths"]), self._evaluating.vectors)
+                evaluations.append((Evaluation(event["returns"], event["lengths"]), self._evaluating.vectors))
                 self._evaluating = None
+        return Report(self._env_steps - before, episodes, evaluations)

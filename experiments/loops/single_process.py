@@ -1,4 +1,4 @@
-"""One process alternates acting and learning by its own counters, so it has nothing to block on.
+"""One process alternates acting and learning at the table's pace, so it has nothing to block on.
 
 With overlap, a round's updates run on a second thread while the actor goes on with the parameters from
 before them. The two meet only between rounds, so the result does not depend on which is faster.
@@ -6,140 +6,120 @@ before them. The two meet only between rounds, so the result does not depend on 
 
 import contextlib
 import math
-from concurrent.futures import ThreadPoolExecutor, wait
-from pathlib import Path
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
-from ...actors.variables import Snapshot
-from ...replay.reverb.table import ReverbTable
-from ...replay.tables import Uniform
+from ...actors.rollouts import roll_out
+from ...agents import Parts
+from ...environments.opening import open_environment
+from ...learners import Learner
+from ...replay import Table
+from ...runtime.errors import warn
+from ...runtime.interrupts import Interrupts
 from ...runtime.seeds import Stream
-from ..training import Training
+from .loop import Loop, Report
 
 _MOST_CALLS_IN_A_ROUND = 8
 _MOST_STEPS_IN_A_ROUND = 256
 
 
-class SingleProcess:
-    def __init__(self, training: Training, saved: Any, closing: contextlib.ExitStack) -> None:
-        self._training, self._table, self._learner = training, training.table, training.learner
-        blueprint, run = training.blueprint, training.run
-        self._sampling = blueprint.agent.table.sampling
-        self._overlaps = run.overlap and not blueprint.agent.table.on_policy
-        self._snapshot = training.acting_snapshot()
+class SingleProcess(Loop):
+    def __init__(
+        self,
+        parts: Parts,
+        learner: Learner,
+        table: Table,
+        interrupts: Interrupts,
+        closing: contextlib.ExitStack,
+        env_steps: int = 0,
+        saved: dict[str, Any] | None = None,
+    ) -> None:
+        run = parts.blueprint.run
+        self._learner, self._table, self._interrupts, self._total_steps = learner, table, interrupts, run.steps
+        self._overlaps = run.overlap and not table.spec.on_policy
         self._is_mid_round = False
         self._owed_steps = 0  # of a round that a signal cut short
-        self._inserted, self._sampled = self._table.size(), 0
-        if isinstance(self._sampling, Uniform):
-            self._sampled = int(max(self._inserted - self._sampling.min_size, 0) * self._sampling.samples_per_insert)
         # After a fault or a distributed stretch there is no actor to restore, and its numbers must not repeat.
-        self._seed = seed = (run.seed, saved.get("seeded_at", training.steps) if saved else 0)
-        environment = closing.enter_context(
-            contextlib.closing(blueprint.acting_environment((*seed, Stream.ENVIRONMENT)))
-        )
-        self._actor = blueprint.actor(environment, self, (*seed, Stream.POLICY))
-        if saved and "actor" in saved:
+        self._seeded_at = seed = saved["seeded_at"] if saved else env_steps
+        self._environment = open_environment(run, parts.config.num_envs, (run.seed, seed, Stream.ENVIRONMENT))
+        closing.callback(self._environment.close)
+        self._actor = parts.actor(learner, table, num_envs=self._environment.count, seed=seed, automatic=False)
+        self._actor.variables.update()
+        if saved:
             self._restore(saved)
-        elif saved:
-            training.warn("this checkpoint holds no unfinished episodes, so new episodes begin.")
+        elif env_steps:
+            warn("this checkpoint holds no unfinished episodes, so new episodes begin.")
         self._thread = ThreadPoolExecutor(1, "learner")
         closing.callback(self._thread.shutdown, wait=False, cancel_futures=True)
-        self._thread.submit(self._learner.compile)  # while the actor gathers the first batch
+        self._compiling = self._thread.submit(learner.compiled.compile)  # while the actor gathers the first batch
 
-    def newer_than(self, version: int) -> Snapshot | None:
-        return None if self._snapshot.version == version else self._snapshot
-
-    def is_finished(self) -> bool:
-        return self._training.steps >= self._training.run.steps and not self._calls_due()
-
-    def round(self) -> None:
-        training, actor, counters = self._training, self._actor, self._training.counters
-        due = 0 if self._owed_steps else self._calls_due()
-        calls = min(due, _MOST_CALLS_IN_A_ROUND)
-        self._sampled += calls * self._learner.items_per_call
-        steps = self._owed_steps or (self._steps_to_take() if not due or (self._overlaps and calls == due) else 0)
-
-        learning = self._thread.submit(self._learn, calls, training.progress) if calls else None
-        before, self._is_mid_round = actor.env_steps, True
+    def round(self, env_steps: int) -> Report:
+        calls, steps = self._plan(env_steps)
+        self._is_mid_round = True
+        learning = self._thread.submit(self._learn, calls, env_steps) if calls else None
         try:
-            items = None
-            if steps:
-                actor.variables.update()
-                items = actor.run(
-                    steps, counters.env_steps, training.run.steps, lambda: bool(training.interrupts.received)
-                )
-        except Exception:
-            wait([learning] if learning else [])  # the checkpoint that follows needs the learner at rest
-            raise
-        snapshot = learning.result() if learning else None
-        counters.env_steps += actor.env_steps - before
-        training.record_episodes(episode[1:] for episode in actor.environment.take_finished())
-        if items is not None:
-            self._table.insert(items, counters.max_priority)
-            self._inserted += items.size
+            taken = roll_out(self._actor, self._environment, steps, env_steps, lambda: self._interrupts.received)
+        finally:
+            self._await(learning)  # also after a fault: the checkpoint that follows needs the table at rest
+        if learning:
+            learning.result()
+        with self._interrupts.patient():
+            self._actor.flush()
+        self._owed_steps = steps - taken
+        if not self._owed_steps:
+            self._actor.variables.update()
         self._is_mid_round = False
-        self._owed_steps = steps - (actor.env_steps - before) // actor.environment.count
-        if not self._owed_steps and self._snapshot.version != self._learner.steps:
-            self._snapshot = snapshot or training.acting_snapshot()
+        return Report(taken * self._environment.count, [each[1:] for each in self._environment.take_finished()])
 
-    def evaluate(self) -> None:
-        self._training.evaluate()
+    def has_work_left(self) -> bool:
+        return not self._learner.inserts_missing()
 
     def metrics(self) -> dict[str, float]:
-        return {"replay/size": self._table.size()}
+        dropped = {"replay/dropped_items": self._learner.dropped_items} if self._learner.dropped_items else {}
+        return {"replay/size": self._table.size(), **dropped}
 
-    def stop(self) -> None:
-        self._thread.shutdown(wait=False)
-
-    def state(self, folder: Path) -> dict[str, Any]:
+    def state(self) -> dict[str, Any] | None:
         if self._is_mid_round:  # after a fault, the actor cannot be trusted
-            return {"replay": self._table.save(folder)}
+            return None
         return {
-            "replay": self._table.save(folder),
+            "environment": self._environment.state(),
             "actor": self._actor.state(),
-            "seeded_at": self._seed[1],
-            "snapshot": self._snapshot._asdict(),
-            "pace": [self._inserted, self._sampled, self._owed_steps],
+            "seeded_at": self._seeded_at,
+            "owed_steps": self._owed_steps,
         }
 
     def _restore(self, saved: dict[str, Any]) -> None:
-        self._snapshot = Snapshot(**saved["snapshot"])
-        if self._table.size() or not isinstance(self._sampling, Uniform):
-            self._inserted, self._sampled, self._owed_steps = saved["pace"]
-        if not isinstance(self._sampling, Uniform):
-            self._inserted = self._sampled + self._table.size()
-        if not self._actor.restore(saved["actor"], self._training.blueprint.blank_step):
-            self._training.warn(
-                f"{self._actor.environment.name} could not be rebuilt from its seeds and actions, so new episodes "
+        self._actor.load_state(saved["actor"])
+        self._owed_steps = saved["owed_steps"]
+        if not self._environment.restore(saved["environment"]):
+            self._actor.end_episodes()
+            warn(
+                f"{self._environment.name} could not be rebuilt from its seeds and actions, so new episodes "
                 "begin. This run will differ from an unbroken one."
             )
 
-    def _learn(self, calls: int, progress: float) -> Snapshot:
-        for _ in range(calls):
-            sample = self._table.sample(self._learner.items_per_call)
-            if isinstance(self._table, ReverbTable) and isinstance(self._sampling, Uniform):
-                self._table.reader.request(self._learner.items_per_call)  # arrives while the device computes
-            self._training.learn(sample, progress)
-        return self._training.acting_snapshot()
-
-    def _inserts_needed(self, samples: int) -> int:
-        if not isinstance(self._sampling, Uniform):
-            return samples
-        return self._sampling.min_size + math.ceil(samples / self._sampling.samples_per_insert - 1e-9)
-
-    def _calls_due(self) -> int:
-        """Counted up to one more than a round can make."""
-        size, calls = self._learner.items_per_call, 0
-        while (
-            calls <= _MOST_CALLS_IN_A_ROUND
-            and self._inserts_needed(self._sampled + (calls + 1) * size) <= self._inserted
-        ):
+    def _plan(self, env_steps: int) -> tuple[int, int]:
+        """The learner's calls that are due, and the steps that bring the next one due or end the run."""
+        if self._owed_steps:
+            return 0, self._owed_steps
+        calls = 0
+        while not (missing := self._learner.inserts_missing(calls + 1)) and calls < _MOST_CALLS_IN_A_ROUND:
             calls += 1
-        return calls
+        if not missing or (calls and not self._overlaps):
+            return calls, 0
+        width = self._environment.count
+        needed = max(self._actor.steps_until(math.ceil(missing / width)), 1)
+        left = math.ceil(max(self._total_steps - env_steps, 0) / width)
+        return calls, min(needed, left, _MOST_STEPS_IN_A_ROUND)
 
-    def _steps_to_take(self) -> int:
-        """Until the next call is due, or the run is over."""
-        width = self._actor.environment.count
-        missing = self._inserts_needed(self._sampled + self._learner.items_per_call) - self._inserted
-        left = math.ceil(max(self._training.run.steps - self._training.steps, 0) / width)
-        return min(self._actor.adder.steps_until(math.ceil(missing / width)), left, _MOST_STEPS_IN_A_ROUND)
+    def _learn(self, calls: int, env_steps: int) -> None:
+        for _ in range(calls):
+            if self._learner.can_step():  # an on-policy learner may find that its items have gone stale
+                self._learner.update(env_steps)
+        self._learner.snapshot()  # copied here, while the actor is still busy
+
+    def _await(self, learning: Future[None] | None) -> None:
+        if learning:
+            wait([self._compiling])
+            with self._interrupts.patient():
+                wait([learning])

@@ -5,20 +5,17 @@ import sys
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
-import numpy as np
-
-from ...actors.evaluator import Evaluation
-from ...agents.parts import Blueprint
+from ...actors.evaluator import Evaluation, limit_notice
+from ...actors.trained_policy import TrainedPolicy
+from ...agents.blueprint import Blueprint
 from ...configs.layers import load_config
-from ...configs.settings import Setting
-from ...environments.observations import BadObservationError, ObservationReader
-from ...environments.spaces import EnvironmentSpec, Nest, Space, describe, map_spaces
-from ...learners.devices import configure_jax
+from ...configs.settings import Setting, whole_number
+from ...environments.spaces import EnvironmentSpec
 from ...learners.layout import Vectors
 from ...runtime.errors import TroupeError
 from ...runtime.files import PathLike
 from ...runtime.seeds import Stream
-from ..evaluation import Evaluator, limit_notice
+from ...runtime.xla import prepare_jax
 from ..storage.checkpoints import newest_checkpoint
 from ..storage.run_folder import RunFolder
 from .video import video_writer
@@ -36,10 +33,10 @@ def load(path: PathLike, checkpoint: Which, changes: Mapping[str, Any] | None = 
     checkpoint = Setting("checkpoint", Which, "last").convert(checkpoint, "checkpoint")
     folder = RunFolder(path)
     stored = folder.read_config()
-    found = newest_checkpoint(folder.checkpoints, parts=("policy",))
+    found = newest_checkpoint(folder.checkpoints, only="policy")
     if found is None:
         raise TroupeError(f"{folder.path} has no checkpoint yet. Let it train longer, or `troupe resume` it.")
-    configure_jax()
+    prepare_jax()
     changes = {key: value for key, value in (changes or {}).items() if value is not None}
     if "env" in changes:
         changes.setdefault("env_args", {})
@@ -53,40 +50,10 @@ def load(path: PathLike, checkpoint: Which, changes: Mapping[str, Any] | None = 
     return Loaded(blueprint, saved[checkpoint])
 
 
-class TrainedPolicy:
-    """`policy(observation)` gives an action, both in the environment's own form. Call `reset` between episodes."""
-
-    def __init__(self, loaded: Loaded) -> None:
-        self.spec = loaded.blueprint.spec
-        self._reader = ObservationReader(self.spec.observation)
-        self._policy = loaded.blueprint.policy(np.zeros(1), [0], evaluating=True)
-        self._policy.use(loaded.blueprint.unflatten(loaded.vectors))
-
-    def __call__(self, observation: Nest) -> Nest:
-        def batch_of_one(_: Space, value: np.ndarray) -> np.ndarray:
-            if not np.isfinite(value).all():
-                raise BadObservationError("it holds NaN or infinity")
-            return np.asarray(value)[None]
-
-        def raw(space: Space, action: np.ndarray) -> Any:
-            action = space.to_raw_action(action)[0, ...]
-            return int(action) if space.kind == "Discrete" else action
-
-        try:
-            batch = map_spaces(batch_of_one, self.spec.observation, self._reader.read(observation))
-        except BadObservationError as error:
-            raise TroupeError(
-                f"the policy takes one observation of {describe(self.spec.observation)}: {error}."
-            ) from None
-        return map_spaces(raw, self.spec.action, self._policy(batch)[0])
-
-    def reset(self) -> None:
-        """Clear the recurrent state."""
-        self._policy.state = self._policy.initial_state
-
-
 def load_policy(folder: PathLike, *, checkpoint: Which = "last") -> TrainedPolicy:
-    return TrainedPolicy(load(folder, checkpoint))
+    """The `last` or `best` policy of a run."""
+    blueprint, vectors = load(folder, checkpoint)
+    return TrainedPolicy(blueprint.spec, blueprint.policy, blueprint.unflatten(vectors))
 
 
 def evaluate(
@@ -105,19 +72,15 @@ def evaluate(
     max_steps = None if max_steps is None else whole_number(max_steps, "max_steps", 1)
     blueprint, vectors = load(folder, checkpoint, {"env": env, "env_args": env_args, "eval_max_steps": max_steps})
     if video is None:
-        evaluation = Evaluator(blueprint, episodes)(vectors, (seed, Stream.EVALUATION))
+        evaluation = blueprint.evaluator(episodes)(vectors, (seed, Stream.EVALUATION))
     else:
         blueprint.run = dataclasses.replace(
             blueprint.run, env=(blueprint.run.env or "").removeprefix("envpool/") or None
         )
         with video_writer(video) as film:
-            evaluation = Evaluator(blueprint, episodes, environments=1)(
+            evaluation = blueprint.evaluator(episodes, environments=1)(
                 vectors, (seed, Stream.EVALUATION), film, render=True
             )
     if notice := limit_notice(evaluation, blueprint.run.eval_max_steps):
         print(f"warning: {notice}", file=sys.stderr)
     return evaluation
-
-
-def whole_number(value: Any, name: str, at_least: int) -> int:
-    return Setting(name, int, None, {"at_least": at_least}).convert(value, name)

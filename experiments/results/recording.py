@@ -9,7 +9,7 @@ import gymnasium
 import numpy as np
 
 from ...actors.evaluator import Evaluation
-from ...configs.settings import Setting
+from ...configs.settings import Setting, whole_number
 from ...environments.batched import BatchedEnvironment
 from ...environments.opening import open_environment
 from ...environments.spaces import EnvironmentSpec, Nest, Space, map_spaces
@@ -20,7 +20,7 @@ from ...replay.datasets.npz import write_npz
 from ...runtime.errors import TroupeError
 from ...runtime.files import PathLike
 from ...runtime.seeds import Stream
-from .loading import Loaded, Which, load, whole_number
+from .loading import Loaded, Which, load
 
 
 def record(

@@ -8,6 +8,7 @@ import json
 import os
 import platform
 import re
+import shlex
 import shutil
 import time
 from collections.abc import Iterator
@@ -75,6 +76,10 @@ class RunFolder:
         self.config_file, self.metrics_file = self.path / "config.yaml", self.path / "metrics.jsonl"
         self.checkpoints, self.summary_file = self.path / "checkpoints", self.path / "summary.json"
         self._manifest = self.path / "run.json"
+
+    @property
+    def resume_command(self) -> str:
+        return shlex.join(["troupe", "resume", str(self.path)])
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -144,5 +149,5 @@ class RunFolder:
 
     def _refuse_if_used(self) -> None:
         if self.path.exists() and (not self.path.is_dir() or {each.name for each in self.path.iterdir()} - {_LOCK}):
-            resumable = f", or go on with `troupe resume {self.path}`" if self.config_file.exists() else ""
+            resumable = f", or go on with `{self.resume_command}`" if self.config_file.exists() else ""
             raise TroupeError(f"{self.path} already exists, and is never overwritten. Choose another --out{resumable}.")

@@ -9,9 +9,8 @@ import numpy as np
 
 from ...environments.spaces import EnvironmentSpec, Nest, Space, map_spaces, paths_of
 from ...runtime.errors import TroupeError
-from ..adders import Adder
-from ..items import Trajectory, Transition, concatenate, select
-from ..tables import Transitions
+from ..adders import cut_items
+from ..items import Trajectory, Transition, Transitions, concatenate, select
 
 
 class Episode(NamedTuple):
@@ -81,9 +80,9 @@ def _check_episode(episode: Episode, spec: EnvironmentSpec, where: str) -> None:
 def to_transitions(episodes: Sequence[Episode], spec: EnvironmentSpec, items: Transitions) -> Transition:
     steps = concatenate([_to_steps(episode, spec) for episode in episodes])
     count = len(steps.reward)
-    # The adder holds back n - 1 steps. These repeats push the real ones out, and come after an episode's end.
+    # A transition needs n steps. These repeats give the last ones theirs, and come after an episode's end.
     padded = select(steps, (np.minimum(np.arange(count + items.n_step - 1), count - 1), None))
-    transitions = Adder(items).add(padded)
+    transitions = cut_items(padded, items)
     assert isinstance(transitions, Transition)
     return transitions
 

@@ -1,6 +1,7 @@
 """A connection to a Reverb server. No call on it waits without a limit."""
 
 import contextlib
+import functools
 import os
 import queue
 import threading
@@ -10,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from ...runtime.clocks import wait_awake
 from ...runtime.errors import TroupeError
 from .protocol import MESSAGES, SERVICE
 from .wire import decompress, encode_rows
@@ -29,8 +31,16 @@ _OPTIONS = {
 _CHECKPOINT_TIMEOUT = 3600
 
 
+# Any other status is the server's own answer.
+_CONNECTION_FAULTS = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.CANCELLED)
+
+
 class ServerUnreachableError(TroupeError):
-    """A call failed, and might succeed later."""
+    """A call got no answer, and might get one later."""
+
+
+class ServerError(TroupeError):
+    """The server answered that it could not do what was asked."""
 
 
 class Stream:
@@ -53,7 +63,7 @@ class Stream:
 
     def wait(self, condition: Callable[[], bool], timeout: float) -> bool:
         with self.changed:
-            self.changed.wait_for(lambda: self.error is not None or condition(), timeout)
+            wait_awake(functools.partial(self.changed.wait_for, lambda: self.error is not None or condition()), timeout)
             if self.error is not None:
                 raise self.error
             return condition()
@@ -70,7 +80,7 @@ class Stream:
                     receive(response)
                     self.changed.notify_all()
         except grpc.RpcError as failure:
-            error = self._client.unreachable(failure.details())
+            error = self._client.explain(failure)
         except Exception as failure:
             error = failure
         self._requests.put(None)
@@ -95,17 +105,23 @@ class Client:
     def unreachable(self, cause: str) -> ServerUnreachableError:
         return ServerUnreachableError(f"no answer from the Reverb server at {self.address} ({cause}).")
 
+    def explain(self, failure: grpc.RpcError) -> TroupeError:
+        # gRPC also reports a connection that broke in mid-call as UNKNOWN.
+        if failure.code() in (*_CONNECTION_FAULTS, grpc.StatusCode.UNKNOWN):
+            return self.unreachable(failure.details())
+        return ServerError(f"the Reverb server at {self.address} answered {failure.code().name}: {failure.details()}.")
+
     def tables(self, timeout: float | None = None) -> dict[str, Any]:
         response = MESSAGES["InfoResponse"].FromString(self._call("ServerInfo", b"", timeout))
         return {table.name: table for table in response.tables}
 
-    def wait_for(self, condition: Callable[[dict[str, Any]], bool], timeout: float, failure: str) -> None:
-        """Wait until the server is up and `condition(tables)` holds."""
+    def wait_for(self, condition: Callable[[dict[str, Any]], Any], timeout: float, failure: str) -> dict[str, Any]:
+        """The server's tables, once it is up and `condition(tables)` holds."""
         deadline = time.monotonic() + timeout
         while time.monotonic() < deadline:
             try:
-                if condition(self.tables(timeout=2)):
-                    return
+                if condition(tables := self.tables(timeout=2)):
+                    return tables
             except ServerUnreachableError:
                 pass
             time.sleep(0.1)
@@ -120,8 +136,18 @@ class Client:
     def checkpoint(self) -> str:
         """Save every table, and return the folder on the server's machine."""
         # On a connection of its own, which a `reconnect` cannot cut short.
-        with contextlib.closing(Client(self.address, _CHECKPOINT_TIMEOUT)) as own:
-            return MESSAGES["CheckpointResponse"].FromString(own._call("Checkpoint", b"")).path
+        with contextlib.closing(Client(self.address, self.timeout)) as own:
+            saving = own.channel.unary_unary(SERVICE + "Checkpoint").future(b"", timeout=_CHECKPOINT_TIMEOUT)
+            while True:
+                try:
+                    return MESSAGES["CheckpointResponse"].FromString(saving.result(timeout=1)).path
+                except grpc.FutureTimeoutError:
+                    own.tables()  # a save may take long, but not on a server that has gone silent
+                except grpc.RpcError as failure:
+                    if failure.code() in _CONNECTION_FAULTS:
+                        raise self.explain(failure) from None
+                    own.tables()
+                    raise ServerError(f"the Reverb server could not save: {failure.details()}.") from None
 
     def put(self, table: str, message: bytes, timeout: float | None = None) -> None:
         """Insert one message of any size."""
@@ -140,10 +166,13 @@ class Client:
         )
 
     def _call(self, method: str, request: bytes, timeout: float | None = None) -> bytes:
+        timeout, began = timeout or self.timeout, time.monotonic()
         try:
-            return self.channel.unary_unary(SERVICE + method)(request, timeout=timeout or self.timeout)
+            return self.channel.unary_unary(SERVICE + method)(request, timeout=timeout)
         except grpc.RpcError as error:
-            raise self.unreachable(error.details()) from None
+            if time.monotonic() - began > timeout + 2:  # this process was suspended, so the server had no fair chance
+                return self._call(method, request, timeout)
+            raise self.explain(error) from None
         except ValueError as error:  # another thread has just replaced the channel
             raise self.unreachable(str(error)) from None
 
@@ -154,15 +183,17 @@ class Client:
         requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         requests.put(request)
         replies: list[bytes] = []
+        timeout, began = timeout or self.timeout, time.monotonic()
         try:
             call = self.channel.stream_stream(SERVICE + method)
-            for response in call(iter(requests.get, None), timeout=timeout or self.timeout):
+            for response in call(iter(requests.get, None), timeout=timeout):
                 replies += parse(response)
                 if len(replies) >= count:
                     break
         except grpc.RpcError as error:
-            if "Rate Limiter" not in error.details():
-                raise self.unreachable(error.details()) from None
+            # Before our own deadline, this status is the server's way to say that the table had no more.
+            if error.code() != grpc.StatusCode.DEADLINE_EXCEEDED or time.monotonic() - began > 0.9 * timeout:
+                raise self.explain(error) from None
         except ValueError as error:
             raise self.unreachable(str(error)) from None
         finally:

@@ -10,7 +10,6 @@ from ..packing import Packed, Packer
 from ..tables import Sample
 from .client import Client, Stream
 from .protocol import MESSAGES
-from .server import ITEMS
 from .wire import decode_rows
 
 _ITEMS_PER_REQUEST = 512  # the server is slower per item on larger requests
@@ -24,8 +23,8 @@ class _Received(NamedTuple):
 
 
 class Reader:
-    def __init__(self, client: Client, packer: Packer) -> None:
-        self._packer = packer
+    def __init__(self, client: Client, packer: Packer, table: str) -> None:
+        self._packer, self._table = packer, table
         self._requested = self.available = 0
         self._received: list[_Received] = []
         self._partial: Any = None  # an item whose chunks are spread over several responses
@@ -36,15 +35,16 @@ class Reader:
         while self._requested < count:
             more = min(count - self._requested, _ITEMS_PER_REQUEST)
             self._stream.send(
-                MESSAGES["SampleRequest"](table=ITEMS, count=more, timeout=_NO_TIMEOUT).SerializeToString()
+                MESSAGES["SampleRequest"](table=self._table, count=more, timeout=_NO_TIMEOUT).SerializeToString()
             )
             self._requested += more
 
-    def read(self, count: int, timeout: float) -> Sample | None:
-        """`count` items, or None if they did not all arrive in time. Those that did are kept for the next call."""
+    def wait_for(self, count: int, timeout: float) -> bool:
+        """Whether `count` items arrived in time. Those that did are kept either way."""
         self.request(count)
-        if not self._stream.wait(lambda: self.available >= count, timeout):
-            return None
+        return self._stream.wait(lambda: self.available >= count, timeout)
+
+    def take(self, count: int) -> Sample:
         with self._stream.changed:
             received = concatenate(self._received)
             self.available -= count

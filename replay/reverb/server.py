@@ -11,10 +11,9 @@ from pathlib import Path
 
 from ...runtime.errors import TroupeError
 from ...runtime.processes import describe_exit, end_child, start_child
-from ..tables import Prioritized, Queue, Uniform
+from ..table_specs import MAIN, Prioritized, Queue, Uniform
 from .install import server_python
 
-ITEMS = "items"
 _START_TIMEOUT = 600
 
 
@@ -30,17 +29,17 @@ class ServerTable:
     restored: bool = False  # keeps what a checkpoint brings
 
 
-def items_table(sampling: Uniform | Queue, items_per_call: int | None = None) -> ServerTable:
-    """The table of a run's items. With `items_per_call` it holds actors and learner to each other's pace."""
+def items_table(sampling: Uniform | Queue, items_per_call: int | None = None, name: str = MAIN) -> ServerTable:
+    """A table of a run's items. With `items_per_call` it holds actors and learner to each other's pace."""
+    pace = sampling.pace
+    slack = pace.slack(items_per_call) if items_per_call else None
     if isinstance(sampling, Queue):
-        return ServerTable(ITEMS, 2 * items_per_call if items_per_call else 2**30, queue=True, restored=True)
+        return ServerTable(name, int(slack or 2**30), queue=True, restored=True)
     exponent = sampling.priority_exponent if isinstance(sampling, Prioritized) else None
-    table = ServerTable(ITEMS, sampling.capacity, priority_exponent=exponent, restored=True)
-    if items_per_call is None:
+    table = ServerTable(name, sampling.capacity, priority_exponent=exponent, restored=True)
+    if slack is None:
         return table
-    ratio = sampling.samples_per_insert
-    slack = 2 * (items_per_call + ratio)
-    return dataclasses.replace(table, samples_per_insert=ratio, min_size=sampling.min_size, slack=slack)
+    return dataclasses.replace(table, samples_per_insert=pace.samples_per_insert, min_size=pace.min_size, slack=slack)
 
 
 class Server:

@@ -6,14 +6,19 @@ Each line of standard input describes a server, which replaces the one before. E
 import contextlib
 import json
 import os
+import signal
 import socket
 import sys
 from pathlib import Path
 from typing import Any
 
-import reverb
-import tensorflow as tf
-from reverb.cc.checkpointing import checkpoint_pb2
+# A scheduler signals every process at once. The server stays for the last checkpoint, and ends with its parent.
+for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+    signal.signal(number, signal.SIG_IGN)
+
+import reverb  # noqa: E402
+import tensorflow as tf  # noqa: E402
+from reverb.cc.checkpointing import checkpoint_pb2  # noqa: E402
 
 
 def make_table(table: dict[str, Any]) -> reverb.Table:
@@ -82,8 +87,11 @@ def free_port(port: int) -> int:
 
 def start(request: dict[str, Any]) -> reverb.Server:
     tables = {table["name"]: make_table(table) for table in request["tables"]}
-    replace_saved_limiters(Path(request["root"]), tables)
-    checkpointer = reverb.checkpointers.DefaultCheckpointer(request["root"])
+    # Reverb globs its root, so it is shown only the last part, which Troupe chose.
+    os.chdir(Path(request["root"]).parent)
+    root = Path(request["root"]).name
+    replace_saved_limiters(Path(root), tables)
+    checkpointer = reverb.checkpointers.DefaultCheckpointer(root)
     server = reverb.Server(list(tables.values()), free_port(request["port"]), checkpointer)
     if not request["open"]:
         try:

@@ -4,30 +4,44 @@ import jax
 import numpy as np
 from kit import assert_trees_close, blueprint_of
 
-from troupe.actors.variables import Snapshot
-from troupe.cluster import control
+from troupe.actors import VariableClient
+from troupe.actors.rollouts import roll_out
+from troupe.actors.variables import RemoteVariables
+from troupe.agents import Parts
+from troupe.environments.opening import open_environment
+from troupe.learners.snapshots import Snapshot
+from troupe.replay.reverb import messages
 from troupe.replay.reverb.client import Client
 
 
 def actor_of(agent, index=0, **settings):
-    blueprint = blueprint_of(agent, **settings)
+    """With a function that runs the actor and gives its items, in order."""
+    parts = Parts(blueprint := blueprint_of(agent, **{"steps": 10**9} | settings))
     start = jax.jit(
         lambda key: {
             name: each.flatten(blueprint.agent.groups[name].init(key)) for name, each in blueprint.layouts.items()
         }
     )
-    vectors = jax.device_get(start(jax.random.key(0)))
-    source = SimpleNamespace(newer_than=lambda version: None if version == 7 else Snapshot(7, vectors))
-    actor = blueprint.actor(blueprint.acting_environment([0]), source, [0], index)
-    actor.variables.update()
-    return blueprint, blueprint.unflatten(vectors), actor
+    snapshot = Snapshot(7, jax.device_get(start(jax.random.key(0))))
+    variables = VariableClient(SimpleNamespace(snapshot=lambda: snapshot), blueprint.layouts)
+    table, made = parts.table(), []
+    table.insert = lambda items, **_: made.append(items)
+    environment = open_environment(blueprint.run, parts.config.num_envs, [0])
+    actor = parts.actor(variables, table, num_envs=environment.count, index=index, automatic=False)
+
+    def run(steps, run_steps=0):
+        roll_out(actor, environment, steps, run_steps)
+        actor.flush()
+        return made.pop()
+
+    return blueprint, variables.params(), run
 
 
 def test_unrolling_a_stored_sequence_from_its_stored_state_gives_what_the_actor_gave():
-    blueprint, params, actor = actor_of(
+    blueprint, params, run = actor_of(
         "impala", env="CartPole-v1", core="gru", core_size=4, sequence_length=6, sequence_period=4
     )
-    items = actor.run(60, 0, 1000)
+    items = run(60)
     outputs = jax.jit(blueprint.agent.networks.unroll)(params["network"], items)
     assert items.first[:, 1:].any()
     assert set(items.version) == {7}
@@ -43,42 +57,39 @@ def random_share(blueprint, params, items):
 
 
 def test_epsilon_falls_on_its_schedule():
-    blueprint, params, actor = actor_of("dqn", num_envs=50, n_step=1, epsilon_end=0.2, exploration_fraction=0.5)
-    shares = [random_share(blueprint, params, actor.run(60, start, 10**9)) for start in (0, 25 * 10**7, 9 * 10**8)]
+    blueprint, params, run = actor_of("dqn", num_envs=50, n_step=1, epsilon_end=0.2, exploration_fraction=0.5)
+    shares = [random_share(blueprint, params, run(60, start)) for start in (0, 25 * 10**7, 9 * 10**8)]
     np.testing.assert_allclose(shares, [1, 0.6, 0.2], atol=0.06)
 
 
 def test_each_r2d2_actor_has_its_own_epsilon():
     shares = []
     for index in (0, 1):
-        blueprint, params, actor = actor_of(
+        blueprint, params, run = actor_of(
             "r2d2", index, actors=2, num_envs=1, core="none", epsilon=0.5, epsilon_spread=2
         )
-        items = actor.run(2000, 0, 10**6)
+        items = run(2000)
         greedy = blueprint.agent.networks.q(params["q"], items.observation, items.first, ())[0].argmax(axis=-1)
         shares.append(2 * np.mean(items.action != greedy))
     np.testing.assert_allclose(shares, [0.5, 0.125], atol=0.06)
 
 
 def test_ou_noise_is_correlated_and_starts_afresh_with_each_episode():
-    blueprint, params, actor = actor_of(
+    blueprint, params, run = actor_of(
         "ddpg", exploration="ou", ou_damping=0.2, exploration_noise=0.02, random_steps=0, num_envs=500
     )
-    items = actor.run(9, 0, 10**6)
+    items = run(9)
     noise = (items.action - blueprint.agent.networks.policy(params["policy"], items.observation)).reshape(9, 500)
     np.testing.assert_allclose([np.polyfit(noise[time], noise[time + 1], 1)[0] for time in (6, 7)], [0.8, 0], atol=0.1)
 
 
 def test_unchanged_parameters_are_not_downloaded_again(server, tmp_path):
-    client = Client(server.serve(control.CONTROL_TABLES, tmp_path / "root"), 60)
-    source, vector = (
-        control.RemoteVariables(client, control.ACTING, {"w": 2_000_000}),
-        np.arange(2e6, dtype=np.float32),
-    )
-    assert source.newer_than(-1) is None
+    client = Client(server.serve(messages.MESSAGE_TABLES, tmp_path / "root"), 60)
+    source, vector = RemoteVariables(client, messages.PARAMETERS), np.arange(2e6, dtype=np.float32)
+    assert source.snapshot() is None
     for version in (1, 2):
-        client.put(control.ACTING, Snapshot(version, {"w": version * vector}).to_bytes())
-        np.testing.assert_array_equal(source.newer_than(version - 1).vectors["w"], version * vector)
-        assert source.newer_than(version) is None
-    assert client.tables()[control.ACTING].limiter.samples.completed == 2
+        client.put(messages.PARAMETERS, Snapshot(version, {"w": version * vector}).to_bytes())
+        np.testing.assert_array_equal(source.snapshot().vectors["w"], version * vector)
+        assert source.snapshot() is source.snapshot()
+    assert client.tables()[messages.PARAMETERS].limiter.samples.completed == 2
     client.close()

@@ -9,14 +9,13 @@ import numpy as np
 import pytest
 from kit import CONTINUOUS, blueprint_of, cue_dataset, small
 
+from troupe.agents.blueprint import Blueprint
 from troupe.agents.users_losses import with_users_losses
 from troupe.configs.catalog import BUILT_IN, config_type
 from troupe.configs.settings import settings_of
 from troupe.environments.opening import open_environment
-from troupe.experiments.loops.offline import OfflineData
 from troupe.learners.sgd_step import Batches, SGDStep
 from troupe.replay.datasets.loading import load_dataset
-from troupe.runtime.seeds import Stream
 
 # A field that only matters in some setting is tried in that setting.
 CONTEXTS = [
@@ -79,19 +78,15 @@ def parts_of(blueprint):
         ),
     )
     if hasattr(blueprint.config, "num_envs"):
-        yield "actor", len(blueprint.acting_environment((0, Stream.ENVIRONMENT)).observation)
+        yield "actor", len(open_environment(run, blueprint.config.num_envs, [0]).observation)
     elif run.env == "toys:Cue" and not run.env_args:
-        yield (
-            "data",
-            OfflineData.of(
-                load_dataset("cue.npz", open_environment(run, 1, [0]).spec, run.env), blueprint
-            ).training.size,
-        )
+        dataset = load_dataset("cue.npz", blueprint.spec, run.env)
+        yield "data", Blueprint(run, blueprint.config, blueprint.spec, dataset).data.training.size
 
     step = SGDStep(agent, None)
     state = jax.eval_shape(step.init, np.zeros(2, np.uint32))
     yield "state", str(state)
-    items = jax.tree.map(lambda leaf: np.zeros((1, 4, *leaf.shape), leaf.dtype), blueprint.packer().blank)
+    items = jax.tree.map(lambda leaf: np.zeros((1, 4, *leaf.shape), leaf.dtype), blueprint.tables.blank)
     yield "learner", digest(step, state, Batches(items, None, None, np.float32(0)))
     policy, blank = blueprint.policy(np.zeros(1), [0], evaluating=False), blueprint.blank_step
     params = jax.eval_shape(blueprint.unflatten, {name: state.params[name] for name in blueprint.layouts})

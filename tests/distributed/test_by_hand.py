@@ -12,8 +12,8 @@ from namespaces import hosts
 
 from troupe.cluster import control
 from troupe.experiments import resume
+from troupe.replay.reverb import messages
 from troupe.replay.reverb.client import Client
-from troupe.replay.reverb.server import ITEMS
 from troupe.runtime import references
 
 
@@ -99,11 +99,11 @@ def test_actors_and_items_that_do_not_fit_are_refused(start, replay):
     assert "action is Discrete(2, start=5) in the run, but Discrete(3, start=5) in this actor" in different.output
 
     with contextlib.closing(Client(replay.address, 20)) as client:
-        control.send(client, control.RUN, control.receive(client, control.RUN)[0] | {"version": "9.9"})
+        messages.send(client, control.RUN, messages.receive(client, control.RUN)[0] | {"version": "9.9"})
         newer = start("actor", "--replay", replay.address, "--allow", "toys")
         assert newer.wait() == 1
-        assert f"uses Troupe 9.9, but this actor has {control.version()}" in newer.output
-        client.put(ITEMS, b"short")
+        assert f"uses Troupe 9.9, but this actor has {messages.version()}" in newer.output
+        client.put("items", b"short")
     assert (learner.wait(30), replay.wait(30)) == (1, 1)
     assert "an item of 5 bytes" in learner.output
     assert "the learner failed" in replay.output

@@ -31,6 +31,7 @@ from kit import (
 from troupe.experiments import evaluate, resume
 from troupe.experiments.storage import checkpoints
 from troupe.experiments.storage.run_folder import RunFolder
+from troupe.runtime import archives
 
 
 class SignalsItself(gymnasium.Wrapper):
@@ -108,7 +109,7 @@ def test_kills_at_random_moments_never_lose_the_run(replay):
             children = run.descendants()
             time.sleep(draw.uniform(0, 0.3))
             if kill % 2:
-                run.until(Path("run/checkpoints/.partial/policy").exists)
+                run.until(lambda: any(Path("run/checkpoints").glob(".*.partial")))
         assert "warning" not in run.output
         assert bool(children) or replay == "memory"
         wait_until(lambda children=children: not any(map(is_running, children)), 10)
@@ -146,7 +147,7 @@ def test_an_environment_that_cannot_be_rebuilt_starts_new_episodes_and_says_so(c
 def test_damage_falls_back_a_full_disk_loses_nothing_and_a_newer_format_says_so(capsys, monkeypatch, refused):
     train_small("dqn", out="run")
     whole = resume("run", steps=400, quiet=True)
-    largest = max(saved("run")[-1].glob("policy/**/d/*"), key=lambda path: path.stat().st_size)
+    largest = saved("run")[-1] / "policy.npz"
     largest.write_bytes(bytes(largest.stat().st_size))
     assert evaluate("run").episodes == 10
     assert resume("run", quiet=True).params_sha256 == whole.params_sha256
@@ -157,7 +158,7 @@ def test_damage_falls_back_a_full_disk_loses_nothing_and_a_newer_format_says_so(
 
     before = saved("run")
     with monkeypatch.context() as patch, refused("the disk is full"):
-        patch.setattr(checkpoints, "_sync", full)
+        patch.setattr(archives, "_sync", full)
         resume("run", steps=500, quiet=True)
     assert saved("run") == before
     assert resume("run", quiet=True).env_steps == 500
@@ -176,7 +177,7 @@ def test_a_failing_environment_does_not_cost_what_was_learned(fails_in, monkeypa
     }
     with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="last good state is saved"):
         if fails_in == "evaluation":
-            patch.setattr("troupe.experiments.evaluation.play_episodes", Mock(side_effect=RuntimeError))
+            patch.setattr("troupe.actors.evaluator.play_episodes", Mock(side_effect=RuntimeError))
         train_small("dqn", **faulty, out="run")
     assert checkpoints.newest_checkpoint(Path("run/checkpoints")).read("training")["learner"]["counts"][0] >= 64
     assert resume("run", quiet=True).env_steps == 256

@@ -11,6 +11,7 @@ import toys
 from kit import rows_of, train_small
 from tensorboardX.proto.event_pb2 import Event
 
+from troupe.agents import build
 from troupe.experiments import evaluate, resume
 from troupe.experiments.storage.checkpoints import newest_checkpoint
 
@@ -51,7 +52,9 @@ def test_a_users_loss_network_optimiser_environment_and_logger_work_together():
     assert evaluate(result).mean_return == 8
     assert rows_of(result)[-1]["learner/scale"] == 3
     assert json.loads((result.folder / "mine.json").read_text()) == rows_of(result)
-    priorities = newest_checkpoint(result.folder / "checkpoints").read("training")["replay"]["weights"]
+    parts = build("dqn", config=result.folder / "config.yaml")
+    (table := parts.table()).restore(newest_checkpoint(result.folder / "checkpoints").path / "replay")
+    priorities = table.sample(1000).probabilities
     assert len(np.unique(priorities)) > 100
 
 

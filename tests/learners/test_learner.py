@@ -9,6 +9,7 @@ import optax
 import pytest
 from kit import assert_trees_close, blueprint_of
 
+from troupe.agents import Parts
 from troupe.configs import AgentConfig
 from troupe.environments import EnvironmentSpec, Space
 from troupe.learners import (
@@ -22,12 +23,17 @@ from troupe.learners import (
     update_part,
     value_and_grad,
 )
+from troupe.learners.compiled_step import CompiledStep
+from troupe.learners.feed import Feed
 from troupe.learners.layout import Layout
-from troupe.learners.learner import Learner
+from troupe.learners.learner import Assignment, Learner
+from troupe.learners.metrics import MetricTotals
 from troupe.learners.recipe import Recipe
 from troupe.networks import Network, torso
-from troupe.replay import Transition
+from troupe.replay import Queue, TableSpec, Transition, Transitions
 from troupe.replay.items import select
+from troupe.replay.memory import MemoryTable
+from troupe.replay.packing import Packer
 from troupe.runtime.xla import compile_for_cpu
 
 random = np.random.default_rng(0)
@@ -37,6 +43,7 @@ X, Y, START = (
     np.array([1.0, -2.0]),
 )
 ITEMS = Transition(X, Y, Y, Y, X, (), np.arange(8, dtype=np.int32))
+SPEC = EnvironmentSpec(Space.of("Box", (2,), np.float32), None)
 
 
 def regression(step, config, networks):
@@ -62,24 +69,27 @@ def learner_of(
         objectives={"fit": Objective(loss, ["w"], every)},
         schedule=schedule or Schedule(8),
     )
-    learner = Learner(recipe, select(ITEMS, 0), devices, [0], weighted)
-    learner.initialize()
-    return learner
+    blank = jax.tree.map(np.asarray, select(ITEMS, 0))
+    step = CompiledStep(recipe, blank, devices, weighted)
+    table = MemoryTable(TableSpec(Transitions(), Queue()), Packer(blank, SPEC), [0])
+    return Learner(step, Feed(table, 1, 8, {}, None), Assignment([0], 3, False, ["w"], "params", publishes=False))
 
 
-def w_after(learner, steps=1, items=ITEMS, progress=0.0, kind="params"):
+def w_after(learner, steps=1, items=ITEMS, thirds_done=0, kind="params"):
     for _ in range(steps):
-        learner.step(items, None, progress)
-    return learner.params(["w"], kind)["w"]
+        learner.feed.table.insert(items)
+        learner.update(env_steps=thirds_done)
+    return learner.params(kind)["w"]
 
 
 @pytest.mark.parametrize(("devices", "accumulate"), [(1, 1), (2, 1), (1, 4), (2, 2)])
 def test_devices_and_accumulation_give_the_update_of_one_whole_batch(devices, accumulate):
     learner = learner_of(devices=devices, accumulate=accumulate, schedule=Schedule(8 // accumulate), weighted=True)
     weights = np.linspace(0.1, 1, 8, dtype=np.float32)
-    assert_trees_close(learner.step(ITEMS, weights, 0.0), np.abs(X @ START - Y))
+    state, metrics, priorities = learner.compiled(learner.compiled.initial_state([0]), ITEMS, weights, 0.0, [0])
+    assert_trees_close(priorities, np.abs(X @ START - Y))
     step = 0.1 * gradient(START, weights)
-    assert_trees_close(learner.params(["w"])["w"], START - step)
+    assert_trees_close(np.asarray(state.params["w"])[0], START - step)
     expected = {
         "loss": (weights * (X @ START - Y) ** 2).mean() / 2,
         "gradient_norm": np.linalg.norm(step) / 0.1,
@@ -88,25 +98,23 @@ def test_devices_and_accumulation_give_the_update_of_one_whole_batch(devices, ac
         "share": 1 / 5,
         "learning_rate": 0.1,
     }
-    assert learner.metrics.take() == pytest.approx(expected, rel=1e-5)
+    (totals := MetricTotals()).add(metrics)
+    assert totals.take() == pytest.approx(expected, rel=1e-5)
 
 
 def test_a_real_agent_makes_the_same_update_on_one_device_and_on_two():
     results = []
     for devices in (1, 2):
-        blueprint = blueprint_of("dqn", devices=devices, optimizer="sgd")
-        learner, draw = blueprint.learner(blueprint.packer()), np.random.default_rng(0)
-        learner.initialize()
-        start = learner.params(["q"])
-        learner.step(
+        parts, draw = Parts(blueprint_of("dqn", devices=devices, optimizer="sgd")), np.random.default_rng(0)
+        learner = parts.learner(table := parts.table())
+        start = learner.vectors(["q"])
+        table.insert(
             jax.tree.map(
-                lambda leaf, draw=draw: draw.uniform(0, 2, (128, *leaf.shape)).astype(leaf.dtype),
-                blueprint.packer().blank,
-            ),
-            None,
-            0.0,
+                lambda leaf, draw=draw: draw.uniform(0, 2, (128, *leaf.shape)).astype(leaf.dtype), table.packer.blank
+            )
         )
-        results.append(learner.params(["q"]))
+        learner.update()
+        results.append(learner.vectors(["q"]))
     assert_trees_close(*results)
     assert np.abs(results[1]["q"] - start["q"]).max() > 0.01
 
@@ -131,13 +139,13 @@ G = gradient(START)
     ],
 )
 def test_the_first_step_of_each_optimiser_setting(settings, step):
-    assert_trees_close(w_after(learner_of(**settings), progress=1 / 3), START - 0.1 * np.array(step), atol=1e-5)
+    assert_trees_close(w_after(learner_of(**settings), thirds_done=1), START - 0.1 * np.array(step), atol=1e-5)
 
 
 def test_the_clipped_share_is_logged():
     learner = learner_of(max_gradient_norm=float(0.999 * np.linalg.norm(G)))
     w_after(learner, 4)
-    assert learner.metrics.take()["clipped_share"] == 0.25
+    assert learner.take_metrics()["clipped_share"] == 0.25
 
 
 def test_targets_move_after_their_period_and_not_at_the_start():
@@ -194,7 +202,7 @@ def test_each_epoch_uses_every_example_once():
         tally, schedule=Schedule(8, epochs=3, minibatches=4), groups={"counts": Group(lambda _: jnp.zeros(8))}
     )
     w_after(learner)
-    assert learner.params(["counts"])["counts"].tolist() == [3] * 8
+    assert learner.params()["counts"].tolist() == [3] * 8
     assert learner.steps == 12
 
 
@@ -210,7 +218,7 @@ def test_batch_norm_state_follows_the_data_across_devices_and_is_used_outside_tr
         devices=2,
         learning_rate=1e-9,
     )
-    params = learner.layouts["w"].unflatten(w_after(learner, 3))
+    params = w_after(learner, 3)
     assert_trees_close(
         params["~state"]["batch_norm/~/mean_ema"]["average"][0],
         (X @ params["linear"]["w"] + params["linear"]["b"]).mean(axis=0),

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from troupe.replay import Sequences, Trajectory, Transitions
-from troupe.replay.adders import Adder
+from troupe.replay.adders import WindowAdder
 from troupe.replay.items import concatenate, select
 
 LENGTH = 24
@@ -38,7 +38,7 @@ def stack(rows):
 
 
 def add_in_pieces(spec, played, cuts):
-    steps, adder = stack([stack(at_once) for at_once in zip(*played, strict=True)]), Adder(spec)
+    steps, adder = stack([stack(at_once) for at_once in zip(*played, strict=True)]), WindowAdder(spec)
     pieces = [adder.add(select(steps, slice(*edges))) for edges in itertools.pairwise([0, *sorted(cuts), LENGTH])]
     return concatenate([piece for piece in pieces if piece is not None])
 
@@ -81,7 +81,7 @@ def test_time_limit_keeps_the_bootstrap_and_termination_does_not():
 
 
 def test_an_abandoned_episode_is_not_joined_to_the_next():
-    steps, adder = stack([stack([step]) for step in play(0, [(LENGTH, True)])]), Adder(Transitions(3, 0.5))
+    steps, adder = stack([stack([step]) for step in play(0, [(LENGTH, True)])]), WindowAdder(Transitions(3, 0.5))
     assert adder.add(select(steps, slice(2))) is None
-    adder.end_episodes()
+    adder.end_episodes(np.array([True]))
     assert adder.add(select(steps, slice(10, 12))).next_observation.tolist() == [1.5, 1.5]

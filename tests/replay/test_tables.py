@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import shutil
 import subprocess
 import sys
 
@@ -11,15 +10,13 @@ import numpy as np
 import pytest
 
 from troupe.environments import EnvironmentSpec, Space
-from troupe.replay import Prioritized, Queue, Trajectory, Transition, Transitions, Uniform
-from troupe.replay.adders import Adder
+from troupe.replay import Prioritized, Queue, TableSpec, Trajectory, Transition, Transitions, Uniform
+from troupe.replay.adders import WindowAdder
+from troupe.replay.back_ends import TablePlan
 from troupe.replay.items import concatenate, select
-from troupe.replay.memory import MemoryTable
 from troupe.replay.packing import Packer
-from troupe.replay.reverb.client import Client
+from troupe.replay.reverb.hosts import OwnServer
 from troupe.replay.reverb.install import server_python
-from troupe.replay.reverb.server import ITEMS, items_table
-from troupe.replay.reverb.table import SAVED_FOLDER, ReverbTable
 
 ACTION = Space.of("Discrete", (), np.int64, 0, 1)
 VECTORS = EnvironmentSpec(Space.of("Box", (2,), np.float32), ACTION)
@@ -49,18 +46,26 @@ def packer_for(spec):
     return Packer(jax.tree.map(np.asarray, select(numbered(0, 1, spec), 0)), spec)
 
 
+def plan_of(sampling, spec=VECTORS):
+    return TablePlan({"items": TableSpec(Transitions(), sampling)}, packer_for(spec).blank, spec)
+
+
+@pytest.fixture(scope="module")
+def host(tmp_path_factory):
+    """One server process for all of these tests, under a path that Reverb would take for a pattern."""
+    with contextlib.closing(OwnServer(60, False, tmp_path_factory.mktemp("p[lr=3]*{a,b}") / "root")) as host:
+        stop, host.close = host.close, lambda: None
+        yield host
+        stop()
+
+
 @pytest.fixture
-def reverb_table(server, tmp_path):
+def reverb_table(host):
     with contextlib.ExitStack() as closing:
 
-        def make(sampling, spec=VECTORS, root="root"):
+        def make(sampling, spec=VECTORS, **options):
             closing.close()
-            client = closing.enter_context(
-                contextlib.closing(Client(server.serve([items_table(sampling)], tmp_path / root), 60))
-            )
-            return closing.enter_context(
-                contextlib.closing(ReverbTable(client, sampling, packer_for(spec), owns_server=True))
-            )
+            return closing.enter_context(plan_of(sampling, spec).on(host, **options))
 
         yield make
 
@@ -69,7 +74,7 @@ def reverb_table(server, tmp_path):
 def table_of(request):
     if request.param == "reverb":
         return request.getfixturevalue("reverb_table")
-    return lambda sampling, spec=VECTORS, root=None: MemoryTable(sampling, packer_for(spec), [0])
+    return lambda sampling, spec=VECTORS: plan_of(sampling, spec).in_memory([0])
 
 
 def assert_same(items, expected):
@@ -124,12 +129,11 @@ def test_saved_items_come_back_with_each_frame_stored_once(table_of, tmp_path):
     table = table_of(sampling, FRAMES)
     for start in range(0, 300, 10):
         table.insert(numbered(start, start + 10, FRAMES), priority=1.0 if start < 200 else 3.0)
-    state = table.save(tmp_path)
-    stored = sum(file.stat().st_size for file in (tmp_path / SAVED_FOLDER).rglob("*") if file.is_file())
-    assert 200 * 84 * 84 < stored + len(state.get("frame_data", ())) < 1.15 * 200 * 84 * 84
-    table = table_of(sampling, FRAMES, root=SAVED_FOLDER)
-    if state["back_end"] == "memory":
-        table.restore(state)
+    table.save(tmp_path / "saved")
+    stored = sum(file.stat().st_size for file in (tmp_path / "saved").rglob("*") if file.is_file())
+    assert 200 * 84 * 84 < stored < 1.15 * 200 * 84 * 84
+    table = table_of(sampling, FRAMES)
+    table.restore(tmp_path / "saved")
     sample = table.sample(50)
     assert table.size() == 200
     assert_same(sample.items, select(numbered(0, 300, FRAMES), sample.items.action))
@@ -149,25 +153,45 @@ def test_the_official_client_reads_what_an_adder_wrote_and_we_read_its_items(rev
     table, packer, made = reverb_table(Queue()), packer_for(VECTORS), numbered(0, 4)
     flags = np.zeros(4, bool)
     steps = Trajectory(*made[:4], flags, flags, made.next_observation, made.extras, (), made.version)
-    table.insert(Adder(Transitions(n_step=2, discount=0.5)).add(select(steps, (slice(None), None))))
-    command = [server_python(), "-c", OFFICIAL_CLIENT, table.client.address, str(packer.row_bytes), "5"]
+    table.insert(WindowAdder(Transitions(n_step=2, discount=0.5)).add(select(steps, (slice(None), None))))
+    command = [server_python(), "-c", OFFICIAL_CLIENT, table.address, str(packer.row_bytes), "5"]
     printed = subprocess.run(command, capture_output=True, check=True, timeout=300).stdout
     rows = np.frombuffer(bytes.fromhex("".join(json.loads(printed))), packer.row_type)
     assert rows["reward"].tolist() == [0, 2, 5]
     assert rows["next_observation"].tolist() == [[2, 0], [3, -1], [4, -2]]
+    table.sampled = 3
     assert table.sample(1).items.reward.tolist() == [0]
     with refused("5 bytes", f"have {packer.row_bytes}"):
         table.sample(1)
     assert "tensorflow" not in sys.modules
 
 
-def test_a_rate_limited_table_is_restored_level_from_an_unlimited_one(reverb_table, server, tmp_path):
+@pytest.mark.parametrize("saved_in", ["memory", "reverb"])
+def test_a_rate_limited_table_is_restored_level_from_an_unlimited_one(reverb_table, saved_in):
     sampling = Uniform(1000, 10, 4)
-    table = reverb_table(sampling)
+    table = reverb_table(sampling) if saved_in == "reverb" else plan_of(sampling).in_memory([0])
     table.insert(numbered(0, 500))
-    table.save(tmp_path)
-    shutil.copytree(tmp_path / SAVED_FOLDER, tmp_path / "limited")
-    with contextlib.closing(
-        Client(server.serve([items_table(sampling, items_per_call=8)], tmp_path / "limited"), 60)
-    ) as client:
-        assert len(client.get(ITEMS, 1000, wait=0.5)) == 2 * (8 + 4)
+    table.save("saved")
+    table = reverb_table(sampling, items_per_call=8)
+    table.restore("saved")
+    assert len(table.client.get("items", 1000, wait=0.5)) == 2 * (8 + 4)
+
+
+def test_both_back_ends_keep_the_same_pace_and_never_block(table_of, refused):
+    table = table_of(Uniform(100, 10, 2.5))
+    with refused("table of 0", "can_sample"):
+        table.sample(1)
+    table.insert(numbered(0, 13))
+    assert (table.can_sample(7), table.can_sample(8), table.inserts_missing(20)) == (True, False, 5)
+    table.sample(5)
+    table.save("saved")
+    table.insert(numbered(0, 50))
+    table.restore("saved")
+    assert (table.size(), table.can_sample(2), table.can_sample(3)) == (13, True, False)
+    queue = table_of(Queue())
+    with refused("4 items from a table of 3"):
+        queue.insert(numbered(0, 3))
+        queue.sample(4)
+    queue.close()
+    with refused("has been closed"):
+        queue.insert(numbered(0, 3))

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 import psutil
 
-from troupe.agents.parts import Blueprint
+from troupe.agents.blueprint import Blueprint
 from troupe.configs.catalog import BUILT_IN
 from troupe.configs.layers import Layer, settle
 from troupe.environments.suites import EnvironmentSource

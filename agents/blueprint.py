@@ -1,0 +1,92 @@
+"""What follows from an agent, its configs and its environment's spec, before anything holds state."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..actors.compiled_policy import CompiledPolicy
+from ..actors.evaluator import Evaluator
+from ..configs.run import RunConfig
+from ..environments.spaces import EnvironmentSpec
+from ..learners.compiled_step import CompiledStep
+from ..learners.layout import Vectors, layouts_of, unflatten_all
+from ..replay.adders import blank_item
+from ..replay.back_ends import TablePlan
+from ..replay.datasets.episodes import Dataset
+from ..replay.datasets.offline import OfflineData
+from ..replay.items import Sequences, Trajectory, select
+from ..replay.table_specs import MAIN, Prioritized, TableSpec
+from ..runtime.errors import TroupeError
+from ..runtime.seeds import Stream
+from .factories import make_agent
+from .users_losses import with_users_losses
+
+_SMALL_UPDATE = 8_000_000  # the policy's parameters times the steps in a minibatch
+
+
+class Blueprint:
+    def __init__(self, run: RunConfig, config: Any, spec: EnvironmentSpec, dataset: Dataset | None = None) -> None:
+        self.run, self.config, self.spec = run, config, spec
+        source = run.env or (f"dataset {run.dataset}" if run.dataset else "this environment")
+        self.agent = make_agent(run.agent, config, spec, source)
+        self.layouts = layouts_of({name: self.agent.groups[name] for name in self.agent.policy.groups})
+        self.unflatten = functools.partial(unflatten_all, self.layouts)
+        self.data = self._offline_data(dataset) if dataset else None
+
+    def policy(self, rank: np.ndarray, seed: Sequence[int], evaluating: bool) -> CompiledPolicy:
+        agent = self.agent
+
+        def act(step: Any) -> Any:
+            return agent.policy.act(step, agent.config, agent.networks)
+
+        return CompiledPolicy(act, agent.policy.initial_state, self.spec, rank, seed, evaluating)
+
+    def evaluator(self, episodes: int, environments: int | None = None) -> Evaluator:
+        return Evaluator(self.run, self.spec, self.policy, self.layouts, episodes, environments)
+
+    @functools.cached_property
+    def blank_step(self) -> Trajectory:
+        shapes = Vectors({name: jax.ShapeDtypeStruct((each.size,), np.float32) for name, each in self.layouts.items()})
+        return self.policy(np.zeros(1), [0], evaluating=False).blank_step(jax.eval_shape(self.unflatten, shapes))
+
+    @functools.cached_property
+    def tables(self) -> TablePlan:
+        main = self.agent.table
+        sides = {name: TableSpec(main.items, side.sampling) for name, side in self.agent.side_tables.items()}
+        if self.data is None:
+            return TablePlan({MAIN: main, **sides}, blank_item(main.items, self.blank_step), self.spec)
+        blank = jax.tree.map(np.zeros_like, select(self.data.training, 0))
+        return TablePlan({MAIN: TableSpec(main.items, self.data.sampling)}, blank, self.spec)
+
+    @functools.cached_property
+    def step(self) -> CompiledStep:
+        """Only a learner needs this, and with it the user's loss."""
+        agent = with_users_losses(self.agent)
+        if agent.table.on_policy and self.run.actors:  # each actor adds its rollout to the batch
+            schedule = dataclasses.replace(agent.schedule, batch_size=agent.schedule.batch_size * self.run.actors)
+            agent = dataclasses.replace(agent, schedule=schedule)
+        weighted = any(isinstance(table.sampling, Prioritized) for table in self.tables.specs.values())
+        return CompiledStep(agent, self.tables.blank, self.run.devices, weighted)
+
+    @property
+    def has_small_updates(self) -> bool:
+        """Whether one thread is faster than several, which would spend their time waking each other."""
+        items, schedule = self.agent.table.items, self.agent.schedule
+        steps = schedule.batch_size * (items.length if isinstance(items, Sequences) else 1) / schedule.minibatches
+        return steps * sum(layout.size for layout in self.layouts.values()) < _SMALL_UPDATE and not self.spec.has_images
+
+    def describe_policy(self) -> dict[str, Any]:
+        """The names and shapes that a snapshot's vectors stand for."""
+        return {name: layout.describe() for name, layout in self.layouts.items()}
+
+    def _offline_data(self, dataset: Dataset) -> OfflineData:
+        if self.agent.side_tables or self.agent.table.has_own_adder:
+            raise TroupeError(
+                f"{self.run.agent} has side tables or an adder of its own, which a dataset does not fill."
+            )
+        fraction = getattr(self.config, "validation_fraction", 0.0)
+        return OfflineData.of(dataset, self.agent.table, self.run.agent, fraction, (self.run.seed, Stream.SPLIT))

@@ -1,0 +1,48 @@
+"""What every loop does for a run, and what it reports back."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from ...actors.evaluator import Evaluation
+from ...learners.layout import Vectors
+from ...learners.snapshots import Snapshot
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """What has happened since the last one."""
+
+    env_steps: int = 0
+    episodes: Sequence[Any] = ()  # the return and length of each that ended
+    evaluations: Sequence[tuple[Evaluation, Vectors]] = ()
+
+
+class Loop:
+    """A way to alternate acting and learning. Between rounds, all state is consistent."""
+
+    saves_replay = True
+
+    def round(self, env_steps: int) -> Report:
+        """`env_steps` of the run have been taken before."""
+        raise NotImplementedError
+
+    def has_work_left(self) -> bool:
+        """Whether it needs more rounds although the run has all its steps."""
+        return False
+
+    def evaluate_elsewhere(self, snapshot: Snapshot) -> bool:
+        """Whether it has taken on this evaluation, for a later report."""
+        return False
+
+    def metrics(self) -> dict[str, float]:
+        """Since the last call."""
+        return {}
+
+    def stop(self) -> Report:
+        """No more rounds will follow."""
+        return Report()
+
+    def state(self) -> dict[str, Any] | None:
+        """What it needs to go on exactly, beside the learner and the table."""
+        return None

@@ -1,0 +1,115 @@
+"""What a run has done so far: its counters, its best policy, and the next row of metrics."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from ..actors.evaluator import Evaluation, limit_notice
+from ..configs.run import RunConfig
+from ..learners import Learner
+from ..learners.layout import Vectors
+from ..runtime.errors import warn
+from .loops.loop import Report
+from .storage.checkpoints import Checkpoint
+from .storage.run_folder import Result, RunFolder
+
+
+@dataclasses.dataclass
+class Counters:
+    env_steps: int = 0
+    episodes: int = 0
+    logged_at: int = 0
+    evaluated_at: int = 0
+    train_seconds: float = 0.0
+    eval_return: float | None = None
+    best_eval_return: float | None = None
+    reached_target: bool = False
+    finished: bool = False
+
+
+class Scoreboard:
+    def __init__(self, run: RunConfig, learner: Learner, checkpoint: Checkpoint | None) -> None:
+        self._run, self._learner = run, learner
+        self.counters = Counters(**checkpoint.read("training")["counters"]) if checkpoint else Counters()
+        self.best: Vectors | None = checkpoint.read("policy")["best"] if checkpoint else None
+        self._episodes: list[Any] = []
+        self._evaluated: dict[str, float] = {}
+        self._logged_seconds, self._logged_updates = self.counters.train_seconds, learner.steps
+        self._has_warned_of_limit = False
+
+    @property
+    def steps(self) -> int:
+        return self._learner.steps if self._run.dataset else self.counters.env_steps
+
+    @property
+    def has_unlogged_evaluation(self) -> bool:
+        return bool(self._evaluated)
+
+    def take(self, report: Report) -> None:
+        self.counters.env_steps += report.env_steps
+        self.counters.episodes += len(report.episodes)
+        self._episodes += report.episodes
+        for evaluation, vectors in report.evaluations:
+            self.take_evaluation(evaluation, vectors)
+
+    def take_evaluation(self, evaluation: Evaluation, vectors: Vectors) -> None:
+        run, counters, score = self._run, self.counters, evaluation.mean_return
+        counters.eval_return = score
+        self._evaluated = {"eval_return": score, "eval_return_std": evaluation.std_return}
+        if counters.best_eval_return is None or score >= counters.best_eval_return:
+            counters.best_eval_return, self.best = score, vectors
+        counters.reached_target |= run.target_return is not None and score >= run.target_return
+        if not self._has_warned_of_limit and (notice := limit_notice(evaluation, run.eval_max_steps)):
+            self._has_warned_of_limit = True
+            warn(f"in evaluation, {notice}")
+
+    def next_row(self, loops_own: dict[str, float]) -> dict[str, float]:
+        """What has happened since the row before."""
+        counters, learner = self.counters, self._learner
+        seconds = max(counters.train_seconds - self._logged_seconds, 1e-9)
+        row = {
+            "steps": self.steps,
+            "env_steps": counters.env_steps,
+            "learner_steps": learner.steps,
+            "episodes": counters.episodes,
+            "seconds": round(counters.train_seconds, 3),
+            "steps_per_second": (self.steps - counters.logged_at) / seconds,
+            "learner/steps_per_second": (learner.steps - self._logged_updates) / seconds,
+            "learner/skipped_updates": learner.skipped,
+        }
+        if self._episodes:
+            row["episode_return"], row["episode_length"] = np.mean(self._episodes, axis=0).tolist()
+        row |= {f"learner/{name}": value for name, value in learner.take_metrics().items()}
+        row |= loops_own | self._evaluated
+        self._episodes, self._evaluated = [], {}
+        counters.logged_at, self._logged_seconds, self._logged_updates = (
+            self.steps,
+            counters.train_seconds,
+            learner.steps,
+        )
+        return row
+
+    def is_over(self) -> bool:
+        """Whether the run has ended and is not asked for more. If it is asked, it is made ready to go on."""
+        counters, target = self.counters, self._run.target_return
+        target_holds = counters.reached_target and target is not None and (counters.best_eval_return or 0.0) >= target
+        if counters.finished and (self.steps >= self._run.steps or target_holds):
+            return True
+        counters.finished, counters.reached_target = False, target_holds
+        return False
+
+    def result(self, folder: RunFolder) -> Result:
+        counters, learner = self.counters, self._learner
+        return Result(
+            folder=folder.path,
+            env_steps=counters.env_steps,
+            learner_steps=learner.steps,
+            skipped_updates=learner.skipped,
+            episodes=counters.episodes,
+            eval_return=counters.eval_return,
+            best_eval_return=counters.best_eval_return,
+            train_seconds=round(counters.train_seconds, 3),
+            params_sha256=learner.params_sha256(),
+            reached_target=counters.reached_target,
+        )

@@ -1,0 +1,84 @@
+"""Write a run's checkpoints. What was learned comes first and stands alone; replay follows if it can."""
+
+import os
+import shutil
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from ...replay.tables import Table
+from ...runtime.archives import write_tree, writing
+from ...runtime.errors import DiskFullError, TroupeError, warn
+from .checkpoints import REPLAY, Checkpoint, saved_in
+
+_SPARE_BYTES = 1_000_000
+
+
+class Saver:
+    """It keeps room on the disk for one checkpoint without replay, so that a full disk costs no update."""
+
+    def __init__(self, folder: Path, keep: int) -> None:
+        self._folder, self._keep = folder, keep
+        self._reserve, self._lock = folder.parent / ".reserve", threading.Lock()
+        self.has_used_reserve = False
+        for entry in folder.iterdir() if folder.is_dir() else ():
+            for partial in [entry] if entry.name.startswith(".") else entry.glob(".*"):  # what a kill has left
+                shutil.rmtree(partial, ignore_errors=True)
+
+    def reserve(self, trees: Mapping[str, Any]) -> None:
+        """Room for these, and for what they may yet grow by: the best policy, and unfinished episodes."""
+        size = 2 * sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(trees)) + _SPARE_BYTES
+        try:
+            with self._reserve.open("wb") as file:
+                for start in range(0, size, _SPARE_BYTES):  # noise, which no file system can compress away
+                    file.write(os.urandom(min(_SPARE_BYTES, size - start)))
+        except OSError as error:
+            self.close()
+            raise DiskFullError(f"there is no room for a checkpoint in {self._folder}: {error.strerror}.") from None
+
+    def save(self, trees: Mapping[str, Any], table: Table | None) -> None:
+        """It raises only if `trees` could not be written. Earlier checkpoints are whole either way."""
+        with self._lock:
+            saved = saved_in(self._folder)
+            path = self._folder / f"{int(saved[-1].name) + 1 if saved else 1:06d}"
+            # A small table goes in with the rest, so that a kill never parts the two.
+            along, after = (table, None) if table and table.saves_quickly() else (None, table)
+            try:
+                self._write(path, trees, along)
+            except DiskFullError:
+                if not self._reserve.exists():
+                    raise
+                self.close()
+                self.has_used_reserve, after = True, table
+                self._write(path, trees, None)
+            if after:
+                self._add_replay(after, path)
+            self._remove_old()
+
+    def close(self) -> None:
+        self._reserve.unlink(missing_ok=True)
+
+    def _write(self, path: Path, trees: Mapping[str, Any], table: Table | None) -> None:
+        with writing(path) as partial:
+            for name, tree in trees.items():
+                write_tree(partial, name, tree)
+            if table:
+                self._add_replay(table, partial)
+        Checkpoint(path)  # known to be readable before an older one goes
+
+    def _add_replay(self, table: Table, path: Path) -> None:
+        try:
+            table.save(path / REPLAY)
+        except TroupeError as error:
+            warn(f"this checkpoint holds the learner's state, but not replay: {error}")
+
+    def _remove_old(self) -> None:
+        saved = saved_in(self._folder)
+        # Format 1 has replay inside `training`.
+        newest_replay = [path for path in saved if (path / REPLAY).is_dir() or (path / "training").is_dir()][-1:]
+        for path in saved[: -self._keep]:
+            if path not in newest_replay:
+                shutil.rmtree(path.rename(path.with_name(f".{path.name}")))  # so that a kill leaves no half of it

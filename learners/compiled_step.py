@@ -1,0 +1,124 @@
+"""`sgd_step`, pmapped and compiled for one shape of batch. It holds no state, so learners can share it."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..replay.items import Item, select
+from ..runtime.errors import TroupeError
+from ..runtime.xla import FOR_UPDATES, RUN_ONCE, compile_for_cpu
+from .devices import Devices
+from .metrics import Metrics, MetricTotals
+from .recipe import Recipe
+from .sgd_step import Batches, LearnerState, SGDStep
+
+_ROWS_PER_MEASUREMENT = 1024
+
+
+class CompiledStep:
+    """Making one traces the step, which checks the losses. The first call compiles it, unless `compile` has."""
+
+    def __init__(self, recipe: Recipe, blank: Item, devices: int, weighted: bool) -> None:
+        self._config, self.schedule = recipe.config, recipe.schedule
+        self.devices = Devices(devices)
+        self.sgd_step = SGDStep(recipe, self.devices.axis_name)
+        self.layouts = self.sgd_step.layouts
+        # Accumulation draws several batches for an update, or, within an epoch, several minibatches.
+        schedule, accumulate = self.schedule, self._config.accumulate
+        self.items_per_batch = schedule.batch_size * (1 if schedule.shuffles else accumulate)
+        self.items_per_call = self.items_per_batch * schedule.batches_per_call
+        self.updates_per_batch = schedule.epochs * schedule.minibatches // accumulate if schedule.shuffles else 1
+        if schedule.batch_size % devices:
+            raise TroupeError(
+                f"a batch of {schedule.batch_size} does not divide among {devices} devices. "
+                f"Make batch_size, or for PPO num_envs, a multiple of {devices}."
+            )
+        if schedule.shuffles and weighted:
+            raise TroupeError("prioritised replay cannot be combined with epochs or minibatches.")
+        self.shapes: LearnerState = jax.eval_shape(self.sgd_step.init, np.zeros(2, np.uint32))
+        self.examples = self._check_losses(blank)
+        zeros = jax.tree.map(lambda leaf: np.zeros((self.items_per_call, *leaf.shape), leaf.dtype), blank)
+        batches = self._batches(zeros, np.ones(self.items_per_call, np.float32) if weighted else None, 0.0, [0])
+        state = self.place(jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), self.shapes))
+        self._lowered = self.devices.pmap(self.sgd_step, donate_first=True).lower(state, batches)
+        self._init = jax.jit(self.sgd_step.init, compiler_options=RUN_ONCE)
+        self._measure = self.devices.pmap(self.sgd_step.measure)
+        self._compiled: Any = None
+        self._compiling = threading.Lock()
+
+    def initial_state(self, seed: Sequence[int]) -> LearnerState:
+        return self.place(jax.device_get(self._init(np.random.SeedSequence(list(seed)).generate_state(2))))
+
+    def place(self, state: LearnerState) -> LearnerState:
+        """A state from the host, on every device. Its optimisers may be lists of leaves."""
+        leaves, structure = jax.tree.flatten(self.shapes)
+        fits = [leaf.shape for leaf in jax.tree.leaves(state)] == [leaf.shape for leaf in leaves]
+        if not fits or state.params.keys() != self.shapes.params.keys():
+            raise TroupeError("the checkpoint does not fit the networks or optimiser that the config now describes.")
+        return self.devices.replicate(jax.tree.unflatten(structure, jax.tree.leaves(state)))
+
+    def compile(self) -> None:
+        with self._compiling:
+            self._compiled = self._compiled or compile_for_cpu(self._lowered, FOR_UPDATES)
+
+    def __call__(
+        self, state: LearnerState, items: Item, weights: np.ndarray | None, progress: float, seed: Sequence[int]
+    ) -> tuple[LearnerState, Metrics, np.ndarray | None]:
+        """Learn from `items_per_call` items, using up `state`. There are priorities only if `weights` came."""
+        self.compile()
+        state, metrics, priorities = self._compiled(state, self._batches(items, weights, progress, seed))
+        return state, metrics, None if priorities is None or weights is None else self.devices.join(priorities)
+
+    def refuse_streak(self, streak: int) -> None:
+        if streak >= self._config.max_skipped_updates:
+            limit = self._config.skip_gradient_norm
+            cause = "not finite" + (f", or above skip_gradient_norm ({limit:g})" if limit else "")
+            raise TroupeError(
+                f"{streak} updates in a row were skipped, because their loss or gradient was {cause}. "
+                "Check the loss and the scale of rewards and observations, or start anew with a lower learning rate."
+            )
+
+    def measure(self, state: LearnerState, items: Item, progress: float) -> dict[str, float]:
+        """The losses on `items`, with no update. Every device takes the same rows."""
+        totals, size = MetricTotals(), items.size // -(-items.size // _ROWS_PER_MEASUREMENT)
+        for start in range(0, items.size - size + 1, size):
+            inputs = (select(items, slice(start, start + size)), np.float32(progress))
+            totals.add(self._measure(state, *self.devices.replicate(inputs)))
+        return totals.take()
+
+    def _check_losses(self, blank: Item) -> int:
+        """Return the number of examples on one device after `prepare`."""
+        devices, schedule, accumulate = self.devices.count, self.schedule, self._config.accumulate
+        examples = 0
+
+        def check(state: LearnerState, items: Any) -> None:
+            nonlocal examples
+            _, items, _ = self.sgd_step.prepare(state, items, jax.numpy.zeros(()))
+            examples = len(jax.tree.leaves(items)[0])
+            if examples % schedule.minibatches:
+                among = f"{schedule.minibatches} minibatches" + (f" on {devices} devices" if devices > 1 else "")
+                raise TroupeError(f"a batch of {examples * devices} does not divide among {among}.")
+            self.sgd_step.check(state, select(items, slice(examples // schedule.minibatches)))
+
+        if schedule.shuffles and schedule.minibatches % accumulate:
+            raise TroupeError(f"minibatches ({schedule.minibatches}) must be a multiple of accumulate ({accumulate}).")
+        items = jax.tree.map(
+            lambda leaf: jax.ShapeDtypeStruct((schedule.batch_size // devices, *leaf.shape), leaf.dtype), blank
+        )
+        axes = [(self.devices.axis_name, devices)] if self.devices.axis_name else None
+        jax.make_jaxpr(check, axis_env=axes)(self.shapes, items)
+        return examples
+
+    def _batches(self, items: Item, weights: np.ndarray | None, progress: float, seed: Sequence[int]) -> Batches:
+        schedule, devices, order = self.schedule, self.devices.count, None
+        if schedule.shuffles:
+            # On the host, because a shuffle takes longer to compile than everything else in the step.
+            shape = (devices, schedule.batches_per_call, schedule.epochs, self.examples)
+            rows = np.broadcast_to(np.arange(self.examples, dtype=np.int32), shape)
+            order = np.random.default_rng(list(seed)).permuted(rows, axis=-1)
+            order = order.reshape(*shape[:2], self.updates_per_batch, -1)
+        items, weights = self.devices.split((items, weights), schedule.batches_per_call)
+        return Batches(items, weights, order, np.full(devices, progress, np.float32))

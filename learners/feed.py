@@ -1,0 +1,106 @@
+"""A learner's side of replay: when it may draw, what it draws, and the priorities that go back."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from ..replay.items import Item, concatenate, select
+from ..replay.table_specs import MAIN, Prioritized
+from ..replay.tables import Sample, Table
+
+
+class Drawn(NamedTuple):
+    """The batches of one call, end to end."""
+
+    items: Item
+    weights: np.ndarray | None  # None unless a table is prioritised
+    keys: dict[str, np.ndarray]  # by table: [batches, its rows in each]
+
+
+class Feed:
+    """With `max_lag`, it drops queued items that were made more updates ago than that."""
+
+    def __init__(
+        self, table: Table, batches: int, batch_size: int, shares: Mapping[str, float], max_lag: int | None
+    ) -> None:
+        self.table, self._batches, self._batch_size, self._max_lag = table, batches, batch_size, max_lag
+        self._side_rows = {name: max(round(share * batch_size), 1) for name, share in shares.items()}
+        self._fresh: list[Sample] = []
+        self.dropped = self.drawn = self.total_lag = 0
+
+    def inserts_missing(self, calls: int) -> int:
+        return self.table.inserts_missing(calls * self._batches * self._rows()[MAIN] - self._kept)
+
+    def is_ready(self, version: int, wait: float = 0.0) -> bool:
+        if self._max_lag is None:
+            return self.table.can_sample(self._batches * self._rows()[MAIN], wait)
+        # An item's age shows only once it is out of the queue.
+        self._keep_fresh(version)
+        while (missing := self._batches * self._batch_size - self._kept) and self.table.can_sample(missing, wait):
+            self._fresh.append(self.table.sample(missing))
+            self._keep_fresh(version)
+            wait = 0.0
+        return not missing
+
+    def draw(self, version: int, progress: float) -> Drawn:
+        rows = self._rows()
+        if self._fresh:
+            samples, self._fresh = {MAIN: concatenate(self._fresh)}, []
+        else:
+            samples = {name: self.table[name].sample(self._batches * count) for name, count in rows.items()}
+        self.table.prefetch(self._batches * rows[MAIN])  # arrives while the device computes
+        self.drawn += len(samples[MAIN].keys)
+        self.total_lag += int((version - samples[MAIN].items.version).sum(dtype=np.int64))
+        weights = None
+        if any(isinstance(table.spec.sampling, Prioritized) for table in self.table.by_name.values()):
+            weights = self._interleave([self._weights(name, sample, progress) for name, sample in samples.items()])
+        keys = {name: sample.keys.reshape(self._batches, -1) for name, sample in samples.items()}
+        return Drawn(self._interleave([sample.items for sample in samples.values()]), weights, keys)
+
+    def update_priorities(self, drawn: Drawn, priorities: np.ndarray) -> None:
+        """`priorities` is NaN where an update was skipped."""
+        edges = np.cumsum([keys.shape[1] for keys in drawn.keys.values()])[:-1]
+        by_table = np.split(priorities.reshape(self._batches, -1), edges, axis=1)
+        for (name, keys), own in zip(drawn.keys.items(), by_table, strict=True):
+            if isinstance(self.table[name].spec.sampling, Prioritized):
+                known = np.isfinite(own)
+                self.table[name].update_priorities(keys[known], own[known])
+
+    def state(self) -> list[np.ndarray]:
+        return jax.tree.leaves(concatenate(self._fresh)) if self._fresh else []
+
+    def restore(self, state: list[np.ndarray]) -> None:
+        like = Sample(self.table.packer.blank, np.zeros(0), np.zeros(0))
+        self._fresh = [jax.tree.unflatten(jax.tree.structure(like), state)] if state else []
+
+    @property
+    def _kept(self) -> int:
+        return sum(len(sample.keys) for sample in self._fresh)
+
+    def _keep_fresh(self, version: int) -> None:
+        for place, sample in enumerate(self._fresh):
+            if not (is_fresh := abs(version - sample.items.version) <= self._max_lag).all():
+                self.dropped += int(np.count_nonzero(~is_fresh))
+                self._fresh[place] = select(sample, is_fresh)
+
+    def _rows(self) -> dict[str, int]:
+        """How many rows of a batch each table gives now."""
+        sides = {name: rows for name, rows in self._side_rows.items() if self.table[name].has_min_size()}
+        return {MAIN: self._batch_size - sum(sides.values()), **sides}
+
+    def _weights(self, name: str, sample: Sample, progress: float) -> np.ndarray:
+        sampling = self.table[name].spec.sampling
+        if not isinstance(sampling, Prioritized):
+            return np.ones(len(sample.keys), np.float32)
+        return sampling.weights(sample.probabilities.reshape(self._batches, -1), progress).ravel()
+
+    def _interleave(self, by_table: list[Any]) -> Any:
+        """Each batch has its rows from every table, the main one's first."""
+
+        def join(*leaves: np.ndarray) -> np.ndarray:
+            batches = [leaf.reshape(self._batches, len(leaf) // self._batches, *leaf.shape[1:]) for leaf in leaves]
+            return np.concatenate(batches, axis=1).reshape(sum(map(len, leaves)), *leaves[0].shape[1:])
+
+        return by_table[0] if len(by_table) == 1 else jax.tree.map(join, *by_table)

@@ -1,0 +1,74 @@
+"""Open an agent's tables on either back end."""
+
+import dataclasses
+import hashlib
+from collections.abc import Mapping, Sequence
+
+from ..environments.spaces import EnvironmentSpec
+from .footprint import check_fits
+from .items import Item
+from .memory import MemoryTable
+from .packing import Packer
+from .reverb.client import Client
+from .reverb.hosts import Host
+from .reverb.server import ServerTable, items_table
+from .reverb.table import RateLimitedTable, ReverbTable
+from .table_specs import MAIN, TableSpec
+from .tables import Table
+
+
+@dataclasses.dataclass(frozen=True)
+class TablePlan:
+    """An agent's tables by name, the main one first. All hold items like `blank`."""
+
+    specs: Mapping[str, TableSpec]
+    blank: Item
+    environment: EnvironmentSpec
+
+    def packer(self) -> Packer:
+        return Packer(self.blank, self.environment)
+
+    def check_fits(self, on_reverb: bool) -> None:
+        check_fits(self.specs.values(), self.packer(), on_reverb)
+
+    @property
+    def marker(self) -> str:
+        """A name that two processes share only if their tables are alike."""
+        tables = [(name, spec.items, spec.sampling) for name, spec in self.specs.items()]
+        return "plan-" + hashlib.sha256(repr((tables, self.packer().describe())).encode()).hexdigest()[:16]
+
+    def in_memory(self, seed: Sequence[int]) -> Table:
+        sides = {
+            name: MemoryTable(self.specs[name], self.packer(), [*seed, place])
+            for place, name in enumerate(self._side_names, start=1)
+        }
+        return MemoryTable(self.specs[MAIN], self.packer(), seed, sides)
+
+    def on(self, host: Host, *, joinable: bool = False, items_per_call: int | None = None) -> ReverbTable:
+        """The table closes the host. With `items_per_call`, the server holds actors and learner to the pace."""
+        served = [items_table(self.specs[MAIN].sampling, items_per_call)]
+        served += [items_table(self.specs[name].sampling, name=_on_server(name)) for name in self._side_names]
+        served += [ServerTable(self.marker, capacity=1)] if joinable else []
+        try:
+            return self.through(host.serve(served), items_per_call is not None, host, served)
+        except BaseException:
+            host.close()
+            raise
+
+    def through(
+        self, client: Client, rate_limited: bool, host: Host | None = None, served: Sequence[ServerTable] = ()
+    ) -> ReverbTable:
+        """The tables that the client's server has already."""
+        sides = {
+            name: ReverbTable(self.specs[name], self.packer(), client, _on_server(name)) for name in self._side_names
+        }
+        kind = RateLimitedTable if rate_limited else ReverbTable
+        return kind(self.specs[MAIN], self.packer(), client, MAIN, sides, host, served)
+
+    @property
+    def _side_names(self) -> list[str]:
+        return [name for name in self.specs if name != MAIN]
+
+
+def _on_server(side_name: str) -> str:
+    return f"{MAIN}/{side_name}"

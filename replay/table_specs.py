@@ -1,0 +1,100 @@
+"""What an agent asks of replay."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..configs.agent import OfflineConfig, OffPolicyConfig
+from ..runtime.errors import TroupeError
+from .adders import Adder, WindowAdder
+from .items import Sequences, Transitions
+from .pacing import Pace
+
+MAIN = "items"  # the name of an agent's main table
+MakeAdder = Callable[[Transitions | Sequences], Adder]
+
+
+@dataclass(frozen=True)
+class Uniform:
+    """The newest `capacity` items, sampled with replacement."""
+
+    capacity: int
+    min_size: int
+    samples_per_insert: float
+
+    @property
+    def pace(self) -> Pace:
+        return Pace(self.min_size, self.samples_per_insert)
+
+
+@dataclass(frozen=True)
+class Prioritized(Uniform):
+    """Sampled in proportion to priority ** priority_exponent (Schaul et al., 2016)."""
+
+    priority_exponent: float = 0.6
+    importance_exponent: float = 0.4
+
+    def weights(self, probabilities: np.ndarray, progress: float) -> np.ndarray:
+        """Importance weights, whose largest is 1 along the last axis. Their exponent rises to 1."""
+        exponent = self.importance_exponent + (1 - self.importance_exponent) * progress
+        return ((probabilities.min(axis=-1, keepdims=True) / probabilities) ** exponent).astype(np.float32)
+
+
+@dataclass(frozen=True)
+class Queue:
+    """Each item is used once, in order. If `on_policy`, only by the parameters that made it."""
+
+    on_policy: bool = False
+
+    @property
+    def pace(self) -> Pace:
+        return Pace(min_size=0, samples_per_insert=1, consumes=True)
+
+
+@dataclass(frozen=True)
+class TableSpec:
+    """An agent's main table, which sets the pace of learning. Each actor fills it through `adder(items)`."""
+
+    items: Transitions | Sequences
+    sampling: Uniform | Queue
+    adder: MakeAdder = WindowAdder
+
+    @classmethod
+    def off_policy(cls, config: OffPolicyConfig, items: Sequences | None = None) -> "TableSpec":
+        """The table that the config describes, of n-step transitions unless `items` is given."""
+        sizes = (config.replay_size, config.min_replay_size, config.samples_per_insert)
+        exponents = (config.priority_exponent, config.importance_exponent)
+        return cls(
+            items or Transitions(config.n_step, config.discount, config.reward_clip),
+            Prioritized(*sizes, *exponents) if config.prioritized else Uniform(*sizes),
+        )
+
+    @classmethod
+    def offline(cls, config: OfflineConfig, items: Transitions | None = None) -> "TableSpec":
+        """A uniform table, which the run sizes to its dataset."""
+        return cls(items or Transitions(), Uniform(1, 1, config.batch_size))
+
+    @property
+    def has_own_adder(self) -> bool:
+        return self.adder is not WindowAdder
+
+    @property
+    def on_policy(self) -> bool:
+        return isinstance(self.sampling, Queue) and self.sampling.on_policy
+
+
+@dataclass(frozen=True)
+class SideTable:
+    """One more table of the main table's kind of item. Once it has its `min_size`, it gives `share` of each batch.
+
+    Actors fill it through `adder(items)`. Without one they leave it alone, as for demonstrations that you insert.
+    """
+
+    sampling: Uniform
+    share: float
+    adder: MakeAdder | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.sampling, Uniform) or not 0 < self.share < 1:
+            raise TroupeError("a side table needs Uniform or Prioritized sampling, and a share between 0 and 1.")

@@ -1,0 +1,165 @@
+"""A saved folder: trees as JSON and `.npz`, any other files, and a checksum of each. Nothing is pickled."""
+
+import contextlib
+import errno
+import json
+import os
+import shutil
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .errors import DiskFullError, SaveError, TroupeError
+from .files import PathLike
+
+FORMAT_VERSION = 2
+INDEX = "checkpoint.json"
+
+
+class DamagedError(TroupeError):
+    """A saved folder lacks a file, or holds one that has changed."""
+
+
+class Archive:
+    """A saved folder whose files match their checksums: all of them, or those whose names start with `only`."""
+
+    def __init__(self, path: PathLike, only: str = "") -> None:
+        self.path = Path(path)
+        if not self.path.exists() and _aside(self.path, "old").exists():  # a kill came between two renames
+            self.path = _aside(self.path, "old")
+        with self._reading():
+            index = json.loads((self.path / INDEX).read_bytes())
+            self.format: int = index["format"]
+            if self.format > FORMAT_VERSION:
+                raise TroupeError(
+                    f"{path} has format {self.format}, from a newer Troupe; this one reads up to {FORMAT_VERSION}. "
+                    "Upgrade Troupe."
+                )
+            for name, checksum in index["files"].items():
+                if name.startswith(only) and _checksum(self.path / name) != checksum:
+                    raise ValueError(f"{name} has changed")
+
+    def read(self, name: str) -> Any:
+        """The tree that `write_tree` wrote under this name."""
+        with self._reading(), np.load(self.path / f"{name}.npz", allow_pickle=False) as arrays:
+            return self.read_around(name, arrays.__getitem__)
+
+    def read_around(self, name: str, array: Callable[[str], np.ndarray]) -> Any:
+        """The same, with arrays from elsewhere."""
+        with self._reading():
+            return _insert_arrays(json.loads((self.path / f"{name}.json").read_bytes()), array)
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError, KeyError, TypeError, AttributeError, zipfile.BadZipFile) as error:
+            raise DamagedError(f"{self.path} is damaged ({error}).") from None
+
+
+def open_saved(path: PathLike, part: str) -> Archive:
+    """What `part.save(path)` wrote, where `part` is "learner", "actor" or "table"."""
+    if not Path(path).exists() and not _aside(Path(path), "old").exists():
+        raise TroupeError(f"there is no saved {part} at {path}: it does not exist.")
+    archive = Archive(path)
+    if not (archive.path / f"{part}.json").exists():
+        raise TroupeError(f"{path} holds no {part}. Give the folder that was given to {part}.save.")
+    return archive
+
+
+@contextlib.contextmanager
+def writing(path: PathLike) -> Iterator[Path]:
+    """Yield an empty folder to fill, which then takes the place of `path`, whole or not at all."""
+    path = Path(os.path.abspath(path))
+    if path.exists() and not (path / INDEX).is_file() and (path.is_file() or any(path.iterdir())):
+        raise TroupeError(f"{path} holds something that Troupe did not save, and is never overwritten.")
+    partial, old = _aside(path, "partial"), _aside(path, "old")
+    shutil.rmtree(partial, ignore_errors=True)
+    try:
+        partial.mkdir(parents=True)
+        yield partial
+        _seal(partial)
+        if path.exists():
+            shutil.rmtree(old, ignore_errors=True)
+            path.rename(old)
+        partial.rename(path)
+        _sync(path.parent)
+        shutil.rmtree(old, ignore_errors=True)
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise DiskFullError(f"could not write {path}: the disk is full.") from None
+        raise SaveError(f"could not write {path}: {error}.") from None
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def write_tree(folder: Path, name: str, tree: Any) -> None:
+    """`tree` is made of dicts, lists, tuples, arrays and what JSON holds."""
+    arrays: dict[str, Any] = {}
+    (folder / f"{name}.json").write_text(json.dumps(_extract_arrays(tree, arrays)))
+    np.savez(folder / f"{name}.npz", allow_pickle=False, **arrays)
+
+
+def _aside(path: Path, purpose: str) -> Path:
+    return path.parent / f".{path.name}.{purpose}"
+
+
+def _seal(folder: Path) -> None:
+    """Index the files, but for those of a saved folder inside, which has its own index."""
+    inner = [path.parent for path in folder.rglob(INDEX)]
+    entries = [path for path in folder.rglob("*") if not any(map(path.is_relative_to, inner))]
+    checksums = {path.relative_to(folder).as_posix(): _checksum(path) for path in entries if path.is_file()}
+    (folder / INDEX).write_text(json.dumps({"format": FORMAT_VERSION, "files": checksums}))
+    for path in [*entries, folder / INDEX, folder]:
+        _sync(path)
+
+
+def _extract_arrays(tree: Any, arrays: dict[str, np.ndarray]) -> Any:
+    """`tree` as JSON, with its arrays moved into `arrays`."""
+    if isinstance(tree, np.ndarray | np.generic):
+        if not tree.size:
+            return {"empty": list(tree.shape), "dtype": tree.dtype.name}
+        arrays[name := f"array{len(arrays)}"] = np.asarray(tree)
+        return {"array": name, "dtype": tree.dtype.name}  # a .npy file cannot name bfloat16
+    if isinstance(tree, Mapping):
+        return {"dict": {key: _extract_arrays(value, arrays) for key, value in tree.items()}}
+    if isinstance(tree, list | tuple):
+        return {"list" if isinstance(tree, list) else "tuple": [_extract_arrays(value, arrays) for value in tree]}
+    return tree
+
+
+def _insert_arrays(node: Any, array: Callable[[str], np.ndarray]) -> Any:
+    match node:
+        case {"array": name, "dtype": dtype}:
+            return array(name).view(dtype)
+        case {"array": name}:
+            return array(name)
+        case {"empty": shape, "dtype": dtype}:
+            return np.zeros(shape, dtype)
+        case {"dict": entries}:
+            return {key: _insert_arrays(value, array) for key, value in entries.items()}
+        case {"list": values}:
+            return [_insert_arrays(value, array) for value in values]
+        case {"tuple": values}:
+            return tuple(_insert_arrays(value, array) for value in values)
+    return node
+
+
+def _checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(2**22):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
