@@ -37,7 +37,10 @@ def ppo_loss(step: LossInputs[Trajectory], config: PPOConfig, networks: ActorCri
     advantage = old["advantage"]
     if config.normalize_advantages and (advantage.size > 1 or step.axis_name):
         advantage = advantage - step.mean(advantage)
-        advantage = advantage / (jnp.sqrt(step.mean(jnp.square(advantage))) + 1e-8)
+        # Once every action does equally well, only the critic's error is left, which must stay as small as it is.
+        advantage = advantage / (
+            jnp.maximum(jnp.sqrt(step.mean(jnp.square(advantage))), config.min_advantage_std) + 1e-8
+        )
     log_ratio = outputs.policy.log_prob(batch.action) - old["log_prob"]
     ratio = jnp.exp(log_ratio)
     chex.assert_equal_shape([ratio, advantage, outputs.value, batch.reward])

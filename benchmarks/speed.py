@@ -15,7 +15,7 @@ from typing import Any
 from console import print_table, run_main
 from processes import Figures, run_process, run_troupe
 
-from troupe.configs.layers import load_config
+from troupe.configs.layers import file_layers, settle
 from troupe.configs.settings import values_of
 from troupe.configs.yaml_text import read_mapping
 from troupe.runtime.cache import cache_folder
@@ -37,7 +37,7 @@ def peers_python(folder: Path) -> Path:
 
 
 def settings_in(workload: Path) -> dict[str, Any]:
-    run, config = load_config(read_mapping(workload), str(workload))
+    run, config = settle(read_mapping(workload)["agent"], file_layers(workload))
     return values_of(run) | values_of(config)
 
 

@@ -2,7 +2,7 @@
 
 import fnmatch
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import MISSING, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +35,7 @@ class Layer:
     values: Mapping[str, Any]
     file: str | None = None
     are_flags: bool = False
+    is_stored: bool = False  # written by a run, so it lacks only the fields that were added since
 
     def spell(self, key: str) -> str:
         return "--" + key.replace("_", "-") if self.are_flags else key
@@ -82,6 +83,13 @@ def all_settings(kind: type) -> dict[str, Setting]:
     return settings_of(RunConfig) | settings_of(kind)
 
 
+def values_before(agent: str, stored: Collection[str]) -> dict[str, Any]:
+    """For each field that a stored config lacks, the value under which its run goes on as it began."""
+    known = all_settings(config_type(agent))
+    values = {name: each.metadata.get("before", each.default) for name, each in known.items() if name not in stored}
+    return {name: value for name, value in values.items() if value is not MISSING}
+
+
 def settle(agent: str, layers: Sequence[Layer]) -> tuple[RunConfig, Any]:
     """The run's config and the agent's. Later layers win; mappings merge by key."""
     for layer in layers:
@@ -91,8 +99,10 @@ def settle(agent: str, layers: Sequence[Layer]) -> tuple[RunConfig, Any]:
     known = all_settings(kind)
     given = [layer.convert(known, agent) for layer in layers]
     env = next((values["env"] for values in reversed(given) if "env" in values), None)
+    stored = next((layer for layer in layers if layer.is_stored), None)
+    base = values_before(agent, stored.values) if stored else preset_for(agent, env).convert(known, agent)
     values: dict[str, Any] = {}
-    for converted in [preset_for(agent, env).convert(known, agent), *given]:
+    for converted in [base, *given]:
         for key, value in converted.items():
             merges = isinstance(value, dict) and isinstance(values.get(key), dict)
             values[key] = values[key] | value if merges else value
@@ -107,4 +117,4 @@ def file_layers(path: PathLike | None) -> list[Layer]:
 
 def load_config(values: Mapping[str, Any], source: str) -> tuple[RunConfig, Any]:
     """The configs that a complete mapping, such as a run's `config.yaml`, describes."""
-    return settle(canonical_name(values["agent"]), [Layer(values, source)])
+    return settle(canonical_name(values["agent"]), [Layer(values, source, is_stored=True)])

@@ -28,9 +28,15 @@ def setting(
     above: float | None = None,
     at_most: float | None = None,
     below: float | None = None,
+    before: Any = dataclasses.MISSING,
 ) -> Any:
-    """Declare a config field. A subclass that gives it another default keeps its help and range."""
+    """Declare a config field. A subclass that gives it another default keeps its help and range.
+
+    `before` is the value for runs that were stored before the field existed, where the default would change them.
+    """
     metadata = {"help": help, "at_least": at_least, "above": above, "at_most": at_most, "below": below}
+    if before is not dataclasses.MISSING:
+        metadata["before"] = before
     if isinstance(default, dict):
         return dataclasses.field(default_factory=default.copy, metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)

@@ -20,3 +20,6 @@ class PPOConfig(ActorCriticConfig):
     value_clip_range: float | None = setting(None, "How far a value may move from its old estimate.", above=0)
     entropy_cost: float = setting(0.0, "Weight of the entropy bonus.", at_least=0)
     normalize_advantages: bool = setting(True, "Standardise advantages within each minibatch.")
+    min_advantage_std: float = setting(
+        0.1, "Standardising never divides by less, so that noise is not blown up.", at_least=0, before=0.0
+    )

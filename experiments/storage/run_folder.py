@@ -136,7 +136,7 @@ class RunFolder:
         values = read_mapping(self.config_file)
         if not isinstance(values.get("agent"), str):
             raise TroupeError(f"{self.config_file} does not name its agent.")
-        return Layer(values, str(self.config_file))
+        return Layer(values, str(self.config_file), is_stored=True)
 
     def write_summary(self, result: Result) -> None:
         summary = {key: value for key, value in dataclasses.asdict(result).items() if key != "folder"}

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ...configs.catalog import canonical_name, config_type
-from ...configs.layers import Layer, all_settings, file_layers
+from ...configs.layers import Layer, all_settings, file_layers, values_before
 from ...configs.settings import Setting, values_of
 from ...configs.yaml_text import dump_yaml, plain
 from ...runtime.errors import SaveError, TroupeError
@@ -76,6 +76,8 @@ def run_sweep(
         raise TroupeError("a sweep ranks runs by their evaluation. Add --env.")
     space = SearchSpace(search, all_settings(config_type(agent)), agent) if search else None
     folder = Path("sweeps", f"{slug(agent)}-{slug(run.env)}") if out is None else Path(out)
+    layers = [*_defaults_at_its_start(agent, folder), *layers]
+    run, config = settle_run(agent, layers)
     plan = plain({"search": search, "seeds": seeds, **values_of(run), **values_of(config)})
     state = _read_state(folder, plan)
     folder.mkdir(parents=True, exist_ok=True)
@@ -119,18 +121,31 @@ def _run_trial(agent: str, layers: list[Layer], trial: dict[str, Any], folder: P
     trial["returns"], trial["score"] = returns, statistics.fmean(returns)
 
 
-def _read_state(folder: Path, plan: dict[str, Any]) -> dict[str, Any]:
+def _defaults_at_its_start(agent: str, folder: Path) -> list[Layer]:
+    """So that the later runs of a stored sweep can be compared with its first ones."""
+    stored = _stored_state(folder)
+    return [Layer(values_before(agent, stored["plan"]))] if stored else []
+
+
+def _stored_state(folder: Path) -> dict[str, Any] | None:
     file = folder / "sweep.json"
     if not file.exists():
-        if folder.exists() and any(entry.name != ".lock" for entry in folder.iterdir()):
-            raise TroupeError(f"{folder} already exists and is no sweep. Choose another --out.")
-        return {"format": FORMAT_VERSION, "plan": plan, "trials": []}
+        return None
     try:
         state = json.loads(file.read_bytes())
         check_format(state["format"], folder)
     except (ValueError, KeyError):
         raise TroupeError(f"{file} is damaged. Its runs are whole, but the sweep needs another --out.") from None
-    for key, value in state["plan"].items():
+    return state
+
+
+def _read_state(folder: Path, plan: dict[str, Any]) -> dict[str, Any]:
+    state = _stored_state(folder)
+    if state is None:
+        if folder.exists() and any(entry.name != ".lock" for entry in folder.iterdir()):
+            raise TroupeError(f"{folder} already exists and is no sweep. Choose another --out.")
+        return {"format": FORMAT_VERSION, "plan": plan, "trials": []}
+    for key, value in (state["plan"] | plain(values_before(plan["agent"], state["plan"]))).items():
         if plan.get(key) != value:
             raise TroupeError(f"the sweep in {folder} has {key} {value}, not {plan.get(key)}. Choose another --out.")
     if all("failure" in trial for trial in state["trials"]):
