@@ -13,8 +13,9 @@ from ..environments import EnvironmentSpec
 from ..learners import Group, LossInputs, Prepared
 from ..networks import ActorCriticOutputs, Network, Statistics, actor_critic
 from ..networks.actor_critic import initial_state
-from ..networks.statistics import normalize_observation, observation_statistics, update_observation_statistics
+from ..networks.statistics import normalize_observation, observation_statistics
 from ..replay import Trajectory
+from .normalization import STATISTICS, normalize_observations
 
 __all__ = ["ActorCriticNetworks", "lambda_returns"]
 
@@ -42,18 +43,9 @@ def lambda_returns(batch: Trajectory, next_value: jax.Array, discount: float, tr
 
 
 def normalize_batch(step: LossInputs[Trajectory], config: ActorCriticConfig, networks: Any) -> Prepared:
-    """Observations are normalised by the statistics that the actors had, which are updated only then."""
-    batch, params, metrics = step.batch, {}, {}
-    if config.normalize_observations:
-        old = step.params["statistics"]
-        params["statistics"] = update_observation_statistics(old, batch.observation, step.axis_name)
-        batch = batch._replace(
-            observation=normalize_observation(old, batch.observation),
-            next_observation=normalize_observation(old, batch.next_observation),
-        )
-        if parts := jax.tree.leaves(params["statistics"], is_leaf=lambda node: isinstance(node, Statistics)):
-            metrics["observation_mean"] = jnp.concatenate([part.mean.ravel() for part in parts]).mean()
-            metrics["observation_std"] = jnp.concatenate([part.std.ravel() for part in parts]).mean()
+    """Normalise observations and rewards, as far as the config asks."""
+    normalized = normalize_observations(step) if config.normalize_observations else Prepared(step.batch)
+    batch, params, metrics = normalized.batch, dict(normalized.params), dict(normalized.metrics)
     if config.normalize_rewards:
         returns = params["returns"] = step.params["returns"].update(_returns_so_far(batch, config), step.axis_name)
         # The floor matters while every reward so far has been the same.
@@ -74,7 +66,7 @@ def _returns_so_far(batch: Trajectory, config: ActorCriticConfig) -> jax.Array:
 def act(step: PolicyInputs, config: ActorCriticConfig, networks: ActorCriticNetworks) -> Decision:
     observation = step.observation
     if config.normalize_observations:
-        observation = normalize_observation(step.params["statistics"], observation)
+        observation = normalize_observation(step.params[STATISTICS], observation)
     one_step = jax.tree.map(lambda leaf: leaf[:, None], observation)
     outputs = networks.network(step.params["network"], one_step, jnp.zeros((len(step.rank), 1), bool), step.state)
     policy, state = jax.tree.map(lambda leaf: leaf[:, 0], (outputs.policy, outputs.states))
@@ -88,7 +80,7 @@ def actor_critic_parts(
     networks = ActorCriticNetworks(actor_critic(spec, config))
     groups = {"network": Group(networks.network.init, target=target)}
     if config.normalize_observations:
-        groups["statistics"] = Group(lambda _: observation_statistics(spec))
+        groups[STATISTICS] = Group(lambda _: observation_statistics(spec))
     policy = Policy(act, list(groups), initial_state(spec, config), uses_targets=target)
     if config.normalize_rewards:
         groups["returns"] = Group(lambda _: Statistics.start())

@@ -16,7 +16,7 @@ from ..actors import Policy, PolicyInputs, epsilon_greedy
 from ..configs.built_in.dqn import DQNConfig
 from ..environments import EnvironmentSpec, Nest
 from ..learners import Group, Loss, LossInputs, Objective, Schedule
-from ..networks import Network, dueling_head, mask_actions, torso
+from ..networks import Network, dueling_head, for_inference, mask_actions, torso
 from ..replay import TableSpec, Transition
 from .agent import Agent
 
@@ -46,7 +46,7 @@ def q_learning_loss(step: LossInputs[Transition], config: DQNConfig, networks: D
 def double_q_loss(step: LossInputs[Transition], config: DQNConfig, networks: DQNNetworks) -> Loss:
     """The online network chooses the next action, and the target network values it."""
     batch = step.batch
-    a_t = networks.q(step.params["q"], batch.next_observation).argmax(axis=-1)
+    a_t = networks.q(for_inference(step.params["q"]), batch.next_observation).argmax(axis=-1)
     q_t = rlax.batched_index(networks.q(step.targets["q"], batch.next_observation), a_t)
     return _regress(step, config, networks, batch.reward + batch.discount * q_t)
 

@@ -1,13 +1,17 @@
 """From an agent's name to the `Agent` for one environment."""
 
+import dataclasses
 import importlib
+from collections.abc import Callable
 
-from ..configs.agent import AgentConfig
+from ..configs.agent import ActorCriticConfig, AgentConfig
 from ..configs.catalog import ANY, BOUNDED, BUILT_IN, DISCRETE, EITHER
+from ..configs.settings import settings_of
 from ..environments.spaces import EnvironmentSpec, describe
 from ..runtime.errors import TroupeError, suggestion
 from ..runtime.references import resolve
 from .agent import Agent
+from .normalization import STATISTICS, with_normalized_observations
 
 
 def make_agent(name: str, config: AgentConfig, spec: EnvironmentSpec, source: str) -> Agent:
@@ -23,7 +27,26 @@ def make_agent(name: str, config: AgentConfig, spec: EnvironmentSpec, source: st
     if unknown := sorted(set(agent.policy.groups) - set(agent.groups)):
         hint = suggestion(unknown[0], agent.groups)
         raise TroupeError(f"the policy asks for '{unknown[0]}', which is no group.{hint}")
+    if config.normalize_observations and not _normalizes_by_itself(agent, factory, config, spec):
+        return with_normalized_observations(agent, spec)
     return agent
+
+
+def _normalizes_by_itself(
+    agent: Agent, factory: Callable[..., Agent], config: AgentConfig, spec: EnvironmentSpec
+) -> bool:
+    """Whether the agent has statistics of its own for `normalize_observations`, or its own meaning for that name."""
+    if isinstance(config, ActorCriticConfig) and STATISTICS in agent.groups:
+        return True
+    own, shared = (settings_of(kind)["normalize_observations"] for kind in (type(config), AgentConfig))
+    plain = factory(dataclasses.replace(config, normalize_observations=False), spec)
+    if own.metadata != shared.metadata or plain.groups.keys() != agent.groups.keys():
+        return True
+    if STATISTICS in agent.groups:
+        raise TroupeError(
+            f"normalize_observations needs the name '{STATISTICS}' for its group. Rename the agent's own."
+        )
+    return False
 
 
 def _check_actions(name: str, spec: EnvironmentSpec, source: str) -> None:

@@ -11,6 +11,7 @@ from ..learners import Loss, LossInputs, Objective, Prepared, Schedule
 from ..replay import Queue, Sequences, TableSpec, Trajectory
 from .actor_critic import ActorCriticNetworks, actor_critic_parts, lambda_returns, normalize_batch
 from .agent import Agent
+from .normalization import is_first_batch
 
 __all__ = ["PPOConfig", "make_ppo", "ppo_loss", "prepare"]
 
@@ -22,6 +23,9 @@ def prepare(step: LossInputs[Trajectory], config: PPOConfig, networks: ActorCrit
     outputs = networks.unroll(step.params["network"], batch, look_ahead=True)
     target = lambda_returns(batch, outputs.next_value, config.discount, config.gae_lambda)
     estimates = {"value": outputs.value, "advantage": target - outputs.value, "return": target}
+    if config.normalize_observations:  # the first batch was played without statistics, yet its ratio starts at 1 too
+        log_prob = outputs.policy.log_prob(batch.action)
+        estimates["log_prob"] = jnp.where(is_first_batch(step), log_prob, batch.extras["log_prob"])
     batch = batch._replace(extras=batch.extras | estimates)
     if config.core == "none":  # with no state to carry, each step is a sequence of its own, shuffled freely
         version = jnp.repeat(batch.version, config.sequence_length)
@@ -68,12 +72,13 @@ def ppo_loss(step: LossInputs[Trajectory], config: PPOConfig, networks: ActorCri
 
 def make_ppo(config: PPOConfig, spec: EnvironmentSpec) -> Agent:
     networks, groups, policy = actor_critic_parts(config, spec)
+    limits = {} if config.max_kl is None else {"kl": config.max_kl}
     return Agent(
         config=config,
         networks=networks,
         groups=groups,
         policy=policy,
-        objectives={"ppo": Objective(ppo_loss, groups=["network"])},
+        objectives={"ppo": Objective(ppo_loss, groups=["network"], limits=limits)},
         schedule=Schedule(config.num_envs, epochs=config.epochs, minibatches=config.minibatches, prepare=prepare),
         table=TableSpec(
             Sequences(config.sequence_length, config.sequence_length, config.reward_clip), Queue(on_policy=True)

@@ -77,7 +77,8 @@ def main(peer: str, config: SimpleNamespace) -> None:
     model.learn(config.steps)
     seconds = time.monotonic() - started
 
-    test_env = make_vec_env(config.env, config.eval_episodes, seed=config.seed + 1000)
+    # Its environments are seeded s, s + 1, ..., so each run needs a stretch of its own.
+    test_env = make_vec_env(config.env, config.eval_episodes, seed=1000 + config.seed * config.eval_episodes)
     if normalizes:
         test_env = VecNormalize(test_env, training=False, norm_reward=False)
         test_env.obs_rms = env.obs_rms

@@ -14,6 +14,7 @@ class NetworkConfig:
     normalization: Literal["none", "layer", "batch"] = setting("none", "Normalisation after each dense layer.")
     image_torso: Literal["nature", "resnet"] = setting("nature", "Convolutional network for images.")
     network: str | None = setting(None, "MODULE:FUNCTION of a Haiku torso to use in place of the default.")
+    normalize_observations: bool = setting(False, "Standardise observations with running statistics.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,7 +107,6 @@ class ActorCriticConfig(OnlineConfig):
     core: Literal["none", "lstm", "gru"] = setting("none", "Recurrent core after the torso.")
     core_size: int = setting(64, "Width of the recurrent core.", at_least=1)
     initial_scale: float = setting(1.0, "Gaussian policy's first deviation, in half action ranges.", above=0)
-    normalize_observations: bool = setting(False, "Standardise observations with running statistics.")
     normalize_rewards: bool = setting(True, "Divide rewards by the running deviation of discounted returns.")
 
 

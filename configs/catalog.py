@@ -56,6 +56,12 @@ def canonical_name(agent: str | Callable[..., Any]) -> str:
     return name
 
 
+def built_in_base(name: str) -> str | None:
+    """The built-in agent whose config this agent has, or derives its own from."""
+    by_config = {entry.config: key for key, entry in BUILT_IN.items()}
+    return next((by_config[kind] for kind in config_type(name).__mro__ if kind in by_config), None)
+
+
 def config_type(name: str) -> type[AgentConfig]:
     """For a user's agent, the class that its factory's first parameter is annotated with."""
     if name in BUILT_IN:

@@ -1,6 +1,7 @@
 """Settle a run's config from its layers: defaults, then the preset, then a file, then flags."""
 
 import fnmatch
+import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import MISSING, dataclass
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 
 from ..runtime.errors import TroupeError, nearest
 from ..runtime.files import PathLike
-from .catalog import canonical_name, config_type
+from .catalog import BUILT_IN, built_in_base, canonical_name, config_type
 from .run import RunConfig
 from .settings import Setting, settings_of
 from .yaml_text import read_mapping
@@ -25,6 +26,7 @@ _NAMES_ELSEWHERE = {
     "n_steps": "sequence_length n_step",
     "batch_size": "minibatches",
     "ent_coef": "entropy_cost",
+    "target_kl": "max_kl",
     "vf_coef": "value_cost",
     "baseline_cost": "value_cost",
 }
@@ -70,11 +72,20 @@ def presets_of(agent: str) -> dict[str, Any]:
 
 
 def preset_for(agent: str, env: str | None) -> Layer:
+    """A user's agent has that of the built-in whose config it derives from, but for the defaults that it changes."""
+    base = built_in_base(agent)
+    if base is None:
+        return Layer({})
     name = (env or "").removeprefix("envpool/")
-    for pattern, values in presets_of(agent).items():
+    own = _fields_declared_below(config_type(agent), BUILT_IN[base].config)
+    for pattern, values in presets_of(base).items():
         if fnmatch.fnmatchcase(name, pattern):
-            return Layer(values, f"the {agent} preset for {pattern}")
+            return Layer({key: values[key] for key in values if key not in own}, f"the {base} preset for {pattern}")
     return Layer({})
+
+
+def _fields_declared_below(kind: type, base: type) -> set[str]:
+    return {name for each in kind.__mro__ if each not in base.__mro__ for name in inspect.get_annotations(each)}
 
 
 def all_settings(kind: type) -> dict[str, Setting]:
@@ -93,7 +104,7 @@ def values_before(agent: str, stored: Collection[str]) -> dict[str, Any]:
 def settle(agent: str, layers: Sequence[Layer]) -> tuple[RunConfig, Any]:
     """The run's config and the agent's. Later layers win; mappings merge by key."""
     for layer in layers:
-        if (named := layer.values.get("agent")) and canonical_name(str(named)) != agent:
+        if (named := layer.values.get("agent")) and canonical_name(str(named)) not in (agent, built_in_base(agent)):
             raise TroupeError(f"{layer.file or 'the config'} is for the agent {named}, not {agent}.")
     kind = config_type(agent)
     known = all_settings(kind)

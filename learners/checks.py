@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..runtime.errors import TroupeError, suggestion
-from .recipe import Loss, Ratio, Recipe
+from .recipe import Loss, Prepared, Ratio, Recipe
 
 _NUMBERS = (jax.Array, np.ndarray, np.number, float, int)
 
@@ -44,6 +44,13 @@ def checked_loss(output: Any, function: Callable[..., Any], batch_size: int) -> 
         raise refuse(f"priorities of {_describe(loss.priorities)}", f"Return one per item: shape ({batch_size},).")
     check_metrics(loss.metrics, f"loss {name_of(function)}")
     return loss
+
+
+def checked_prepared(output: Any, function: Callable[..., Any]) -> Prepared:
+    if not isinstance(output, Prepared):
+        raise TroupeError(f"{name_of(function)} returned {type(output).__name__}. Return Prepared(batch).")
+    check_metrics(output.metrics, name_of(function))
+    return output
 
 
 def check_metrics(metrics: Any, source: str) -> None:

@@ -41,6 +41,7 @@ class Applied(NamedTuple):
     vectors: Vectors
     optimizers: dict[str, optax.OptState]
     sound: jax.Array
+    within_limits: jax.Array
     metrics: Metrics
     priorities: Any
 
@@ -59,8 +60,10 @@ class ObjectiveStep:
         self._recipe, self._layouts, self._optimizers = recipe, layouts, optimizers
         self._prefix = f"{name}/" if len(recipe.objectives) > 1 else ""
 
-    def apply(self, step: UpdateInputs, optimizer_states: dict[str, Any], sound: jax.Array) -> Applied:
-        """`sound` is false if an earlier objective of this update was skipped; then this one is too."""
+    def apply(
+        self, step: UpdateInputs, optimizer_states: dict[str, Any], sound: jax.Array, within_limits: jax.Array
+    ) -> Applied:
+        """The last two are false if an earlier objective of this update was left out; then this one is too."""
         groups, config = self.objective.groups, self._recipe.config
         weights, old_states = self._weights(step), {name: optimizer_states[name] for name in groups}
         result = self._descend(step, weights, old_states)
@@ -76,6 +79,9 @@ class ObjectiveStep:
         if config.skip_gradient_norm is not None:
             sound &= norm <= config.skip_gradient_norm
 
+        within_limits &= self._is_within_limits(metrics.total(), step.axis_name)
+        kept = sound & within_limits
+
         own = {"loss": result.loss, "gradient_norm": norm, "update_norm": optax.tree.norm(result.updates)}
         limits = {name: limit for name in groups if (limit := self._optimizers[name].max_norm) is not None}
         if limits:
@@ -83,9 +89,10 @@ class ObjectiveStep:
         metrics = Metrics.join([Metrics.of(own), metrics.total()])
         changed = states | {name: self._finish(name, result.params[name], states.get(name)) for name in groups}
         return Applied(
-            vectors=Vectors(step.vectors | keep_if(sound, changed, step.vectors)),
-            optimizers=optimizer_states | keep_if(sound, result.optimizer_state, old_states),  # type: ignore[arg-type]
+            vectors=Vectors(step.vectors | keep_if(kept, changed, step.vectors)),
+            optimizers=optimizer_states | keep_if(kept, result.optimizer_state, old_states),  # type: ignore[arg-type]
             sound=sound,
+            within_limits=within_limits,
             metrics=self._named(metrics, counted=sound),
             priorities=None if priorities is None else jnp.where(sound, jnp.abs(priorities).reshape(-1), jnp.nan),
         )
@@ -117,6 +124,19 @@ class ObjectiveStep:
         optimizer = optax.GradientTransformation(lambda _: states, optimize)  # type: ignore[arg-type]
         options: dict[str, Any] = {"axis_name": step.axis_name, "has_aux": True, "accumulate": accumulate > 1}
         return update_part(loss, weights, groups, optimizer, states, batch, **options)
+
+    def _is_within_limits(self, metrics: Metrics, axis_name: str | None) -> jax.Array:
+        within = jnp.array(True)
+        for name, limit in self.objective.limits.items():
+            if name not in metrics.names:
+                raise TroupeError(
+                    f"there is a limit on '{name}', but loss {name_of(self.objective.loss)} returns no such metric. "
+                    "Return it, or lift the limit."
+                )
+            sums = metrics.sums[metrics.names.index(name)]
+            numerator, denominator = jax.lax.psum(sums, axis_name) if axis_name else sums
+            within &= ~(numerator > limit * denominator)
+        return within
 
     def _weights(self, step: UpdateInputs) -> dict[str, jax.Array]:
         return {name: step.vectors[name][: self._layouts[name].trained_size] for name in self.objective.groups}

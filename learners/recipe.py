@@ -65,7 +65,10 @@ class Loss:
 
 @dataclass(frozen=True)
 class Prepared:
-    """What a `prepare` step returns: the batch for the losses, and new values for any groups."""
+    """What a `prepare` step returns: the batch for the losses, and new values for any groups.
+
+    With several devices, a group gets the mean of their values.
+    """
 
     batch: Any
     params: Mapping[str, Params] = field(default_factory=dict)
@@ -85,11 +88,15 @@ class Group:
 
 @dataclass(frozen=True)
 class Objective:
-    """`loss(step, config, networks)` is minimised over `groups`, on every `every`-th update."""
+    """`loss(step, config, networks)` is minimised over `groups`, on every `every`-th update.
+
+    An update that finds one of the loss's metrics above its entry in `limits` changes nothing, and ends the batch.
+    """
 
     loss: Callable[..., Any]
     groups: Sequence[str]
     every: int = 1
+    limits: Mapping[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -11,13 +11,13 @@ import optax
 
 from ..runtime.errors import TroupeError, suggestion
 from ..runtime.xla import KEY_KIND
-from .checks import check_metrics, check_recipe, name_of
+from .checks import check_recipe, checked_prepared, name_of
 from .gradients import key_per_device
 from .layout import Vectors, layouts_of, unflatten_all
 from .metrics import Metrics
 from .objectives import Applied, ObjectiveStep, UpdateInputs, all_finite, keep_if
 from .optimizers import GroupOptimizer, rate_factor
-from .recipe import Prepared, Recipe
+from .recipe import Recipe
 
 
 class LearnerState(NamedTuple):
@@ -36,6 +36,12 @@ class Batches(NamedTuple):
     weights: Any  # None unless replay is prioritised
     order: Any  # [batches, updates, examples]: the rows of each minibatch; None to use a batch whole
     progress: Any
+
+
+class _Update(NamedTuple):
+    metrics: Metrics
+    priorities: Any
+    within_limits: jax.Array
 
 
 class SGDStep:
@@ -74,15 +80,9 @@ class SGDStep:
             items, weights, order = batch
             state, items, metrics = self.prepare(state, items, batches.progress)
             if order is None:
-                state, (updated, priorities) = self._update(state, items, weights, batches.progress)
+                state, (updated, priorities, _) = self._update(state, items, weights, batches.progress)
             else:
-
-                def update(state: LearnerState, rows: jax.Array) -> tuple[LearnerState, Any]:
-                    minibatch = jax.tree.map(lambda leaf: leaf.at[rows].get(mode="promise_in_bounds"), items)
-                    return self._update(state, minibatch, None, batches.progress)
-
-                state, (updated, _) = jax.lax.scan(update, state, order)
-                priorities = None
+                (state, updated), priorities = self._run_epochs(state, items, order, batches.progress), None
             return state, (Metrics.join([metrics, updated.total()]), priorities)
 
         state, (metrics, priorities) = jax.lax.scan(learn_from, state, batches[:3])
@@ -99,14 +99,13 @@ class SGDStep:
             return state, items, Metrics.of({})
         inputs = self._inputs(state, items, None, progress, stream=len(self._objectives))
         step = inputs.for_loss(unflatten_all(self.layouts, state.params))
-        prepared = prepare(step, self._recipe.config, self._recipe.networks)
-        if not isinstance(prepared, Prepared):
-            raise TroupeError(f"{name_of(prepare)} returned {type(prepared).__name__}. Return Prepared(batch).")
+        prepared = checked_prepared(prepare(step, self._recipe.config, self._recipe.networks), prepare)
         if unknown := sorted(prepared.params.keys() - self.layouts.keys()):
             hint = suggestion(unknown[0], self.layouts)
             raise TroupeError(f"{name_of(prepare)} changes '{unknown[0]}', which is no group.{hint}")
-        check_metrics(prepared.metrics, name_of(prepare))
         changed = {name: self.layouts[name].flatten(value) for name, value in prepared.params.items()}
+        if self._axis_name:  # each device saw only its share, and the replicas must stay equal
+            changed = jax.lax.pmean(changed, self._axis_name)
         sound = all_finite(changed) & self._is_finite_everywhere(items)
         params = Vectors(state.params | keep_if(sound, changed, state.params))
         return state._replace(params=params), prepared.batch, Metrics.of(prepared.metrics, counted=sound)
@@ -123,13 +122,38 @@ class SGDStep:
             if not name_of(objective.objective.loss).startswith("troupe."):
                 objective.check(self._inputs(state, items, None, jnp.zeros(()), stream=0))
 
-    def _update(self, state: LearnerState, items: Any, weights: Any, progress: jax.Array) -> tuple[LearnerState, Any]:
+    def _run_epochs(
+        self, state: LearnerState, items: Any, order: jax.Array, progress: jax.Array
+    ) -> tuple[LearnerState, Metrics]:
+        """An update on each minibatch in `order`, up to the first that is over a limit."""
+
+        def update(state: LearnerState, rows: jax.Array) -> tuple[LearnerState, _Update]:
+            minibatch = jax.tree.map(lambda leaf: leaf.at[rows].get(mode="promise_in_bounds"), items)
+            return self._update(state, minibatch, None, progress)
+
+        if not any(each.objective.limits for each in self._objectives):
+            state, updates = jax.lax.scan(update, state, order)
+            return state, updates.metrics
+
+        def next_update(loop: tuple[LearnerState, Metrics, Any, Any]) -> tuple[LearnerState, Metrics, Any, Any]:
+            state, total, index, _ = loop
+            state, (metrics, _, within_limits) = update(state, order[index])
+            return state, jax.tree.map(jnp.add, total, metrics), index + 1, within_limits & (index + 1 < len(order))
+
+        no_metrics = jax.tree.map(jnp.zeros_like, jax.eval_shape(update, state, order[0])[1].metrics)
+        return jax.lax.while_loop(lambda loop: loop[3], next_update, (state, no_metrics, 0, True))[:2]
+
+    def _update(
+        self, state: LearnerState, items: Any, weights: Any, progress: jax.Array
+    ) -> tuple[LearnerState, _Update]:
         steps, skipped, streak = state.counts
-        sound, metrics, priorities = jnp.array(True), [Metrics.of({})], None
+        sound = within_limits = jnp.array(True)
+        metrics, priorities = [Metrics.of({})], None
         for stream, objective in enumerate(self._objectives):
             step = self._inputs(state, items, weights, progress, stream)
-            applied = self._apply_if_due(objective, step, state.optimizers, sound)
-            state, sound = state._replace(params=applied.vectors, optimizers=applied.optimizers), applied.sound
+            applied = self._apply_if_due(objective, step, state.optimizers, sound, within_limits)
+            state = state._replace(params=applied.vectors, optimizers=applied.optimizers)
+            sound, within_limits = applied.sound, applied.within_limits
             metrics.append(applied.metrics)
             if applied.priorities is not None:
                 earlier = applied.priorities if priorities is None else priorities
@@ -148,20 +172,23 @@ class SGDStep:
             averages=_blend(state.averages, state.params, sound * average_rate),
             counts=jnp.stack([steps + 1, skipped + ~sound, jnp.where(streak_ends, 0, streak + ~sound)]),
         )
-        return state, (Metrics.join(metrics), priorities)
+        return state, _Update(Metrics.join(metrics), priorities, within_limits)
 
-    def _apply_if_due(self, objective: ObjectiveStep, step: UpdateInputs, optimizers: Any, sound: Any) -> Applied:
+    def _apply_if_due(
+        self, objective: ObjectiveStep, step: UpdateInputs, optimizers: Any, sound: Any, within_limits: Any
+    ) -> Applied:
         if objective.objective.every == 1:
-            return objective.apply(step, optimizers, sound)
+            return objective.apply(step, optimizers, sound, within_limits)
 
         def apply(before: Applied) -> Applied:
-            return objective.apply(dataclasses.replace(step, vectors=before.vectors), before.optimizers, before.sound)
+            inputs = dataclasses.replace(step, vectors=before.vectors)
+            return objective.apply(inputs, before.optimizers, before.sound, before.within_limits)
 
         # The optimiser is skipped too: a zero gradient would still move Adam.
-        shapes = jax.eval_shape(lambda: objective.apply(step, optimizers, sound))
+        shapes = jax.eval_shape(lambda: objective.apply(step, optimizers, sound, within_limits))
         no_metrics = Metrics(shapes.metrics.names, jnp.zeros(shapes.metrics.sums.shape))
         no_priorities = shapes.priorities and jnp.full(len(step.weights), jnp.nan)
-        unchanged = Applied(step.vectors, optimizers, sound, no_metrics, no_priorities)
+        unchanged = Applied(step.vectors, optimizers, sound, within_limits, no_metrics, no_priorities)
         return _if((step.learner_steps + 1) % objective.objective.every == 0, apply, unchanged)
 
     def _inputs(self, state: LearnerState, items: Any, weights: Any, progress: Any, stream: int) -> UpdateInputs:

@@ -12,7 +12,7 @@ from .heads import (
     mask_actions,
     stochastic_policy,
 )
-from .network import Network
+from .network import Network, for_inference
 from .statistics import Statistics
 from .torsos import dense_layers, torso
 
@@ -30,6 +30,7 @@ __all__ = [
     "deterministic_policy",
     "distribution_head",
     "dueling_head",
+    "for_inference",
     "initial_core_state",
     "linear_head",
     "mask_actions",

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..configs.agent import NetworkConfig
 from ..environments.spaces import EnvironmentSpec, Nest
-from .network import note_features, noting_features
+from .network import leaving_state_alone, note_features, noting_features
 from .torsos import KEEP_VARIANCE, torso
 
 
@@ -44,7 +44,8 @@ class Tower(hk.Module):
 
     def look_ahead(self, next_observation: Nest, states: Any) -> jax.Array:
         """Features of each step's true next observation, within that step's own episode."""
-        features = self._encode(next_observation)
+        with leaving_state_alone():  # batch norm has seen these as observations, or will
+            features = self._encode(next_observation)
         if self._core is None:
             return features
         return jnp.concatenate([hk.BatchApply(self._core)(features, states)[0], features], axis=-1)

@@ -2,7 +2,7 @@
 
 import contextlib
 import contextvars
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import haiku as hk
@@ -42,11 +42,30 @@ class Training:
     """Put at `params[STATE]` by the learner: the network runs in training mode and leaves its new state here."""
 
     def __init__(self, state: Params, key: jax.Array) -> None:
-        self.state, self.key = state, key
+        self.state, self.first_state, self._key, self._calls = state, state, key, 0
+
+    def next_key(self) -> jax.Array:
+        """Each call of the network gets its own, so that no two share a dropout mask."""
+        self._calls += 1
+        return self._key if self._calls == 1 else jax.random.fold_in(self._key, self._calls)
 
 
 # No leaves: a loss may map over its parameters without touching this.
 jax.tree_util.register_pytree_node(Training, lambda training: ((), training), lambda training, _: training)
+
+
+def for_inference(params: Params) -> Params:
+    """`params`, with which a network runs as it does when acting, even in the loss that trains it.
+
+    Use it for a call that must not feed batch norm's statistics or drop units, such as one on next observations.
+    """
+    held = params.get(STATE) if isinstance(params, Mapping) else None
+    return {**params, STATE: held.first_state} if isinstance(held, Training) else params
+
+
+def leaving_state_alone() -> contextlib.AbstractContextManager[None]:
+    """Inside a `Network`: what runs in this context does not change its state."""
+    return hk.custom_setter(lambda *_: hk.DO_NOT_STORE)
 
 
 class Network:
@@ -75,7 +94,7 @@ class Network:
         training = isinstance(held, Training)
         token = _training.set(training)
         try:
-            state, key = (held.state, held.key) if training else (held, None)
+            state, key = (held.state, held.next_key()) if training else (held, None)
             outputs, state = self._transformed.apply(weights, state, key, *inputs, **options)
         finally:
             _training.reset(token)

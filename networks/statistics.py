@@ -5,9 +5,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from ..environments.spaces import EnvironmentSpec, Nest, map_spaces
+from ..environments.spaces import MASK, EnvironmentSpec, Nest, map_spaces
 
 _CLIP = 10.0
+_BARELY_ALLOWED = 1e-6
 
 
 class Statistics(NamedTuple):
@@ -49,8 +50,23 @@ def observation_statistics(spec: EnvironmentSpec) -> Nest:
     )
 
 
+def statistics_in(tree: Nest) -> list[Statistics]:
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Statistics))
+    return [node for node in nodes if isinstance(node, Statistics)]
+
+
 def normalize_observation(statistics: Nest, observation: Nest) -> Nest:
-    return jax.tree.map(lambda value, own: value if own is None else own.normalize(value), observation, statistics)
+    def keep_sign(raw: jax.Array, scaled: jax.Array) -> jax.Array:
+        return (
+            scaled
+            if scaled is raw
+            else jnp.where(raw > 0, jnp.maximum(scaled, _BARELY_ALLOWED), jnp.minimum(scaled, 0))
+        )
+
+    normal = jax.tree.map(lambda value, own: value if own is None else own.normalize(value), observation, statistics)
+    if isinstance(normal, dict) and MASK in normal:  # or a mask of floats would forbid what it has always allowed
+        normal[MASK] = jax.tree.map(keep_sign, observation[MASK], normal[MASK])
+    return normal
 
 
 def update_observation_statistics(statistics: Nest, observation: Nest, axis_name: str | None) -> Nest:

@@ -11,6 +11,7 @@ gae_lambda: 0.8
 learning_rate: 1e-3
 learning_rate_schedule: linear
 clip_range: 0.2
+min_advantage_std: 0  # the peers have none
 decay_clip_range: true
 normalize_observations: false
 normalize_rewards: false

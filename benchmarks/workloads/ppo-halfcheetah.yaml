@@ -11,6 +11,7 @@ gae_lambda: 0.95
 learning_rate: 3e-4
 learning_rate_schedule: linear
 clip_range: 0.2
+min_advantage_std: 0  # the peers have none
 decay_clip_range: false
 initial_scale: 1
 normalize_observations: true

@@ -18,6 +18,7 @@ class PPOConfig(ActorCriticConfig):
     clip_range: float = setting(0.2, "How far the probability ratio may move from 1.", above=0)
     decay_clip_range: bool = setting(False, "Shrink clip_range linearly to zero over the run.")
     value_clip_range: float | None = setting(None, "How far a value may move from its old estimate.", above=0)
+    max_kl: float | None = setting(None, "Stop a batch's epochs once the policy has moved by this KL.", above=0)
     entropy_cost: float = setting(0.0, "Weight of the entropy bonus.", at_least=0)
     normalize_advantages: bool = setting(True, "Standardise advantages within each minibatch.")
     min_advantage_std: float = setting(

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...configs.catalog import canonical_name, config_type
+from ...configs.catalog import BUILT_IN, canonical_name, config_type
 from ...configs.layers import Layer, all_settings, file_layers, values_before
 from ...configs.settings import Setting, values_of
 from ...configs.yaml_text import dump_yaml, plain
@@ -124,7 +124,10 @@ def _run_trial(agent: str, layers: list[Layer], trial: dict[str, Any], folder: P
 def _defaults_at_its_start(agent: str, folder: Path) -> list[Layer]:
     """So that the later runs of a stored sweep can be compared with its first ones."""
     stored = _stored_state(folder)
-    return [Layer(values_before(agent, stored["plan"]))] if stored else []
+    if stored is None:
+        return []
+    began_without_presets = agent not in BUILT_IN and not stored.get("inherits_presets")
+    return [Layer(values_before(agent, () if began_without_presets else stored["plan"]))]
 
 
 def _stored_state(folder: Path) -> dict[str, Any] | None:
@@ -144,7 +147,7 @@ def _read_state(folder: Path, plan: dict[str, Any]) -> dict[str, Any]:
     if state is None:
         if folder.exists() and any(entry.name != ".lock" for entry in folder.iterdir()):
             raise TroupeError(f"{folder} already exists and is no sweep. Choose another --out.")
-        return {"format": FORMAT_VERSION, "plan": plan, "trials": []}
+        return {"format": FORMAT_VERSION, "inherits_presets": True, "plan": plan, "trials": []}
     for key, value in (state["plan"] | plain(values_before(plan["agent"], state["plan"]))).items():
         if plan.get(key) != value:
             raise TroupeError(f"the sweep in {folder} has {key} {value}, not {plan.get(key)}. Choose another --out.")

@@ -1,10 +1,12 @@
 """Every agent learns, in whole runs."""
 
+import os
+
 import numpy as np
 import pytest
-from kit import CONTINUOUS, OFFLINE, ONLINE, cue_dataset, rows_of, small, train_small
+from kit import CONTINUOUS, OFFLINE, ONLINE, cue_dataset, rows_of, train_small
 
-from troupe.experiments import evaluate, record
+from troupe.experiments import record, train
 
 ACTOR_CRITICS = ("ppo", "impala", "vmpo")
 LAYOUTS = [{"replay": "memory"}, {"replay": "reverb", "devices": 2}]
@@ -23,10 +25,6 @@ def test_every_agent_learns_on_both_back_ends_and_on_two_devices(agent, layout):
 @pytest.mark.parametrize(
     ("agent", "settings"),
     [
-        *(
-            (agent, {"env_args": {"continuous": True}, "steps": 8000, "normalize_observations": True})
-            for agent in ACTOR_CRITICS
-        ),
         ("dqn", {"q_loss": "munchausen", "prioritized": True, "dueling": True}),
         ("dqn", {"q_loss": "categorical", "min_value": -1, "max_value": 3, "atoms": 9}),
         ("dqn", {"q_loss": "quantile", "atoms": 5, "normalization": "batch", "average_decay": 0.9}),
@@ -38,6 +36,19 @@ def test_every_agent_learns_on_both_back_ends_and_on_two_devices(agent, layout):
 )
 def test_variants_learn(agent, settings):
     assert train_small(agent, **{"steps": 1600} | settings).eval_return > 7
+
+
+@pytest.mark.parametrize("agent", [*CONTINUOUS, *ACTOR_CRITICS])
+def test_a_continuous_action_is_credited_for_the_state_that_it_leads_to(agent):
+    settings = {"steps": 12_000, "normalize_observations": True} if agent in ACTOR_CRITICS else {"steps": 4000}
+    assert train_small(agent, env="tasks:Putt", discount=0.9, eval_episodes=20, **settings).eval_return > 0.8
+
+
+@pytest.mark.skipif(not os.environ.get("TROUPE_TEST_LONG"), reason="takes a minute; set TROUPE_TEST_LONG=1")
+@pytest.mark.parametrize("seed", range(4))
+def test_a_task_that_ppo_has_solved_stays_solved(seed):
+    rows = rows_of(train("ppo", "tasks:Signal", seed=seed, log_every=1024, eval_every=0, quiet=True))
+    assert min(row["episode_return"] for row in rows if row["steps"] > 20_000) > 0.98
 
 
 @pytest.mark.parametrize(("agent", "core"), [("r2d2", "gru"), ("ppo", "lstm"), ("impala", "gru"), ("vmpo", "lstm")])
@@ -83,19 +94,22 @@ CLAIMS = [
 
 
 @pytest.mark.parametrize(("agent", "observation", "action"), CLAIMS)
-def test_every_agent_trains_on_every_space_that_it_claims(agent, observation, action):
+def test_every_agent_learns_on_every_space_that_it_claims(agent, observation, action):
     """`all` nests every kind of space. The environment itself checks each action."""
-    task = {"env": "toys:Spaces", "env_args": {"observation": observation, "action": action}, "steps": 128}
+    task = {"env": "tasks:PaidSpaces", "env_args": {"observation": observation, "action": action}, "steps": 800}
     settings = {"image_torso": "resnet"} if observation == "image" else {}
     if agent in OFFLINE:
-        record(train_small("impala", **task), "data.npz", episodes=4, random_fraction=0.5)
-        settings = {"dataset": "data.npz"}
+        record(train_small("impala", **task), "data.npz", episodes=40, random_fraction=0.2)
+        settings = {"dataset": "data.npz", "steps": 100}
+    if agent in CONTINUOUS:  # slowly, or the policy's tanh saturates before the critic has seen through the noise
+        settings = {"learning_rate": 5e-4, "min_replay_size": 200}
     if agent == "ppo":
         settings = {"normalize_observations": True}
-    result = train_small(agent, **task, **settings)
-    assert result.learner_steps > 0
+    if agent == "vmpo":
+        settings = {"steps": 1600}
+    result = train_small(agent, **task | settings, eval_episodes=10)
     assert result.skipped_updates == 0
-    assert result.eval_return == 5
+    assert result.eval_return > 3.5
 
 
 def test_ppos_ratio_is_one_before_its_first_update_while_statistics_change():
@@ -106,10 +120,10 @@ def test_ppos_ratio_is_one_before_its_first_update_while_statistics_change():
         "normalize_observations": True,
         "core": "lstm",
         "core_size": 4,
+        "sequence_length": 4,
     }
     result = train_small("ppo", **settings, env_args={"max_episode_steps": 3}, steps=160, log_every=1)
     rows = [row for row in rows_of(result) if "learner/kl" in row]
     assert len({row["learner/observation_std"] for row in rows}) == len(rows) > 5
     assert max(abs(row["learner/kl"]) for row in rows) < 1e-6
-    assert evaluate(result, episodes=3).lengths == (3, 3, 3)
-    assert small("ppo")["sequence_length"] == 4  # so episodes start inside sequences, from stored states
+    assert {row["episode_length"] for row in rows} == {3}  # so episodes start inside sequences, from stored states

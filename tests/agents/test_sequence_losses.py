@@ -284,3 +284,16 @@ def test_r2d2_loss_and_priorities():
     )
     size = np.abs(errors(params))
     np.testing.assert_allclose(priorities, 0.9 * size.max(axis=1) + 0.1 * size.mean(axis=1), rtol=1e-3)
+
+
+def test_ppo_does_not_blow_up_advantages_that_hold_only_the_critics_error():
+    params = {"network": table()}
+    old = {"log_prob": policy_terms(params["network"], False)[0], "value": REWARD, "return": REWARD}
+
+    def policy_gradient(deviation):
+        batch = BATCH._replace(extras=old | {"advantage": 3 + deviation * REWARD / REWARD.std()})
+        loss = jax.grad(lambda live: ppo.ppo_loss(inputs(live, {}, batch), ppo.PPOConfig(), networks()).value)
+        return np.linalg.norm(loss(params)["network"]["out"])
+
+    assert policy_gradient(0.5) == pytest.approx(policy_gradient(50), rel=1e-3)
+    assert policy_gradient(1e-3) == pytest.approx(policy_gradient(50) / 100, rel=1e-2)

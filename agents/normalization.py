@@ -1,0 +1,75 @@
+"""`normalize_observations`: running statistics, in a group of their own that travels with the policy's parameters."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ..actors import PolicyInputs
+from ..environments import EnvironmentSpec
+from ..learners import Group, LossInputs, Prepared
+from ..learners.checks import checked_prepared
+from ..networks.statistics import (
+    normalize_observation,
+    observation_statistics,
+    statistics_in,
+    update_observation_statistics,
+)
+from ..replay import Trajectory, Transition
+from .agent import Agent
+
+STATISTICS = "statistics"
+
+
+def normalize_observations(step: LossInputs[Any]) -> Prepared:
+    """Normalise a batch by the statistics that its actors had, and only then let it update them.
+
+    The very first batch finds none, so it is normalised by its own: no update ever sees raw observations.
+    """
+    batch, old = step.batch, step.params[STATISTICS]
+    new = update_observation_statistics(old, batch.observation, step.axis_name)
+    used = jax.tree.map(functools.partial(jnp.where, is_first_batch(step)), new, old)
+    batch = batch._replace(
+        observation=normalize_observation(used, batch.observation),
+        next_observation=normalize_observation(used, batch.next_observation),
+    )
+    metrics = {}
+    if parts := statistics_in(new):
+        metrics["observation_mean"] = jnp.concatenate([part.mean.ravel() for part in parts]).mean()
+        metrics["observation_std"] = jnp.concatenate([part.std.ravel() for part in parts]).mean()
+    return Prepared(batch, {STATISTICS: new}, metrics)
+
+
+def is_first_batch(step: LossInputs[Any]) -> jax.Array:
+    """Whether the statistics have yet to see an observation."""
+    return jnp.array([part.weight == 0 for part in statistics_in(step.params[STATISTICS])], bool).any()
+
+
+def with_normalized_observations(agent: Agent, spec: EnvironmentSpec) -> Agent:
+    """The agent with the statistics in front of its policy, and of its `prepare` step, losses and targets."""
+    return dataclasses.replace(
+        agent,
+        groups={**agent.groups, STATISTICS: Group(lambda _: observation_statistics(spec))},
+        policy=dataclasses.replace(
+            agent.policy, act=functools.partial(_act, agent.policy.act), groups=[*agent.policy.groups, STATISTICS]
+        ),
+        schedule=dataclasses.replace(agent.schedule, prepare=functools.partial(_prepare, agent.schedule.prepare)),
+    )
+
+
+def _act(act: Callable[..., Any], step: PolicyInputs, config: Any, networks: Any) -> Any:
+    observation = normalize_observation(step.params[STATISTICS], step.observation)
+    return act(dataclasses.replace(step, observation=observation), config, networks)
+
+
+def _prepare(
+    prepare: Callable[..., Prepared] | None, step: LossInputs[Transition | Trajectory], config: Any, networks: Any
+) -> Prepared:
+    normalized = normalize_observations(step)
+    if prepare is None:
+        return normalized
+    own = checked_prepared(prepare(dataclasses.replace(step, batch=normalized.batch), config, networks), prepare)
+    return Prepared(own.batch, {**normalized.params, **own.params}, {**normalized.metrics, **own.metrics})
