@@ -73,9 +73,8 @@ class OffPolicyConfig(OnlineConfig):
     updates_per_call: int = setting(16, "Updates in one device call; actors get parameters after each.", at_least=1)
     prioritized: bool = setting(False, "Sample items in proportion to their priority.")
     priority_exponent: float = setting(0.6, "How strongly priorities shape sampling (α).", at_least=0)
-    importance_exponent: float = setting(
-        0.4, "Exponent of importance weights (β) at the start; it rises to 1.", at_least=0, at_most=1
-    )
+    importance_exponent: float = setting(0.4, "Exponent of importance weights (β) at the start.", at_least=0, at_most=1)
+    anneal_importance: bool = setting(True, "Raise β to 1 over the run.", before=True)
 
     def __post_init__(self) -> None:
         if self.min_replay_size > self.replay_size:

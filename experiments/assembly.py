@@ -9,6 +9,7 @@ from typing import Any
 from ..agents import Parts
 from ..agents.building import make_blueprint
 from ..cluster.control import CONTROL_TABLES
+from ..configs.layers import preset_for
 from ..configs.run import RunConfig
 from ..replay import Table
 from ..replay.reverb.hosts import Host, OwnServer, RunningServer
@@ -130,6 +131,8 @@ class _Assembly:
         run = self._run
         verb = f"Resuming at step {self._board.steps:,}:" if self._checkpoint else "Training"
         display.say(f"{verb} {run.agent} on {run.dataset or run.env}, in {self._folder.path}")
+        if not self._checkpoint and (preset := preset_for(run.agent, run.env).file):
+            display.say(f"Defaults are from {preset}")
         if run.actors and self._invocation.starts_actors:
             display.say("Starting the actors")
         elif run.actors:

@@ -34,10 +34,11 @@ class Prioritized(Uniform):
 
     priority_exponent: float = 0.6
     importance_exponent: float = 0.4
+    anneal_importance: bool = True
 
     def weights(self, probabilities: np.ndarray, progress: float) -> np.ndarray:
-        """Importance weights, whose largest is 1 along the last axis. Their exponent rises to 1."""
-        exponent = self.importance_exponent + (1 - self.importance_exponent) * progress
+        """Importance weights, whose largest is 1 along the last axis. If annealed, their exponent rises to 1."""
+        exponent = self.importance_exponent + (1 - self.importance_exponent) * progress * self.anneal_importance
         return ((probabilities.min(axis=-1, keepdims=True) / probabilities) ** exponent).astype(np.float32)
 
 
@@ -64,7 +65,7 @@ class TableSpec:
     def off_policy(cls, config: OffPolicyConfig, items: Sequences | None = None) -> "TableSpec":
         """The table that the config describes, of n-step transitions unless `items` is given."""
         sizes = (config.replay_size, config.min_replay_size, config.samples_per_insert)
-        exponents = (config.priority_exponent, config.importance_exponent)
+        exponents = (config.priority_exponent, config.importance_exponent, config.anneal_importance)
         return cls(
             items or Transitions(config.n_step, config.discount, config.reward_clip),
             Prioritized(*sizes, *exponents) if config.prioritized else Uniform(*sizes),

@@ -23,6 +23,7 @@ class R2D2Config(OffPolicyConfig):
     prioritized: bool = True
     priority_exponent: float = 0.9
     importance_exponent: float = 0.6
+    anneal_importance: bool = False
     core: Literal["none", "lstm", "gru"] = setting("lstm", "Recurrent core after the torso.")
     core_size: int = setting(64, "Width of the recurrent core.", at_least=1)
     sequence_length: int = setting(20, "Steps of each sequence that are learned from.", at_least=1)

@@ -33,6 +33,7 @@ CONTEXTS = [
             "weight_decay",
             "priority_exponent",
             "importance_exponent",
+            "anneal_importance",
             "munchausen_temperature",
             "munchausen_scale",
             "ou_damping",

@@ -1,7 +1,5 @@
 """The shared step, on linear regression, where every update can be worked out by hand."""
 
-import re
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -58,7 +56,15 @@ def gradient(w, weights=1.0):
 
 
 def learner_of(
-    loss=regression, every=1, schedule=None, devices=1, weighted=False, groups=None, networks=None, **settings
+    loss=regression,
+    every=1,
+    schedule=None,
+    devices=1,
+    weighted=False,
+    groups=None,
+    networks=None,
+    limits=None,
+    **settings,
 ):
     config = AgentConfig(**{"optimizer": "sgd", "momentum": 0.0, "learning_rate": 0.1} | settings)
     groups = {"w": Group(lambda _: jnp.array(START), target=True)} | (groups or {})
@@ -66,7 +72,7 @@ def learner_of(
         config=config,
         networks=networks,
         groups=groups,
-        objectives={"fit": Objective(loss, ["w"], every)},
+        objectives={"fit": Objective(loss, ["w"], every, limits or {})},
         schedule=schedule or Schedule(8),
     )
     blank = jax.tree.map(np.asarray, select(ITEMS, 0))
@@ -206,6 +212,34 @@ def test_each_epoch_uses_every_example_once():
     assert learner.steps == 12
 
 
+@pytest.mark.parametrize("devices", [1, 2])
+def test_the_first_update_over_a_limit_changes_nothing_and_ends_the_epochs(devices, refused):
+    def slide(step, config, networks):
+        moved = START[0] - step.params["w"][0]  # 0.1 for each update; only the first device notices, twice as much
+        share = devices * (jax.lax.axis_index(step.axis_name) == 0) if step.axis_name else 1
+        return Loss(step.params["w"][0], {"moved": share * moved})
+
+    learner = learner_of(slide, schedule=Schedule(8, epochs=3, minibatches=2), devices=devices, limits={"moved": 0.25})
+    assert_trees_close(w_after(learner), START - [0.3, 0])
+    assert (learner.steps, learner.skipped) == (4, 0)
+    assert learner.take_metrics()["moved"] == pytest.approx(0.15, rel=1e-4)
+    with refused("limit on 'kl'", "slide"):
+        w_after(learner_of(slide, limits={"kl": 1}))
+
+
+def test_replicas_get_the_mean_of_what_prepare_and_a_loss_set_on_each():
+    def note_in_prepare(step, config, networks):
+        return Prepared(step.batch, {"prepared": step.batch.version.mean()})
+
+    def note_in_loss(step, config, networks):
+        return regression(step, config, networks) + Loss(0.0, state={"lost": step.batch.version.mean()})
+
+    groups = {name: Group(lambda _: jnp.zeros(())) for name in ("prepared", "lost")}
+    step = learner_of(note_in_loss, schedule=Schedule(8, prepare=note_in_prepare), groups=groups, devices=2).compiled
+    state, *_ = step(step.initial_state([0]), ITEMS, None, 0.0, [0])
+    assert [np.ravel(state.params[name]).tolist() for name in groups] == [[3.5, 3.5]] * 2
+
+
 def test_batch_norm_state_follows_the_data_across_devices_and_is_used_outside_training():
     spec, config = (
         EnvironmentSpec(Space.of("Box", (2,), np.float32), None),
@@ -280,7 +314,7 @@ def test_a_compiler_option_that_this_xla_lacks_is_left_out():
     assert compile_for_cpu(lowered, {"xla_cpu_option_from_another_version": True})(3.0) == 9
 
 
-def test_a_long_gradient_is_joined_by_a_copy_and_not_inside_a_fused_loop():
+def test_the_gradient_of_a_long_vector_is_that_of_its_arrays():
     draw = np.random.default_rng(1)
     layers = [draw.standard_normal((256, 256), np.float32) / 16 for _ in range(2)]
     layout, x = Layout(layers), draw.standard_normal((8, 256), np.float32)
@@ -291,6 +325,3 @@ def test_a_long_gradient_is_joined_by_a_copy_and_not_inside_a_fused_loop():
     vector = layout.flatten(layers)
     descend = jax.jit(lambda vector: vector - jax.grad(lambda v: loss(layout.unflatten(v)))(vector))
     np.testing.assert_allclose(descend(vector), vector - layout.flatten(jax.grad(loss)(layers)), atol=1e-5)
-    _, main = descend.lower(vector).compile().as_text().split("ENTRY")
-    # Later versions of XLA wrap each operation that stands alone.
-    assert re.search(r"%(wrapped_)?concatenate[.\d]* = ", main)

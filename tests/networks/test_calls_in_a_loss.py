@@ -24,7 +24,7 @@ def test_no_two_calls_share_a_dropout_mask():
 @pytest.mark.parametrize("name", ["dqn", "r2d2", "impala"])
 def test_next_observations_stay_out_of_batch_norms_statistics(name):
     blueprint = blueprint_of(name, normalization="batch")
-    agent, blank = blueprint.agent, blueprint.packer().blank
+    agent, blank = blueprint.agent, blueprint.tables.blank
     (objective,) = agent.objectives.values()
     (group,) = objective.groups
     batch = jax.tree.map(lambda leaf: np.ones((4, *leaf.shape), leaf.dtype), blank)
