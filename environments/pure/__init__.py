@@ -1,0 +1,1 @@
+"""Environments written in JAX, which can be compiled together with the agent."""

@@ -1,0 +1,118 @@
+"""A batch of pure environments that start their next episode by themselves, as functions that can be traced."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ...runtime.errors import TroupeError
+from ...runtime.xla import KEY_KIND
+from ..spaces import Nest, by_path, flatten
+from .protocol import PureEnvironment
+from .traced import Leaves, TracedEnvironment
+
+_KEY_STRIDE = 0x9E3779B9  # odd, so that its multiples differ
+
+
+class BatchState(NamedTuple):
+    """Plain arrays, each with a row for every environment."""
+
+    inner: Leaves  # the environments' own states
+    observation: Nest  # what to act on next
+    returns: jax.Array  # of the unfinished episodes
+    lengths: jax.Array
+    steps: jax.Array  # counted up to the first fault
+    fault: jax.Array  # 0 while all that the environment gave was finite
+
+
+class BatchStep(NamedTuple):
+    observation: Nest  # the true next one, also where the episode ended
+    reward: jax.Array
+    discount: jax.Array  # 0 at termination; a time limit keeps it
+    last: jax.Array
+    episode_return: jax.Array  # of the episode that this step ended, and otherwise 0
+    episode_length: jax.Array
+    info: dict[str, Any]
+
+
+class PureBatch:
+    """`count` environments, with observations and actions in the agent's form. Give each call a key of its own."""
+
+    def __init__(self, env: PureEnvironment, count: int, max_episode_steps: int | None = None) -> None:
+        self.env = env if isinstance(env, TracedEnvironment) else TracedEnvironment(env)
+        self.name, self.spec, self.count = self.env.name, self.env.spec, count
+        self._max_episode_steps = max_episode_steps
+
+    def reset(self, key: jax.Array) -> BatchState:
+        zeros = jnp.zeros(self.count, jnp.int32)
+        return jax.vmap(self._start)(self._keys(key, 1), zeros, zeros)
+
+    def step(self, key: jax.Array, state: BatchState, action: Nest) -> tuple[BatchState, BatchStep]:
+        state, result = jax.vmap(self._advance)(self._keys(key, 0), state, action)
+        restart = self._restart_one_by_one if jax.default_backend() == "cpu" else self._restart_all_at_once
+        return restart(self._keys(key, 1), state, result.last), result
+
+    def check(self, state: BatchState) -> None:
+        """On the host: raise if an environment has given NaN or infinity, naming the first step at which one did."""
+        fault = np.asarray(state.fault).ravel()
+        if fault.any():
+            steps = np.asarray(state.steps).ravel()
+            row = min(np.flatnonzero(fault), key=lambda row: steps[row])
+            part, is_nan = divmod(fault[row] - 1, 2)
+            name = ["the reward", *by_path(self.spec.observation, "observation")][part]
+            found = "NaN" if is_nan else "infinite"
+            raise TroupeError(f"{self.name} (environment {row}, step {steps[row]}): {name} is {found}.")
+
+    def _keys(self, key: jax.Array, purpose: int) -> jax.Array:
+        """Keys that differ give independent numbers, so these are counted out and cost no hashing."""
+        data = jax.random.key_data(key)
+        offsets = (2 * np.arange(self.count) + purpose + 1) * _KEY_STRIDE % 2**32
+        return data[:2] + np.stack([offsets, np.zeros_like(offsets)], axis=1).astype(np.uint32)
+
+    def _start(self, key_data: jax.Array, steps: jax.Array, fault: jax.Array) -> BatchState:
+        inner, observation = self.env.reset(jax.random.wrap_key_data(key_data, impl=KEY_KIND))
+        fault = self._first_fault(fault, jnp.float32(0), observation)
+        return BatchState(inner, observation, jnp.float32(0), jnp.int32(0), steps, fault)
+
+    def _advance(self, key_data: jax.Array, state: BatchState, action: Nest) -> tuple[BatchState, BatchStep]:
+        inner, step = self.env.step(jax.random.wrap_key_data(key_data, impl=KEY_KIND), state.inner, action)
+        reward = jnp.asarray(step.reward)
+        returns, lengths = state.returns + reward, state.lengths + 1
+        last = jnp.logical_or(step.terminated, step.truncated)
+        if self._max_episode_steps:
+            last |= lengths >= self._max_episode_steps
+        fault = self._first_fault(state.fault, reward, step.observation)
+        following = BatchState(inner, step.observation, returns, lengths, state.steps + (state.fault == 0), fault)
+        discount = jnp.where(step.terminated, jnp.float32(0), jnp.float32(1))
+        finished = jnp.where(last, returns, 0), jnp.where(last, lengths, 0)
+        return following, BatchStep(step.observation, reward, discount, last, *finished, step.info)
+
+    def _first_fault(self, fault: jax.Array, reward: jax.Array, observation: Nest) -> jax.Array:
+        """Part `i` gives 2i + 1 if it is infinite, and 2i + 2 if it is NaN."""
+        for index, part in enumerate([reward, *flatten(self.spec.observation, observation)]):
+            if part.dtype.kind == "f":
+                code = jnp.where(jnp.isfinite(part), 0, 2 * index + 1 + jnp.isnan(part).astype(jnp.int32))
+                fault = jnp.where(fault == 0, code.max(), fault)
+        return fault
+
+    def _restart_one_by_one(self, keys: jax.Array, state: BatchState, last: jax.Array) -> BatchState:
+        """Few episodes end at any step, and a CPU pays for each reset that it computes."""
+
+        def restart_next(carry: tuple[BatchState, jax.Array]) -> tuple[BatchState, jax.Array]:
+            state, waiting = carry
+            row = jnp.argmax(waiting)
+            fresh = self._start(keys[row], state.steps[row], state.fault[row])
+            put = jax.lax.dynamic_update_index_in_dim
+            return jax.tree.map(lambda rows, new: put(rows, new, row, 0), (state, waiting), (fresh, jnp.array(False)))
+
+        return jax.lax.while_loop(lambda carry: carry[1].any(), restart_next, (state, last))[0]
+
+    def _restart_all_at_once(self, keys: jax.Array, state: BatchState, last: jax.Array) -> BatchState:
+        """An accelerator computes all in the time of one, and would wait for the host at each turn of a loop."""
+
+        def restart(key_data: jax.Array, state: BatchState, last: jax.Array) -> BatchState:
+            fresh = self._start(key_data, state.steps, state.fault)
+            return jax.tree.map(lambda new, old: jnp.where(last, new, old), fresh, state)
+
+        return jax.vmap(restart)(keys, state, last)

@@ -1,0 +1,52 @@
+"""What an environment written in JAX offers. Importing this does not load JAX."""
+
+from __future__ import annotations
+
+import inspect
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from ..spaces import EnvironmentSpec, Nest
+
+if TYPE_CHECKING:
+    import jax
+    from jax.typing import ArrayLike
+
+
+class PureStep(NamedTuple):
+    """What one step gave. Where the episode ends, `observation` is its true last one.
+
+    `terminated` means that nothing follows. `truncated` means a time limit, at which agents bootstrap.
+    """
+
+    observation: Nest
+    reward: ArrayLike
+    terminated: ArrayLike
+    truncated: ArrayLike
+    info: dict[str, Any] = {}  # noqa: RUF012
+
+
+class PureEnvironment(Protocol):
+    """One environment as two functions that JAX can trace. Troupe batches it, and resets it when an episode ends.
+
+    In the place of `spec` it may have gymnasium's `observation_space` and `action_space`. Observations and actions
+    are in those spaces' own form, and the state is any tree of arrays. It need not derive from this class.
+    """
+
+    spec: EnvironmentSpec
+
+    def reset(self, key: jax.Array) -> tuple[Any, Nest]:
+        """The state and the observation with which an episode starts."""
+
+    def step(self, key: jax.Array, state: Any, action: Nest) -> tuple[Any, PureStep]:
+        """The next state, and what the step gave. It does not reset."""
+
+
+def follows_protocol(env: Any) -> bool:
+    """Whether its `step` wants a key, a state and an action. A host environment's wants the action alone."""
+    if isinstance(env, type) or not callable(step := getattr(env, "step", None)):
+        return False
+    try:
+        parameters = inspect.signature(step).parameters.values()
+    except ValueError:  # written in C
+        return False
+    return sum(each.default is each.empty and each.kind <= each.POSITIONAL_OR_KEYWORD for each in parameters) == 3
