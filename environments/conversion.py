@@ -42,9 +42,9 @@ def _convert_leaf(space: Any, is_action: bool) -> Space | None:
     if isinstance(space, spaces.Box):
         return Space.of("Box", space.shape, space.dtype, space.low, space.high)
     if isinstance(space, spaces.Discrete):
-        return Space.of("Discrete", (), space.dtype, space.start, space.start + space.n - 1)
+        return Space.of("Discrete", (), space.dtype, space.start, int(space.start) + int(space.n) - 1)
     if isinstance(space, spaces.MultiDiscrete):
-        return Space.of("MultiDiscrete", space.shape, space.dtype, space.start, np.add(space.start, space.nvec) - 1)
+        return Space.of("MultiDiscrete", space.shape, space.dtype, space.start, space.start + space.nvec - 1)
     if isinstance(space, spaces.MultiBinary):
         return Space.of("MultiBinary", space.shape, space.dtype, 0, 1)
     if not isinstance(space, specs.Array) or space.dtype.kind not in "biuf":
