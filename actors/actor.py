@@ -53,7 +53,10 @@ class Actor:
         self._continuity = Continuity(reader.is_batched)
 
     def select_action(self, observation: Any, info: Mapping[str, Any] | None = None) -> Any:
-        """An action that explores, in the environment's own form. `observation` may be a dm_env `TimeStep`."""
+        """An action that explores, in the environment's own form. `observation` may be a dm_env `TimeStep`.
+
+        `info` is the environment's, and is needed here and in `observe` if it holds an `action_mask`.
+        """
         self._refuse_if_decided()
         seen = self._reader.observation(observation, info)
         if (restarted := self._continuity.check(seen, self._first)).any():

@@ -13,7 +13,6 @@ from ..environments.batched import BatchedEnvironment
 from ..environments.opening import open_environment
 from ..environments.spaces import EnvironmentSpec
 from ..learners.layout import Layout, Vectors, unflatten_all
-from ..runtime.errors import TroupeError
 from .compiled_policy import CompiledPolicy, MakePolicy
 
 _MOST_ENVIRONMENTS = 20
@@ -58,10 +57,8 @@ class Evaluator:
     ) -> Evaluation:
         """`watch(environment, observation, action, result)` is called after every step."""
         self._policy.use(unflatten_all(self._layouts, vectors))
-        environment = open_environment(self._run, self._count, seed, render=render, limited=True)
+        environment = open_environment(self._run, self._count, seed, self._spec, render=render, limited=True)
         with contextlib.closing(environment):
-            if difference := self._spec.difference(environment.spec, "the run", environment.name):
-                raise TroupeError(f"the environment does not fit: {difference}.")
             watcher = (lambda *step: watch(environment, *step)) if watch else None
             return play_episodes(environment, self._policy, self._episodes, seed, watcher)
 

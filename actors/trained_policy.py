@@ -12,10 +12,13 @@ from .compiled_policy import MakePolicy
 
 
 class TrainedPolicy:
-    """`policy(observation)` gives an action, both in the environment's own form. Call `reset` between episodes."""
+    """`policy(observation)` gives an action, both in the environment's own form. Call `reset` between episodes.
+
+    If the environment's action mask is in its `info`, call `policy(observation, info)`.
+    """
 
     def __init__(self, spec: EnvironmentSpec, make_policy: MakePolicy, params: Trees) -> None:
-        self.spec, self._reader = spec, StepReader(spec, None, "the policy")
+        self.spec, self._reader = spec, StepReader(spec, None, "the policy", strict=False)
         self._policy = make_policy(np.zeros(1), [0], evaluating=True)
         self._policy.use(params)
 

@@ -1,27 +1,37 @@
 """`build`: from an agent's name and an environment to its parts."""
 
-import contextlib
 import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 from ..configs.agent import OnlineConfig
-from ..configs.catalog import canonical_name
+from ..configs.catalog import BUILT_IN, canonical_name
 from ..configs.layers import Layer, file_layers, settle
-from ..configs.run import RunConfig
+from ..configs.run import READING_FIELDS, RunConfig
 from ..configs.settings import settings_of
-from ..environments.instances import describe_instance, is_instance
-from ..environments.opening import open_environment
-from ..environments.spaces import EnvironmentSpec
+from ..environments.instances import id_of_instance, is_instance, spec_of_instance
+from ..environments.opening import probe_spec
+from ..environments.reading import Reading
+from ..environments.spaces import MASK, EnvironmentSpec
 from ..replay.datasets.loading import load_dataset
-from ..runtime.errors import TroupeError
+from ..runtime.errors import TroupeError, warn
 from ..runtime.files import PathLike
-from ..runtime.seeds import Stream
 from ..runtime.xla import prepare_jax
 from .blueprint import Blueprint
 from .parts import Parts
 
-_RUN_FIELDS = ("env_args", "dataset", "steps", "seed", "devices", "actors", "max_policy_lag", "timeout", "open_server")
+_RUN_FIELDS = (
+    "env_args",
+    "dataset",
+    "steps",
+    "seed",
+    "devices",
+    "actors",
+    "max_policy_lag",
+    "timeout",
+    "open_server",
+    *READING_FIELDS,
+)
 
 
 def build(
@@ -31,21 +41,23 @@ def build(
 
     `agent` is a name or a factory, and `env` an environment, its id or factory, or an `EnvironmentSpec`.
     `settings` are the agent's fields, and these of a run: `steps`, which schedules follow, `seed`, `env_args`,
-    `dataset`, `devices`, `actors`, `max_policy_lag`, `timeout` and `open_server`. They override the YAML file
-    `config`, which overrides the preset for the environment's id.
+    `dataset`, `devices`, `actors`, `max_policy_lag`, `timeout`, `open_server`, `observation_keys`, `action_masks`
+    and `uint8`. They override the YAML file `config`, which overrides the preset for the environment's id.
+    An environment with discrete actions or uint8 observations is reset once, to see its masks and values.
     """
     if unused := sorted(settings.keys() & settings_of(RunConfig).keys() - set(_RUN_FIELDS)):
         instead = " Choose the back end with parts.table(...)." if unused[0] == "replay" else ""
         raise TroupeError(f"{unused[0]} is a setting of `train`, and would do nothing in a loop of your own.{instead}")
-    spec = None
-    if is_instance(env):
+    instance = env if is_instance(env) else None
+    if instance is not None:
         if "env_args" in settings:
             raise TroupeError("env_args are for making an environment, and this one is made. Leave them out.")
-        env, spec = describe_instance(env)
-    own = Layer(settings | ({"env": env} if env or spec else {}))
+        env = id_of_instance(instance)
+    own = Layer(settings | ({"env": env} if env or instance is not None else {}))
     run, agent_config = settle(canonical_name(agent), [*file_layers(config), own])
     run = dataclasses.replace(run, actors=run.actors if "actors" in settings else 0, launcher="local")
-    check_sources(run, agent_config, has_spec=spec is not None)
+    check_sources(run, agent_config, has_spec=instance is not None)
+    spec = None if instance is None else spec_of_instance(instance, Reading.of(run))
     prepare_jax(run.devices)
     return Parts(make_blueprint(run, agent_config, spec))
 
@@ -57,13 +69,33 @@ def check_sources(run: RunConfig, config: Any, has_spec: bool) -> None:
         raise TroupeError("which environment? Pass one, or its id, as in build('dqn', 'CartPole-v1').")
 
 
-def make_blueprint(run: RunConfig, config: Any, spec: EnvironmentSpec | None = None) -> Blueprint:
-    """Without a `spec`, it makes one environment to read it from."""
-    if spec is None and run.env:
-        with contextlib.closing(open_environment(run, 1, (run.seed, Stream.ENVIRONMENT))) as probe:
-            spec = probe.spec
+def make_blueprint(
+    run: RunConfig, config: Any, spec: EnvironmentSpec | None = None, stored: EnvironmentSpec | None = None
+) -> Blueprint:
+    """Without a `spec`, it makes an environment to read one from, or to check the one `stored` with a run."""
+    spec = spec or (probe_spec(run, stored) if run.env else stored)
+    if spec is None or stored or not spec.adds_mask or (run.agent in BUILT_IN and not config.loss):
+        return _blueprint(run, config, spec)
+    # A user's agent or loss may expect the observation as the environment gives it.
+    try:
+        return _traced(_blueprint(run, config, spec))
+    except (AttributeError, IndexError, KeyError, TypeError, ValueError, TroupeError) as error:
+        blueprint = _traced(_blueprint(run, config, dataclasses.replace(spec.declared(), masks="ignored")))
+        warn(
+            f"action masks are ignored, since {run.agent} fails on an observation with '{MASK}' added to it "
+            f"({error!r:.200}). Take the rest with spec.without_mask(observation), or add --action-masks ignore."
+        )
+        return blueprint
+
+
+def _blueprint(run: RunConfig, config: Any, spec: EnvironmentSpec | None) -> Blueprint:
     if run.dataset:
-        dataset = load_dataset(run.dataset, spec, run.env)
+        dataset = load_dataset(run.dataset, spec, run.env, Reading.of(run))
         return Blueprint(run, config, dataset.spec, dataset)
     assert spec
     return Blueprint(run, config, spec)
+
+
+def _traced(blueprint: Blueprint) -> Blueprint:
+    _ = blueprint.blank_step, blueprint.step
+    return blueprint

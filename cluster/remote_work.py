@@ -38,9 +38,9 @@ def work(link: Link, slot: str) -> None:
 
 def _act(link: Link, blueprint: Blueprint, index: int) -> None:
     run, seed = blueprint.run, secrets.randbits(32)  # fresh, so that a restarted actor does not repeat itself
-    environment = open_environment(run, blueprint.config.num_envs, (run.seed, seed, Stream.ENVIRONMENT))
+    environment = open_environment(run, blueprint.config.num_envs, (run.seed, seed, Stream.ENVIRONMENT), blueprint.spec)
     with contextlib.closing(environment):
-        _check_fit(link, blueprint, environment.spec)
+        _check_fit(link, blueprint)
         with blueprint.tables.through(link.client, rate_limited=True) as table:
             variables = VariableClient(RemoteVariables(link.client, messages.PARAMETERS), blueprint.layouts)
             actor = Parts(blueprint).actor(
@@ -115,9 +115,7 @@ def _waiting(link: Link) -> Iterator[None]:
         link.is_over()
 
 
-def _check_fit(link: Link, blueprint: Blueprint, spec: EnvironmentSpec) -> None:
-    if difference := blueprint.spec.difference(spec, "the run", "this actor"):
-        raise TroupeError(f"this actor does not fit the run: {difference}.")
+def _check_fit(link: Link, blueprint: Blueprint) -> None:
     for name, ours in (("policy", blueprint.describe_policy()), ("item", {"": blueprint.tables.packer().describe()})):
         theirs = link.description[name]
         for group in theirs | ours:

@@ -2,6 +2,7 @@
 
 import fnmatch
 import inspect
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import MISSING, dataclass
 from pathlib import Path
@@ -15,6 +16,8 @@ from .settings import Setting, settings_of
 from .yaml_text import read_mapping
 
 PRESETS = Path(__file__).with_name("presets")
+# EnvPool's ids in -v5 are Atari games, but for those of MuJoCo.
+_ENVPOOL_ATARI = r"(?!(Ant|HalfCheetah|Hopper|Humanoid\w*|Inverted\w+|Pusher|Reacher|Swimmer|Walker2d)-)\w+-v5"
 # What other libraries call our fields.
 _NAMES_ELSEWHERE = {
     "lr": "learning_rate",
@@ -77,6 +80,8 @@ def preset_for(agent: str, env: str | None) -> Layer:
     if base is None:
         return Layer({})
     name = (env or "").removeprefix("envpool/")
+    if name != env and re.fullmatch(_ENVPOOL_ATARI, name):
+        name = f"ALE/{name}"
     own = _fields_declared_below(config_type(agent), BUILT_IN[base].config)
     for pattern, values in presets_of(base).items():
         if fnmatch.fnmatchcase(name, pattern):

@@ -7,12 +7,19 @@ from typing import Any, Literal
 from ..runtime.errors import TroupeError, suggestion
 from .settings import setting
 
+READING_FIELDS = ("observation_keys", "action_masks", "uint8")  # they shape the spec, and so the networks
+
 
 @dataclass(frozen=True, kw_only=True)
 class RunConfig:
     agent: str = setting("", "The agent's name, or MODULE:NAME of your own.")
     env: str | None = setting(None, "A gymnasium or suite id, MODULE:ID, or MODULE:FACTORY.")
     env_args: dict[str, Any] = setting({}, "Keyword arguments of the environment.")
+    observation_keys: tuple[str, ...] = setting((), "Parts of the observation to keep, as in image or arm/angle.")
+    action_masks: Literal["auto", "ignore"] = setting("auto", "Whether to honour an environment's action masks.")
+    uint8: Literal["auto", "pixels", "codes"] = setting(
+        "auto", "What uint8 observations hold; auto tells by the first observation."
+    )
     env_workers: int = setting(0, "Subprocesses among which each actor spreads its environments.", at_least=0)
     env_timeout: float = setting(300.0, "Seconds before an environment in another process counts as hung.", above=0)
     dataset: str | None = setting(None, "Learn offline from this Minari id or folder, or .npz file.")

@@ -2,61 +2,120 @@
 
 import inspect
 import traceback
+from collections.abc import Mapping
 from typing import Any, Protocol
 
 import dm_env
+import gymnasium
 import numpy as np
 
-from ..runtime.errors import TroupeError
-from .conversion import make_spec
-from .spaces import EnvironmentSpec, map_spaces
+from ..runtime.errors import TroupeError, warn
+from .conversion import check_mask_order, make_spec
+from .observations import BadObservationError, ObservationReader
+from .reading import Reading
+from .seeding import Seeding
+from .spaces import MASK, EnvironmentSpec, map_spaces
+from .wrappers import ends_at_lost_life, layers_of, normalizer_warnings
+
+Info = Mapping[str, Any]
 
 
 class Environment(Protocol):
-    spec: EnvironmentSpec
+    """An action mask is in `info`, however the environment gave it."""
 
-    def reset(self, seed: int) -> Any: ...
+    spec: EnvironmentSpec  # as declared, unless the run has one already
+    instance: Any
 
-    def step(self, action: Any) -> tuple[Any, Any, Any, Any]:
-        """Observation, reward, discount and whether the episode ended. A time limit keeps the discount."""
+    def settle_spec(self, is_borrowed: bool = False) -> EnvironmentSpec:
+        """The spec of a new run. It may reset the environment. A borrowed one keeps its random numbers."""
+
+    def reset(self, seed: int) -> tuple[Any, Info]: ...
+
+    def step(self, action: Any) -> tuple[Any, Any, Any, Any, Info]:
+        """Observation, reward, discount, whether the episode ended, and info. A time limit keeps the discount."""
 
     def render(self) -> np.ndarray | None: ...
 
     def close(self) -> None: ...
 
 
-def adapt(env: Any, name: str) -> Environment:
+def adapt(env: Any, name: str, reading: Reading | None = None) -> Environment:
+    reading = reading or Reading()
+    if hasattr(env, "possible_agents") and callable(getattr(env, "action_space", None)):
+        raise TroupeError(
+            f"{name} is a PettingZoo environment, for several agents, and Troupe trains one. Wrap it in a "
+            "gymnasium.Env that plays the other agents, or that joins their spaces in a Dict."
+        )
     if hasattr(env, "observation_spec") and hasattr(env, "action_spec"):
-        return DmEnvironment(env, name)
+        return DmEnvironment(env, name, reading)
     if hasattr(env, "num_envs") and hasattr(env, "single_action_space"):
         raise TroupeError(f"{name} is a vector environment. Return a single one, and set num_envs.")
     if hasattr(env, "observation_space") and hasattr(env, "action_space"):
-        return GymnasiumEnvironment(env, name)
+        return GymnasiumEnvironment(env, name, reading)
     raise TroupeError(
         f"{name} gave {type(env).__name__}, not an environment: that needs observation_space and "
         "action_space (gymnasium), or observation_spec() and action_spec() (dm_env)."
     )
 
 
-class GymnasiumEnvironment:
-    def __init__(self, env: Any, name: str) -> None:
-        self._env, self._name = env, name
+class _Adapter:
+    """What is the same for both interfaces."""
+
+    def __init__(self, env: Any, name: str, reading: Reading, observation_space: Any, action_space: Any) -> None:
+        self.instance, self._name, self._reading, self._action_space = env, name, reading, action_space
+        self.spec = make_spec(observation_space, action_space, name, reading)
+        # By the method's name in Stable-Baselines3. gymnasium's wrappers do not pass it through.
+        methods = (getattr(layer, "action_masks", None) for layer in layers_of(env))
+        self._action_masks = next(filter(callable, methods), None) if self.spec.may_add_mask else None
+        if reading.spec:
+            reading.check_fit(self.spec, name)
+            self.spec = reading.spec
+
+    def settle_spec(self, is_borrowed: bool = False) -> EnvironmentSpec:
+        for warning in normalizer_warnings(self.instance, self._name):
+            warn(warning)
+        if not self._reading.needs_first_observation(self.spec):
+            return self._reading.settle(self.spec, self._name)
+        raw, info = self._first_observation(is_borrowed)
+        try:
+            observation = ObservationReader(self.spec.observation).read(raw)
+        except BadObservationError as error:
+            raise TroupeError(f"{self._name} (environment 0, step 0): {error}.") from None
+        spec = self._reading.settle(self.spec, self._name, observation, info.get(MASK))
+        if spec.adds_mask:
+            check_mask_order(self._action_space, spec.observation[MASK], f"{self._name}: its action mask")
+        return spec
+
+    def close(self) -> None:
+        if hasattr(self.instance, "close"):
+            self.instance.close()
+
+    def _first_observation(self, is_borrowed: bool) -> tuple[Any, Info]:
+        raise NotImplementedError
+
+    def _with_mask(self, info: Info) -> Info:
+        return info if self._action_masks is None or MASK in info else {**info, MASK: self._action_masks()}
+
+
+class GymnasiumEnvironment(_Adapter):
+    def __init__(self, env: Any, name: str, reading: Reading) -> None:
+        self._name = name
         if type(env.action_space).__module__.startswith("gym."):
             raise self._old_interface("its spaces come from the gym package")
         parameters = inspect.signature(getattr(env, "unwrapped", env).reset).parameters.values()
         if not any(each.name == "seed" or each.kind is each.VAR_KEYWORD for each in parameters):
             raise self._old_interface("reset() takes no seed")
-        self.spec = make_spec(env.observation_space, env.action_space, name)
+        super().__init__(env, name, reading, env.observation_space, env.action_space)
+        self._seeding = Seeding(env)
+        self._ale = env.unwrapped.ale if ends_at_lost_life(env) else None
 
-    def reset(self, seed: int) -> Any:
-        result = self._env.reset(seed=seed)
-        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
-            raise self._old_interface("reset() does not return (observation, info)")
-        return result[0]
+    def reset(self, seed: int) -> tuple[Any, Info]:
+        return self._checked_start(self._seeding.reset(seed))
 
-    def step(self, action: Any) -> tuple[Any, Any, Any, Any]:
+    def step(self, action: Any) -> tuple[Any, Any, Any, Any, Info]:
+        lives = self._ale.lives() if self._ale else 0
         try:
-            observation, reward, terminated, truncated, _ = self._env.step(action)
+            observation, reward, terminated, truncated, info = self.instance.step(action)
         except ValueError as error:
             # gymnasium's own wrappers unpack the result too, so the fault may surface in any of them.
             if "expected 5, got 4" in str(error):
@@ -66,14 +125,31 @@ class GymnasiumEnvironment:
             if "cannot unpack non-iterable NoneType" in str(error) and self._is_outside_the_environment(error):
                 raise TroupeError(f"{self._name}: step() returned None. Does it lack its `return`?") from None
             raise
-        return observation, reward, not terminated, bool(terminated or truncated)
+        last = bool(terminated or truncated)
+        if last and self._ale and self._ale.lives() < lives and not self._ale.game_over():
+            last = bool(truncated)  # a lost life cuts the return that agents learn, but the game goes on
+        info = info if isinstance(info, dict | Mapping) else {}
+        return observation, reward, not terminated, last, info if terminated and last else self._with_mask(info)
+
+    def _first_observation(self, is_borrowed: bool) -> tuple[Any, Info]:
+        """Always from the same seed, so that all runs on an environment read it alike."""
+        core = getattr(self.instance, "unwrapped", None)
+        if not is_borrowed or not isinstance(core, gymnasium.Env):
+            return self._checked_start(self.instance.reset(seed=None if is_borrowed else 0))
+        before = core._np_random, core._np_random_seed
+        core.np_random = gymnasium.utils.seeding.np_random(0)[0]
+        try:
+            return self._checked_start(self.instance.reset(seed=None))
+        finally:
+            core._np_random, core._np_random_seed = before
+
+    def _checked_start(self, result: Any) -> tuple[Any, Info]:
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+            raise self._old_interface("reset() does not return (observation, info)")
+        return result[0], self._with_mask(result[1])
 
     def render(self) -> np.ndarray | None:
-        return self._env.render() if getattr(self._env, "render_mode", None) == "rgb_array" else None
-
-    def close(self) -> None:
-        if hasattr(self._env, "close"):
-            self._env.close()
+        return self.instance.render() if getattr(self.instance, "render_mode", None) == "rgb_array" else None
 
     @staticmethod
     def _is_outside_the_environment(error: Exception) -> bool:
@@ -89,26 +165,24 @@ class GymnasiumEnvironment:
         )
 
 
-class DmEnvironment:
+class DmEnvironment(_Adapter):
     """dm_env has no seed in `reset`: a factory that takes `seed` gets one when the environment is made."""
 
-    def __init__(self, env: dm_env.Environment, name: str) -> None:
-        self._env = env
-        self.spec = make_spec(env.observation_spec(), env.action_spec(), name)
+    def __init__(self, env: dm_env.Environment, name: str, reading: Reading) -> None:
+        super().__init__(env, name, reading, env.observation_spec(), env.action_spec())
 
-    def reset(self, seed: int) -> Any:
-        return self._env.reset().observation
+    def reset(self, seed: int) -> tuple[Any, Info]:
+        return self.instance.reset().observation, self._with_mask({})
 
-    def step(self, action: Any) -> tuple[Any, Any, Any, Any]:
+    def step(self, action: Any) -> tuple[Any, Any, Any, Any, Info]:
         # A spec's `validate` wants its own dtype, which a Python int does not have.
-        step = self._env.step(
+        step = self.instance.step(
             map_spaces(lambda space, part: np.asarray(part, space.dtype)[()], self.spec.action, action)
         )
-        return step.observation, step.reward, step.discount, step.last()
+        return step.observation, step.reward, step.discount, step.last(), self._with_mask({})
 
     def render(self) -> np.ndarray | None:
-        return self._env.physics.render(camera_id=0) if hasattr(self._env, "physics") else None
+        return self.instance.physics.render(camera_id=0) if hasattr(self.instance, "physics") else None
 
-    def close(self) -> None:
-        if hasattr(self._env, "close"):
-            self._env.close()
+    def _first_observation(self, is_borrowed: bool) -> tuple[Any, Info]:
+        return self.reset(0)

@@ -39,7 +39,7 @@ class BatchedEnvironment:
         self._max_episode_steps = max_episode_steps
         # Hashed, so that runs with adjacent seeds share no episodes.
         self._random = np.random.default_rng(list(seed))
-        self.pool = _make_pool(source, self._draw_seeds(count), workers, timeout)
+        self.pool = make_pool(source, self._draw_seeds(count), workers, timeout)
         self.spec = self.pool.spec
         self._everyone = list(range(count))
         self._float_paths = [
@@ -61,9 +61,9 @@ class BatchedEnvironment:
     def step(self, actions: Nest) -> dm_env.TimeStep:
         self._steps += 1
         raw_actions = map_spaces(Space.to_raw_action, self.spec.action, actions)
-        observation, reward, discount, last = self._checked(self.pool.step, self._everyone, raw_actions)
+        observation, reward, discount, last, score = self._checked(self.pool.step, self._everyone, raw_actions)
         self._check_finite(self._everyone, observation, reward)
-        self._returns += reward
+        self._returns += score
         self._lengths += 1
         self._actions.append(actions)
         if self._max_episode_steps:
@@ -126,7 +126,7 @@ class BatchedEnvironment:
             outcome = self._checked(self.pool.step, rows, actions)
             if outcome.last.any():
                 return False
-            returns[rows] += outcome.reward
+            returns[rows] += outcome.score
             self._place(rows, outcome.observation)
         same = map_spaces(lambda _, *pair: np.array_equal(*pair), self.spec.observation, self.observation, expected)
         return all(flatten(self.spec.observation, same)) and np.array_equal(returns, self._returns)
@@ -167,7 +167,7 @@ class BatchedEnvironment:
         return TroupeError(f"{self.name} (environment {row}, step {self._steps}): {problem}.")
 
 
-def _make_pool(source: EnvironmentSource, seeds: list[int], workers: int, timeout: float) -> Pool:
+def make_pool(source: EnvironmentSource, seeds: list[int], workers: int, timeout: float) -> Pool:
     if source.name.startswith("envpool/"):
         return EnvPool(source, seeds)
     return WorkerPool(source, seeds, workers, timeout) if workers else LocalPool(source, seeds)

@@ -1,39 +1,113 @@
 """EnvPool's C++ environments, as a pool."""
 
+import subprocess
+import sys
 from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
 
 import numpy as np
 
 from ..runtime.errors import TroupeError, suggestion
 from ..runtime.extras import import_extra
 from .conversion import make_spec
+from .observations import pick_parts
 from .pools import Outcome
-from .spaces import Nest, Space, map_spaces
+from .spaces import MASK, REVISION, Nest, Space, map_spaces
 from .suites import EnvironmentSource
+
+_AS_IN_ALE = {"repeat_action_probability": 0.25, "use_fire_reset": False}
+_BY_LIFE = ("episodic_life", "zero_discount_on_life_loss", "terminal_on_life_loss")
+_DRAW = "import envpool, sys; e = envpool.make_gymnasium(sys.argv[1], render_mode='rgb_array'); e.reset(); e.render()"
 
 
 class EnvPool:
     """Seeded once, when made."""
 
     def __init__(self, source: EnvironmentSource, seeds: Sequence[int]) -> None:
-        envpool = import_extra("envpool", "envpool", source.name)
-        task = source.name.removeprefix("envpool/").removeprefix("ALE/")
+        envpool, name, reading = import_extra("envpool", "envpool", source.name), source.name, source.reading
+        task = name.removeprefix("envpool/").removeprefix("ALE/")
         if task not in envpool.list_all_envs():
             raise TroupeError(f"EnvPool has no environment '{task}'.{suggestion(task, envpool.list_all_envs())}")
-        try:
-            self._pool = envpool.make_gymnasium(task, num_envs=len(seeds), seed=seeds[0] // 2, **source.arguments)
-        except TypeError as error:
-            raise TroupeError(f"env_args do not fit {source.name}: {error}.") from None
-        self.spec = make_spec(self._pool.observation_space, self._pool.action_space, source.name)
+        arguments = dict(source.arguments)
+        self._by_life = self._clips = False
+        if _family(envpool, task) == "atari":
+            # These are done here, since EnvPool's own would turn a game's score into one life's, clipped.
+            self._by_life = any([arguments.pop(key, False) for key in _BY_LIFE])  # noqa: C419
+            self._clips = bool(arguments.pop("reward_clip", False))
+            if (reading.spec.revision if reading.spec else REVISION) > 1:
+                arguments = _AS_IN_ALE | arguments
+        if source.render:
+            _check_drawing(envpool, task, name)
+            arguments["render_mode"] = "rgb_array"
+
+        def make(count: int, seed: int) -> Any:
+            try:
+                return envpool.make_gymnasium(task, num_envs=count, seed=seed, **arguments)
+            except TypeError as error:
+                raise TroupeError(f"env_args do not fit {name}: {error}.") from None
+
+        self._pool = make(len(seeds), seeds[0] // 2)
+        if self._pool.config["max_num_players"] > 1:
+            raise TroupeError(f"{name} is a game for several players, and Troupe trains one agent.")
+        self._lives = np.zeros(len(seeds), np.int32)
+        self._declared = make_spec(self._pool.observation_space, self._pool.action_space, name, reading)
+        if reading.spec:
+            reading.check_fit(self._declared, name)
+            self.spec = reading.spec
+        elif reading.needs_first_observation(self._declared):
+            observation, info = make(1, 0).reset()
+            mask = _mask_in(info)
+            first = pick_parts(self._declared.observation, observation)
+            self.spec = reading.settle(self._declared, name, first, None if mask is None else mask[0])
+        else:
+            self.spec = reading.settle(self._declared, name)
 
     def reset(self, indices: Sequence[int], seeds: Sequence[int]) -> Nest:
-        observation, _ = self._pool.reset(np.array(indices, np.int32))
-        return map_spaces(Space.observe, self.spec.observation, observation)
+        observation, info = self._pool.reset(np.array(indices, np.int32))
+        if self._by_life:
+            self._lives[indices] = info["lives"]
+        return self._observe(observation, info)
 
     def step(self, indices: Sequence[int], actions: Nest) -> Outcome:
-        observation, reward, terminated, truncated, _ = self._pool.step(actions, np.array(indices, np.int32))
-        observation = map_spaces(Space.observe, self.spec.observation, observation)
-        return Outcome(observation, reward.astype(np.float64), (~terminated).astype(np.float32), terminated | truncated)
+        observation, reward, terminated, truncated, info = self._pool.step(actions, np.array(indices, np.int32))
+        goes_on, score = ~terminated, reward.astype(np.float64)
+        if self._by_life:
+            goes_on &= info["lives"] >= self._lives[indices]
+            self._lives[indices] = info["lives"]
+        return Outcome(
+            self._observe(observation, info),
+            np.sign(score) if self._clips else score,
+            goes_on.astype(np.float32),
+            terminated | truncated,
+            score,
+        )
+
+    def render(self) -> np.ndarray | None:
+        return self._pool.render()[0]
 
     def close(self) -> None:
         self._pool.close()
+
+    def _observe(self, observation: Any, info: dict[str, Any]) -> Nest:
+        observation = pick_parts(self._declared.observation, observation)
+        if self.spec.adds_mask:
+            observation = self.spec.with_mask(observation, _mask_in(info))
+        return map_spaces(Space.observe, self.spec.observation, observation)
+
+
+def _mask_in(info: dict[str, Any]) -> np.ndarray | None:
+    return info.get(MASK, info.get("legal_action_mask"))
+
+
+def _family(envpool: ModuleType, task: str) -> str:
+    return envpool.registration.registry.specs[task][0].split(".")[1]
+
+
+def _check_drawing(envpool: ModuleType, task: str, name: str) -> None:
+    """Without OpenGL, EnvPool's MuJoCo ends the whole process, so another one tries first."""
+    if _family(envpool, task) == "mujoco":
+        trial = subprocess.run([sys.executable, "-P", "-c", _DRAW, task], capture_output=True, text=True, timeout=300)
+        if trial.returncode:
+            cause = "".join((trial.stdout + trial.stderr).strip().splitlines()[-1:])
+            raise TroupeError(f"{name} could not draw itself ({cause}). EnvPool draws MuJoCo with OpenGL, through EGL.")

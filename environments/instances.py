@@ -7,7 +7,10 @@ import gymnasium
 from ..runtime.errors import TroupeError
 from .adapters import adapt
 from .conversion import make_spec
-from .spaces import EnvironmentSpec
+from .info import row_of
+from .observations import pick_parts
+from .reading import Reading
+from .spaces import MASK, EnvironmentSpec
 
 
 def is_instance(env: Any) -> bool:
@@ -15,20 +18,29 @@ def is_instance(env: Any) -> bool:
     return not (env is None or isinstance(env, str) or (callable(env) and not _can_step(env)))
 
 
-def describe_instance(env: Any) -> tuple[str | None, EnvironmentSpec]:
-    """Its id, if it has one, and the spec of one of its environments."""
+def id_of_instance(env: Any) -> str | None:
+    return getattr(getattr(env, "spec", None), "id", None)
+
+
+def spec_of_instance(env: Any, reading: Reading) -> EnvironmentSpec:
+    """The spec that `train` would find. If masks or uint8 make that depend on an observation, it resets once."""
     if isinstance(env, EnvironmentSpec):
-        return None, env
-    name = getattr(getattr(env, "spec", None), "id", None)
-    label = name or type(env).__name__
+        return env
+    name = id_of_instance(env) or type(env).__name__
     if not isinstance(env, gymnasium.vector.VectorEnv):
-        return name, adapt(env, label).spec
+        return adapt(env, name, reading).settle_spec(is_borrowed=True)
     if env.metadata.get("autoreset_mode") == gymnasium.vector.AutoresetMode.NEXT_STEP:
         raise TroupeError(
-            f"{label} spends a step on each reset, which would be learned from as a real one. Make it with "
+            f"{name} spends a step on each reset, which would be learned from as a real one. Make it with "
             "vectorization_mode='sync' and vector_kwargs={'autoreset_mode': gymnasium.vector.AutoresetMode.SAME_STEP}."
         )
-    return name, make_spec(env.single_observation_space, env.single_action_space, label)
+    if isinstance(env, gymnasium.vector.SyncVectorEnv):
+        return adapt(env.envs[0], name, reading).settle_spec(is_borrowed=True)
+    declared = make_spec(env.single_observation_space, env.single_action_space, name, reading)
+    if not reading.needs_first_observation(declared):
+        return reading.settle(declared, name)
+    observations, info = env.reset()
+    return reading.settle(declared, name, pick_parts(declared.observation, observations), row_of(info, 0).get(MASK))
 
 
 def _can_step(env: Any) -> bool:

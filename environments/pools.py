@@ -1,13 +1,20 @@
 """A pool steps several environments and stacks what they return. It does not reset by itself."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from .observations import BadObservationError, ObservationReader
-from .spaces import EnvironmentSpec, Nest, Space, map_spaces
+from ..runtime.closing import releasing
+from ..runtime.errors import TroupeError
+from .adapters import Environment, Info
+from .observations import BadObservationError, MaskedObservationReader
+from .spaces import MASK, EnvironmentSpec, Nest, Space, map_spaces
 from .suites import EnvironmentSource
+from .wrappers import layers_of
+
+_in_use: set[int] = set()  # the ids of the instances that this process's open pools hold
 
 
 class Outcome(NamedTuple):
@@ -15,6 +22,7 @@ class Outcome(NamedTuple):
     reward: np.ndarray
     discount: np.ndarray
     last: np.ndarray
+    score: np.ndarray  # what an episode's return sums: the reward before any clipping
 
 
 class BadOutputError(Exception):
@@ -28,6 +36,9 @@ class Pool(Protocol):
 
     def step(self, indices: Sequence[int], actions: Nest) -> Outcome: ...
 
+    def render(self) -> np.ndarray | None:
+        """A frame of the first environment."""
+
     def close(self) -> None: ...
 
 
@@ -35,30 +46,56 @@ class LocalPool:
     """Environments in this process."""
 
     def __init__(self, source: EnvironmentSource, seeds: Sequence[int]) -> None:
-        self.environments = [source.make(seed) for seed in seeds]
-        self.spec = self.environments[0].spec
-        self._reader = ObservationReader(self.spec.observation)
+        self.environments: list[Environment] = []
+        self.after_each_close: Callable[[], None] = lambda: None
+        self._closing = contextlib.ExitStack()
+        try:
+            for seed in seeds:
+                self._take(source.make(seed), source.name)
+            self.spec = source.reading.spec or self.environments[0].settle_spec()
+            self._reader = MaskedObservationReader(self.spec)
+        except BaseException:
+            self.close()
+            raise
 
     def reset(self, indices: Sequence[int], seeds: Sequence[int]) -> Nest:
         pairs = zip(indices, seeds, strict=True)
-        return self._stack([self._observe(index, self.environments[index].reset(seed)) for index, seed in pairs])
+        return self._stack([self._observe(index, *self.environments[index].reset(seed)) for index, seed in pairs])
 
     def step(self, indices: Sequence[int], actions: Nest) -> Outcome:
         observations, scalars = [], []
         for index, action in zip(indices, self._unstack(actions, len(indices)), strict=True):
-            observation, reward, discount, last = self.environments[index].step(action)
-            observations.append(self._observe(index, observation))
+            observation, reward, discount, last, info = self.environments[index].step(action)
+            observations.append(self._observe(index, observation, info, last))
             scalars.append((reward if isinstance(reward, float) else _scalar(index, reward), discount, last))
         reward, discount, last = np.array(scalars, np.float64).T
-        return Outcome(self._stack(observations), reward, discount.astype(np.float32), last.astype(bool))
+        return Outcome(self._stack(observations), reward, discount.astype(np.float32), last.astype(bool), reward)
+
+    def render(self) -> np.ndarray | None:
+        return self.environments[0].render()
 
     def close(self) -> None:
-        for environment in self.environments:
-            environment.close()
+        """Close every environment, even if one of them fails to."""
+        with releasing():
+            self._closing.close()
 
-    def _observe(self, index: int, raw: Any) -> Nest:
+    def _take(self, environment: Environment, name: str) -> None:
+        *_, core = layers_of(environment.instance)
+        if id(core) in _in_use:
+            raise TroupeError(
+                f"{name} returns the same {type(core).__name__} each time, but every environment of a batch, and "
+                "each evaluation, needs its own. Make a new one inside the function, as in "
+                "`lambda: gymnasium.make(ID)`."
+            )
+        _in_use.add(id(core))
+        self._closing.callback(_in_use.discard, id(core))
+        self._closing.callback(lambda: self.after_each_close())
+        self._closing.callback(environment.close)
+        self.environments.append(environment)
+
+    def _observe(self, index: int, raw: Any, info: Info, last: bool = False) -> Nest:
         try:
-            return self._reader.read(raw)
+            return self._reader.read(raw, info.get(MASK), may_lack_mask=last)
         except BadObservationError as error:
             raise BadOutputError(index, str(error)) from None
 

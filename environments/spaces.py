@@ -4,6 +4,7 @@ Agents see float32 or uint8 arrays, categories counted from 0, and continuous ac
 whose bounded entries lie in [-1, 1]. The conversions take `xp` so that exported policies can trace them.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -16,6 +17,8 @@ from ..runtime.errors import TroupeError
 
 Nest = Any  # a leaf, or dicts and tuples of nests
 MASK = "action_mask"
+OWN = "observation"  # where an observation that is no dict goes when a mask is added to it
+REVISION = 2
 _SMALLEST_IMAGE = 8
 
 
@@ -28,6 +31,7 @@ class Space:
     dtype: np.dtype
     low: np.ndarray
     high: np.ndarray
+    holds_codes: bool = False  # uint8 values that are small whole numbers, not brightness
 
     @classmethod
     def of(cls, kind: Any, shape: Any, dtype: Any, low: Any = -np.inf, high: Any = np.inf) -> "Space":
@@ -142,6 +146,10 @@ def by_path(spaces: Nest, root: str) -> dict[str, Space]:
     return dict(zip(flatten(spaces, paths_of(spaces, root)), flatten(spaces, spaces), strict=True))
 
 
+def has_choices(actions: Nest) -> bool:
+    return not all(space.is_continuous for space in flatten(actions, actions))
+
+
 def describe(spaces: Nest) -> str:
     if isinstance(spaces, dict):
         return "Dict(" + ", ".join(f"{key}: {describe(part)}" for key, part in spaces.items()) + ")"
@@ -150,10 +158,17 @@ def describe(spaces: Nest) -> str:
 
 @dataclass(frozen=True, eq=False)
 class EnvironmentSpec:
-    """The observation and action of one environment, each a `Space` or dicts and tuples of them."""
+    """The observation and action of one environment, each a `Space` or dicts and tuples of them.
+
+    An action mask is always at `observation["action_mask"]`. `masks` says how it got there: "observed" by the
+    environment, "added" to its dict from `info` or `action_masks()`, or "wrapped" with any other observation as
+    `{"observation": ..., "action_mask": ...}`. With "ignored", nothing is masked.
+    """
 
     observation: Nest
     action: Nest
+    masks: Literal["observed", "added", "wrapped", "ignored"] = "observed"
+    revision: int = REVISION  # runs stored at 1 keep EnvPool's own Atari settings
 
     @property
     def is_discrete(self) -> bool:
@@ -181,7 +196,39 @@ class EnvironmentSpec:
 
     @property
     def has_mask(self) -> bool:
-        return self.is_discrete and isinstance(self.observation, dict) and MASK in self.observation
+        is_there = isinstance(self.observation, dict) and MASK in self.observation
+        return is_there and self.masks != "ignored" and has_choices(self.action)
+
+    @property
+    def adds_mask(self) -> bool:
+        """Whether the mask comes beside the environment's own observation."""
+        return self.masks in ("added", "wrapped")
+
+    @property
+    def may_add_mask(self) -> bool:
+        """Whether a mask beside the observation would count, and is not yet expected."""
+        return self.masks == "observed" and not self.has_mask and has_choices(self.action)
+
+    def declared(self) -> "EnvironmentSpec":
+        """The spec without an added mask."""
+        if not self.adds_mask:
+            return self
+        return dataclasses.replace(self, observation=self.without_mask(self.observation), masks="observed")
+
+    def adding_mask(self, mask: Nest) -> "EnvironmentSpec":
+        """The spec with a mask of these spaces beside the observation."""
+        spec = dataclasses.replace(self, masks="added" if isinstance(self.observation, dict) else "wrapped")
+        return dataclasses.replace(spec, observation=spec.with_mask(self.observation, mask))
+
+    def with_mask(self, observation: Nest, mask: Nest) -> Nest:
+        """The environment's own observation and an added mask, as agents get them."""
+        return {MASK: mask, OWN: observation} if self.masks == "wrapped" else {MASK: mask, **observation}
+
+    def without_mask(self, observation: Nest) -> Nest:
+        """The environment's own part of an observation."""
+        if self.masks == "added":
+            return {key: part for key, part in observation.items() if key != MASK}
+        return observation[OWN] if self.masks == "wrapped" else observation
 
     def blank_observation(self, *batch: int) -> Nest:
         """Zeros in the agent's form, with the given leading axes."""
@@ -198,16 +245,34 @@ class EnvironmentSpec:
         )
         for path in own | others:
             one, two = own.get(path), others.get(path)
-            if one is None or two is None or _to_json(one) != _to_json(two):
+            if one is None or two is None or _essence(one, path) != _essence(two, path):
                 return f"{path} is {one or 'missing'} in {own_name}, but {two or 'missing'} in {other_name}"
         return None
 
     def to_json(self) -> dict[str, Any]:
-        return {"observation": _to_json(self.observation), "action": _to_json(self.action)}
+        spaces = {"observation": _to_json(self.observation), "action": _to_json(self.action)}
+        return spaces | {"masks": self.masks, "revision": self.revision}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "EnvironmentSpec":
-        return cls(_from_json(data["observation"]), _from_json(data["action"]))
+        spec = cls(_from_json(data["observation"]), _from_json(data["action"]), revision=data.get("revision", 1))
+        at_revision_1 = "observed" if spec.has_mask and spec.is_discrete else "ignored"
+        return dataclasses.replace(spec, masks=data.get("masks", at_revision_1))
+
+
+def without_huge_bounds(space: Space) -> Space:
+    """MuJoCo writes "no bound" as 1e10."""
+    if not space.is_continuous:
+        return space
+    low, high = (np.where(np.abs(bound) < 1e10, bound, np.copysign(np.inf, bound)) for bound in (space.low, space.high))
+    return dataclasses.replace(space, low=low, high=high)
+
+
+def _essence(space: Space, path: str) -> Any:
+    """What must agree for two environments to take one policy."""
+    if f"{path}/".startswith(f"observation/{MASK}/"):
+        return space.shape
+    return _to_json(dataclasses.replace(without_huge_bounds(space), holds_codes=False))
 
 
 def _compact(bound: np.ndarray) -> str:
@@ -226,7 +291,8 @@ def _to_json(spaces: Nest) -> dict[str, Any]:
         str(bound.flat[0]) if (bound == bound.flat[0]).all() else bound.astype(str).tolist()
         for bound in (spaces.low, spaces.high)
     )
-    return {"kind": spaces.kind, "shape": list(spaces.shape), "dtype": spaces.dtype.name, "low": low, "high": high}
+    data = {"kind": spaces.kind, "shape": list(spaces.shape), "dtype": spaces.dtype.name, "low": low, "high": high}
+    return data | ({"holds_codes": True} if spaces.holds_codes else {})
 
 
 def _from_json(data: dict[str, Any]) -> Nest:
@@ -234,4 +300,5 @@ def _from_json(data: dict[str, Any]) -> Nest:
         return {key: _from_json(part) for key, part in data["spaces"].items()}
     if data["kind"] == "Tuple":
         return tuple(map(_from_json, data["spaces"]))
-    return Space.of(**data)
+    space = Space.of(**{key: value for key, value in data.items() if key != "holds_codes"})
+    return dataclasses.replace(space, holds_codes=data.get("holds_codes", False))

@@ -6,24 +6,36 @@ from typing import Any
 import dm_env
 import numpy as np
 
-from ..runtime.errors import TroupeError
-from .observations import BadObservationError, ObservationReader
-from .spaces import EnvironmentSpec, Nest, Space, describe, flatten, map_spaces
+from ..runtime.errors import TroupeError, warn
+from .info import row_of
+from .masks import plain_mask
+from .observations import BadObservationError, ObservationReader, allow_all
+from .spaces import MASK, EnvironmentSpec, Nest, Space, describe, flatten, map_spaces
+
+Info = Mapping[str, Any]
 
 
 class StepReader:
-    """For `count` environments at a time, or with None for one that has no batch axis. `user` names the caller."""
+    """For `count` environments at a time, or with None for one that has no batch axis. `user` names the caller.
 
-    def __init__(self, spec: EnvironmentSpec, count: int | None, user: str) -> None:
-        self._spec, self._user = spec, user
+    A reader that is not `strict` warns where a mask is missing or unexpected, and allows every action.
+    """
+
+    def __init__(self, spec: EnvironmentSpec, count: int | None, user: str, strict: bool = True) -> None:
+        self._spec, self._spaces, self._user = spec, spec.declared().observation, user
         self.count, self.is_batched = count or 1, count is not None
         self._shape = () if count is None else (count,)
-        self._one = ObservationReader(spec.observation)
-        self._all = ObservationReader(map_spaces(self._batched, spec.observation))
+        self._one = ObservationReader(self._spaces)
+        self._all = ObservationReader(map_spaces(self._batched, self._spaces))
+        self._mask = ObservationReader(spec.observation[MASK], MASK) if spec.adds_mask else None
+        self._expects_no_mask, self._is_strict, self._has_warned = spec.may_add_mask, strict, False
 
-    def observation(self, raw: Any, info: Mapping[str, Any] | None = None) -> Nest:
-        seen = self._read(self._all, raw.observation if isinstance(raw, dm_env.TimeStep) else raw)
-        return seen if self.is_batched else map_spaces(lambda _, part: np.asarray(part)[None], self._spaces, seen)
+    def observation(self, raw: Any, info: Info | None = None) -> Nest:
+        raw = raw.observation if isinstance(raw, dm_env.TimeStep) else raw
+        info = self._checked_info(info)
+        if self._mask and isinstance(raw, Mapping) and MASK in raw:  # already joined, as the spec has it
+            raw, info = self._spec.without_mask(raw), {MASK: raw[MASK]}
+        return self._with_masks(self._own_part(raw), info, np.zeros(self.count, bool))
 
     def action(self, batch: Nest) -> Nest:
         def raw(space: Space, action: np.ndarray) -> Any:
@@ -37,7 +49,7 @@ class StepReader:
         return map_spaces(raw, self._spec.action, batch)
 
     def step(
-        self, observation: Any, reward: Any, terminated: Any, truncated: Any, info: Mapping[str, Any] | None
+        self, observation: Any, reward: Any, terminated: Any, truncated: Any, info: Info | None
     ) -> dm_env.TimeStep:
         """From gymnasium's values, or from a `TimeStep` in the place of `observation`."""
         if isinstance(observation, dm_env.TimeStep):
@@ -53,18 +65,74 @@ class StepReader:
         else:
             ended = self._flags("terminated", terminated)
             discount, last = (~ended).astype(np.float32), ended | self._flags("truncated", truncated)
-        following = self.observation(observation, info)
-        if self.is_batched and info and "final_obs" in info:
+        info = self._checked_info(info)
+        following = self._own_part(observation.observation if isinstance(observation, dm_env.TimeStep) else observation)
+        if self.is_batched and "final_obs" in info:
             for row in np.flatnonzero(last):
                 final = flatten(self._spaces, self._read(self._one, info["final_obs"][row]))
                 for part, value in zip(flatten(self._spaces, following), final, strict=True):
                     part[row] = value
         step_type = np.where(last, dm_env.StepType.LAST, dm_env.StepType.MID).astype(np.int8)
-        return dm_env.TimeStep(step_type, self._numbers("reward", reward), discount, following)
+        return dm_env.TimeStep(
+            step_type, self._numbers("reward", reward), discount, self._with_masks(following, info, last)
+        )
 
-    @property
-    def _spaces(self) -> Nest:
-        return self._spec.observation
+    def _own_part(self, raw: Any) -> Nest:
+        seen = self._read(self._all, raw)
+        return seen if self.is_batched else map_spaces(lambda _, part: np.asarray(part)[None], self._spaces, seen)
+
+    def _checked_info(self, info: Any) -> Info:
+        if info is not None and not isinstance(info, Mapping):
+            raise TroupeError(f"{self._user} takes a dict as info, not {info!r:.60}.")
+        return info or {}
+
+    def _by_row(self, info: Info, last: np.ndarray) -> list[Info]:
+        """Where a vector environment has already reset, the info of the step itself is under `final_info`."""
+        if not self.is_batched:
+            return [info]
+        rows = [row_of(info, row) for row in range(self.count)]
+        return [
+            own.get("final_info", {}) if ended and "final_obs" in own else own
+            for own, ended in zip(rows, last, strict=True)
+        ]
+
+    def _with_masks(self, observation: Nest, info: Info, last: np.ndarray) -> Nest:
+        if self._mask is None:
+            if self._expects_no_mask and MASK in info:
+                self._complain(
+                    "got an action mask in info, but was made for an environment that gave none at its reset"
+                )
+            return observation
+        masks = [
+            self._read_mask(own.get(MASK), ended) for own, ended in zip(self._by_row(info, last), last, strict=True)
+        ]
+        return self._spec.with_mask(
+            observation, map_spaces(lambda _, *rows: np.array(rows), self._spec.observation[MASK], *masks)
+        )
+
+    def _read_mask(self, raw: Any, has_ended: bool) -> Nest:
+        if raw is None:
+            if not has_ended:
+                calls = (
+                    "select_action(observation, info) and observe" if self._is_strict else "policy(observation, info)"
+                )
+                self._complain(
+                    f"masks its actions, and got no mask. Give {calls} the environment's info, or "
+                    f"{{'{MASK}': env.action_masks()}}"
+                )
+            return allow_all(self._spec)
+        try:
+            assert self._mask
+            return self._mask.read(plain_mask(raw))
+        except BadObservationError as error:
+            raise TroupeError(f"{self._user} cannot use the mask in info: {error}.") from None
+
+    def _complain(self, problem: str) -> None:
+        if self._is_strict:
+            raise TroupeError(f"{self._user} {problem}. To go without masks, build with action_masks='ignore'.")
+        if not self._has_warned:
+            self._has_warned = True
+            warn(f"{self._user} {problem}. As it is, every action is allowed.")
 
     def _batched(self, space: Space) -> Space:
         return Space.of(space.kind, (*self._shape, *space.shape), space.dtype, space.low, space.high)

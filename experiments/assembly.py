@@ -11,6 +11,7 @@ from ..agents.building import make_blueprint
 from ..cluster.control import CONTROL_TABLES
 from ..configs.layers import preset_for
 from ..configs.run import RunConfig
+from ..environments import EnvironmentSpec
 from ..replay import Table
 from ..replay.reverb.hosts import Host, OwnServer, RunningServer
 from ..runtime import xla
@@ -55,7 +56,8 @@ class _Assembly:
         self._checkpoint = checkpoint = newest_checkpoint(folder.checkpoints)
         if checkpoint and run.replay is None and checkpoint.replay_back_end() not in (None, "memory"):
             run = dataclasses.replace(run, replay="reverb")
-        self._run, self._parts = run, Parts(make_blueprint(run, config))
+        stored = EnvironmentSpec.from_json(checkpoint.read("policy")["spec"]) if checkpoint else None
+        self._run, self._parts = run, Parts(make_blueprint(run, config, stored=stored))
         blueprint = self._parts.blueprint
         if invocation.owns_process and run.devices == 1 and blueprint.has_small_updates:
             xla.use_one_thread()

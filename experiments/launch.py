@@ -9,7 +9,7 @@ from typing import Any
 from ..configs.agent import OnlineConfig
 from ..configs.catalog import canonical_name, config_type
 from ..configs.layers import Layer, all_settings, file_layers, settle
-from ..configs.run import RunConfig
+from ..configs.run import READING_FIELDS, RunConfig
 from ..configs.settings import settings_of
 from ..runtime.errors import TroupeError, warn
 from ..runtime.files import PathLike
@@ -19,7 +19,7 @@ from .invocation import Invocation
 from .storage.logs import read_rows
 from .storage.run_folder import Result, RunFolder, unused_path
 
-FIXED_AT_START = ("agent", "env", "env_args", "dataset", "seed")
+FIXED_AT_START = ("agent", "env", "env_args", "dataset", "seed", *READING_FIELDS)
 
 
 def train(

@@ -8,7 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..configs.agent import NetworkConfig
-from ..environments.spaces import MASK, EnvironmentSpec, Nest, Space, map_spaces
+from ..environments.masks import allowed_choices, mask_places
+from ..environments.spaces import MASK, EnvironmentSpec, Nest, Space, describe, map_spaces
+from ..runtime.errors import TroupeError
 from .distributions import ActionDistribution, Categorical, Choice, Gaussian
 from .network import Network
 from .torsos import FAN_IN, torso
@@ -26,9 +28,11 @@ def mask_actions(preferences: jax.Array, observation: Nest, spec: EnvironmentSpe
     """Logits or values [..., A] with those that the observation's `action_mask` forbids at a huge negative."""
     if not spec.has_mask:
         return preferences
-    allowed = observation[MASK] > 0
-    # A last observation often allows nothing, and is still bootstrapped from at a time limit.
-    return jnp.where(allowed | ~allowed.any(axis=-1, keepdims=True), preferences, FORBIDDEN)
+    if not spec.is_discrete:
+        raise TroupeError(
+            f"mask_actions is for one Discrete choice. For {describe(spec.action)}, use distribution_head."
+        )
+    return jnp.where(_allowed(_mask_places(spec), observation, spec)[..., 0, :], preferences, FORBIDDEN)
 
 
 def dueling_head(features: jax.Array, num_actions: int, outputs: int, dueling: bool) -> jax.Array:
@@ -44,7 +48,7 @@ def distribution_head(
 ) -> ActionDistribution:
     """A distribution over any action space. It starts nearly uniform, or centred with the given scale."""
 
-    def part(space: Space) -> Categorical | Gaussian:
+    def part(space: Space, places: np.ndarray | None) -> Categorical | Gaussian:
         if space.is_continuous:
             layer = hk.Linear(space.size, w_init=_NEAR_ZERO, name="mean")
             with hk.name_scope(f"{layer.name}_spread"):
@@ -57,12 +61,12 @@ def distribution_head(
         categories = space.categories.reshape(-1, 1)
         widest = int(categories.max())
         logits = hk.Linear(space.size * widest, w_init=_NEAR_ZERO, name="logits")(features)
-        if space.kind == "Discrete":
-            return Choice(mask_actions(logits, observation, spec)[..., None, :])
         logits = logits.reshape(*features.shape[:-1], space.size, widest)
-        return Categorical(jnp.where(np.arange(widest) < categories, logits, FORBIDDEN))
+        allowed = np.arange(widest) < categories if places is None else _allowed(places, observation, spec)
+        logits = logits if places is None and allowed.all() else jnp.where(allowed, logits, FORBIDDEN)
+        return Choice(logits) if space.kind == "Discrete" else Categorical(logits)
 
-    return ActionDistribution(map_spaces(part, spec.action))
+    return ActionDistribution(map_spaces(part, spec.action, _mask_places(spec)))
 
 
 def stochastic_policy(spec: EnvironmentSpec, config: NetworkConfig, initial_scale: float = 1.0) -> Network:
@@ -96,3 +100,13 @@ def critics(spec: EnvironmentSpec, config: NetworkConfig, count: int = 1, atoms:
         return outputs if atoms else outputs[..., 0]
 
     return Network(critic, spec.blank_observation(1), spec.blank_action(1))
+
+
+def _mask_places(spec: EnvironmentSpec) -> Nest:
+    return (
+        mask_places(spec.action, spec.observation[MASK]) if spec.has_mask else map_spaces(lambda _: None, spec.action)
+    )
+
+
+def _allowed(places: np.ndarray, observation: Nest, spec: EnvironmentSpec) -> jax.Array:
+    return allowed_choices(places, spec.observation[MASK], observation[MASK], jnp)

@@ -17,6 +17,7 @@ from .network import is_training, note_features
 
 FAN_IN = hk.initializers.VarianceScaling(1 / 3, "fan_in", "uniform")
 KEEP_VARIANCE = hk.initializers.VarianceScaling(2.0, "fan_in", "uniform")
+_PLAIN_CODES = 10.0
 
 
 def torso(
@@ -27,6 +28,7 @@ def torso(
     w_init: hk.initializers.Initializer = FAN_IN,
 ) -> jax.Array:
     """Features [B, F] of an observation, and of an action if one is given."""
+    observation, spec = spec.without_mask(observation), spec.declared()  # a mask from `info` is for heads alone
     if config.network:
         features = _users_torso(config.network, observation, spec)
         if action is None:
@@ -80,7 +82,10 @@ def _encode(space: Space, value: jax.Array, config: NetworkConfig) -> jax.Array:
         owner = np.repeat(np.arange(space.size), categories)
         category = np.concatenate([np.arange(count) for count in categories])
         return (value.reshape(len(value), -1)[:, owner] == category).astype(jnp.float32)
-    if value.dtype == jnp.uint8:
+    if space.holds_codes:  # as they are, but a count that grows large must not swamp the rest
+        value = value.astype(jnp.float32)
+        value = jnp.minimum(value, _PLAIN_CODES) + jnp.log1p(jax.nn.relu(value - _PLAIN_CODES))
+    elif value.dtype == jnp.uint8:
         value = value.astype(jnp.float32) / np.float32(np.clip(space.high.max(), 1, 255))
     if space.is_image:
         image = jnp.moveaxis(value, 1, -1) if space.channels_first else value

@@ -41,7 +41,9 @@ class SingleProcess(Loop):
         self._owed_steps = 0  # of a round that a signal cut short
         # After a fault or a distributed stretch there is no actor to restore, and its numbers must not repeat.
         self._seeded_at = seed = saved["seeded_at"] if saved else env_steps
-        self._environment = open_environment(run, parts.config.num_envs, (run.seed, seed, Stream.ENVIRONMENT))
+        self._environment = open_environment(
+            run, parts.config.num_envs, (run.seed, seed, Stream.ENVIRONMENT), parts.spec
+        )
         closing.callback(self._environment.close)
         self._actor = parts.actor(learner, table, num_envs=self._environment.count, seed=seed, automatic=False)
         self._actor.variables.update()

@@ -1,6 +1,5 @@
 """Load what a run has learned, to act with or to evaluate."""
 
-import dataclasses
 import sys
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
@@ -10,10 +9,12 @@ from ...actors.trained_policy import TrainedPolicy
 from ...agents.blueprint import Blueprint
 from ...configs.layers import load_config
 from ...configs.settings import Setting, whole_number
+from ...environments.opening import with_masks_of
 from ...environments.spaces import EnvironmentSpec
 from ...learners.layout import Vectors
 from ...runtime.errors import TroupeError
 from ...runtime.files import PathLike
+from ...runtime.interrupts import Interrupts
 from ...runtime.seeds import Stream
 from ...runtime.xla import prepare_jax
 from ..storage.checkpoints import newest_checkpoint
@@ -42,7 +43,8 @@ def load(path: PathLike, checkpoint: Which, changes: Mapping[str, Any] | None = 
         changes.setdefault("env_args", {})
     run, config = load_config({**stored.values, **changes}, str(stored.file))
     saved = found.read("policy")
-    blueprint = Blueprint(run, config, EnvironmentSpec.from_json(saved["spec"]))
+    spec = EnvironmentSpec.from_json(saved["spec"])
+    blueprint = Blueprint(run, config, with_masks_of(run, spec) if "env_args" in changes and run.env else spec)
     if blueprint.describe_policy() != saved["layout"]:
         raise TroupeError(f"the checkpoint in {folder.path} does not fit the networks that its config now describes.")
     if saved[checkpoint] is None:
@@ -71,16 +73,13 @@ def evaluate(
     episodes, seed = whole_number(episodes, "episodes", 1), whole_number(seed, "seed", 0)
     max_steps = None if max_steps is None else whole_number(max_steps, "max_steps", 1)
     blueprint, vectors = load(folder, checkpoint, {"env": env, "env_args": env_args, "eval_max_steps": max_steps})
-    if video is None:
-        evaluation = blueprint.evaluator(episodes)(vectors, (seed, Stream.EVALUATION))
-    else:
-        blueprint.run = dataclasses.replace(
-            blueprint.run, env=(blueprint.run.env or "").removeprefix("envpool/") or None
-        )
-        with video_writer(video) as film:
-            evaluation = blueprint.evaluator(episodes, environments=1)(
-                vectors, (seed, Stream.EVALUATION), film, render=True
-            )
+    with Interrupts():  # so that SIGTERM too closes the environments
+        if video is None:
+            evaluation = blueprint.evaluator(episodes)(vectors, (seed, Stream.EVALUATION))
+        else:
+            with video_writer(video) as film:
+                evaluator = blueprint.evaluator(episodes, environments=1)
+                evaluation = evaluator(vectors, (seed, Stream.EVALUATION), film, render=True)
     if notice := limit_notice(evaluation, blueprint.run.eval_max_steps):
         print(f"warning: {notice}", file=sys.stderr)
     return evaluation

@@ -10,15 +10,18 @@ import numpy as np
 
 from ...actors.evaluator import Evaluation
 from ...configs.settings import Setting, whole_number
+from ...environments.atari import is_atari_id
 from ...environments.batched import BatchedEnvironment
+from ...environments.masks import allowed_choices, mask_places
 from ...environments.opening import open_environment
-from ...environments.spaces import EnvironmentSpec, Nest, Space, map_spaces
+from ...environments.spaces import MASK, EnvironmentSpec, Nest, Space, map_spaces
 from ...replay.datasets.episodes import Dataset, Episode
 from ...replay.datasets.loading import is_npz
 from ...replay.datasets.minari_format import minari_folder, write_minari
 from ...replay.datasets.npz import write_npz
 from ...runtime.errors import TroupeError
 from ...runtime.files import PathLike
+from ...runtime.interrupts import Interrupts
 from ...runtime.seeds import Stream
 from .loading import Loaded, Which, load
 
@@ -46,14 +49,19 @@ def record(
     loaded = load(folder, checkpoint, {"env": env, "env_args": env_args})
     run, spec = loaded.blueprint.run, loaded.blueprint.spec
     by_policy = episodes - round(random_fraction * episodes)
-    with contextlib.closing(open_environment(run, 1, (seed, Stream.RECORDING), limited=True)) as environment:
+    with (
+        Interrupts(),  # so that SIGTERM too closes the environment
+        contextlib.closing(open_environment(run, 1, (seed, Stream.RECORDING), spec, limited=True)) as environment,
+    ):
         policies = (_policy_actions(loaded), _random_actions(spec, seed))
         played = [_play(environment, policies[index >= by_policy]) for index in range(episodes)]
-    recorded = Dataset(f"{run.agent} on {run.env}, recorded by Troupe", spec, played)
+    recorded = Dataset(f"{run.agent} on {run.env}, recorded by Troupe", spec.declared(), played)
     if is_npz(name):
         write_npz(destination, recorded)
     else:
-        is_plain = run.env in gymnasium.registry and not run.env_args and not str(run.env).startswith("ALE/")
+        is_plain = run.env in gymnasium.registry and not (
+            run.env_args or run.observation_keys or is_atari_id(str(run.env))
+        )
         write_minari(name, recorded, run.env if is_plain else None)
     return Evaluation(tuple(float(each.rewards.sum()) for each in played), tuple(len(each.rewards) for each in played))
 
@@ -72,15 +80,19 @@ def _policy_actions(loaded: Loaded) -> Any:
 def _random_actions(spec: EnvironmentSpec, seed: int) -> Any:
     random = np.random.default_rng([seed, Stream.POLICY])
 
-    def draw(space: Space, blank: np.ndarray) -> np.ndarray:
-        if space.is_continuous:
-            return random.uniform(-1, 1, blank.shape)
-        return random.integers(space.categories.reshape(blank.shape))
+    no_mask = map_spaces(lambda _: None, spec.action)
+    all_places = mask_places(spec.action, spec.observation[MASK]) if spec.has_mask else no_mask
 
     def act(observation: Nest, is_first: bool) -> Nest:
-        if spec.has_mask:
-            return (random.random(spec.num_actions) + observation["action_mask"]).argmax(axis=-1)
-        return map_spaces(draw, spec.action, spec.blank_action(1))
+        def draw(space: Space, blank: np.ndarray, places: np.ndarray | None) -> np.ndarray:
+            if space.is_continuous:
+                return random.uniform(-1, 1, blank.shape)
+            if places is None:
+                return random.integers(space.categories.reshape(blank.shape))
+            allowed = allowed_choices(places, spec.observation[MASK], observation[MASK])
+            return (random.random(places.shape) + allowed).argmax(axis=-1).reshape(blank.shape)
+
+        return map_spaces(draw, spec.action, spec.blank_action(1), all_places)
 
     return act
 
@@ -100,7 +112,7 @@ def _play(environment: BatchedEnvironment, act: Any) -> Episode:
         return (np.concatenate(rows) + (0 if space.is_continuous else space.low)).astype(space.dtype)
 
     return Episode(
-        map_spaces(raw_observations, spec.observation, *observations),
+        spec.without_mask(map_spaces(raw_observations, spec.observation, *observations)),
         map_spaces(lambda space, *rows: space.to_raw_action(np.concatenate(rows)), spec.action, *actions),
         np.array(rewards, np.float64),
         terminated=bool(result.discount[0] == 0),

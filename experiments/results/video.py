@@ -23,14 +23,12 @@ def video_writer(path: str | os.PathLike[str]) -> Iterator[Callable[..., None]]:
         raise TroupeError(f"a video's name must end in {' or '.join(_OPTIONS)}, and {path.name} does not.")
     imageio = import_extra("imageio.v2", "video", "--video")
     import_extra("imageio_ffmpeg", "video", "--video")
-    os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
-    os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".partial-{path.name}")
 
     def film(environment: Any, *_: Any) -> None:
         try:
-            frame = environment.pool.environments[0].render()
+            frame = environment.pool.render()
         except Exception as error:
             raise TroupeError(
                 f"{environment.name} could not draw itself ({error}). "
@@ -41,8 +39,20 @@ def video_writer(path: str | os.PathLike[str]) -> Iterator[Callable[..., None]]:
         writer.append_data(frame)
 
     try:
-        with imageio.get_writer(partial, **_OPTIONS[path.suffix.lower()]) as writer:
+        with _without_screen_or_sound(), imageio.get_writer(partial, **_OPTIONS[path.suffix.lower()]) as writer:
             yield film
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def _without_screen_or_sound() -> Iterator[None]:
+    """pygame reads these when it first draws."""
+    unset = [name for name in ("SDL_AUDIODRIVER", "SDL_VIDEODRIVER") if name not in os.environ]
+    os.environ.update(dict.fromkeys(unset, "dummy"))
+    try:
+        yield
+    finally:
+        for name in unset:
+            os.environ.pop(name, None)

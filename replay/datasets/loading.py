@@ -2,9 +2,11 @@
 
 from pathlib import Path
 
+from ...environments.reading import Reading
 from ...environments.spaces import EnvironmentSpec
 from ...runtime.errors import TroupeError
 from .episodes import Dataset
+from .fitting import fit_dataset
 from .minari_format import read_minari
 from .npz import read_npz
 
@@ -13,8 +15,9 @@ def is_npz(name: str) -> bool:
     return name.lower().endswith(".npz") or Path(name).is_file()
 
 
-def load_dataset(name: str, spec: EnvironmentSpec | None, env: str | None) -> Dataset:
-    dataset = read_npz(Path(name), spec) if is_npz(name) else read_minari(name)
-    if spec and (difference := dataset.spec.difference(spec, "the dataset", str(env))):
+def load_dataset(name: str, spec: EnvironmentSpec | None, env: str | None, reading: Reading | None = None) -> Dataset:
+    reading, declared = reading or Reading(), spec and spec.declared()
+    dataset = read_npz(Path(name), declared) if is_npz(name) else read_minari(name)
+    if declared and (difference := dataset.spec.difference(declared, "the dataset", env or "the run")):
         raise TroupeError(f"dataset {name} does not match the environment, from episode 0 on: {difference}.")
-    return dataset
+    return fit_dataset(dataset, spec, reading)

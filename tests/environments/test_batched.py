@@ -1,4 +1,3 @@
-import contextlib
 import re
 from pathlib import Path
 
@@ -6,22 +5,13 @@ import numpy as np
 import psutil
 import pytest
 import toys
+from batches import batch_of, play
 from kit import is_running, wait_until
 
 from troupe.environments import EnvironmentSpec, Space
-from troupe.environments.batched import BatchedEnvironment
 from troupe.environments.conversion import to_gymnasium
 from troupe.environments.observations import BadObservationError, ObservationReader
 from troupe.environments.suites import EnvironmentSource
-
-
-def batch_of(name, count=2, seed=0, workers=0, timeout=300, **arguments):
-    source = EnvironmentSource(name, arguments)
-    return contextlib.closing(BatchedEnvironment(source, count, [seed], workers=workers, timeout=timeout))
-
-
-def play(environment, steps):
-    return [environment.step(environment.spec.blank_action(environment.count)) for _ in range(steps)]
 
 
 @pytest.mark.parametrize("terminates", [False, True])
@@ -89,6 +79,10 @@ def test_bad_output_names_the_environment_and_step(fault, words, refused):
         ("toys:OldGym", {}, ["old gym interface"]),
         ("toys:OldStep", {}, ["old gym interface", "four values"]),
         ("toys:Spaces", {"observation": "text"}, ["observation/arm/1", "Text"]),
+        ("ALE/Pong-v5", {"obs_type": "ram", "screen_size": 64}, ["screen_size is for screens"]),
+        ("ALE/Pong-v5", {"frameskip": 4}, ["set frame_skip"]),
+        ("ALE/Pong-v5", {"frame_stack": 0}, ["env_args do not fit"]),
+        ("envpool/TicTacToe-v1", {}, ["several players"]),
         ("bsuite/cach", {}, ["Did you mean bsuite/catch/0"]),
     ],
 )

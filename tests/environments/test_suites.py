@@ -1,0 +1,181 @@
+import contextlib
+import os
+import subprocess
+import sys
+
+import gymnasium
+import numpy as np
+import pettingzoo
+import pytest
+import worlds
+from batches import batch_of, play
+from kit import train_small
+
+from troupe.configs.layers import preset_for
+from troupe.configs.run import RunConfig
+from troupe.environments import EnvironmentSpec
+from troupe.environments.opening import open_environment, probe_spec
+from troupe.runtime import TroupeError
+
+FIRE = np.ones(1, np.int32)
+
+
+def one_game(environment, actions=lambda: FIRE):
+    results = [environment.step(actions())]
+    while not results[-1].last()[0]:
+        results.append(environment.step(actions()))
+    return results
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("ALE/Breakout-v5", {"terminal_on_life_loss": True}),
+        ("ALE/Breakout-v5", {"terminal_on_life_loss": True, "obs_type": "ram"}),
+        ("worlds:own_breakout", {"by_life": True}),
+        ("envpool/Breakout-v5", {"episodic_life": True}),
+    ],
+)
+def test_each_of_breakouts_five_lives_cuts_the_return_and_the_game_goes_on(name, arguments):
+    with batch_of(name, 1, **arguments) as environment:
+        results = one_game(environment)
+        assert [length for _, _, length, *_ in environment.take_finished()] == [len(results)]
+    assert sum(result.discount[0] == 0 for result in results) == 5
+
+
+def test_envpool_clips_the_reward_but_not_the_score():
+    games = []
+    for clip in (False, True):
+        with batch_of("envpool/SpaceInvaders-v5", 1, reward_clip=clip) as environment:
+            games.append(([result.reward[0] for result in one_game(environment)], environment.take_finished()[0][1]))
+    (raw, score), (clipped, score_when_clipped) = games
+    assert max(raw) > 1
+    assert clipped == np.sign(raw).tolist()
+    assert score == score_when_clipped == sum(raw)
+
+
+@pytest.mark.parametrize("name", ["envpool/Breakout-v5", "envpool/ALE/Breakout-v5"])
+def test_envpools_atari_is_ales_game_with_its_preset_but_for_stored_runs(name):
+    assert preset_for("ppo", name).values == preset_for("ppo", "ALE/Breakout-v5").values != {}
+    run = RunConfig(env=name)
+    new = probe_spec(run)
+    stored = EnvironmentSpec.from_json({key: new.to_json()[key] for key in ("observation", "action")})
+    for spec, expected in ((new, (0.25, False)), (stored, (0.0, True))):
+        config = open_environment(run, 1, [0], spec).pool._pool.config
+        assert (config["repeat_action_probability"], config["use_fire_reset"]) == expected
+
+
+def test_envpools_mujoco_keeps_its_own_preset():
+    assert preset_for("ppo", "envpool/Hopper-v5").values == preset_for("ppo", "Hopper-v5").values
+
+
+@pytest.mark.parametrize(("arguments", "shape"), [({}, (4, 84, 84)), ({"obs_type": "ram"}, (128,))])
+def test_a_limit_on_an_atari_game_counts_the_agents_steps(arguments, shape):
+    with batch_of("ALE/Pong-v5", 1, max_episode_steps=50, **arguments) as environment:
+        results = one_game(environment)
+    assert (len(results), results[-1].discount[0], results[-1].observation.shape[1:]) == (50, 1, shape)
+
+
+def test_an_atari_game_from_a_factory_is_loaded_once(monkeypatch):
+    with batch_of("worlds:own_breakout", 1) as environment:
+        monkeypatch.setattr("ale_py.env.AtariEnv.load_game", lambda _: pytest.fail("loaded again"))
+        one_game(environment)
+
+
+def test_a_costly_seed_is_paid_three_times_and_episodes_stay_those_of_their_seeds():
+    seeds, starts = {}, {}
+    for always in (False, True):
+        with batch_of("worlds:SlowToSeed", 1, always=always) as environment:
+            starts[always] = [result.observation.item() for result in play(environment, 20)]
+            seeds[always] = [seed is not None for seed in environment.pool.environments[0].instance.seeds[1:]]
+    assert seeds[False] == [True] * 3 + [False] * 4
+    assert seeds[True] == [True] * 3 + [False] + [True] * 3
+    assert starts[False] == starts[True]
+
+
+def test_mujocos_largest_number_is_no_bound_and_stored_runs_still_fit():
+    pytest.importorskip("labmaze", reason="dm_control has no wheels for this Python")
+    run = RunConfig(env="dm_control/lqr-lqr_2_1")
+    data = probe_spec(run).to_json()
+    assert not EnvironmentSpec.from_json(data).action.is_bounded
+    stored = EnvironmentSpec.from_json(data | {"action": data["action"] | {"low": "-1e10", "high": "1e10"}})
+    assert probe_spec(run, stored).action.is_bounded
+
+
+def test_stochastic_deep_sea_follows_its_seed():
+    def rewards(seed):
+        with batch_of("bsuite/deep_sea_stochastic", seed=seed) as environment:
+            return [result.reward.tolist() for result in play(environment, 200)]
+
+    assert rewards(0) == rewards(0) != rewards(1)
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "cure"),
+    [
+        ("NormalizeObservation", "--normalize-observations"),
+        ("RunningScale", "--normalize-observations"),
+        ("NormalizeReward", "--normalize-rewards"),
+        ("ClipAction", None),
+        ("RecordEpisodeStatistics", None),
+    ],
+)
+def test_a_wrapper_with_running_statistics_is_named_once(wrapper, cure, capsys):
+    with batch_of("worlds:wrapped", 3, wrapper=wrapper):
+        lines = capsys.readouterr().err.splitlines()
+    assert [wrapper in line and cure in line for line in lines] == ([True] if cure else [])
+
+
+@pytest.mark.parametrize("where", [{"actors": 1}, {"env_workers": 1}])
+def test_an_id_that_only_this_process_knows_is_refused_before_any_other_needs_it(where, refused, monkeypatch):
+    monkeypatch.setitem(gymnasium.registry, "Mine-v0", gymnasium.envs.registration.EnvSpec("Mine-v0", worlds.World))
+    with refused("registered in this process only", "MODULE:Mine-v0"):
+        train_small("ppo", env="Mine-v0", out="run", **where)
+    assert not os.path.exists("run")
+
+
+def test_a_pettingzoo_environment_is_called_by_its_name(refused):
+    class Game(pettingzoo.ParallelEnv):
+        possible_agents = ["left", "right"]
+
+    with refused("PettingZoo", "several agents"):
+        train_small("ppo", env=Game)
+
+
+def test_envpool_draws_its_own_games_and_an_opengl_that_is_missing_is_named():
+    def frame(name):
+        with contextlib.closing(open_environment(RunConfig(env=name), 1, [0], render=True)) as environment:
+            return environment.pool.render()
+
+    assert frame("envpool/Breakout-v5").shape == (210, 160, 3)
+    try:
+        assert frame("envpool/CartpoleBalance-v1").ndim == 3
+    except TroupeError as error:
+        assert "OpenGL" in str(error)
+
+
+def test_making_and_filming_environments_leaves_the_process_as_it_was():
+    script = """
+import os, sys, cv2, mujoco, pytest
+if sys.version_info < (3, 13):
+    import dm_control.suite  # which sets its own handler for MuJoCo
+from batches import batch_of
+from troupe.experiments.results.video import video_writer
+from troupe.runtime import TroupeError
+
+with pytest.raises(TroupeError, match="Atari game.*ALE/Pong-v5.*PongNoFrameskip-v4"):
+    batch_of("Pong-v4")
+def settings():
+    ours = {key: value for key, value in os.environ.items() if key.startswith(("SDL", "MUJOCO"))}
+    return ours, cv2.getNumThreads(), mujoco.get_mju_user_warning()
+cv2.setNumThreads(3)
+before = settings()
+for name in ("ALE/Pong-v5", "Hopper-v5", *["dm_control/cartpole-balance"] * (sys.version_info < (3, 13))):
+    batch_of(name, 1).thing.close()
+with video_writer("film.gif") as film, batch_of("CartPole-v1", 1, render_mode="rgb_array") as environment:
+    film(environment)
+assert settings() == before, settings()
+"""
+    clean = {key: value for key, value in os.environ.items() if not key.startswith(("SDL", "MUJOCO"))}
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, env=clean, timeout=300)
+    assert result.returncode == 0, result.stderr
