@@ -44,6 +44,7 @@ class Learner:
     def __init__(self, step: CompiledStep, feed: Feed, assignment: Assignment) -> None:
         self.compiled, self.feed, self._assignment = step, feed, assignment
         self.steps = self.skipped = 0
+        self._scheduled_steps = 0
         self._totals = MetricTotals()
         self._held: LearnerState | None = None
         self._lock = threading.RLock()  # an update donates the state, and another thread may want to save it
@@ -78,12 +79,13 @@ class Learner:
                 f"the learner needs {self.inserts_missing():,} more items in its table before it can step. "
                 "Let an actor observe more, and step only while learner.can_step() is true."
             )
-        progress = self._progress(self.feed.table.env_steps if env_steps is None else env_steps)
+        progress = self._progress
         drawn = self.feed.draw(self.steps, progress)
         with self._lock:
             seed = [*self._assignment.seed, self.steps]
             self._held, metrics, priorities = self.compiled(self._state, drawn.items, drawn.weights, progress, seed)
             self._snapshot = self._message = None
+            self._advance_schedule(env_steps)
             self.steps, self.skipped, streak = self.compiled.devices.first_replica(self._held.counts).tolist()
         self._totals.add(metrics)
         self.compiled.refuse_streak(streak)
@@ -100,7 +102,7 @@ class Learner:
     def measure(self, items: Item) -> dict[str, float]:
         """The losses and their metrics on a batch of items, with no update."""
         with self._lock:
-            return self.compiled.measure(self._state, items, self._progress(self.feed.table.env_steps))
+            return self.compiled.measure(self._state, items, self._progress)
 
     def params(self, copy: Copy = "params") -> Trees:
         """Every group's parameters by name, as trees of NumPy arrays; or its `targets` or `averages`, where kept."""
@@ -136,7 +138,11 @@ class Learner:
         with self._lock:
             state = self.compiled.devices.first_replica(self._state)
         optimizers = {name: jax.tree.leaves(optimizer) for name, optimizer in state.optimizers.items()}
-        return state._asdict() | {"optimizers": optimizers, "waiting": self.feed.state()}
+        return state._asdict() | {
+            "optimizers": optimizers,
+            "waiting": self.feed.state(),
+            "scheduled_steps": self._scheduled_steps,
+        }
 
     def load_state(self, saved: Mapping[str, Any]) -> None:
         """The inverse of `state`."""
@@ -147,6 +153,7 @@ class Learner:
         self.feed.restore(saved["waiting"])
         with self._lock:
             self._held, self.steps, self.skipped = state, steps, skipped
+            self._scheduled_steps = saved["scheduled_steps"]
             self._snapshot = self._message = None
         self.publish()
 
@@ -185,9 +192,21 @@ class Learner:
             self._held = self.compiled.initial_state(self._assignment.seed)
         return self._held
 
-    def _progress(self, env_steps: int) -> float:
-        done = self.steps if self._assignment.is_offline else env_steps
+    @property
+    def _progress(self) -> float:
+        done = self.steps if self._assignment.is_offline else self._scheduled_steps
         return min(done / self._assignment.total_steps, 1.0)
+
+    def _advance_schedule(self, env_steps: int | None) -> None:
+        """A call is scheduled by the steps before its batch: the first is at a rate's peak, and none at its end."""
+        total, is_own_count = self._assignment.total_steps, env_steps is None and not self._assignment.is_offline
+        env_steps = self.feed.table.env_steps if env_steps is None else env_steps
+        if env_steps < total:
+            self._scheduled_steps = env_steps
+        elif env_steps > 1.1 * total and is_own_count:
+            self._warn_once(
+                f"the loop is past steps={total:,}, where schedules end. Build with the steps that you take."
+            )
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warned:

@@ -55,3 +55,19 @@ def test_the_graph_policy_finds_the_best_node(run):
     result, series = run("graph_policy")
     assert series("episode_return")[0] < -0.3
     assert result.eval_return > -0.05
+
+
+def test_a_simulator_that_drives_the_loop_learns_to_hold_its_level(run):
+    (before, after), _ = run("simulator")
+    assert after < 0.04 < 0.1 < before
+
+
+def test_an_auxiliary_head_learns_the_dynamics_while_ppo_learns_the_task(run):
+    result, series = run("auxiliary_head")
+    assert series("learner/prediction/error")[-1] < series("learner/prediction/error")[0] / 50
+    assert result.eval_return > -4
+
+
+def test_curiosity_opens_a_lock_that_ppo_alone_gives_up_on(run):
+    assert run("rnd")[0].eval_return == 1
+    assert run("rnd", curiosity=0.0)[0].eval_return < 0.1

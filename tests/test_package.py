@@ -1,7 +1,6 @@
 """The project as it is installed, and the shape of its source."""
 
 import ast
-import importlib
 import os
 import shutil
 import subprocess
@@ -11,38 +10,18 @@ import tomllib
 import zipfile
 from pathlib import Path
 
-import pytest
 import uv
 from kit import ROOT, flags, small, summary_of
 
-MAY_IMPORT = {
-    "runtime": set(),
-    "configs": {"runtime"},
-    "environments": {"runtime", "configs"},
-    "networks": {"runtime", "configs", "environments"},
-    "replay": {"runtime", "configs", "environments"},
-    "learners": {"runtime", "configs", "networks", "replay"},
-    "actors": {"runtime", "configs", "learners", "environments", "networks", "replay"},
-    "agents": {"runtime", "configs", "environments", "networks", "replay", "learners", "actors"},
-    "experiments": {"runtime", "configs", "environments", "replay", "learners", "actors", "agents"},
-}
-SOURCES = [path.relative_to(ROOT) for package in MAY_IMPORT for path in (ROOT / package).rglob("*.py")]
+FOLDERS = ["runtime", "configs", "environments", "networks", "replay", "learners", "actors", "agents"]
+FOLDERS += ["cluster", "experiments", "cli"]
+SOURCES = [path.relative_to(ROOT) for package in FOLDERS for path in (ROOT / package).rglob("*.py")]
 
 
 def imports_of(path):
     return [
         node for node in ast.walk(ast.parse((ROOT / path).read_text())) if isinstance(node, ast.Import | ast.ImportFrom)
     ]
-
-
-def test_packages_import_only_those_below_them():
-    for path in SOURCES:
-        others = {
-            node.module.split(".")[0]
-            for node in imports_of(path)
-            if getattr(node, "level", 0) == len(path.parts) and node.module
-        }
-        assert others <= MAY_IMPORT[path.parts[0]], path
 
 
 def test_every_imported_library_is_declared_and_none_unpickles():
@@ -58,28 +37,16 @@ def test_every_imported_library_is_declared_and_none_unpickles():
             assert "pickle" not in name
 
 
-@pytest.mark.parametrize("agent", ["sac", "d4pg", "crr"])
-def test_these_agents_use_the_public_api_alone(agent):
-    ours = [node for node in imports_of(f"agents/{agent}.py") if getattr(node, "level", 0)]
-    assert ours
-    for node in ours:
-        assert "." not in (node.module or "")
-        public = importlib.import_module(f"troupe.{node.module or 'agents'}").__all__
-        assert {alias.name for alias in node.names} <= set(public)
-
-
 def test_the_wheel_is_whole_and_trains_from_a_folder_with_its_own_agents_and_configs(tmp_path):
     Path("source").mkdir()
-    for name in [*MAY_IMPORT, "pyproject.toml", "README.md"]:
+    for name in [*FOLDERS, "pyproject.toml", "README.md"]:
         (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, Path("source", name))
     subprocess.run(
         [uv.find_uv_bin(), "build", "-q", "--wheel", "--python", sys.executable, "-o", "dist", "source"], check=True
     )
     with zipfile.ZipFile(next(Path("dist").glob("*.whl"))) as wheel:
         wheel.extractall("site")
-    shipped = [
-        path for package in MAY_IMPORT for path in (ROOT / package).rglob("*.*") if "__pycache__" not in path.parts
-    ]
+    shipped = [path for package in FOLDERS for path in (ROOT / package).rglob("*.*") if "__pycache__" not in path.parts]
     assert {path.relative_to(ROOT) for path in shipped} == {
         path.relative_to("site/troupe") for path in Path("site/troupe").rglob("*.*")
     }

@@ -45,7 +45,8 @@ def _training(old: dict[str, Any]) -> dict[str, Any]:
             "owed_steps": owed_steps,
         }
     replay = old["replay"] and old["replay"] | {"counts": counts}
-    return {"counters": counters, "learner": old["learner"] | {"waiting": []}, "loop": loop, "replay": replay}
+    learner = old["learner"] | {"waiting": [], "scheduled_steps": counters["env_steps"]}
+    return {"counters": counters, "learner": learner, "loop": loop, "replay": replay}
 
 
 def write_table(replay: dict[str, Any], checkpoint: Path, run_id: str | None, packer: Packer, to: Path) -> None:

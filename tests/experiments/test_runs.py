@@ -113,3 +113,11 @@ def test_a_run_that_fails_at_its_first_step_leaves_its_folder_free(refused):
     with refused("NaN"):
         train_small("dqn", env="toys:Faulty", env_args={"fault": "nan", "at": 1}, out="run")
     assert not Path("run").exists()
+
+
+@pytest.mark.parametrize("batches", [1, 4])
+def test_the_first_batch_is_at_the_peak_rate_and_none_at_zero(batches):
+    result = train_small("ppo", steps=16 * batches, log_every=16, learning_rate_schedule="linear", learning_rate=0.01)
+    logged = [row["learner/learning_rate"] for row in rows_of(result) if "learner/learning_rate" in row]
+    assert logged[0] == pytest.approx(0.01)
+    assert logged[-1] > 0.002

@@ -82,9 +82,11 @@ def learner_of(
 
 
 def w_after(learner, steps=1, items=ITEMS, thirds_done=0, kind="params"):
+    if thirds_done:
+        learner.load_state(learner.state() | {"scheduled_steps": thirds_done})
     for _ in range(steps):
         learner.feed.table.insert(items)
-        learner.update(env_steps=thirds_done)
+        learner.update(env_steps=0)
     return learner.params(kind)["w"]
 
 
