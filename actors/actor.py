@@ -10,7 +10,7 @@ import numpy as np
 from ..environments.spaces import Nest
 from ..environments.steps import StepReader
 from ..learners.snapshots import Snapshot
-from ..replay.items import Trajectory
+from ..replay.items import Trajectory, with_info
 from ..runtime.archives import open_saved, write_tree, writing
 from ..runtime.errors import TroupeError
 from ..runtime.files import PathLike
@@ -74,12 +74,14 @@ class Actor:
         """Take what the environment's `step` returned: gymnasium's values, or one dm_env `TimeStep`.
 
         Where an episode ends, give its last observation, and reset afterwards. For a gymnasium vector environment,
-        which must reset in the same step, pass `info`: the last observations are taken from it.
+        which must reset in the same step, pass `info`: the last observations are taken from it. It is also needed
+        for a mask that it holds, and for keys named to `build` as `info`.
         """
         acted_on = self._take_decision(keep=True).observation
         result = self._reader.step(observation, reward, terminated, truncated, info)
+        named = self._reader.named_info(info, result.last())
         self._continuity.note(acted_on, result.observation)
-        self.record(result)
+        self.record(result, named)
 
     def end_episodes(self) -> None:
         """Give up the unfinished episodes, as at a time limit, and any action whose result was not observed."""
@@ -101,11 +103,14 @@ class Actor:
         self._decided = _Decided(observation, action, extras, state)
         return action
 
-    def record(self, result: dm_env.TimeStep) -> None:
-        """`observe` in the same way: a `TimeStep` of batched arrays, with each episode's true next observation."""
+    def record(self, result: dm_env.TimeStep, info: dict[str, np.ndarray] | None = None) -> None:
+        """`observe` in the same way: a `TimeStep` of batched arrays, with each episode's true next observation.
+
+        `info` has a float32 array for each key that was named to `build`.
+        """
         observation, action, extras, state = self._take_decision()
         step_type, reward, discount, following = result
-        last = step_type == _LAST
+        last, extras = step_type == _LAST, with_info(extras, info) if info else extras
         self._writer.append(
             Trajectory(
                 observation, action, reward, discount, self._first, last, following, extras, state, self._version

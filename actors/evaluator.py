@@ -2,14 +2,15 @@
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import dm_env
 import numpy as np
 
 from ..configs.run import RunConfig
-from ..environments.batched import BatchedEnvironment
+from ..environments.batched import BatchedEnvironment, Finished
+from ..environments.info import EpisodeInfo, mean_info
 from ..environments.opening import open_environment
 from ..environments.spaces import EnvironmentSpec
 from ..learners.layout import Layout, Vectors, unflatten_all
@@ -22,6 +23,7 @@ _MOST_ENVIRONMENTS = 20
 class Evaluation:
     returns: tuple[float, ...]
     lengths: tuple[int, ...]
+    episode_info: tuple[EpisodeInfo, ...] = field(default=(), repr=False, compare=False)
 
     @property
     def mean_return(self) -> float:
@@ -34,6 +36,22 @@ class Evaluation:
     @property
     def episodes(self) -> int:
         return len(self.returns)
+
+    @property
+    def info(self) -> dict[str, float]:
+        """Means over the episodes: `success_rate`, and `info/KEY` and `info_last/KEY` for each key of the run."""
+        return mean_info(self.episode_info)
+
+    @property
+    def success_rate(self) -> float | None:
+        """None if the environment reported no `is_success`."""
+        return self.info.get("success_rate")
+
+    @classmethod
+    def of(cls, episodes: Sequence[Finished]) -> "Evaluation":
+        """From what a batch of environments reports."""
+        _, returns, lengths, info = zip(*episodes, strict=True)
+        return cls(returns, lengths, info)
 
 
 class Evaluator:
@@ -83,7 +101,7 @@ def play_episodes(
     remaining = np.bincount(np.arange(episodes) % environment.count, minlength=environment.count)
     policy.seed(seed)
     policy.state = policy.initial_state
-    returns, lengths = [], []
+    counted = []
     while remaining.any():
         observation = environment.observation
         action, _ = policy(observation)
@@ -91,9 +109,8 @@ def play_episodes(
         policy.start_episodes(result.last())
         if watch:
             watch(observation, action, result)
-        for row, episode_return, length in environment.take_finished():
-            if remaining[row]:
-                remaining[row] -= 1
-                returns.append(episode_return)
-                lengths.append(length)
-    return Evaluation(tuple(returns), tuple(lengths))
+        for episode in environment.take_finished():
+            if remaining[episode.row]:
+                remaining[episode.row] -= 1
+                counted.append(episode)
+    return Evaluation.of(counted)

@@ -20,7 +20,8 @@ def roll_out(
     taken = 0
     while taken < steps:
         action = actor.act(environment.observation, run_steps + taken * environment.count)
-        actor.record(environment.step(action))
+        result = environment.step(action)
+        actor.record(result, environment.info)
         taken += 1
         if should_stop():
             break

@@ -18,7 +18,7 @@ from ..replay.adders import blank_item
 from ..replay.back_ends import TablePlan
 from ..replay.datasets.episodes import Dataset
 from ..replay.datasets.offline import OfflineData
-from ..replay.items import Sequences, Trajectory, select
+from ..replay.items import Sequences, Trajectory, select, with_info
 from ..replay.table_specs import MAIN, Prioritized, TableSpec
 from ..runtime.errors import TroupeError
 from ..runtime.seeds import Stream
@@ -51,7 +51,8 @@ class Blueprint:
     @functools.cached_property
     def blank_step(self) -> Trajectory:
         shapes = Vectors({name: jax.ShapeDtypeStruct((each.size,), np.float32) for name, each in self.layouts.items()})
-        return self.policy(np.zeros(1), [0], evaluating=False).blank_step(jax.eval_shape(self.unflatten, shapes))
+        step = self.policy(np.zeros(1), [0], evaluating=False).blank_step(jax.eval_shape(self.unflatten, shapes))
+        return step._replace(extras=with_info(step.extras, dict.fromkeys(self.run.info, step.reward)))
 
     @functools.cached_property
     def tables(self) -> TablePlan:

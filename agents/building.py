@@ -41,8 +41,8 @@ def build(
 
     `agent` is a name or a factory, and `env` an environment, its id or factory, or an `EnvironmentSpec`.
     `settings` are the agent's fields, and these of a run: `steps`, which schedules follow, `seed`, `env_args`,
-    `dataset`, `devices`, `actors`, `max_policy_lag`, `timeout`, `open_server`, `observation_keys`, `action_masks`
-    and `uint8`. They override the YAML file `config`, which overrides the preset for the environment's id.
+    `dataset`, `devices`, `actors`, `max_policy_lag`, `timeout`, `open_server`, `observation_keys`, `action_masks`,
+    `uint8` and `info`. They override the YAML file `config`, which overrides the preset for the environment's id.
     An environment with discrete actions or uint8 observations is reset once, to see its masks and values.
     """
     if unused := sorted(settings.keys() & settings_of(RunConfig).keys() - set(_RUN_FIELDS)):

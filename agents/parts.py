@@ -133,7 +133,7 @@ class Parts:
             self.blueprint.policy(rank, (self._run.seed, *seeds, Stream.POLICY), evaluating=False),
             variables if isinstance(variables, VariableClient) else self.variables(variables),
             StepWriter(table, adders, self.blueprint.blank_step),
-            StepReader(self.spec, count, "the actor"),
+            StepReader(self.spec, count, "the actor", info_keys=self._run.info),
             self._run.steps,
             automatic,
         )

@@ -94,9 +94,12 @@ class Eval(_Plays):
         with contextlib.redirect_stdout(sys.stderr):  # environments print too
             result = evaluate(words[0], **options)
         if self.json:
-            print(json.dumps({name: getattr(result, name) for name in ("mean_return", "std_return", "episodes")}))
+            summary = {name: getattr(result, name) for name in ("mean_return", "std_return", "episodes")}
+            print(json.dumps(summary | result.info))
         else:
             print(f"return {result.mean_return:.1f} ± {result.std_return:.1f} over {_count_episodes(result)}")
+            for name, mean in result.info.items():
+                print(f"{name} {mean:.4g}")
 
 
 @dataclass(frozen=True, kw_only=True)

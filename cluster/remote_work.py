@@ -100,7 +100,7 @@ def _evaluate(link: Link, blueprint: Blueprint) -> None:
                 evaluated, seed = requests.version, (blueprint.run.seed, Stream.EVALUATION, requests.version)
                 result = evaluator(requests.held().vectors, seed, give_way)
                 link.env_steps += sum(result.lengths)
-                link.tell(evaluated=evaluated, returns=result.returns, lengths=result.lengths)
+                link.tell(evaluated=evaluated, returns=result.returns, lengths=result.lengths, info=result.episode_info)
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from ..runtime.errors import TroupeError, suggestion
 from .settings import setting
 
-READING_FIELDS = ("observation_keys", "action_masks", "uint8")  # they shape the spec, and so the networks
+READING_FIELDS = ("observation_keys", "action_masks", "uint8", "info")  # they shape the networks or the items
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +20,7 @@ class RunConfig:
     uint8: Literal["auto", "pixels", "codes"] = setting(
         "auto", "What uint8 observations hold; auto tells by the first observation."
     )
+    info: tuple[str, ...] = setting((), "Keys of the environment's info to log, and to give losses as batch.info.")
     env_workers: int = setting(0, "Subprocesses among which each actor spreads its environments.", at_least=0)
     env_timeout: float = setting(300.0, "Seconds before an environment in another process counts as hung.", above=0)
     dataset: str | None = setting(None, "Learn offline from this Minari id or folder, or .npz file.")
@@ -58,6 +59,10 @@ class RunConfig:
             raise TroupeError("actors in other processes cannot reach `memory` replay. Use --replay reverb.")
         if self.actors and self.dataset:
             raise TroupeError("a run on a dataset has no actors. Leave out --actors.")
+        if self.info and self.dataset:
+            raise TroupeError(
+                f"info is not read from datasets, so a loss could not get '{self.info[0]}'. Leave out --info."
+            )
         if self.launcher == "ray" and not self.actors:
             raise TroupeError("--launcher ray needs the number of actors: add --actors N.")
         if self.target_return is not None and (self.eval_every == 0 or self.env is None):

@@ -1,7 +1,7 @@
 """A batch of environments that start their next episode by themselves."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import dm_env
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from ..runtime.closing import releasing
 from ..runtime.errors import TroupeError
 from .envpool_suite import EnvPool
+from .info import EpisodeInfo, EpisodeTally, by_key
 from .pools import BadOutputError, LocalPool, Pool
 from .spaces import Nest, Space, by_path, flatten, map_spaces
 from .suites import EnvironmentSource
@@ -18,11 +19,19 @@ _LONGEST_REBUILT_EPISODE = 20_000
 _STEP_TYPES = np.array([dm_env.StepType.MID, dm_env.StepType.LAST], np.int8)  # by whether the episode ended
 
 
+class Finished(NamedTuple):
+    row: int
+    score: float
+    length: int
+    info: EpisodeInfo
+
+
 class BatchedEnvironment:
     """`step` returns each environment's true next observation, also where the episode ended.
 
     `observation` is what to act on next: in those rows it is already the first of a new episode, so no
     step is spent on a reset. Termination has discount 0; a time limit ends the episode and keeps it.
+    `info` holds the latest step's value of each key that the run names.
     """
 
     def __init__(
@@ -50,7 +59,9 @@ class BatchedEnvironment:
         self._seeds = np.zeros(count, np.int64)
         self._returns, self._lengths = np.zeros(count), np.zeros(count, np.int64)
         self._actions: list[Nest] = []  # enough of the latest to replay every unfinished episode
-        self._finished: list[tuple[int, float, int]] = []
+        self._finished: list[Finished] = []
+        self._info_keys, self._tally = source.reading.info, EpisodeTally(source.reading.info, count)
+        self.info: dict[str, np.ndarray] = {}
         self.observation = self.spec.blank_observation(count)
         try:
             self._reset(self._everyone)
@@ -61,23 +72,27 @@ class BatchedEnvironment:
     def step(self, actions: Nest) -> dm_env.TimeStep:
         self._steps += 1
         raw_actions = map_spaces(Space.to_raw_action, self.spec.action, actions)
-        observation, reward, discount, last, score = self._checked(self.pool.step, self._everyone, raw_actions)
+        observation, reward, discount, last, score, info = self._checked(self.pool.step, self._everyone, raw_actions)
         self._check_finite(self._everyone, observation, reward)
         self._returns += score
         self._lengths += 1
+        self._tally.add(info)
+        self.info = by_key(self._info_keys, info)
         self._actions.append(actions)
         if self._max_episode_steps:
             last = last | (self._lengths >= self._max_episode_steps)
         self.observation = observation
         if ended := last.nonzero()[0].tolist():
-            self._finished += [(row, float(self._returns[row]), int(self._lengths[row])) for row in ended]
+            self._finished += [
+                Finished(row, float(self._returns[row]), int(self._lengths[row]), self._tally.of(row)) for row in ended
+            ]
             self._reset(ended)
         if self._steps % 256 == 0:
             del self._actions[: -min(int(self._lengths.max()) + 1, _LONGEST_REBUILT_EPISODE)]
         return dm_env.TimeStep(_STEP_TYPES.take(last), reward.astype(np.float32), discount, observation)
 
-    def take_finished(self) -> list[tuple[int, float, int]]:
-        """The environment, return and length of each episode that has ended since the last call."""
+    def take_finished(self) -> list[Finished]:
+        """The episodes that have ended since the last call."""
         finished, self._finished = self._finished, []
         return finished
 
@@ -116,6 +131,7 @@ class BatchedEnvironment:
     def _replay_episodes(self, expected: Nest) -> bool:
         self._place(self._everyone, self._checked(self.pool.reset, self._everyone, self._seeds.tolist()))
         returns = np.zeros(self.count)
+        self._tally.clear(self._everyone)
         for remaining in range(self._lengths.max(), 0, -1):
             rows = np.flatnonzero(self._lengths >= remaining).tolist()
             actions = map_spaces(
@@ -127,6 +143,7 @@ class BatchedEnvironment:
             if outcome.last.any():
                 return False
             returns[rows] += outcome.score
+            self._tally.add(outcome.info, rows)
             self._place(rows, outcome.observation)
         same = map_spaces(lambda _, *pair: np.array_equal(*pair), self.spec.observation, self.observation, expected)
         return all(flatten(self.spec.observation, same)) and np.array_equal(returns, self._returns)
@@ -134,6 +151,7 @@ class BatchedEnvironment:
     def _reset(self, rows: list[int]) -> None:
         self._seeds[rows] = seeds = self._draw_seeds(len(rows))
         self._returns[rows] = self._lengths[rows] = 0
+        self._tally.clear(rows)
         observation = self._checked(self.pool.reset, rows, seeds)
         self._check_finite(rows, observation, np.zeros(len(rows)))
         self._place(rows, observation)

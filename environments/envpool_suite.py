@@ -11,8 +11,9 @@ import numpy as np
 from ..runtime.errors import TroupeError, suggestion
 from ..runtime.extras import import_extra
 from .conversion import make_spec
+from .info import SUCCESS, InfoReader, row_of
 from .observations import pick_parts
-from .pools import Outcome
+from .pools import Outcome, read_info
 from .spaces import MASK, REVISION, Nest, Space, map_spaces
 from .suites import EnvironmentSource
 
@@ -50,6 +51,7 @@ class EnvPool:
         self._pool = make(len(seeds), seeds[0] // 2)
         if self._pool.config["max_num_players"] > 1:
             raise TroupeError(f"{name} is a game for several players, and Troupe trains one agent.")
+        self._has_keys, self._info = bool(reading.info), InfoReader(reading.info, name, reading.needs_info)
         self._lives = np.zeros(len(seeds), np.int32)
         self._declared = make_spec(self._pool.observation_space, self._pool.action_space, name, reading)
         if reading.spec:
@@ -81,6 +83,7 @@ class EnvPool:
             goes_on.astype(np.float32),
             terminated | truncated,
             score,
+            self._read_info(indices, info, terminated | truncated),
         )
 
     def render(self) -> np.ndarray | None:
@@ -88,6 +91,13 @@ class EnvPool:
 
     def close(self) -> None:
         self._pool.close()
+
+    def _read_info(self, indices: Sequence[int], info: dict[str, Any], last: np.ndarray) -> np.ndarray:
+        if not self._has_keys:
+            return np.asarray(info.get(SUCCESS, np.full(len(last), np.nan)), np.float64).reshape(-1, 1)
+        return np.array(
+            [read_info(self._info, index, row_of(info, row), last[row]) for row, index in enumerate(indices)]
+        )
 
     def _observe(self, observation: Any, info: dict[str, Any]) -> Nest:
         observation = pick_parts(self._declared.observation, observation)

@@ -1,9 +1,117 @@
-"""What environments report in `info`."""
+"""Numbers from `info`: whether an episode succeeded, and the keys that a run names."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+
+from ..runtime.errors import suggestion, warn
+
+SUCCESS = "is_success"
+_STEPS_UNTIL_A_WARNING = 1000
+_LARGEST = float(np.finfo(np.float32).max)
+
+EpisodeInfo = dict[str, float]  # by the names of their metrics
+
+
+class BadInfoError(Exception):
+    """Its message names the key, and what is wrong with it."""
+
+
+class InfoReader:
+    """Reads the named keys, and then success, from the steps of a batch of environments. NaN stands for absent.
+
+    A key may come at every step or at an episode's last only. One that never comes is an error, or if not
+    `strict`, as in evaluation, a warning.
+    """
+
+    def __init__(self, keys: Sequence[str], name: str, strict: bool = True) -> None:
+        self._keys, self._name, self._is_strict = keys, name, strict
+        self._seen: set[str] = set()
+        self._seen_in_episode: set[tuple[int, str]] = set()
+        self._warned: set[str] = set()
+        self._steps_by_row: dict[int, int] = {}
+
+    def read(self, row: int, info: Mapping[str, Any], last: bool) -> list[float]:
+        success = info.get(SUCCESS)
+        success = math.nan if success is None else self._success(success)
+        if not self._keys:
+            return [success]
+        self._steps_by_row[row] = self._steps_by_row.get(row, 0) + 1
+        return [*(self._value(row, key, info, last) for key in self._keys), success]
+
+    def _value(self, row: int, key: str, info: Mapping[str, Any], last: bool) -> float:
+        raw = _look_up(info, key)
+        is_due = last or (row, key) in self._seen_in_episode
+        if last:
+            self._seen_in_episode.discard((row, key))
+        elif raw is not None:
+            self._seen_in_episode.add((row, key))
+        if raw is not None:
+            self._seen.add(key)
+            if (number := _as_number(raw)) is None:
+                raise BadInfoError(f"info['{key}'] is {raw!r:.60}, not one finite number")
+            return number
+        if key in self._seen:
+            if is_due and self._is_strict:
+                self._warn(key, f"info has no '{key}' at some steps, where it counts as 0.")
+        elif last or self._steps_by_row[row] == _STEPS_UNTIL_A_WARNING:
+            known = (suggestion(key, map(str, info)) or " Check its name.") if info else " It is empty."
+            if last and self._is_strict:
+                raise BadInfoError(f"info had no '{key}' in a whole episode.{known} If it is rare, give 0 elsewhere")
+            self._warn(key, f"info has had no '{key}' so far, so it counts as 0.{known}")
+        return math.nan
+
+    def _success(self, raw: Any) -> float:
+        if (number := _as_number(raw)) is None:
+            self._warn(SUCCESS, f"info['{SUCCESS}'] is {raw!r:.60}, not true or false, so it is left out of the rate.")
+        return math.nan if number is None else number
+
+    def _warn(self, key: str, message: str) -> None:
+        if key not in self._warned:
+            self._warned.add(key)
+            warn(f"{self._name}: {message}")
+
+
+class EpisodeTally:
+    """What `InfoReader` read, over each environment's current episode."""
+
+    def __init__(self, keys: Sequence[str], count: int) -> None:
+        self._keys = keys
+        self._sums, self._latest = np.zeros((count, len(keys))), np.full((count, len(keys) + 1), np.nan)
+
+    def add(self, values: np.ndarray, rows: Sequence[int] | slice = slice(None)) -> None:
+        if self._keys:
+            self._sums[rows] += np.nan_to_num(values[:, :-1])
+        self._latest[rows] = np.where(np.isnan(values), self._latest[rows], values)
+
+    def of(self, row: int) -> EpisodeInfo:
+        *latest, success = self._latest[row].tolist()
+        tally = {} if math.isnan(success) else {"success_rate": success}
+        for key, total, final in zip(self._keys, self._sums[row].tolist(), latest, strict=True):
+            tally[f"info/{key}"] = total
+            if not math.isnan(final):
+                tally[f"info_last/{key}"] = final
+        return tally
+
+    def clear(self, rows: Sequence[int]) -> None:
+        self._sums[rows], self._latest[rows] = 0.0, np.nan
+
+
+def by_key(keys: Sequence[str], values: np.ndarray) -> dict[str, np.ndarray]:
+    """A batch of what `InfoReader` read, as a loss gets it."""
+    return {key: np.nan_to_num(values[:, column]).astype(np.float32) for column, key in enumerate(keys)}
+
+
+def mean_info(episodes: Sequence[EpisodeInfo], reports_success: bool = False) -> EpisodeInfo:
+    """Where success is reported at all, an episode that does not report it has failed."""
+    means = {}
+    for name in dict.fromkeys(name for episode in episodes for name in episode):
+        means[name] = float(np.mean([episode[name] for episode in episodes if name in episode]))
+    if episodes and (reports_success or "success_rate" in means):
+        means["success_rate"] = float(np.mean([episode.get("success_rate", 0.0) for episode in episodes]))
+    return means
 
 
 def row_of(info: Mapping[str, Any], row: int) -> dict[str, Any]:
@@ -18,3 +126,23 @@ def row_of(info: Mapping[str, Any], row: int) -> dict[str, Any]:
         elif isinstance(column, list | tuple) or np.ndim(column):
             own[key] = column[row] if row < len(column) else None
     return own
+
+
+def _look_up(info: Any, key: str) -> Any:
+    """`outer/inner` reaches into a nested dict."""
+    if key in info:
+        return info[key]
+    outer, _, inner = key.partition("/")
+    return _look_up(info[outer], inner) if inner and isinstance(info.get(outer), Mapping) else None
+
+
+def _as_number(raw: Any) -> float | None:
+    if not isinstance(raw, float | int):
+        try:
+            value = np.asarray(raw)
+        except (TypeError, ValueError):
+            return None
+        if value.size != 1 or value.dtype.kind not in "biuf":
+            return None
+        raw = value.item()
+    return float(raw) if abs(raw) <= _LARGEST else None

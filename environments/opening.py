@@ -24,7 +24,7 @@ def open_environment(
 ) -> BatchedEnvironment:
     """Environments that are read as `spec` says. With `limited`, episodes are cut at the evaluation's limit."""
     return BatchedEnvironment(
-        _source(run, spec, render),
+        _source(run, spec, render, needs_info=not limited),
         count,
         seed,
         workers=0 if render else run.env_workers,
@@ -65,10 +65,12 @@ def with_masks_of(run: RunConfig, spec: EnvironmentSpec) -> EnvironmentSpec:
     return declared.adding_mask(found.observation[MASK]) if found.adds_mask else declared
 
 
-def _source(run: RunConfig, spec: EnvironmentSpec | None, render: bool = False) -> EnvironmentSource:
+def _source(
+    run: RunConfig, spec: EnvironmentSpec | None, render: bool = False, needs_info: bool = True
+) -> EnvironmentSource:
     if run.env is None:
         raise TroupeError("this needs an environment, and the run has none. Add --env ID.")
     name, task = run.env, run.env.removeprefix("envpool/")
     if render and "mujoco" in str(getattr(find_registered(task), "entry_point", "")):
         name = task  # gymnasium's twin can be drawn in more ways than EnvPool's
-    return EnvironmentSource(name, run.env_args, render, Reading.of(run, spec))
+    return EnvironmentSource(name, run.env_args, render, Reading.of(run, spec, needs_info))

@@ -9,6 +9,7 @@ import numpy as np
 from ..runtime.closing import releasing
 from ..runtime.errors import TroupeError
 from .adapters import Environment, Info
+from .info import BadInfoError, InfoReader
 from .observations import BadObservationError, MaskedObservationReader
 from .spaces import MASK, EnvironmentSpec, Nest, Space, map_spaces
 from .suites import EnvironmentSource
@@ -23,6 +24,7 @@ class Outcome(NamedTuple):
     discount: np.ndarray
     last: np.ndarray
     score: np.ndarray  # what an episode's return sums: the reward before any clipping
+    info: np.ndarray  # a row from `InfoReader` for each environment
 
 
 class BadOutputError(Exception):
@@ -49,6 +51,7 @@ class LocalPool:
         self.environments: list[Environment] = []
         self.after_each_close: Callable[[], None] = lambda: None
         self._closing = contextlib.ExitStack()
+        self._info = InfoReader(source.reading.info, source.name, source.reading.needs_info)
         try:
             for seed in seeds:
                 self._take(source.make(seed), source.name)
@@ -67,9 +70,11 @@ class LocalPool:
         for index, action in zip(indices, self._unstack(actions, len(indices)), strict=True):
             observation, reward, discount, last, info = self.environments[index].step(action)
             observations.append(self._observe(index, observation, info, last))
-            scalars.append((reward if isinstance(reward, float) else _scalar(index, reward), discount, last))
-        reward, discount, last = np.array(scalars, np.float64).T
-        return Outcome(self._stack(observations), reward, discount.astype(np.float32), last.astype(bool), reward)
+            reward = reward if isinstance(reward, float) else _scalar(index, reward)
+            scalars.append((reward, discount, last, *read_info(self._info, index, info, last)))
+        table = np.array(scalars, np.float64)
+        reward, discount, last = table[:, 0], table[:, 1].astype(np.float32), table[:, 2].astype(bool)
+        return Outcome(self._stack(observations), reward, discount, last, reward, table[:, 3:])
 
     def render(self) -> np.ndarray | None:
         return self.environments[0].render()
@@ -107,6 +112,13 @@ class LocalPool:
         if isinstance(self.spec.action, Space):
             return columns
         return [map_spaces(lambda _, each, row=row: each[row], self.spec.action, columns) for row in range(count)]
+
+
+def read_info(reader: InfoReader, index: int, info: Info, last: bool) -> list[float]:
+    try:
+        return reader.read(index, info, last)
+    except BadInfoError as error:
+        raise BadOutputError(index, str(error)) from None
 
 
 def _rows(space: Space, batch: np.ndarray) -> Sequence[Any]:

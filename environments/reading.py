@@ -23,11 +23,13 @@ class Reading:
     masks: bool = True
     uint8: Literal["auto", "pixels", "codes"] = "auto"
     spec: EnvironmentSpec | None = None
+    info: tuple[str, ...] = ()
+    needs_info: bool = True  # an evaluation can do without
 
     @classmethod
-    def of(cls, run: RunConfig, spec: EnvironmentSpec | None = None) -> "Reading":
+    def of(cls, run: RunConfig, spec: EnvironmentSpec | None = None, needs_info: bool = True) -> "Reading":
         masks = spec.masks != "ignored" if spec else run.action_masks == "auto"
-        return cls(run.observation_keys, masks, run.uint8, spec)
+        return cls(run.observation_keys, masks, run.uint8, spec, run.info, needs_info)
 
     def needs_first_observation(self, declared: EnvironmentSpec) -> bool:
         has_bytes = any(map(_may_hold_codes, flatten(declared.observation, declared.observation)))

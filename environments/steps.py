@@ -1,13 +1,13 @@
 """Steps of environments that a user drives: checked, and copied into batches in the agent's form."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import dm_env
 import numpy as np
 
 from ..runtime.errors import TroupeError, warn
-from .info import row_of
+from .info import BadInfoError, InfoReader, by_key, row_of
 from .masks import plain_mask
 from .observations import BadObservationError, ObservationReader, allow_all
 from .spaces import MASK, EnvironmentSpec, Nest, Space, describe, flatten, map_spaces
@@ -21,7 +21,10 @@ class StepReader:
     A reader that is not `strict` warns where a mask is missing or unexpected, and allows every action.
     """
 
-    def __init__(self, spec: EnvironmentSpec, count: int | None, user: str, strict: bool = True) -> None:
+    def __init__(
+        self, spec: EnvironmentSpec, count: int | None, user: str, strict: bool = True, info_keys: Sequence[str] = ()
+    ) -> None:
+        self._info_keys, self._info = info_keys, InfoReader(info_keys, user)
         self._spec, self._spaces, self._user = spec, spec.declared().observation, user
         self.count, self.is_batched = count or 1, count is not None
         self._shape = () if count is None else (count,)
@@ -76,6 +79,20 @@ class StepReader:
         return dm_env.TimeStep(
             step_type, self._numbers("reward", reward), discount, self._with_masks(following, info, last)
         )
+
+    def named_info(self, info: Info | None, last: np.ndarray) -> dict[str, np.ndarray]:
+        """The step's value of each key that the run names."""
+        if not self._info_keys:
+            return {}
+        if info is None:
+            raise TroupeError(
+                f"{self._user} carries info['{self._info_keys[0]}'] to the loss. Give observe the info too."
+            )
+        try:
+            rows = [self._info.read(row, own, last[row]) for row, own in enumerate(self._by_row(info, last))]
+        except BadInfoError as error:
+            raise TroupeError(f"{self._user} cannot use this step: {error}.") from None
+        return by_key(self._info_keys, np.array(rows))
 
     def _own_part(self, raw: Any) -> Nest:
         seen = self._read(self._all, raw)

@@ -1,4 +1,4 @@
-"""PPO under a limit on cost, here the mean squared action.
+"""PPO under a limit on cost, which the environment reports in its `info`: here the mean squared action.
 
 A Lagrange multiplier prices the cost into the reward, and rises while the limit is broken. Such training
 swings around the limit, so the best parameters that kept it are set aside, and evaluation uses those.
@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from point import Point
 
@@ -25,12 +26,14 @@ class ConstrainedConfig(ppo.PPOConfig):
     cost_limit: float = setting(0.15, "The highest allowed mean cost of a step.", above=0)
 
 
-def cost_of(action: jax.Array) -> jax.Array:
-    return jnp.square(jnp.clip(action, -1, 1)).mean(axis=-1)
+class CostlyPoint(Point):
+    def step(self, action: np.ndarray) -> tuple[Any, float, bool, bool, dict]:
+        observation, reward, terminated, truncated, _ = super().step(action)
+        return observation, reward, terminated, truncated, {"cost": np.square(action).mean()}
 
 
 def prepare(step: LossInputs, config: ConstrainedConfig, networks: Any) -> Prepared:
-    batch, best, costs = step.batch, step.params["best"], cost_of(step.batch.action)
+    batch, best, costs = step.batch, step.params["best"], step.batch.info["cost"]
     reward, cost = (step.mean(batch.reward), step.mean(costs))  # on-policy, so these measure the current network
     is_better = (cost <= config.cost_limit) & (reward > best["reward"])
     current = {"network": step.params["network"], "reward": reward, "cost": cost}
@@ -43,7 +46,7 @@ def prepare(step: LossInputs, config: ConstrainedConfig, networks: Any) -> Prepa
 
 def multiplier_loss(step: LossInputs, config: ConstrainedConfig, networks: Any) -> Loss:
     multiplier = step.params["multiplier"]
-    return Loss(multiplier * (config.cost_limit - cost_of(step.batch.action).mean()), {"value": multiplier})
+    return Loss(multiplier * (config.cost_limit - step.batch.info["cost"].mean()), {"value": multiplier})
 
 
 def make_constrained_ppo(config: ConstrainedConfig, spec: EnvironmentSpec) -> Agent:
@@ -69,7 +72,9 @@ def make_constrained_ppo(config: ConstrainedConfig, spec: EnvironmentSpec) -> Ag
 
 def main(steps: int = 30_000) -> Result:
     settings = {"num_envs": 16, "sequence_length": 20, "minibatches": 2, "discount": 0.9, "learning_rate": 2e-3}
-    return train(make_constrained_ppo, Point, steps=steps, hidden_sizes=(32,), initial_scale=0.5, **settings)
+    return train(
+        make_constrained_ppo, CostlyPoint, info=["cost"], steps=steps, hidden_sizes=(32,), initial_scale=0.5, **settings
+    )
 
 
 if __name__ == "__main__":

@@ -1,12 +1,14 @@
 """What a run has done so far: its counters, its best policy, and the next row of metrics."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from ..actors.evaluator import Evaluation, limit_notice
 from ..configs.run import RunConfig
+from ..environments.info import EpisodeInfo, mean_info
 from ..learners import Learner
 from ..learners.layout import Vectors
 from ..runtime.errors import warn
@@ -26,6 +28,7 @@ class Counters:
     best_eval_return: float | None = None
     reached_target: bool = False
     finished: bool = False
+    reports_success: bool = False
 
 
 class Scoreboard:
@@ -57,6 +60,7 @@ class Scoreboard:
         run, counters, score = self._run, self.counters, evaluation.mean_return
         counters.eval_return = score
         self._evaluated = {"eval_return": score, "eval_return_std": evaluation.std_return}
+        self._evaluated |= {f"eval_{name}": mean for name, mean in self._mean_info(evaluation.episode_info).items()}
         if counters.best_eval_return is None or score >= counters.best_eval_return:
             counters.best_eval_return, self.best = score, vectors
         counters.reached_target |= run.target_return is not None and score >= run.target_return
@@ -79,7 +83,10 @@ class Scoreboard:
             "learner/skipped_updates": learner.skipped,
         }
         if self._episodes:
-            row["episode_return"], row["episode_length"] = np.mean(self._episodes, axis=0).tolist()
+            row["episode_return"], row["episode_length"] = np.mean(
+                [each[:2] for each in self._episodes], axis=0
+            ).tolist()
+            row |= self._mean_info([each[2] for each in self._episodes if len(each) > 2])
         row |= {f"learner/{name}": value for name, value in learner.take_metrics().items()}
         row |= loops_own | self._evaluated
         self._episodes, self._evaluated = [], {}
@@ -113,3 +120,8 @@ class Scoreboard:
             params_sha256=learner.params_sha256(),
             reached_target=counters.reached_target,
         )
+
+    def _mean_info(self, episodes: Sequence[EpisodeInfo]) -> EpisodeInfo:
+        means = mean_info(episodes, self.counters.reports_success)
+        self.counters.reports_success |= "success_rate" in means
+        return means

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 
-from .items import Item, Sequences, Trajectory, Transition, Transitions, concatenate, select
+from .items import Item, Sequences, Trajectory, Transition, Transitions, concatenate, has_info, select, with_info
 
 
 class Adder(Protocol):
@@ -79,12 +79,15 @@ def cut_items(steps: Trajectory, spec: Transitions | Sequences) -> Item:
 def _transitions(steps: Trajectory, count: int, spec: Transitions) -> Transition:
     """A transition from each of the first `count` steps. It stops at its episode's end."""
     xp, width, start = steps.reward.__array_namespace__(), steps.reward.shape[1], np.arange(count)
+    info = steps.info if has_info(steps.extras) else {}
+    sums = {key: values[:count] for key, values in info.items()}
     reward, discount = steps.reward[:count], spec.discount * steps.discount[:count].astype(np.float32)
     end = np.broadcast_to(start[:, None], (count, width))
     running = ~steps.last[:count]
     for ahead in range(1, spec.n_step):
         time = slice(ahead, ahead + count)
         reward = xp.where(running, reward + discount * steps.reward[time], reward)
+        sums = {key: xp.where(running, total + discount * info[key][time], total) for key, total in sums.items()}
         discount = xp.where(running, discount * spec.discount * steps.discount[time], discount)
         end = xp.where(running, start[:, None] + ahead, end)
         running = running & ~steps.last[time]
@@ -92,7 +95,7 @@ def _transitions(steps: Trajectory, count: int, spec: Transitions) -> Transition
         (steps.observation, steps.action, steps.extras, steps.version), slice(count)
     )
     next_observation = select(steps.next_observation, (end, np.arange(width)))
-    return Transition(observation, action, reward, discount, next_observation, extras, version)
+    return Transition(observation, action, reward, discount, next_observation, with_info(extras, sums), version)
 
 
 def _sequences(steps: Trajectory, count: int, spec: Sequences) -> Trajectory:

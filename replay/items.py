@@ -9,6 +9,8 @@ import numpy as np
 from ..environments.spaces import Nest
 from ..runtime.errors import TroupeError
 
+INFO = "~info"  # where `extras` holds the environment's info, in a run that names keys of it
+
 
 class Transition(NamedTuple):
     """Up to n steps of one episode. In a loss, every array starts with [B]."""
@@ -24,6 +26,11 @@ class Transition(NamedTuple):
     @property
     def size(self) -> int:
         return len(self.reward)
+
+    @property
+    def info(self) -> dict[str, Any]:
+        """The keys that `--info` names, each a discounted sum over the steps, as the reward is."""
+        return _info_in(self.extras)
 
 
 class Trajectory(NamedTuple):
@@ -46,6 +53,11 @@ class Trajectory(NamedTuple):
     @property
     def size(self) -> int:
         return len(self.reward)
+
+    @property
+    def info(self) -> dict[str, Any]:
+        """The keys that `--info` names, each with the value that came with the step's reward."""
+        return _info_in(self.extras)
 
 
 Item = Transition | Trajectory
@@ -79,6 +91,27 @@ class Sequences:
     def __post_init__(self) -> None:
         if not 0 < self.period <= self.length:
             raise TroupeError(f"a sequence period of {self.period} must be from 1 to the length, {self.length}.")
+
+
+def with_info(extras: Any, info: dict[str, Any]) -> Any:
+    """A policy's extras and the environment's info, as a step holds them."""
+    if not info:
+        return extras
+    if not isinstance(extras, dict) and jax.tree.leaves(extras):
+        raise TroupeError(
+            f"--info is stored among a policy's extras, which must be a dict, not {type(extras).__name__}."
+        )
+    return {**(extras if isinstance(extras, dict) else {}), INFO: info}
+
+
+def has_info(extras: Any) -> bool:
+    return isinstance(extras, dict) and INFO in extras
+
+
+def _info_in(extras: Any) -> dict[str, Any]:
+    if not has_info(extras):
+        raise TroupeError("batch.info holds only the keys that the run names, and it names none. Add --info KEY.")
+    return extras[INFO]
 
 
 def concatenate(batches: list[Any]) -> Any:

@@ -170,6 +170,8 @@ class Distributed(Loop):
             if "error" in event:
                 self._supervisor.note_error(slot, event["error"])
             if self._evaluating and event.get("evaluated") == self._evaluating.version:
-                evaluations.append((Evaluation(event["returns"], event["lengths"]), self._evaluating.vectors))
+                evaluations.append(
+                    (Evaluation(event["returns"], event["lengths"], event.get("info", ())), self._evaluating.vectors)
+                )
                 self._evaluating = None
         return Report(self._env_steps - before, episodes, evaluations)

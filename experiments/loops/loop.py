@@ -14,7 +14,7 @@ class Report:
     """What has happened since the last one."""
 
     env_steps: int = 0
-    episodes: Sequence[Any] = ()  # the return and length of each that ended
+    episodes: Sequence[Any] = ()  # the return and length of each that ended, and its `EpisodeInfo` if it has one
     evaluations: Sequence[tuple[Evaluation, Vectors]] = ()
 
 

@@ -63,7 +63,7 @@ def record(
             run.env_args or run.observation_keys or is_atari_id(str(run.env))
         )
         write_minari(name, recorded, run.env if is_plain else None)
-    return Evaluation(tuple(float(each.rewards.sum()) for each in played), tuple(len(each.rewards) for each in played))
+    return Evaluation.of(environment.take_finished())
 
 
 def _policy_actions(loaded: Loaded) -> Any:

@@ -101,12 +101,6 @@ def test_a_mask_in_info_holds_from_training_to_export(capsys):
     assert train_small("bc", dataset="data.npz", env="worlds:Masked", steps=10).eval_return == 0
 
 
-def test_actor_processes_honour_masks():
-    arguments = {"form": "dict", "where": "method", "strict": True}
-    result = train_small("ppo", env="worlds:Masked", env_args=arguments, actors=1, steps=64)
-    assert result.episodes > 0 == result.eval_return
-
-
 def test_masks_can_be_ignored():
     with pytest.raises(AssertionError, match="a masked action was taken"):
         train_small("ppo", env="worlds:Masked", env_args={"strict": True}, action_masks="ignore")

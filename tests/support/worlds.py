@@ -203,3 +203,50 @@ def own_breakout(by_life=False):
     gymnasium.register_envs(ale_py)
     game = gymnasium.make("ALE/Breakout-v5", frameskip=1)
     return gymnasium.wrappers.AtariPreprocessing(game, terminal_on_life_loss=by_life)
+
+
+class Reporting(World):
+    """Step t reports a cost of t, and `last` at the end only. Every fourth episode succeeds."""
+
+    def __init__(self, cost=None, failures_say_so=True, continuous=False):
+        self.cost, self.failures_say_so, self.episodes = cost, failures_say_so, 0
+        self.action_space = spaces.Box(-1, 1, (1,)) if continuous else World.action_space
+
+    def pay(self, action):
+        self.episodes += self.time == 0
+        return 2 * (self.time + 1)
+
+    def info(self):
+        info = {
+            "cost": self.time if self.cost is None else self.cost,
+            "parts": {"heat": np.float32([0.5])},
+            "name": "x",
+        }
+        info |= {"early": 1} if self.time == 1 else {}
+        if self.time < 4:
+            return info
+        succeeds = self.episodes % 4 == 0
+        return info | {"last": 7} | ({"is_success": np.bool_(succeeds)} if succeeds or self.failures_say_so else {})
+
+
+class Wordy(Bytes):
+    """`Bytes`, among parts that are text."""
+
+    def __init__(self, as_tuple=False):
+        super().__init__()
+        self.as_tuple, self.codes = as_tuple, self.observation_space
+        inner = spaces.Dict({"codes": self.codes, "label": spaces.Text(9)})
+        parts = {"mission": spaces.Text(9), "view": inner}
+        self.observation_space = spaces.Tuple(parts.values()) if as_tuple else spaces.Dict(parts)
+
+    def observe(self):
+        view = {"codes": np.full(3, 1 + self.right, np.uint8), "label": "door"}
+        return ("go", view) if self.as_tuple else {"mission": "go", "view": view}
+
+
+class MaskedAndReporting(Masked):
+    def __init__(self):
+        super().__init__("dict", "method", strict=True)
+
+    def info(self):
+        return {"cost": self.time, "is_success": self.time == 4}
