@@ -14,6 +14,7 @@ from .built_in.ddpg import DDPGConfig
 from .built_in.dqn import DQNConfig
 from .built_in.impala import IMPALAConfig
 from .built_in.ppo import PPOConfig
+from .built_in.pqn import PQNConfig
 from .built_in.r2d2 import R2D2Config
 from .built_in.sac import SACConfig
 from .built_in.td3 import TD3Config
@@ -32,6 +33,7 @@ class Entry(NamedTuple):
 BUILT_IN = {
     "dqn": Entry("DQN", DQNConfig, DISCRETE, "off-policy"),
     "r2d2": Entry("R2D2", R2D2Config, DISCRETE, "off-policy"),
+    "pqn": Entry("PQN", PQNConfig, DISCRETE, "on-policy"),
     "ddpg": Entry("DDPG", DDPGConfig, BOUNDED, "off-policy"),
     "td3": Entry("TD3", TD3Config, BOUNDED, "off-policy"),
     "sac": Entry("SAC", SACConfig, BOUNDED, "off-policy"),

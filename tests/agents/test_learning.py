@@ -81,7 +81,7 @@ def test_a_time_limit_is_no_end_so_values_approach_one_over_one_minus_gamma(agen
 
 
 CLAIMS = [
-    *((agent, "masked", "discrete") for agent in ("dqn", "r2d2", *ACTOR_CRITICS, *OFFLINE)),
+    *((agent, "masked", "discrete") for agent in ("dqn", "r2d2", "pqn", *ACTOR_CRITICS, *OFFLINE)),
     *((agent, "all", "box") for agent in (*CONTINUOUS, "crr")),
     *((agent, "all", "all") for agent in (*ACTOR_CRITICS, "bc")),
     ("dqn", "frames", "discrete"),

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from paper import check, inputs, normal_log_prob, pick, softmax
 
-from troupe.agents import impala, ppo, r2d2, vmpo
+from troupe.agents import impala, ppo, pqn, r2d2, vmpo
 from troupe.networks import ActionDistribution, ActorCriticOutputs, Gaussian, Statistics
 from troupe.networks.actor_critic import VALUE_HEAD
 from troupe.networks.distributions import Choice
@@ -115,6 +115,26 @@ def test_ppo_advantages_and_loss(continuous):
     assert 0 < metrics["ratio_clipped_share"] < 1
     single = jax.tree.map(lambda leaf: leaf[:1], batch)
     assert np.isfinite(ppo.ppo_loss(inputs(params, {}, single), config, networks(continuous)).value)
+
+
+@pytest.mark.parametrize("trace_decay", [0.0, 0.65])
+def test_pqn_regresses_on_lambda_returns_of_the_greedy_values_from_before_its_epochs(trace_decay):
+    config = pqn.PQNConfig(discount=GAMMA, trace_decay=trace_decay, sequence_length=T)
+    own = np.random.default_rng(2)
+    old, params = ({"q": {"values": own.normal(size=(2 * B * T, A))}} for _ in range(2))
+    tables = SimpleNamespace(q=lambda params, observation: params["values"][observation])
+    batch = pqn.prepare(inputs(old, {}, BATCH._replace(extras=())), config, tables).batch
+    target = np.zeros((B, T))
+    for row, time in reversed(list(np.ndindex(B, T))):
+        later = old["q"]["values"][NEXT[row, time]].max()
+        if time < T - 1 and not LAST[row, time]:
+            later = (1 - trace_decay) * later + trace_decay * target[row, time + 1]
+        target[row, time] = REWARD[row, time] + GAMMA * DISCOUNT[row, time] * later
+
+    def reference(live, _):
+        return ((pick(live["q"]["values"][NOW], CHOICES) - target) ** 2).mean() / 2
+
+    check(lambda params: pqn.pqn_loss(inputs(params, {}, batch), config, tables), reference, params, ["q"])
 
 
 @pytest.mark.parametrize(("continuous", "centred"), [(False, False), (True, True)])

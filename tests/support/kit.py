@@ -38,6 +38,7 @@ _SMALL = {
         "core_size": 8,
         "target_period": 8,
     },
+    "pqn": _QUEUE | {"epochs": 2, "minibatches": 2},
     "ddpg": _CONTROL | {"exploration_noise": 0.4},
     "td3": _CONTROL | {"exploration_noise": 0.4},
     "sac": _CONTROL | {"initial_temperature": 0.1},

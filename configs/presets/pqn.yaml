@@ -1,0 +1,14 @@
+CartPole-v1: &cartpole
+  steps: 200_000
+  hidden_sizes: [64, 64]
+  trace_decay: 0.95
+  learning_rate: 1e-3
+gymnax/CartPole-v1: *cartpole
+gymnax/*-MinAtar: &minatar
+  steps: 10_000_000
+  num_envs: 128
+  hidden_sizes: [128]
+  epochs: 2
+  minibatches: 32
+  exploration_fraction: 0.1
+pgx/minatar-*: *minatar
