@@ -15,7 +15,7 @@ from .spaces import MASK, EnvironmentSpec, Nest, Space, map_spaces
 from .suites import EnvironmentSource
 from .wrappers import layers_of
 
-_in_use: set[int] = set()  # the ids of the instances that this process's open pools hold
+_in_use: dict[int, Any] = {}  # what open pools hold, by id. Holding it keeps its id from passing to another
 
 
 class Outcome(NamedTuple):
@@ -92,8 +92,8 @@ class LocalPool:
                 "each evaluation, needs its own. Make a new one inside the function, as in "
                 "`lambda: gymnasium.make(ID)`."
             )
-        _in_use.add(id(core))
-        self._closing.callback(_in_use.discard, id(core))
+        _in_use[id(core)] = core
+        self._closing.callback(_in_use.pop, id(core))
         self._closing.callback(lambda: self.after_each_close())
         self._closing.callback(environment.close)
         self.environments.append(environment)
