@@ -43,9 +43,11 @@ class CompiledPolicy:
     def seed(self, seed: Sequence[int]) -> None:
         self._stream, self.calls = int(np.random.SeedSequence(list(seed)).generate_state(1)[0]), 0
 
-    def decide(self, params: Any, observation: Nest, state: Any, key_data: Any, clock: Any) -> Decision:
-        """The pure function. `clock` holds the run's steps and its progress."""
-        key, rank = jax.random.wrap_key_data(key_data, impl=KEY_KIND), jnp.asarray(self._rank)
+    def decide(
+        self, params: Any, observation: Nest, state: Any, key_data: Any, clock: Any, rank: Any = None
+    ) -> Decision:
+        """The pure function. `clock` holds the run's steps and its progress. `rank` replaces its own."""
+        key, rank = jax.random.wrap_key_data(key_data, impl=KEY_KIND), jnp.asarray(self._rank if rank is None else rank)
         decision = self._act(PolicyInputs(params, observation, state, key, clock[0], clock[1], rank, self._evaluating))
         decision = decision if isinstance(decision, Decision) else Decision(decision)
         return Decision(

@@ -36,6 +36,7 @@ class Blueprint:
         self.layouts = layouts_of({name: self.agent.groups[name] for name in self.agent.policy.groups})
         self.unflatten = functools.partial(unflatten_all, self.layouts)
         self.data = self._offline_data(dataset) if dataset else None
+        self.is_compiled = False  # a run sets it, before `step` is used
 
     def policy(self, rank: np.ndarray, seed: Sequence[int], evaluating: bool) -> CompiledPolicy:
         agent = self.agent
@@ -71,7 +72,7 @@ class Blueprint:
             schedule = dataclasses.replace(agent.schedule, batch_size=agent.schedule.batch_size * self.run.actors)
             agent = dataclasses.replace(agent, schedule=schedule)
         weighted = any(isinstance(table.sampling, Prioritized) for table in self.tables.specs.values())
-        return CompiledStep(agent, self.tables.blank, self.run.devices, weighted)
+        return CompiledStep(agent, self.tables.blank, self.run.devices, weighted, traces=not self.is_compiled)
 
     @property
     def has_small_updates(self) -> bool:

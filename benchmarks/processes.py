@@ -44,11 +44,15 @@ def run_troupe(*words: Any) -> Figures:
         out = Path(folder)
         _, figures = run_process(TROUPE, "train", *words, "--out", out)
         figures |= json.loads((out / "summary.json").read_text())
-        learner = newest_checkpoint(out / "checkpoints").read("training")["learner"]
+        figures["parameters"] = trained_parameters(out)
         _, first, *_, last = (row for row in read_rows(out / "metrics.jsonl") if row["learner_steps"])
     seconds, steps, updates = (last[key] - first[key] for key in ("seconds", "env_steps", "learner_steps"))
     return figures | {
-        "parameters": sum(len(learner["params"][group]) for group in learner["optimizers"]),
         "seconds_per_step": seconds / steps,
         "seconds_per_update": seconds / updates,
     }
+
+
+def trained_parameters(run: Path) -> int:
+    learner = newest_checkpoint(run / "checkpoints").read("training")["learner"]
+    return sum(len(learner["params"][group]) for group in learner["optimizers"])

@@ -26,13 +26,11 @@ SIDES = {"memory": "Troupe", "reverb": "Troupe on reverb", "sb3": "Stable-Baseli
 SAME_WORK = ("env_steps", "learner_steps", "parameters")
 
 
-def peers_python(folder: Path) -> Path:
+def peers_python(folder: Path, requirements: str = "peer-requirements.txt") -> Path:
     python = folder / "bin" / "python"
     if not python.exists():
         venv.create(folder, with_pip=True)
-    subprocess.run(
-        [python, "-m", "pip", "install", "-qq", "-r", HERE / "peer-requirements.txt"], check=True, timeout=3600
-    )
+    subprocess.run([python, "-m", "pip", "install", "-qq", "-r", HERE / requirements], check=True, timeout=3600)
     return python
 
 

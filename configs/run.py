@@ -72,6 +72,14 @@ class RunConfig:
             raise TroupeError(f"ray_resources has no role '{role}'.{suggestion(role, ['actor', 'evaluator'])}")
 
     @property
+    def log_period(self) -> int:
+        return self.log_every or max(self.steps // 100, 1)
+
+    @property
+    def eval_period(self) -> int:
+        return max(self.steps // 10, 1) if self.eval_every is None else self.eval_every
+
+    @property
     def uses_reverb(self) -> bool:
         return self.actors > 0 or self.replay not in (None, "memory")
 

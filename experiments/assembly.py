@@ -12,12 +12,17 @@ from ..cluster.control import CONTROL_TABLES
 from ..configs.layers import preset_for
 from ..configs.run import RunConfig
 from ..environments import EnvironmentSpec
+from ..environments.pure.opening import open_pure
 from ..replay import Table
+from ..replay.device.table import DeviceTable
 from ..replay.reverb.hosts import Host, OwnServer, RunningServer
 from ..runtime import xla
-from ..runtime.errors import TroupeError
+from ..runtime.errors import TroupeError, warn
 from ..runtime.interrupts import Interrupts
 from .invocation import Invocation
+from .loops.compiled.choice import device_table, needs_the_host
+from .loops.compiled.loop import Compiled
+from .loops.compiled.program import Program
 from .loops.distributed import Distributed
 from .loops.loop import Loop
 from .loops.offline import Offline
@@ -57,15 +62,20 @@ class _Assembly:
         if checkpoint and run.replay is None and checkpoint.replay_back_end() not in (None, "memory"):
             run = dataclasses.replace(run, replay="reverb")
         stored = EnvironmentSpec.from_json(checkpoint.read("policy")["spec"]) if checkpoint else None
-        self._run, self._parts = run, Parts(make_blueprint(run, config, stored=stored))
+        pure = None if run.dataset or run.actors else open_pure(run)
+        self._run, self._parts = run, Parts(make_blueprint(run, config, pure.spec if pure else None, stored=stored))
         blueprint = self._parts.blueprint
+        self._obstacle = needs_the_host(blueprint) if pure else None
+        blueprint.is_compiled = bool(pure) and not self._obstacle
         if invocation.owns_process and run.devices == 1 and blueprint.has_small_updates:
             xla.use_one_thread()
-        blueprint.tables.check_fits(run.uses_reverb)
+        if not blueprint.is_compiled:
+            blueprint.tables.check_fits(run.uses_reverb)
 
         self._host = self._start_host()  # its server loads while the step is traced
         began = time.monotonic()
         _ = blueprint.step
+        self._program = Program(blueprint, pure) if pure and blueprint.is_compiled else None
         self._tracing_seconds = time.monotonic() - began
         self._table = closing.enter_context(self._open_table(checkpoint))
         self._learner = self._parts.learner(self._table, shared=run.actors > 0)
@@ -113,7 +123,10 @@ class _Assembly:
 
     def _open_table(self, checkpoint: Checkpoint | None) -> Table:
         parts, is_distributed = self._parts, self._run.actors > 0
-        table = parts.table_on(self._host, rate_limited=is_distributed) if self._host else parts.table()
+        if self._program:
+            table: Table = device_table(parts.blueprint, self._program)
+        else:
+            table = parts.table_on(self._host, rate_limited=is_distributed) if self._host else parts.table()
         if checkpoint and not (is_distributed and table.pace.consumes):  # too old by the time actors are up
             checkpoint.restore_replay(table, self._folder.manifest().get("id"))
         return parts.fill(table)
@@ -127,6 +140,12 @@ class _Assembly:
             loop = Distributed(parts, learner, table, self._host, interrupts, steps, self._invocation.starts_actors)
             return self._closing.enter_context(loop)
         saved = self._checkpoint.read("training")["loop"] if self._checkpoint else None
+        if self._program and isinstance(table, DeviceTable):
+            began = time.monotonic()
+            compiled = Compiled(parts.blueprint, self._program, learner, table, interrupts, self._closing, steps, saved)
+            self._tracing_seconds += time.monotonic() - began
+            return compiled
+        saved = None if saved and "compiled" in saved else saved
         return SingleProcess(parts, learner, table, interrupts, self._closing, steps, saved)
 
     def _announce(self, display: Progress) -> None:
@@ -135,6 +154,10 @@ class _Assembly:
         display.say(f"{verb} {run.agent} on {run.dataset or run.env}, in {self._folder.path}")
         if not self._checkpoint and (preset := preset_for(run.agent, run.env).file):
             display.say(f"Defaults are from {preset}")
+        if self._program:
+            display.say("Compiling the environment, replay and the learner into one program")
+        elif self._obstacle:
+            warn(f"{run.env} is written in JAX, but {self._obstacle} needs the host loop, which is slower.")
         if run.actors and self._invocation.starts_actors:
             display.say("Starting the actors")
         elif run.actors:

@@ -36,8 +36,7 @@ class Training:
 
     def __post_init__(self) -> None:
         self._run = run = self.blueprint.run
-        self._log_every = run.log_every or max(run.steps // 100, 1)
-        self._eval_every = max(run.steps // 10, 1) if run.eval_every is None else run.eval_every
+        self._log_every, self._eval_every = run.log_period, run.eval_period
         self._evaluator = self.blueprint.evaluator(run.eval_episodes)
         self._saver = Saver(self.folder.checkpoints, run.keep_checkpoints)
 

@@ -1,5 +1,6 @@
 """`sgd_step`, pmapped and compiled for one shape of batch. It holds no state, so learners can share it."""
 
+import functools
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -21,7 +22,7 @@ _ROWS_PER_MEASUREMENT = 1024
 class CompiledStep:
     """Making one traces the step, which checks the losses. The first call compiles it, unless `compile` has."""
 
-    def __init__(self, recipe: Recipe, blank: Item, devices: int, weighted: bool) -> None:
+    def __init__(self, recipe: Recipe, blank: Item, devices: int, weighted: bool, traces: bool = True) -> None:
         self._config, self.schedule = recipe.config, recipe.schedule
         self.devices = Devices(devices)
         self.sgd_step = SGDStep(recipe, self.devices.axis_name)
@@ -40,10 +41,9 @@ class CompiledStep:
             raise TroupeError("prioritised replay cannot be combined with epochs or minibatches.")
         self.shapes: LearnerState = jax.eval_shape(self.sgd_step.init, np.zeros(2, np.uint32))
         self.examples = self._check_losses(blank)
-        zeros = jax.tree.map(lambda leaf: np.zeros((self.items_per_call, *leaf.shape), leaf.dtype), blank)
-        batches = self._batches(zeros, np.ones(self.items_per_call, np.float32) if weighted else None, 0.0, [0])
-        state = self.place(jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), self.shapes))
-        self._lowered = self.devices.pmap(self.sgd_step, donate_first=True).lower(state, batches)
+        self._lower = functools.cache(functools.partial(self._trace, blank, weighted))
+        if traces:  # the compiled loop traces it as part of its own program
+            self._lower()
         self._init = jax.jit(self.sgd_step.init, compiler_options=RUN_ONCE)
         self._measure = self.devices.pmap(self.sgd_step.measure)
         self._compiled: Any = None
@@ -62,7 +62,7 @@ class CompiledStep:
 
     def compile(self) -> None:
         with self._compiling:
-            self._compiled = self._compiled or compile_for_cpu(self._lowered, FOR_UPDATES)
+            self._compiled = self._compiled or compile_for_cpu(self._lower(), FOR_UPDATES)
 
     def __call__(
         self, state: LearnerState, items: Item, weights: np.ndarray | None, progress: float, seed: Sequence[int]
@@ -88,6 +88,12 @@ class CompiledStep:
             inputs = (select(items, slice(start, start + size)), np.float32(progress))
             totals.add(self._measure(state, *self.devices.replicate(inputs)))
         return totals.take()
+
+    def _trace(self, blank: Item, weighted: bool) -> Any:
+        zeros = jax.tree.map(lambda leaf: np.zeros((self.items_per_call, *leaf.shape), leaf.dtype), blank)
+        batches = self._batches(zeros, np.ones(self.items_per_call, np.float32) if weighted else None, 0.0, [0])
+        state = self.place(jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), self.shapes))
+        return self.devices.pmap(self.sgd_step, donate_first=True).lower(state, batches)
 
     def _check_losses(self, blank: Item) -> int:
         """Return the number of examples on one device after `prepare`."""

@@ -30,7 +30,16 @@ class Devices:
         return jax.pmap(function, AXIS, devices=self._devices, donate_argnums=(0,) if donate_first else ())
 
     def replicate(self, tree: Any) -> Any:
-        return jax.device_put(jax.tree.map(lambda leaf: np.stack([leaf] * self.count), tree), self._sharding)
+        return self.place(jax.tree.map(lambda leaf: np.stack([leaf] * self.count), tree))
+
+    def place(self, tree: Any) -> Any:
+        """Arrays that start with [devices]."""
+        return jax.device_put(tree, self._sharding)
+
+    def free_bytes(self) -> int | None:
+        """On the fullest device, or None where devices share the host's memory."""
+        stats = [device.memory_stats() for device in self._devices if device.platform != "cpu"]
+        return min((each["bytes_limit"] - each["bytes_in_use"] for each in stats if each), default=None)
 
     def first_replica(self, tree: Any) -> Any:
         """A copy on the host, which outlives the donation of the original."""

@@ -16,7 +16,7 @@ from ..runtime.files import PathLike
 from .compiled_step import CompiledStep
 from .feed import Feed
 from .layout import Trees, Vectors, unflatten_all
-from .metrics import MetricTotals
+from .metrics import Metrics, MetricTotals
 from .sgd_step import LearnerState
 from .snapshots import Snapshot
 
@@ -156,6 +156,23 @@ class Learner:
             self._scheduled_steps = saved["scheduled_steps"]
             self._snapshot = self._message = None
         self.publish()
+
+    @property
+    def scheduled_steps(self) -> int:
+        return self._scheduled_steps
+
+    def on_devices(self) -> LearnerState:
+        # For the compiled loop, which calls `sgd_step` itself.
+        with self._lock:
+            return self._state
+
+    def take_over(self, state: LearnerState, counts: np.ndarray, metrics: Metrics, scheduled_steps: int) -> None:
+        # What the compiled loop has made of `on_devices`.
+        with self._lock:
+            self._held, self._scheduled_steps = state, scheduled_steps
+            self.steps, self.skipped, _ = counts.tolist()
+            self._snapshot = self._message = None
+        self._totals.add(metrics)
 
     def vectors(self, groups: Iterable[str], copy: Copy = "params") -> Vectors:
         with self._lock:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from pathlib import Path
 
+import jax
 import psutil
 
 from ..runtime.errors import TroupeError, readable_size
@@ -11,7 +12,10 @@ from .table_specs import Prioritized, TableSpec, Uniform
 
 _REVERB_BYTES_PER_ITEM = 1000
 _SUM_TREE_BYTES_PER_ITEM = 32
+_DEVICE_WEIGHT_BYTES_PER_ITEM = 5
 _ROOM_TO_SAVE = 1.25
+_ROOM_TO_SAVE_FROM_DEVICES = 2.25  # a checkpoint is written from a copy
+_ROOM_TO_LEARN = 1.1
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -28,6 +32,27 @@ def check_fits(tables: Iterable[TableSpec], packer: Packer, on_reverb: bool) -> 
         raise TroupeError(
             f"replay of {items:,} items needs up to {readable_size(needed)}, but this machine has "
             f"{readable_size(memory)}. Lower replay_size to under {int(items * memory / needed):,}."
+        )
+
+
+def check_fits_devices(table: TableSpec, packer: Packer, capacity: int, devices: int, free: int | None) -> None:
+    """For `capacity` items on each device, which has `free` bytes, or else shares the machine's memory."""
+    item = sum(leaf.nbytes for leaf in jax.tree.leaves(packer.blank))
+    item += _DEVICE_WEIGHT_BYTES_PER_ITEM * isinstance(table.sampling, Prioritized)
+    if free is None:
+        needed, room, holder = _ROOM_TO_SAVE_FROM_DEVICES * item * capacity * devices, _memory(), "this machine has"
+    else:
+        needed, room, holder = _ROOM_TO_LEARN * item * capacity, free, "a device has free"
+    if needed > room:
+        advice = "Lower num_envs, or the length of sequences."
+        if isinstance(table.sampling, Uniform):
+            advice = (
+                f"Lower replay_size to under {int(capacity * devices * room / needed):,}, or add --replay reverb, "
+                "which trains in the host loop and compresses images."
+            )
+        raise TroupeError(
+            f"replay of {capacity * devices:,} items does not fit the device: it needs {readable_size(needed)}, "
+            f"but {holder} {readable_size(room)}. {advice}"
         )
 
 

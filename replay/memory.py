@@ -37,9 +37,15 @@ class MemoryTable(Table):
         return sum(ring.size() * ring.packer.stored_bytes for ring in self._rings) < _BYTES_SAVED_QUICKLY
 
     def _insert(self, items: Item, priority: float) -> None:
-        self._append(self.packer.pack(items), priority ** (self._exponent or 0))
+        self.append(self.packer.pack(items), priority ** (self._exponent or 0))
 
-    def _append(self, packed: Packed, weights: np.ndarray | float) -> None:
+    def start_at(self, key: int) -> None:
+        """Hold nothing, and give the next item this key."""
+        self._oldest = self._next = key
+        self._allocate(self._capacity)
+
+    def append(self, packed: Packed, weights: np.ndarray | float) -> None:
+        """Hold these too, with no count towards the pace."""
         count = len(packed.rows)
         if self.pace.consumes and self.size() + count > self._capacity:
             keys = np.arange(self._oldest, self._next)
@@ -98,10 +104,9 @@ class MemoryTable(Table):
             raise TroupeError("this replay is in a Reverb checkpoint, which `memory` cannot read. Use `reverb`.")
         for index, (ring, saved) in enumerate(zip(self._rings, state["rings"], strict=True)):
             ring._random.bit_generator.state = saved["random"]
-            ring._oldest = ring._next = saved["oldest"]
-            ring._allocate(ring._capacity)
+            ring.start_at(saved["oldest"])
             for packed, weights in saved_items(state, folder, index, ring.packer):
-                ring._append(packed, weights)
+                ring.append(packed, weights)
 
     def _close(self) -> None:
         self._oldest = self._next

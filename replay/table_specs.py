@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
+import jax
 import numpy as np
 
 from ..configs.agent import OfflineConfig, OffPolicyConfig
@@ -12,6 +14,7 @@ from .items import Sequences, Transitions
 from .pacing import Pace
 
 MAIN = "items"  # the name of an agent's main table
+Array = TypeVar("Array", np.ndarray, jax.Array)
 MakeAdder = Callable[[Transitions | Sequences], Adder]
 
 
@@ -36,7 +39,7 @@ class Prioritized(Uniform):
     importance_exponent: float = 0.4
     anneal_importance: bool = True
 
-    def weights(self, probabilities: np.ndarray, progress: float) -> np.ndarray:
+    def weights(self, probabilities: Array, progress: Array | float) -> Array:
         """Importance weights, whose largest is 1 along the last axis. If annealed, their exponent rises to 1."""
         exponent = self.importance_exponent + (1 - self.importance_exponent) * progress * self.anneal_importance
         return ((probabilities.min(axis=-1, keepdims=True) / probabilities) ** exponent).astype(np.float32)

@@ -14,6 +14,7 @@ BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
     [
         ("scores", "dqn-cartpole", "dqn-CartPole-v1"),
         ("speed", "dqn-cartpol", "no workload 'dqn-cartpol'"),
+        ("compiled", "ppo-cartpol", "no workload 'ppo-cartpol'"),
         ("atari", "dqnn", "no agent 'dqnn'"),
         ("actors", "0", "num_envs"),
         ("replay", "--quick", "unrecognized arguments: --quick"),

@@ -1,0 +1,25 @@
+agent: ppo
+env: gymnax/CartPole-v1
+steps: 1_048_576
+num_envs: 64
+sequence_length: 128
+epochs: 4
+minibatches: 8
+hidden_sizes: [64, 64]
+activation: tanh
+share_torso: false
+discount: 0.99
+gae_lambda: 0.95
+learning_rate: 5e-4
+learning_rate_schedule: constant
+max_gradient_norm: 0.5
+clip_range: 0.2
+decay_clip_range: false
+value_clip_range: 0.2
+value_cost: 0.25
+entropy_cost: 0.01
+max_kl: null
+normalize_observations: false
+normalize_rewards: false
+eval_every: 0
+eval_episodes: 20

@@ -1,0 +1,217 @@
+"""The rounds of a plan as one pure function, on one device's share of the environments and of replay.
+
+Whatever differs between seeds is in `RunState`, so one compiled program serves them all, and `vmap` can map over
+states while they share a plan.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ....agents.blueprint import Blueprint
+from ....environments.pure.batch import BatchState, BatchStep, PureBatch
+from ....environments.pure.traced import TracedEnvironment
+from ....learners.layout import Trees, Vectors
+from ....learners.metrics import Metrics
+from ....learners.sgd_step import Batches, LearnerState
+from ....learners.shuffle import random_orders
+from ....replay.device.ring import Contents, Cursor, Ring
+from ....replay.device.window import Window
+from ....replay.items import Trajectory
+from ....runtime.xla import KEY_KIND
+from .plan import Plan, Position
+
+
+class Streams(NamedTuple):
+    """A key is one of these numbers joined to a count, which costs no hashing."""
+
+    start: Any
+    environment: Any
+    policy: Any
+    replay: Any
+    order: Any
+
+    @classmethod
+    def of(cls, seed: Sequence[int], devices: int) -> "Streams":
+        numbers = np.random.SeedSequence(list(seed)).generate_state(len(cls._fields) * devices)
+        return cls(*numbers.reshape(devices, -1).T)
+
+
+class Acting(NamedTuple):
+    streams: Streams
+    environments: BatchState
+    policy_state: Any
+    first: jax.Array
+    window: Trajectory
+
+
+class RunState(NamedTuple):
+    learner: LearnerState
+    acting: Acting
+    replay: Contents
+
+
+class Outcome(NamedTuple):
+    """What a call did. It stops early at a fault in an environment, or once too many updates were skipped."""
+
+    rounds: Any
+    steps: Any
+    calls: Any
+    episodes: dict[str, Any]  # sums over those that ended, for each environment
+    metrics: Metrics
+
+
+class _Carry(NamedTuple):
+    state: RunState
+    position: Position
+    outcome: Outcome
+    has_fault: jax.Array
+
+
+class Program:
+    """Under `vmap`, name the axis in `seed_axis`: all seeds then stop together, and no loop has to copy replay."""
+
+    def __init__(self, blueprint: Blueprint, env: TracedEnvironment, seed_axis: str | None = None) -> None:
+        self._blueprint, self._step = blueprint, blueprint.step
+        devices, self.width = self._step.devices, blueprint.config.num_envs
+        self._share = share = self.width // devices.count
+        self._axes = tuple(name for name in (devices.axis_name, seed_axis) if name)
+        self.environments = PureBatch(env, share)
+        self.window = Window(blueprint.agent.table.items)
+        batches, per_batch = self._step.schedule.batches_per_call, self._step.items_per_batch // devices.count
+        self.ring = Ring(blueprint.agent.table.sampling, share, batches, per_batch, devices.count, devices.axis_name)
+        self._ranks = (np.arange(self.width, dtype=np.float32) / max(self.width - 1, 1)).reshape(devices.count, share)
+        self._policy = blueprint.policy(self._ranks[0], [0], evaluating=False)
+        self.makes_priorities = False  # known once it has been traced
+        self._learn = jax.jit(self._learn_once)  # so that asking for its metrics' names does not trace it again
+
+    def start_environments(self, streams: Streams) -> BatchState:
+        return self.environments.reset(_key(streams.start, 0))
+
+    def blank_acting(self, streams: Streams, environments: Any) -> Acting:
+        """On the host: the rest of a run's start, for all devices."""
+        rest = (
+            self._policy.initial_state,
+            np.ones(self._share, bool),
+            self.window.empty(self._blueprint.blank_step, self._share),
+        )
+        count = self._step.devices.count
+        return Acting(streams, environments, *jax.tree.map(lambda leaf: np.stack([leaf] * count), rest))
+
+    def __call__(self, state: RunState, plan: Plan) -> tuple[RunState, Outcome]:
+        def goes_on(carry: _Carry) -> jax.Array:
+            streak = self._anywhere(carry.state.learner.counts[2] >= self._blueprint.config.max_skipped_updates)
+            return (carry.outcome.rounds < plan.rounds) & ~carry.has_fault & ~streak
+
+        def one_round(carry: _Carry) -> _Carry:
+            index = carry.outcome.rounds
+            carry = self._act(carry, plan.steps[index], plan.total_steps)
+            calls = jnp.where(carry.has_fault, 0, plan.calls[index])
+            carry = jax.lax.fori_loop(0, calls, lambda _, carry: self._call(carry, plan.progress[index]), carry)
+            return carry._replace(outcome=carry.outcome._replace(rounds=index + 1))
+
+        streams, zero = state.acting.streams, jnp.int32(0)
+        *_, metrics = self._learn.eval_shape(state.learner, state.replay, plan.start.cursor, streams, plan.progress[0])
+        no_episodes = {name: jnp.zeros(self._share) for name in ("count", "return", "length")}
+        outcome = Outcome(zero, zero, zero, no_episodes, jax.tree.map(jnp.zeros_like, metrics))
+        end = jax.lax.while_loop(goes_on, one_round, _Carry(state, plan.start, outcome, jnp.array(False)))
+        return end.state, end.outcome
+
+    def _act(self, carry: _Carry, steps: jax.Array, total_steps: jax.Array) -> _Carry:
+        """Take these steps, and insert the items that they complete. Nothing is inserted after a fault."""
+        learner, until = carry.state.learner, carry.outcome.steps + steps
+        params, length = self._acting_params(learner), self.window.spec.length
+
+        def up_to_an_item(carry: _Carry) -> _Carry:
+            def take(ahead: Any, pair: tuple[Acting, dict[str, Any]]) -> tuple[Acting, dict[str, Any]]:
+                now = jnp.asarray(ahead).astype(jnp.uint32) + step
+                acting, result = self._take_step(pair[0], params, learner.counts[0], now, filled + ahead, total_steps)
+                return acting, _add_episodes(pair[1], result)
+
+            (step, filled, cursor), outcome = carry.position, carry.outcome
+            pair = (carry.state.acting, outcome.episodes)
+            if length == 1:
+                count, (acting, episodes) = jnp.int32(1), take(0, pair)
+            else:
+                count = jnp.minimum(until - outcome.steps, length - filled)
+                acting, episodes = jax.lax.fori_loop(0, count, take, pair)
+            has_fault = self._anywhere(acting.environments.fault.any())
+            count = jnp.where(has_fault, 0, count)
+            window, filled, (replay, cursor) = self.window.hand_over(
+                acting.window, filled + count, self.ring.insert, (carry.state.replay, cursor)
+            )
+            return _Carry(
+                RunState(carry.state.learner, acting._replace(window=window), replay),
+                Position(step + count.astype(jnp.uint32), filled, cursor),
+                outcome._replace(steps=outcome.steps + count, episodes=episodes),
+                has_fault,
+            )
+
+        return jax.lax.while_loop(lambda carry: (carry.outcome.steps < until) & ~carry.has_fault, up_to_an_item, carry)
+
+    def _take_step(
+        self, acting: Acting, params: Trees, version: jax.Array, step: jax.Array, place: Any, total_steps: jax.Array
+    ) -> tuple[Acting, BatchStep]:
+        streams, before, policy_state, first, window = acting
+        env_steps = step.astype(jnp.float32) * self.width
+        clock = (env_steps, jnp.minimum(env_steps / total_steps, 1.0))
+        axis = self._step.devices.axis_name
+        rank = jnp.asarray(self._ranks)[jax.lax.axis_index(axis)] if axis else None
+        key_data = jnp.stack([streams.policy, step])
+        action, extras, next_state = self._policy.decide(
+            params, before.observation, policy_state, key_data, clock, rank
+        )
+        after, result = self.environments.step(_key(streams.environment, step), before, action)
+        following, reward, discount, last = result.observation, result.reward, result.discount, result.last
+        versions = jnp.full(self._share, version)
+        taken = Trajectory(
+            before.observation, action, reward, discount, first, last, following, extras, policy_state, versions
+        )
+        next_state = jax.tree.map(
+            lambda start, now: jnp.where(last.reshape(-1, *[1] * (now.ndim - 1)), start, now),
+            self._policy.initial_state,
+            next_state,
+        )
+        return Acting(streams, after, next_state, last, self.window.append(window, place, taken)), result
+
+    def _call(self, carry: _Carry, progress: jax.Array) -> _Carry:
+        (learner, acting, replay), position, outcome, has_fault = carry
+        learner, replay, cursor, metrics = self._learn(learner, replay, position.cursor, acting.streams, progress)
+        outcome = outcome._replace(calls=outcome.calls + 1, metrics=jax.tree.map(jnp.add, outcome.metrics, metrics))
+        return _Carry(RunState(learner, acting, replay), position._replace(cursor=cursor), outcome, has_fault)
+
+    def _learn_once(
+        self, learner: LearnerState, replay: Contents, cursor: Cursor, streams: Streams, progress: jax.Array
+    ) -> tuple[LearnerState, Contents, Cursor, Metrics]:
+        step, schedule, updates, order = self._step, self._step.schedule, learner.counts[0], None
+        drawn, cursor = self.ring.draw(replay, cursor, _key(streams.replay, updates), progress)
+        if schedule.shuffles:
+            order = random_orders(
+                _key(streams.order, updates), schedule.batches_per_call * schedule.epochs, step.examples
+            )
+            order = order.reshape(schedule.batches_per_call, step.updates_per_batch, -1)
+        learner, metrics, priorities = step.sgd_step(learner, Batches(drawn.items, drawn.weights, order, progress))
+        self.makes_priorities = priorities is not None
+        if self.ring.is_prioritized and self.makes_priorities:
+            replay = self.ring.update_priorities(replay, drawn.slots, priorities)
+        return learner, replay, cursor, metrics
+
+    def _acting_params(self, learner: LearnerState) -> Trees:
+        policy = self._blueprint.agent.policy
+        vectors = learner.params | (learner.targets if policy.uses_targets else {})
+        return self._blueprint.unflatten(Vectors({name: vectors[name] for name in policy.groups}))
+
+    def _anywhere(self, flag: jax.Array) -> jax.Array:
+        return jax.lax.pmax(flag.astype(jnp.int32), self._axes) > 0 if self._axes else flag
+
+
+def _key(stream: jax.Array, count: Any) -> jax.Array:
+    return jax.random.wrap_key_data(jnp.stack([stream, jnp.asarray(count).astype(jnp.uint32)]), impl=KEY_KIND)
+
+
+def _add_episodes(sums: dict[str, Any], result: BatchStep) -> dict[str, Any]:
+    ended = {"count": result.last, "return": result.episode_return, "length": result.episode_length}
+    return {name: total + ended[name] for name, total in sums.items()}

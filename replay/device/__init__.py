@@ -1,0 +1,1 @@
+"""Replay for the compiled loop: pure functions on arrays that stay on the device."""
