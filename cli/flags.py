@@ -15,6 +15,7 @@ from ..configs.yaml_text import Unquoted
 from ..runtime.errors import TroupeError
 
 HELP_FLAGS = ("-h", "--help")
+_TRUTH_WORDS = ("true", "false", "yes", "no", "on", "off", "1", "0", "none")
 
 
 def flag_of(name: str) -> str:
@@ -38,6 +39,8 @@ def parse_flags(words: Sequence[str], known: Mapping[str, Setting], command: str
         flag, equals, attached = word.partition("=")
         name, given = flag.lstrip("-").replace("-", "_"), [attached] if equals else []
         if name not in known and name.startswith("no_") and name[3:] in known and bool in _kinds(known[name[3:]]):
+            if equals:
+                raise TroupeError(f"{flag} takes no value. Write it alone, or write {flag_of(name[3:])}={attached}.")
             name, given = name[3:], ["false"]
         if name not in known:
             hint = suggest_field(name, known, flag_of) or f" See `troupe {command} --help`."
@@ -73,17 +76,7 @@ def _merge(earlier: Any, later: Any, flag: str) -> dict[str, Any]:
 
 def _take_values(remaining: list[str], kinds: set[Any]) -> list[str]:
     if bool in kinds:
-        is_given = bool(remaining) and remaining[0].lower() in (
-            "true",
-            "false",
-            "yes",
-            "no",
-            "on",
-            "off",
-            "1",
-            "0",
-            "none",
-        )
+        is_given = bool(remaining) and remaining[0].lower() in _TRUTH_WORDS
         return [remaining.pop(0) if is_given else "true"]
     taken: list[str] = []
     while remaining and not _is_flag(remaining[0]):

@@ -13,6 +13,7 @@ from ..runtime.files import PathLike
 from .catalog import BUILT_IN, built_in_base, canonical_name, config_type
 from .run import RunConfig
 from .settings import Setting, settings_of
+from .typed_text import read_users_config
 from .yaml_text import read_mapping
 
 PRESETS = Path(__file__).with_name("presets")
@@ -128,7 +129,7 @@ def settle(agent: str, layers: Sequence[Layer]) -> tuple[RunConfig, Any]:
 
 
 def file_layers(path: PathLike | None) -> list[Layer]:
-    return [] if path is None else [Layer(read_mapping(Path(path)), str(path))]
+    return [] if path is None else [Layer(read_users_config(Path(path)), str(path))]
 
 
 def load_config(values: Mapping[str, Any], source: str) -> tuple[RunConfig, Any]:

@@ -5,6 +5,7 @@ import math
 import numbers
 import operator
 import os
+import re
 import types
 import typing
 from collections.abc import Mapping
@@ -13,7 +14,8 @@ from typing import Any, Literal
 
 from ..runtime.errors import TroupeError, suggestion
 from ..runtime.references import refer_to
-from .yaml_text import Unquoted, parse_yaml, plain
+from .typed_text import as_meant, check_no_thousands, read_pairs
+from .yaml_text import Unquoted, plain
 
 _BOUNDS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le, "below": operator.lt}
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
@@ -138,11 +140,14 @@ def _convert(value: Any, kind: Any) -> Any:
         if isinstance(value, str):
             value = [Unquoted(part) for part in value.strip("[]() ").replace(",", " ").split()]
         elements = value if isinstance(value, list | tuple) else [value]
+        check_no_thousands(elements)
         return origin(_convert(element, _element_type(kind)) for element in elements)
     if origin is dict:
-        value = _pairs(value) if isinstance(value, str) else value
+        value_type = (typing.get_args(kind) or (str, Any))[1]
+        if isinstance(value, str):
+            value = {} if _is_none(value) else read_pairs(value)
+            value = as_meant(value) if value_type is Any else value
         if isinstance(value, Mapping):
-            value_type = (typing.get_args(kind) or (str, Any))[1]
             return {str(key): _convert(element, value_type) for key, element in value.items()}
     if kind is Any:
         return plain(value)
@@ -156,6 +161,8 @@ def _is_none(value: Any) -> bool:
 def _number(value: Any, whole: bool) -> int | float:
     if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
         raise ValueError("")
+    if whole and isinstance(value, str) and re.fullmatch(r"[-+]?[1-9]\d{0,2}(\.\d{3})+", value.strip()):
+        raise ValueError(f" A point may mark thousands or a fraction. For thousands, write {value.replace('.', '_')}.")
     try:
         number = Decimal(value if isinstance(value, str) else repr(plain(value)))
     except InvalidOperation:
@@ -165,19 +172,6 @@ def _number(value: Any, whole: bool) -> int | float:
     if whole and (abs(number) >= 2**63 or number != number.to_integral_value()):
         raise ValueError("")
     return int(number) if whole else float(number)
-
-
-def _pairs(text: str) -> Any:
-    """A mapping from `KEY=VALUE`, or from YAML's `{KEY: VALUE, ...}`."""
-    if _is_none(text):
-        return {}
-    if text.lstrip().startswith("{"):
-        return parse_yaml(text, _show(text))
-    key, equals, value = text.partition("=")
-    if not equals or not key:
-        raise ValueError("")
-    is_structured = value.lstrip().startswith(("[", "{", "'", '"'))
-    return {key: parse_yaml(value, _show(text)) if is_structured else Unquoted(value)}
 
 
 def whole_number(value: Any, name: str, at_least: int) -> int:

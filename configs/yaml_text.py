@@ -126,9 +126,9 @@ class _Builder:
 
 class _Dumper(yaml.SafeDumper):
     def represent_text(self, text: str) -> yaml.Node:
-        # Quote text that would read back as a number or a truth value.
-        style = None if plain(Unquoted(text)) == text else "'"
-        return self.represent_scalar("tag:yaml.org,2002:str", text, style=style)
+        # Quote text that would read back as a number, a truth value or a list.
+        style = None if plain(Unquoted(text)) == text and not re.search(r"[(),]|^[-+]?inf$", text) else "'"
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style='"' if "\xa0" in text else style)
 
 
 _Dumper.add_representer(str, _Dumper.represent_text)
@@ -136,9 +136,10 @@ _Dumper.add_representer(str, _Dumper.represent_text)
 
 def dump_yaml(values: Mapping[str, Any]) -> str:
     try:
-        return yaml.dump(plain(values), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+        text = yaml.dump(plain(values), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
     except yaml.representer.RepresenterError as error:
         raise TroupeError(
             f"a config holds numbers, text, lists and mappings, not {error.args[1]!r}. "
             "Build such objects in a function of your own, and pass that function."
         ) from None
+    return text.replace("\xa0", "\\_")  # escaped, since a bare no-break space is read as a space
