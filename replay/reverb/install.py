@@ -8,6 +8,7 @@ import platform
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -15,8 +16,10 @@ import filelock
 import uv
 
 from ...runtime.cache import cache_folder
+from ...runtime.environment_variables import environment_variables
 from ...runtime.errors import TroupeError
 from ...runtime.processes import end_child, start_child
+from .package_sources import PackageSources, package_sources
 
 _REQUIREMENTS = Path(__file__).with_name("server-requirements.txt")
 _PYTHON_VERSION = "3.11"
@@ -52,20 +55,33 @@ def server_python() -> Path:
 def _install(folder: Path, python: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     is_suitable = platform.python_version().startswith(f"{_PYTHON_VERSION}.")
+    sources = package_sources()
     _run_uv(
         ["venv", "--no-project", "--python", sys.executable if is_suitable else _PYTHON_VERSION, str(folder)],
-        f"the Reverb server needs Python {_PYTHON_VERSION}, which uv could neither find nor download. "
-        f"Install it, so that python{_PYTHON_VERSION} is on PATH.",
+        sources,
+        f"the Reverb server needs Python {_PYTHON_VERSION}, and uv could not make an environment with it. "
+        f"If it is missing, install it, so that python{_PYTHON_VERSION} is on PATH.",
     )
     _run_uv(
         ["pip", "install", "--python", str(python), "--no-deps", "--requirement", str(_REQUIREMENTS)],
-        "the Reverb server's packages could not be installed. Its first use needs the package index: "
-        "connect to the network and try again.",
+        sources,
+        f"the Reverb server's packages could not be installed from {sources.origin}, for the reason below. "
+        "If the index cannot be reached, connect to the network, or name a mirror in UV_DEFAULT_INDEX.",
     )
 
 
-def _run_uv(arguments: list[str], failure: str) -> None:
-    child = start_child([uv.find_uv_bin(), "--quiet", *arguments], stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+def _run_uv(arguments: list[str], sources: PackageSources, failure: str) -> None:
+    with tempfile.TemporaryDirectory() as private:  # an index's address may hold a password
+        (config := Path(private, "uv.toml")).write_text(sources.config, "utf-8")
+        command = [uv.find_uv_bin(), "--quiet", "--config-file", str(config), *arguments]
+        with environment_variables(sources.variables):
+            child = start_child(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+        output = _wait_for(child)
+    if child.returncode:
+        raise TroupeError(f"{failure} {_OTHER_WAYS}\nuv said: {output.decode(errors='replace').strip()[-900:]}")
+
+
+def _wait_for(child: subprocess.Popen[bytes]) -> bytes:
     started, output = time.monotonic(), b"it took too long"
     try:
         while child.returncode is None and time.monotonic() - started < _TIMEOUT:
@@ -75,5 +91,4 @@ def _run_uv(arguments: list[str], failure: str) -> None:
                 print(f"  still installing ({time.monotonic() - started:.0f} s)", file=sys.stderr, flush=True)
     finally:
         end_child(child)
-    if child.returncode:
-        raise TroupeError(f"{failure} {_OTHER_WAYS}\nuv said: {output.decode(errors='replace').strip()[-600:]}")
+    return output
