@@ -13,6 +13,8 @@ import numpy as np
 
 from ...environments.spaces import Nest, map_spaces
 from ...learners.layout import flatten_leaves
+from ...runtime.errors import TroupeError
+from ...runtime.file_formats import format_in_name
 from ...runtime.files import PathLike, write_atomically
 from .loading import Which, load
 
@@ -26,6 +28,9 @@ def export_policy(folder: PathLike, out: PathLike | None = None, *, checkpoint: 
     Observation and action are in the environment's own form. The state is one vector, zeros at an episode's
     start; a policy without memory takes the observation alone and returns the action alone.
     """
+    path = Path(folder, "policy.jax") if out is None else Path(out)
+    if (ending := format_in_name(path)) not in (None, ".jax"):
+        raise TroupeError(f"Troupe does not export policies as {ending}. End the name in .jax.")
     blueprint, vectors = load(folder, checkpoint)
     spec, params = blueprint.spec, blueprint.unflatten(vectors)
     policy = blueprint.policy(np.zeros(1), [0], evaluating=True)
@@ -57,7 +62,6 @@ def export_policy(folder: PathLike, out: PathLike | None = None, *, checkpoint: 
         exported = jax.export.export(jax.jit(function), platforms=("cpu", "cuda", "tpu"))(*inputs)
     finally:
         jax.config.update(_TRACEBACK_LIMIT, limit)
-    path = Path(folder, "policy.jax") if out is None else Path(out)
     path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(path, _with_reader(bytes(exported.serialize())))
     return path

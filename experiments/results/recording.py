@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import gymnasium
@@ -16,10 +15,9 @@ from ...environments.masks import allowed_choices, mask_places
 from ...environments.opening import open_environment
 from ...environments.spaces import MASK, EnvironmentSpec, Nest, Space, map_spaces
 from ...replay.datasets.episodes import Dataset, Episode
-from ...replay.datasets.loading import is_npz
-from ...replay.datasets.minari_format import minari_folder, write_minari
+from ...replay.datasets.loading import is_npz, unused_destination
+from ...replay.datasets.minari_format import write_minari
 from ...replay.datasets.npz import write_npz
-from ...runtime.errors import TroupeError
 from ...runtime.files import PathLike
 from ...runtime.interrupts import Interrupts
 from ...runtime.seeds import Stream
@@ -44,8 +42,7 @@ def record(
     name, episodes, seed = str(dataset), whole_number(episodes, "episodes", 1), whole_number(seed, "seed", 0)
     bounds = {"at_least": 0, "at_most": 1}
     random_fraction = Setting("random_fraction", float, 0.0, bounds).convert(random_fraction, "random_fraction")
-    if (destination := Path(name) if is_npz(name) else minari_folder(name)).exists():
-        raise TroupeError(f"{destination} already exists, and is never overwritten. Choose another --dataset.")
+    destination = unused_destination(name)
     loaded = load(folder, checkpoint, {"env": env, "env_args": env_args})
     run, spec = loaded.blueprint.run, loaded.blueprint.spec
     by_policy = episodes - round(random_fraction * episodes)

@@ -5,14 +5,26 @@ from pathlib import Path
 from ...environments.reading import Reading
 from ...environments.spaces import EnvironmentSpec
 from ...runtime.errors import TroupeError
+from ...runtime.file_formats import format_in_name
 from .episodes import Dataset
 from .fitting import fit_dataset
-from .minari_format import read_minari
+from .minari_format import minari_folder, read_minari
 from .npz import read_npz
 
 
 def is_npz(name: str) -> bool:
     return name.lower().endswith(".npz") or Path(name).is_file()
+
+
+def unused_destination(name: str) -> Path:
+    """Where a new dataset of this name goes."""
+    if not is_npz(name) and (ending := format_in_name(Path(name))):
+        raise TroupeError(
+            f"Troupe does not write datasets as {ending}. Name an .npz file, a Minari id such as NAME-v0, or a folder."
+        )
+    if (destination := Path(name) if is_npz(name) else minari_folder(name)).exists():
+        raise TroupeError(f"{destination} already exists, and is never overwritten. Choose another --dataset.")
+    return destination
 
 
 def load_dataset(name: str, spec: EnvironmentSpec | None, env: str | None, reading: Reading | None = None) -> Dataset:

@@ -1,17 +1,19 @@
 """Datasets in Minari's format, by id or by folder."""
 
-import contextlib
+import json
 import os
 import re
 import tempfile
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
+import gymnasium
 import numpy as np
 
 from ...environments.conversion import make_spec, to_gymnasium
+from ...runtime.environment_variables import environment_variables
 from ...runtime.errors import TroupeError, suggestion
 from ...runtime.extras import import_extra
 from .episodes import Dataset, Episode
@@ -40,7 +42,8 @@ def read_minari(name: str) -> Dataset:
         raise TroupeError(f"dataset {name} does not exist: {folder} holds no Minari metadata.json.{hint}")
     episodes: list[Episode] = []
     try:
-        source = minari.MinariDataset(folder)
+        _check_format(name, json.loads((folder / "metadata.json").read_bytes()))
+        source = minari.MinariDataset(folder.absolute())  # Arrow would take `a:b` for a URI
         for episode in source.iterate_episodes():
             if not len(episode.terminations) == len(episode.truncations) == len(episode.rewards):
                 raise TroupeError(
@@ -48,9 +51,26 @@ def read_minari(name: str) -> Dataset:
                 )
             terminated = bool(np.any(episode.terminations[-1:]))
             episodes.append(Episode(episode.observations, episode.actions, episode.rewards, terminated))
+    except (ImportError, gymnasium.error.Error) as error:
+        raise TroupeError(f"dataset {name} needs a package that is not installed: {error}") from None
+    except PermissionError:
+        raise
     except (OSError, ValueError, KeyError, AssertionError) as error:
         raise TroupeError(f"dataset {name}, episode {len(episodes)}: cut short or damaged ({error}).") from None
     return Dataset(name, make_spec(source.observation_space, source.action_space, f"dataset {name}"), episodes)
+
+
+def _check_format(name: str, metadata: dict[str, Any]) -> None:
+    minari, version, storage = _minari(), metadata["minari_version"], metadata["data_format"]
+    if version not in minari.supported_dataset_versions:
+        raise TroupeError(
+            f"dataset {name} was written by Minari {version}, which the installed Minari {minari.__version__} does not "
+            "read. If it is newer, run `pip install --upgrade minari`; if older, get a later version of the dataset."
+        )
+    if storage in ("arrow", "parquet"):
+        import_extra("pyarrow", "minari", f"a Minari dataset stored as {storage}")
+    elif storage != "hdf5":
+        raise TroupeError(f"dataset {name} is stored as {storage}. Troupe reads Minari's hdf5, arrow and parquet.")
 
 
 def write_minari(name: str, dataset: Dataset, env_id: str | None) -> None:
@@ -71,8 +91,9 @@ def write_minari(name: str, dataset: Dataset, env_id: str | None) -> None:
         )
     folder.parent.mkdir(parents=True, exist_ok=True)
     # Written aside and then moved, so that a failure leaves no half dataset.
-    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".partial-") as aside, _datasets_in(aside):
-        with warnings.catch_warnings(action="ignore"):  # it asks for an author, a link and so on
+    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".partial-") as aside:
+        # Its warnings ask for an author, a link and so on.
+        with environment_variables({"MINARI_DATASETS_PATH": aside}), warnings.catch_warnings(action="ignore"):
             minari.create_dataset_from_buffers(
                 dataset_id,
                 buffers,
@@ -83,15 +104,3 @@ def write_minari(name: str, dataset: Dataset, env_id: str | None) -> None:
                 jpeg_encoding=False,
             )
         os.rename(Path(aside) / dataset_id, folder)
-
-
-@contextlib.contextmanager
-def _datasets_in(folder: str) -> Iterator[None]:
-    before = os.environ.get("MINARI_DATASETS_PATH")
-    os.environ["MINARI_DATASETS_PATH"] = folder
-    try:
-        yield
-    finally:
-        del os.environ["MINARI_DATASETS_PATH"]
-        if before is not None:
-            os.environ["MINARI_DATASETS_PATH"] = before

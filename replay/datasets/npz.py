@@ -1,22 +1,23 @@
 """Datasets as `.npz` files of plain arrays, one row per step. docs/datasets.md gives the format."""
 
-import functools
 import json
 import os
-import zipfile
-import zlib
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ...environments.spaces import EnvironmentSpec, Nest, Space, by_path, flatten, map_spaces, paths_of
-from ...runtime.errors import TroupeError, nearest
+from ...runtime.errors import TroupeError
 from ..items import concatenate, select
 from .episodes import Dataset, Episode
+from .npz_arrays import Arrays, open_arrays
+from .npz_ends import Ends, read_ends
 
 FORMAT_VERSION = 1
 _FLAGS = ("terminations", "truncations")
+_REWARD = Space.of("Box", (), np.float32)
+_ROWS_AT_ONCE = 1024  # comparing makes float copies, which for a whole file of images would not fit
 
 
 def write_npz(path: Path, dataset: Dataset) -> None:
@@ -44,111 +45,131 @@ def write_npz(path: Path, dataset: Dataset) -> None:
 
 def read_npz(path: Path, spec: EnvironmentSpec | None) -> Dataset:
     """The spaces are those stored in the file, else `spec`, else what the arrays suggest."""
-    arrays = _read_arrays(path)
-    version = arrays.pop("format_version", np.array(FORMAT_VERSION))
-    if version.tolist() != FORMAT_VERSION:
-        raise TroupeError(f"dataset {path} has format {version}, and this Troupe reads {FORMAT_VERSION}. Upgrade it.")
-    if "spec" in arrays:
-        try:
-            spec = EnvironmentSpec.from_json(json.loads(str(arrays.pop("spec"))))
-        except (ValueError, KeyError, TypeError) as error:
-            raise TroupeError(f"dataset {path}: spec does not describe spaces ({error!r}).") from None
-    ends = _episode_ends(path, arrays)
-    spec = spec or EnvironmentSpec(*(_infer_spaces(path, arrays, name, ends) for name in ("observations", "actions")))
-
-    def gather(spaces: Nest, name: str) -> Nest:
-        return map_spaces(lambda _, key: _column(path, arrays, key, ends), spaces, paths_of(spaces, name))
-
-    observations, actions = gather(spec.observation, "observations"), gather(spec.action, "actions")
-    next_observations, episodes = gather(spec.observation, "next_observations"), []
-    for index, (start, end) in enumerate(zip([0, *ends[:-1]], ends, strict=True)):
-        joined = map_spaces(
-            functools.partial(_join, where=f"dataset {path}, episode {index}"),
-            spec.observation,
-            paths_of(spec.observation, "observations"),
-            *select((observations, next_observations), slice(start, end)),
-        )
-        rest = select((actions, arrays["rewards"]), slice(start, end))
-        episodes.append(Episode(joined, rest[0], rest[1], bool(arrays["terminations"][end - 1])))
+    with open_arrays(path) as arrays:
+        spec = _stored_spec(arrays) or spec
+        ends = read_ends(arrays)
+        spec = spec or EnvironmentSpec(_infer_spaces(arrays, "observations"), _infer_spaces(arrays, "actions"))
+        rewards = _gather(arrays, _REWARD, "rewards", ends)
+        actions = _gather(arrays, spec.action, "actions", ends)
+        if arrays.has("next_observations"):
+            observations, ends = _observations_from_pairs(arrays, spec.observation, ends)
+        else:
+            observations = _observations_from_rows(arrays, spec.observation, ends)
+    episodes = []
+    for seen, rows, terminated in zip(observations, ends.slices(), ends.terminated, strict=True):
+        if steps := len(flatten(spec.observation, seen)[0]) - 1:
+            taken = slice(rows.start, rows.start + steps)
+            episodes.append(Episode(seen, select(actions, taken), rewards[taken], terminated))
     return Dataset(str(path), spec, episodes)
 
 
-def _read_arrays(path: Path) -> dict[str, np.ndarray]:
-    arrays, name = {}, None
+def _stored_spec(arrays: Arrays) -> EnvironmentSpec | None:
+    if arrays.has("format_version") and (version := arrays.read("format_version").tolist()) != FORMAT_VERSION:
+        raise TroupeError(
+            f"dataset {arrays.path} has format {version}, and this Troupe reads {FORMAT_VERSION}. Upgrade it."
+        )
     try:
-        if not path.stat().st_size:
-            raise TroupeError(f"dataset {path} is empty.")
-        with zipfile.ZipFile(path), np.load(path, allow_pickle=False) as file:
-            for name in file.files:
-                arrays[name] = np.asarray(file[name])
-    except FileNotFoundError:
-        raise TroupeError(f"dataset {path} does not exist.") from None
-    except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
-        if "allow_pickle" in str(error):
-            raise TroupeError(f"dataset {path}: {name} is ragged or holds objects. Store plain arrays.") from None
-        where = f" at {name}" if name else ""
-        raise TroupeError(f"dataset {path} is cut short, damaged or no .npz file{where} ({error}).") from None
-    return arrays
+        return EnvironmentSpec.from_json(json.loads(str(arrays.read("spec")))) if arrays.has("spec") else None
+    except (ValueError, KeyError, TypeError) as error:
+        raise TroupeError(f"dataset {arrays.path}: spec does not describe spaces ({error!r}).") from None
 
 
-def _column(path: Path, arrays: dict[str, np.ndarray], name: str, ends: list[int] | None = None) -> np.ndarray:
-    if name not in arrays:
-        found = nearest(name, arrays.keys() - {"observations", "next_observations", *_FLAGS})
-        raise TroupeError(f"dataset {path} has no array '{name}'." + (f" Is it '{found}'?" if found else ""))
-    values = arrays[name]
-    if values.dtype.kind not in "biuf" or not values.ndim:
-        raise TroupeError(f"dataset {path}: {name} must be numbers with a row per step, not {values.dtype}.")
-    if ends and len(values) != ends[-1]:
-        episode = min(np.searchsorted(ends, len(values), side="right"), len(ends) - 1)
+def _gather(arrays: Arrays, spaces: Nest, root: str, ends: Ends, spare_rows: int = 0) -> Nest:
+    """The arrays of `spaces`, each with a row for every step, or with `spare_rows` more."""
+
+    def column(space: Space, name: str) -> np.ndarray:
+        values = arrays.numbers(name)
+        if len(values) not in (ends.steps, ends.steps + spare_rows):
+            raise TroupeError(
+                f"dataset {arrays.path}, episode {ends.episode_of(len(values))}: {arrays.stored_name(name)} has "
+                f"{len(values)} rows in all, but the flags that end episodes have {ends.steps}."
+            )
+        is_one_number = space.size == 1 and values.size == len(values)
+        return values.reshape(-1, *space.shape) if is_one_number else values
+
+    return map_spaces(column, spaces, paths_of(spaces, root))
+
+
+def _observations_from_pairs(arrays: Arrays, spaces: Nest, ends: Ends) -> tuple[list[Nest], Ends]:
+    """Each episode's observations. Without truncations, an episode also ends wherever the rows do not join."""
+    now, following = (_gather(arrays, spaces, root, ends) for root in ("observations", "next_observations"))
+    names = by_path(spaces, "observations")
+    for name, before, after in zip(names, flatten(spaces, now), flatten(spaces, following), strict=True):
+        breaks = _breaks(arrays, name, before, after, ends)
+        if len(breaks) and ends.has_truncations:
+            raise TroupeError(
+                f"dataset {arrays.path}, episode {ends.episode_of(breaks[0])}: next_{name} at step "
+                f"{ends.step_of(breaks[0])} is not the following row of {name}. "
+                "Keep rows in order, and set truncations wherever an episode breaks off."
+            )
+        ends = ends.truncated_at(breaks)
+    if not ends.has_truncations and ends.terminated.count(False) > max(ends.steps / 2, 1):
+        arrays.warn("most rows do not follow the row before, so each is taken as an episode of one step.")
+    last_rows = [slice(rows.stop - 1, rows.stop) for rows in ends.slices()]
+    pairs = zip(ends.slices(), last_rows, strict=True)
+    return [concatenate([select(now, rows), select(following, last)]) for rows, last in pairs], ends
+
+
+def _breaks(arrays: Arrays, name: str, before: np.ndarray, after: np.ndarray, ends: Ends) -> np.ndarray:
+    """The rows inside an episode whose next observation is not the next row's observation."""
+    if before.shape != after.shape:
         raise TroupeError(
-            f"dataset {path}, episode {episode}: {name} has {len(values)} rows in all, but terminations has {ends[-1]}."
+            f"dataset {arrays.path}: {name} has rows of {before.shape[1:]}, next_{name} of {after.shape[1:]}."
         )
-    return values
+    breaks = []
+    for start in range(0, ends.steps, _ROWS_AT_ONCE):
+        rows = slice(start, start + _ROWS_AT_ONCE)
+        for label, values in ((name, before[rows]), (f"next_{name}", after[rows])):
+            if not np.isfinite(values).all():
+                row = rows.start + np.argwhere(~np.isfinite(values))[0][0]
+                raise TroupeError(
+                    f"dataset {arrays.path}, episode {ends.episode_of(row)}: {label} is NaN or infinite "
+                    f"at step {ends.step_of(row)}."
+                )
+        next_rows = before[rows.start + 1 : rows.stop + 1]
+        joins = np.isclose(next_rows, after[rows][: len(next_rows)], rtol=1e-4, atol=1e-6)
+        breaks.append(rows.start + np.flatnonzero(~joins.all(axis=tuple(range(1, joins.ndim)))))
+    return np.setdiff1d(np.concatenate(breaks), ends.last_rows)
 
 
-def _episode_ends(path: Path, arrays: dict[str, np.ndarray]) -> list[int]:
-    terminations, truncations = (_column(path, arrays, name) for name in _FLAGS)
-    for name in _FLAGS:
-        if arrays[name].shape != (len(terminations),) or not np.isin(arrays[name], (0, 1)).all():
-            raise TroupeError(f"dataset {path}: {name} must be true or false for each of {len(terminations)} steps.")
-    if not len(terminations):
-        raise TroupeError(f"dataset {path} is empty: it has no steps.")
-    ends = (np.flatnonzero(terminations + truncations) + 1).tolist()
-    if ends[-1:] != [len(terminations)]:
+def _observations_from_rows(arrays: Arrays, spaces: Nest, ends: Ends) -> list[Nest]:
+    """Each episode's observations, from a file without `next_observations`."""
+    observations = _gather(arrays, spaces, "observations", ends, spare_rows=len(ends.terminated))
+    if all(len(part) > ends.steps for part in flatten(spaces, observations)):  # each episode has its last one
+        return [
+            select(observations, slice(rows.start + index, rows.stop + index + 1))
+            for index, rows in enumerate(ends.slices())
+        ]
+    if any(len(part) > ends.steps for part in flatten(spaces, observations)):
+        raise TroupeError(f"dataset {arrays.path}: the parts of observations differ in their number of rows.")
+    if not ends.has_truncations:
         raise TroupeError(
-            f"dataset {path}, episode {len(ends)}: cut short, since its last step is set in neither "
-            "terminations nor truncations."
+            f"dataset {arrays.path} has neither next_observations nor truncations, so nothing shows where a time "
+            f"limit cut an episode. Add either; truncations may be all false. {arrays.listing()}"
         )
-    _column(path, arrays, "rewards", ends)
-    return ends
+    if cut := ends.terminated.count(False):
+        arrays.warn(f"without next_observations, the last step of each truncated episode is left out ({cut} in all).")
+    # No value is taken from the observation after a termination, so the one before it can stand in.
+    return [
+        select(observations, np.r_[rows, rows.stop - 1] if terminated else rows)
+        for rows, terminated in zip(ends.slices(), ends.terminated, strict=True)
+    ]
 
 
-def _join(_: Space, name: str, observations: np.ndarray, following: np.ndarray, where: str) -> np.ndarray:
-    if observations.shape != following.shape:
-        raise TroupeError(
-            f"{where}: {name} has rows of {observations.shape[1:]}, next_{name} of {following.shape[1:]}."
-        )
-    for label, values in ((name, observations), (f"next_{name}", following)):
-        if not np.isfinite(values).all():
-            raise TroupeError(f"{where}: {label} is NaN or infinite at step {np.argwhere(~np.isfinite(values))[0][0]}.")
-    if len(differing := np.argwhere(~np.isclose(observations[1:], following[:-1], rtol=1e-4, atol=1e-6))):
-        raise TroupeError(
-            f"{where}: next_{name} at step {differing[0][0]} is not the following row of {name}. "
-            "Keep rows in order, and set truncations wherever an episode breaks off."
-        )
-    return np.concatenate([observations, following[-1:]])
-
-
-def _infer_spaces(path: Path, arrays: dict[str, np.ndarray], name: str, ends: list[int]) -> Nest:
-    parts = {key[len(name) + 1 :].partition("/")[0] for key in arrays if key.startswith(f"{name}/")}
+def _infer_spaces(arrays: Arrays, name: str) -> Nest:
+    parts = arrays.parts(name)
     if parts == set(map(str, range(len(parts)))) and parts:
-        return tuple(_infer_spaces(path, arrays, f"{name}/{index}", ends) for index in range(len(parts)))
+        return tuple(_infer_spaces(arrays, f"{name}/{index}") for index in range(len(parts)))
     if parts:
-        return {part: _infer_spaces(path, arrays, f"{name}/{part}", ends) for part in sorted(parts)}
-    values = _column(path, arrays, name, ends)
-    shape = values.shape[1:]
+        return {part: _infer_spaces(arrays, f"{name}/{part}") for part in sorted(parts)}
+    values = arrays.numbers(name)
     if name.startswith("observations"):
-        return Space.of("Box", shape, values.dtype, *((0, 255) if values.dtype == np.uint8 else ()))
+        return Space.of("Box", values.shape[1:], values.dtype, *((0, 255) if values.dtype == np.uint8 else ()))
+    if not len(values):
+        raise TroupeError(f"dataset {arrays.path}: {name} is empty.")
+    if values.dtype.kind != "f" and values.shape[1:] == arrays.numbers("rewards").shape[1:] == (1,):
+        values = values[:, 0]  # this file keeps single numbers as columns
+    shape = values.shape[1:]
     kind = "Box" if values.dtype.kind == "f" else "MultiDiscrete" if shape else "Discrete"
     finite = np.nan_to_num(values, posinf=0, neginf=0)
     low = finite.min(axis=0) if kind == "Box" else finite.min(axis=0, initial=0)

@@ -1,0 +1,163 @@
+"""Datasets as other libraries and people save them."""
+
+import json
+import sys
+import tomllib
+from pathlib import Path
+
+import gymnasium
+import minari
+import numpy as np
+import pytest
+from kit import ROOT
+from packaging.requirements import Requirement
+
+from troupe.environments.conversion import make_spec
+from troupe.replay.datasets.loading import load_dataset
+from troupe.replay.datasets.minari_format import write_minari
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+SPEC = make_spec(gymnasium.spaces.Box(-99, 99, (1,)), gymnasium.spaces.Discrete(3), "toy")
+# Observations, actions, rewards, and whether it terminated.
+EPISODES = [
+    ([0, 1, 2, 3], [0, 1, 2], [1, 2, 3], True),
+    ([10, 11, 12], [2, 1], [4, 5], False),
+    ([20, 21], [0], [6], True),
+    ([30, 31, 32], [1, 1], [7, 8], False),
+]
+CLEAN = {
+    "observations": np.float32([0, 1, 2, 10, 11, 20, 30, 31])[:, None],
+    "next_observations": np.float32([1, 2, 3, 11, 12, 21, 31, 32])[:, None],
+    "actions": np.array([0, 1, 2, 2, 1, 0, 1, 1]),
+    "rewards": np.arange(1.0, 9),
+    "terminations": np.array([0, 0, 1, 0, 0, 1, 0, 0], bool),
+    "truncations": np.array([0, 0, 0, 0, 1, 0, 0, 1], bool),
+}
+DONES = CLEAN["terminations"] | CLEAN["truncations"]
+
+
+def without(*names):
+    return {name: values for name, values in CLEAN.items() if name not in names}
+
+
+def renamed(**names):
+    return {names.get(name, name): values for name, values in CLEAN.items()}
+
+
+def load(arrays, spec=SPEC):
+    np.savez("data.npz", **arrays)
+    return load_dataset("data.npz", spec, "toy")
+
+
+def as_lists(dataset):
+    return [(seen[:, 0].tolist(), did.tolist(), got.tolist(), end) for seen, did, got, end in dataset.episodes]
+
+
+@pytest.mark.parametrize("spec", [SPEC, None], ids=["with env", "inferred"])
+@pytest.mark.parametrize(
+    "arrays",
+    [
+        CLEAN,
+        renamed(terminations="terminals", truncations="timeouts"),
+        renamed(observations="obs", next_observations="next_obs", actions="acts", rewards="rews"),
+        without("terminations") | {"dones": DONES * 1.0},
+        without("truncations") | {"dones": DONES},
+        without("truncations"),
+        without("next_observations")
+        | {"observations": np.float32([x for seen, *_ in EPISODES for x in seen])[:, None]},
+        {name: values.reshape(-1, 1) for name, values in CLEAN.items()},
+        CLEAN | {"infos": np.array([{"a": 1}] * 8), "name": "toy", "terminals": np.zeros(3)},
+        CLEAN | {"truncations": np.arange(8) == 4},
+        CLEAN | {"truncations": CLEAN["truncations"] | (np.arange(8) == 2)},
+    ],
+    ids=[
+        *("clean", "d4rl", "short names", "dones and timeouts", "dones and terminals", "no truncations"),
+        *("last observations inline", "columns", "unused arrays", "no last flag", "both flags"),
+    ],
+)
+def test_a_file_reads_like_the_clean_one(arrays, spec, capsys):
+    dataset = load(arrays, spec)
+    assert as_lists(dataset) == EPISODES
+    assert str(dataset.spec.action) == "Discrete(3)"
+    assert not capsys.readouterr().err
+
+
+def test_without_next_observations_only_a_truncated_episodes_last_step_is_lost_and_that_is_said(capsys):
+    assert as_lists(load(without("next_observations"))) == [
+        ([0, 1, 2, 2], [0, 1, 2], [1, 2, 3], True),
+        ([10, 11], [2], [4], False),
+        ([20, 20], [0], [6], True),
+        ([30, 31], [1], [7], False),
+    ]
+    assert "left out (2 in all)" in capsys.readouterr().err
+
+
+def test_rows_that_do_not_join_are_found_anywhere_in_a_long_file(capsys):
+    now = np.arange(3000, dtype=np.float32)[:, None] % 1024 / 20
+    arrays = {"observations": now, "next_observations": now + 0.05, "actions": np.zeros(3000, int)}
+    arrays |= {"rewards": np.zeros(3000), "terminals": np.zeros(3000)}
+    assert [len(episode.rewards) for episode in load(arrays).episodes] == [1024, 1024, 952]
+    assert len(load({name: values[50::-1] for name, values in arrays.items()}).episodes) == 51
+    assert "most rows do not follow" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("arrays", "words"),
+    [
+        (without("terminations", "truncations") | {"dones": DONES}, ["dones", "time limit", "Add truncations"]),
+        (without("terminations", "truncations"), ["where its episodes end", "It has actions"]),
+        (without("next_observations", "truncations"), ["neither next_observations nor truncations"]),
+        (renamed(observations="obs") | {"states": CLEAN["observations"]}, ["both obs and states"]),
+        (CLEAN | {"observations": np.array([{"a": 1}] * 8)}, ["holds objects", "observations/KEY"]),
+    ],
+)
+def test_an_ambiguous_file_is_refused_with_the_cause(arrays, words, refused):
+    with refused(*words):
+        load(arrays)
+
+
+@pytest.mark.parametrize("storage", ["arrow", "parquet"])
+def test_minaris_other_storages_open_or_name_the_extra(storage, monkeypatch, refused):
+    buffers = [
+        minari.data_collector.EpisodeBuffer(
+            id=index,
+            observations=np.float32(seen)[:, None],
+            actions=np.array(did),
+            rewards=got,
+            terminations=[False] * (len(got) - 1) + [end],
+            truncations=[False] * (len(got) - 1) + [not end],
+        )
+        for index, (seen, did, got, end) in enumerate(EPISODES)
+    ]
+    spaces = {"observation_space": gymnasium.spaces.Box(-99, 99, (1,)), "action_space": gymnasium.spaces.Discrete(3)}
+    minari.create_dataset_from_buffers("toy-v0", buffers, data_format=storage, **spaces)
+    folder = str(Path("minari/toy-v0").rename("s3:[a*] {b}\\'c\""))
+    assert as_lists(load_dataset(folder, SPEC, "toy")) == EPISODES
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    with refused(f"stored as {storage}", "'minari' extra"):
+        load_dataset(folder, SPEC, "toy")
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"minari_version": "0.9.0"}, ["Minari 0.9.0", "--upgrade minari"]),
+        ({"data_format": "zarr"}, ["stored as zarr"]),
+    ],
+)
+def test_a_newer_minari_format_is_not_called_damaged(change, words, refused):
+    write_minari("folder", load(CLEAN), None)
+    file = Path("folder/data/metadata.json")
+    file.write_text(json.dumps(json.loads(file.read_text()) | change))
+    with refused(*words) as error:
+        load_dataset("folder", SPEC, "toy")
+    assert "damaged" not in str(error.value)
+
+
+def test_the_extra_can_download_and_excludes_the_minari_that_cannot_record():
+    wanted = Requirement(
+        tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]["minari"][0]
+    )
+    assert "hf" in wanted.extras
+    assert "0.5.3" not in wanted.specifier  # it has no `jpeg_encoding`
