@@ -156,7 +156,7 @@ class Sweep(Command):
     )
     config: str | None = setting(None, "A YAML file of settings. Flags override it.")
     seeds: int = setting(3, "Runs for each trial, with seeds counting up from --seed.", at_least=1)
-    search: dict[str, Any] = setting({}, "FIELD=LOW..HIGH, FIELD=log:LOW..HIGH or FIELD=[A,B,C].")
+    search: dict[str, str | list[Any]] = setting({}, "FIELD=LOW..HIGH, FIELD=log:LOW..HIGH or FIELD=[A,B,C].")
     trials: int = setting(20, "Settings to try, when searching.", at_least=1)
     quiet: bool = setting(False, "Show no progress.")
 

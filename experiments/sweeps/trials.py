@@ -1,6 +1,5 @@
 """Several seeds for each of several settings. Every run is an ordinary run folder, so a sweep resumes as they do."""
 
-import json
 import statistics
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -8,16 +7,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...configs.catalog import BUILT_IN, canonical_name, config_type
-from ...configs.layers import Layer, all_settings, file_layers, values_before
+from ...configs.catalog import canonical_name, config_type
+from ...configs.layers import Layer, all_settings, file_layers
 from ...configs.settings import Setting, values_of
-from ...configs.yaml_text import dump_yaml, plain
+from ...configs.yaml_text import dump_yaml
 from ...runtime.errors import SaveError, TroupeError
 from ...runtime.files import PathLike, write_atomically
 from ..invocation import Invocation
 from ..launch import restart, settle_run, start
-from ..storage.run_folder import FORMAT_VERSION, RunFolder, check_format, slug
+from ..storage.run_folder import RunFolder, slug
 from .search_space import SearchSpace
+from .state import SweepState, refuse_if_no_sweep
 
 
 @dataclass(frozen=True)
@@ -71,28 +71,32 @@ def run_sweep(
     trials: int,
     quiet: bool,
 ) -> SweepResult:
-    run, config = settle_run(agent, layers)
+    run, _ = settle_run(agent, layers)
     if run.env is None:
         raise TroupeError("a sweep ranks runs by their evaluation. Add --env.")
-    space = SearchSpace(search, all_settings(config_type(agent)), agent) if search else None
+    if run.eval_episodes == 0:
+        raise TroupeError("a sweep ranks runs by their evaluation. Leave out --eval-episodes 0.")
+    space = SearchSpace(search, all_settings(config_type(agent)), agent)
     folder = Path("sweeps", f"{slug(agent)}-{slug(run.env)}") if out is None else Path(out)
-    layers = [*_defaults_at_its_start(agent, folder), *layers]
-    run, config = settle_run(agent, layers)
-    plan = plain({"search": search, "seeds": seeds, **values_of(run), **values_of(config)})
-    state = _read_state(folder, plan)
+    refuse_if_no_sweep(folder)
     folder.mkdir(parents=True, exist_ok=True)
     with RunFolder(folder).locked():
-        state = _read_state(folder, plan)
-        done = state["trials"]
-        for number in range(max(trials if space else 1, len(done))):
+        state = SweepState(folder, agent, layers, search, seeds)
+        layers, done = state.layers, state.trials
+        run, _ = settle_run(agent, layers)
+        for number in range(max(trials, len(done))):
             if number == len(done):
-                done.append({"values": space.suggest(done, run.seed) if space else {}, "returns": [], "score": None})
-                write_atomically(folder / "sweep.json", json.dumps(state, indent=1))
+                if space.is_exhausted(done):
+                    if search and not quiet:
+                        print(f"Every combination has been tried, after {len(done)} trials.", file=sys.stderr)
+                    break
+                done.append({"values": space.suggest(done, run.seed), "returns": [], "score": None})
+                state.save()
             trial = done[number]
             if trial["score"] is None and "failure" not in trial:
                 own = [*layers, Layer(trial["values"])]
                 _run_trial(agent, own, trial, folder / f"trial-{number:03d}", range(run.seed, run.seed + seeds), quiet)
-                write_atomically(folder / "sweep.json", json.dumps(state, indent=1))
+                state.save()
     best = max(done, key=_rank)
     if best["score"] is None:
         raise TroupeError(f"every trial failed. The first: {best['failure']}")
@@ -119,41 +123,6 @@ def _run_trial(agent: str, layers: list[Layer], trial: dict[str, Any], folder: P
             return
         returns.append(result.eval_return or 0.0)
     trial["returns"], trial["score"] = returns, statistics.fmean(returns)
-
-
-def _defaults_at_its_start(agent: str, folder: Path) -> list[Layer]:
-    """So that the later runs of a stored sweep can be compared with its first ones."""
-    stored = _stored_state(folder)
-    if stored is None:
-        return []
-    began_without_presets = agent not in BUILT_IN and not stored.get("inherits_presets")
-    return [Layer(values_before(agent, () if began_without_presets else stored["plan"]))]
-
-
-def _stored_state(folder: Path) -> dict[str, Any] | None:
-    file = folder / "sweep.json"
-    if not file.exists():
-        return None
-    try:
-        state = json.loads(file.read_bytes())
-        check_format(state["format"], folder)
-    except (ValueError, KeyError):
-        raise TroupeError(f"{file} is damaged. Its runs are whole, but the sweep needs another --out.") from None
-    return state
-
-
-def _read_state(folder: Path, plan: dict[str, Any]) -> dict[str, Any]:
-    state = _stored_state(folder)
-    if state is None:
-        if folder.exists() and any(entry.name != ".lock" for entry in folder.iterdir()):
-            raise TroupeError(f"{folder} already exists and is no sweep. Choose another --out.")
-        return {"format": FORMAT_VERSION, "inherits_presets": True, "plan": plan, "trials": []}
-    for key, value in (state["plan"] | plain(values_before(plan["agent"], state["plan"]))).items():
-        if plan.get(key) != value:
-            raise TroupeError(f"the sweep in {folder} has {key} {value}, not {plan.get(key)}. Choose another --out.")
-    if all("failure" in trial for trial in state["trials"]):
-        state["trials"] = []  # the fault lay outside the search, and may have been mended
-    return state
 
 
 def _rank(trial: dict[str, Any]) -> float:
