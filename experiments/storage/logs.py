@@ -1,16 +1,19 @@
 """Where rows of metrics go: `metrics.jsonl`, and any of TensorBoard, Weights & Biases and users' loggers."""
 
 import contextlib
+import itertools
 import json
 import math
 import os
 import shutil
+import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
 from ...configs.yaml_text import plain, read_mapping
+from ...runtime.environment_variables import environment_variables
 from ...runtime.errors import TroupeError, suggestion
 from ...runtime.extras import import_extra
 from ...runtime.references import resolve
@@ -27,11 +30,32 @@ class Logger(Protocol):
 
 
 def read_rows(path: Path) -> Iterator[dict[str, Any]]:
-    """The rows of a `metrics.jsonl`, without a last one that is still being written."""
-    with contextlib.suppress(FileNotFoundError), path.open(encoding="utf-8", errors="replace") as file:
-        for line in file:
-            with contextlib.suppress(ValueError):
-                yield json.loads(line)
+    """The rows of a `metrics.jsonl`, without a last one that is still being written. Damage gets a warning."""
+    lines = _read_lines(path)
+    _warn_of_damage(path, lines)
+    return (row for _, row in lines if row)
+
+
+def _read_lines(path: Path) -> list[tuple[bytes, dict[str, Any] | None]]:
+    """Each line, and its row if it holds one."""
+    lines = [(line, _parse(line)) for line in path.read_bytes().splitlines(keepends=True)] if path.exists() else []
+    is_torn = bool(lines) and not lines[-1][1] and not lines[-1][0].endswith(b"\n")
+    return lines[:-1] if is_torn else lines
+
+
+def _parse(line: bytes) -> dict[str, Any] | None:
+    try:
+        row = json.loads(line)
+    except ValueError:
+        return None
+    has_steps = isinstance(row, dict) and row.get("steps") is not None
+    return row if has_steps and all(isinstance(value, int | float | None) for value in row.values()) else None
+
+
+def _warn_of_damage(path: Path, lines: Sequence[tuple[bytes, dict[str, Any] | None]]) -> None:
+    if damaged := [number for number, (line, row) in enumerate(lines, start=1) if not row and line.strip()]:
+        others = f" and {len(damaged) - 1} more" if len(damaged) > 1 else ""
+        print(f"warning: {path}: left out line {damaged[0]}{others}, damaged or no row of numbers.", file=sys.stderr)
 
 
 class _TensorBoard:
@@ -46,8 +70,9 @@ class _TensorBoard:
         events.mkdir()
         self._event, self._file = (Event, RecordWriter(str(events / f"events.out.tfevents.{int(time.time())}.troupe")))
         self._file.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
-        for row in read_rows(RunFolder(folder).metrics_file):
-            self.write(row)
+        for _, row in _read_lines(RunFolder(folder).metrics_file):
+            if row:
+                self.write(row)
 
     def write(self, row: Row) -> None:
         values = [{"tag": name, "simple_value": value} for name, value in row.items() if value is not None]
@@ -63,19 +88,22 @@ class _WeightsAndBiases:
     """Set up by its own variables: WANDB_PROJECT, WANDB_MODE and so on."""
 
     def __init__(self, folder: Path) -> None:
-        wandb, run = import_extra("wandb", "wandb", "the wandb logger"), RunFolder(folder)
-        os.environ.setdefault("WANDB_SILENT", "true")
-        try:
-            self._run = wandb.init(
-                project=os.environ.get("WANDB_PROJECT", "troupe"),
-                name=folder.absolute().name,
-                id=run.manifest()["id"],
-                resume=None if os.environ.get("WANDB_MODE") == "offline" else "allow",
-                dir=folder,
-                config=plain(read_mapping(run.config_file)),
-            )
-        except wandb.Error as error:
-            raise TroupeError(f"wandb could not start: {error} Log in, or set WANDB_MODE=offline.") from None
+        run = RunFolder(folder)
+        with environment_variables({}):  # wandb sets some of its own
+            wandb = import_extra("wandb", "wandb", "the wandb logger")
+            try:
+                self._run = wandb.init(
+                    project=os.environ.get("WANDB_PROJECT", "troupe"),
+                    name=folder.absolute().name,
+                    id=run.manifest()["id"],
+                    resume=None if os.environ.get("WANDB_MODE") == "offline" else "allow",
+                    reinit="create_new",  # beside any run that the caller has open
+                    dir=folder.absolute(),
+                    config=plain(read_mapping(run.config_file)),
+                    settings=None if "WANDB_SILENT" in os.environ else wandb.Settings(silent=True),
+                )
+            except wandb.Error as error:
+                raise TroupeError(f"wandb could not start: {error} Log in, or set WANDB_MODE=offline.") from None
 
     def write(self, row: Row) -> None:
         self._run.log(dict(row), step=int(row["steps"]))
@@ -91,15 +119,16 @@ class Logs:
     def __init__(self, folder: RunFolder, names: Sequence[str], keep_until: int) -> None:
         """Rows after step `keep_until` go: the run is about to take those steps again."""
         factories = [_find(name) for name in names if name != "none"]
-        self._closing = contextlib.ExitStack()
-        self._file = self._closing.enter_context(folder.metrics_file.open("a+b"))
-        self._file.truncate(_bytes_until(self._file, keep_until))
-        self._loggers = []
-        for factory in factories:
-            self._loggers.append(logger := factory(folder.path))
-            self._closing.callback(getattr(logger, "close", lambda: None))
-            if not hasattr(logger, "write"):
-                raise TroupeError(f"logger {type(logger).__name__} needs a method write(row).")
+        _drop_rows_after(folder.metrics_file, keep_until)
+        with contextlib.ExitStack() as closing:
+            self._file = closing.enter_context(folder.metrics_file.open("ab"))
+            self._loggers = []
+            for factory in factories:
+                self._loggers.append(logger := factory(folder.path))
+                closing.callback(getattr(logger, "close", lambda: None))
+                if not hasattr(logger, "write"):
+                    raise TroupeError(f"logger {type(logger).__name__} needs a method write(row).")
+            self._closing = closing.pop_all()
 
     def write(self, row: Row) -> None:
         strict = {name: value if math.isfinite(value) else None for name, value in row.items()}
@@ -121,11 +150,11 @@ def _find(name: str) -> Any:
     return _BUILT_IN.get(name) or resolve(name)
 
 
-def _bytes_until(file: Any, steps: int) -> int:
-    file.seek(0)
-    size = 0
-    for line in file:
-        with contextlib.suppress(ValueError):
-            if line.endswith(b"\n") and json.loads(line)["steps"] <= steps:
-                size = file.tell()
-    return size
+def _drop_rows_after(path: Path, steps: int) -> None:
+    """Damaged lines before that point stay, for a person to mend."""
+    kept = list(itertools.takewhile(lambda pair: not pair[1] or pair[1]["steps"] <= steps, _read_lines(path)))
+    _warn_of_damage(path, kept)
+    with path.open("ab") as file:
+        file.truncate(sum(len(line) for line, _ in kept))
+        if kept and not kept[-1][0].endswith(b"\n"):
+            file.write(b"\n")

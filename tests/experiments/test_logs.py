@@ -1,0 +1,83 @@
+import contextlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from troupe.experiments.storage.logs import Logs, read_rows
+from troupe.experiments.storage.run_folder import RunFolder
+
+METRICS = Path("metrics.jsonl")
+ROWS = [b'{"steps": %d}\n' % steps for steps in (1, 2, 3)]
+
+
+def steps_in_file():
+    return [row["steps"] for row in read_rows(METRICS)]
+
+
+def resume_at(steps):
+    with contextlib.closing(Logs(RunFolder("."), ["tensorboard"], steps)) as logs:
+        logs.write({"steps": 9})
+
+
+@pytest.mark.parametrize("damage", [b'{"steps": 2, "lo\0\0\n', b"[2]\n", b'{"loss": 2}\n', b'{"steps": "2"}\n'])
+def test_a_damaged_line_is_named_and_a_resume_keeps_it(damage, capsys):
+    METRICS.write_bytes(ROWS[0] + damage + ROWS[2])
+    assert steps_in_file() == [1, 3]
+    assert "metrics.jsonl: left out line 2" in capsys.readouterr().err
+    resume_at(2)
+    assert METRICS.read_bytes() == ROWS[0] + damage + b'{"steps": 9}\n'
+    assert "line 2" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"".join(ROWS) + b'{"steps": 4, "lo',
+        b"".join(ROWS).rstrip(),
+        b"\xef\xbb\xbf" + b"".join(ROWS).replace(b"\n", b"\r\n\r\n"),
+    ],
+    ids=["being written", "no last newline", "saved on Windows"],
+)
+def test_a_whole_file_reads_and_resumes_without_a_warning(content, capsys):
+    METRICS.write_bytes(content)
+    assert steps_in_file() == [1, 2, 3]
+    resume_at(3)
+    assert steps_in_file() == [1, 2, 3, 9]
+    assert not capsys.readouterr().err
+
+
+BESIDE_THE_USERS_RUN = """
+import os, sys, wandb
+from troupe.experiments.storage.logs import Logs
+from troupe.experiments.storage.run_folder import RunFolder
+
+def log(name):
+    folder, before = RunFolder(name), dict(os.environ)
+    folder.path.mkdir()
+    folder.config_file.write_text("agent: ppo")
+    folder.record_start(str(len(name)))
+    logs = Logs(folder, ["wandb", "tensorboard"], 0)
+    logs.write({"steps": 1, "from_troupe": 1})
+    logs.close()
+    assert os.environ == before
+
+log("first")
+with wandb.init(dir="mine") as mine:
+    log(sys.argv[1])
+    assert wandb.run is mine
+    mine.log({"from_user": 1})
+"""
+
+
+def test_wandb_gets_a_run_of_its_own_beside_an_open_one_under_any_path(tmp_path):
+    folder = "p[lr=3] *{a,b}\\'q\""
+    variables = {f"WANDB_{name}_DIR": str(tmp_path) for name in ("CACHE", "CONFIG", "DATA")}
+    variables |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+    subprocess.run([sys.executable, "-c", BESIDE_THE_USERS_RUN, folder], env=os.environ | variables, check=True)
+    ours, theirs = (next(Path(name).glob("wandb/offline-*/*.wandb")).read_bytes() for name in (folder, "mine"))
+    assert (b"from_troupe" in ours, b"from_user" in ours) == (True, False)
+    assert (b"from_troupe" in theirs, b"from_user" in theirs) == (False, True)
+    assert b"from_troupe" in next(Path(folder, "tensorboard").iterdir()).read_bytes()
