@@ -1,29 +1,17 @@
 """Start actors and the evaluator as Ray actors. Ray places and restarts them."""
 
-import contextlib
-import logging
-import math
-import os
-import secrets
-import site
-import sys
-import sysconfig
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..configs.run import RunConfig
-from ..runtime.cache import cache_folder
 from ..runtime.errors import TroupeError
-from ..runtime.extras import import_extra
-from ..runtime.files import write_atomically
 from ..runtime.processes import end_child, start_reaper
 from ..runtime.xla import ROLE_ENVIRONMENT
 from . import roles
 from .control import EVALUATOR
+from .ray_connection import connect
 
-_LOOPBACK = "127.0.0.1"
-_OBJECT_STORE_BYTES = 100_000_000  # data travels through Reverb, so Ray's own store stays nearly empty
+_SHARE_OF_HOST = 0.001  # Ray gives each node one unit of a resource named for its address
 
 
 class _Role:
@@ -35,27 +23,17 @@ class RayLauncher:
     def __init__(self, address: str, slots: Sequence[str], run: RunConfig, processes: Callable[[str], int]) -> None:
         """`processes(slot)` counts the processes that have reported for a slot."""
         self._processes, self._run = processes, run
-        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-        if run.ray_address is None:
-            os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # keeps a private cluster on loopback
-        self._ray = ray = import_extra("ray", "ray", "--launcher ray")
         needs = {
             slot: {"CPU": 1.0} | run.ray_resources.get("evaluator" if slot == EVALUATOR else "actor", {})
             for slot in slots
         }
         total = {name: sum(each.get(name, 0) for each in needs.values()) for each in needs.values() for name in each}
-        self._owns_connection = not ray.is_initialized()
-        if self._owns_connection:
-            _connect(ray, run, total["CPU"])
+        ray, self._owns_connection = connect(run.ray_address, total["CPU"])
+        self._ray = ray
         # Some processes of a private Ray would outlive a killed launcher by a minute.
         self._reaper = start_reaper() if self._owns_connection and run.ray_address is None else None
         try:
-            for name, amount in total.items():
-                if run.ray_address is None and amount > (offered := ray.cluster_resources().get(name, 0)):
-                    raise TroupeError(
-                        f"the roles need {amount:g} {name} in all, but Ray has {offered:g}. See ray_resources."
-                    )
-            address = _reachable_address(ray, address, run)
+            address, place = _place(ray, address, run, total)
         except TroupeError:
             self._disconnect()
             raise
@@ -67,7 +45,7 @@ class RayLauncher:
                     num_cpus=resources.pop("CPU"),
                     num_gpus=resources.pop("GPU", 0),
                     memory=resources.pop("memory", None),
-                    resources=resources,
+                    resources=resources | place,
                     max_restarts=-1,  # the supervisor counts them
                     max_task_retries=-1,
                     runtime_env={"env_vars": ROLE_ENVIRONMENT},
@@ -116,74 +94,27 @@ class RayLauncher:
             end_child(self._reaper)
 
 
-def _connect(ray: Any, run: RunConfig, cpus: float) -> None:
-    shared = {"py_modules": _users_modules()}
-    quiet = {"logging_level": logging.ERROR, "log_to_driver": False}
-    try:
-        if run.ray_address:
-            ray.init(run.ray_address, runtime_env=shared, **quiet)
-            return
-        with _without_cloud_lookup() as home:
-            ray.init(
-                "local",
-                num_cpus=max(os.cpu_count() or 1, math.ceil(cpus)),
-                include_dashboard=False,
-                object_store_memory=_OBJECT_STORE_BYTES,
-                _node_ip_address=_LOOPBACK,
-                runtime_env=shared | {"env_vars": {"HOME": home}},
-                **quiet,
-            )
-    except (ConnectionError, ValueError) as error:
-        raise TroupeError(f"cannot reach Ray at {run.ray_address or 'this machine'}: {error}") from None
+def _place(ray: Any, address: str, run: RunConfig, total: dict[str, float]) -> tuple[str, dict[str, float]]:
+    """The server's address as the roles see it, and any resource that keeps them where that address holds."""
+    host, _, port = address.rpartition(":")
+    is_local = host in ("localhost", "[::1]") or host.startswith("127.")
+    if not is_local or (run.open_server and not run.server_address):
+        if run.ray_address is None:
+            _check_resources(total, ray.cluster_resources(), "Ray has", "See ray_resources.")
+        return f"{ray.util.get_node_ip_address()}:{port}" if is_local else address, {}
+    cure = "Give --replay an address that other hosts can reach." if run.server_address else "Add --open-server."
+    if ray.util.client.ray.is_connected():
+        raise TroupeError(f"through ray://, the roles run on other hosts, which must reach the Reverb server. {cure}")
+    if len(hosts := {node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"]}) > 1:
+        raise TroupeError(f"this Ray cluster has {len(hosts)} hosts, which must reach the Reverb server. {cure}")
+    # Hosts that join later would look for the server on their own loopback, so the roles stay on this one.
+    _check_resources(
+        total, ray.cluster_resources(), "this host has", f"See ray_resources, or let more hosts join. {cure}"
+    )
+    return address, {f"node:{hosts.pop()}": _SHARE_OF_HOST}
 
 
-@contextlib.contextmanager
-def _without_cloud_lookup() -> Iterator[str]:
-    """Yield the real home folder, while Ray starts under another.
-
-    Even with usage statistics off, Ray asks the metadata addresses of three clouds which one it is in,
-    unless it finds a cluster config in the home folder.
-    """
-    home, stand_in = str(Path.home()), cache_folder() / "ray-home"
-    stand_in.mkdir(parents=True, exist_ok=True)
-    write_atomically(stand_in / "ray_bootstrap_config.yaml", "max_workers: 0\n")
-    if "RAY_AUTH_TOKEN_PATH" not in os.environ:  # or Ray would keep its token where the workers do not look
-        os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
-    os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())
-    os.environ["HOME"] = str(stand_in)
-    try:
-        yield home
-    finally:
-        os.environ["HOME"] = home
-
-
-def _users_modules() -> list[str]:
-    """The files and packages that this process has imported from outside its installation."""
-    paths = sysconfig.get_paths()
-    installed = (paths["stdlib"], paths["platstdlib"], paths["purelib"], paths["platlib"])
-    found = set()
-    for name, module in list(sys.modules.items()):
-        file = vars(module).get("__file__") if hasattr(module, "__dict__") else None
-        if (
-            not isinstance(file, str)
-            or not file.endswith(".py")
-            or not os.path.isfile(file)
-            or name.startswith("troupe.")
-        ):
-            continue
-        if not file.startswith(installed) and "-packages" not in file:
-            depth = name.count(".") + (Path(file).name == "__init__.py")
-            found.add(str([Path(file), *Path(file).parents][depth].absolute()))
-    return sorted(found)
-
-
-def _reachable_address(ray: Any, address: str, run: RunConfig) -> str:
-    """The server's address as seen from any node."""
-    nodes = {node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"]}
-    if run.server_address or (len(nodes) == 1 and not run.open_server):
-        return address
-    if not run.open_server:
-        raise TroupeError(
-            f"this Ray cluster has {len(nodes)} hosts, which must reach the Reverb server. Add --open-server."
-        )
-    return address.replace(_LOOPBACK, ray.util.get_node_ip_address())
+def _check_resources(total: dict[str, float], offered: dict[str, float], holder: str, cure: str) -> None:
+    for name, amount in total.items():
+        if amount > offered.get(name, 0):
+            raise TroupeError(f"the roles need {amount:g} {name} in all, but {holder} {offered.get(name, 0):g}. {cure}")

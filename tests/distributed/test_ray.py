@@ -1,7 +1,10 @@
 import contextlib
+import json
 import os
+import subprocess
 import sys
 import time
+import zipfile
 from pathlib import Path
 
 import psutil
@@ -69,3 +72,64 @@ def test_actors_run_on_another_host_of_an_existing_cluster(monkeypatch):
         ):
             assert run.wait() == 0
     assert summary_of("run")["eval_return"] == 8
+
+
+IN_A_PROGRAM = """
+import json, os, signal, sys
+from troupe.cluster import ray_launcher, roles
+from troupe.configs import RunConfig
+import shipped
+
+class Role:
+    def play(self, address, slot):
+        import ray, shipped
+        return address, ray.util.get_node_ip_address(), ray.get_runtime_context().get_assigned_resources()
+
+ray_launcher._Role = Role
+signal.signal(signal.SIGTERM, handler := lambda *_: None)
+before = dict(os.environ)
+run = RunConfig(actors=1, launcher="ray", **json.loads(sys.argv[1]))
+launcher = ray_launcher.RayLauncher("127.0.0.1:1234", ["0"], run, lambda slot: 1)
+import ray
+played = ray.get(launcher._calls["0"], timeout=120)
+modules = ray.get_runtime_context().runtime_env["py_modules"]
+launcher.close()
+assert signal.getsignal(signal.SIGTERM) is handler
+assert os.environ == before, os.environ.keys() ^ before.keys()
+print(json.dumps([*played, len(modules)]))
+"""
+
+
+def launch_one_role(host, settings, **variables):
+    Path("shipped.py").touch()
+    command = [*host.prefix, sys.executable, "-c", IN_A_PROGRAM, json.dumps(settings)]
+    return subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, timeout=300)
+
+
+def job_with_modules():
+    with zipfile.ZipFile("job.zip", "w") as archive:
+        archive.writestr("job/from_the_job.py", "")
+    job = {"runtime_env": {"py_modules": [Path("job.zip").absolute().as_uri()]}}
+    return {"RAY_JOB_CONFIG_JSON_ENV_VAR": json.dumps(job)}
+
+
+def test_a_private_ray_inside_a_job_leaves_variables_and_the_sigterm_handler_as_they_were():
+    with hosts(1) as (host,):
+        done = launch_one_role(host, {}, TROUPE_CACHE="p[lr=3] *{a,b}\\'q\"", **job_with_modules())
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)[:2] == ["127.0.0.1:1234", "127.0.0.1"]
+
+
+@pytest.mark.skipif("TROUPE_TEST_CLUSTER" not in os.environ, reason="slow; set TROUPE_TEST_CLUSTER=1")
+def test_roles_of_a_closed_server_are_tied_to_its_host_and_a_jobs_modules_are_kept(monkeypatch):
+    monkeypatch.setenv("RAY_AUTH_TOKEN", "0" * 64)
+    with hosts(1) as (head,), ray_node(head, "--head", "--port=6379", "--num-cpus=1", "--include-dashboard=false"):
+        settings = {"ray_address": f"{head.address}:6379"}
+        alone, in_a_job = launch_one_role(head, settings), launch_one_role(head, settings, **job_with_modules())
+        too_large = launch_one_role(head, settings | {"ray_resources": {"actor": {"CPU": 2}}})
+    assert in_a_job.returncode == 0, in_a_job.stderr
+    _, _, resources, modules = json.loads(in_a_job.stdout)
+    assert f"node:{head.address}" in resources
+    assert modules == json.loads(alone.stdout)[-1] + 1
+    assert "this host has 1" in too_large.stderr
+    assert "--open-server" in too_large.stderr
