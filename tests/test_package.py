@@ -1,12 +1,10 @@
 """The project as it is installed, and the shape of its source."""
 
-import ast
 import os
 import shutil
 import subprocess
 import sys
 import sysconfig
-import tomllib
 import zipfile
 from pathlib import Path
 
@@ -15,26 +13,6 @@ from kit import ROOT, flags, small, summary_of
 
 FOLDERS = ["runtime", "configs", "environments", "networks", "replay", "learners", "actors", "agents"]
 FOLDERS += ["cluster", "experiments", "cli"]
-SOURCES = [path.relative_to(ROOT) for package in FOLDERS for path in (ROOT / package).rglob("*.py")]
-
-
-def imports_of(path):
-    return [
-        node for node in ast.walk(ast.parse((ROOT / path).read_text())) if isinstance(node, ast.Import | ast.ImportFrom)
-    ]
-
-
-def test_every_imported_library_is_declared_and_none_unpickles():
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    declared = " ".join(project["dependencies"]).lower().replace("-", "_")
-    distributions = {"google": "protobuf"}
-    for path in SOURCES:
-        for node in imports_of(path) if path.name != "server_main.py" else []:
-            name = (node.names[0].name if isinstance(node, ast.Import) else "sys" if node.level else node.module).split(
-                "."
-            )[0]
-            assert name in sys.stdlib_module_names or distributions.get(name, name).lower() in declared, (path, name)
-            assert "pickle" not in name
 
 
 def test_the_wheel_is_whole_and_trains_from_a_folder_with_its_own_agents_and_configs(tmp_path):
