@@ -4,6 +4,7 @@ Each is read as it was meant, or raises a `ValueError` whose text, a sentence or
 """
 
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,8 @@ _AS_TEXT = "To keep it as text, quote it; in a shell, twice, as in KEY='\"TEXT\"
 def read_users_config(path: Path) -> dict[str, Any]:
     """A file that a person wrote. A run's own `config.yaml` is read to the letter, by `read_mapping`."""
     values = read_mapping(path)
+    if not values:
+        print(f"warning: {path} holds no settings.", file=sys.stderr)
     for key, value in values.items():
         try:
             values[key] = as_meant(value) if isinstance(value, dict) else value

@@ -76,6 +76,11 @@ def test_what_could_mean_two_things_is_refused(read, text, words, refused):
         read(text)
 
 
+def test_an_empty_file_is_not_passed_over_in_silence(capsys):
+    from_file("")
+    assert "c.yaml holds no settings" in capsys.readouterr().err
+
+
 def test_a_stored_run_keeps_the_text_that_it_was_trained_with():
     Path("config.yaml").write_text("agent: td3\nenv_args:\n  g: (1,2)\n  a: 1,b=2\n  h: 9,8\n")
     assert settle("td3", [RunFolder(".").read_config()])[0].env_args == {"g": "(1,2)", "a": "1,b=2", "h": "9,8"}
