@@ -6,6 +6,7 @@ from pathlib import Path
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
 os.environ["PJRT_NPROC"] = "8"
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["PYTHONPATH"] = str(Path(__file__).with_name("support"))
 
 import contextlib

@@ -1,37 +1,56 @@
-"""Write a policy that runs with JAX alone."""
+"""Write a policy that runs without Troupe: on JAX alone, or as ONNX."""
 
 import io
+import json
 import math
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import flatbuffers
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ...environments.spaces import Nest, map_spaces
+from ...environments.spaces import EnvironmentSpec, Nest, Space, by_path, flatten, map_spaces
 from ...learners.layout import flatten_leaves
 from ...runtime.errors import TroupeError
 from ...runtime.file_formats import format_in_name
 from ...runtime.files import PathLike, write_atomically
-from .loading import Which, load
+from .loading import Loaded, Which, load
 
 FORMAT_VERSION = 1
 _TRACEBACK_LIMIT = "jax_traceback_in_locations_limit"
 
 
-def export_policy(folder: PathLike, out: PathLike | None = None, *, checkpoint: Which = "last") -> Path:
-    """Serialise `(observation, state) -> (action, state)` with `jax.export`, and return the file's path.
+class Acting(NamedTuple):
+    """A policy as a pure function of one observation, in the environment's own form, and a flat state."""
 
+    step: Callable[[Nest, jax.Array], tuple[Nest, jax.Array]]
+    spec: EnvironmentSpec
+    state_size: int
+
+
+def export_policy(folder: PathLike, out: PathLike | None = None, *, checkpoint: Which = "last") -> Path:
+    """Write `(observation, state) -> (action, state)` to a file, and return its path.
+
+    A name that ends in `.onnx` gets an ONNX model, which takes batches; otherwise `jax.export` writes the file.
     Observation and action are in the environment's own form. The state is one vector, zeros at an episode's
     start; a policy without memory takes the observation alone and returns the action alone.
     """
     path = Path(folder, "policy.jax") if out is None else Path(out)
-    if (ending := format_in_name(path)) not in (None, ".jax"):
-        raise TroupeError(f"Troupe does not export policies as {ending}. End the name in .jax.")
-    blueprint, vectors = load(folder, checkpoint)
+    if (ending := format_in_name(path)) not in (None, ".jax", ".onnx"):
+        raise TroupeError(f"Troupe does not export policies as {ending}. End the name in .jax or .onnx.")
+    acting = as_function(load(folder, checkpoint))
+    data = as_onnx(acting) if ending == ".onnx" else _as_jax(acting)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(path, data)
+    return path
+
+
+def as_function(loaded: Loaded) -> Acting:
+    blueprint, vectors = loaded
     spec, params = blueprint.spec, blueprint.unflatten(vectors)
     policy = blueprint.policy(np.zeros(1), [0], evaluating=True)
     starts, structure = jax.tree.flatten(policy.initial_state)
@@ -47,24 +66,44 @@ def export_policy(folder: PathLike, out: PathLike | None = None, *, checkpoint: 
         action = map_spaces(lambda space, value: space.to_raw_action(value, jnp)[0], spec.action, decision.action)
         return action, flatten_leaves(decision.state) - origin
 
-    def stateless(observation: Nest) -> Nest:
-        return step(observation, jnp.zeros(0))[0]
+    return Acting(step, spec, len(origin))
 
-    function: Any = step if starts else stateless
+
+def as_onnx(acting: Acting) -> bytes:
+    from .onnx_format.model import to_onnx  # needs the extra
+
+    spec, state = acting.spec, Space.of("Box", (acting.state_size,), np.float32)
+    observed, chosen = by_path(spec.observation, "observation"), by_path(spec.action, "action")
+
+    def flat_step(*arrays: jax.Array) -> list[jax.Array]:
+        parts = iter(arrays)
+        observation = map_spaces(lambda _: next(parts), spec.observation)
+        action, next_state = acting.step(observation, next(parts, jnp.zeros(0)))
+        return flatten(spec.action, action) + ([next_state] if acting.state_size else [])
+
+    if acting.state_size:
+        observed["state"] = chosen["next_state"] = state
+    return to_onnx(flat_step, observed, chosen, {"spec": json.dumps(spec.to_json())})
+
+
+def _as_jax(acting: Acting) -> bytes:
+    def stateless(observation: Nest) -> Nest:
+        return acting.step(observation, jnp.zeros(0))[0]
+
+    def describe(space: Space) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(space.shape, jnp.result_type(space.dtype))
+
+    function: Any = acting.step if acting.state_size else stateless
     function.__name__ = f"troupe_policy_v{FORMAT_VERSION}"
-    inputs = [
-        map_spaces(lambda space: jax.ShapeDtypeStruct(space.shape, jnp.result_type(space.dtype)), spec.observation)
-    ]
-    inputs += [jax.ShapeDtypeStruct(origin.shape, np.float32)] if starts else []
+    inputs = [map_spaces(describe, acting.spec.observation)]
+    inputs += [jax.ShapeDtypeStruct((acting.state_size,), np.float32)] if acting.state_size else []
     limit = jax.config.values[_TRACEBACK_LIMIT]
     jax.config.update(_TRACEBACK_LIMIT, 0)  # or the file would hold the paths of this machine's source files
     try:
         exported = jax.export.export(jax.jit(function), platforms=("cpu", "cuda", "tpu"))(*inputs)
     finally:
         jax.config.update(_TRACEBACK_LIMIT, limit)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(path, _with_reader(bytes(exported.serialize())))
-    return path
+    return _with_reader(bytes(exported.serialize()))
 
 
 def _with_reader(serialized: bytes) -> bytes:
