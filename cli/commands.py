@@ -121,9 +121,9 @@ class Record(_Plays):
 
 @dataclass(frozen=True, kw_only=True)
 class Export(_UsesPolicy):
-    """Write a run's policy as a file that needs only JAX."""
+    """Write a run's policy as a file that needs only JAX, or as ONNX."""
 
-    out: str | None = setting(None, "The file; by default policy.jax in the run folder.")
+    out: str | None = setting(None, "A .jax or .onnx file; by default policy.jax in the run folder.")
 
     def __call__(self, words: list[str], settings: Layer) -> None:
         from ..experiments.results.export import export_policy
@@ -132,17 +132,46 @@ class Export(_UsesPolicy):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plot(Command):
+class _ReadsRuns(Command):
+    usage = "DIR..."
+    labels: list[str] = setting((), "A name for each folder. Folders with different names are kept apart.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plot(_ReadsRuns):
     """Draw the learning curves of runs, or of folders of runs."""
 
-    usage = "DIR..."
     out: str = setting("curves.png", "The picture: .png, .svg or .pdf.")
     metric: str = setting("episode_return", "A key of metrics.jsonl, such as eval_return.")
+    x: Literal["steps", "time", "updates"] = setting("steps", "The horizontal axis.")
+    smooth: float = setting(0.0, "Width of a moving average, as a share of each line.", at_least=0, at_most=1)
+    band: Literal["interval", "range", "none"] = setting("interval", "What is shaded across seeds.")
+    title: str | None = setting(None, "A title for the figure.")
 
     def __call__(self, words: list[str], settings: Layer) -> None:
         from ..experiments.results.plotting import plot
 
-        print(plot(words, self.out, metric=self.metric))
+        print(plot(words, **vars(self)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Compare(_ReadsRuns):
+    """Rank groups of runs, with intervals and the chance that one beats another."""
+
+    metric: str = setting("eval_return", "The key of metrics.jsonl or summary.json whose last value is the score.")
+    score_ranges: dict[str, tuple[float, ...]] = setting(
+        {}, "ENV=[LOW,HIGH], which count as 0 and 1 across environments; by default the lowest and highest score."
+    )
+    markdown: bool = setting(False, "Print the tables as Markdown.")
+    json: bool = setting(False, "Print one JSON object and nothing else.")
+
+    def __call__(self, words: list[str], settings: Layer) -> None:
+        if self.json and self.markdown:
+            raise TroupeError("choose one of --json and --markdown.")
+        from ..experiments.results.comparing import compare
+
+        found = compare(words, metric=self.metric, labels=self.labels, score_ranges=self.score_ranges)
+        print(found.json() if self.json else found.markdown() if self.markdown else found)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -229,5 +258,5 @@ class Actor(Command):
 
 COMMANDS: dict[str, type[Command]] = {
     command.__name__.lower(): command
-    for command in (Train, Resume, Eval, Record, Export, Plot, Sweep, List, Replay, Learner, Actor)
+    for command in (Train, Resume, Eval, Record, Export, Plot, Compare, Sweep, List, Replay, Learner, Actor)
 }

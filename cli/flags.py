@@ -53,6 +53,8 @@ def parse_flags(words: Sequence[str], known: Mapping[str, Setting], command: str
         if dict in kinds and (str not in kinds or "=" in given[0]):
             for pair in given:
                 values[name] = _merge(values.get(name, {}), known[name].convert(pair, flag), flag)
+        elif list in kinds:  # free text, in which a comma parts nothing
+            values[name] = [*values.get(name, []), *given]
         elif tuple in kinds:
             values[name] = [*values.get(name, []), *(Unquoted(part) for each in given for part in _split_list(each))]
         else:  # as in most programs, the last of a repeated flag counts
@@ -80,7 +82,7 @@ def _take_values(remaining: list[str], kinds: set[Any]) -> list[str]:
         return [remaining.pop(0) if is_given else "true"]
     taken: list[str] = []
     while remaining and not _is_flag(remaining[0]):
-        if taken and not (tuple in kinds or (dict in kinds and "=" in remaining[0])):
+        if taken and not (kinds & {tuple, list} or (dict in kinds and "=" in remaining[0])):
             break
         taken.append(remaining.pop(0))
     return taken
@@ -113,4 +115,5 @@ def _usage(setting: Setting) -> str:
     if bool in kinds:
         return flag if setting.default is False else f"--[no-]{flag[2:]}"
     placeholders = {str: "TEXT", dict: "KEY=VALUE...", tuple: "VALUE...", int: "N", float: "X", typing.Literal: "NAME"}
+    placeholders[list] = "TEXT..."
     return f"{flag} {next((text for kind, text in placeholders.items() if kind in kinds), 'VALUE')}"

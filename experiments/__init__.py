@@ -6,22 +6,27 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ..actors.trained_policy import TrainedPolicy
     from .launch import resume, train
+    from .results.comparing import compare
+    from .results.comparison import Comparison
     from .results.export import export_policy
     from .results.loading import evaluate, load_policy
-    from .results.plotting import plot
+    from .results.plotting import plot, plot_figure
     from .results.recording import record
     from .storage.logs import Logger
     from .storage.run_folder import Result
     from .sweeps.trials import sweep
 
 __all__ = [
+    "Comparison",
     "Logger",
     "Result",
     "TrainedPolicy",
+    "compare",
     "evaluate",
     "export_policy",
     "load_policy",
     "plot",
+    "plot_figure",
     "record",
     "resume",
     "sweep",
@@ -30,13 +35,16 @@ __all__ = [
 
 # Imported on first use, so that the command line answers before JAX has loaded.
 _MODULES = {
+    "Comparison": "results.comparison",
     "Logger": "storage.logs",
     "Result": "storage.run_folder",
     "TrainedPolicy": "results.loading",
+    "compare": "results.comparing",
     "evaluate": "results.loading",
     "export_policy": "results.export",
     "load_policy": "results.loading",
     "plot": "results.plotting",
+    "plot_figure": "results.plotting",
     "record": "results.recording",
     "resume": "launch",
     "sweep": "sweeps.trials",

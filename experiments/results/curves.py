@@ -1,0 +1,74 @@
+"""A metric over the course of each group's runs, on one grid."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from ...runtime.errors import TroupeError, suggestion
+from ..storage.logs import read_rows
+from .groups import Folders, Group, find_runs, group_runs
+
+Axis = Literal["steps", "time", "updates"]
+_KEYS = {"steps": "steps", "time": "seconds", "updates": "learner_steps"}
+_POINTS = 200
+_NEARLY_AS_FAR = 0.9
+
+
+class Curve(NamedTuple):
+    x: np.ndarray
+    values: np.ndarray  # [seeds, len(x)], as far as every run got
+    size: str  # such as "3 seeds"
+
+
+def curves(
+    folders: Folders, metric: str, x: Axis = "steps", smooth: float = 0.0, labels: Sequence[str] = ()
+) -> dict[str, dict[str, Curve]]:
+    """By environment and label. Runs that are left out, or that cut a line short, are named in warnings."""
+    runs, warnings = find_runs(folders, labels)
+    series, by_source, logged = {}, defaultdict(list), set[str]()
+    for run in runs:
+        rows = list(read_rows(run.folder.metrics_file))
+        logged.update(*rows)
+        pairs = np.array([(row.get(_KEYS[x]), row.get(metric)) for row in rows], float).reshape(-1, 2)
+        if len(points := pairs[np.isfinite(pairs).all(axis=1)]):
+            series[run.folder.path] = points
+            by_source[run.source].append(run)
+        else:
+            warnings.append(f"left out {run.folder.path}: it has logged no {metric}.")
+    if not series:
+        raise TroupeError(f"none of these runs has logged '{metric}'.{suggestion(metric, sorted(logged - {metric}))}")
+    panels: dict[str, dict[str, Curve]] = defaultdict(dict)
+    for source, members in sorted(by_source.items()):
+        for group in group_runs(members):
+            panels[source][group.label] = _curve(group, series, smooth)
+            ends = {run.folder.path: series[run.folder.path][-1, 0] for run in group.runs}
+            if x != "time" and ends[shortest := min(ends, key=ends.__getitem__)] < _NEARLY_AS_FAR * max(ends.values()):
+                warnings.append(f"the line of {group.label} ends at {ends[shortest]:,.0f} {x}, as {shortest} does.")
+    for warning in warnings:
+        print(f"warning: {warning}", file=sys.stderr)
+    return panels
+
+
+def _curve(group: Group, series: dict[Path, np.ndarray], smooth: float) -> Curve:
+    own = [series[run.folder.path] for run in group.runs]
+    start, end = max(points[0, 0] for points in own), min(points[-1, 0] for points in own)
+    if start > end:
+        paths = ", ".join(str(run.folder.path) for run in group.runs)
+        raise TroupeError(f"the runs of {group.label} have logged over no common stretch. Plot them apart: {paths}.")
+    grid = np.linspace(start, end, _POINTS if start < end else 1)
+    values = group.by_seed(lambda run: np.interp(grid, *_smoothed(series[run.folder.path], smooth * end)))
+    return Curve(grid, values, group.describe_size())
+
+
+def _smoothed(points: np.ndarray, width: float) -> tuple[np.ndarray, np.ndarray]:
+    """Each value becomes the mean of those within half the width, so that nothing lags."""
+    x, values = points.T
+    if not width:
+        return x, values
+    first, after = np.searchsorted(x, x - width / 2, "left"), np.searchsorted(x, x + width / 2, "right")
+    totals = np.concatenate([[0], np.cumsum(values)])
+    return x, (totals[after] - totals[first]) / (after - first)

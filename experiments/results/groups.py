@@ -1,0 +1,119 @@
+"""Find runs, and gather those that differ only in their seed."""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ...configs.catalog import BUILT_IN
+from ...configs.layers import settle
+from ...configs.settings import values_of
+from ...configs.yaml_text import plain
+from ...runtime.errors import TroupeError
+from ...runtime.files import PathLike
+from ..storage.run_folder import RunFolder
+
+Folders = PathLike | Sequence[PathLike]
+# These say how a run is watched and kept, and not what it learns.
+_SAME_EXPERIMENT = {"seed", "loggers", "log_every", "eval_every", "checkpoint_seconds", "keep_checkpoints"}
+_SAME_EXPERIMENT |= {"timeout", "env_timeout", "max_restarts", "open_server", "ray_address", "ray_resources"}
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: RunFolder
+    config: dict[str, Any]
+    label: str | None  # the user's, for the folder under which it was found
+
+    @property
+    def source(self) -> str:
+        return str(self.config.get("env") or self.config.get("dataset"))
+
+
+@dataclass(frozen=True)
+class Group:
+    label: str
+    runs: list[Run]
+
+    @property
+    def seeds(self) -> list[int]:
+        return sorted({run.config.get("seed", 0) for run in self.runs})
+
+    def describe_size(self) -> str:
+        seeds = f"{len(self.seeds)} seed" + ("s" if len(self.seeds) > 1 else "")
+        return seeds if len(self.runs) == len(self.seeds) else f"{len(self.runs)} runs of {seeds}"
+
+    def by_seed(self, measure: Callable[[Run], Any]) -> np.ndarray:
+        """A row for each seed. Runs with one seed are no independent evidence, so they are averaged."""
+        runs = [[run for run in self.runs if run.config.get("seed", 0) == seed] for seed in self.seeds]
+        return np.array([np.mean([measure(run) for run in repeats], axis=0) for repeats in runs])
+
+
+def find_runs(folders: Folders, labels: str | Sequence[str] = ()) -> tuple[list[Run], list[str]]:
+    """The runs in or under `folders`, each once, and a sentence for each that cannot be read."""
+    paths = [Path(folders)] if isinstance(folders, str | os.PathLike) else [*map(Path, folders)]
+    labels = [labels] if isinstance(labels, str) else labels
+    if not paths:
+        raise TroupeError("name at least one folder of runs.")
+    if labels and len(labels) != len(paths):
+        raise TroupeError(f"give one label for each folder: there are {len(labels)} for {len(paths)}.")
+    runs: dict[Path, Run] = {}
+    unreadable = []
+    for path, label in zip(paths, labels or [None] * len(paths), strict=True):
+        if not (inside := list(_runs_under(path))):
+            raise TroupeError(f"{path} {'holds no run' if path.exists() else 'does not exist'}.")
+        for folder in inside:
+            try:
+                run = Run(folder, _settings_of(folder), label)
+            except TroupeError as error:
+                unreadable.append(f"left out {folder.path}: {error}")
+                continue
+            if (first := runs.setdefault(folder.path.resolve(), run)).label != label:
+                raise TroupeError(f"{folder.path} is under the folders of both '{first.label}' and '{label}'.")
+    if not runs:
+        raise TroupeError(" ".join(["no run can be read:", *unreadable]))
+    return list(runs.values()), unreadable
+
+
+def group_runs(runs: Sequence[Run]) -> list[Group]:
+    """A group's label is the user's or the agent's name, with the settings in which it differs from its namesakes."""
+    namesakes: dict[str, list[Run]] = defaultdict(list)
+    for run in runs:
+        namesakes[run.label or run.config["agent"]].append(run)
+    groups: dict[str, list[Run]] = defaultdict(list)
+    for name, members in namesakes.items():
+        for run in members:
+            alike = [each.config for each in members if each.config["agent"] == run.config["agent"]]
+            keys = dict.fromkeys(key for config in alike for key in config)
+            differences = [
+                f"{key}={run.config.get(key)}"
+                for key in keys
+                if key not in _SAME_EXPERIMENT and any(each.get(key) != alike[0].get(key) for each in alike)
+            ]
+            agent = [run.config["agent"]] if len(alike) < len(members) else []
+            groups[" ".join([name, *agent, *differences])].append(run)
+    return [Group(label, members) for label, members in groups.items()]
+
+
+def _runs_under(path: Path) -> Iterator[RunFolder]:
+    visited = set()
+    for parent, children, files in os.walk(path, followlinks=True):
+        is_new = (real := os.path.realpath(parent)) not in visited
+        visited.add(real)
+        is_run = "metrics.jsonl" in files or "run.json" in files
+        children[:] = sorted(set(children) - ({"checkpoints", "wandb"} if is_run else set())) if is_new else []
+        if is_run and is_new:
+            yield RunFolder(parent)
+
+
+def _settings_of(folder: RunFolder) -> dict[str, Any]:
+    """With the fields that were added after the run. A user's agent is not imported for that."""
+    stored = folder.read_config()
+    if stored.values["agent"] not in BUILT_IN:
+        return plain(stored.values)
+    run, config = settle(stored.values["agent"], [stored])
+    return plain(values_of(run) | values_of(config))

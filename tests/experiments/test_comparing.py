@@ -1,0 +1,184 @@
+"""Tables and plots, of run folders whose numbers the tests choose."""
+
+import itertools
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import scipy.stats
+from kit import ROOT
+
+from troupe.cli.main import main
+from troupe.experiments import compare, plot, plot_figure
+
+SUMMARY = json.loads((ROOT / "tests/data/format-1/ppo/summary.json").read_text())
+
+
+def write_run(path, score, seed=0, agent="ppo", env="Toy", rows=11, finished=True, curve=None, **settings):
+    """By default its return climbs evenly to `score`, in 1,000 steps and ten minutes."""
+    folder = Path(path)
+    folder.mkdir(parents=True)
+    (folder / "config.yaml").write_text(json.dumps({"agent": agent, "env": env, "seed": seed, **settings}))
+    returns = np.linspace(0, score, 11)[:rows] if curve is None else curve
+    lines = [{"steps": 100 * n, "seconds": 60 * n, "episode_return": float(x)} for n, x in enumerate(returns)]
+    (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    if finished:
+        (folder / "summary.json").write_text(json.dumps(SUMMARY | {"eval_return": float(score)}))
+
+
+def write_group(folder, scores, **settings):
+    for seed, score in enumerate(scores):
+        write_run(f"{folder}/{seed}", score, seed, **settings)
+
+
+def scipy_interval(samples, statistic):
+    options = {"method": "percentile", "n_resamples": 20_000, "rng": np.random.default_rng(1)}
+    return scipy.stats.bootstrap(samples, statistic, vectorized=True, **options).confidence_interval
+
+
+def iqm(*samples, axis=-1):
+    return scipy.stats.trim_mean(np.concatenate(samples, axis=axis), 0.25, axis=axis)
+
+
+def chance(one, two, axis=-1):
+    wins = scipy.stats.mannwhitneyu(one, two, axis=axis, method="asymptotic").statistic
+    return wins / one.shape[axis] / two.shape[axis]
+
+
+def test_estimates_and_intervals_agree_with_scipy_on_each_environment_and_across_them():
+    random, ranges = np.random.default_rng(0), {"A": (0, 100), "B": (-10, 10)}
+    scaled = {}
+    for (agent, mean, seeds), (env, (low, high)) in itertools.product(
+        [("ppo", 0.6, 10), ("dqn", 0.5, 7)], ranges.items()
+    ):
+        scaled[agent, env] = random.normal(mean, 0.15, seeds).round(2)
+        write_group(f"runs/{agent}-{env}", low + (high - low) * scaled[agent, env], agent=agent, env=env)
+    found = compare("runs", score_ranges=ranges)
+    for ranking, envs, scale in [(found.environments[0], "A", 100), (found.overall, "AB", 1)]:
+        for group in ranking.groups:
+            samples = [scale * scaled[group.label, env] for env in envs]
+            assert group.iqm.value == pytest.approx(iqm(*samples))
+            assert group.iqm[1:] == pytest.approx(scipy_interval(samples, iqm), abs=0.004 * scale)
+
+        def mean_chance(*samples, axis=-1):
+            return np.mean([chance(*pair, axis) for pair in zip(samples[::2], samples[1::2], strict=True)], axis=0)
+
+        (pair,) = ranking.pairs
+        samples = [scaled[label, env] for env in envs for label in (pair.first, pair.second)]
+        assert pair.chance.value == pytest.approx(mean_chance(*samples))
+        assert pair.chance[1:] == pytest.approx(scipy_interval(samples, mean_chance), abs=0.015)
+
+
+def test_the_command_prints_text_markdown_and_json(capsys):
+    write_group("old", [1, 2, 3, 100])
+    write_group("new", [3, 4, 5, 6])
+
+    def printed(*flags):
+        assert main(["compare", "old", "new", "--labels", "a, (b)", "<i>|*x*", *flags]) == 0
+        return capsys.readouterr().out
+
+    (ranking,) = json.loads(printed("--json"))["environments"]
+    assert [(group["label"], group["iqm"]["value"]) for group in ranking["groups"]] == [
+        ("<i>|*x*", 4.5),
+        ("a, (b)", 2.5),
+    ]
+    assert ranking["pairs"][0]["chance"]["value"] == 11.5 / 16
+    assert printed().splitlines()[3].split() == ["<i>|*x*", "4", "4", "100,000", "4.500", "3.000", "to", "6.000"]
+    assert r"| \<i\>\|\*x\* | a, (b) | 0.72 |" in printed("--markdown")
+
+
+def test_runs_that_cannot_be_compared_are_named(refused):
+    write_group("runs/ppo", [1, 2])
+    write_run("runs/longer", 3, agent="dqn", steps=500)
+    write_run("runs/live", 9, seed=2, finished=False)
+    write_run("runs/diverged", float("nan"), seed=3)
+    write_run("runs/easier", 9, env_args={"length": 1})
+    write_run("runs/broken", 9, seed="x")
+    found = compare("runs")
+    assert [[group.scores for group in ranking.groups] for ranking in found.environments] == [[[3], [1, 2]], [[9]]]
+    assert found.environments[0].groups[0].iqm == (3, None, None)
+    assert found.overall is None
+    for words in (
+        "runs/live: it has not finished",
+        "runs/diverged: its last eval_return is not finite",
+        "left out runs/broken",
+        "alone on Toy length=1",
+        "differ in steps: 500 for dqn; 100000 for ppo",
+    ):
+        assert words in str(found)
+    with refused("nothing to compare", "runs/live"):
+        compare("runs/live", metric="episode_return")
+    with refused("Did you mean eval_return"):
+        compare("runs", metric="eval_retrun")
+    with refused("one label for each folder"):
+        compare("runs", labels=["a", "b"])
+    with refused("under the folders of both"):
+        compare(["runs", "runs/ppo"], labels=["a", "b"])
+
+
+def legend_of(figure):
+    return [text.get_text() for text in figure.axes[0].get_legend().get_texts()]
+
+
+def test_a_repeated_seed_counts_once():
+    write_group("runs/first", [1, 2, 3])
+    write_group("runs/again", [1, 2, 5], log_every=7)
+    Path("linked").mkdir()
+    Path("linked/runs").symlink_to(Path("runs").absolute())
+    assert legend_of(plot_figure(["linked", "runs/first"])) == ["ppo (6 runs of 3 seeds)"]
+    assert compare("runs").environments[0].groups[0].scores == [1, 2, 4]
+    assert legend_of(plot_figure(["runs/first", "runs/again"], labels=["_a", "$b$"])) == [
+        " _a (3 seeds)",
+        r"\$b\$ (3 seeds)",
+    ]
+
+
+def test_a_line_is_the_mean_and_its_band_is_what_the_caption_says():
+    scores = np.random.default_rng(0).normal(10, 3, 8)
+    write_group("runs", scores)
+    for band, caption, ends in [
+        ("interval", "95% bootstrap interval", scipy_interval([scores], np.mean)),
+        ("range", "range", (scores.min(), scores.max())),
+    ]:
+        figure = plot_figure("runs", x="time", band=band)
+        (axes,) = figure.axes
+        assert axes.lines[0].get_xydata()[-1] == pytest.approx([10, scores.mean()])
+        corners = axes.collections[0].get_paths()[0].vertices
+        at_the_end = corners[corners[:, 0] == 10, 1]
+        assert (at_the_end.min(), at_the_end.max()) == pytest.approx(ends, abs=0.05)
+        assert (axes.get_xlabel(), caption in figure.get_supxlabel()) == ("minutes of training", True)
+    assert plot("runs", "curves.pdf").read_bytes().startswith(b"%PDF")
+    assert figure._repr_png_().startswith(b"\x89PNG")
+
+
+def test_smoothing_is_a_centred_mean():
+    write_run("run", 0, curve=[0, 0, 0, 0, 0, 9, 0, 0, 0, 0, 0])
+    x, y = plot_figure("run", smooth=0.2).axes[0].lines[0].get_data()
+    assert y == pytest.approx(np.interp(x, [300, 400, 600, 700], [0, 3, 3, 0]))
+
+
+def test_a_run_that_cuts_a_line_short_or_lacks_the_metric_is_named(capsys):
+    write_run("runs/whole", 1)
+    write_run("runs/short", 1, seed=1, rows=4)
+    write_run("runs/blank", 1, seed=2, rows=0)
+    assert legend_of(plot_figure("runs")) == ["ppo (2 seeds)"]
+    warnings = capsys.readouterr().err
+    assert "left out runs/blank" in warnings
+    assert "ends at 300 steps, as runs/short does" in warnings
+
+
+@pytest.mark.parametrize(("lines", "envs"), [(1, 1), (24, 1), (5, 4)])
+def test_legends_cover_no_panel_and_lie_within_the_figure(lines, envs):
+    for line, env in itertools.product(range(lines), range(envs)):
+        settings = {"learning_rate": (line + 1) / 7e3, "gae_lambda": line / 37, "hidden_sizes": [line + 1] * 3}
+        write_run(f"runs/{env}-{line}", line, env=f"Toy{env}", **settings)
+    figure = plot_figure("runs", title="All")
+    figure.draw_without_rendering()
+    for axes in figure.axes:
+        legend = axes.get_legend().get_window_extent()
+        assert not any(legend.overlaps(other.get_window_extent()) for other in figure.axes)
+        assert not legend.overlaps(axes.xaxis.label.get_window_extent())
+        assert all(figure.bbox.contains(*corner) for corner in legend.corners())
+        assert axes.get_window_extent().height > 2 * figure.dpi
+        assert len({(line.get_color(), line.get_linestyle()) for line in axes.lines}) == lines
