@@ -1,5 +1,6 @@
 """Find runs, and gather those that differ only in their seed."""
 
+import itertools
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -63,7 +64,7 @@ def find_runs(folders: Folders, labels: str | Sequence[str] = ()) -> tuple[list[
         raise TroupeError(f"give one label for each folder: there are {len(labels)} for {len(paths)}.")
     runs: dict[Path, Run] = {}
     unreadable = []
-    for path, label in zip(paths, labels or [None] * len(paths), strict=True):
+    for path, label in itertools.zip_longest(paths, labels):
         if not (inside := list(_runs_under(path))):
             raise TroupeError(f"{path} {'holds no run' if path.exists() else 'does not exist'}.")
         for folder in inside:

@@ -116,7 +116,7 @@ def _pooling(kind: str, padding_value: float) -> Rule:
         order = [*(axis for axis in axes if axis not in pooled), *pooled]
 
         def as_planes(x: Any) -> Any:
-            x = lax.pad(x, np.array(padding_value, x.dtype), [(*sides, 0) for sides in options["padding"]])
+            x = lax.pad(x, np.array(padding_value, x.dtype), [(low, high, 0) for low, high in options["padding"]])
             return x.transpose(order).reshape(-1, 1, *(x.shape[axis] for axis in pooled))
 
         window, steps = ([sizes[axis] for axis in pooled] for sizes in (window_dimensions, strides))

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import jaxpr_as_fun
 
 from .graph import Graph, Operand, Rule, Tensor, Value, unsupported
 
@@ -122,7 +123,7 @@ def _scan(graph: Graph, _: Any, *operands: Value, jaxpr: Any, length: int, rever
         carry, rows = arrays[fixed : fixed + carried], {}
         for time in range(length)[:: -1 if reverse else 1]:
             inputs = [sequence[time] for sequence in arrays[fixed + carried :]]
-            results = jax.extend.core.jaxpr_as_fun(jaxpr)(*arrays[:fixed], *carry, *inputs)
+            results = jaxpr_as_fun(jaxpr)(*arrays[:fixed], *carry, *inputs)
             carry, rows[time] = results[:carried], results[carried:]
         return [*carry, *map(jnp.stack, zip(*(rows[time] for time in range(length)), strict=True))]
 
