@@ -15,7 +15,7 @@ from .groups import Folders, Group, find_runs, group_runs
 Axis = Literal["steps", "time", "updates"]
 _KEYS = {"steps": "steps", "time": "seconds", "updates": "learner_steps"}
 _POINTS = 200
-_NEARLY_AS_FAR = 0.9
+_NEARLY_AS_FAR = {"steps": 0.9, "updates": 0.9, "time": 0.5}  # of the longest run
 
 
 class Curve(NamedTuple):
@@ -46,8 +46,10 @@ def curves(
         for group in group_runs(members):
             panels[source][group.label] = _curve(group, series, smooth)
             ends = {run.folder.path: series[run.folder.path][-1, 0] for run in group.runs}
-            if x != "time" and ends[shortest := min(ends, key=ends.__getitem__)] < _NEARLY_AS_FAR * max(ends.values()):
-                warnings.append(f"the line of {group.label} ends at {ends[shortest]:,.0f} {x}, as {shortest} does.")
+            if ends[shortest := min(ends, key=ends.__getitem__)] < _NEARLY_AS_FAR[x] * max(ends.values()):
+                warnings.append(
+                    f"{shortest} cuts the line of {group.label} short, at {ends[shortest]:,.0f} {_KEYS[x]}."
+                )
     for warning in warnings:
         print(f"warning: {warning}", file=sys.stderr)
     return panels
@@ -55,10 +57,8 @@ def curves(
 
 def _curve(group: Group, series: dict[Path, np.ndarray], smooth: float) -> Curve:
     own = [series[run.folder.path] for run in group.runs]
-    start, end = max(points[0, 0] for points in own), min(points[-1, 0] for points in own)
-    if start > end:
-        paths = ", ".join(str(run.folder.path) for run in group.runs)
-        raise TroupeError(f"the runs of {group.label} have logged over no common stretch. Plot them apart: {paths}.")
+    start = max(points[0, 0] for points in own)
+    end = max(min(points[-1, 0] for points in own), start)  # a run that was over by then counts with its last value
     grid = np.linspace(start, end, _POINTS if start < end else 1)
     values = group.by_seed(lambda run: np.interp(grid, *_smoothed(series[run.folder.path], smooth * end)))
     return Curve(grid, values, group.describe_size())

@@ -152,6 +152,12 @@ def test_a_line_is_the_mean_and_its_band_is_what_the_caption_says():
     assert figure._repr_png_().startswith(b"\x89PNG")
 
 
+def test_runs_whose_times_do_not_overlap_still_give_a_point():
+    write_run("runs/quick", 0, curve=[1, 2])
+    write_run("runs/slow", 0, seed=1, curve=[np.nan, np.nan, 4, 9])
+    assert plot_figure("runs", x="time").axes[0].lines[0].get_xydata().tolist() == [[120, 3]]
+
+
 def test_smoothing_is_a_centred_mean():
     write_run("run", 0, curve=[0, 0, 0, 0, 0, 9, 0, 0, 0, 0, 0])
     x, y = plot_figure("run", smooth=0.2).axes[0].lines[0].get_data()
@@ -165,7 +171,7 @@ def test_a_run_that_cuts_a_line_short_or_lacks_the_metric_is_named(capsys):
     assert legend_of(plot_figure("runs")) == ["ppo (2 seeds)"]
     warnings = capsys.readouterr().err
     assert "left out runs/blank" in warnings
-    assert "ends at 300 steps, as runs/short does" in warnings
+    assert "runs/short cuts the line of ppo short, at 300 steps" in warnings
 
 
 @pytest.mark.parametrize(("lines", "envs"), [(1, 1), (24, 1), (5, 4)])
