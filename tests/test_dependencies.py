@@ -11,7 +11,7 @@ from kit import ROOT
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from troupe.environments.suites import _EXTRAS_BY_ENTRY_POINT
+from troupe.environments.registry import _EXTRAS_BY_ENTRY_POINT, _PACKAGES_BY_ID
 
 PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 PROJECT, EXTRAS = PYPROJECT["project"], PYPROJECT["project"]["optional-dependencies"]
@@ -90,7 +90,8 @@ def test_every_import_is_supplied_by_a_declared_distribution_and_none_unpickles(
 
 
 def test_the_extras_that_gymnasiums_suites_name_supply_their_modules():
-    assert all(is_supplied(module, EXTRAS[extra]) for module, extra in _EXTRAS_BY_ENTRY_POINT.values())
+    for module, extra in (_EXTRAS_BY_ENTRY_POINT | _PACKAGES_BY_ID).values():
+        assert is_supplied(module, EXTRAS[extra]), module
 
 
 def test_the_test_extra_holds_every_other():

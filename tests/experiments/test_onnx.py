@@ -5,13 +5,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import gymnasium
 import haiku as hk
 import jax
 import jax.numpy as jnp
 import numpy as np
 import onnx
 import pytest
-from kit import ROOT, blueprint_of
+from kit import ROOT, blueprint_of, train_small
 
 from troupe.cli.main import main
 from troupe.configs.catalog import BUILT_IN
@@ -107,6 +108,16 @@ def test_onnxruntime_gives_each_agents_actions_for_any_batch(agent):
     found = assert_the_file_acts_as(TrainedPolicy(blueprint.spec, blueprint.policy, blueprint.unflatten(vectors)))
     actions = {found[name][row].tobytes() for name in found if name[0] == "5" for row in range(ENVIRONMENTS)}
     assert len(actions) > len(found) // (2 * STEPS), "the policy always acts the same, which shows little"
+
+
+def test_a_mask_from_info_is_an_input_and_is_obeyed():
+    taxi = next(name for name in gymnasium.registry if name.startswith("Taxi-"))
+    session = onnxruntime.InferenceSession(
+        export_policy(train_small("ppo", env=taxi, steps=16, eval_max_steps=2), "p.onnx")
+    )
+    kinds = {each.name: np.dtype(each.type[len("tensor(") : -1]) for each in session.get_inputs()}
+    given = {"observation/observation": np.full(6, 499), "observation/action_mask": np.eye(6)}
+    assert session.run(None, {name: given[name].astype(kinds[name]) for name in kinds})[0].tolist() == [*range(6)]
 
 
 def test_the_command_writes_onnx_with_its_version_and_leaves_jax_as_it_was():
