@@ -56,6 +56,7 @@ CASES = {
     "ppo": spaces("all", "all") | {"core": "lstm", "core_size": 4, "normalize_observations": True},
     "impala": {"env": "toys:PixelCue", "image_torso": "resnet", "core": "gru", "core_size": 4},
     "vmpo": spaces("masked", "discrete") | {"core": "gru", "core_size": 4},
+    "pqn": spaces("masked", "discrete"),
     "bc": spaces("all", "all"),
     "crr": spaces("all", "box"),
 }
