@@ -1,5 +1,6 @@
 """What PPO, IMPALA and V-MPO share: one network for policy and value, and how it acts."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,7 @@ from ..configs import ActorCriticConfig
 from ..environments import EnvironmentSpec
 from ..learners import Group, LossInputs, Prepared
 from ..networks import ActorCriticOutputs, Network, Statistics, actor_critic
-from ..networks.actor_critic import initial_state
+from ..networks.actor_critic import initial_state, is_for_value
 from ..networks.statistics import normalize_observation, observation_statistics
 from ..replay import Trajectory
 from .normalization import STATISTICS, normalize_observations
@@ -74,11 +75,18 @@ def act(step: PolicyInputs, config: ActorCriticConfig, networks: ActorCriticNetw
     return Decision(action, {"log_prob": policy.log_prob(action)}, state)
 
 
+def _value_first(warmup: float, params: Any, progress: jax.Array) -> Any:
+    """An untrained value gives advantages that would wreck a good policy, so all that the policy uses waits for it."""
+    eased_in = jnp.clip(progress / warmup - 1, 0.0, 1.0)
+    return {name: dict.fromkeys(module, 1.0 if is_for_value(name) else eased_in) for name, module in params.items()}
+
+
 def actor_critic_parts(
     config: ActorCriticConfig, spec: EnvironmentSpec, target: bool = False
 ) -> tuple[ActorCriticNetworks, dict[str, Group], Policy]:
     networks = ActorCriticNetworks(actor_critic(spec, config))
-    groups = {"network": Group(networks.network.init, target=target)}
+    rate_factors = functools.partial(_value_first, config.value_warmup) if config.value_warmup else None
+    groups = {"network": Group(networks.network.init, target=target, rate_factors=rate_factors)}
     if config.normalize_observations:
         groups[STATISTICS] = Group(lambda _: observation_statistics(spec))
     policy = Policy(act, list(groups), initial_state(spec, config), uses_targets=target)

@@ -45,7 +45,7 @@ def build(
     `uint8` and `info`. They override the YAML file `config`, which overrides the preset for the environment's id.
     An environment with discrete actions or uint8 observations is reset once, to see its masks and values.
     """
-    if unused := sorted(settings.keys() & settings_of(RunConfig).keys() - set(_RUN_FIELDS)):
+    if unused := sorted(settings.keys() & settings_of(RunConfig).keys() - {*_RUN_FIELDS, "init_from"}):
         instead = " Choose the back end with parts.table(...)." if unused[0] == "replay" else ""
         raise TroupeError(f"{unused[0]} is a setting of `train`, and would do nothing in a loop of your own.{instead}")
     instance = env if is_instance(env) else None
@@ -56,6 +56,11 @@ def build(
     own = Layer(settings | ({"env": env} if env or instance is not None else {}))
     run, agent_config = settle(canonical_name(agent), [*file_layers(config), own])
     run = dataclasses.replace(run, actors=run.actors if "actors" in settings else 0, launcher="local")
+    if run.init_from:
+        raise TroupeError(
+            "init_from works only with `train`. In a loop of your own, pass init_from=None, "
+            "and give the learner its weights with learner.set_params or learner.restore."
+        )
     check_sources(run, agent_config, has_spec=instance is not None)
     spec = None if instance is None else spec_of_instance(instance, Reading.of(run))
     prepare_jax(run.devices)

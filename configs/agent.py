@@ -102,6 +102,9 @@ class ActorCriticConfig(OnlineConfig):
     activation: Literal["relu", "tanh", "elu", "silu"] = "tanh"
     sequence_length: int = setting(20, "Consecutive steps in each item.", at_least=1)
     value_cost: float = setting(0.5, "Weight of the value (baseline) loss.", at_least=0)
+    value_warmup: float = setting(
+        0.0, "Share of the run in which only the value learns; the policy then eases in as long.", at_least=0, below=1
+    )
     share_torso: bool | None = setting(None, "Policy and value share a torso; by default, only on images.")
     core: Literal["none", "lstm", "gru"] = setting("none", "Recurrent core after the torso.")
     core_size: int = setting(64, "Width of the recurrent core.", at_least=1)

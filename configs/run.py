@@ -26,6 +26,7 @@ class RunConfig:
     dataset: str | None = setting(None, "Learn offline from this Minari id or folder, or .npz file.")
     steps: int = setting(100_000, "Environment steps in all; learner steps when offline.", at_least=1)
     seed: int = setting(0, "Seed of everything random.", at_least=0)
+    init_from: str | None = setting(None, "Start from all that fits of this run's networks and statistics.")
     devices: int = setting(1, "Devices across which the learner splits each batch.", at_least=1, at_most=1024)
     replay: str | None = setting(None, "memory, reverb or HOST:PORT; by default memory, or reverb with actors.")
     overlap: bool = setting(True, "In one process, act while the learner updates, unless strictly on-policy.")

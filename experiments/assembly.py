@@ -33,6 +33,7 @@ from .storage.checkpoints import Checkpoint, newest_checkpoint, set_aside_newer
 from .storage.logs import Logs
 from .storage.run_folder import Result, RunFolder
 from .training import Training
+from .warm_start.starting import start_warm
 
 _SECONDS_FOR_A_SERVER_TO_APPEAR = 600
 
@@ -81,6 +82,7 @@ class _Assembly:
         self._learner = self._parts.learner(self._table, shared=run.actors > 0)
         if checkpoint:
             self._learner.load_state(checkpoint.read("training")["learner"])
+        self._warm_start = start_warm(self._learner, blueprint, folder) if run.init_from and not checkpoint else None
         self._board = Scoreboard(run, self._learner, checkpoint)
 
     def carry_out(self) -> Result:
@@ -158,6 +160,8 @@ class _Assembly:
             display.say("Compiling the environment, replay and the learner into one program")
         elif self._obstacle:
             warn(f"{run.env} is written in JAX, but {self._obstacle} needs the host loop, which is slower.")
+        if self._warm_start:
+            display.say(self._warm_start)
         if run.actors and self._invocation.starts_actors:
             display.say("Starting the actors")
         elif run.actors:

@@ -18,8 +18,9 @@ from ..runtime.references import refuse_while_importing
 from .invocation import Invocation
 from .storage.logs import read_rows
 from .storage.run_folder import Result, RunFolder, unused_path
+from .warm_start.settings import settle_warm_start
 
-FIXED_AT_START = ("agent", "env", "env_args", "dataset", "seed", *READING_FIELDS)
+FIXED_AT_START = ("agent", "env", "env_args", "dataset", "init_from", "seed", *READING_FIELDS)
 
 
 def train(
@@ -48,6 +49,8 @@ def resume(folder: PathLike, *, quiet: bool = False, **settings: Any) -> Result:
 def settle_run(agent: str, layers: Sequence[Layer]) -> tuple[RunConfig, Any]:
     """The configs of a run that has what it needs to start."""
     run, config = settle(agent, layers)
+    if run.init_from and not any(layer.is_stored for layer in layers):
+        run, config = settle_warm_start((run, config), layers)
     if not run.dataset and not isinstance(config, OnlineConfig):
         raise TroupeError(f"{agent} learns from recorded episodes. Add --dataset, with a Minari id or an .npz file.")
     if not run.dataset and not run.env:

@@ -47,6 +47,8 @@ class Training:
         saved_at = time.monotonic()
         started = saved_at - counters.train_seconds - compile_seconds
         with contextlib.closing(self._saver), interrupts.deferred(self._rescue), self._saving_whatever_fails():
+            if self._run.init_from and self._run.env and self._eval_every and not board.steps:
+                self._evaluate()  # what was taken sets the first score, and is the best policy until it is beaten
             while not self._should_end():
                 board.take(self.loop.round(counters.env_steps))
                 counters.train_seconds = time.monotonic() - started

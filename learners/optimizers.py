@@ -27,7 +27,7 @@ _BUILT_IN: dict[str, Callable[[float, OptimizerConfig], optax.GradientTransforma
 
 class GroupOptimizer:
     def __init__(self, group: Group, layout: Layout, config: OptimizerConfig) -> None:
-        self._layout = layout
+        self._layout, self._rate_factors = layout, group.rate_factors
         self._config = config if group.optimizer is None else OptimizerConfig()
         self.max_norm = self._config.max_gradient_norm
         rate = config.learning_rate if group.learning_rate is None else group.learning_rate
@@ -55,11 +55,16 @@ class GroupOptimizer:
         if self.max_norm is not None:
             gradient *= self.max_norm / jnp.maximum(jnp.linalg.norm(gradient), self.max_norm)
         update, state = self._optimizer.update(self._view(gradient), state, self._view(weights))
-        return flatten_leaves(update) * rate_factor(self._config, steps, progress), state
+        update = flatten_leaves(update) * rate_factor(self._config, steps, progress)
+        if self._rate_factors:  # on the update and not the gradient, so that the optimiser's moments stay true
+            tree = self._tree(update)
+            update = flatten_leaves(jax.tree.map(jnp.multiply, tree, self._rate_factors(tree, progress)))
+        return update, state
 
     def _view(self, weights: jax.Array) -> Any:
-        if not self._sees_tree:
-            return weights
+        return self._tree(weights) if self._sees_tree else weights
+
+    def _tree(self, weights: jax.Array) -> Any:
         tree = self._layout.unflatten(jnp.pad(weights, (0, self._layout.size - len(weights))))
         return {name: tree[name] for name in tree if name != STATE} if self._layout.is_network else tree
 

@@ -84,6 +84,7 @@ class Group:
     learning_rate: float | None = None  # in place of the config's
     optimizer: optax.GradientTransformation | None = None  # in place of all of the config's, as for duals
     project: Callable[[Params], Params] | None = None  # applied after each update
+    rate_factors: Callable[[Params, jax.Array], Params] | None = None  # (params, progress) -> a factor for each array
 
 
 @dataclass(frozen=True)

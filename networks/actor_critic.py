@@ -30,6 +30,11 @@ def _towers(spec: EnvironmentSpec, config: ActorCriticConfig) -> tuple[str, ...]
     return ("shared",) if shares else ("policy", "value")
 
 
+def is_for_value(module: str) -> bool:
+    """Whether the policy does without this module of the network."""
+    return module.partition("/")[0] in ("value", VALUE_HEAD)
+
+
 def initial_state(spec: EnvironmentSpec, config: ActorCriticConfig, *batch: int) -> dict[str, Any]:
     return {name: initial_core_state(config.core, config.core_size, *batch) for name in _towers(spec, config)}
 

@@ -1,0 +1,1 @@
+"""`init_from`: start a run from all that fits of another."""

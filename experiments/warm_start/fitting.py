@@ -1,0 +1,102 @@
+"""Match two agents' parameters, layer by layer, by name and shape."""
+
+import re
+from collections.abc import Iterable
+
+import jax
+import numpy as np
+
+from ...learners.layout import Layout, Trees
+
+Module = dict[str, np.ndarray]  # one layer's arrays, which are taken together or not at all
+Modules = dict[str, Module]  # by path, which starts with the group
+_MOST_NAMED = 8
+
+
+class Fit:
+    """`taken` and `misfits` map each of our modules that the source has too to its name there."""
+
+    def __init__(self, own: Trees, theirs: Trees, is_clone: bool) -> None:
+        self._own, self._theirs = _modules_of(own), _modules_of(theirs)
+        self.taken: dict[str, str] = {}
+        self.misfits: dict[str, str] = {}
+        for name, module in self._own.items():
+            if (there := _name_in_a_clone(name) if is_clone else name) in self._theirs:
+                fits = _shapes(module) == _shapes(self._theirs[there])
+                (self.taken if fits else self.misfits)[name] = there
+
+    @property
+    def takes_a_layer(self) -> bool:
+        """Statistics and temperatures alone make no warm start."""
+        return any(name in self.taken for name in _layers(self._own))
+
+    def fresh_layers(self) -> list[str]:
+        return [name for name in _layers(self._own) if name not in self.taken]
+
+    def apply(self, own: Trees, theirs: Trees) -> Trees:
+        """`own`, with what is taken replaced. Either may be the targets of what was matched."""
+        offered = _modules_of(theirs)
+        modules = _modules_of(own) | {name: offered[there] for name, there in self.taken.items()}
+        return jax.tree.unflatten(jax.tree.structure(own), [modules[module][name] for module, name in _places(own)])
+
+    def describe_shapes(self) -> str:
+        theirs, own = (
+            name_some(f"{name} {_shapes(modules[name])}" for name in _layers(modules))
+            for modules in (self._theirs, self._own)
+        )
+        return f"It has {theirs}. This run needs {own}."
+
+    def report(self) -> list[str]:
+        matched = {*self.taken.values(), *self.misfits.values()}
+        lines = {
+            "took": _by_group(self.taken, self._own),
+            "did not fit": [
+                f"{name} ({_shapes(self._own[name])} here, {_shapes(self._theirs[there])} there)"
+                for name, there in self.misfits.items()
+            ],
+            "left there": _by_group([name for name in self._theirs if name not in matched], self._theirs),
+            "starts afresh": _by_group([name for name in self._own if name not in self.taken], self._own),
+        }
+        return [f"{title}: {name_some(names)}" for title, names in lines.items() if names]
+
+
+def name_some(names: Iterable[str]) -> str:
+    names = list(names)
+    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return ", ".join(names[:_MOST_NAMED]) + more
+
+
+def _name_in_a_clone(name: str) -> str:
+    """A clone is a policy's torso and head alone. Its spread is that of its data, and no good for exploring."""
+    if re.match(r"network/((~state/)?value|.*_spread$)", name):
+        return name
+    return re.sub(r"^network/(~state/)?((policy|shared)/~/torso/)?", r"policy/\1", name)
+
+
+def _places(trees: Trees) -> list[tuple[str, str]]:
+    """The module and the name of each array, in the order of the leaves."""
+    paths = [f"{group}/{name}" for group in sorted(trees) for name in Layout(trees[group]).names]
+    return [path.rpartition("/")[::2] for path in paths]
+
+
+def _modules_of(trees: Trees) -> Modules:
+    modules: Modules = {}
+    for (module, name), array in zip(_places(trees), jax.tree.leaves(trees), strict=True):
+        modules.setdefault(module, {})[name] = array
+    return modules
+
+
+def _layers(modules: Modules) -> list[str]:
+    """Those that hold a matrix or a kernel of weights, if any do."""
+    weights = [name for name, module in modules.items() if "variance" not in module and "~state" not in name]
+    return [name for name in weights if any(array.ndim > 1 for array in modules[name].values())] or weights
+
+
+def _shapes(module: Module) -> str:
+    return " ".join(f"{name}{list(array.shape)}" for name, array in module.items())
+
+
+def _by_group(names: Iterable[str], among: Modules) -> list[str]:
+    """`names`, with a group's name in the place of all of its modules."""
+    parted = {name.partition("/")[0] for name in among.keys() - set(names)}
+    return list(dict.fromkeys(name if (group := name.partition("/")[0]) in parted else group for name in names))

@@ -1,0 +1,78 @@
+"""The settings that a run gets from the one that it starts from. They override the preset, and the user's do them."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from ...configs.agent import ActorCriticConfig, NetworkConfig
+from ...configs.catalog import built_in_base
+from ...configs.layers import Layer, load_config, settle
+from ...configs.run import RunConfig
+from ...configs.settings import settings_of, values_of
+from ...runtime.errors import TroupeError
+from ..storage.run_folder import RunFolder
+
+Configs = tuple[RunConfig, Any]  # the run's and its agent's
+
+_OF_THE_NETWORK = (*settings_of(NetworkConfig), "uint8", "core", "core_size", "share_torso")
+_OF_THE_VALUE_HEAD = ("q_loss", "dueling", "atoms", "min_value", "max_value")
+_OF_THE_VALUES_UNITS = ("rescale_values", "normalize_rewards", "normalize_values")
+# With other values of these, weights keep their shapes but lose their meaning.
+_OF_THE_WEIGHTS_MEANING = ("activation", "normalization", "normalize_observations")
+
+_FOR_ANOTHER_AGENTS_POLICY = {"value_warmup": 0.1, "max_kl": 0.02}
+_FOR_A_CLONE = {
+    "core": "none",
+    "share_torso": False,
+    "initial_scale": 0.3,
+    # A good policy seldom fails, so a young critic's errors would be all that a shorter trace tells it.
+    "gae_lambda": 1.0,
+    "vtrace_lambda": 1.0,
+}
+
+
+def is_clone(source_config: Any, config: Any) -> bool:
+    """Whether a policy that was learned without a state value goes into an agent that needs one."""
+    return isinstance(config, ActorCriticConfig) and not isinstance(source_config, ActorCriticConfig)
+
+
+def settle_warm_start(cold: Configs, layers: Sequence[Layer]) -> Configs:
+    """`cold` is what `layers` give by themselves."""
+    folder = RunFolder(os.path.abspath(str(cold[0].init_from)))
+    stored = folder.read_config()
+    source = load_config(stored.values, str(stored.file))
+    run, config = settle(cold[0].agent, [Layer(_suggested(source, cold), stored.file), *layers])
+    for name in _OF_THE_WEIGHTS_MEANING:
+        if (ours := getattr(config, name)) != (theirs := getattr(source[1], name)):
+            raise TroupeError(
+                f"{folder.path} was trained with {name} {theirs}, so its weights mean nothing with {ours}. "
+                f"Leave {name} out, and the run takes it from there."
+            )
+    return dataclasses.replace(run, init_from=str(folder.path)), config
+
+
+def changed_settings(source: Configs, warm: Configs) -> dict[str, Any]:
+    """Those in which the run follows its source, and no longer its agent's defaults or preset."""
+    ours, usual = _values(warm), _values(settle(warm[0].agent, [Layer({"env": warm[0].env})]))
+    return {name: value for name, value in _suggested(source, warm).items() if usual[name] != value == ours[name]}
+
+
+def _suggested(source: Configs, own: Configs) -> dict[str, Any]:
+    theirs, ours = _values(source), _values(own)
+    copied: tuple[str, ...] = _OF_THE_NETWORK
+    if _family(source[0].agent) == _family(own[0].agent):
+        copied += _OF_THE_VALUE_HEAD + _OF_THE_VALUES_UNITS
+        gentle = {"random_steps": 0, "epsilon_start": ours.get("epsilon_end")}  # it has done its exploring
+    else:
+        gentle = _FOR_ANOTHER_AGENTS_POLICY | (_FOR_A_CLONE if is_clone(source[1], own[1]) else {})
+    values = {name: theirs[name] for name in copied if name in theirs} | gentle
+    return {name: value for name, value in values.items() if name in ours}
+
+
+def _family(agent: str) -> str:
+    return built_in_base(agent) or agent
+
+
+def _values(configs: Configs) -> dict[str, Any]:
+    return values_of(configs[0]) | values_of(configs[1])

@@ -1,0 +1,78 @@
+"""Give a new learner its source's parameters, and keep them for a resume that finds no checkpoint."""
+
+from typing import Any
+
+import numpy as np
+
+from ...agents.blueprint import Blueprint
+from ...configs.yaml_text import plain
+from ...environments.spaces import describe
+from ...learners import Learner
+from ...learners.layout import Trees, flatten_leaves, layouts_of, unflatten_all
+from ...networks.actor_critic import is_for_value
+from ...runtime.archives import Archive, write_tree, writing
+from ...runtime.errors import TroupeError, warn
+from ..results.loading import load
+from ..storage.checkpoints import newest_checkpoint
+from ..storage.run_folder import RunFolder
+from .fitting import Fit, name_some
+from .settings import changed_settings, is_clone
+
+_START = "start"
+
+
+def start_warm(learner: Learner, blueprint: Blueprint, folder: RunFolder) -> str:
+    """Return what was taken and what was left, in words."""
+    kept = folder.path / _START
+    if not kept.exists():
+        start = _take(learner, blueprint)
+        with writing(kept) as partial:
+            write_tree(partial, _START, start)
+    start, state = Archive(kept).read(_START), learner.state()
+    copies = {"params": start["params"], "targets": start["targets"], "averages": start["params"]}
+    learner.load_state(state | {copy: {name: copies[copy][name] for name in state[copy]} for copy in copies})
+    return start["report"]
+
+
+def _take(learner: Learner, blueprint: Blueprint) -> dict[str, Any]:
+    path, fresh = str(blueprint.run.init_from), learner.params()
+    source, params, targets = _read(path)
+    fit = Fit(fresh, params, clones := is_clone(source.config, blueprint.config))
+    if not fit.takes_a_layer:
+        raise TroupeError(
+            f"nothing in {path} fits this run. {fit.describe_shapes()} Start from the same agent with the same "
+            "network, or from BC or CRR into PPO, IMPALA or V-MPO."
+        )
+    _warn_if_it_acts_otherwise(fit, source, blueprint)
+    changed = changed_settings((source.run, source.config), (blueprint.run, blueprint.config))
+    settings = [f"set to suit: {', '.join(f'{name} {plain(value)}' for name, value in changed.items())}"]
+    trees = {"params": fit.apply(fresh, params), "targets": fit.apply(fresh, params if clones else targets)}
+    vectors = {copy: {name: flatten_leaves(tree, np) for name, tree in trees[copy].items()} for copy in trees}
+    return vectors | {"report": "\n  ".join([f"Starting from {path}", *fit.report(), *(settings if changed else [])])}
+
+
+def _read(path: str) -> tuple[Blueprint, Trees, Trees]:
+    """Every group of the last checkpoint, and its target if it has one. Those that act are as `eval` plays them."""
+    source, evaluated = load(path, "last")
+    checkpoint = newest_checkpoint(RunFolder(path).checkpoints)
+    assert checkpoint
+    state, layouts = checkpoint.read("training")["learner"], layouts_of(source.agent.groups)
+    if {name: len(vector) for name, vector in state["params"].items()} != {n: each.size for n, each in layouts.items()}:
+        raise TroupeError(f"the checkpoint in {path} does not fit the networks that its config now describes.")
+    params = state["params"] | evaluated
+    return source, unflatten_all(layouts, params), unflatten_all(layouts, params | state["targets"])
+
+
+def _warn_if_it_acts_otherwise(fit: Fit, source: Blueprint, blueprint: Blueprint) -> None:
+    path, fresh = blueprint.run.init_from, []
+    for layer in fit.fresh_layers():
+        group, _, module = layer.partition("/")
+        if group in blueprint.agent.policy.groups and not is_for_value(module):
+            fresh.append(layer)
+    if fresh:
+        warn(
+            f"the policy will not act as that of {path} does, since {name_some(fresh)} start afresh. If it must "
+            "explore anew, set random_steps, epsilon_start or value_warmup as for a new run."
+        )
+    elif (theirs := describe(source.spec.action)) != (ours := describe(blueprint.spec.action)):
+        warn(f"{path} acted in {theirs}, so its actions are now stretched or shifted onto {ours}.")
