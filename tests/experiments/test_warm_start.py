@@ -1,0 +1,134 @@
+"""`init_from` takes all that fits of another run."""
+
+import json
+import shutil
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from kit import ROOT, cue_dataset, rows_of, small, train_small
+
+from troupe.agents import build
+from troupe.experiments import load_policy, resume, train
+from troupe.experiments.storage.checkpoints import newest_checkpoint
+
+DATA = ROOT / "tests" / "data" / "format-1"
+
+
+def train_from(source, agent, **changes):
+    """With no word about the network, as a user would."""
+    settings = {key: value for key, value in small(agent).items() if key not in ("hidden_sizes", "learning_rate")}
+    return train(agent, init_from=source, **settings | changes)
+
+
+def learner_of(run):
+    return newest_checkpoint(Path(run, "checkpoints")).read("training")["learner"]
+
+
+def clone(agent="bc", continuous=False, **settings):
+    cue_dataset(continuous=continuous)
+    return train_small(agent, dataset="cue.npz", env_args={"continuous": continuous}, steps=200, **settings)
+
+
+@pytest.mark.parametrize(
+    ("source", "agent", "continuous", "settings"),
+    [("bc", "ppo", True, {"normalize_observations": True}), ("crr", "impala", False, {}), ("bc", "vmpo", False, {})],
+)
+def test_a_clone_scores_the_same_at_first_and_no_worse_after_training(source, agent, continuous, settings, capsys):
+    cloned = clone(source, continuous, **settings)
+    result = train_from(cloned, agent, env_args={"continuous": continuous}, steps=1600, eval_every=1600)
+    first = next(row["eval_return"] for row in rows_of(result) if "eval_return" in row)
+    assert first == pytest.approx(cloned.eval_return, abs=0.05)
+    assert result.eval_return > cloned.eval_return - 0.3 > 7
+    assert rows_of(result)[1]["episode_return"] > 6  # the actor has it too; random play earns 4 or less
+    said = capsys.readouterr().err
+    assert "took: network/" in said
+    assert "network/value_head" in said.partition("starts afresh: ")[2]
+    assert "activation relu" in said.partition("set to suit: ")[2]
+    assert "warning" not in said
+
+
+@pytest.mark.parametrize("share_torso", [False, True])
+def test_during_the_value_warmup_only_what_the_policy_does_without_learns(share_torso):
+    settings = {"hidden_sizes": [4], "num_envs": 4, "sequence_length": 2, "minibatches": 1, "share_torso": share_torso}
+    parts = build("ppo", "toys:Cue", steps=40, value_warmup=0.3, **settings)
+    learner = parts.learner(table := parts.table())
+    actor, ones, no = parts.actor(learner, table, num_envs=4), np.ones((4, 1), np.float32), np.zeros(4, bool)
+
+    def modules_moved():
+        before = learner.params()["network"]
+        while not learner.can_step():
+            actor.observe(ones, 1.0 * actor.select_action(ones), no, no)
+        learner.step()
+        after = learner.params()["network"]
+        return {
+            name.partition("/")[0]
+            for name in after
+            if "w" in after[name] and (after[name]["w"] != before[name]["w"]).any()
+        }
+
+    assert modules_moved() == ({"value_head"} if share_torso else {"value", "value_head"})
+    assert modules_moved() == {"logits", "value_head"} | ({"shared"} if share_torso else {"policy", "value"})
+
+
+def test_the_same_agent_takes_critics_targets_and_statistics_and_skips_its_random_steps(capsys):
+    source = train_small("td3", normalize_observations=True, steps=1200)
+    result = train_from(source, "td3", env="toys:Constant", steps=4, random_steps=0)
+    for copy in ("params", "targets"):
+        jax.tree.map(np.testing.assert_array_equal, learner_of(result)[copy], learner_of(source)[copy])
+    assert (learner_of(source)["targets"]["critic"] != learner_of(source)["params"]["critic"]).any()
+    assert "took: critic, policy, statistics" in capsys.readouterr().err
+
+    result = train("td3", "toys:Cue", env_args={"continuous": True}, init_from=source, steps=32, log_every=32)
+    assert rows_of(result)[-1]["episode_return"] > 6.5
+
+
+def test_layers_that_no_longer_fit_are_named_and_the_rest_is_taken(capsys):
+    shutil.copytree(DATA / "td3", "old")
+    result = train_from("old", "td3", env="tasks:Putt", env_args={}, steps=4)
+    said = capsys.readouterr().err
+    assert "policy/linear (b[4] w[3, 4] here, b[4] w[1, 4] there)" in said
+    assert "warning: the policy will not act as" in said
+    np.testing.assert_array_equal(
+        learner_of(result)["params"]["policy"][16:], learner_of("old")["params"]["policy"][8:]
+    )
+
+
+@pytest.mark.parametrize(("source", "agent"), [("bc", "ppo"), ("ppo", "ppo")])
+def test_a_run_of_format_1_is_a_source(source, agent):
+    policy = load_policy(train_from(DATA / source, agent, env_args={"continuous": True}, steps=4, quiet=True))
+    observations = np.random.RandomState(0).uniform(-1, 1, (6, 1)).astype(np.float32)
+    actions = json.loads((DATA / "actions.json").read_text())[source]
+    np.testing.assert_allclose([policy(each) for each in observations], actions, atol=1e-4)
+
+
+def test_a_source_that_cannot_serve_is_refused_and_leaves_no_folder(refused):
+    continuous = {"env_args": {"continuous": True}, "out": "run"}
+    with refused("nothing in", "policy/linear b[4] w[1, 4]", "network/policy/~/torso/linear b[7] w[1, 7]"):
+        train_from(DATA / "bc", "ppo", hidden_sizes=[7], **continuous)
+    with refused("nothing in", "q/linear"):
+        train_from(DATA / "dqn", "ppo", **continuous)
+    with refused("activation relu", "tanh"):
+        train_from(DATA / "bc", "ppo", activation="tanh", **continuous)
+    with refused("nowhere", "does not exist"):
+        train_from("nowhere", "ppo", **continuous)
+    assert not Path("run").exists()
+    with refused("init_from", "set_params"):
+        build("ppo", "CartPole-v1", init_from=DATA / "bc")
+
+
+def test_a_resume_needs_no_source_with_or_without_a_checkpoint(refused):
+    shutil.copytree(DATA / "bc", "source")
+    result = train_from("source", "ppo", env_args={"continuous": True}, steps=64, quiet=True)
+    shutil.rmtree("source")
+    shutil.rmtree(result.folder / "checkpoints")
+    assert resume(result, quiet=True).params_sha256 == result.params_sha256
+    assert resume(result, steps=96, quiet=True).learner_steps == result.learner_steps * 3 / 2
+    with refused("init_from", "cannot change"):
+        resume(result, init_from=DATA / "bc")
+
+
+def test_actors_in_other_processes_start_with_what_was_taken():
+    result = train_from(clone(), "ppo", actors=1, steps=96, log_every=1, quiet=True)
+    assert next(row["episode_return"] for row in rows_of(result) if "episode_return" in row) > 7.5
