@@ -18,7 +18,7 @@ class RunConfig:
     observation_keys: tuple[str, ...] = setting((), "Parts of the observation to keep, as in image or arm/angle.")
     action_masks: Literal["auto", "ignore"] = setting("auto", "Whether to honour an environment's action masks.")
     uint8: Literal["auto", "pixels", "codes"] = setting(
-        "auto", "What uint8 observations hold; auto tells by the first observation."
+        "auto", "What uint8 observations hold; auto tells by the first observation.", before="pixels"
     )
     info: tuple[str, ...] = setting((), "Keys of the environment's info to log, and to give losses as batch.info.")
     env_workers: int = setting(0, "Subprocesses among which each actor spreads its environments.", at_least=0)

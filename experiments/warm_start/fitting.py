@@ -31,7 +31,9 @@ class Fit:
         return any(name in self.taken for name in _layers(self._own))
 
     def fresh_layers(self) -> list[str]:
-        return [name for name in _layers(self._own) if name not in self.taken]
+        """The layers that start afresh, and the statistics, which change what a layer sees."""
+        statistics = [name for name, module in self._own.items() if "variance" in module]
+        return [name for name in [*_layers(self._own), *statistics] if name not in self.taken]
 
     def apply(self, own: Trees, theirs: Trees) -> Trees:
         """`own`, with what is taken replaced. Either may be the targets of what was matched."""

@@ -6,7 +6,7 @@ import numpy as np
 
 from ...agents.blueprint import Blueprint
 from ...configs.yaml_text import plain
-from ...environments.spaces import describe
+from ...environments.spaces import describe, flatten
 from ...learners import Learner
 from ...learners.layout import Trees, flatten_leaves, layouts_of, unflatten_all
 from ...networks.actor_critic import is_for_value
@@ -43,6 +43,8 @@ def _take(learner: Learner, blueprint: Blueprint) -> dict[str, Any]:
             f"nothing in {path} fits this run. {fit.describe_shapes()} Start from the same agent with the same "
             "network, or from BC or CRR into PPO, IMPALA or V-MPO."
         )
+    if (theirs := _uint8_reading(source)) and (ours := _uint8_reading(blueprint)) and theirs != ours:
+        raise TroupeError(f"{path} read uint8 observations as {theirs}, and this run as {ours}. Set uint8 to {theirs}.")
     _warn_if_it_acts_otherwise(fit, source, blueprint)
     changed = changed_settings((source.run, source.config), (blueprint.run, blueprint.config))
     settings = [f"set to suit: {', '.join(f'{name} {plain(value)}' for name, value in changed.items())}"]
@@ -61,6 +63,12 @@ def _read(path: str) -> tuple[Blueprint, Trees, Trees]:
         raise TroupeError(f"the checkpoint in {path} does not fit the networks that its config now describes.")
     params = state["params"] | evaluated
     return source, unflatten_all(layouts, params), unflatten_all(layouts, params | state["targets"])
+
+
+def _uint8_reading(blueprint: Blueprint) -> str | None:
+    observation = blueprint.spec.declared().observation
+    spaces = [space for space in flatten(observation, observation) if space.observed_dtype == np.uint8]
+    return ("codes" if any(space.holds_codes for space in spaces) else "pixels") if spaces else None
 
 
 def _warn_if_it_acts_otherwise(fit: Fit, source: Blueprint, blueprint: Blueprint) -> None:

@@ -111,6 +111,8 @@ def test_a_source_that_cannot_serve_is_refused_and_leaves_no_folder(refused):
         train_from(DATA / "dqn", "ppo", **continuous)
     with refused("activation relu", "tanh"):
         train_from(DATA / "bc", "ppo", activation="tanh", **continuous)
+    with refused("as pixels", "as codes"):
+        train_from(DATA / "dqn", "dqn", env="toys:PixelCue", uint8="codes", out="run")
     with refused("nowhere", "does not exist"):
         train_from("nowhere", "ppo", **continuous)
     assert not Path("run").exists()
