@@ -68,7 +68,7 @@ def test_during_the_value_warmup_only_what_the_policy_does_without_learns(share_
             if "w" in after[name] and (after[name]["w"] != before[name]["w"]).any()
         }
 
-    assert modules_moved() == ({"value_head"} if share_torso else {"value", "value_head"})
+    assert modules_moved() == modules_moved() == ({"value_head"} if share_torso else {"value", "value_head"})
     assert modules_moved() == {"logits", "value_head"} | ({"shared"} if share_torso else {"policy", "value"})
 
 
