@@ -41,9 +41,10 @@ class Reading:
         """The run's spec, given a first observation and the mask that came beside it."""
 
         def mark(space: Space, value: Any) -> Space:
-            if not _may_hold_codes(space) or self.uint8 == "pixels":
+            if not _may_hold_codes(space):
                 return space
-            return dataclasses.replace(space, holds_codes=self.uint8 == "codes" or _looks_like_codes(space, value))
+            holds_codes = _looks_like_codes(space, value) if self.uint8 == "auto" else self.uint8 == "codes"
+            return dataclasses.replace(space, holds_codes=holds_codes)
 
         values = declared.observation if observation is None else observation
         spec = dataclasses.replace(declared, observation=map_spaces(mark, declared.observation, values))

@@ -29,7 +29,7 @@ def unused_destination(name: str) -> Path:
 
 def load_dataset(name: str, spec: EnvironmentSpec | None, env: str | None, reading: Reading | None = None) -> Dataset:
     reading, declared = reading or Reading(), spec and spec.declared()
-    dataset = read_npz(Path(name), declared) if is_npz(name) else read_minari(name)
+    dataset = read_npz(Path(name), declared, reading.keys) if is_npz(name) else read_minari(name, reading.keys)
     if declared and (difference := dataset.spec.difference(declared, "the dataset", env or "the run")):
         raise TroupeError(f"dataset {name} does not match the environment, from episode 0 on: {difference}.")
     return fit_dataset(dataset, spec, reading)

@@ -13,6 +13,8 @@ import gymnasium
 import numpy as np
 
 from ...environments.conversion import make_spec, to_gymnasium
+from ...environments.observations import pick_parts
+from ...environments.reading import Reading
 from ...runtime.environment_variables import environment_variables
 from ...runtime.errors import TroupeError, suggestion
 from ...runtime.extras import import_extra
@@ -34,7 +36,7 @@ def minari_folder(name: str) -> Path:
     return Path(os.environ.get("MINARI_DATASETS_PATH") or Path.home() / ".minari" / "datasets") / name
 
 
-def read_minari(name: str) -> Dataset:
+def read_minari(name: str, keys: tuple[str, ...] = ()) -> Dataset:
     minari, folder = _minari(), minari_folder(name)
     folder = folder / "data" if (folder / "data").is_dir() else folder
     if not (folder / "metadata.json").is_file():
@@ -44,20 +46,22 @@ def read_minari(name: str) -> Dataset:
     try:
         _check_format(name, json.loads((folder / "metadata.json").read_bytes()))
         source = minari.MinariDataset(folder.absolute())  # Arrow would take `a:b` for a URI
+        spec = make_spec(source.observation_space, source.action_space, f"dataset {name}", Reading(keys, masks=False))
         for episode in source.iterate_episodes():
             if not len(episode.terminations) == len(episode.truncations) == len(episode.rewards):
                 raise TroupeError(
                     f"dataset {name}, episode {len(episodes)}: rewards, terminations and truncations differ in length."
                 )
             terminated = bool(np.any(episode.terminations[-1:]))
-            episodes.append(Episode(episode.observations, episode.actions, episode.rewards, terminated))
+            observations = pick_parts(spec.observation, episode.observations)
+            episodes.append(Episode(observations, episode.actions, episode.rewards, terminated))
     except (ImportError, gymnasium.error.Error) as error:
         raise TroupeError(f"dataset {name} needs a package that is not installed: {error}") from None
     except PermissionError:
         raise
     except (OSError, ValueError, KeyError, AssertionError) as error:
         raise TroupeError(f"dataset {name}, episode {len(episodes)}: cut short or damaged ({error}).") from None
-    return Dataset(name, make_spec(source.observation_space, source.action_space, f"dataset {name}"), episodes)
+    return Dataset(name, spec, episodes)
 
 
 def _check_format(name: str, metadata: dict[str, Any]) -> None:

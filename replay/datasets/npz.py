@@ -1,12 +1,16 @@
 """Datasets as `.npz` files of plain arrays, one row per step. docs/datasets.md gives the format."""
 
+import dataclasses
 import json
 import os
+import shlex
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
+from ...environments.conversion import keep_parts
 from ...environments.spaces import EnvironmentSpec, Nest, Space, by_path, flatten, map_spaces, paths_of
 from ...runtime.errors import TroupeError
 from ..items import concatenate, select
@@ -43,12 +47,13 @@ def write_npz(path: Path, dataset: Dataset) -> None:
         partial.unlink(missing_ok=True)
 
 
-def read_npz(path: Path, spec: EnvironmentSpec | None) -> Dataset:
+def read_npz(path: Path, spec: EnvironmentSpec | None, keys: tuple[str, ...] = ()) -> Dataset:
     """The spaces are those stored in the file, else `spec`, else what the arrays suggest."""
     with open_arrays(path) as arrays:
-        spec = _stored_spec(arrays) or spec
+        if stored := _stored_spec(arrays):
+            spec = dataclasses.replace(stored, observation=keep_parts(stored.observation, keys, f"dataset {path}"))
         ends = read_ends(arrays)
-        spec = spec or EnvironmentSpec(_infer_spaces(arrays, "observations"), _infer_spaces(arrays, "actions"))
+        spec = spec or _inferred_spec(arrays, keys)
         rewards = _gather(arrays, _REWARD, "rewards", ends)
         actions = _gather(arrays, spec.action, "actions", ends)
         if arrays.has("next_observations"):
@@ -156,12 +161,31 @@ def _observations_from_rows(arrays: Arrays, spaces: Nest, ends: Ends) -> list[Ne
     ]
 
 
-def _infer_spaces(arrays: Arrays, name: str) -> Nest:
+def _inferred_spec(arrays: Arrays, keys: tuple[str, ...]) -> EnvironmentSpec:
+    names = keep_parts(_names_under(arrays, "observations"), keys, f"dataset {arrays.path}")
+    spaces, refusals = {}, []
+    for name in jax.tree.leaves(names):
+        try:
+            spaces[name] = _infer_space(arrays, name)
+        except TroupeError as error:
+            refusals.append(error)
+    if refusals and spaces:
+        usable = shlex.join(name.partition("/")[2] for name in spaces)
+        raise TroupeError(f"{refusals[0]} To train on the rest, name the parts to keep: --observation-keys {usable}")
+    if refusals:
+        raise refusals[0]
+    actions = jax.tree.map(lambda name: _infer_space(arrays, name), _names_under(arrays, "actions"))
+    return EnvironmentSpec(jax.tree.map(spaces.get, names), actions)
+
+
+def _names_under(arrays: Arrays, name: str) -> Nest:
     parts = arrays.parts(name)
     if parts == set(map(str, range(len(parts)))) and parts:
-        return tuple(_infer_spaces(arrays, f"{name}/{index}") for index in range(len(parts)))
-    if parts:
-        return {part: _infer_spaces(arrays, f"{name}/{part}") for part in sorted(parts)}
+        return tuple(_names_under(arrays, f"{name}/{index}") for index in range(len(parts)))
+    return {part: _names_under(arrays, f"{name}/{part}") for part in sorted(parts)} or name
+
+
+def _infer_space(arrays: Arrays, name: str) -> Space:
     values = arrays.numbers(name)
     if name.startswith("observations"):
         return Space.of("Box", values.shape[1:], values.dtype, *((0, 255) if values.dtype == np.uint8 else ()))

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from kit import train_small
 
+from troupe.agents import build
 from troupe.configs.run import RunConfig
 from troupe.environments.opening import probe_spec
 from troupe.experiments import export_policy, load_policy, record, train
@@ -37,6 +38,7 @@ def test_small_codes_are_learned_from_and_every_copy_of_the_policy_reads_them_al
     exported = jax.export.deserialize(bytearray(export_policy(run).read_bytes()))
     for policy in (load_policy(run), exported.call, load_policy(clone)):
         assert [policy(np.full(3, code, np.uint8)) for code in (1, 2)] == [0, 1]
+    assert not build("bc", dataset="data.npz", uint8="pixels").spec.observation.holds_codes
 
 
 @pytest.mark.skipif(not os.environ.get("TROUPE_TEST_LONG"), reason="a minute for each seed: set TROUPE_TEST_LONG=1")
