@@ -10,8 +10,8 @@ from typing import Any
 import jax
 
 from ...replay.tables import Table
-from ...runtime.archives import write_tree, writing
-from ...runtime.errors import DiskFullError, TroupeError, warn
+from ...runtime.archives import DamagedError, write_tree, writing
+from ...runtime.errors import DiskFullError, SaveError, TroupeError, warn
 from .checkpoints import REPLAY, Checkpoint, saved_in
 
 _SPARE_BYTES = 1_000_000
@@ -67,7 +67,11 @@ class Saver:
                 write_tree(partial, name, tree)
             if table:
                 self._add_replay(table, partial)
-        Checkpoint(path)  # known to be readable before an older one goes
+        try:
+            Checkpoint(path)  # known to be readable before an older one goes
+        except DamagedError as error:
+            shutil.rmtree(path)
+            raise SaveError(f"a new checkpoint could not be read back: {error}") from None
 
     def _add_replay(self, table: Table, path: Path) -> None:
         try:

@@ -1,17 +1,23 @@
 """`troupe replay`, `troupe learner` and `troupe actor`, each a process of its own."""
 
 import contextlib
+import os
 import re
+import shlex
+import signal
+import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
-from kit import Background, flags, latest, small, summary_of, train_small
+from kit import ROOT, Background, flags, latest, small, summary_of, train_small, wait_until
 from namespaces import hosts
 
 from troupe.cluster import control
 from troupe.experiments import resume
+from troupe.experiments.storage.checkpoints import newest_checkpoint
 from troupe.replay.reverb import messages
 from troupe.replay.reverb.client import Client
 from troupe.runtime import references
@@ -120,3 +126,26 @@ def test_one_process_trains_and_resumes_on_a_server_run_by_hand(replay):
     train_small("dqn", replay=replay.address, n_step=1, out="run")
     resume("run", steps=1600, quiet=True)
     assert (latest("replay/size"), summary_of("run")["eval_return"]) == (1600, 8)
+
+
+def test_the_slurm_script_saves_when_only_it_is_signalled(tmp_path):
+    script = re.search(r"```sh\n(#!/bin/bash.*?)```", (ROOT / "docs/distributed.md").read_text(), re.DOTALL)[1]
+    assert "--gpus=1" in script
+    small_run = shlex.join(["impala", *flags(small("impala", steps=10**8, log_every=200))])
+    script = script.replace("impala --env my_envs:Maze", small_run).replace("my_envs", "toys")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        script = script.replace("$(hostname)", "127.0.0.1").replace("8000", str(probe.getsockname()[1]))
+    Path("job").write_text('srun() { shift 2; SLURM_PROCID=0 "$@"; }\n' + script.replace(" --open-server", ""))
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    job = subprocess.Popen(
+        ["bash", "job"], env=os.environ | {"SCRATCH": str(tmp_path), "PATH": path}, start_new_session=True
+    )
+    try:
+        wait_until(lambda: latest("learner_steps"))
+        job.terminate()
+        job.wait(60)
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(job.pid, signal.SIGKILL)
+    saved = newest_checkpoint(Path("run/checkpoints")).read("training")["learner"]
+    assert saved["counts"][0] >= latest("learner_steps")

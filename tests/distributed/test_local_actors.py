@@ -8,6 +8,7 @@ import pytest
 from kit import Background, flags, is_running, latest, rows_of, small, summary_of, train_small, wait_until
 
 from troupe.experiments import resume
+from troupe.experiments.storage.checkpoints import newest_checkpoint
 
 
 def launch(agent, *words, **settings):
@@ -61,6 +62,10 @@ def test_a_hung_actor_is_restarted_and_stale_items_are_dropped():
     assert "restarting actor 0 with a new seed: the environment has hung" in run.output
     assert summary_of("run")["eval_return"] == 8
     assert max(row.get("replay/policy_lag", 0) for row in rows_of("run")) <= 1
+    # Every sequence that the actors made was learned from, dropped, or left on its way: in the queue or an actor.
+    learned, dropped = 4 * summary_of("run")["learner_steps"], latest("replay/dropped_items")
+    assert dropped > 0
+    assert 0 <= summary_of("run")["env_steps"] // 4 - learned - dropped <= 32
 
 
 def test_past_the_restart_limit_the_run_shows_the_environments_error():
@@ -88,6 +93,8 @@ def test_a_dead_server_ends_the_run_with_the_cause():
         run.descendants("server_main.py")[0].kill()
         assert run.wait(30) == 1
     assert "error: the Reverb server was killed by SIGKILL" in run.output
+    saved = newest_checkpoint(Path("run/checkpoints")).read("training")["learner"]
+    assert saved["counts"][0] >= latest("learner_steps")
     assert not any(map(is_running, children))
 
 
@@ -103,3 +110,13 @@ def test_ctrl_c_ends_a_run_in_any_state(state):
         assert run.wait(10) == 128 + signal.SIGINT
     assert "Traceback" not in run.output
     assert not any(map(is_running, children))
+
+
+def test_actors_and_the_evaluator_close_every_environment_when_all_are_sent_sigterm():
+    slow = {"env": "worlds:Simulator", "env_args": {"folder": "sims", "closing": 2.0}, "eval_episodes": 1}
+    with launch("dqn", **slow, eval_every=200) as run:
+        run.until(lambda: latest("learner_steps") and len(list(Path("sims").iterdir())) == 5)
+        for process in [run.process, *run.descendants()]:
+            process.terminate()
+        assert run.wait() == 128 + signal.SIGTERM
+    assert list(Path("sims").iterdir()) == []

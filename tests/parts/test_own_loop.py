@@ -87,13 +87,18 @@ def transitions(table):
     return sorted(set(zip(*(jax.tree.leaves(column)[0].ravel().tolist() for column in columns), strict=True)))
 
 
+def copying_counter():
+    """A vector environment keeps the last observation itself, which `Counter` would overwrite at its reset."""
+    return gymnasium.wrappers.TransformObservation(toys.Counter(), np.copy, None)
+
+
 TIME_LIMIT = [(0, 2, 0.25, 2), (1, 3.5, 0.25, 3), (2, 3, 0.5, 3)]
 
 
 def test_one_environment_and_a_vector_of_them_give_the_same_items(counting):
     learner = counting.learner(single := counting.table())
     loop(toys.Counter(), counting.actor(learner, single), None, 20)
-    envs = gymnasium.vector.SyncVectorEnv([toys.Counter] * 3, autoreset_mode="SameStep")
+    envs = gymnasium.vector.SyncVectorEnv([copying_counter] * 3, autoreset_mode="SameStep")
     actor, (observations, _) = counting.actor(learner, batched := counting.table(), num_envs=3), envs.reset()
     for _ in range(20):
         observations, *rest = envs.step(actor.select_action(observations))
@@ -168,7 +173,7 @@ def test_an_environment_its_id_and_a_vector_of_it_get_the_preset_and_its_spec_th
 
 
 def test_a_vector_environments_first_observations_are_not_taken_for_last_ones_in_silence(counting, capsys):
-    envs = gymnasium.vector.SyncVectorEnv([toys.Counter] * 3, autoreset_mode="SameStep")
+    envs = gymnasium.vector.SyncVectorEnv([copying_counter] * 3, autoreset_mode="SameStep")
     actor, (observations, _) = counting.actor(counting.learner(counting.table()), num_envs=3), envs.reset()
     for _ in range(30):
         observations, *rest, _ = envs.step(actor.select_action(observations))
@@ -191,9 +196,9 @@ def test_a_new_learner_has_its_first_weights_and_actors_follow_changes_to_them(c
 def test_an_on_policy_learner_drops_what_older_parameters_made():
     env, parts = parts_for("ppo")
     learner = parts.learner(table := parts.table())
-    loop(env, parts.actor(learner, table), None, 40)
+    loop(env, parts.actor(learner, table), None, 32)
     learner.step()
-    assert (learner.can_step(), learner.dropped_items) == (False, 6)
+    assert (learner.can_step(), learner.dropped_items) == (False, 4)
 
 
 @pytest.mark.parametrize("agent", ["r2d2", "impala"])

@@ -1,6 +1,7 @@
 """Code such as users plug in."""
 
 import json
+from pathlib import Path
 
 import haiku as hk
 import jax
@@ -36,3 +37,14 @@ class FileLogger:
 
     def close(self):
         self.path.write_text(json.dumps(self.rows))
+
+
+class LastRow:
+    """Keeps the latest row in the current folder, which may be on another disk than the run."""
+
+    def __init__(self, folder):
+        pass
+
+    def write(self, row):
+        Path("row.partial").write_text(json.dumps(row))
+        Path("row.partial").replace("last-row.json")
