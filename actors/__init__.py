@@ -1,8 +1,18 @@
 """The actor, the variable client, and the policy that agents declare to them."""
 
 from .actor import Actor
-from .exploration import epsilon_greedy, random_at_first
+from .exploration import epsilon_greedy, greedy, mode_or_sample, random_at_first
 from .policy import Decision, Policy, PolicyInputs
 from .variables import VariableClient
 
-__all__ = ["Actor", "Decision", "Policy", "PolicyInputs", "VariableClient", "epsilon_greedy", "random_at_first"]
+__all__ = [
+    "Actor",
+    "Decision",
+    "Policy",
+    "PolicyInputs",
+    "VariableClient",
+    "epsilon_greedy",
+    "greedy",
+    "mode_or_sample",
+    "random_at_first",
+]

@@ -1,10 +1,12 @@
-"""Ways to explore that several agents share."""
+"""Ways to choose an action that several agents share."""
 
 import jax
 import jax.numpy as jnp
 
+from ..environments.spaces import Nest
+from ..networks.distributions import ActionDistribution
 from ..networks.heads import FORBIDDEN
-from .policy import PolicyInputs
+from .policy import Decision, PolicyInputs
 
 
 def epsilon_greedy(values: jax.Array, epsilon: jax.Array | float, key: jax.Array) -> jax.Array:
@@ -18,3 +20,15 @@ def random_at_first(action: jax.Array, normal_noise: jax.Array, step: PolicyInpu
     """`action` clipped to [-1, 1], but a uniform one during the run's first `random_steps`."""
     uniform = jax.lax.erf(normal_noise / jnp.sqrt(2.0))  # spares a second draw
     return jnp.where(step.env_steps < random_steps, uniform, jnp.clip(action, -1.0, 1.0))
+
+
+def greedy(values: jax.Array, step: PolicyInputs) -> jax.Array | Decision:
+    """The best action of `values` [B, A], with those values if `step` asks for an explanation."""
+    action = values.argmax(axis=-1)
+    return Decision(action, {"action_values": values, "value": values.max(axis=-1)}) if step.explaining else action
+
+
+def mode_or_sample(distribution: ActionDistribution, step: PolicyInputs) -> Nest | Decision:
+    """The mode when evaluating, with the distribution if `step` asks for an explanation; otherwise a sample."""
+    action = distribution.mode() if step.evaluating else distribution.sample(step.key)
+    return Decision(action, {"distribution": distribution}) if step.explaining else action

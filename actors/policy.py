@@ -21,9 +21,12 @@ class PolicyInputs:
     progress: jax.Array  # from 0 to 1 over the run
     rank: jax.Array  # [B]: each environment's place among those of all actors, from 0 to 1
     evaluating: bool
+    explaining: bool = False  # a user asks why: give `action_values`, `distribution` or `value` among the extras
 
 
 class Decision(NamedTuple):
+    """What a policy returns, when a bare action is not enough."""
+
     action: Nest
     extras: Any = ()  # stored in replay with the step
     state: Any = ()

@@ -24,6 +24,7 @@ __all__ = ["ActorCriticNetworks", "lambda_returns"]
 @dataclass(frozen=True)
 class ActorCriticNetworks:
     network: Network
+    scaled_by: tuple[str, ...] = ()  # the groups of statistics that stand between its values and rewards
 
     def unroll(self, params: Any, batch: Trajectory, look_ahead: bool = False) -> ActorCriticOutputs:
         """The policy and value at every step, and with `look_ahead` the value of every next observation."""
@@ -33,6 +34,19 @@ class ActorCriticNetworks:
     def features(self, params: Any, batch: Trajectory, torso: int = 0) -> jax.Array:
         """What the policy head sees at every step, [B, T, F]; with `torso=-1`, what the value head sees."""
         return self.network.features(params, batch.observation, batch.first, batch.state, torso=torso)
+
+    def in_reward_units(self, value: jax.Array, params: Any) -> jax.Array | None:
+        """None without the statistics, which a policy of format 1 did not keep."""
+        if not set(self.scaled_by) <= params.keys():
+            return None
+        if "popart" in self.scaled_by:
+            value = params["popart"].mean + scale_of(params["popart"]) * value
+        return value * scale_of(params["returns"]) if "returns" in self.scaled_by else value
+
+
+def scale_of(returns: Statistics) -> jax.Array:
+    """The floor matters while every return so far has been the same."""
+    return jnp.maximum(returns.std, 1e-2)
 
 
 def lambda_returns(batch: Trajectory, next_value: jax.Array, discount: float, trace_decay: float) -> jax.Array:
@@ -49,8 +63,7 @@ def normalize_batch(step: LossInputs[Trajectory], config: ActorCriticConfig, net
     batch, params, metrics = normalized.batch, dict(normalized.params), dict(normalized.metrics)
     if config.normalize_rewards:
         returns = params["returns"] = step.params["returns"].update(_returns_so_far(batch, config), step.axis_name)
-        # The floor matters while every reward so far has been the same.
-        batch = batch._replace(reward=jnp.clip(batch.reward / jnp.maximum(returns.std, 1e-2), -10.0, 10.0))
+        batch = batch._replace(reward=jnp.clip(batch.reward / scale_of(returns), -10.0, 10.0))
         metrics |= {"return_mean": returns.mean, "return_std": returns.std}
     return Prepared(batch, params, metrics)
 
@@ -72,7 +85,10 @@ def act(step: PolicyInputs, config: ActorCriticConfig, networks: ActorCriticNetw
     outputs = networks.network(step.params["network"], one_step, jnp.zeros((len(step.rank), 1), bool), step.state)
     policy, state = jax.tree.map(lambda leaf: leaf[:, 0], (outputs.policy, outputs.states))
     action = policy.mode() if step.evaluating else policy.sample(step.key)
-    return Decision(action, {"log_prob": policy.log_prob(action)}, state)
+    if not step.explaining:
+        return Decision(action, {"log_prob": policy.log_prob(action)}, state)
+    value = networks.in_reward_units(outputs.value[:, 0], step.params)
+    return Decision(action, {"distribution": policy} | ({} if value is None else {"value": value}), state)
 
 
 def _value_first(warmup: float, params: Any, progress: jax.Array) -> Any:
@@ -84,7 +100,7 @@ def _value_first(warmup: float, params: Any, progress: jax.Array) -> Any:
 def actor_critic_parts(
     config: ActorCriticConfig, spec: EnvironmentSpec, target: bool = False
 ) -> tuple[ActorCriticNetworks, dict[str, Group], Policy]:
-    networks = ActorCriticNetworks(actor_critic(spec, config))
+    networks = ActorCriticNetworks(actor_critic(spec, config), ("returns",) if config.normalize_rewards else ())
     rate_factors = functools.partial(_value_first, config.value_warmup) if config.value_warmup else None
     groups = {"network": Group(networks.network.init, target=target, rate_factors=rate_factors)}
     if config.normalize_observations:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
-from ..actors import Policy, PolicyInputs
+from ..actors import Policy, PolicyInputs, mode_or_sample
 from ..configs.built_in.bc import BCConfig
 from ..environments import EnvironmentSpec, Nest
 from ..learners import Group, Loss, LossInputs, Objective, Schedule
@@ -39,7 +39,7 @@ def squared_error_loss(step: LossInputs[Transition], config: BCConfig, networks:
 
 
 def act(step: PolicyInputs, config: BCConfig, networks: BCNetworks) -> Nest:
-    return networks.policy(step.params["policy"], step.observation).mode()
+    return mode_or_sample(networks.policy(step.params["policy"], step.observation), step)
 
 
 def make_bc(config: BCConfig, spec: EnvironmentSpec) -> Agent:

@@ -2,14 +2,17 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ..actors.compiled_policy import CompiledPolicy
 from ..actors.evaluator import Evaluator
+from ..actors.policy import PolicyInputs
+from ..actors.trained_policy import PolicyMakers, TrainedPolicy
 from ..configs.run import RunConfig
 from ..environments.spaces import EnvironmentSpec
 from ..learners.compiled_step import CompiledStep
@@ -25,6 +28,7 @@ from ..runtime.seeds import Stream
 from .factories import make_agent
 from .users_losses import with_users_losses
 
+_PAST_ANY_WARM_UP = 1e12  # steps
 _SMALL_UPDATE = 8_000_000  # the policy's parameters times the steps in a minibatch
 
 
@@ -39,15 +43,38 @@ class Blueprint:
         self.is_compiled = False  # a run sets it, before `step` is used
 
     def policy(self, rank: np.ndarray, seed: Sequence[int], evaluating: bool) -> CompiledPolicy:
-        agent = self.agent
+        return self._policy(rank, seed, evaluating, lambda step: step)
 
-        def act(step: Any) -> Any:
-            return agent.policy.act(step, agent.config, agent.networks)
+    def sampling_policy(self, rank: np.ndarray, seed: Sequence[int], evaluating: bool) -> CompiledPolicy:
+        """It acts as the actor that explores least would at the end of training."""
 
-        return CompiledPolicy(act, agent.policy.initial_state, self.spec, rank, seed, evaluating)
+        def at_the_end(step: PolicyInputs) -> PolicyInputs:
+            clock = {"env_steps": jnp.float32(_PAST_ANY_WARM_UP), "progress": jnp.float32(1)}
+            return dataclasses.replace(step, evaluating=False, rank=jnp.ones_like(step.rank), **clock)
+
+        return self._policy(rank, seed, evaluating, at_the_end)
+
+    def explaining_policy(self, rank: np.ndarray, seed: Sequence[int], evaluating: bool) -> CompiledPolicy:
+        """It evaluates, but keeps its extras."""
+        return self._policy(rank, seed, False, functools.partial(dataclasses.replace, evaluating=True, explaining=True))
+
+    def trained_policy(self, vectors: Vectors, seed: int = 0) -> TrainedPolicy:
+        """`vectors` has the policy's groups, and any of the others."""
+        others = layouts_of({name: group for name, group in self.agent.groups.items() if name not in self.layouts})
+        layouts = self.layouts | {
+            name: each for name, each in others.items() if each.size == len(vectors.get(name, ()))
+        }
+        params = unflatten_all(layouts, Vectors({name: vectors[name] for name in layouts if name in vectors}))
+        makers = PolicyMakers(self.policy, self.sampling_policy, self.explaining_policy)
+        return TrainedPolicy(self.spec, makers, params, seed)
 
     def evaluator(self, episodes: int, environments: int | None = None) -> Evaluator:
-        return Evaluator(self.run, self.spec, self.policy, self.layouts, episodes, environments)
+        make_policy = self.sampling_policy if self.run.eval_sample else self.policy
+        return Evaluator(self.run.for_evaluation(), self.spec, make_policy, self.layouts, episodes, environments)
+
+    def for_policy(self, vectors: Vectors) -> Vectors:
+        """The groups that the policy needs."""
+        return Vectors({name: vectors[name] for name in self.layouts})
 
     @functools.cached_property
     def blank_step(self) -> Trajectory:
@@ -84,6 +111,16 @@ class Blueprint:
     def describe_policy(self) -> dict[str, Any]:
         """The names and shapes that a snapshot's vectors stand for."""
         return {name: layout.describe() for name, layout in self.layouts.items()}
+
+    def _policy(
+        self, rank: np.ndarray, seed: Sequence[int], evaluating: bool, adapt: Callable[[PolicyInputs], PolicyInputs]
+    ) -> CompiledPolicy:
+        agent = self.agent
+
+        def act(step: PolicyInputs) -> Any:
+            return agent.policy.act(adapt(step), agent.config, agent.networks)
+
+        return CompiledPolicy(act, agent.policy.initial_state, self.spec, rank, seed, evaluating)
 
     def _offline_data(self, dataset: Dataset) -> OfflineData:
         if self.agent.side_tables or self.agent.table.has_own_adder:

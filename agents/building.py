@@ -9,13 +9,14 @@ from ..configs.catalog import BUILT_IN, canonical_name
 from ..configs.layers import Layer, file_layers, settle
 from ..configs.run import READING_FIELDS, RunConfig
 from ..configs.settings import settings_of
-from ..environments.instances import id_of_instance, is_instance, spec_of_instance
+from ..environments.instances import spec_of_instance
 from ..environments.opening import probe_spec
 from ..environments.reading import Reading
 from ..environments.spaces import MASK, EnvironmentSpec
 from ..replay.datasets.loading import load_dataset
 from ..runtime.errors import TroupeError, warn
 from ..runtime.files import PathLike
+from ..runtime.lending import id_of_instance, is_instance
 from ..runtime.xla import prepare_jax
 from .blueprint import Blueprint
 from .parts import Parts

@@ -7,7 +7,7 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from ..actors import Policy, PolicyInputs
+from ..actors import Policy, PolicyInputs, mode_or_sample
 from ..configs.built_in.crr import CRRConfig
 from ..environments import EnvironmentSpec, Nest
 from ..learners import Group, Loss, LossInputs, Objective, Schedule
@@ -59,7 +59,7 @@ def policy_loss(step: LossInputs[Transition], config: CRRConfig, networks: CRRNe
 
 
 def act(step: PolicyInputs, config: CRRConfig, networks: CRRNetworks) -> Nest:
-    return networks.policy(step.params["policy"], step.observation).mode()
+    return mode_or_sample(networks.policy(step.params["policy"], step.observation), step)
 
 
 def make_crr(config: CRRConfig, spec: EnvironmentSpec) -> Agent:

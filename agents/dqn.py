@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import rlax
 
-from ..actors import Policy, PolicyInputs, epsilon_greedy
+from ..actors import Decision, Policy, PolicyInputs, epsilon_greedy, greedy
 from ..configs.built_in.dqn import DQNConfig
 from ..environments import EnvironmentSpec, Nest
 from ..learners import Group, Loss, LossInputs, Objective, Schedule
@@ -110,10 +110,10 @@ _LOSSES = {
 }
 
 
-def act(step: PolicyInputs, config: DQNConfig, networks: DQNNetworks) -> jax.Array:
+def act(step: PolicyInputs, config: DQNConfig, networks: DQNNetworks) -> jax.Array | Decision:
     q = networks.q(step.params["q"], step.observation)
     if step.evaluating:
-        return q.argmax(axis=-1)
+        return greedy(q, step)
     decayed = jnp.minimum(step.progress / config.exploration_fraction, 1.0)
     return epsilon_greedy(q, config.epsilon_start + decayed * (config.epsilon_end - config.epsilon_start), step.key)
 

@@ -142,7 +142,7 @@ class Parts:
         """The learner's policy as it is now, without exploration, like the one that `load_policy` gives."""
         if not isinstance(learner, Learner):
             raise TroupeError(f"a policy comes from a learner, not from {learner!r:.60}.")
-        return TrainedPolicy(self.spec, self.blueprint.policy, self.blueprint.unflatten(learner.evaluation_vectors()))
+        return self.blueprint.trained_policy(learner.evaluation_vectors(), self._run.seed)
 
     def fill(self, table: Table) -> Table:
         if self.blueprint.data and not table.size():

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import rlax
 
-from ..actors import Policy, PolicyInputs, epsilon_greedy
+from ..actors import Decision, Policy, PolicyInputs, epsilon_greedy, greedy
 from ..configs.built_in.pqn import PQNConfig
 from ..environments import EnvironmentSpec, Nest
 from ..learners import Group, Loss, LossInputs, Objective, Prepared, Schedule
@@ -47,10 +47,10 @@ def pqn_loss(step: LossInputs[Trajectory], config: PQNConfig, networks: PQNNetwo
     return Loss(rlax.l2_loss(q_tm1, batch.extras["return"]).mean(), metrics={"q": q_tm1.mean()})
 
 
-def act(step: PolicyInputs, config: PQNConfig, networks: PQNNetworks) -> jax.Array:
+def act(step: PolicyInputs, config: PQNConfig, networks: PQNNetworks) -> jax.Array | Decision:
     q = networks.q(step.params["q"], step.observation)
     if step.evaluating:
-        return q.argmax(axis=-1)
+        return greedy(q, step)
     decayed = jnp.minimum(step.progress / config.exploration_fraction, 1.0)
     return epsilon_greedy(q, config.epsilon_start + decayed * (config.epsilon_end - config.epsilon_start), step.key)
 

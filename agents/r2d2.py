@@ -63,6 +63,9 @@ def act(step: PolicyInputs, config: R2D2Config, networks: R2D2Networks) -> Decis
     one_step = jax.tree.map(lambda leaf: leaf[:, None], step.observation)
     outputs = networks.q(step.params["q"], one_step, jnp.zeros((len(step.rank), 1), bool), step.state)
     q, _, state = jax.tree.map(lambda leaf: leaf[:, 0], outputs)
+    if step.explaining:
+        values = rlax.signed_parabolic(q) if config.rescale_values else q
+        return Decision(q.argmax(axis=-1), {"action_values": values, "value": values.max(axis=-1)}, state)
     if step.evaluating:
         return Decision(q.argmax(axis=-1), state=state)
     return Decision(epsilon_greedy(q, config.epsilon ** (1 + config.epsilon_spread * step.rank), step.key), state=state)

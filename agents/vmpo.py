@@ -14,13 +14,12 @@ from ..learners import Group, Loss, LossInputs, Objective, Prepared, Schedule
 from ..networks import ActionDistribution, Gaussian, Statistics
 from ..networks.actor_critic import VALUE_HEAD
 from ..replay import Queue, Sequences, TableSpec, Trajectory
-from .actor_critic import ActorCriticNetworks, actor_critic_parts, lambda_returns, normalize_batch
+from .actor_critic import ActorCriticNetworks, actor_critic_parts, lambda_returns, normalize_batch, scale_of
 from .agent import Agent
 
 __all__ = ["VMPOConfig", "make_vmpo", "prepare", "vmpo_loss"]
 
 _SMALLEST_DUAL = 1e-8
-_SMALLEST_VALUE_SCALE = 1e-2
 
 
 def prepare(step: LossInputs[Trajectory], config: VMPOConfig, networks: ActorCriticNetworks) -> Prepared:
@@ -29,24 +28,20 @@ def prepare(step: LossInputs[Trajectory], config: VMPOConfig, networks: ActorCri
     batch, params, network = normalized.batch, dict(normalized.params), step.params["network"]
     outputs = networks.unroll(network, batch, look_ahead=True)
     old = new = step.params["popart"]
-    value, next_value = (old.mean + _scale(old) * each for each in (outputs.value, outputs.next_value))
+    value, next_value = (old.mean + scale_of(old) * each for each in (outputs.value, outputs.next_value))
     target = lambda_returns(batch, next_value, config.discount, config.gae_lambda)
     if config.normalize_values:  # PopArt (van Hasselt et al., 2016): rescale the head so that its values stay
         new = params["popart"] = old.update(target, step.axis_name, min_rate=0.01)
         head = network[VALUE_HEAD]
-        rescaled = {"w": head["w"] * _scale(old), "b": head["b"] * _scale(old) + old.mean - new.mean}
-        params["network"] = network | {VALUE_HEAD: jax.tree.map(lambda leaf: leaf / _scale(new), rescaled)}
+        rescaled = {"w": head["w"] * scale_of(old), "b": head["b"] * scale_of(old) + old.mean - new.mean}
+        params["network"] = network | {VALUE_HEAD: jax.tree.map(lambda leaf: leaf / scale_of(new), rescaled)}
     estimates = {
         "policy": networks.unroll(step.targets["network"], batch).policy,
-        "return": (target - new.mean) / _scale(new),
-        "advantage": (target - value) / _scale(new),
+        "return": (target - new.mean) / scale_of(new),
+        "advantage": (target - value) / scale_of(new),
     }
     metrics = {"value": value.mean(), "popart_mean": new.mean, "popart_std": new.std, **normalized.metrics}
     return Prepared(batch._replace(extras=batch.extras | estimates), params, metrics)
-
-
-def _scale(returns: Statistics) -> jax.Array:
-    return jnp.maximum(returns.std, _SMALLEST_VALUE_SCALE)
 
 
 def advantage_weights(
@@ -129,7 +124,7 @@ def make_vmpo(config: VMPOConfig, spec: EnvironmentSpec) -> Agent:
     networks, groups, policy = actor_critic_parts(config, spec, target=True)
     return Agent(
         config=config,
-        networks=networks,
+        networks=ActorCriticNetworks(networks.network, (*networks.scaled_by, "popart")),
         groups=groups | {"duals": _duals(config, spec), "popart": Group(lambda _: Statistics.start())},
         policy=policy,
         objectives={"vmpo": Objective(vmpo_loss, groups=["network", "duals"])},

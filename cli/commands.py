@@ -84,6 +84,7 @@ class Eval(_Plays):
     max_steps: int | None = setting(
         None, "Cut an episode at this length; by default the run's eval_max_steps.", at_least=1
     )
+    sample: bool | None = setting(None, "Draw actions as actors do, in place of the best; by default as the run did.")
     json: bool = setting(False, "Print one JSON object and nothing else.")
     video: str | None = setting(None, "Film the episodes into this .mp4 or .gif file.")
 

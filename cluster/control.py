@@ -7,10 +7,11 @@ EVALUATOR = "evaluator"  # its slot; an actor's is its index
 
 RUN = "run"  # the config and specs
 EVALUATING = "evaluating"  # the snapshot to evaluate next, with the run's step count as its version
+CALLS = "calls"  # every call so far of the environments' methods
 REPORTS = "reports"  # from actors and the evaluator
 TICKETS = "tickets"  # each asks for one on-policy rollout
 
 CONTROL_TABLES = [
-    *(ServerTable(name, capacity=1) for name in (RUN, EVALUATING)),
+    *(ServerTable(name, capacity=1) for name in (RUN, EVALUATING, CALLS)),
     *(ServerTable(name, capacity=100_000, queue=True) for name in (REPORTS, TICKETS)),
 ]

@@ -14,6 +14,7 @@ from ..agents import Parts
 from ..agents.blueprint import Blueprint
 from ..configs.layers import load_config
 from ..environments.batched import BatchedEnvironment
+from ..environments.calls import Call
 from ..environments.opening import open_environment
 from ..environments.spaces import EnvironmentSpec
 from ..replay import Table, Transitions
@@ -38,7 +39,10 @@ def work(link: Link, slot: str) -> None:
 
 def _act(link: Link, blueprint: Blueprint, index: int) -> None:
     run, seed = blueprint.run, secrets.randbits(32)  # fresh, so that a restarted actor does not repeat itself
-    environment = open_environment(run, blueprint.config.num_envs, (run.seed, seed, Stream.ENVIRONMENT), blueprint.spec)
+    calls = _calls_after(link, 0)
+    environment = open_environment(
+        run, blueprint.config.num_envs, (run.seed, seed, Stream.ENVIRONMENT), blueprint.spec, calls=calls
+    )
     with contextlib.closing(environment):
         _check_fit(link, blueprint)
         with blueprint.tables.through(link.client, rate_limited=True) as table:
@@ -48,11 +52,20 @@ def _act(link: Link, blueprint: Blueprint, index: int) -> None:
             )
             while not link.is_over():
                 try:
+                    for call in _calls_after(link, len(calls)):
+                        environment.call(call)
+                        calls.append(call)
                     _act_once(link, actor, environment, table)
                 except ServerUnreachableError:
                     with _waiting(link):  # the link reconnects, or ends the run when its time is up
                         time.sleep(2 * control.TICK_SECONDS)
                 link.is_rolling_out = False
+
+
+def _calls_after(link: Link, made: int) -> list[Call]:
+    """The calls of the environments' methods that callbacks have asked for, but for the first `made`."""
+    latest = messages.receive(link.client, control.CALLS) if link.status["calls"] > made else []
+    return [Call(*call) for message in latest for call in message["calls"][made:]]
 
 
 def _act_once(link: Link, actor: Actor, environment: BatchedEnvironment, table: Table) -> None:

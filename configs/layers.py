@@ -10,8 +10,9 @@ from typing import Any
 
 from ..runtime.errors import TroupeError, nearest
 from ..runtime.files import PathLike
+from ..runtime.lending import lender_id
 from .catalog import BUILT_IN, built_in_base, canonical_name, config_type
-from .run import RunConfig
+from .run import YIELDING_FIELDS, RunConfig
 from .settings import Setting, settings_of
 from .typed_text import read_users_config
 from .yaml_text import read_mapping
@@ -80,7 +81,8 @@ def preset_for(agent: str, env: str | None) -> Layer:
     base = built_in_base(agent)
     if base is None:
         return Layer({})
-    name = (env or "").removeprefix("envpool/")
+    env = lender_id(env or "")
+    name = env.removeprefix("envpool/")
     if name != env and re.fullmatch(_ENVPOOL_ATARI, name):
         name = f"ALE/{name}"
     own = _fields_declared_below(config_type(agent), BUILT_IN[base].config)
@@ -95,7 +97,7 @@ def _fields_declared_below(kind: type, base: type) -> set[str]:
 
 
 def all_settings(kind: type) -> dict[str, Setting]:
-    if clashing := sorted(settings_of(RunConfig).keys() & settings_of(kind).keys()):
+    if clashing := sorted(settings_of(RunConfig).keys() & settings_of(kind).keys() - set(YIELDING_FIELDS)):
         raise TroupeError(f"{kind.__name__} has a field '{clashing[0]}', as every run does. Rename it.")
     return settings_of(RunConfig) | settings_of(kind)
 
@@ -124,7 +126,9 @@ def settle(agent: str, layers: Sequence[Layer]) -> tuple[RunConfig, Any]:
             merges = isinstance(value, dict) and isinstance(values.get(key), dict)
             values[key] = values[key] | value if merges else value
     values["agent"] = agent
-    run = RunConfig(**{key: values.pop(key) for key in settings_of(RunConfig) if key in values})
+    run = RunConfig(
+        **{key: values.pop(key) for key in settings_of(RunConfig).keys() - settings_of(kind).keys() if key in values}
+    )
     return run, kind(**values)
 
 

@@ -1,12 +1,23 @@
 """The fields of a run that do not depend on its agent."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from ..runtime.errors import TroupeError, suggestion
 from .settings import setting
 
+# A user's agent may have a field of its own by one of these names, which no run had at first. It then keeps it.
+YIELDING_FIELDS = (
+    "observation_keys",
+    "action_masks",
+    "uint8",
+    "info",
+    "callbacks",
+    "eval_env_args",
+    "eval_sample",
+    "init_from",
+)
 READING_FIELDS = ("observation_keys", "action_masks", "uint8", "info")  # they shape the networks or the items
 
 
@@ -33,10 +44,13 @@ class RunConfig:
 
     log_every: int | None = setting(None, "Steps between rows of metrics; by default 1% of the run.", at_least=1)
     loggers: tuple[str, ...] = setting(("tensorboard",), "Beside metrics.jsonl: tensorboard, wandb, MODULE:NAME.")
+    callbacks: tuple[str, ...] = setting((), "MODULE:NAME of each callback(run, row), which sees every row.")
     eval_every: int | None = setting(
         None, "Steps between evaluations; by default 10% of the run; 0 for the end only.", at_least=0
     )
-    eval_episodes: int = setting(10, "Episodes in an evaluation.", at_least=1)
+    eval_episodes: int = setting(10, "Episodes in an evaluation; 0 for no evaluation at all.", at_least=0)
+    eval_env_args: dict[str, Any] = setting({}, "Arguments of evaluation's environments, on top of env_args.")
+    eval_sample: bool = setting(False, "Evaluate with actions drawn as actors do, in place of the best.")
     eval_max_steps: int = setting(10_000, "Cut an evaluation episode at this length.", at_least=1)
     target_return: float | None = setting(None, "Stop once an evaluation's mean return reaches this.")
     checkpoint_seconds: float = setting(300.0, "Seconds of training between checkpoints.", above=0)
@@ -64,10 +78,14 @@ class RunConfig:
             raise TroupeError(
                 f"info is not read from datasets, so a loss could not get '{self.info[0]}'. Leave out --info."
             )
+        if (self.eval_env_args or self.eval_sample) and self.env is None:
+            raise TroupeError("eval_env_args and eval_sample are for evaluation, which needs --env.")
         if self.launcher == "ray" and not self.actors:
             raise TroupeError("--launcher ray needs the number of actors: add --actors N.")
-        if self.target_return is not None and (self.eval_every == 0 or self.env is None):
-            raise TroupeError("target_return needs periodic evaluation: give --env, and an eval_every above 0.")
+        if self.target_return is not None and not self.eval_period:
+            raise TroupeError(
+                "target_return needs periodic evaluation: give --env, with eval_every and eval_episodes above 0."
+            )
         if unknown := sorted(self.ray_resources.keys() - {"actor", "evaluator"}):
             role = unknown[0]
             raise TroupeError(f"ray_resources has no role '{role}'.{suggestion(role, ['actor', 'evaluator'])}")
@@ -78,7 +96,16 @@ class RunConfig:
 
     @property
     def eval_period(self) -> int:
+        if not self.evaluates:
+            return 0
         return max(self.steps // 10, 1) if self.eval_every is None else self.eval_every
+
+    @property
+    def evaluates(self) -> bool:
+        return self.env is not None and self.eval_episodes > 0
+
+    def for_evaluation(self) -> "RunConfig":
+        return replace(self, env_args=self.env_args | self.eval_env_args)
 
     @property
     def uses_reverb(self) -> bool:

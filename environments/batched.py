@@ -8,6 +8,7 @@ import numpy as np
 
 from ..runtime.closing import releasing
 from ..runtime.errors import TroupeError
+from .calls import Call
 from .envpool_suite import EnvPool
 from .info import EpisodeInfo, EpisodeTally, by_key
 from .pools import BadOutputError, LocalPool, Pool
@@ -43,7 +44,9 @@ class BatchedEnvironment:
         workers: int = 0,
         timeout: float = 300.0,
         max_episode_steps: int | None = None,
+        calls: Sequence[Call] = (),
     ) -> None:
+        """`calls` are made before the first reset."""
         self.name, self.count = source.name, count
         self._max_episode_steps = max_episode_steps
         # Hashed, so that runs with adjacent seeds share no episodes.
@@ -64,6 +67,8 @@ class BatchedEnvironment:
         self.info: dict[str, np.ndarray] = {}
         self.observation = self.spec.blank_observation(count)
         try:
+            for call in calls:
+                self.call(call)
             self._reset(self._everyone)
         except BaseException:
             self.close()
@@ -90,6 +95,9 @@ class BatchedEnvironment:
         if self._steps % 256 == 0:
             del self._actions[: -min(int(self._lengths.max()) + 1, _LONGEST_REBUILT_EPISODE)]
         return dm_env.TimeStep(_STEP_TYPES.take(last), reward.astype(np.float32), discount, observation)
+
+    def call(self, call: Call) -> None:
+        self.pool.call(call)
 
     def take_finished(self) -> list[Finished]:
         """The episodes that have ended since the last call."""

@@ -10,6 +10,7 @@ import numpy as np
 
 from ..runtime.errors import TroupeError, suggestion
 from ..runtime.extras import import_extra
+from .calls import Call
 from .conversion import make_spec
 from .info import SUCCESS, InfoReader, row_of
 from .observations import pick_parts
@@ -85,6 +86,9 @@ class EnvPool:
             score,
             self._read_info(indices, info, terminated | truncated),
         )
+
+    def call(self, call: Call) -> None:
+        raise call.refusal("EnvPool's environments are in C++")
 
     def render(self) -> np.ndarray | None:
         return self._pool.render()[0]

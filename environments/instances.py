@@ -5,21 +5,13 @@ from typing import Any
 import gymnasium
 
 from ..runtime.errors import TroupeError
+from ..runtime.lending import id_of_instance
 from .adapters import adapt
 from .conversion import make_spec
 from .info import row_of
 from .observations import pick_parts
 from .reading import Reading
 from .spaces import MASK, EnvironmentSpec
-
-
-def is_instance(env: Any) -> bool:
-    """As opposed to an id, or a function or class that makes one."""
-    return not (env is None or isinstance(env, str) or (callable(env) and not _can_step(env)))
-
-
-def id_of_instance(env: Any) -> str | None:
-    return getattr(getattr(env, "spec", None), "id", None)
 
 
 def spec_of_instance(env: Any, reading: Reading) -> EnvironmentSpec:
@@ -41,7 +33,3 @@ def spec_of_instance(env: Any, reading: Reading) -> EnvironmentSpec:
         return reading.settle(declared, name)
     observations, info = env.reset()
     return reading.settle(declared, name, pick_parts(declared.observation, observations), row_of(info, 0).get(MASK))
-
-
-def _can_step(env: Any) -> bool:
-    return hasattr(env, "step") and not isinstance(env, type)

@@ -7,6 +7,7 @@ from ..configs.run import RunConfig
 from ..runtime.errors import TroupeError
 from .atari import is_atari_id
 from .batched import BatchedEnvironment, make_pool
+from .calls import Call
 from .reading import Reading
 from .registry import UnknownIdError, find_registered
 from .spaces import MASK, EnvironmentSpec
@@ -21,6 +22,7 @@ def open_environment(
     *,
     render: bool = False,
     limited: bool = False,
+    calls: Sequence[Call] = (),
 ) -> BatchedEnvironment:
     """Environments that are read as `spec` says. With `limited`, episodes are cut at the evaluation's limit."""
     return BatchedEnvironment(
@@ -30,6 +32,7 @@ def open_environment(
         workers=0 if render else run.env_workers,
         timeout=run.env_timeout,
         max_episode_steps=run.eval_max_steps if limited else None,
+        calls=calls,
     )
 
 
@@ -42,7 +45,7 @@ def probe_spec(run: RunConfig, stored: EnvironmentSpec | None = None) -> Environ
     # Only a new process can show whether the user's script registered an id.
     is_registered_here = not is_atari_id(source.name) and find_registered(source.name) is not None
     workers = 1 if run.env_workers or (run.actors and is_registered_here) else 0
-    seeds = [0, 1] if source.is_function else [0]
+    seeds = [0, 1] if source.is_function and run.eval_episodes else [0]
     try:
         with contextlib.closing(make_pool(source, seeds, workers, run.env_timeout)) as pool:
             return pool.spec

@@ -9,6 +9,7 @@ import numpy as np
 from ..runtime.closing import releasing
 from ..runtime.errors import TroupeError
 from .adapters import Environment, Info
+from .calls import Call
 from .info import BadInfoError, InfoReader
 from .observations import BadObservationError, MaskedObservationReader
 from .spaces import MASK, EnvironmentSpec, Nest, Space, map_spaces
@@ -37,6 +38,9 @@ class Pool(Protocol):
     def reset(self, indices: Sequence[int], seeds: Sequence[int]) -> Nest: ...
 
     def step(self, indices: Sequence[int], actions: Nest) -> Outcome: ...
+
+    def call(self, call: Call) -> None:
+        """On every environment."""
 
     def render(self) -> np.ndarray | None:
         """A frame of the first environment."""
@@ -75,6 +79,10 @@ class LocalPool:
         table = np.array(scalars, np.float64)
         reward, discount, last = table[:, 0], table[:, 1].astype(np.float32), table[:, 2].astype(bool)
         return Outcome(self._stack(observations), reward, discount, last, reward, table[:, 3:])
+
+    def call(self, call: Call) -> None:
+        for environment in self.environments:
+            call.make_on(environment.instance)
 
     def render(self) -> np.ndarray | None:
         return self.environments[0].render()

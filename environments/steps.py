@@ -179,3 +179,15 @@ class StepReader:
             wanted = f"{self.count} truth values" if self.is_batched else "true or false"
             raise TroupeError(f"{self._user} takes {wanted} as {name}, not {raw!r:.60}.")
         return values.astype(bool).reshape(self.count)
+
+
+def batch_size_of(spec: EnvironmentSpec, raw: Any) -> int | None:
+    """The length of an observation's leading axis, if its first part has one more than its space."""
+    spaces, raw = spec.declared().observation, raw.observation if isinstance(raw, dm_env.TimeStep) else raw
+    try:
+        if spec.adds_mask and isinstance(raw, Mapping) and MASK in raw:
+            raw = spec.without_mask(raw)
+        space, shape = flatten(spaces, spaces)[0], np.shape(flatten(spaces, raw)[0])
+    except (KeyError, IndexError, TypeError, ValueError):  # reading it says what is wrong
+        return None
+    return shape[0] if shape[1:] == space.shape and len(shape) > len(space.shape) and shape[0] else None

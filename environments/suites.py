@@ -15,6 +15,7 @@ import numpy as np
 from ..runtime.closing import releasing
 from ..runtime.errors import TroupeError, suggestion
 from ..runtime.extras import import_extra
+from ..runtime.lending import borrow, is_lent
 from ..runtime.references import import_module, resolve
 from .adapters import Environment, adapt
 from .atari import is_atari_id, make_atari, refuse_other_atari_id
@@ -32,6 +33,10 @@ class EnvironmentSource:
     reading: Reading = field(default_factory=Reading)
 
     def make(self, seed: int) -> Environment:
+        if is_lent(self.name):
+            borrowed = adapt(borrow(self.name), self.name, self.reading)
+            borrowed.close = lambda: None  # type: ignore[method-assign]  # it is its owner's to close
+            return borrowed
         env = self._make(seed)
         try:
             return adapt(env, self.name, self.reading)

@@ -18,6 +18,7 @@ import numpy as np
 from ..runtime.closing import releasing
 from ..runtime.errors import TroupeError, warn
 from ..runtime.processes import end_child, start_module
+from .calls import Call
 from .pools import BadOutputError, LocalPool, Outcome
 from .spaces import EnvironmentSpec, Nest, map_spaces
 from .suites import EnvironmentSource
@@ -64,6 +65,12 @@ class WorkerPool:
         )
         observations, *scalars = zip(*replies, strict=True)
         return Outcome(self._join(observations, order), *(np.concatenate(parts)[order] for parts in scalars))
+
+    def call(self, call: Call) -> None:
+        for worker in range(self._workers):
+            self._send(worker, ("call", call))
+        for worker in range(self._workers):
+            self._receive(worker, self._timeout)
 
     def render(self) -> None:
         """Frames are only drawn in the run's own process."""

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ..actors.trained_policy import TrainedPolicy
+    from .callbacks import LiveRun
     from .launch import resume, train
     from .results.comparing import compare
     from .results.comparison import Comparison
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Comparison",
+    "LiveRun",
     "Logger",
     "Result",
     "TrainedPolicy",
@@ -36,6 +38,7 @@ __all__ = [
 # Imported on first use, so that the command line answers before JAX has loaded.
 _MODULES = {
     "Comparison": "results.comparison",
+    "LiveRun": "callbacks",
     "Logger": "storage.logs",
     "Result": "storage.run_folder",
     "TrainedPolicy": "results.loading",

@@ -12,6 +12,8 @@ from ..cluster.control import CONTROL_TABLES
 from ..configs.layers import preset_for
 from ..configs.run import RunConfig
 from ..environments import EnvironmentSpec
+from ..environments.batched import BatchedEnvironment
+from ..environments.opening import open_environment, probe_spec
 from ..environments.pure.opening import open_pure
 from ..replay import Table
 from ..replay.device.table import DeviceTable
@@ -19,6 +21,8 @@ from ..replay.reverb.hosts import Host, OwnServer, RunningServer
 from ..runtime import xla
 from ..runtime.errors import TroupeError, warn
 from ..runtime.interrupts import Interrupts
+from ..runtime.seeds import Stream
+from .callbacks import Callbacks, LiveRun
 from .invocation import Invocation
 from .loops.compiled.choice import device_table, needs_the_host
 from .loops.compiled.loop import Compiled
@@ -64,8 +68,20 @@ class _Assembly:
             run = dataclasses.replace(run, replay="reverb")
         stored = EnvironmentSpec.from_json(checkpoint.read("policy")["spec"]) if checkpoint else None
         pure = None if run.dataset or run.actors else open_pure(run)
-        self._run, self._parts = run, Parts(make_blueprint(run, config, pure.spec if pure else None, stored=stored))
+        self._run, self._callbacks = run, Callbacks(run.callbacks)
+        if checkpoint:
+            self._callbacks.restore(checkpoint.read("training")["callbacks"])
+        self._only_environment = None
+        if not (pure or run.dataset or run.actors or run.eval_episodes) and config.num_envs == 1:
+            # There may be only one robot, so the spec comes from the instance that will be trained on.
+            steps = checkpoint.read("training")["counters"]["env_steps"] if checkpoint else 0
+            loop = checkpoint.read("training")["loop"] if checkpoint else None
+            self._only_environment = self._open_environment(1, loop.get("seeded_at", steps) if loop else steps, stored)
+        source = pure or self._only_environment
+        self._parts = Parts(make_blueprint(run, config, source.spec if source else None, stored=stored))
         blueprint = self._parts.blueprint
+        if run.eval_env_args and run.evaluates and not pure:  # now, and not at the first evaluation
+            probe_spec(run.for_evaluation(), blueprint.spec)
         self._obstacle = needs_the_host(blueprint) if pure else None
         blueprint.is_compiled = bool(pure) and not self._obstacle
         if invocation.owns_process and run.devices == 1 and blueprint.has_small_updates:
@@ -103,9 +119,9 @@ class _Assembly:
         folder.summary_file.unlink(missing_ok=True)
         display = closing.enter_context(contextlib.closing(Progress(board.steps, run.steps, self._invocation.quiet)))
         self._announce(display)
-        training = Training(
-            self._parts.blueprint, self._learner, self._table, loop, board, folder, logs, display, self._interrupts
-        )
+        self._callbacks.attach(LiveRun(folder.path, self._parts, self._learner, loop.call_environments))
+        parts = (self._parts.blueprint, self._learner, self._table, loop, board)
+        training = Training(*parts, folder, logs, display, self._interrupts, self._callbacks)
         try:
             training.drive(self._tracing_seconds)
         except TroupeError as error:
@@ -139,7 +155,16 @@ class _Assembly:
         if parts.blueprint.data:
             return Offline(learner, parts.blueprint.data.validation, interrupts)
         if self._host and self._run.actors:
-            loop = Distributed(parts, learner, table, self._host, interrupts, steps, self._invocation.starts_actors)
+            loop = Distributed(
+                parts,
+                learner,
+                table,
+                self._host,
+                interrupts,
+                steps,
+                self._invocation.starts_actors,
+                self._callbacks.calls,
+            )
             return self._closing.enter_context(loop)
         saved = self._checkpoint.read("training")["loop"] if self._checkpoint else None
         if self._program and isinstance(table, DeviceTable):
@@ -148,7 +173,16 @@ class _Assembly:
             self._tracing_seconds += time.monotonic() - began
             return compiled
         saved = None if saved and "compiled" in saved else saved
-        return SingleProcess(parts, learner, table, interrupts, self._closing, steps, saved)
+
+        def environment(seed: int) -> BatchedEnvironment:
+            return self._only_environment or self._open_environment(parts.config.num_envs, seed, parts.spec)
+
+        return SingleProcess(parts, learner, table, environment, interrupts, self._closing, steps, saved)
+
+    def _open_environment(self, count: int, seed: int, spec: EnvironmentSpec | None) -> BatchedEnvironment:
+        seeds = (self._run.seed, seed, Stream.ENVIRONMENT)
+        environment = open_environment(self._run, count, seeds, spec, calls=self._callbacks.calls)
+        return self._closing.enter_context(contextlib.closing(environment))
 
     def _announce(self, display: Progress) -> None:
         run = self._run

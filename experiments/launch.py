@@ -14,6 +14,8 @@ from ..configs.settings import settings_of
 from ..runtime.errors import TroupeError, warn
 from ..runtime.files import PathLike
 from ..runtime.interrupts import Interrupts
+from ..runtime.lending import is_instance, is_lent, lending
+from ..runtime.notebooks import in_a_notebook
 from ..runtime.references import refuse_while_importing
 from .invocation import Invocation
 from .storage.logs import read_rows
@@ -25,7 +27,7 @@ FIXED_AT_START = ("agent", "env", "env_args", "dataset", "init_from", "seed", *R
 
 def train(
     agent: str | Callable[..., Any],
-    env: str | Callable[..., Any] | None = None,
+    env: Any = None,
     *,
     out: PathLike | None = None,
     config: PathLike | None = None,
@@ -36,14 +38,23 @@ def train(
 
     `settings` are the fields that `troupe train AGENT --help` lists, with underscores. Those that take a
     `MODULE:NAME` take the function itself too. They override the YAML file `config`, which overrides the preset.
+    `env` is an id, a factory, or one instance, which is then the only environment, is not evaluated on, and stays open.
     """
-    given = settings if env is None else {"env": env, **settings}
-    return start(canonical_name(agent), [*file_layers(config), Layer(given)], out, Invocation(quiet))
+    with lending(env) as name:
+        given = settings if env is None else {"env": name, **settings}
+        alone = {} if name is env else {"eval_episodes": 0} | ({} if "dataset" in settings else {"num_envs": 1})
+        return start(canonical_name(agent), [*file_layers(config), Layer(alone | given)], out, Invocation(quiet))
 
 
 def resume(folder: PathLike, *, quiet: bool = False, **settings: Any) -> Result:
-    """Go on from a run's last checkpoint. `settings` may change how it runs, such as `steps` or `actors`."""
-    return restart(folder, Layer(settings), Invocation(quiet))
+    """Go on from a run's last checkpoint. `settings` may change how it runs, such as `steps` or `actors`.
+
+    A run that was given an environment instance needs one again, as `env`.
+    """
+    with lending(settings.pop("env") if is_instance(settings.get("env")) else None) as name:
+        if name and (stored := RunFolder(folder).read_config().values.get("env")) != name:
+            raise TroupeError(f"this run's environment is {stored}, and cannot change to an {name}.")
+        return restart(folder, Layer(settings), Invocation(quiet))
 
 
 def settle_run(agent: str, layers: Sequence[Layer]) -> tuple[RunConfig, Any]:
@@ -55,15 +66,37 @@ def settle_run(agent: str, layers: Sequence[Layer]) -> tuple[RunConfig, Any]:
         raise TroupeError(f"{agent} learns from recorded episodes. Add --dataset, with a Minari id or an .npz file.")
     if not run.dataset and not run.env:
         raise TroupeError("which environment? Add --env, as in --env CartPole-v1.")
+    _check_reach(run, config)
     if run.dataset and Path(run.dataset).exists():  # so that the run resumes from any folder
         run = dataclasses.replace(run, dataset=os.path.abspath(run.dataset))
     return run, config
+
+
+def _check_reach(run: RunConfig, config: Any) -> None:
+    """Refuse what exists only once, or only in this process, where the run needs more."""
+    if is_lent(run.env):
+        needs = {"eval_episodes": run.eval_episodes and not run.dataset, "num_envs": getattr(config, "num_envs", 1) > 1}
+        needs |= {"actors": run.actors, "env_workers": run.env_workers, "env_args": run.env_args}
+        if name := next((name for name, is_needed in needs.items() if is_needed), None):
+            raise TroupeError(
+                f"with {name}, Troupe must make environments itself, and it was given one instance. Leave {name} out, "
+                "or pass an id, or a function that makes a new environment each time."
+            )
+    shipped = [run.env] if run.env_workers else []
+    for reference in [run.env, run.agent, config.network] if run.actors else shipped:
+        if reference and "<" in reference:
+            raise TroupeError(
+                f"other processes cannot import {reference}. Move it from the notebook, lambda or function to the top "
+                "level of a module, or run without actors and env_workers."
+            )
 
 
 def start(agent: str, layers: Sequence[Layer], out: PathLike | None, invocation: Invocation) -> Result:
     refuse_while_importing()
     run, config = settle_run(agent, layers)
     folder = RunFolder(unused_path("runs", run) if out is None else out)
+    if in_a_notebook():  # where running a cell again is the way to work
+        folder.move_aside_if_used()
     was_there = out is not None and folder.path.exists()
     with Interrupts() as interrupts, folder.created(run, config):
         try:

@@ -38,16 +38,13 @@ class Scoreboard:
         self.best: Vectors | None = checkpoint.read("policy")["best"] if checkpoint else None
         self._episodes: list[Any] = []
         self._evaluated: dict[str, float] = {}
+        self.unlogged_evaluation: Evaluation | None = None
         self._logged_seconds, self._logged_updates = self.counters.train_seconds, learner.steps
         self._has_warned_of_limit = False
 
     @property
     def steps(self) -> int:
         return self._learner.steps if self._run.dataset else self.counters.env_steps
-
-    @property
-    def has_unlogged_evaluation(self) -> bool:
-        return bool(self._evaluated)
 
     def take(self, report: Report) -> None:
         self.counters.env_steps += report.env_steps
@@ -58,7 +55,7 @@ class Scoreboard:
 
     def take_evaluation(self, evaluation: Evaluation, vectors: Vectors) -> None:
         run, counters, score = self._run, self.counters, evaluation.mean_return
-        counters.eval_return = score
+        counters.eval_return, self.unlogged_evaluation = score, evaluation
         self._evaluated = {"eval_return": score, "eval_return_std": evaluation.std_return}
         self._evaluated |= {f"eval_{name}": mean for name, mean in self._mean_info(evaluation.episode_info).items()}
         if counters.best_eval_return is None or score >= counters.best_eval_return:
@@ -89,7 +86,7 @@ class Scoreboard:
             row |= self._mean_info([each[2] for each in self._episodes if len(each) > 2])
         row |= {f"learner/{name}": value for name, value in learner.take_metrics().items()}
         row |= loops_own | self._evaluated
-        self._episodes, self._evaluated = [], {}
+        self._episodes, self._evaluated, self.unlogged_evaluation = [], {}, None
         counters.logged_at, self._logged_seconds, self._logged_updates = (
             self.steps,
             counters.train_seconds,

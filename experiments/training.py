@@ -14,6 +14,7 @@ from ..replay.reverb.client import ServerUnreachableError
 from ..runtime.errors import DiskFullError, SaveError, TroupeError, warn
 from ..runtime.interrupts import Interrupted, Interrupts
 from ..runtime.seeds import Stream
+from .callbacks import Callbacks
 from .loops.loop import Loop
 from .progress import Progress
 from .scoreboard import Scoreboard
@@ -33,11 +34,12 @@ class Training:
     logs: Logs
     display: Progress
     interrupts: Interrupts
+    callbacks: Callbacks
 
     def __post_init__(self) -> None:
         self._run = run = self.blueprint.run
         self._log_every, self._eval_every = run.log_period, run.eval_period
-        self._evaluator = self.blueprint.evaluator(run.eval_episodes)
+        self._evaluator = self.blueprint.evaluator(max(run.eval_episodes, 1))
         self._saver = Saver(self.folder.checkpoints, run.keep_checkpoints)
 
     def drive(self, compile_seconds: float) -> None:
@@ -64,15 +66,19 @@ class Training:
 
     def _should_end(self) -> bool:
         has_all_steps = self.board.steps >= self._run.steps and not self.loop.has_work_left()
-        return has_all_steps or self.board.counters.reached_target or bool(self.interrupts.received)
+        return has_all_steps or self._is_cut_short or bool(self.interrupts.received)
+
+    @property
+    def _is_cut_short(self) -> bool:
+        return self.board.counters.reached_target or self.callbacks.has_stopped_the_run
 
     def _evaluate_and_log_if_due(self) -> None:
         steps, counters = self.board.steps, self.board.counters
-        if self._run.env and _has_crossed(self._eval_every, counters.evaluated_at, steps):
+        if _has_crossed(self._eval_every, counters.evaluated_at, steps):
             counters.evaluated_at = steps
             if not self.loop.evaluate_elsewhere(Snapshot(steps, self.learner.evaluation_vectors())):
                 self._evaluate()
-        is_due = self.board.has_unlogged_evaluation or _has_crossed(self._log_every, counters.logged_at, steps)
+        is_due = self.board.unlogged_evaluation or _has_crossed(self._log_every, counters.logged_at, steps)
         if is_due and not counters.reached_target:
             self._log()
 
@@ -80,7 +86,7 @@ class Training:
         counters, interrupts = self.board.counters, self.interrupts
         self.board.take(self.loop.stop())
         is_evaluated = counters.reached_target and not self._run.actors
-        if self._run.env and not interrupts.received and not is_evaluated:
+        if self._run.evaluates and not interrupts.received and not is_evaluated:
             self._evaluate()
         if interrupts.received:
             raise Interrupted(interrupts.received)
@@ -96,12 +102,15 @@ class Training:
 
         vectors, seed = self.learner.evaluation_vectors(), (self._run.seed, Stream.EVALUATION, self.board.steps)
         with contextlib.suppress(InterruptedError):
-            self.board.take_evaluation(self._evaluator(vectors, seed, give_way), vectors)
+            self.board.take_evaluation(self._evaluator(self.blueprint.for_policy(vectors), seed, give_way), vectors)
 
     def _log(self) -> None:
         if self.board.steps > self.board.counters.logged_at:
-            row = self.board.next_row(self.loop.metrics())
-            self.logs.write(row)
+            evaluation, row = self.board.unlogged_evaluation, self.board.next_row(self.loop.metrics())
+            try:
+                self.callbacks.see(row, evaluation)
+            finally:
+                self.logs.write(row)
             self.display.note(row)
 
     def _save_and_go_on(self) -> None:
@@ -164,7 +173,7 @@ class Training:
             "best": self.board.best,
         }
         training = {"counters": dataclasses.asdict(self.board.counters), "learner": self.learner.state(), "loop": loop}
-        return {"policy": policy, "training": training}
+        return {"policy": policy, "training": training | {"callbacks": self.callbacks.state()}}
 
     def _where_saved(self) -> str:
         return f"saved at step {self.board.steps:,}. Go on with `{self.folder.resume_command}`."

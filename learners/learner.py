@@ -180,7 +180,7 @@ class Learner:
             return self.compiled.devices.first_replica({name: vectors[name] for name in groups})
 
     def evaluation_vectors(self) -> Vectors:
-        return self.vectors(self._assignment.acting_groups, "averages")
+        return self.vectors(self.compiled.layouts, "averages")
 
     def params_sha256(self) -> str:
         """A hash of all parameters, as in a run's summary."""

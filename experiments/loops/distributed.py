@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from ...actors.evaluator import Evaluation
@@ -14,6 +15,9 @@ from ...cluster.supervisor import Supervisor
 from ...cluster.tickets import Tickets
 from ...configs.settings import values_of
 from ...configs.yaml_text import plain
+from ...environments.batched import BatchedEnvironment
+from ...environments.calls import Call
+from ...environments.opening import open_environment
 from ...learners import Learner
 from ...learners.snapshots import Snapshot
 from ...replay import Table
@@ -39,7 +43,10 @@ class Distributed(Loop):
         interrupts: Interrupts,
         env_steps: int,
         starts_actors: bool,
+        calls: Sequence[Call],
     ) -> None:
+        self._calls, self._calls_sent = list(calls), 0
+        self._rehearsal: BatchedEnvironment | None = None
         self._blueprint, self._run = parts.blueprint, parts.blueprint.run
         self._learner, self._table, self._host, self._interrupts = learner, table, host, interrupts
         self._client, self._starts_actors = host.client, starts_actors
@@ -61,12 +68,15 @@ class Distributed(Loop):
         }
         messages.send(self._client, control.RUN, description)
         self._learner.publish()
+        self._send_calls()
         with contextlib.ExitStack() as closing:
-            self._coordinator = Coordinator(self._client, lambda: {"env_steps": self._env_steps})
+            self._coordinator = Coordinator(
+                self._client, lambda: {"env_steps": self._env_steps, "calls": self._calls_sent}
+            )
             closing.callback(self._coordinator.close)
             self._tickets = Tickets(self._client, self._coordinator, blueprint.config.num_envs)
             slots = [str(index) for index in range(run.actors)] if self._starts_actors else []
-            slots += [control.EVALUATOR] if run.eval_every != 0 else []
+            slots += [control.EVALUATOR] if run.eval_period else []
             launcher = self._launch(slots)
             closing.callback(launcher.close)
             self._supervisor = Supervisor(launcher, slots, run, self._coordinator)
@@ -82,6 +92,7 @@ class Distributed(Loop):
         learner, began = self._learner, time.monotonic()
         self._watch()
         try:
+            self._send_calls()
             if self._table.spec.on_policy:
                 learner.publish()
                 self._tickets.issue(learner.steps, learner.inserts_missing())
@@ -98,9 +109,18 @@ class Distributed(Loop):
         """Skipped while the evaluator is still busy with the last request."""
         if self._evaluating is None:
             with contextlib.suppress(ServerUnreachableError):
-                self._client.put(control.EVALUATING, snapshot.to_bytes())
+                request = Snapshot(snapshot.version, self._blueprint.for_policy(snapshot.vectors))
+                self._client.put(control.EVALUATING, request.to_bytes())
                 self._evaluating = snapshot
         return True
+
+    def call_environments(self, call: Call) -> None:
+        """Tried here first. A call that fails would otherwise be saved, and fail every actor of every resume."""
+        if self._rehearsal is None:
+            self._rehearsal = open_environment(self._run, 1, [0], self._blueprint.spec, calls=self._calls)
+            self._closing.callback(self._rehearsal.close)
+        self._rehearsal.call(call)
+        self._calls.append(call)
 
     def metrics(self) -> dict[str, float]:
         coordinator, feed, items = self._coordinator, self._learner.feed, self._coordinator.tables[MAIN]
@@ -139,6 +159,11 @@ class Distributed(Loop):
         while self._coordinator.present(_SECONDS_FOR_LAST_REPORTS) and time.monotonic() < deadline:
             time.sleep(control.TICK_SECONDS / 2)
         return self._report()
+
+    def _send_calls(self) -> None:
+        if self._calls_sent < len(self._calls):
+            messages.send(self._client, control.CALLS, {"calls": self._calls})
+            self._calls_sent = len(self._calls)
 
     def _launch(self, slots: list[str]) -> Launcher:
         address = self._client.address

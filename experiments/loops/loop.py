@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...actors.evaluator import Evaluation
+from ...environments.calls import Call
 from ...learners.layout import Vectors
 from ...learners.snapshots import Snapshot
 
@@ -34,6 +35,9 @@ class Loop:
     def evaluate_elsewhere(self, snapshot: Snapshot) -> bool:
         """Whether it has taken on this evaluation, for a later report."""
         return False
+
+    def call_environments(self, call: Call) -> None:
+        raise call.refusal("this run steps no environment objects: it learns from a dataset, or is compiled")
 
     def metrics(self) -> dict[str, float]:
         """Since the last call."""

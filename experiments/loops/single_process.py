@@ -6,17 +6,19 @@ before them. The two meet only between rounds, so the result does not depend on 
 
 import contextlib
 import math
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 from ...actors.rollouts import roll_out
 from ...agents import Parts
-from ...environments.opening import open_environment
+from ...environments.batched import BatchedEnvironment
+from ...environments.calls import Call
 from ...learners import Learner
 from ...replay import Table
 from ...runtime.errors import warn
 from ...runtime.interrupts import Interrupts
-from ...runtime.seeds import Stream
+from ...runtime.lending import is_lent
 from .loop import Loop, Report
 
 _MOST_CALLS_IN_A_ROUND = 8
@@ -29,6 +31,7 @@ class SingleProcess(Loop):
         parts: Parts,
         learner: Learner,
         table: Table,
+        open_environment: Callable[[int], BatchedEnvironment],
         interrupts: Interrupts,
         closing: contextlib.ExitStack,
         env_steps: int = 0,
@@ -41,10 +44,8 @@ class SingleProcess(Loop):
         self._owed_steps = 0  # of a round that a signal cut short
         # After a fault or a distributed stretch there is no actor to restore, and its numbers must not repeat.
         self._seeded_at = seed = saved["seeded_at"] if saved else env_steps
-        self._environment = open_environment(
-            run, parts.config.num_envs, (run.seed, seed, Stream.ENVIRONMENT), parts.spec
-        )
-        closing.callback(self._environment.close)
+        self._environment = open_environment(seed)
+        self._may_replay = not is_lent(run.env)  # a robot must not be driven through its last episode again
         self._actor = parts.actor(learner, table, num_envs=self._environment.count, seed=seed, automatic=False)
         self._actor.variables.update()
         if saved:
@@ -76,6 +77,9 @@ class SingleProcess(Loop):
     def has_work_left(self) -> bool:
         return not self._learner.inserts_missing()
 
+    def call_environments(self, call: Call) -> None:
+        self._environment.call(call)
+
     def metrics(self) -> dict[str, float]:
         dropped = {"replay/dropped_items": self._learner.dropped_items} if self._learner.dropped_items else {}
         return {"replay/size": self._table.size(), **dropped}
@@ -93,7 +97,9 @@ class SingleProcess(Loop):
     def _restore(self, saved: dict[str, Any]) -> None:
         self._actor.load_state(saved["actor"])
         self._owed_steps = saved["owed_steps"]
-        if not self._environment.restore(saved["environment"]):
+        if not self._may_replay:
+            self._actor.end_episodes()
+        elif not self._environment.restore(saved["environment"]):
             self._actor.end_episodes()
             warn(
                 f"{self._environment.name} could not be rebuilt from its seeds and actions, so new episodes "

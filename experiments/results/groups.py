@@ -106,7 +106,9 @@ def _runs_under(path: Path) -> Iterator[RunFolder]:
         is_new = (real := os.path.realpath(parent)) not in visited
         visited.add(real)
         is_run = "metrics.jsonl" in files or "run.json" in files
-        children[:] = sorted(set(children) - ({"checkpoints", "wandb"} if is_run else set())) if is_new else []
+        children[:] = (
+            sorted(set(children) - {".earlier"} - ({"checkpoints", "wandb"} if is_run else set())) if is_new else []
+        )
         if is_run and is_new:
             yield RunFolder(parent)
 

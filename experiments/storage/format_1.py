@@ -46,7 +46,8 @@ def _training(old: dict[str, Any]) -> dict[str, Any]:
         }
     replay = old["replay"] and old["replay"] | {"counts": counts}
     learner = old["learner"] | {"waiting": [], "scheduled_steps": counters["env_steps"]}
-    return {"counters": counters, "learner": learner, "loop": loop, "replay": replay}
+    callbacks: dict[str, Any] = {"memory": {}, "calls": []}
+    return {"counters": counters, "learner": learner, "loop": loop, "callbacks": callbacks, "replay": replay}
 
 
 def write_table(replay: dict[str, Any], checkpoint: Path, run_id: str | None, packer: Packer, to: Path) -> None:

@@ -21,7 +21,7 @@ from ...configs.layers import Layer
 from ...configs.run import RunConfig
 from ...configs.settings import values_of
 from ...configs.yaml_text import dump_yaml, read_mapping
-from ...runtime.errors import TroupeError
+from ...runtime.errors import TroupeError, warn
 from ...runtime.files import write_atomically
 
 FORMAT_VERSION = 1
@@ -99,6 +99,16 @@ class RunFolder:
             self._refuse_if_used()
             self.write_config(run, config)
             yield
+
+    def move_aside_if_used(self) -> None:
+        """Free the name of an earlier run, and keep that run in a hidden folder beside it."""
+        if self.config_file.is_file() and self._manifest.is_file():
+            earlier, name = self.path.absolute().parent / ".earlier", self.path.absolute().name
+            earlier.mkdir(exist_ok=True)
+            aside = next(path for count in itertools.count(1) if not (path := earlier / f"{name}-{count}").exists())
+            with self.locked():
+                self.path.rename(aside)
+            warn(f"the run that was in {self.path} is now in {aside}.")
 
     def discard(self, keep_folder: bool) -> None:
         """Remove a run that failed with nothing logged or saved, so that the corrected command can use its folder."""

@@ -113,7 +113,7 @@ def test_ctrl_c_ends_a_run_in_any_state(state):
 
 
 def test_actors_and_the_evaluator_close_every_environment_when_all_are_sent_sigterm():
-    slow = {"env": "worlds:Simulator", "env_args": {"folder": "sims", "closing": 2.0}, "eval_episodes": 1}
+    slow = {"env": "worlds:Licensed", "env_args": {"folder": "sims", "closing": 2.0}, "eval_episodes": 1}
     with launch("dqn", **slow, eval_every=200) as run:
         run.until(lambda: latest("learner_steps") and len(list(Path("sims").iterdir())) == 5)
         for process in [run.process, *run.descendants()]:
