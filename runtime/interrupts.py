@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import socket
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -36,9 +37,12 @@ class Interrupts:
             under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
             numbers = [signal.SIGINT, signal.SIGTERM, *([] if under_nohup else [signal.SIGHUP])]
             self._previous = {number: signal.signal(number, self._handle) for number in numbers}
+            self._their_hook, sys.unraisablehook = sys.unraisablehook, self._raise_again
         return self
 
     def __exit__(self, *_: object) -> None:
+        if self._previous:
+            sys.unraisablehook = self._their_hook
         for number, handler in self._previous.items():
             signal.signal(number, handler)
         self._previous = {}
@@ -92,6 +96,13 @@ class Interrupts:
         if not self._is_patient and (is_overdue or (is_first and not self._deferring)):
             self._deferring = False
             raise Interrupted(self.received)
+
+    def _raise_again(self, lost: Any) -> None:
+        """Python drops an exception that a handler raises inside a destructor or a weak reference's callback."""
+        if isinstance(lost.exc_value, Interrupted):
+            threading.Timer(0.01, self.force, [lost.exc_value.number]).start()
+        else:
+            self._their_hook(lost)
 
     def _watch(self, reader: socket.socket, theirs: int, ended: threading.Event, rescue: Any) -> None:
         with reader:

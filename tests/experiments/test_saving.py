@@ -170,3 +170,14 @@ def test_a_suspended_job_goes_on_with_no_restart():
         run.process.terminate()
         assert run.wait() == 128 + signal.SIGTERM
     assert "warning" not in run.output
+
+
+def test_a_signal_that_lands_in_a_destructor_still_interrupts(capsys):
+    class Signals:
+        def __del__(self):
+            signal.raise_signal(signal.SIGTERM)
+
+    with pytest.raises(interrupts.Interrupted), interrupts.Interrupts():
+        Signals()
+        time.sleep(30)
+    assert capsys.readouterr().err == ""
