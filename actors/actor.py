@@ -152,7 +152,7 @@ class Actor:
             "policy_calls": self._policy.calls - bool(self._decided),
             "first": self._first,
             "env_steps": self.env_steps,
-            "snapshot": snapshot and {"version": snapshot.version, "vectors": snapshot.vectors},
+            "snapshot": snapshot and {"version": snapshot.version, "vectors": jax.device_get(snapshot.vectors)},
             "observed": self._continuity.observed,
         }
 
@@ -172,7 +172,7 @@ class Actor:
         self._decided = None
 
     def _use(self, snapshot: Snapshot) -> None:
-        self._policy.use(self.variables.params())
+        self._policy.use_vectors(snapshot.vectors, self.variables.unflatten)
         self._using, self._version = snapshot, np.full(self._reader.count, snapshot.version, np.int32)
         if table := self._writer.table:
             for name in snapshot.max_priorities.keys() & table.by_name.keys():

@@ -1,5 +1,6 @@
 """An agent's policy as one jitted call on a batch of observations."""
 
+import contextlib
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -9,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..environments.spaces import EnvironmentSpec, Nest
+from ..learners.layout import Trees, Vectors
 from ..replay.items import Trajectory
 from ..runtime.errors import TroupeError
-from ..runtime.xla import KEY_KIND, ON_THE_CALLING_THREAD, compile_for_cpu
+from ..runtime.xla import KEY_KIND, ON_THE_CALLING_THREAD, compile_for_cpu, host_device
 from .policy import Decision, PolicyInputs
 
 # Below this many multiply-adds, handing work to another thread takes longer than doing it.
@@ -38,6 +40,9 @@ class CompiledPolicy:
         self._jitted = jax.jit(self._decide_from_scalars)
         self._compiled: Any = None
         self._params: Any = None
+        self._unflatten: Any = None
+        self._host: Any = None
+        self._is_small = False
         self.seed(seed)
 
     def seed(self, seed: Sequence[int]) -> None:
@@ -57,7 +62,24 @@ class CompiledPolicy:
         )
 
     def use(self, params: Any) -> None:
-        self._params = _put_on_device(params)
+        self._is_small = len(self._rank) * sum(map(np.size, jax.tree.leaves(params))) < _SMALL_POLICY
+        self._is_small &= not self._spec.has_images
+        # A round trip to an accelerator takes longer than a small policy does, and queues behind the learner's work.
+        self._host = host_device() if self._is_small else None
+        with jax.default_device(self._host) if self._host else contextlib.nullcontext():
+            self._params = _put_on_device(params)
+
+    def use_vectors(self, vectors: Vectors, unflatten: Callable[[Vectors], Trees]) -> None:
+        """Vectors on an accelerator stay there, if that is where this policy acts."""
+        if (
+            self._params is not None
+            and not self._is_small
+            and isinstance(next(iter(vectors.values()), None), jax.Array)
+        ):
+            self._unflatten = self._unflatten or jax.jit(unflatten)
+            self._params = self._unflatten(vectors)
+        else:
+            self.use(unflatten(Vectors({name: np.asarray(vector) for name, vector in vectors.items()})))
 
     def __call__(self, observation: Nest, env_steps: int = 0, progress: float = 1.0) -> tuple[Nest, Any]:
         """The actions and extras. Each call's key is its stream and number, which costs no hashing."""
@@ -98,9 +120,9 @@ class CompiledPolicy:
         return self.decide(params, observation, state, scalars[:2], scalars[2:].view(jnp.float32))
 
     def _compile(self, inputs: tuple[Any, ...]) -> Any:
-        work = len(self._rank) * sum(leaf.size for leaf in jax.tree.leaves(self._params))
-        is_small = work < _SMALL_POLICY and not self._spec.has_images
-        return compile_for_cpu(self._jitted.lower(*inputs), ON_THE_CALLING_THREAD if is_small else {})
+        with jax.default_device(self._host) if self._host else contextlib.nullcontext():
+            options = ON_THE_CALLING_THREAD if self._is_small else {}
+            return compile_for_cpu(self._jitted.lower(*inputs), options, is_on_cpu=self._host is not None)
 
 
 class MakePolicy(Protocol):

@@ -3,7 +3,9 @@
 import time
 from collections.abc import Mapping
 
-from ..learners.layout import Layout, Trees, unflatten_all
+import jax
+
+from ..learners.layout import Layout, Trees, Vectors, unflatten_all
 from ..learners.snapshots import Snapshot, VariableSource
 from ..replay.reverb.client import Client
 from ..runtime.errors import TroupeError
@@ -36,7 +38,10 @@ class VariableClient:
 
     def params(self) -> Trees:
         """The groups that the policy needs, by name."""
-        return unflatten_all(self._layouts, self.held().vectors)
+        return self.unflatten(jax.device_get(self.held().vectors))
+
+    def unflatten(self, vectors: Vectors) -> Trees:
+        return unflatten_all(self._layouts, vectors)
 
     def held(self) -> Snapshot:
         if self.snapshot is None:

@@ -18,7 +18,7 @@ from ..experiments.launch import FIXED_AT_START
 from ..runtime.errors import TroupeError, suggestion
 from ..runtime.interrupts import Interrupts
 from ..runtime.noise import quieten_libraries
-from ..runtime.xla import claim_process
+from ..runtime.xla import claim_process, leave_accelerators_free
 from .commands import COMMANDS, Command
 from .flags import HELP_FLAGS, describe_flags, parse_flags
 
@@ -89,6 +89,8 @@ def _run(arguments: list[str]) -> None:
         advice = f"For an environment, write --env {positional[expected]}." if agent else f"See `troupe {name} --help`."
         raise TroupeError(f"`troupe {name}` did not expect '{positional[expected]}'. {advice}")
     options = Layer({key: values.pop(key) for key in own if key in values}, are_flags=True).convert(own, name)
+    if kind.takes == "nothing" and "JAX_PLATFORMS" not in os.environ:  # it trains nothing, and a run may be live
+        leave_accelerators_free()
     kind(**options)(positional, Layer(values, are_flags=True))
 
 

@@ -11,7 +11,7 @@ from ..runtime.errors import RunLostError, TroupeError
 from ..runtime.interrupts import Interrupted, Interrupts
 from ..runtime.noise import quieten_libraries
 from ..runtime.references import allow_only
-from ..runtime.xla import ROLE_ENVIRONMENT, claim_process
+from ..runtime.xla import ROLE_ENVIRONMENT, claim_process, leave_accelerators_free
 
 _SECONDS_TO_FIND_THE_RUN = 60
 
@@ -42,7 +42,7 @@ def play_role(address: str, slot: str, wait: float = _SECONDS_TO_FIND_THE_RUN) -
 
 def act_by_hand(address: str, allowed: Sequence[str], index: int | None, wait: float) -> str:
     os.environ.update(ROLE_ENVIRONMENT | {key: os.environ[key] for key in ROLE_ENVIRONMENT.keys() & os.environ.keys()})
-    os.environ["JAX_PLATFORMS"] = "cpu"
+    leave_accelerators_free()
     allow_only(allowed)
     print(f"Joining the run at {address}", file=sys.stderr, flush=True)
     return play_role(address, str(secrets.randbelow(10**6) if index is None else index), wait)

@@ -13,6 +13,9 @@ class NetworkConfig:
     activation: Literal["relu", "tanh", "elu", "silu"] = setting("relu", "Activation of the dense layers.")
     normalization: Literal["none", "layer", "batch"] = setting("none", "Normalisation after each dense layer.")
     image_torso: Literal["nature", "resnet"] = setting("nature", "Convolutional network for images.")
+    products: Literal["float32", "bfloat16"] = setting(
+        "float32", "Type of the torso's products; parameters stay float32."
+    )
     network: str | None = setting(None, "MODULE:FUNCTION of a Haiku torso to use in place of the default.")
     normalize_observations: bool = setting(False, "Standardise observations with running statistics.")
 

@@ -18,6 +18,7 @@ import numpy as np
 from ..runtime.closing import releasing
 from ..runtime.errors import TroupeError, warn
 from ..runtime.processes import end_child, start_module
+from ..runtime.xla import CPU_ONLY
 from .calls import Call
 from .pools import BadOutputError, LocalPool, Outcome
 from .spaces import EnvironmentSpec, Nest, map_spaces
@@ -38,7 +39,9 @@ class WorkerPool:
             for _ in range(self._workers):
                 ours, theirs = socket.socketpair()
                 with theirs:
-                    self._children.append(start_module(__name__, str(theirs.fileno()), pass_fds=[theirs.fileno()]))
+                    self._children.append(
+                        start_module(__name__, str(theirs.fileno()), environment=CPU_ONLY, pass_fds=[theirs.fileno()])
+                    )
                 self._connections.append(Connection(ours.detach()))
             starting = list(range(self._workers))
             if source.reading.spec is None:  # the first worker settles it for all

@@ -112,7 +112,9 @@ class _Assembly:
         run, folder, board, closing = self._run, self._folder, self._board, self._closing
         if self._checkpoint:
             set_aside_newer(self._checkpoint)
-        folder.record_start(folder.manifest().get("id") or secrets.token_hex(8))
+        folder.record_start(
+            folder.manifest().get("id") or secrets.token_hex(8), self._learner.compiled.devices.describe()
+        )
         logs = closing.enter_context(contextlib.closing(Logs(folder, run.loggers, board.counters.logged_at)))
         loop = self._start_loop()
         folder.write_config(run, self._parts.config)
@@ -188,6 +190,7 @@ class _Assembly:
         run = self._run
         verb = f"Resuming at step {self._board.steps:,}:" if self._checkpoint else "Training"
         display.say(f"{verb} {run.agent} on {run.dataset or run.env}, in {self._folder.path}")
+        display.say(f"The learner runs on {self._learner.compiled.devices.describe()}")
         if not self._checkpoint and (preset := preset_for(run.agent, run.env).file):
             display.say(f"Defaults are from {preset}")
         if self._program:

@@ -85,6 +85,8 @@ class Training:
     def _finish(self) -> None:
         counters, interrupts = self.board.counters, self.interrupts
         self.board.take(self.loop.stop())
+        with interrupts.patient():
+            self.learner.settle()
         is_evaluated = counters.reached_target and not self._run.actors
         if self._run.evaluates and not interrupts.received and not is_evaluated:
             self._evaluate()

@@ -66,11 +66,14 @@ class CompiledStep:
 
     def __call__(
         self, state: LearnerState, items: Item, weights: np.ndarray | None, progress: float, seed: Sequence[int]
-    ) -> tuple[LearnerState, Metrics, np.ndarray | None]:
-        """Learn from `items_per_call` items, using up `state`. There are priorities only if `weights` came."""
+    ) -> tuple[LearnerState, Metrics, jax.Array | None]:
+        """Start to learn from `items_per_call` items. There are priorities only if `weights` came.
+
+        On a CPU this uses up `state`. An accelerator keeps it, to be read while the next call runs.
+        """
         self.compile()
         state, metrics, priorities = self._compiled(state, self._batches(items, weights, progress, seed))
-        return state, metrics, None if priorities is None or weights is None else self.devices.join(priorities)
+        return state, metrics, None if weights is None else priorities
 
     def refuse_streak(self, streak: int) -> None:
         if streak >= self._config.max_skipped_updates:
@@ -93,7 +96,7 @@ class CompiledStep:
         zeros = jax.tree.map(lambda leaf: np.zeros((self.items_per_call, *leaf.shape), leaf.dtype), blank)
         batches = self._batches(zeros, np.ones(self.items_per_call, np.float32) if weighted else None, 0.0, [0])
         state = self.place(jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), self.shapes))
-        return self.devices.pmap(self.sgd_step, donate_first=True).lower(state, batches)
+        return self.devices.pmap(self.sgd_step, donate_first=not self.devices.are_accelerators).lower(state, batches)
 
     def _check_losses(self, blank: Item) -> int:
         """Return the number of examples on one device after `prepare`."""

@@ -8,6 +8,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ..runtime.errors import TroupeError
+from ..runtime.xla import is_accelerator
 
 AXIS = "devices"
 
@@ -23,8 +24,13 @@ class Devices:
                 advice = " JAX had already started: call train first, or set JAX_NUM_CPU_DEVICES and PJRT_NPROC=8."
             raise TroupeError(f"{count} devices were asked for, but JAX has {len(available)}.{advice}")
         self.count, self._devices = count, available[:count]
+        self.are_accelerators = is_accelerator(available[0])
         self.axis_name = AXIS if count > 1 else None
         self._sharding = NamedSharding(Mesh(np.array(self._devices), (AXIS,)), PartitionSpec(AXIS))
+
+    def describe(self) -> str:
+        first = self._devices[0]
+        return (f"{self.count} × " if self.count > 1 else "") + (first.device_kind if self.are_accelerators else "CPU")
 
     def pmap(self, function: Callable[..., Any], donate_first: bool = False) -> Any:
         return jax.pmap(function, AXIS, devices=self._devices, donate_argnums=(0,) if donate_first else ())
@@ -44,6 +50,10 @@ class Devices:
     def first_replica(self, tree: Any) -> Any:
         """A copy on the host, which outlives the donation of the original."""
         return jax.tree.map(lambda leaf: np.array(leaf if self.count == 1 else leaf.addressable_data(0))[0, ...], tree)
+
+    def on_first(self, tree: Any) -> Any:
+        """A copy that stays on the first device."""
+        return jax.tree.map(lambda leaf: leaf.addressable_data(0)[0], tree)
 
     def split(self, tree: Any, batches: int) -> Any:
         """[batches * B, ...] as [devices, batches, B / devices, ...]."""

@@ -4,7 +4,7 @@ import hashlib
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -14,7 +14,7 @@ from ..runtime.archives import open_saved, write_tree, writing
 from ..runtime.errors import TroupeError, suggestion, warn
 from ..runtime.files import PathLike
 from .compiled_step import CompiledStep
-from .feed import Feed
+from .feed import Drawn, Feed
 from .layout import Trees, Vectors, unflatten_all
 from .metrics import Metrics, MetricTotals
 from .sgd_step import LearnerState
@@ -35,6 +35,14 @@ class Assignment:
     publishes: bool  # to the table's server, for actors in other processes
 
 
+class _Call(NamedTuple):
+    """One that has been started, and whose results the host has not read."""
+
+    state: LearnerState
+    drawn: Drawn
+    priorities: jax.Array | None
+
+
 class Learner:
     """From `Parts.learner`, ready to use. It keeps the agent's pace, and is where actors get their parameters.
 
@@ -50,6 +58,8 @@ class Learner:
         self._lock = threading.RLock()  # an update donates the state, and another thread may want to save it
         self._snapshot: Snapshot | None = None
         self._message: bytes | None = None
+        self._unread: _Call | None = None
+        self._runs_ahead = step.devices.are_accelerators and not feed.table.spec.on_policy
         self._warned: set[str] = set()
 
     @property
@@ -84,19 +94,27 @@ class Learner:
         with self._lock:
             seed = [*self._assignment.seed, self.steps]
             self._held, metrics, priorities = self.compiled(self._state, drawn.items, drawn.weights, progress, seed)
-            self._snapshot = self._message = None
+            self.steps += self.compiled.schedule.batches_per_call * self.compiled.updates_per_batch
+            self._snapshot = None
             self._advance_schedule(env_steps)
-            self.steps, self.skipped, streak = self.compiled.devices.first_replica(self._held.counts).tolist()
+            before, self._unread = self._unread, _Call(self._held, drawn, priorities)
         self._totals.add(metrics)
-        self.compiled.refuse_streak(streak)
-        if priorities is not None:
-            self.feed.update_priorities(drawn, priorities)
-        elif drawn.weights is not None:
-            self._warn_once("replay is prioritised, but no loss returns priorities, so sampling stays uniform.")
+        # An accelerator is kept one call ahead: the host reads the last call, and draws the next, while it computes.
+        if before:
+            self._read(before)
+        if not self._runs_ahead:
+            self.settle()
         self.publish()
+
+    def settle(self) -> None:
+        with self._lock:
+            call, self._unread = self._unread, None
+        if call:
+            self._read(call)
 
     def take_metrics(self) -> dict[str, float]:
         """The means over the updates since metrics were last read."""
+        self.settle()
         return self._totals.take()
 
     def measure(self, items: Item) -> dict[str, float]:
@@ -153,7 +171,7 @@ class Learner:
         self.feed.restore(saved["waiting"])
         with self._lock:
             self._held, self.steps, self.skipped = state, steps, skipped
-            self._scheduled_steps = saved["scheduled_steps"]
+            self._scheduled_steps, self._unread = saved["scheduled_steps"], None
             self._snapshot = self._message = None
         self.publish()
 
@@ -188,19 +206,43 @@ class Learner:
         return hashlib.sha256(b"".join(vectors[name].tobytes() for name in sorted(vectors))).hexdigest()
 
     def snapshot(self) -> Snapshot:
-        with self._lock:
-            if self._snapshot is None:
-                vectors = self.vectors(self._assignment.acting_groups, self._assignment.acting_copy)
-                self._snapshot = Snapshot(self.steps, vectors)
-            return self._snapshot
+        if self._snapshot is None:
+            self.settle()
+            with self._lock:
+                self._snapshot = self._snapshot_of(self._state, self.steps)
+        return self._snapshot
 
     def publish(self) -> None:
         if self._assignment.publishes:
-            table = self.feed.table
+            if self._unread and self._unread.state.counts.is_ready():  # type: ignore[attr-defined]
+                self.settle()
             if self._message is None:
-                priorities = {name: each.max_priority for name, each in table.by_name.items()}
-                self._message = self.snapshot()._replace(max_priorities=priorities).to_bytes()
-            table.publish(self._message)
+                self._message = self._as_message(self.snapshot())
+            self.feed.table.publish(self._message)
+
+    def _read(self, call: _Call) -> None:
+        devices = self.compiled.devices
+        steps, self.skipped, streak = devices.first_replica(call.state.counts).tolist()
+        self.compiled.refuse_streak(streak)
+        try:
+            if call.priorities is not None:
+                self.feed.update_priorities(call.drawn, devices.join(call.priorities))
+            elif call.drawn.weights is not None:
+                self._warn_once("replay is prioritised, but no loss returns priorities, so sampling stays uniform.")
+        finally:
+            if self._assignment.publishes:
+                self._message = self._as_message(self._snapshot_of(call.state, steps))
+
+    def _snapshot_of(self, state: LearnerState, steps: int) -> Snapshot:
+        """On an accelerator, for an actor in this process, the parameters stay where they are."""
+        vectors, devices = state.params | getattr(state, self._assignment.acting_copy), self.compiled.devices
+        stays = devices.are_accelerators and not self._assignment.publishes
+        copy = devices.on_first if stays else devices.first_replica
+        return Snapshot(steps, copy({name: vectors[name] for name in self._assignment.acting_groups}))
+
+    def _as_message(self, snapshot: Snapshot) -> bytes:
+        priorities = {name: table.max_priority for name, table in self.feed.table.by_name.items()}
+        return snapshot._replace(max_priorities=priorities).to_bytes()
 
     @property
     def _state(self) -> LearnerState:

@@ -18,8 +18,8 @@ class Convolution(hk.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         shape = (self._kernel, self._kernel, x.shape[-1], self._channels)
-        w = hk.get_parameter("w", shape, init=hk.initializers.VarianceScaling(self._gain, "fan_in", "uniform"))
-        b = hk.get_parameter("b", (self._channels,), init=jnp.zeros)
+        w = hk.get_parameter("w", shape, x.dtype, init=hk.initializers.VarianceScaling(self._gain, "fan_in", "uniform"))
+        b = hk.get_parameter("b", (self._channels,), x.dtype, init=jnp.zeros)
         # Inside a scan, which is where the learner works, XLA's own is five times slower on a CPU.
         if jax.default_backend() == "cpu":
             return convolve_as_product(x, w, self._stride) + b

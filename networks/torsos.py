@@ -1,18 +1,21 @@
 """Torsos turn a batch of observations into a batch of feature vectors. Call them inside a `Network`."""
 
+import contextlib
 import inspect
 import math
+from collections.abc import Iterator
 
 import haiku as hk
 import jax
 import jax.numpy as jnp
+import jmp
 import numpy as np
 
 from ..configs.agent import NetworkConfig
 from ..environments.spaces import EnvironmentSpec, Nest, Space, flatten, map_spaces
 from ..runtime.errors import TroupeError
 from ..runtime.references import resolve
-from .convolutions import nature, resnet
+from .convolutions import Convolution, nature, resnet
 from .network import is_training, note_features
 
 FAN_IN = hk.initializers.VarianceScaling(1 / 3, "fan_in", "uniform")
@@ -29,16 +32,38 @@ def torso(
 ) -> jax.Array:
     """Features [B, F] of an observation, and of an action if one is given."""
     observation, spec = spec.without_mask(observation), spec.declared()  # a mask from `info` is for heads alone
+    with _products_in(config.products):
+        return note_features(_features(observation, spec, config, action, w_init))
+
+
+def _features(
+    observation: Nest,
+    spec: EnvironmentSpec,
+    config: NetworkConfig,
+    action: jax.Array | None,
+    w_init: hk.initializers.Initializer,
+) -> jax.Array:
     if config.network:
         features = _users_torso(config.network, observation, spec)
         if action is None:
-            return note_features(features)
+            return features
     else:
         encoded = map_spaces(lambda space, value: _encode(space, value, config), spec.observation, observation)
         features = jnp.concatenate(flatten(spec.observation, encoded), axis=-1)
     if action is not None:
         features = jnp.concatenate([features, action], axis=-1)
-    return note_features(dense_layers(features, config, w_init))
+    return dense_layers(features, config, w_init)
+
+
+@contextlib.contextmanager
+def _products_in(kind: str) -> Iterator[None]:
+    """Heads, normalisation and recurrent cores keep their precision."""
+    with contextlib.ExitStack() as policies:
+        if kind == "bfloat16":
+            policy = jmp.get_policy("params=float32,compute=bfloat16,output=float32")
+            for layer in (hk.Linear, hk.Conv1D, hk.Conv2D, Convolution):
+                policies.enter_context(hk.mixed_precision.push_policy(layer, policy))
+        yield
 
 
 def dense_layers(x: jax.Array, config: NetworkConfig, w_init: hk.initializers.Initializer = FAN_IN) -> jax.Array:

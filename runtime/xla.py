@@ -14,9 +14,10 @@ from typing import Any
 from .cache import cache_folder
 from .errors import TroupeError
 
+CPU_ONLY = {"JAX_PLATFORMS": "cpu"}
 # One thread each, and no accelerator: roles share cores with each other, and the learner owns the device.
 ROLE_ENVIRONMENT = {
-    "JAX_PLATFORMS": "cpu",
+    **CPU_ONLY,
     "PJRT_NPROC": "1",
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
@@ -40,6 +41,24 @@ def claim_process() -> None:
     """For the `troupe` command and the roles that it starts."""
     global _process_is_ours
     _process_is_ours = True
+
+
+def leave_accelerators_free() -> None:
+    """For a process of Troupe's own that only plays or converts a policy. Call it before JAX loads."""
+    os.environ.update(CPU_ONLY)
+
+
+def is_accelerator(device: Any) -> bool:
+    return device.platform != "cpu"
+
+
+def host_device() -> Any:
+    """The CPU, where the default device is an accelerator and JAX has both. Otherwise None."""
+    import jax
+    import jax.extend
+
+    has_both = jax.default_backend() != "cpu" and "cpu" in jax.extend.backend.backends()
+    return jax.local_devices(backend="cpu")[0] if has_both else None
 
 
 def use_one_thread() -> None:
@@ -86,11 +105,11 @@ def caching_compilations() -> Iterator[None]:
         _set(before)
 
 
-def compile_for_cpu(lowered: Any, options: Mapping[str, Any]) -> Any:
+def compile_for_cpu(lowered: Any, options: Mapping[str, Any], is_on_cpu: bool = False) -> Any:
     """With these options where they apply: on a CPU, and if this version of XLA has them."""
     import jax
 
-    if options and jax.default_backend() == "cpu" and _are_known(tuple(options.items())):
+    if options and (is_on_cpu or jax.default_backend() == "cpu") and _are_known(tuple(options.items())):
         return lowered.compile(dict(options))
     return lowered.compile()
 
@@ -100,7 +119,8 @@ def _are_known(options: tuple[tuple[str, Any], ...]) -> bool:
     import jax
 
     try:
-        jax.jit(lambda: None).lower().compile(dict(options))
+        with jax.default_device("cpu"):
+            jax.jit(lambda: None).lower().compile(dict(options))
     except jax.errors.JaxRuntimeError:
         return False
     return True

@@ -42,7 +42,7 @@ def export_policy(folder: PathLike, out: PathLike | None = None, *, checkpoint: 
     path = Path(folder, "policy.jax") if out is None else Path(out)
     if (ending := format_in_name(path)) not in (None, ".jax", ".onnx"):
         raise TroupeError(f"Troupe does not export policies as {ending}. End the name in .jax or .onnx.")
-    acting = as_function(load(folder, checkpoint))
+    acting = as_function(load(folder, checkpoint, {"products": "float32"}))  # which every runtime has
     data = as_onnx(acting) if ending == ".onnx" else _as_jax(acting)
     path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(path, data)

@@ -120,12 +120,12 @@ class RunFolder:
     def write_config(self, run: RunConfig, config: Any) -> None:
         write_atomically(self.config_file, dump_yaml(values_of(run) | values_of(config)))
 
-    def record_start(self, run_id: str) -> None:
-        """Note the versions of the packages that this start, or restart, runs on."""
+    def record_start(self, run_id: str, devices: str) -> None:
+        """Note the devices, and the versions of the packages, that this start, or restart, runs on."""
         manifest = self.manifest() or {"format": FORMAT_VERSION, "id": run_id, "starts": []}
         packages = {each.name: each.version for each in importlib.metadata.distributions() if each.name}
         start = {"time": time.strftime("%Y-%m-%dT%H:%M:%S%z"), "python": platform.python_version()}
-        manifest["starts"].append(start | {"packages": dict(sorted(packages.items()))})
+        manifest["starts"].append(start | {"devices": devices, "packages": dict(sorted(packages.items()))})
         write_atomically(self._manifest, json.dumps(manifest, indent=1))
 
     def manifest(self) -> dict[str, Any]:

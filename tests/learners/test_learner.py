@@ -95,7 +95,7 @@ def test_devices_and_accumulation_give_the_update_of_one_whole_batch(devices, ac
     learner = learner_of(devices=devices, accumulate=accumulate, schedule=Schedule(8 // accumulate), weighted=True)
     weights = np.linspace(0.1, 1, 8, dtype=np.float32)
     state, metrics, priorities = learner.compiled(learner.compiled.initial_state([0]), ITEMS, weights, 0.0, [0])
-    assert_trees_close(priorities, np.abs(X @ START - Y))
+    assert_trees_close(learner.compiled.devices.join(priorities), np.abs(X @ START - Y))
     step = 0.1 * gradient(START, weights)
     assert_trees_close(np.asarray(state.params["w"])[0], START - step)
     expected = {

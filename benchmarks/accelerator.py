@@ -1,0 +1,137 @@
+"""Check and time Troupe on this machine's accelerator, beside its CPU: `python benchmarks/accelerator.py`.
+
+Every run is a new process with a cold compilation cache. Workloads whose extra is not installed are named and left out.
+"""
+
+import argparse
+import importlib.util
+import json
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from console import print_table, run_main
+
+from troupe.experiments.storage.logs import read_rows
+
+_WORKLOADS = shlex.quote(str(Path(__file__).with_name("workloads")))
+TROUPE = [sys.executable, "-m", "troupe.cli.main"]
+_TIMEOUT = 1800
+_PONG = "--env ALE/Pong-v5 --eval-episodes 0"
+
+
+class Check(NamedTuple):
+    words: str
+    least_return: float
+    needs: str = "troupe"
+
+
+class Timing(NamedTuple):
+    words: str
+    steps: int
+    cpu_steps: int  # fewer, where the CPU would take many minutes
+    needs: str = "troupe"
+
+
+# Random play scores about 20 on CartPole and -1,200 on Pendulum.
+CHECKS = [
+    Check("dqn --env CartPole-v1 --steps 30000 --prioritized", 150),
+    Check("r2d2 --env CartPole-v1 --steps 30000", 100),
+    Check("ppo --env CartPole-v1 --steps 30000", 150),
+    Check("ppo --env CartPole-v1 --steps 30000 --products bfloat16", 150),
+    Check("impala --env CartPole-v1 --steps 60000", 150),
+    Check("vmpo --env CartPole-v1 --steps 60000", 100),
+    Check("pqn --env CartPole-v1 --steps 100000", 100),
+    *(Check(f"{agent} --env Pendulum-v1", -400) for agent in ("ddpg", "td3", "sac", "d4pg")),
+    Check("ppo --env gymnax/CartPole-v1 --steps 100000", 150, "gymnax"),
+    Check("dqn --env gymnax/CartPole-v1 --steps 50000 --prioritized", 100, "gymnax"),
+]
+TIMINGS = {
+    "td3-pendulum": Timing(f"--config {_WORKLOADS}/td3-pendulum.yaml", 10_000, 4000),
+    "ppo-cartpole": Timing(f"--config {_WORKLOADS}/ppo-cartpole.yaml", 50_176, 50_176),
+    "PPO, Pong": Timing(f"ppo {_PONG}", 20_480, 5120, "ale_py"),
+    "PPO, Pong, bfloat16": Timing(f"ppo {_PONG} --products bfloat16", 20_480, 0, "ale_py"),
+    "DQN, Pong": Timing(f"dqn {_PONG} --min-replay-size 512 --replay-size 50000", 12_000, 2000, "ale_py"),
+    "PPO, MinAtar Breakout, compiled, 1,024 environments": Timing(
+        "ppo --env gymnax/Breakout-MinAtar --num-envs 1024 --sequence-length 32 --epochs 4 --minibatches 8 "
+        "--hidden-sizes 256 256 --eval-episodes 0",
+        2**24,
+        2**18,
+        "gymnax",
+    ),
+}
+
+
+def train(words: str, on_cpu: bool = False) -> dict[str, Any]:
+    """The run's summary, its devices, and its steps a second from its second row with updates."""
+    with tempfile.TemporaryDirectory() as scratch:
+        out, began = Path(scratch, "run"), time.monotonic()
+        environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": scratch, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+        command = [*TROUPE, "train", *shlex.split(words), "--eval-every", "0", "--loggers", "none", "--out", str(out)]
+        environment |= {"JAX_PLATFORMS": "cpu"} if on_cpu else {}
+        result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=_TIMEOUT)
+        if result.returncode:
+            raise SystemExit(f"troupe train {words} failed:\n{result.stderr[-3000:]}")
+        _, first, *_, last = (row for row in read_rows(out / "metrics.jsonl") if row["learner_steps"])
+        return json.loads((out / "summary.json").read_text()) | {
+            "devices": json.loads((out / "run.json").read_text())["starts"][0]["devices"],
+            "speed": (last["steps"] - first["steps"]) / (last["seconds"] - first["seconds"]),
+            "process_seconds": time.monotonic() - began,
+        }
+
+
+def is_installed(words: str, module: str) -> bool:
+    if importlib.util.find_spec(module) is None:
+        print(f"left out, for lack of {module}: {words}", file=sys.stderr)
+        return False
+    return True
+
+
+def check(jobs: int) -> bool:
+    checks = [each for each in CHECKS if is_installed(each.words, each.needs)]
+    with ThreadPoolExecutor(jobs) as threads:
+        runs = list(threads.map(train, [each.words for each in checks]))
+    passed = [run["eval_return"] >= each.least_return for each, run in zip(checks, runs, strict=True)]
+    rows = [
+        [f"`{each.words}`", run["devices"], f"{run['eval_return']:.0f}", "yes" if learns else "NO"]
+        for each, run, learns in zip(checks, runs, passed, strict=True)
+    ]
+    print_table("run | on | return | learns", rows)
+    return all(passed)
+
+
+def time_workloads() -> None:
+    rows = []
+    for name, timing in TIMINGS.items():
+        if is_installed(name, timing.needs):
+            own = train(f"{timing.words} --steps {timing.steps}")
+            cpu = train(f"{timing.words} --steps {timing.cpu_steps}", on_cpu=True) if timing.cpu_steps else None
+            beside = [f"{cpu['speed']:,.0f}", f"{own['speed'] / cpu['speed']:.1f}"] if cpu else ["", ""]
+            rows.append([name, own["devices"], f"{own['speed']:,.0f}", *beside])
+            print(*rows[-1], f"(whole process {own['process_seconds']:.0f} s)", file=sys.stderr, flush=True)
+    print_table("workload | on | steps/s | steps/s on the CPU | ratio", rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=["checks", "timings"])
+    parser.add_argument("--jobs", type=int, default=4, help="checks to run side by side; timings run alone")
+    arguments = parser.parse_args()
+    probe = [sys.executable, "-c", "import jax; print(jax.default_backend())"]
+    if subprocess.run(probe, capture_output=True, text=True, timeout=_TIMEOUT).stdout.strip() in ("cpu", ""):
+        raise SystemExit("JAX finds no accelerator here. For an NVIDIA GPU, install the `cuda` extra.")
+    learns = arguments.only == "timings" or check(max(arguments.jobs, 1))
+    if arguments.only != "checks":
+        time_workloads()
+    if not learns:
+        raise SystemExit("some runs did not learn.")
+
+
+if __name__ == "__main__":
+    run_main(main)

@@ -1,0 +1,70 @@
+"""What Troupe does on an accelerator, tried on a CPU that is taken for one."""
+
+import json
+import os
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+import toys
+from kit import assert_trees_close, blueprint_of, train_small
+
+from troupe.actors import compiled_policy
+from troupe.agents import Parts
+from troupe.cli.main import main
+from troupe.experiments import resume
+from troupe.learners import devices
+
+
+@pytest.fixture
+def accelerator(monkeypatch):
+    monkeypatch.setattr(devices, "is_accelerator", lambda device: True)
+
+
+@pytest.mark.parametrize("acts_on_host", [True, False])
+def test_a_run_ends_the_same_whether_or_not_the_learner_runs_ahead(acts_on_host, monkeypatch):
+    settings = {"samples_per_insert": 64, "steps": 128}  # several calls in each round
+    monkeypatch.setattr(compiled_policy, "_SMALL_POLICY", 10**6 * acts_on_host)
+    plain = train_small("dqn", **settings)
+    monkeypatch.setattr(devices, "is_accelerator", lambda device: True)
+    monkeypatch.setattr(compiled_policy, "host_device", lambda: jax.local_devices()[1])
+    assert train_small("dqn", **settings, out="run").params_sha256 == plain.params_sha256
+    assert resume("run", steps=160, quiet=True).learner_steps > plain.learner_steps
+
+
+def test_a_call_is_read_only_once_the_next_has_started(accelerator, refused):
+    parts = Parts(blueprint_of("dqn", prioritized=True, loss="plugins:nan_from_update_20", max_skipped_updates=10))
+    learner = parts.learner(table := parts.table())
+    table.insert(
+        jax.tree.map(lambda leaf: np.full((500, *leaf.shape), 9, leaf.dtype), table.packer.blank)._replace(
+            action=np.zeros(500, np.int32)
+        )
+    )
+    learner.update()
+    assert (learner.steps, table.max_priority) == (8, 1)
+    learner.update()
+    assert table.max_priority > 1
+    assert isinstance(learner.snapshot().vectors["q"], jax.Array)
+    learner.update(), learner.update()
+    with refused("12 updates in a row"):
+        learner.take_metrics()
+
+
+def test_bfloat16_products_keep_float32_parameters_and_nearly_the_same_outputs():
+    exact, rough = (
+        blueprint_of("dqn", env="toys:PixelCue", products=kind).agent.networks.q for kind in ("float32", "bfloat16")
+    )
+    params, image = rough.init(jax.random.key(0)), toys.PixelCue().reset(seed=0)[0][None]
+    assert {leaf.dtype for leaf in jax.tree.leaves(params)} == {np.dtype(np.float32)}
+    assert_trees_close(rough(params, image), exact(params, image), atol=0.01)
+    products = [line for line in str(jax.make_jaxpr(rough)(params, image)).splitlines() if "dot_general" in line]
+    assert ["bf16" in line for line in products] == [True, True, True, False]
+
+
+def test_a_run_records_its_device_and_eval_stays_off_accelerators(monkeypatch):
+    train_small("ppo", devices=2, out="run")
+    assert json.loads(Path("run/run.json").read_text())["starts"][0]["devices"] == "2 × CPU"
+    monkeypatch.setattr(os, "environ", {name: value for name, value in os.environ.items() if name != "JAX_PLATFORMS"})
+    assert main(["eval", "run"]) == 0
+    assert os.environ["JAX_PLATFORMS"] == "cpu"
