@@ -16,6 +16,7 @@ from ..runtime.errors import TroupeError
 from ..runtime.files import PathLike
 from .compiled_policy import CompiledPolicy
 from .continuity import Continuity
+from .pure_rollouts import PureRollouts
 from .variables import VariableClient
 from .writer import StepWriter
 
@@ -121,6 +122,14 @@ class Actor:
         self.env_steps += len(last)
         if self._is_automatic and self.steps_until(1) <= 0:
             self.flush()
+
+    def _play(self, rollouts: PureRollouts, steps: int, run_steps: int) -> None:
+        """`act` and `record` for many steps at once, on environments that keep the recurrent state themselves."""
+        if self._using is None or self.variables.snapshot is not self._using:
+            self._use(self.variables.held())
+        played = rollouts.play(self._policy, int(self._version[0]), steps, run_steps, self._total_steps)
+        self._writer.extend(played)
+        self.env_steps += played.reward.size
 
     def steps_until(self, items: int) -> int:
         """The steps after which each environment will have given this many more items."""

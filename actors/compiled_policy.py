@@ -39,7 +39,7 @@ class CompiledPolicy:
         self._is_recurrent = bool(jax.tree.leaves(initial_state))
         self._jitted = jax.jit(self._decide_from_scalars)
         self._compiled: Any = None
-        self._params: Any = None
+        self.params: Any = None
         self._unflatten: Any = None
         self._host: Any = None
         self._is_small = False
@@ -67,17 +67,13 @@ class CompiledPolicy:
         # A round trip to an accelerator takes longer than a small policy does, and queues behind the learner's work.
         self._host = host_device() if self._is_small else None
         with jax.default_device(self._host) if self._host else contextlib.nullcontext():
-            self._params = _put_on_device(params)
+            self.params = _put_on_device(params)
 
     def use_vectors(self, vectors: Vectors, unflatten: Callable[[Vectors], Trees]) -> None:
         """Vectors on an accelerator stay there, if that is where this policy acts."""
-        if (
-            self._params is not None
-            and not self._is_small
-            and isinstance(next(iter(vectors.values()), None), jax.Array)
-        ):
+        if self.params is not None and not self._is_small and isinstance(next(iter(vectors.values()), None), jax.Array):
             self._unflatten = self._unflatten or jax.jit(unflatten)
-            self._params = self._unflatten(vectors)
+            self.params = self._unflatten(vectors)
         else:
             self.use(unflatten(Vectors({name: np.asarray(vector) for name, vector in vectors.items()})))
 
@@ -85,7 +81,7 @@ class CompiledPolicy:
         """The actions and extras. Each call's key is its stream and number, which costs no hashing."""
         scalars = np.frombuffer(struct.pack("IIff", self._stream, self.calls % 2**32, env_steps, progress), np.uint32)
         self.calls += 1
-        inputs = (self._params, observation, self.state, scalars)
+        inputs = (self.params, observation, self.state, scalars)
         if self._compiled is None:
             self._compiled = self._compile(inputs)
         leaves, structure = jax.tree_util.tree_flatten(self._compiled(*inputs))

@@ -1,6 +1,7 @@
 """Play whole episodes with the evaluation policy."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,9 +13,11 @@ from ..configs.run import RunConfig
 from ..environments.batched import BatchedEnvironment, Finished
 from ..environments.info import EpisodeInfo, mean_info
 from ..environments.opening import open_environment
+from ..environments.pure.opening import open_pure
 from ..environments.spaces import EnvironmentSpec
 from ..learners.layout import Layout, Vectors, unflatten_all
 from .compiled_policy import CompiledPolicy, MakePolicy
+from .pure_evaluation import PureEpisodes
 
 _MOST_ENVIRONMENTS = 20
 
@@ -73,12 +76,23 @@ class Evaluator:
     def __call__(
         self, vectors: Vectors, seed: Sequence[int], watch: Callable[..., Any] | None = None, render: bool = False
     ) -> Evaluation:
-        """`watch(environment, observation, action, result)` is called after every step."""
-        self._policy.use(unflatten_all(self._layouts, vectors))
+        """`watch(environment, observation, action, result)` is called after every step.
+
+        Environments written in JAX are played in a few compiled calls, and `watch()` is called after each.
+        """
+        params = unflatten_all(self._layouts, vectors)
+        if not render and self._compiled:
+            return Evaluation.of(self._compiled.play(params, self._episodes, seed, watch or (lambda: None)))
+        self._policy.use(params)
         environment = open_environment(self._run, self._count, seed, self._spec, render=render, limited=True)
         with contextlib.closing(environment):
             watcher = (lambda *step: watch(environment, *step)) if watch else None
             return play_episodes(environment, self._policy, self._episodes, seed, watcher)
+
+    @functools.cached_property
+    def _compiled(self) -> PureEpisodes | None:
+        pure = open_pure(self._run, self._spec, needs_info=False)
+        return PureEpisodes(pure, self._policy, self._count, self._run.eval_max_steps) if pure else None
 
 
 def limit_notice(evaluation: Evaluation, limit: int) -> str | None:

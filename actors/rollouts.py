@@ -1,14 +1,30 @@
 """Drive an actor through Troupe's own batch of environments."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+from ..configs.run import RunConfig
 from ..environments.batched import BatchedEnvironment
+from ..environments.calls import Call
+from ..environments.opening import open_environment
+from ..environments.pure.opening import open_pure
+from ..environments.spaces import EnvironmentSpec
 from .actor import Actor
+from .pure_rollouts import PureRollouts
+
+Environments = BatchedEnvironment | PureRollouts
+
+
+def open_for_rollouts(
+    run: RunConfig, count: int, seed: Sequence[int], spec: EnvironmentSpec, calls: Sequence[Call] = ()
+) -> Environments:
+    """For an actor whose episodes are never saved."""
+    pure = open_pure(run, spec)
+    return PureRollouts(pure, count, seed) if pure else open_environment(run, count, seed, spec, calls=calls)
 
 
 def roll_out(
     actor: Actor,
-    environment: BatchedEnvironment,
+    environment: Environments,
     steps: int,
     run_steps: int,
     should_stop: Callable[[], object] = lambda: False,
@@ -17,6 +33,10 @@ def roll_out(
 
     All actors have taken `run_steps` before. The items are made, and wait for `actor.flush`.
     """
+    if isinstance(environment, PureRollouts):
+        actor._play(environment, steps, run_steps)
+        should_stop()
+        return steps
     taken = 0
     while taken < steps:
         action = actor.act(environment.observation, run_steps + taken * environment.count)

@@ -36,10 +36,14 @@ class StepWriter:
 
     def make_items(self) -> None:
         if self._steps and self._adders:
-            steps = jax.tree.map(lambda *rows: np.array(rows), *self._steps)
-            made = ((name, adder.add(steps)) for name, adder in self._adders.items())
-            self._items += [(name, items) for name, items in made if items is not None]
+            self._cut(jax.tree.map(lambda *rows: np.array(rows), *self._steps))
         self._steps = []
+
+    def extend(self, steps: Trajectory) -> None:
+        """Take steps [T, B] at once."""
+        self.make_items()
+        self._cut(steps)
+        self._unreported += steps.reward.size
 
     def flush(self) -> None:
         self.make_items()
@@ -72,3 +76,7 @@ class StepWriter:
         structure = jax.tree.structure(self.table.packer.blank if self.table else ())
         self._items = [(name, jax.tree.unflatten(structure, leaves)) for name, leaves in state["items"]]
         self._steps, self._unreported = [], state["unreported"]
+
+    def _cut(self, steps: Trajectory) -> None:
+        made = ((name, adder.add(steps)) for name, adder in self._adders.items())
+        self._items += [(name, items) for name, items in made if items is not None]

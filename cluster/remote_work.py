@@ -8,14 +8,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..actors import Actor, VariableClient
-from ..actors.rollouts import roll_out
+from ..actors.rollouts import Environments, open_for_rollouts, roll_out
 from ..actors.variables import RemoteVariables
 from ..agents import Parts
 from ..agents.blueprint import Blueprint
 from ..configs.layers import load_config
-from ..environments.batched import BatchedEnvironment
 from ..environments.calls import Call
-from ..environments.opening import open_environment
 from ..environments.spaces import EnvironmentSpec
 from ..replay import Table, Transitions
 from ..replay.reverb import messages
@@ -40,7 +38,7 @@ def work(link: Link, slot: str) -> None:
 def _act(link: Link, blueprint: Blueprint, index: int) -> None:
     run, seed = blueprint.run, secrets.randbits(32)  # fresh, so that a restarted actor does not repeat itself
     calls = _calls_after(link, 0)
-    environment = open_environment(
+    environment = open_for_rollouts(
         run, blueprint.config.num_envs, (run.seed, seed, Stream.ENVIRONMENT), blueprint.spec, calls=calls
     )
     with contextlib.closing(environment):
@@ -68,7 +66,7 @@ def _calls_after(link: Link, made: int) -> list[Call]:
     return [Call(*call) for message in latest for call in message["calls"][made:]]
 
 
-def _act_once(link: Link, actor: Actor, environment: BatchedEnvironment, table: Table) -> None:
+def _act_once(link: Link, actor: Actor, environment: Environments, table: Table) -> None:
     with _waiting(link):
         tickets = messages.receive(link.client, control.TICKETS) if table.spec.on_policy else []
         if table.spec.on_policy and not tickets:

@@ -12,6 +12,7 @@ import numpy as np
 from ..runtime.errors import TroupeError, warn
 from .conversion import check_mask_order, make_spec
 from .observations import BadObservationError, ObservationReader
+from .pure.libraries import library_of, not_on_host
 from .reading import Reading
 from .seeding import Seeding
 from .spaces import MASK, EnvironmentSpec, map_spaces
@@ -41,6 +42,8 @@ class Environment(Protocol):
 
 def adapt(env: Any, name: str, reading: Reading | None = None) -> Environment:
     reading = reading or Reading()
+    if library_of(env):
+        raise not_on_host(name)
     if hasattr(env, "possible_agents") and callable(getattr(env, "action_space", None)):
         raise TroupeError(
             f"{name} is a PettingZoo environment, for several agents, and Troupe trains one. Wrap it in a "

@@ -1,5 +1,6 @@
 """A batch of environments that start their next episode by themselves."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,9 @@ from .calls import Call
 from .envpool_suite import EnvPool
 from .info import EpisodeInfo, EpisodeTally, by_key
 from .pools import BadOutputError, LocalPool, Pool
+from .pure.libraries import NotOnHostError
+from .pure.opening import LIMIT, make_pure
+from .pure.pool import PurePool
 from .spaces import Nest, Space, by_path, flatten, map_spaces
 from .suites import EnvironmentSource
 from .workers import WorkerPool
@@ -196,4 +200,10 @@ class BatchedEnvironment:
 def make_pool(source: EnvironmentSource, seeds: list[int], workers: int, timeout: float) -> Pool:
     if source.name.startswith("envpool/"):
         return EnvPool(source, seeds)
-    return WorkerPool(source, seeds, workers, timeout) if workers else LocalPool(source, seeds)
+    if workers:
+        return WorkerPool(source, seeds, workers, timeout)
+    if LIMIT not in source.arguments:  # which a pure environment's factory need not take
+        with contextlib.suppress(NotOnHostError):
+            return LocalPool(source, seeds)
+    pure = make_pure(source)
+    return PurePool(pure, len(seeds), source.render) if pure else LocalPool(source, seeds)

@@ -42,7 +42,7 @@ class InfoReader:
         return [*(self._value(row, key, info, last) for key in self._keys), success]
 
     def _value(self, row: int, key: str, info: Mapping[str, Any], last: bool) -> float:
-        raw = _look_up(info, key)
+        raw = look_up(info, key)
         is_due = last or (row, key) in self._seen_in_episode
         if last:
             self._seen_in_episode.discard((row, key))
@@ -128,12 +128,12 @@ def row_of(info: Mapping[str, Any], row: int) -> dict[str, Any]:
     return own
 
 
-def _look_up(info: Any, key: str) -> Any:
+def look_up(info: Any, key: str) -> Any:
     """`outer/inner` reaches into a nested dict."""
     if key in info:
         return info[key]
     outer, _, inner = key.partition("/")
-    return _look_up(info[outer], inner) if inner and isinstance(info.get(outer), Mapping) else None
+    return look_up(info[outer], inner) if inner and isinstance(info.get(outer), Mapping) else None
 
 
 def _as_number(raw: Any) -> float | None:

@@ -10,6 +10,8 @@ from .adapters import adapt
 from .conversion import make_spec
 from .info import row_of
 from .observations import pick_parts
+from .pure.libraries import library_of
+from .pure.opening import adapt_pure
 from .reading import Reading
 from .spaces import MASK, EnvironmentSpec
 
@@ -19,6 +21,8 @@ def spec_of_instance(env: Any, reading: Reading) -> EnvironmentSpec:
     if isinstance(env, EnvironmentSpec):
         return env
     name = id_of_instance(env) or type(env).__name__
+    if library_of(env):
+        return adapt_pure(env, name, reading).spec
     if not isinstance(env, gymnasium.vector.VectorEnv):
         return adapt(env, name, reading).settle_spec(is_borrowed=True)
     if env.metadata.get("autoreset_mode") == gymnasium.vector.AutoresetMode.NEXT_STEP:

@@ -43,7 +43,7 @@ def make_registered(name: str, arguments: Mapping[str, Any]) -> gymnasium.Env:
                 with warnings.catch_warnings(action="ignore"):
                     import_extra(module, extra, name)
                 if module == "mujoco":
-                    quiet.enter_context(_hiding_mujoco_deprecations())
+                    quiet.enter_context(hiding_mujoco_deprecations())
         return _make(spec, name, dict(arguments))
 
 
@@ -98,7 +98,7 @@ def _make(spec: EnvSpec, name: str, arguments: dict[str, Any]) -> gymnasium.Env:
 
 
 @contextlib.contextmanager
-def _hiding_mujoco_deprecations() -> Iterator[None]:
+def hiding_mujoco_deprecations() -> Iterator[None]:
     """They are about gymnasium's model files, and would be printed and logged to a file for every environment."""
     mujoco = sys.modules["mujoco"]
     before = mujoco.get_mju_user_warning()

@@ -5,7 +5,7 @@ import inspect
 import io
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +19,7 @@ from ..runtime.lending import borrow, is_lent
 from ..runtime.references import import_module, resolve
 from .adapters import Environment, adapt
 from .atari import is_atari_id, make_atari, refuse_other_atari_id
+from .pure.libraries import is_pure_id, not_on_host
 from .reading import Reading
 from .registry import UnknownIdError, check_arguments, make_registered
 
@@ -37,7 +38,7 @@ class EnvironmentSource:
             borrowed = adapt(borrow(self.name), self.name, self.reading)
             borrowed.close = lambda: None  # type: ignore[method-assign]  # it is its owner's to close
             return borrowed
-        env = self._make(seed)
+        env = self.instantiate(seed)
         try:
             return adapt(env, self.name, self.reading)
         except BaseException:
@@ -49,15 +50,24 @@ class EnvironmentSource:
     @property
     def is_function(self) -> bool:
         """Whether the user's own function makes it. Unlike a class or an id, that may return one object twice."""
+        return self.factory is not None and not inspect.isclass(self.factory)
+
+    @property
+    def factory(self) -> Callable[..., Any] | None:
+        """The user's function or class, unless the name is an id."""
         _, colon, attribute = self.name.partition(":")
         if not colon or _is_id(attribute):
-            return False
+            return None
         try:
-            return not inspect.isclass(resolve(self.name))
+            found = resolve(self.name)
         except TroupeError:  # an id without a version, or a mistake that `make` names
-            return False
+            return None
+        return found if callable(found) else None
 
-    def _make(self, seed: int) -> Any:
+    def instantiate(self, seed: int) -> Any:
+        """The object that the name stands for, as its library or its author made it."""
+        if is_pure_id(self.name):
+            raise not_on_host(self.name)
         suite, _, task = self.name.partition("/")
         module, colon, attribute = self.name.partition(":")
         if suite == "dm_control":

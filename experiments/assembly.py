@@ -15,6 +15,8 @@ from ..environments import EnvironmentSpec
 from ..environments.batched import BatchedEnvironment
 from ..environments.opening import open_environment, probe_spec
 from ..environments.pure.opening import open_pure
+from ..environments.pure.pool import PurePool
+from ..environments.pure.traced import TracedEnvironment
 from ..replay import Table
 from ..replay.device.table import DeviceTable
 from ..replay.reverb.hosts import Host, OwnServer, RunningServer
@@ -67,20 +69,20 @@ class _Assembly:
         if checkpoint and run.replay is None and checkpoint.replay_back_end() not in (None, "memory"):
             run = dataclasses.replace(run, replay="reverb")
         stored = EnvironmentSpec.from_json(checkpoint.read("policy")["spec"]) if checkpoint else None
-        pure = None if run.dataset or run.actors else open_pure(run)
         self._run, self._callbacks = run, Callbacks(run.callbacks)
         if checkpoint:
             self._callbacks.restore(checkpoint.read("training")["callbacks"])
         self._only_environment = None
-        if not (pure or run.dataset or run.actors or run.eval_episodes) and config.num_envs == 1:
+        if not (run.dataset or run.actors or run.eval_episodes) and config.num_envs == 1:
             # There may be only one robot, so the spec comes from the instance that will be trained on.
             steps = checkpoint.read("training")["counters"]["env_steps"] if checkpoint else 0
             loop = checkpoint.read("training")["loop"] if checkpoint else None
             self._only_environment = self._open_environment(1, loop.get("seeded_at", steps) if loop else steps, stored)
+        pure = self._open_pure(stored)
         source = pure or self._only_environment
         self._parts = Parts(make_blueprint(run, config, source.spec if source else None, stored=stored))
         blueprint = self._parts.blueprint
-        if run.eval_env_args and run.evaluates and not pure:  # now, and not at the first evaluation
+        if run.eval_env_args and run.evaluates:  # now, and not at the first evaluation
             probe_spec(run.for_evaluation(), blueprint.spec)
         self._obstacle = needs_the_host(blueprint) if pure else None
         blueprint.is_compiled = bool(pure) and not self._obstacle
@@ -180,6 +182,12 @@ class _Assembly:
             return self._only_environment or self._open_environment(parts.config.num_envs, seed, parts.spec)
 
         return SingleProcess(parts, learner, table, environment, interrupts, self._closing, steps, saved)
+
+    def _open_pure(self, stored: EnvironmentSpec | None) -> TracedEnvironment | None:
+        if self._only_environment:  # asking again would make a second one
+            pool = self._only_environment.pool
+            return pool.env if isinstance(pool, PurePool) else None
+        return None if self._run.dataset or self._run.actors else open_pure(self._run, stored)
 
     def _open_environment(self, count: int, seed: int, spec: EnvironmentSpec | None) -> BatchedEnvironment:
         seeds = (self._run.seed, seed, Stream.ENVIRONMENT)

@@ -11,10 +11,11 @@ from ..configs.catalog import canonical_name, config_type
 from ..configs.layers import Layer, all_settings, file_layers, settle
 from ..configs.run import READING_FIELDS, RunConfig
 from ..configs.settings import settings_of
+from ..environments.pure.libraries import library_of
 from ..runtime.errors import TroupeError, warn
 from ..runtime.files import PathLike
 from ..runtime.interrupts import Interrupts
-from ..runtime.lending import is_instance, is_lent, lending
+from ..runtime.lending import is_instance, is_lent, lending, lent_instance
 from ..runtime.notebooks import in_a_notebook
 from ..runtime.references import refuse_while_importing
 from .invocation import Invocation
@@ -42,7 +43,8 @@ def train(
     """
     with lending(env) as name:
         given = settings if env is None else {"env": name, **settings}
-        alone = {} if name is env else {"eval_episodes": 0} | ({} if "dataset" in settings else {"num_envs": 1})
+        is_single = name is not env and not library_of(env)
+        alone = {"eval_episodes": 0} | ({} if "dataset" in settings else {"num_envs": 1}) if is_single else {}
         return start(canonical_name(agent), [*file_layers(config), Layer(alone | given)], out, Invocation(quiet))
 
 
@@ -76,6 +78,7 @@ def _check_reach(run: RunConfig, config: Any) -> None:
     """Refuse what exists only once, or only in this process, where the run needs more."""
     if is_lent(run.env):
         needs = {"eval_episodes": run.eval_episodes and not run.dataset, "num_envs": getattr(config, "num_envs", 1) > 1}
+        needs = {} if library_of(lent_instance(run.env)) else needs  # which has no state, and serves any number
         needs |= {"actors": run.actors, "env_workers": run.env_workers, "env_args": run.env_args}
         if name := next((name for name, is_needed in needs.items() if is_needed), None):
             raise TroupeError(

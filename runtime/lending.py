@@ -45,6 +45,11 @@ def lending(env: Any) -> Iterator[Any]:
         del _lent[name]
 
 
+def lent_instance(name: str | None) -> Any:
+    """None unless it is being lent."""
+    return _lent.get(name or "")
+
+
 def borrow(name: str) -> Any:
     if name not in _lent:
         raise TroupeError(

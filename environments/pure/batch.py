@@ -10,7 +10,8 @@ from ...runtime.errors import TroupeError
 from ...runtime.xla import KEY_KIND
 from ..spaces import Nest, by_path, flatten
 from .protocol import PureEnvironment
-from .traced import Leaves, TracedEnvironment
+from .state_layout import Leaves
+from .traced import TracedEnvironment
 
 _KEY_STRIDE = 0x9E3779B9  # odd, so that its multiples differ
 
@@ -36,6 +37,11 @@ class BatchStep(NamedTuple):
     info: dict[str, Any]
 
 
+def counted_key(stream: Any, count: Any) -> jax.Array:
+    """A random number joined to a count, which costs no hashing."""
+    return jax.random.wrap_key_data(jnp.stack([stream, jnp.asarray(count).astype(jnp.uint32)]), impl=KEY_KIND)
+
+
 class PureBatch:
     """`count` environments, with observations and actions in the agent's form. Give each call a key of its own."""
 
@@ -49,9 +55,13 @@ class PureBatch:
         return jax.vmap(self._start)(self._keys(key, 1), zeros, zeros)
 
     def step(self, key: jax.Array, state: BatchState, action: Nest) -> tuple[BatchState, BatchStep]:
-        state, result = jax.vmap(self._advance)(self._keys(key, 0), state, action)
+        state, result = self.advance(key, state, action)
         restart = self._restart_one_by_one if jax.default_backend() == "cpu" else self._restart_all_at_once
         return restart(self._keys(key, 1), state, result.last), result
+
+    def advance(self, key: jax.Array, state: BatchState, action: Nest) -> tuple[BatchState, BatchStep]:
+        """`step` without the resets."""
+        return jax.vmap(self._advance)(self._keys(key, 0), state, action)
 
     def check(self, state: BatchState) -> None:
         """On the host: raise if an environment has given NaN or infinity, naming the first step at which one did."""
@@ -60,7 +70,8 @@ class PureBatch:
             steps = np.asarray(state.steps).ravel()
             row = min(np.flatnonzero(fault), key=lambda row: steps[row])
             part, is_nan = divmod(fault[row] - 1, 2)
-            name = ["the reward", *by_path(self.spec.observation, "observation")][part]
+            named = (f"info['{key}']" for key in self.env.info_keys)
+            name = [*by_path(self.spec.observation, "observation"), "the reward", *named][part]
             found = "NaN" if is_nan else "infinite"
             raise TroupeError(f"{self.name} (environment {row}, step {steps[row]}): {name} is {found}.")
 
@@ -72,7 +83,7 @@ class PureBatch:
 
     def _start(self, key_data: jax.Array, steps: jax.Array, fault: jax.Array) -> BatchState:
         inner, observation = self.env.reset(jax.random.wrap_key_data(key_data, impl=KEY_KIND))
-        fault = self._first_fault(fault, jnp.float32(0), observation)
+        fault = self._first_fault(fault, observation)
         return BatchState(inner, observation, jnp.float32(0), jnp.int32(0), steps, fault)
 
     def _advance(self, key_data: jax.Array, state: BatchState, action: Nest) -> tuple[BatchState, BatchStep]:
@@ -82,15 +93,17 @@ class PureBatch:
         last = jnp.logical_or(step.terminated, step.truncated)
         if self._max_episode_steps:
             last |= lengths >= self._max_episode_steps
-        fault = self._first_fault(state.fault, reward, step.observation)
+        fault = self._first_fault(
+            state.fault, step.observation, reward, *(step.info[key] for key in self.env.info_keys)
+        )
         following = BatchState(inner, step.observation, returns, lengths, state.steps + (state.fault == 0), fault)
         discount = jnp.where(step.terminated, jnp.float32(0), jnp.float32(1))
         finished = jnp.where(last, returns, 0), jnp.where(last, lengths, 0)
         return following, BatchStep(step.observation, reward, discount, last, *finished, step.info)
 
-    def _first_fault(self, fault: jax.Array, reward: jax.Array, observation: Nest) -> jax.Array:
+    def _first_fault(self, fault: jax.Array, observation: Nest, *others: jax.Array) -> jax.Array:
         """Part `i` gives 2i + 1 if it is infinite, and 2i + 2 if it is NaN."""
-        for index, part in enumerate([reward, *flatten(self.spec.observation, observation)]):
+        for index, part in enumerate([*flatten(self.spec.observation, observation), *others]):
             if part.dtype.kind == "f":
                 code = jnp.where(jnp.isfinite(part), 0, 2 * index + 1 + jnp.isnan(part).astype(jnp.int32))
                 fault = jnp.where(fault == 0, code.max(), fault)

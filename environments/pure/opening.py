@@ -1,28 +1,83 @@
-"""From the text of `--env` to a pure environment."""
+"""From the text of `--env`, or from an object of any of the libraries, to a traced environment."""
 
-import re
+import dataclasses
+import inspect
+from typing import Any
+
+import dm_env
+import gymnasium
 
 from ...configs.run import RunConfig
+from ...runtime.closing import releasing
+from ...runtime.lending import borrow, is_lent
+from ..reading import Reading
+from ..registry import step_limit
+from ..spaces import EnvironmentSpec
 from ..suites import EnvironmentSource
-from .gymnax_suite import make_gymnax
-from .protocol import follows_protocol
+from .brax_suite import BraxEnvironment, make_brax
+from .gymnax_suite import GymnaxEnvironment, make_gymnax
+from .jumanji_suite import JumanjiEnvironment, make_jumanji
+from .libraries import is_pure_id, library_of, not_on_host
+from .pgx_suite import PgxEnvironment, make_pgx
 from .traced import TracedEnvironment
 
-_SUITES = {"gymnax": make_gymnax}
+LIMIT = "max_episode_steps"
+_ADAPTERS: dict[Any, Any] = {
+    "gymnax": GymnaxEnvironment,
+    "pgx": PgxEnvironment,
+    "jumanji": JumanjiEnvironment,
+    "brax": BraxEnvironment,
+}
 
 
-def open_pure(run: RunConfig) -> TracedEnvironment | None:
-    """The run's environment if it is written in JAX."""
-    name = run.env or ""
-    suite, _, task = name.partition("/")
-    if suite in _SUITES:
-        return TracedEnvironment(_SUITES[suite](task, run.env_args), name)
-    _, colon, attribute = name.partition(":")
-    if not colon or re.search(r"/|-v\d+$", attribute) or run.env_workers:
+def open_pure(run: RunConfig, spec: EnvironmentSpec | None = None, needs_info: bool = True) -> TracedEnvironment | None:
+    """The run's environment if it is written in JAX, read as `spec` says. A user's function is called to find out."""
+    if run.env is None:
         return None
-    env = EnvironmentSource(name, run.env_args)._from_factory(attribute, seed=0)
-    if follows_protocol(env):
-        return TracedEnvironment(env, name)
-    if hasattr(env, "close"):
-        env.close()
+    if run.env_workers:  # then the user's function may only be called in a worker
+        if is_pure_id(run.env):
+            raise not_on_host(run.env)
+        return None
+    return make_pure(EnvironmentSource(run.env, run.env_args, reading=Reading.of(run, spec, needs_info)))
+
+
+def make_pure(source: EnvironmentSource) -> TracedEnvironment | None:
+    arguments = dict(source.arguments)
+    if is_pure_id(source.name):
+        limit = step_limit(arguments.pop(LIMIT, None))
+        return adapt_pure(_by_id(source.name, arguments, limit), source.name, source.reading, limit)
+    if is_lent(source.name):
+        env = borrow(source.name)
+        return adapt_pure(env, source.name, source.reading) if library_of(env) else None
+    factory = source.factory
+    if factory is None or (inspect.isclass(factory) and issubclass(factory, gymnasium.Env | dm_env.Environment)):
+        return None
+    limit = None if _takes_limit(factory) else step_limit(arguments.pop(LIMIT, None))
+    # Its random numbers come from keys. A seed that varied would make it another environment in each place.
+    env = dataclasses.replace(source, arguments=arguments, render=False).instantiate(seed=0)
+    if library_of(env):
+        return adapt_pure(env, source.name, source.reading, limit)
+    if hasattr(env, "close") and not isinstance(env, type):
+        with releasing():
+            env.close()
     return None
+
+
+def adapt_pure(env: Any, name: str, reading: Reading, limit: int | None = None) -> TracedEnvironment:
+    """`limit` replaces the library's time limit, and -1 removes it."""
+    if adapter := _ADAPTERS.get(library_of(env)):
+        env = adapter(env, limit, name)
+        limit = env.time_limit
+    return TracedEnvironment(env, name, reading, limit if limit and limit > 0 else None)
+
+
+def _by_id(name: str, arguments: dict[str, Any], limit: int | None) -> Any:
+    suite, _, task = name.partition("/")
+    if suite == "jumanji":
+        return make_jumanji(task, arguments, name, limit)
+    return {"gymnax": make_gymnax, "pgx": make_pgx, "brax": make_brax}[suite](task, arguments, name)
+
+
+def _takes_limit(factory: Any) -> bool:
+    parameters = inspect.signature(factory).parameters.values()
+    return any(each.name == LIMIT or each.kind is each.VAR_KEYWORD for each in parameters)

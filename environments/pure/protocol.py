@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from ..spaces import EnvironmentSpec, Nest
@@ -39,14 +38,3 @@ class PureEnvironment(Protocol):
 
     def step(self, key: jax.Array, state: Any, action: Nest) -> tuple[Any, PureStep]:
         """The next state, and what the step gave. It does not reset."""
-
-
-def follows_protocol(env: Any) -> bool:
-    """Whether its `step` wants a key, a state and an action. A host environment's wants the action alone."""
-    if isinstance(env, type) or not callable(step := getattr(env, "step", None)):
-        return False
-    try:
-        parameters = inspect.signature(step).parameters.values()
-    except ValueError:  # written in C
-        return False
-    return sum(each.default is each.empty and each.kind <= each.POSITIONAL_OR_KEYWORD for each in parameters) == 3

@@ -9,13 +9,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ...runtime.errors import TroupeError
+from ...runtime.errors import TroupeError, suggestion, warn
 from ...runtime.xla import KEY_KIND
 from ..conversion import make_spec
-from ..spaces import EnvironmentSpec, Nest, Space, by_path, map_spaces, paths_of
+from ..info import SUCCESS, look_up
+from ..observations import pick_parts
+from ..reading import IGNORE_MASKS, Reading
+from ..spaces import MASK, EnvironmentSpec, Nest, Space, by_path, map_spaces, paths_of
 from .protocol import PureEnvironment, PureStep
-
-Leaves = tuple[jax.Array, ...]
+from .state_layout import Leaves, StateLayout, Timed
 
 
 class TracedEnvironment:
@@ -24,37 +26,61 @@ class TracedEnvironment:
     Observations and actions are in the agent's form.
     """
 
-    def __init__(self, env: PureEnvironment, name: str | None = None) -> None:
-        self.name = name or type(env).__name__
-        self.spec = declared_spec(env, self.name)
+    def __init__(
+        self,
+        env: PureEnvironment,
+        name: str | None = None,
+        reading: Reading | None = None,
+        time_limit: int | None = None,
+    ) -> None:
+        reading = reading or Reading()
+        self.name, self.info_keys, self._time_limit = name or type(env).__name__, reading.info, time_limit
+        self.spec = _declared_spec(env, self.name, reading)
+        if reading.spec:
+            reading.check_fit(self.spec, self.name)
         # Jitted, so that the environment's Python runs once however often it is used.
         self._reset, self._step = jax.jit(env.reset, inline=True), jax.jit(env.step, inline=True)
-        key = jax.eval_shape(lambda: jax.random.key(0, impl=KEY_KIND))
+        key = jax.eval_shape(_any_key)
         with self._naming_failures("reset(key)"):
             state, _ = jax.eval_shape(self._checked_reset, key)
-        types, self._structure = jax.tree.flatten(state)
-        self._types = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in types]
+        self._layout = StateLayout(state)
         with self._naming_failures("step(key, state, action)"):
-            while self._widen_types(key):
-                pass
+            info = self._settle_types(key)
+        self.reported = self._reported_keys(info, reading.needs_info)  # of `info_keys`, and success
+        self.spec = reading.spec or self._settle_spec(reading)
+
+    @property
+    def state_shapes(self) -> tuple[jax.ShapeDtypeStruct, ...]:
+        return jax.eval_shape(lambda: self.reset(_any_key()))[0]
 
     def reset(self, key: jax.Array) -> tuple[Leaves, Nest]:
         state, observation = self._checked_reset(key)
-        return self._pack(state), observation
+        return self._layout.pack(state), observation
 
     def step(self, key: jax.Array, leaves: Leaves, action: Nest) -> tuple[Leaves, PureStep]:
-        state, step = self._checked_step(key, self._unpack(leaves), action)
-        return self._pack(state), step
+        """The step's `info` also has each of `info_keys` as one float32."""
+        return self.step_raw(key, leaves, map_spaces(_raw_action, self.spec.action, action))
 
-    def _checked_reset(self, key: jax.Array) -> tuple[Any, Nest]:
+    def step_raw(self, key: jax.Array, leaves: Leaves, action: Nest) -> tuple[Leaves, PureStep]:
+        """With the action in the environment's own form."""
+        state, step = self._checked_step(key, self._layout.unpack(leaves), action)
+        numbers = {name: _one_float(look_up(step.info, name)) for name in self.reported}
+        absent = {name: jnp.float32(0) for name in self.info_keys}
+        return self._layout.pack(state), step._replace(info=step.info | absent | numbers)
+
+    def info_row(self, info: Mapping[str, jax.Array]) -> jax.Array:
+        """Of one step's `info`, what `EpisodeTally` takes."""
+        return jnp.array([info[name] if name in self.reported else jnp.nan for name in (*self.info_keys, SUCCESS)])
+
+    def _checked_reset(self, key: jax.Array) -> tuple[Timed, Nest]:
         result = self._reset(key)
         if not (isinstance(result, tuple) and len(result) == 2):
             raise TroupeError(f"{self.name}: reset must return (state, observation).")
-        return result[0], self._observe(result[1], "reset returns (state, observation), in that order")
+        observation = self._observe(result[1], "reset returns (state, observation), in that order")
+        return Timed(result[0], jnp.int32(0) if self._time_limit else None), observation
 
-    def _checked_step(self, key: jax.Array, state: Any, action: Nest) -> tuple[Any, PureStep]:
-        raw = map_spaces(_raw_action, self.spec.action, action)
-        result = self._step(key, state, raw)
+    def _checked_step(self, key: jax.Array, before: Timed, action: Nest) -> tuple[Timed, PureStep]:
+        result = self._step(key, before.state, action)
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], PureStep)):
             raise TroupeError(
                 f"{self.name}: step must return (state, PureStep(observation, reward, terminated, truncated))."
@@ -62,11 +88,15 @@ class TracedEnvironment:
         state, step = result
         if not isinstance(step.info, Mapping):
             raise TroupeError(f"{self.name}: a step's info must be a dict, not {type(step.info).__name__}.")
-        return state, PureStep(
+        truncated, time = self._scalar("truncated", step.truncated, bool), before.time
+        if self._time_limit:
+            time += 1
+            truncated |= time >= self._time_limit
+        return Timed(state, time), PureStep(
             self._observe(step.observation, "a PureStep starts with the observation"),
             self._scalar("reward", step.reward, jnp.float32),
             self._scalar("terminated", step.terminated, bool),
-            self._scalar("truncated", step.truncated, bool),
+            truncated,
             dict(step.info),
         )
 
@@ -81,7 +111,7 @@ class TracedEnvironment:
 
         spaces = self.spec.observation
         try:
-            return map_spaces(part, spaces, paths_of(spaces, "observation"), raw)
+            return map_spaces(part, spaces, paths_of(spaces, "observation"), pick_parts(spaces, raw))
         except (KeyError, IndexError, TypeError, ValueError):
             expected = ", ".join(by_path(spaces, "observation"))
             raise TroupeError(f"{self.name}: the observation does not consist of {expected}.") from None
@@ -92,35 +122,36 @@ class TracedEnvironment:
             raise TroupeError(f"{self.name}: {name} {found}, but must be one number.")
         return value.reshape(()).astype(dtype)
 
-    def _widen_types(self, key: jax.ShapeDtypeStruct) -> bool:
-        """Give the state the types that a step leaves, as where `reset` wrote 0 for 0.0. Return whether any changed."""
-        before = jax.tree.unflatten(self._structure, self._types)
-        after, _ = jax.eval_shape(self._checked_step, key, before, self.spec.blank_action())
-        if jax.tree.structure(after) != self._structure:  # type: ignore[operator]
+    def _settle_types(self, key: jax.ShapeDtypeStruct) -> dict[str, Any]:
+        """Give the state types that a step keeps, as where `reset` wrote 0 for 0.0. Return the shapes of its info."""
+        action = jax.eval_shape(lambda: map_spaces(_raw_action, self.spec.action, self.spec.blank_action()))
+        while True:
+            after, step = jax.eval_shape(self._checked_step, key, self._layout.example, action)
+            if not self._layout.widen(after, self.name):
+                return step.info
+
+    def _reported_keys(self, info: dict[str, Any], is_needed: bool) -> tuple[str, ...]:
+        if MASK in info and self.spec.may_add_mask:
             raise TroupeError(
-                f"{self.name}: the state must keep its structure, but reset gives {self._structure} and "
-                f"step {jax.tree.structure(after)}."
+                f"{self.name} has '{MASK}' in its info, which a reset does not give. Make its observation a dict "
+                f"that holds '{MASK}'. {IGNORE_MASKS}"
             )
-        widened = []
-        for (path, old), new in zip(jax.tree.leaves_with_path(before), jax.tree.leaves(after), strict=True):
-            if old.shape != new.shape:
-                raise TroupeError(
-                    f"{self.name}: the state must keep its shapes, but state{jax.tree_util.keystr(path)} is "
-                    f"{old.shape} after reset and {new.shape} after step."
-                )
-            dtype = old.dtype if _is_key(old) else jnp.result_type(old.dtype, new.dtype)
-            widened.append(jax.ShapeDtypeStruct(old.shape, dtype))
-        has_changed, self._types = widened != self._types, widened
-        return has_changed
+        found = {name: value for name in (*self.info_keys, SUCCESS) if (value := look_up(info, name)) is not None}
+        for name in self.info_keys:
+            if name not in found and is_needed:
+                raise TroupeError(f"{self.name}: info has no '{name}'.{suggestion(name, map(str, info))}")
+            if name not in found:
+                warn(f"{self.name}: info has no '{name}', so it counts as 0.")
+        for name, value in found.items():
+            if getattr(value, "size", None) != 1:
+                raise TroupeError(f"{self.name}: info['{name}'] must be one number, not {value!r:.60}.")
+        return tuple(found)
 
-    def _pack(self, state: Any) -> Leaves:
-        pairs = zip(jax.tree.leaves(state), self._types, strict=True)
-        return tuple(jax.random.key_data(leaf) if _is_key(like) else leaf.astype(like.dtype) for leaf, like in pairs)
-
-    def _unpack(self, leaves: Leaves) -> Any:
-        pairs = zip(leaves, self._types, strict=True)
-        parts = [jax.random.wrap_key_data(leaf, dtype=like.dtype) if _is_key(like) else leaf for leaf, like in pairs]
-        return jax.tree.unflatten(self._structure, parts)
+    def _settle_spec(self, reading: Reading) -> EnvironmentSpec:
+        """Only uint8 values are settled by a first observation, since masks are always declared."""
+        if not reading.needs_first_observation(dataclasses.replace(self.spec, masks="ignored")):
+            return reading.settle(self.spec, self.name)
+        return reading.settle(self.spec, self.name, jax.device_get(jax.jit(self.reset)(_any_key())[1]))
 
     @contextlib.contextmanager
     def _naming_failures(self, call: str) -> Iterator[None]:
@@ -137,18 +168,22 @@ class TracedEnvironment:
             ) from None
 
 
-def declared_spec(env: Any, name: str) -> EnvironmentSpec:
+def _declared_spec(env: Any, name: str, reading: Reading) -> EnvironmentSpec:
     if isinstance(spec := getattr(env, "spec", None), EnvironmentSpec):
-        return spec
+        return make_spec(spec.observation, spec.action, name, reading)
     if hasattr(env, "observation_space") and hasattr(env, "action_space"):
-        return make_spec(env.observation_space, env.action_space, name)
+        return make_spec(env.observation_space, env.action_space, name, reading)
     raise TroupeError(f"{name} needs gymnasium's observation_space and action_space, or an EnvironmentSpec as `spec`.")
 
 
 def _raw_action(space: Space, action: jax.Array) -> jax.Array:
     space = dataclasses.replace(space, dtype=jax.dtypes.canonicalize_dtype(space.dtype))
-    return space.to_raw_action(action[None], jnp)[0]
+    return space.to_raw_action(jnp.asarray(action)[None], jnp)[0]
 
 
-def _is_key(value: jax.ShapeDtypeStruct) -> bool:
-    return jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+def _one_float(value: jax.Array) -> jax.Array:
+    return value.reshape(()).astype(jnp.float32)
+
+
+def _any_key() -> jax.Array:
+    return jax.random.key(0, impl=KEY_KIND)

@@ -1,0 +1,114 @@
+"""Jumanji's environments that have one reward."""
+
+import inspect
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ...runtime.errors import TroupeError, suggestion
+from ...runtime.extras import import_extra
+from ..registry import check_arguments
+from ..spaces import MASK, Nest, Space
+from .protocol import PureStep
+
+_NO_LIMIT = 2**31 - 1
+_UNWANTED_WRAPPERS = ("AutoResetWrapper", "VmapWrapper", "VmapAutoResetWrapper")
+
+
+def make_jumanji(task: str, arguments: Mapping[str, Any], name: str, limit: int | None = None) -> Any:
+    jumanji = import_extra("jumanji", "jumanji", name)
+    if task not in jumanji.registered_environments():
+        hint = suggestion(name, [f"jumanji/{known}" for known in jumanji.registered_environments()])
+        raise TroupeError(f"jumanji has no environment '{task}'.{hint}")
+    registered = jumanji.registration._REGISTRY[task]  # nothing public tells an id's arguments
+    kind = jumanji.registration.load(registered.entry_point)
+    if limit and limit > 0 and "time_limit" in inspect.signature(kind).parameters:  # some size arrays by it
+        arguments = {**arguments, "time_limit": limit}
+    check_arguments(kind, {**registered.kwargs, **arguments}, name)
+    return jumanji.make(task, **arguments)
+
+
+class JumanjiEnvironment:
+    """Most of them report their time limit as a termination. So the environment is run without it, and cut here.
+
+    Where a mask has an entry for each combination of several choices, they become one choice among those.
+    """
+
+    def __init__(self, env: Any, limit: int | None, name: str) -> None:
+        if env.reward_spec.shape:
+            raise TroupeError(
+                f"{name} rewards {env.reward_spec.shape[0]} agents, and Troupe trains one. Return it from a "
+                "MODULE:FACTORY, inside jumanji.wrappers.MultiToSingleWrapper."
+            )
+        self.time_limit = limit or getattr(env, "time_limit", None)
+        self.observation_space, self.action_space = _observed(env.observation_spec), _chosen(env.action_spec)
+        self._env = _without_time_limit(env, name)
+        self._combined: tuple[int, ...] = ()
+        mask = self.observation_space.get(MASK) if isinstance(self.observation_space, dict) else None
+        if isinstance(mask, Space) and self.action_space.kind == "MultiDiscrete":
+            self._combine_choices(mask.shape, name)
+
+    def reset(self, key: jax.Array) -> tuple[Any, Nest]:
+        state, step = self._env.reset(jax.random.key_data(key))  # they keep it in their state, as raw numbers
+        return state, self._observation(step)
+
+    def step(self, key: jax.Array, state: Any, action: Nest) -> tuple[Any, PureStep]:
+        if self._combined:
+            action = jnp.stack(jnp.unravel_index(action, self._combined))
+        state, step = self._env.step(state, action)
+        terminated = step.last() & (step.discount == 0)
+        truncated = step.last() & ~terminated
+        return state, PureStep(self._observation(step), step.reward, terminated, truncated, step.extras or {})
+
+    def _combine_choices(self, mask_shape: tuple[int, ...], name: str) -> None:
+        if mask_shape != tuple(self.action_space.categories.ravel()):
+            return
+        if mask_shape == (2, 2):
+            raise TroupeError(f"{name}: a mask of shape (2, 2) may be for each choice, or for each pair. Flatten it.")
+        self._combined, count = mask_shape, math.prod(mask_shape)
+        self.observation_space[MASK] = Space.of("MultiBinary", (count,), bool, 0, 1)
+        self.action_space = Space.of("Discrete", (), np.int32, 0, count - 1)
+
+    def _observation(self, step: Any) -> Nest:
+        observation = _as_dicts(self.observation_space, step.observation)
+        return observation | {MASK: observation[MASK].ravel()} if self._combined else observation
+
+
+def _observed(spec: Any) -> Nest:
+    """Whole numbers are read as numbers too, since they often leave the range of categories that they declare."""
+    if not hasattr(spec, "shape"):
+        return {key: _observed(part) for key, part in spec._specs.items()}
+    bounds = (spec.minimum, spec.maximum) if hasattr(spec, "minimum") else ()
+    return Space.of("Box", spec.shape, np.float32, *bounds)
+
+
+def _chosen(spec: Any) -> Space:
+    kind = "Box" if np.dtype(spec.dtype).kind == "f" else "MultiDiscrete" if spec.shape else "Discrete"
+    bounds = (spec.minimum, spec.maximum) if hasattr(spec, "minimum") else ()
+    return Space.of(kind, spec.shape, spec.dtype, *bounds)
+
+
+def _as_dicts(spaces: Nest, value: Any) -> Nest:
+    if not isinstance(spaces, dict):
+        return value
+    return {
+        key: _as_dicts(part, value[key] if isinstance(value, dict) else getattr(value, key))
+        for key, part in spaces.items()
+    }
+
+
+def _without_time_limit(env: Any, name: str) -> Any:
+    """A copy, through any wrappers. `copy.copy` would loop in a wrapper's `__getattr__`."""
+    if type(env).__name__ in _UNWANTED_WRAPPERS:
+        raise TroupeError(f"{name}: Troupe batches and resets environments itself. Leave out {type(env).__name__}.")
+    twin = object.__new__(type(env))
+    vars(twin).update(vars(env))
+    if "_env" in vars(env):
+        twin._env = _without_time_limit(env._env, name)
+    if "time_limit" in vars(env):
+        twin.time_limit = _NO_LIMIT
+    return twin

@@ -1,0 +1,78 @@
+"""Pure environments as a pool, for whatever steps from the host: recording, and loops that are not compiled."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ...runtime.errors import TroupeError
+from ...runtime.xla import KEY_KIND
+from ..calls import Call
+from ..pools import BadOutputError, Outcome
+from ..spaces import Nest
+from .state_layout import Leaves
+from .traced import TracedEnvironment
+
+
+class PurePool:
+    """An episode's keys are its seed and the number of the step, so its seed and actions play it again."""
+
+    def __init__(self, env: TracedEnvironment, count: int, render: bool = False) -> None:
+        if render:
+            raise TroupeError(f"{env.name} is written in JAX, and Troupe cannot film those. Leave out --video.")
+        self.env, self.spec = env, env.spec
+        self._keys = np.zeros((count, 2), np.uint32)
+        self._states = tuple(np.zeros((count, *leaf.shape), leaf.dtype) for leaf in env.state_shapes)
+        self._reset, self._step = jax.jit(self._reset_one), jax.jit(jax.vmap(self._step_one))
+
+    def reset(self, indices: Sequence[int], seeds: Sequence[int]) -> Nest:
+        observations = []
+        for index, seed in zip(indices, seeds, strict=True):
+            self._keys[index] = seed, 0
+            state, observation = jax.tree.map(np.asarray, self._reset(self._keys[index].copy()))
+            self._store(index, state)
+            observations.append(observation)
+        return jax.tree.map(lambda *rows: np.array(rows), *observations)
+
+    def step(self, indices: Sequence[int], actions: Nest) -> Outcome:
+        self._keys[indices, 1] += 1
+        # Some rows are repeated to fill the batch, since another size would be compiled anew.
+        places = np.resize(np.arange(len(indices)), len(self._keys))
+        rows = np.asarray(indices)[places]
+        results = self._step(
+            self._keys[rows],
+            tuple(leaf[rows] for leaf in self._states),
+            jax.tree.map(lambda part: part[places], actions),
+        )
+        states, observation, reward, terminated, last, info = jax.tree.map(
+            lambda part: np.array(part)[: len(indices)], results
+        )
+        self._store(indices, states)
+        for row, column in np.argwhere(~np.isfinite(info[:, :-1])):
+            if (key := self.env.info_keys[column]) in self.env.reported:
+                raise BadOutputError(indices[row], f"info['{key}'] is {info[row, column]}")
+        reward = reward.astype(np.float64)
+        return Outcome(observation, reward, (~terminated).astype(np.float32), last, reward, info)
+
+    def call(self, call: Call) -> None:
+        raise call.refusal("an environment in JAX is compiled, and would not notice")
+
+    def render(self) -> None:
+        return None
+
+    def close(self) -> None:
+        """It holds nothing but arrays."""
+
+    def _store(self, rows: int | Sequence[int], state: Sequence[np.ndarray]) -> None:
+        for kept, new in zip(self._states, state, strict=True):
+            kept[rows] = new
+
+    def _reset_one(self, key_data: jax.Array) -> tuple[Leaves, Nest]:
+        return self.env.reset(jax.random.wrap_key_data(key_data, impl=KEY_KIND))
+
+    def _step_one(self, key_data: jax.Array, state: Leaves, action: Nest) -> tuple[Any, ...]:
+        state, step = self.env.step_raw(jax.random.wrap_key_data(key_data, impl=KEY_KIND), state, action)
+        last = jnp.logical_or(step.terminated, step.truncated)
+        return state, step.observation, step.reward, step.terminated, last, self.env.info_row(step.info)
