@@ -23,6 +23,8 @@ __all__ = ["ActorCriticNetworks", "lambda_returns"]
 
 @dataclass(frozen=True)
 class ActorCriticNetworks:
+    """What the losses of PPO, IMPALA and V-MPO get as `networks`."""
+
     network: Network
     scaled_by: tuple[str, ...] = ()  # the groups of statistics that stand between its values and rewards
 

@@ -18,10 +18,13 @@ __all__ = ["BCConfig", "BCNetworks", "log_likelihood_loss", "make_bc", "squared_
 
 @dataclass(frozen=True)
 class BCNetworks:
+    """What BC's losses get as `networks`."""
+
     policy: Network  # observation -> ActionDistribution
 
 
 def log_likelihood_loss(step: LossInputs[Transition], config: BCConfig, networks: BCNetworks) -> Loss:
+    """The negative log-likelihood of the dataset's actions."""
     policy = networks.policy(step.params["policy"], step.batch.observation)
     return Loss(-policy.log_prob(step.batch.action).mean(), {"entropy": policy.entropy().mean()})
 
@@ -43,6 +46,7 @@ def act(step: PolicyInputs, config: BCConfig, networks: BCNetworks) -> Nest:
 
 
 def make_bc(config: BCConfig, spec: EnvironmentSpec) -> Agent:
+    """BC, for these settings and spaces."""
     networks = BCNetworks(stochastic_policy(spec, config))
     loss = squared_error_loss if config.bc_loss == "mse" else log_likelihood_loss
     return Agent(

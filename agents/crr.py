@@ -20,6 +20,8 @@ __all__ = ["CRRConfig", "CRRNetworks", "critic_loss", "make_crr", "policy_loss"]
 
 @dataclass(frozen=True)
 class CRRNetworks:
+    """What CRR's losses get as `networks`."""
+
     policy: Network  # observation -> ActionDistribution
     critics: Network  # observation, action -> values [1, B]
 
@@ -63,6 +65,7 @@ def act(step: PolicyInputs, config: CRRConfig, networks: CRRNetworks) -> Nest:
 
 
 def make_crr(config: CRRConfig, spec: EnvironmentSpec) -> Agent:
+    """CRR, for these settings and spaces."""
     networks = CRRNetworks(stochastic_policy(spec, config), critics(spec, config))
     return Agent(
         config=config,

@@ -22,6 +22,8 @@ __all__ = ["DDPGConfig", "DDPGNetworks", "critic_loss", "make_ddpg", "policy_los
 
 @dataclass(frozen=True)
 class DDPGNetworks:
+    """What DDPG's losses get as `networks`."""
+
     policy: Network  # observation -> action [B, D]
     critics: Network  # observation, action -> values [1, B]
 
@@ -60,6 +62,7 @@ def act(step: PolicyInputs, config: DDPGConfig, networks: DDPGNetworks) -> Decis
 
 
 def make_ddpg(config: DDPGConfig, spec: EnvironmentSpec) -> Agent:
+    """DDPG, for these settings and spaces."""
     networks = DDPGNetworks(deterministic_policy(spec, config), critics(spec, config))
     no_noise = np.zeros(spec.action_size, np.float32) if config.exploration == "ou" else ()
     return Agent(

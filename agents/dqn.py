@@ -34,6 +34,8 @@ __all__ = [
 
 @dataclass(frozen=True)
 class DQNNetworks:
+    """What DQN's losses get as `networks`."""
+
     q: Network  # observation -> values [B, A]; with distribution=True, (values, logits or quantiles [B, A, atoms])
 
 
@@ -119,6 +121,8 @@ def act(step: PolicyInputs, config: DQNConfig, networks: DQNNetworks) -> jax.Arr
 
 
 def make_dqn(config: DQNConfig, spec: EnvironmentSpec) -> Agent:
+    """DQN, for these settings and spaces."""
+
     def q(observation: Nest, distribution: bool = False) -> jax.Array | tuple[jax.Array, jax.Array]:
         points = config.atoms if config.q_loss in ("categorical", "quantile") else 1
         outputs = dueling_head(torso(observation, spec, config), spec.num_actions, points, config.dueling)

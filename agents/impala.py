@@ -18,6 +18,7 @@ __all__ = ["IMPALAConfig", "impala_loss", "make_impala"]
 
 
 def impala_loss(step: LossInputs[Trajectory], config: IMPALAConfig, networks: ActorCriticNetworks) -> Loss:
+    """The policy gradient and the value's squared error under V-trace, and the entropy bonus."""
     batch = step.batch
     outputs = networks.unroll(step.params["network"], batch, look_ahead=True)
     log_prob = outputs.policy.log_prob(batch.action)
@@ -49,6 +50,7 @@ def impala_loss(step: LossInputs[Trajectory], config: IMPALAConfig, networks: Ac
 
 
 def make_impala(config: IMPALAConfig, spec: EnvironmentSpec) -> Agent:
+    """IMPALA, for these settings and spaces."""
     networks, groups, policy = actor_critic_parts(config, spec)
     sequences = Sequences(config.sequence_length, config.sequence_period or config.sequence_length, config.reward_clip)
     return Agent(

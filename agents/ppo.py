@@ -35,6 +35,7 @@ def prepare(step: LossInputs[Trajectory], config: PPOConfig, networks: ActorCrit
 
 
 def ppo_loss(step: LossInputs[Trajectory], config: PPOConfig, networks: ActorCriticNetworks) -> Loss:
+    """The clipped surrogate, the value's squared error, and the entropy bonus."""
     batch, old = step.batch, step.batch.extras
     outputs = networks.unroll(step.params["network"], batch)
 
@@ -71,6 +72,7 @@ def ppo_loss(step: LossInputs[Trajectory], config: PPOConfig, networks: ActorCri
 
 
 def make_ppo(config: PPOConfig, spec: EnvironmentSpec) -> Agent:
+    """PPO, for these settings and spaces."""
     networks, groups, policy = actor_critic_parts(config, spec)
     limits = {} if config.max_kl is None else {"kl": config.max_kl}
     return Agent(

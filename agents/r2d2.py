@@ -23,10 +23,13 @@ __all__ = ["R2D2Config", "R2D2Networks", "make_r2d2", "r2d2_loss"]
 
 @dataclass(frozen=True)
 class R2D2Networks:
+    """What R2D2's losses get as `networks`."""
+
     q: Network  # observation, first, state, next_observation=None -> values [B, T, A], next values, states
 
 
 def r2d2_loss(step: LossInputs[Trajectory], config: R2D2Config, networks: R2D2Networks) -> Loss:
+    """n-step double Q-learning on each sequence, after its burn-in."""
     steps = step.batch._replace(state=None, version=None)
     prefix = jax.tree.map(lambda leaf: leaf[:, : config.burn_in], steps)
     batch = jax.tree.map(lambda leaf: leaf[:, config.burn_in :], steps)
@@ -72,6 +75,8 @@ def act(step: PolicyInputs, config: R2D2Config, networks: R2D2Networks) -> Decis
 
 
 def make_r2d2(config: R2D2Config, spec: EnvironmentSpec) -> Agent:
+    """R2D2, for these settings and spaces."""
+
     def q(observation: Nest, first: jax.Array, state: Any, next_observation: Nest = None) -> tuple[Any, Any, Any]:
         tower = Tower(spec, config, config.core, config.core_size, "tower")
         features, states = tower(observation, first, state)

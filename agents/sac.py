@@ -21,6 +21,8 @@ __all__ = ["SACConfig", "SACNetworks", "critic_loss", "make_sac", "policy_loss",
 
 @dataclass(frozen=True)
 class SACNetworks:
+    """What SAC's losses get as `networks`."""
+
     policy: Network  # observation -> Gaussian, before tanh
     critics: Network  # observation, action -> values [2, B]
 
@@ -69,6 +71,8 @@ def act(step: PolicyInputs, config: SACConfig, networks: SACNetworks) -> jax.Arr
 
 
 def make_sac(config: SACConfig, spec: EnvironmentSpec) -> Agent:
+    """SAC, for these settings and spaces."""
+
     def policy(observation: Nest) -> Gaussian:
         loc, log_scale = jnp.split(linear_head(torso(observation, spec, config), 2 * spec.action_size), 2, axis=-1)
         return Gaussian(loc, jnp.exp(jnp.clip(log_scale, -10.0, 2.0)))

@@ -19,6 +19,8 @@ __all__ = ["TD3Config", "TD3Networks", "critic_loss", "make_td3", "policy_loss"]
 
 @dataclass(frozen=True)
 class TD3Networks:
+    """What TD3's losses get as `networks`."""
+
     policy: Network  # observation -> action [B, D]
     critics: Network  # observation, action -> values [2, B]
 
@@ -56,6 +58,7 @@ def act(step: PolicyInputs, config: TD3Config, networks: TD3Networks) -> jax.Arr
 
 
 def make_td3(config: TD3Config, spec: EnvironmentSpec) -> Agent:
+    """TD3, for these settings and spaces."""
     networks = TD3Networks(deterministic_policy(spec, config), critics(spec, config, count=2))
     return Agent(
         config=config,

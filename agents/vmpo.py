@@ -85,6 +85,7 @@ def policy_kls(old: ActionDistribution, new: ActionDistribution, config: VMPOCon
 
 
 def vmpo_loss(step: LossInputs[Trajectory], config: VMPOConfig, networks: ActorCriticNetworks) -> Loss:
+    """The weighted log-likelihood, the value's squared error, and the losses of the temperature and multipliers."""
     batch, duals, stop = step.batch, step.params["duals"], jax.lax.stop_gradient
     outputs = networks.unroll(step.params["network"], batch)
     restarting = 1.0 - batch.first * float(config.mask_episode_starts)
@@ -121,6 +122,7 @@ def _duals(config: VMPOConfig, spec: EnvironmentSpec) -> Group:
 
 
 def make_vmpo(config: VMPOConfig, spec: EnvironmentSpec) -> Agent:
+    """V-MPO, for these settings and spaces."""
     networks, groups, policy = actor_critic_parts(config, spec, target=True)
     return Agent(
         config=config,

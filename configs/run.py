@@ -23,6 +23,8 @@ READING_FIELDS = ("observation_keys", "action_masks", "uint8", "info")  # they s
 
 @dataclass(frozen=True, kw_only=True)
 class RunConfig:
+    """The settings that every run has."""
+
     agent: str = setting("", "The agent's name, or MODULE:NAME of your own.")
     env: str | None = setting(None, "A gymnasium or suite id, MODULE:ID, or MODULE:FACTORY.")
     env_args: dict[str, Any] = setting({}, "Keyword arguments of the environment.")

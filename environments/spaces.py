@@ -35,6 +35,7 @@ class Space:
 
     @classmethod
     def of(cls, kind: Any, shape: Any, dtype: Any, low: Any = -np.inf, high: Any = np.inf) -> "Space":
+        """A space from any forms of shape, type and bounds, as in `Space.of("Box", (3,), "float32", -1, 1)`."""
         shape = tuple(int(length) for length in shape)
         bound_type = np.float64 if kind == "Box" else np.int64
         low, high = (np.broadcast_to(np.asarray(bound, bound_type), shape) for bound in (low, high))
@@ -49,18 +50,22 @@ class Space:
 
     @property
     def size(self) -> int:
+        """The number of its entries."""
         return math.prod(self.shape)
 
     @property
     def is_continuous(self) -> bool:
+        """Whether it is a `Box`."""
         return self.kind == "Box"
 
     @property
     def categories(self) -> np.ndarray:
+        """How many values each entry can take."""
         return self.high - self.low + 1
 
     @property
     def is_bounded(self) -> bool:
+        """Whether every entry has finite bounds."""
         return bool(self._has_bounds.all())
 
     @property
@@ -70,12 +75,14 @@ class Space:
 
     @property
     def is_image(self) -> bool:
+        """Whether default networks use convolutions on it."""
         if not self.is_continuous or len(self.shape) not in ((2, 3, 4) if self.dtype == np.uint8 else (3, 4)):
             return False
         return min(self.shape[1:3] if self.channels_first else self.shape[:2]) >= _SMALLEST_IMAGE
 
     @functools.cached_property
     def observed_dtype(self) -> np.dtype:
+        """The type in which agents see it."""
         if not self.is_continuous:
             return np.dtype(np.int32)
         return np.dtype(np.uint8 if self.dtype == np.uint8 else np.float32)
@@ -86,6 +93,7 @@ class Space:
         return seen if self.is_continuous else seen - self.low.astype(np.int32)
 
     def blank_action(self) -> np.ndarray:
+        """One action of zeros, in the agent's form."""
         shape = () if self.kind == "Discrete" else (self.size,)
         return np.zeros(shape, np.float32 if self.is_continuous else np.int32)
 
@@ -99,6 +107,7 @@ class Space:
         return (action + self.low).astype(dtype)
 
     def from_raw_action(self, raw: np.ndarray) -> np.ndarray:
+        """A batch of the environment's actions in the agent's form."""
         middle, half_range = self._scaling if self.is_continuous else (self.low, np.ones(()))
         blank = self.blank_action()
         action = (raw - middle) / np.where(half_range > 0, half_range, 1)
@@ -172,30 +181,36 @@ class EnvironmentSpec:
 
     @property
     def is_discrete(self) -> bool:
+        """Whether the action is one `Discrete` choice."""
         return isinstance(self.action, Space) and self.action.kind == "Discrete"
 
     @property
     def is_bounded_box(self) -> bool:
+        """Whether the action is one `Box` with finite bounds."""
         return isinstance(self.action, Space) and self.action.is_continuous and self.action.is_bounded
 
     @property
     def num_actions(self) -> int:
+        """Of a `Discrete` action. Any other is refused."""
         if not self.is_discrete:
             raise TroupeError(f"this agent needs discrete actions, not {describe(self.action)}.")
         return int(self.action.categories)
 
     @property
     def action_size(self) -> int:
+        """Of a bounded `Box` action. Any other is refused."""
         if not self.is_bounded_box:
             raise TroupeError(f"this agent needs bounded continuous actions, not {describe(self.action)}.")
         return self.action.size
 
     @property
     def has_images(self) -> bool:
+        """Whether any part of the observation is an image."""
         return any(space.is_image for space in flatten(self.observation, self.observation))
 
     @property
     def has_mask(self) -> bool:
+        """Whether observations hold an `action_mask`."""
         is_there = isinstance(self.observation, dict) and MASK in self.observation
         return is_there and self.masks != "ignored" and has_choices(self.action)
 
@@ -235,6 +250,7 @@ class EnvironmentSpec:
         return map_spaces(lambda space: np.zeros((*batch, *space.shape), space.observed_dtype), self.observation)
 
     def blank_action(self, *batch: int) -> Nest:
+        """Zeros in the agent's form, with the given leading axes."""
         blanks = map_spaces(Space.blank_action, self.action)
         return map_spaces(lambda _, blank: np.zeros((*batch, *blank.shape), blank.dtype), self.action, blanks)
 
@@ -250,11 +266,13 @@ class EnvironmentSpec:
         return None
 
     def to_json(self) -> dict[str, Any]:
+        """As dicts, lists and text."""
         spaces = {"observation": _to_json(self.observation), "action": _to_json(self.action)}
         return spaces | {"masks": self.masks, "revision": self.revision}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "EnvironmentSpec":
+        """The inverse of `to_json`."""
         spec = cls(_from_json(data["observation"]), _from_json(data["action"]), revision=data.get("revision", 1))
         at_revision_1 = "observed" if spec.has_mask and spec.is_discrete else "ignored"
         return dataclasses.replace(spec, masks=data.get("masks", at_revision_1))

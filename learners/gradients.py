@@ -9,6 +9,8 @@ import optax
 
 
 class PartUpdate(NamedTuple):
+    """What `update_part` returns."""
+
     params: dict[str, Any]  # the whole state, with the part updated
     optimizer_state: optax.OptState
     loss: jax.Array

@@ -102,6 +102,8 @@ class Objective:
 
 @dataclass(frozen=True)
 class Schedule:
+    """How batches become updates, and how often targets follow."""
+
     batch_size: int
     batches_per_call: int = 1
     epochs: int = 1
@@ -112,6 +114,7 @@ class Schedule:
 
     @property
     def shuffles(self) -> bool:
+        """Whether a batch is used in several minibatches or epochs."""
         return self.epochs * self.minibatches > 1
 
 

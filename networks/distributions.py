@@ -15,6 +15,7 @@ class Categorical(NamedTuple):
     logits: jax.Array
 
     def elements(self) -> distrax.Distribution:
+        """The same as a distrax distribution, with one element for each choice."""
         return distrax.Categorical(self.logits, dtype=jnp.int32)
 
 
@@ -25,6 +26,7 @@ class Gaussian(NamedTuple):
     scale: jax.Array
 
     def elements(self) -> distrax.Distribution:
+        """The same as a distrax distribution, with one element for each dimension."""
         return distrax.Normal(self.loc, self.scale)
 
 
@@ -42,6 +44,7 @@ class ActionDistribution(NamedTuple):
     parts: Nest
 
     def leaves(self) -> list[Categorical | Gaussian]:
+        """The parts, in order."""
         return jax.tree.leaves(self.parts, is_leaf=_is_part)
 
     def sample(self, key: jax.Array) -> Nest:
@@ -52,18 +55,22 @@ class ActionDistribution(NamedTuple):
         return jax.lax.stop_gradient(self._as_action(samples))
 
     def mode(self) -> Nest:
+        """The likeliest action."""
         return self._as_action([part.elements().mode() for part in self.leaves()])
 
     def log_prob(self, action: Nest) -> jax.Array:
+        """Of whole actions."""
         pairs = zip(self.leaves(), jax.tree.leaves(action), strict=True)
         return _total(
             [part.elements().log_prob(value[..., None] if isinstance(part, Choice) else value) for part, value in pairs]
         )
 
     def entropy(self) -> jax.Array:
+        """Summed over the parts."""
         return _total([part.elements().entropy() for part in self.leaves()])
 
     def kl_divergence(self, other: "ActionDistribution") -> jax.Array:
+        """KL(self || other), summed over the parts."""
         pairs = zip(self.leaves(), other.leaves(), strict=True)
         return _total([own.elements().kl_divergence(theirs.elements()) for own, theirs in pairs])
 

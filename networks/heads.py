@@ -21,6 +21,7 @@ _NEAR_ZERO = hk.initializers.VarianceScaling(1e-4, "fan_in", "uniform")
 
 
 def linear_head(features: jax.Array, size: int, name: str | None = None) -> jax.Array:
+    """One linear layer of `size` outputs."""
     return hk.Linear(size, w_init=FAN_IN, name=name)(features)
 
 

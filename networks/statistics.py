@@ -12,16 +12,20 @@ _BARELY_ALLOWED = 1e-6
 
 
 class Statistics(NamedTuple):
+    """A running mean and variance."""
+
     weight: jax.Array  # how many values have been seen
     mean: jax.Array
     variance: jax.Array
 
     @classmethod
     def start(cls, shape: tuple[int, ...] = ()) -> "Statistics":
+        """Before any value: mean 0, variance 1."""
         return cls(jnp.zeros(()), jnp.zeros(shape), jnp.ones(shape))
 
     @property
     def std(self) -> jax.Array:
+        """The standard deviation, never quite 0."""
         return jnp.sqrt(self.variance + 1e-8)
 
     def update(self, values: jax.Array, axis_name: str | None = None, min_rate: float = 0.0) -> "Statistics":
@@ -40,6 +44,7 @@ class Statistics(NamedTuple):
         return Statistics(self.weight + count, self.mean + rate * shift, merged)
 
     def normalize(self, values: jax.Array) -> jax.Array:
+        """Standardised, and clipped to ±10."""
         return jnp.clip((values - self.mean) / self.std, -_CLIP, _CLIP)
 
 

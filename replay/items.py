@@ -25,6 +25,7 @@ class Transition(NamedTuple):
 
     @property
     def size(self) -> int:
+        """The number of items in the batch."""
         return len(self.reward)
 
     @property
@@ -52,6 +53,7 @@ class Trajectory(NamedTuple):
 
     @property
     def size(self) -> int:
+        """The number of items in the batch."""
         return len(self.reward)
 
     @property

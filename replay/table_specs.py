@@ -85,6 +85,7 @@ class TableSpec:
 
     @property
     def on_policy(self) -> bool:
+        """Whether only the parameters that made an item may learn from it."""
         return isinstance(self.sampling, Queue) and self.sampling.on_policy
 
 

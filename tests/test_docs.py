@@ -6,6 +6,7 @@ A Python block that starts with `# name.py` is saved under that name. Other Pyth
 import functools
 import re
 import shlex
+import subprocess
 import sys
 from pathlib import Path
 
@@ -51,3 +52,9 @@ def test_links_lead_to_files_and_headings():
                 page,
                 anchor,
             )
+
+
+def test_the_api_reference_is_what_the_docstrings_give():
+    built = subprocess.run([sys.executable, "-P", ROOT / "scripts/api_reference.py"], capture_output=True, text=True)
+    assert built.returncode == 0, built.stderr
+    assert built.stdout == (ROOT / "docs/api.md").read_text(), "run scripts/api"
