@@ -68,17 +68,17 @@ class Scoreboard:
     def next_row(self, loops_own: dict[str, float]) -> dict[str, float]:
         """What has happened since the row before."""
         counters, learner = self.counters, self._learner
-        seconds = max(counters.train_seconds - self._logged_seconds, 1e-9)
         row = {
             "steps": self.steps,
             "env_steps": counters.env_steps,
             "learner_steps": learner.steps,
             "episodes": counters.episodes,
             "seconds": round(counters.train_seconds, 3),
-            "steps_per_second": (self.steps - counters.logged_at) / seconds,
-            "learner/steps_per_second": (learner.steps - self._logged_updates) / seconds,
             "learner/skipped_updates": learner.skipped,
         }
+        if seconds := counters.train_seconds - self._logged_seconds:  # none pass while actors' last reports come in
+            row["steps_per_second"] = (self.steps - counters.logged_at) / seconds
+            row["learner/steps_per_second"] = (learner.steps - self._logged_updates) / seconds
         if self._episodes:
             row["episode_return"], row["episode_length"] = np.mean(
                 [each[:2] for each in self._episodes], axis=0

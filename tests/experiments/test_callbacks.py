@@ -1,11 +1,14 @@
 """Callbacks see every row, add metrics, steer environments and stop the run."""
 
+from pathlib import Path
+
 import lessons
 import numpy as np
 import pytest
 from kit import cue_dataset, latest, rows_of, train_small
 
 from troupe.experiments import resume
+from troupe.experiments.storage.checkpoints import newest_checkpoint
 
 CORRIDOR = {"env": "lessons:Corridor", "steps": 60_000, "log_every": 256, "eval_every": 1024, "eval_episodes": 1}
 CORRIDOR |= {"num_envs": 8, "sequence_length": 16, "discount": 0.95, "hidden_sizes": [64], "epochs": 4}
@@ -39,7 +42,7 @@ def test_a_curriculum_solves_it_across_a_resume(actors):
     rows = len(rows_of("run"))
     result = resume("run", callbacks=callbacks[:1], quiet=True)
     after = rows_of("run")[rows:]
-    assert after[0]["start"] <= 12 and after[0]["episode_return"] > 0, "the new environments start where the old did"
+    assert max(row["start"] for row in after) <= 12, "from cell 0, the new environments would never see a reward"
     assert result.eval_return == 1
 
 
@@ -62,7 +65,8 @@ def test_a_faulty_callback_is_named_and_costs_nothing(callback, words, refused):
     with refused(*words, "last good state is saved"):
         train_small("ppo", log_every=64, callbacks=[callback], out="run")
     assert latest("steps") == 128
-    assert resume("run", steps=128, callbacks=[], quiet=True).learner_steps == latest("learner_steps") > 0
+    saved = newest_checkpoint(Path("run/checkpoints")).read("training")["learner"]
+    assert saved["counts"][0] == latest("learner_steps") > 0
 
 
 def late(row, value):

@@ -124,8 +124,10 @@ class SlowReset(toys.Cue):
             if self.in_c:
                 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
                 threading.Timer(0.2, self.signal_another_thread).start()
-                ctypes.CDLL(None).sleep(3)
-                signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+                try:
+                    ctypes.CDLL(None).sleep(3)
+                finally:
+                    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
             else:
                 os.kill(os.getpid(), signal.SIGTERM)
             time.sleep(60)
