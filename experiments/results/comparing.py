@@ -62,7 +62,12 @@ def compare(
 def _final_scores(runs: Sequence[Run], metric: str, notes: list[str]) -> dict[Path, float]:
     scores, logged = {}, set[str]()
     for run in runs:
-        path, summary = run.folder.path, run.folder.read_summary()
+        path = run.folder.path
+        try:
+            summary = run.folder.read_summary()
+        except (ValueError, TypeError) as error:
+            notes.append(f"left out {path}: its summary.json cannot be read ({error}).")
+            continue
         last = {key: value for row in read_rows(run.folder.metrics_file) for key, value in row.items()}
         last |= {key: value for key, value in vars(summary).items() if type(value) in (int, float)} if summary else {}
         logged.update(last)

@@ -72,7 +72,7 @@ def _standings(groups: Sequence[Standing]) -> Cells:
     for group in groups:
         steps = "" if group.steps is None else f"{group.steps:,}"
         rows.append([group.label, str(len(group.scores)), str(len(group.runs)), steps, *_show(group.iqm, decimals)])
-    return rows if groups[0].steps is not None else [row[:3] + row[4:] for row in rows]
+    return rows if groups[0].steps is not None else [[row[0], row[2], *row[4:]] for row in rows]
 
 
 def _contests(ranking: Ranking) -> Cells:

@@ -87,17 +87,22 @@ def group_runs(runs: Sequence[Run]) -> list[Group]:
         namesakes[run.label or run.config["agent"]].append(run)
     groups: dict[str, list[Run]] = defaultdict(list)
     for name, members in namesakes.items():
-        for run in members:
-            alike = [each.config for each in members if each.config["agent"] == run.config["agent"]]
-            keys = dict.fromkeys(key for config in alike for key in config)
-            differences = [
-                f"{key}={run.config.get(key)}"
-                for key in keys
-                if key not in _SAME_EXPERIMENT and any(each.get(key) != alike[0].get(key) for each in alike)
-            ]
-            agent = [run.config["agent"]] if len(alike) < len(members) else []
-            groups[" ".join([name, *agent, *differences])].append(run)
+        agents = dict.fromkeys(run.config["agent"] for run in members)
+        for agent in agents:
+            alike = [run for run in members if run.config["agent"] == agent]
+            keys = dict.fromkeys(key for run in alike for key in run.config if key not in _SAME_EXPERIMENT)
+            columns = {key: _tell_apart([run.config.get(key) for run in alike]) for key in keys}
+            for index, run in enumerate(alike):
+                differences = [f"{key}={texts[index]}" for key, texts in columns.items() if len(set(texts)) > 1]
+                groups[" ".join([name, *([agent] if len(agents) > 1 else []), *differences])].append(run)
     return [Group(label, members) for label, members in groups.items()]
+
+
+def _tell_apart(values: Sequence[Any]) -> list[str]:
+    """A short text for each value, which is the same only for equal values."""
+    values = [values[values.index(value)] for value in values]  # so that 1 and 1.0 are spelled one way
+    short, exact = [f"{x:.3g}" if isinstance(x, float) else str(x) for x in values], [*map(repr, values)]
+    return short if len(set(short)) == len(set(exact)) else exact
 
 
 def _runs_under(path: Path) -> Iterator[RunFolder]:

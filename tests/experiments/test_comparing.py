@@ -95,6 +95,8 @@ def test_runs_that_cannot_be_compared_are_named(refused):
     write_run("runs/diverged", float("nan"), seed=3)
     write_run("runs/easier", 9, env_args={"length": 1})
     write_run("runs/broken", 9, seed="x")
+    write_run("runs/torn", 9, seed=4)
+    Path("runs/torn/summary.json").write_text("{")
     found = compare("runs")
     assert [[group.scores for group in ranking.groups] for ranking in found.environments] == [[[3], [1, 2]], [[9]]]
     assert found.environments[0].groups[0].iqm == (3, None, None)
@@ -103,6 +105,7 @@ def test_runs_that_cannot_be_compared_are_named(refused):
         "runs/live: it has not finished",
         "runs/diverged: its last eval_return is not finite",
         "left out runs/broken",
+        "runs/torn: its summary.json",
         "alone on Toy length=1",
         "differ in steps: 500 for dqn; 100000 for ppo",
     ):
@@ -132,6 +135,13 @@ def test_a_repeated_seed_counts_once():
         " _a (3 seeds)",
         r"\$b\$ (3 seeds)",
     ]
+
+
+def test_numbers_in_labels_are_rounded_only_while_they_stay_apart():
+    write_run("runs/a", 1, learning_rate=0.00123456, discount=0.99991)
+    write_run("runs/b", 1, learning_rate=0.002, discount=0.99992)
+    labels = [group.label for group in compare("runs").environments[0].groups]
+    assert labels == ["ppo learning_rate=0.00123 discount=0.99991", "ppo learning_rate=0.002 discount=0.99992"]
 
 
 def test_a_line_is_the_mean_and_its_band_is_what_the_caption_says():

@@ -76,7 +76,7 @@ def untrained(agent):
     return Loaded(blueprint, vectors)
 
 
-def assert_the_file_acts_as(policy, python=sys.executable):
+def assert_the_file_acts_as(policy):
     spec, space = policy.spec, to_gymnasium(policy.spec.observation)
     space.seed(0)
     seen = [[space.sample() for _ in range(STEPS)] for _ in range(ENVIRONMENTS)]
@@ -85,7 +85,7 @@ def assert_the_file_acts_as(policy, python=sys.executable):
         for index, (name, part) in enumerate(by_path(spec.observation, "observation").items())
     }
     np.savez("observations.npz", **arrays)
-    subprocess.run([python, "-c", WITHOUT_JAX], check=True, timeout=300)
+    subprocess.run([sys.executable, "-c", WITHOUT_JAX], check=True, timeout=300)
     found = np.load("actions.npz")
     for row, episode in enumerate(seen):
         policy.reset()
