@@ -47,7 +47,7 @@ class Graph:
 
     def op(self, kind: str, *operands: Operand, output: str | None = None, **attributes: Any) -> str:
         output = output or f"{kind.lower()}_{len(self._nodes)}"
-        self._nodes.append(onnx.helper.make_node(kind, [*map(self._name, operands)], [output], **attributes))
+        self._nodes.append(onnx.helper.make_node(kind, [*map(self._name, operands)], [output], output, **attributes))
         return output
 
     def cast(self, operand: Operand, dtype: Any) -> Operand:
