@@ -44,7 +44,7 @@ def compare(
     by_task = defaultdict(list)
     for run in runs:
         if run.folder.path in scores:
-            by_task[_task_of(run)].append(run)
+            by_task[_task_of(run, metric)].append(run)
     _check_ranges(ranges, by_task)
     entries: dict[str, list[_Entry]] = {}
     for task, members in sorted(by_task.items()):
@@ -86,9 +86,11 @@ def _final_scores(runs: Sequence[Run], metric: str, notes: list[str]) -> dict[Pa
     return scores
 
 
-def _task_of(run: Run) -> str:
+def _task_of(run: Run, metric: str) -> str:
     """Scores are comparable only in one environment with the same arguments."""
     arguments = run.config.get("env_args") or {}
+    if metric.removeprefix("best_").startswith("eval"):
+        arguments = arguments | (run.config.get("eval_env_args") or {})
     return " ".join([run.source, *(f"{key}={value}" for key, value in sorted(arguments.items()))])
 
 
@@ -112,8 +114,8 @@ def _cautions(task: str, groups: Sequence[Group], tasks: int) -> list[str]:
     ]
     if len(groups) == 1 and tasks > 1:
         notes.append(f"{groups[0].label} is alone on {task}, and scores on another environment are no match for it.")
-    for key in ("steps", "eval_max_steps", "target_return"):
-        if len({group.runs[0].config.get(key) for group in groups}) > 1:
+    for key in ("steps", "eval_max_steps", "eval_sample", "target_return"):
+        if len({group.runs[0].config.get(key) or None for group in groups}) > 1:
             values = "; ".join(f"{group.runs[0].config.get(key)} for {group.label}" for group in groups)
             notes.append(f"on {task}, the groups differ in {key}: {values}.")
     return notes

@@ -120,6 +120,16 @@ def test_runs_that_cannot_be_compared_are_named(refused):
         compare(["runs", "runs/ppo"], labels=["a", "b"])
 
 
+def test_runs_meet_where_the_metric_was_measured():
+    write_run("runs/easy", 1, env_args={"length": 1}, eval_env_args={"length": 9})
+    write_run("runs/hard", 2, env_args={"length": 9})
+    assert [(each.env, len(each.groups)) for each in compare("runs").environments] == [("Toy length=9", 2)]
+    assert [each.env for each in compare("runs", metric="episode_return").environments] == [
+        "Toy length=1",
+        "Toy length=9",
+    ]
+
+
 def legend_of(figure):
     return [text.get_text() for text in figure.axes[0].get_legend().get_texts()]
 
