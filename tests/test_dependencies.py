@@ -94,9 +94,9 @@ def test_the_extras_that_gymnasiums_suites_name_supply_their_modules():
         assert is_supplied(module, EXTRAS[extra]), module
 
 
-def test_the_test_extra_holds_every_other():
+def test_the_test_extra_holds_every_other_that_needs_no_gpu():
     (ours, *others) = (Requirement(text) for text in EXTRAS["test"] if text.startswith(PROJECT["name"]))
-    assert ours.extras.union(*(each.extras for each in others)) == EXTRAS.keys() - {"test"}
+    assert ours.extras.union(*(each.extras for each in others)) == EXTRAS.keys() - {"test", "cuda"}
 
 
 @pytest.mark.parametrize(
