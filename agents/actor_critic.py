@@ -93,17 +93,18 @@ def act(step: PolicyInputs, config: ActorCriticConfig, networks: ActorCriticNetw
     return Decision(action, {"distribution": policy} | ({} if value is None else {"value": value}), state)
 
 
-def _value_first(warmup: float, params: Any, progress: jax.Array) -> Any:
+def _rate_factors(config: ActorCriticConfig, params: Any, progress: jax.Array) -> Any:
     """An untrained value gives advantages that would wreck a good policy, so all that the policy uses waits for it."""
-    eased_in = jnp.clip(progress / warmup - 1, 0.0, 1.0)
-    return {name: dict.fromkeys(module, 1.0 if is_for_value(name) else eased_in) for name, module in params.items()}
+    eased_in = jnp.clip(progress / config.value_warmup - 1, 0.0, 1.0) if config.value_warmup else 1.0
+    factor = eased_in * config.policy_rate
+    return {name: dict.fromkeys(module, 1.0 if is_for_value(name) else factor) for name, module in params.items()}
 
 
 def actor_critic_parts(
     config: ActorCriticConfig, spec: EnvironmentSpec, target: bool = False
 ) -> tuple[ActorCriticNetworks, dict[str, Group], Policy]:
     networks = ActorCriticNetworks(actor_critic(spec, config), ("returns",) if config.normalize_rewards else ())
-    rate_factors = functools.partial(_value_first, config.value_warmup) if config.value_warmup else None
+    rate_factors = functools.partial(_rate_factors, config) if config.value_warmup or config.policy_rate != 1 else None
     groups = {"network": Group(networks.network.init, target=target, rate_factors=rate_factors)}
     if config.normalize_observations:
         groups[STATISTICS] = Group(lambda _: observation_statistics(spec))

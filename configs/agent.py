@@ -108,6 +108,7 @@ class ActorCriticConfig(OnlineConfig):
     value_warmup: float = setting(
         0.0, "Share of the run in which only the value learns; the policy then eases in as long.", at_least=0, below=1
     )
+    policy_rate: float = setting(1.0, "Factor on the learning rate of all that the policy uses.", above=0)
     share_torso: bool | None = setting(None, "Policy and value share a torso; by default, only on images.")
     core: Literal["none", "lstm", "gru"] = setting("none", "Recurrent core after the torso.")
     core_size: int = setting(64, "Width of the recurrent core.", at_least=1)

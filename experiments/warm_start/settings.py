@@ -22,6 +22,7 @@ _OF_THE_VALUES_UNITS = ("rescale_values", "normalize_rewards", "normalize_values
 _OF_THE_WEIGHTS_MEANING = ("activation", "normalization", "normalize_observations")
 
 _FOR_ANOTHER_AGENTS_POLICY = {"value_warmup": 0.1, "max_kl": 0.02}
+_FOR_IMPALA = {"policy_rate": 0.02}  # it has no trust region
 _FOR_A_CLONE = {
     "core": "none",
     "share_torso": False,
@@ -66,6 +67,7 @@ def _suggested(source: Configs, own: Configs) -> dict[str, Any]:
         gentle = {"random_steps": 0, "epsilon_start": ours.get("epsilon_end")}  # it has done its exploring
     else:
         gentle = _FOR_ANOTHER_AGENTS_POLICY | (_FOR_A_CLONE if is_clone(source[1], own[1]) else {})
+        gentle |= _FOR_IMPALA if _family(own[0].agent) == "impala" else {}
     values = {name: theirs[name] for name in copied if name in theirs} | gentle
     return {name: value for name, value in values.items() if name in ours}
 
