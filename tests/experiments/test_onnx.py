@@ -18,7 +18,7 @@ from troupe.cli.main import main
 from troupe.configs.catalog import BUILT_IN
 from troupe.environments.conversion import to_gymnasium
 from troupe.environments.spaces import Space, by_path, flatten
-from troupe.experiments import TrainedPolicy, export_policy, load_policy
+from troupe.experiments import export_policy, load_policy
 from troupe.experiments.results.export import as_function, as_onnx
 from troupe.experiments.results.loading import Loaded
 from troupe.experiments.results.onnx_format import arithmetic
@@ -105,8 +105,7 @@ def test_onnxruntime_gives_each_agents_actions_for_any_batch(agent):
     loaded = untrained(agent)
     Path("policy.onnx").write_bytes(as_onnx(as_function(loaded)))
     onnx.checker.check_model("policy.onnx", full_check=True)
-    blueprint, vectors = loaded
-    found = assert_the_file_acts_as(TrainedPolicy(blueprint.spec, blueprint.policy, blueprint.unflatten(vectors)))
+    found = assert_the_file_acts_as(loaded.blueprint.trained_policy(loaded.vectors))
     actions = {found[name][row].tobytes() for name in found if name[0] == "5" for row in range(ENVIRONMENTS)}
     assert len(actions) > len(found) // (2 * STEPS), "the policy always acts the same, which shows little"
 
