@@ -131,8 +131,11 @@ class GymnasiumEnvironment(_Adapter):
         last = bool(terminated or truncated)
         if last and self._ale and self._ale.lives() < lives and not self._ale.game_over():
             last = bool(truncated)  # a lost life cuts the return that agents learn, but the game goes on
-        info = info if isinstance(info, dict | Mapping) else {}
-        return observation, reward, not terminated, last, info if terminated and last else self._with_mask(info)
+        if type(info) is not dict and not isinstance(info, Mapping):  # the first test is for speed
+            info = {}
+        if self._action_masks and not (terminated and last):
+            info = self._with_mask(info)
+        return observation, reward, not terminated, last, info
 
     def _first_observation(self, is_borrowed: bool) -> tuple[Any, Info]:
         """Always from the same seed, so that all runs on an environment read it alike."""

@@ -85,8 +85,9 @@ class BatchedEnvironment:
         self._check_finite(self._everyone, observation, reward)
         self._returns += score
         self._lengths += 1
-        self._tally.add(info)
-        self.info = by_key(self._info_keys, info)
+        if info is not None:
+            self._tally.add(info)
+            self.info = by_key(self._info_keys, info)
         self._actions.append(actions)
         if self._max_episode_steps:
             last = last | (self._lengths >= self._max_episode_steps)
@@ -155,7 +156,8 @@ class BatchedEnvironment:
             if outcome.last.any():
                 return False
             returns[rows] += outcome.score
-            self._tally.add(outcome.info, rows)
+            if outcome.info is not None:
+                self._tally.add(outcome.info, rows)
             self._place(rows, outcome.observation)
         same = map_spaces(lambda _, *pair: np.array_equal(*pair), self.spec.observation, self.observation, expected)
         return all(flatten(self.spec.observation, same)) and np.array_equal(returns, self._returns)

@@ -96,9 +96,9 @@ class EnvPool:
     def close(self) -> None:
         self._pool.close()
 
-    def _read_info(self, indices: Sequence[int], info: dict[str, Any], last: np.ndarray) -> np.ndarray:
+    def _read_info(self, indices: Sequence[int], info: dict[str, Any], last: np.ndarray) -> np.ndarray | None:
         if not self._has_keys:
-            return np.asarray(info.get(SUCCESS, np.full(len(last), np.nan)), np.float64).reshape(-1, 1)
+            return np.asarray(info[SUCCESS], np.float64).reshape(-1, 1) if SUCCESS in info else None
         return np.array(
             [read_info(self._info, index, row_of(info, row), last[row]) for row, index in enumerate(indices)]
         )

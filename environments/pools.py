@@ -10,7 +10,7 @@ from ..runtime.closing import releasing
 from ..runtime.errors import TroupeError
 from .adapters import Environment, Info
 from .calls import Call
-from .info import BadInfoError, InfoReader
+from .info import SUCCESS, BadInfoError, InfoReader
 from .observations import BadObservationError, MaskedObservationReader
 from .spaces import MASK, EnvironmentSpec, Nest, Space, map_spaces
 from .suites import EnvironmentSource
@@ -25,7 +25,7 @@ class Outcome(NamedTuple):
     discount: np.ndarray
     last: np.ndarray
     score: np.ndarray  # what an episode's return sums: the reward before any clipping
-    info: np.ndarray  # a row from `InfoReader` for each environment
+    info: np.ndarray | None  # a row from `InfoReader` for each environment; None where there is nothing to report
 
 
 class BadOutputError(Exception):
@@ -55,6 +55,7 @@ class LocalPool:
         self.environments: list[Environment] = []
         self.after_each_close: Callable[[], None] = lambda: None
         self._closing = contextlib.ExitStack()
+        self._has_keys = bool(source.reading.info)
         self._info = InfoReader(source.reading.info, source.name, source.reading.needs_info)
         try:
             for seed in seeds:
@@ -70,15 +71,16 @@ class LocalPool:
         return self._stack([self._observe(index, *self.environments[index].reset(seed)) for index, seed in pairs])
 
     def step(self, indices: Sequence[int], actions: Nest) -> Outcome:
-        observations, scalars = [], []
+        observations, scalars, reported = [], [], {}
         for index, action in zip(indices, self._unstack(actions, len(indices)), strict=True):
             observation, reward, discount, last, info = self.environments[index].step(action)
             observations.append(self._observe(index, observation, info, last))
-            reward = reward if isinstance(reward, float) else _scalar(index, reward)
-            scalars.append((reward, discount, last, *read_info(self._info, index, info, last)))
-        table = np.array(scalars, np.float64)
-        reward, discount, last = table[:, 0], table[:, 1].astype(np.float32), table[:, 2].astype(bool)
-        return Outcome(self._stack(observations), reward, discount, last, reward, table[:, 3:])
+            scalars.append((reward if isinstance(reward, float) else _scalar(index, reward), discount, last))
+            if self._has_keys or SUCCESS in info:
+                reported[index] = read_info(self._info, index, info, last)
+        reward, discount, last = np.array(scalars, np.float64).T
+        rows = np.array([reported.get(index, [np.nan]) for index in indices]) if reported else None
+        return Outcome(self._stack(observations), reward, discount.astype(np.float32), last.astype(bool), reward, rows)
 
     def call(self, call: Call) -> None:
         for environment in self.environments:
@@ -108,7 +110,7 @@ class LocalPool:
 
     def _observe(self, index: int, raw: Any, info: Info, last: bool = False) -> Nest:
         try:
-            return self._reader.read(raw, info.get(MASK), may_lack_mask=last)
+            return self._reader.read(raw, info.get(MASK), last)
         except BadObservationError as error:
             raise BadOutputError(index, str(error)) from None
 

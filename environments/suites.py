@@ -3,7 +3,9 @@
 import contextlib
 import inspect
 import io
+import os
 import re
+import sys
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -13,6 +15,7 @@ import gymnasium
 import numpy as np
 
 from ..runtime.closing import releasing
+from ..runtime.environment_variables import environment_variables
 from ..runtime.errors import TroupeError, suggestion
 from ..runtime.extras import import_extra
 from ..runtime.lending import borrow, is_lent
@@ -71,7 +74,7 @@ class EnvironmentSource:
         suite, _, task = self.name.partition("/")
         module, colon, attribute = self.name.partition(":")
         if suite == "dm_control":
-            return _dm_control(task, self.arguments, seed)
+            return _dm_control(task, self.arguments, seed, self.render)
         if suite == "bsuite":
             return _bsuite(task, self.arguments, seed)
         if not colon:
@@ -116,8 +119,10 @@ def _is_id(attribute: str) -> bool:
     return bool(re.search(r"/|-v\d+$", attribute))
 
 
-def _dm_control(task: str, arguments: Mapping[str, Any], seed: int) -> Any:
-    with warnings.catch_warnings(action="ignore"):  # it warns if there is no screen
+def _dm_control(task: str, arguments: Mapping[str, Any], seed: int, render: bool) -> Any:
+    # Without a screen it warns, and if asked to draw it fails with tracebacks of its own.
+    is_blind = render and sys.platform == "linux" and not os.environ.keys() & {"DISPLAY", "MUJOCO_GL"}
+    with warnings.catch_warnings(action="ignore"), environment_variables({"MUJOCO_GL": "disable"} if is_blind else {}):
         suite = import_extra("dm_control.suite", "dm-control", f"dm_control/{task}")
     tasks = {f"{domain}-{name}": (domain, name) for domain, name in suite.ALL_TASKS}
     if task not in tasks:

@@ -66,7 +66,11 @@ class WorkerPool:
         replies, order = self._ask(
             "step", indices, lambda rows: map_spaces(lambda _, batch: batch[rows], self.spec.action, actions)
         )
-        observations, *scalars = zip(*replies, strict=True)
+        filled = [
+            reply._replace(info=np.full((len(reply.last), 1), np.nan)) if reply.info is None else reply
+            for reply in replies
+        ]
+        observations, *scalars = zip(*filled, strict=True)
         return Outcome(self._join(observations, order), *(np.concatenate(parts)[order] for parts in scalars))
 
     def call(self, call: Call) -> None:

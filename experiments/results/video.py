@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from ...runtime.environment_variables import environment_variables
 from ...runtime.errors import TroupeError
 from ...runtime.extras import import_extra
 
@@ -23,6 +24,8 @@ def video_writer(path: str | os.PathLike[str]) -> Iterator[Callable[..., None]]:
         raise TroupeError(f"a video's name must end in {' or '.join(_OPTIONS)}, and {path.name} does not.")
     imageio = import_extra("imageio.v2", "video", "--video")
     import_extra("imageio_ffmpeg", "video", "--video")
+    # pygame reads these when it first draws.
+    no_devices = {name: os.environ.get(name, "dummy") for name in ("SDL_AUDIODRIVER", "SDL_VIDEODRIVER")}
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".partial-{path.name}")
 
@@ -39,20 +42,8 @@ def video_writer(path: str | os.PathLike[str]) -> Iterator[Callable[..., None]]:
         writer.append_data(frame)
 
     try:
-        with _without_screen_or_sound(), imageio.get_writer(partial, **_OPTIONS[path.suffix.lower()]) as writer:
+        with environment_variables(no_devices), imageio.get_writer(partial, **_OPTIONS[path.suffix.lower()]) as writer:
             yield film
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-
-
-@contextlib.contextmanager
-def _without_screen_or_sound() -> Iterator[None]:
-    """pygame reads these when it first draws."""
-    unset = [name for name in ("SDL_AUDIODRIVER", "SDL_VIDEODRIVER") if name not in os.environ]
-    os.environ.update(dict.fromkeys(unset, "dummy"))
-    try:
-        yield
-    finally:
-        for name in unset:
-            os.environ.pop(name, None)

@@ -49,6 +49,13 @@ def test_each_step_and_each_episode_has_its_info(workers, reporting, capfd):
     assert "warning" not in capfd.readouterr().err
 
 
+def test_workers_give_each_environment_its_own_info(reporting):
+    local, spread = reporting(["draw"]), reporting(["draw"], workers=2)
+    play(local, 1), play(spread, 1)
+    assert len(set(local.info["draw"])) == 3
+    np.testing.assert_equal(spread.info, local.info)
+
+
 def test_envpool_reports_its_info_and_its_success(reporting):
     environment = reporting(["elapsed_step"], "envpool/CartPole-v1")
     play(environment, 30)

@@ -85,7 +85,7 @@ def test_masks_reach_through_wrappers_workers_and_envpool():
 def test_a_mask_in_info_holds_from_training_to_export(capsys):
     run = train_small("dqn", env="worlds:Masked", env_args={"strict": True}, out="run", steps=128)
     assert resume(run, steps=192, quiet=True).eval_return == 0
-    assert evaluate(run, env_args={"where": "method"}).mean_return == 0
+    assert evaluate(run, env_args={"where": "method", "strict": True}).mean_return == 0
     assert record(run, "data.npz", episodes=6, random_fraction=0.5).mean_return == 0
     assert np.load("data.npz")["observations"].shape == (24, 1)
     policy, exported = load_policy(run), jax.export.deserialize(bytearray(export_policy(run).read_bytes()))

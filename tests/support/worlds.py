@@ -222,7 +222,7 @@ class Reporting(World):
             "parts": {"heat": np.float32([0.5])},
             "name": "x",
         }
-        info |= {"early": 1} if self.time == 1 else {}
+        info |= {"draw": self.np_random.random()} | ({"early": 1} if self.time == 1 else {})
         if self.time < 4:
             return info
         succeeds = self.episodes % 4 == 0
