@@ -145,7 +145,7 @@ class Actor:
 
     def save(self, folder: PathLike) -> None:
         """Write its recurrent and random state, and the steps that are not yet in the table."""
-        with writing(folder) as partial:
+        with writing(folder, "actor") as partial:
             write_tree(partial, "actor", self.state())
 
     def restore(self, folder: PathLike) -> None:

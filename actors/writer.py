@@ -51,7 +51,7 @@ class StepWriter:
             name, items = self._items.pop(0)
             steps = self._unreported if name == MAIN else 0
             self._unreported -= steps
-            self.table[name].insert(items, env_steps=steps)
+            self.table[name].insert_trusted(items, steps)
 
     def end_episodes(self, rows: np.ndarray) -> None:
         self.make_items()

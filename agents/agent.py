@@ -22,6 +22,12 @@ class Agent(Recipe):
     side_tables: Mapping[str, SideTable] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        for field, kind in (("groups", Group), ("objectives", Objective), ("side_tables", SideTable)):
+            for name, value in getattr(self, field).items():
+                if not isinstance(value, kind):
+                    raise TroupeError(
+                        f"{field}['{name}'] is a {type(value).__name__}. Wrap it in {kind.__name__}(...)."
+                    )
         if not self.side_tables:
             return
         if self.table.sampling.pace.consumes:

@@ -8,7 +8,7 @@ from ..configs.agent import ActorCriticConfig, AgentConfig
 from ..configs.catalog import ANY, BOUNDED, BUILT_IN, DISCRETE, EITHER
 from ..configs.settings import settings_of
 from ..environments.spaces import EnvironmentSpec, describe
-from ..runtime.errors import TroupeError, suggestion
+from ..runtime.errors import TroupeError, suggestion, warn
 from ..runtime.references import resolve
 from .agent import Agent
 from .normalization import STATISTICS, with_normalized_observations
@@ -36,7 +36,11 @@ def _normalizes_by_itself(
     agent: Agent, factory: Callable[..., Agent], config: AgentConfig, spec: EnvironmentSpec
 ) -> bool:
     """Whether the agent has statistics of its own for `normalize_observations`, or its own meaning for that name."""
-    if isinstance(config, ActorCriticConfig) and STATISTICS in agent.groups:
+    if isinstance(config, ActorCriticConfig):  # it has always had this field, so stored runs depend on what it did
+        if STATISTICS not in agent.groups:
+            warn(
+                "this agent ignores normalize_observations. An actor-critic gets it by building on make_ppo or its kin."
+            )
         return True
     own, shared = (settings_of(kind)["normalize_observations"] for kind in (type(config), AgentConfig))
     plain = factory(dataclasses.replace(config, normalize_observations=False), spec)

@@ -146,7 +146,7 @@ class Parts:
 
     def fill(self, table: Table) -> Table:
         if self.blueprint.data and not table.size():
-            table.insert(self.blueprint.data.training)
+            table.insert_trusted(self.blueprint.data.training, env_steps=0)
         return table
 
     def _check_table(self, table: Table) -> None:

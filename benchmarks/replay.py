@@ -76,7 +76,7 @@ def measure(table: Table, holder: psutil.Process, case: Case, observations: np.n
     ctypes.CDLL(None).malloc_trim(0)  # or the table would fill memory that is already counted
     start = costs()
     for batch in batches(case, observations):
-        table.insert(batch)
+        table.insert_trusted(batch, 0)
     size, filled = table.size(), costs()
     rounds = size // case.batch_size
     for _ in range(rounds):

@@ -44,6 +44,8 @@ class Progress:
 
     def show(self, done: int, is_final: bool = False) -> None:
         now = time.monotonic()
+        if done == self._first:  # starting up, as while actors load, says nothing of the time left
+            self._started = now
         if now - self._shown_at < (0.2 if self._bar or self._output else _SECONDS_BETWEEN_LINES) and not is_final:
             return
         self._shown_at, speed = now, (done - self._first) / max(now - self._started, 1e-9)

@@ -144,7 +144,7 @@ class Training:
     def _save_after(self, error: BaseException) -> None:
         try:
             self._save(with_replay=not isinstance(error, ServerUnreachableError))
-            note = f"The last good state is saved in {self.folder.path}."
+            note = f"The last good state is {self._where_saved()}"
         except TroupeError as failure:
             note = f"Saving failed too: {failure}"
         if isinstance(error, TroupeError):

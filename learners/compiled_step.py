@@ -8,6 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from ..configs.agent import NetworkConfig
+from ..configs.settings import settings_of
 from ..replay.items import Item, select
 from ..runtime.errors import TroupeError
 from ..runtime.xla import FOR_UPDATES, RUN_ONCE, compile_for_cpu
@@ -48,6 +50,10 @@ class CompiledStep:
         self._measure = self.devices.pmap(self.sgd_step.measure)
         self._compiled: Any = None
         self._compiling = threading.Lock()
+
+    def network_settings(self) -> dict[str, Any]:
+        """Under others, the same weights might fit, and mean something else."""
+        return {name: getattr(self._config, name) for name in settings_of(NetworkConfig)}
 
     def initial_state(self, seed: Sequence[int]) -> LearnerState:
         return self.place(jax.device_get(self._init(np.random.SeedSequence(list(seed)).generate_state(2))))

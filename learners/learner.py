@@ -144,12 +144,16 @@ class Learner:
 
     def save(self, folder: PathLike) -> None:
         """Write parameters, targets, optimiser state and counts, in place of an earlier save."""
-        with writing(folder) as partial:
-            write_tree(partial, "learner", self.state())
+        with writing(folder, "learner") as partial:
+            write_tree(partial, "learner", self.state() | {"network": self.compiled.network_settings()})
 
     def restore(self, folder: PathLike) -> None:
         """Go on from what `save` wrote."""
-        self.load_state(open_saved(folder, "learner").read("learner"))
+        saved, own = open_saved(folder, "learner").read("learner"), self.compiled.network_settings()
+        for name in own.keys() & saved["network"].keys() - {"products", "network"}:
+            if saved["network"][name] != own[name]:
+                raise TroupeError(f"{folder} was saved with {name} {saved['network'][name]}, not {own[name]}.")
+        self.load_state(saved)
 
     def state(self) -> dict[str, Any]:
         """What `save` writes, as dicts and lists of arrays, for a checkpoint of your own."""

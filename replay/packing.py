@@ -29,7 +29,7 @@ def _frame_bytes(space: Space) -> int:
 
 class Packer:
     def __init__(self, blank: Item, spec: EnvironmentSpec) -> None:
-        self.blank = blank
+        self.blank, self.spec = blank, spec
         self._leaves = jax.tree.leaves(blank)
         self._structure: Any = jax.tree.structure(blank)
         self._names = [jax.tree_util.keystr(path)[1:] for path, _ in jax.tree.leaves_with_path(blank)]

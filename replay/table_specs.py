@@ -103,3 +103,5 @@ class SideTable:
     def __post_init__(self) -> None:
         if not isinstance(self.sampling, Uniform) or not 0 < self.share < 1:
             raise TroupeError("a side table needs Uniform or Prioritized sampling, and a share between 0 and 1.")
+        if self.sampling.min_size > self.sampling.capacity:
+            raise TroupeError("a side table's min_size is above its capacity, so it could never hold that many.")

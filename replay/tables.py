@@ -10,6 +10,7 @@ import numpy as np
 from ..runtime.archives import open_saved, write_tree, writing
 from ..runtime.errors import TroupeError, suggestion
 from ..runtime.files import PathLike
+from .checks import checked_items
 from .items import Item
 from .packing import Packer
 from .table_specs import MAIN, TableSpec
@@ -53,13 +54,20 @@ class Table(abc.ABC):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def insert(self, items: Item, priority: float | None = None, env_steps: int | None = None) -> None:
-        """Add a batch of items, by default at the largest priority so far. `env_steps` went into making them."""
+    def insert(self, items: Item, priority: float | None = None) -> None:
+        """Check a batch of items and add it, by default at the largest priority so far."""
+        items = checked_items(items, self.packer.blank, self.packer.spec)
+        if priority is not None:
+            _check_priorities(np.asarray(priority))
+        self.insert_trusted(items, items.size * self.spec.items.period, priority)
+
+    def insert_trusted(self, items: Item, env_steps: int, priority: float | None = None) -> None:
+        # For an adder's items, which `env_steps` went into.
         self._refuse_if_closed()
         if items.size:
             self._insert(items, max(self.max_priority if priority is None else priority, SMALLEST_PRIORITY))
         self.inserted += items.size
-        self.env_steps += items.size * self.spec.items.period if env_steps is None else env_steps
+        self.env_steps += env_steps
 
     def inserts_missing(self, count: int) -> int:
         """How many more items must be inserted before the agent's pace allows `count` samples."""
@@ -84,6 +92,10 @@ class Table(abc.ABC):
     def update_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None:
         """Keys whose items have left the table are ignored."""
         self._refuse_if_closed()
+        keys, priorities = np.asarray(keys), np.asarray(priorities)
+        if keys.shape != priorities.shape:
+            raise TroupeError(f"there are keys of shape {keys.shape}, but priorities of {priorities.shape}.")
+        _check_priorities(priorities)
         if len(keys):
             self.max_priority = max(self.max_priority, float(priorities.max()))
             self._update_priorities(keys, priorities)
@@ -95,9 +107,10 @@ class Table(abc.ABC):
     def save(self, folder: PathLike) -> None:
         """Write the items, priorities and pace, with those of the side tables, in place of an earlier save."""
         self._refuse_if_closed()
-        with writing(folder) as partial:
+        with writing(folder, "table") as partial:
+            described = {"item": self.packer.describe(), "made_by": repr(self.spec.items)}
             counts = {name: table._counts() for name, table in self.by_name.items()}
-            write_tree(partial, "table", {"item": self.packer.describe(), "counts": counts, **self._save(partial)})
+            write_tree(partial, "table", described | {"counts": counts, **self._save(partial)})
 
     def restore(self, folder: PathLike) -> None:
         """Hold what was saved there, and nothing else. Items saved from memory also go into Reverb."""
@@ -105,7 +118,9 @@ class Table(abc.ABC):
         archive = open_saved(folder, "table")
         state = archive.read("table")
         if state["item"] != self.packer.describe() or state["counts"].keys() != self.by_name.keys():
-            raise TroupeError(f"{folder} holds the table of another agent, or of other settings or spaces.")
+            raise TroupeError(f"{folder} holds the table of another agent, or of other spaces.")
+        if state["made_by"] not in (None, repr(self.spec.items)):
+            raise TroupeError(f"{folder} holds {state['made_by']}, and this table takes {self.spec.items}.")
         self._restore(state, archive.path)
         for name, table in self.by_name.items():
             table._restore_counts(state["counts"][name])
@@ -166,3 +181,8 @@ class Table(abc.ABC):
     def _refuse_if_closed(self) -> None:
         if self._is_closed:
             raise TroupeError("this table has been closed. Use its actors and learner inside the `with` block.")
+
+
+def _check_priorities(priorities: np.ndarray) -> None:
+    if not (np.isfinite(priorities) & (priorities >= 0)).all():
+        raise TroupeError("a priority must be a finite number, and at least 0. The table is unchanged.")

@@ -65,18 +65,24 @@ def open_saved(path: PathLike, part: str) -> Archive:
     """What `part.save(path)` wrote, where `part` is "learner", "actor" or "table"."""
     if not Path(path).exists() and not _aside(Path(path), "old").exists():
         raise TroupeError(f"there is no saved {part} at {path}: it does not exist.")
-    archive = Archive(path)
-    if not (archive.path / f"{part}.json").exists():
-        raise TroupeError(f"{path} holds no {part}. Give the folder that was given to {part}.save.")
-    return archive
+    if Path(path).exists() and not Path(path, f"{part}.json").exists():
+        inside = [found.parent for found in Path(path).glob(f"*/{part}.json")] if Path(path).is_dir() else []
+        hint = f"Did you mean {inside[0]}?" if inside else f"Give the folder that was given to {part}.save."
+        raise TroupeError(f"{path} holds no {part}. {hint}")
+    return Archive(path)
 
 
 @contextlib.contextmanager
-def writing(path: PathLike) -> Iterator[Path]:
-    """Yield an empty folder to fill, which then takes the place of `path`, whole or not at all."""
+def writing(path: PathLike, part: str) -> Iterator[Path]:
+    """Yield an empty folder to fill, which then takes the place of `path`, whole or not at all.
+
+    It replaces only an earlier save of the same `part`, to which nothing has been added.
+    """
     path = Path(os.path.abspath(path))
-    if path.exists() and not (path / INDEX).is_file() and (path.is_file() or any(path.iterdir())):
-        raise TroupeError(f"{path} holds something that Troupe did not save, and is never overwritten.")
+    if path.exists() and (foreign := _foreign_entry(path, part)):
+        raise TroupeError(
+            f"{foreign} is no part of a saved {part}, and is never overwritten. Save in a folder of its own."
+        )
     partial, old = _aside(path, "partial"), _aside(path, "old")
     shutil.rmtree(partial, ignore_errors=True)
     try:
@@ -102,6 +108,17 @@ def write_tree(folder: Path, name: str, tree: Any) -> None:
     arrays: dict[str, Any] = {}
     (folder / f"{name}.json").write_text(json.dumps(_extract_arrays(tree, arrays)))
     np.savez(folder / f"{name}.npz", allow_pickle=False, **arrays)
+
+
+def _foreign_entry(path: Path, part: str) -> Path | None:
+    if not path.is_dir():
+        return path
+    own: set[str] = set()
+    if (path / f"{part}.json").is_file() and (path / INDEX).is_file():
+        with contextlib.suppress(ValueError, KeyError):  # then nothing here is known to be its own
+            own = {INDEX, *json.loads((path / INDEX).read_bytes())["files"]}
+    files = (each for each in sorted(path.rglob("*")) if not each.is_dir())
+    return next((each for each in files if each.relative_to(path).as_posix() not in own), None)
 
 
 def _aside(path: Path, purpose: str) -> Path:

@@ -48,7 +48,8 @@ class Checkpoint:
                 warn(str(error))
                 continue
             if path != self.path:
-                warn(f"{self.path} has no replay, so {path.name}'s is used. The run will differ from an unbroken one.")
+                older = f"{path.name}'s is used, with {table.size():,} items"
+                warn(f"{self.path} has no replay, so {older}. The run will differ from an unbroken one.")
             return
         if not table.pace.consumes:
             warn("no checkpoint of this run holds its replay, so that fills anew. What was learned is kept.")

@@ -58,7 +58,8 @@ def write_table(replay: dict[str, Any], checkpoint: Path, run_id: str | None, pa
         "back_end": replay["back_end"],
         "id": run_id,
     }
-    with writing(to) as folder:
+    state["made_by"] = None
+    with writing(to, "table") as folder:
         if replay["back_end"] == "reverb":
             shutil.copytree(checkpoint / SAVED_FOLDER, folder / SAVED_FOLDER, copy_function=link_or_copy)
         elif replay["back_end"] == "memory":

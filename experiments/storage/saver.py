@@ -62,7 +62,7 @@ class Saver:
         self._reserve.unlink(missing_ok=True)
 
     def _write(self, path: Path, trees: Mapping[str, Any], table: Table | None) -> None:
-        with writing(path) as partial:
+        with writing(path, "training") as partial:
             for name, tree in trees.items():
                 write_tree(partial, name, tree)
             if table:

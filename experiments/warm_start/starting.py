@@ -26,7 +26,7 @@ def start_warm(learner: Learner, blueprint: Blueprint, folder: RunFolder) -> str
     kept = folder.path / _START
     if not kept.exists():
         start = _take(learner, blueprint)
-        with writing(kept) as partial:
+        with writing(kept, _START) as partial:
             write_tree(partial, _START, start)
     start, state = Archive(kept).read(_START), learner.state()
     copies = {"params": start["params"], "targets": start["targets"], "averages": start["params"]}

@@ -25,7 +25,7 @@ def actor_of(agent, index=0, **settings):
     snapshot = Snapshot(7, jax.device_get(start(jax.random.key(0))))
     variables = VariableClient(SimpleNamespace(snapshot=lambda: snapshot), blueprint.layouts)
     table, made = parts.table(), []
-    table.insert = lambda items, **_: made.append(items)
+    table.insert_trusted = lambda items, _: made.append(items)
     environment = open_environment(blueprint.run, parts.config.num_envs, [0])
     actor = parts.actor(variables, table, num_envs=environment.count, index=index, automatic=False)
 

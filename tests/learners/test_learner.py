@@ -85,7 +85,7 @@ def w_after(learner, steps=1, items=ITEMS, thirds_done=0, kind="params"):
     if thirds_done:
         learner.load_state(learner.state() | {"scheduled_steps": thirds_done})
     for _ in range(steps):
-        learner.feed.table.insert(items)
+        learner.feed.table.insert_trusted(items, 0)
         learner.update(env_steps=0)
     return learner.params(kind)["w"]
 
@@ -116,10 +116,11 @@ def test_a_real_agent_makes_the_same_update_on_one_device_and_on_two():
         parts, draw = Parts(blueprint_of("dqn", devices=devices, optimizer="sgd")), np.random.default_rng(0)
         learner = parts.learner(table := parts.table())
         start = learner.vectors(["q"])
-        table.insert(
+        table.insert_trusted(
             jax.tree.map(
                 lambda leaf, draw=draw: draw.uniform(0, 2, (128, *leaf.shape)).astype(leaf.dtype), table.packer.blank
-            )
+            ),
+            0,
         )
         learner.update()
         results.append(learner.vectors(["q"]))

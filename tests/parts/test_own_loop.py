@@ -4,6 +4,7 @@ import dataclasses
 import operator
 import subprocess
 import sys
+from pathlib import Path
 
 import dm_env
 import gymnasium
@@ -223,8 +224,37 @@ def test_saved_parts_go_on_exactly_as_the_originals_do(agent, refused):
     assert copy["learner"].steps > steps > 0
     with refused("holds no learner"):
         copy["learner"].restore("saved [1]/table")
-    with refused("never overwritten"):
-        copy["learner"].save("saved [1]")
+    with refused("Did you mean saved [1]/learner?"):
+        copy["learner"].restore("saved [1]")
+    Path("saved [1]/learner/mine.txt").touch()
+    for folder in ("saved [1]", "saved [1]/table", "saved [1]/learner"):
+        with refused("never overwritten"):
+            copy["learner"].save(folder)
+
+
+def test_saves_of_other_settings_and_items_that_would_spoil_a_table_are_refused(counting, refused):
+    learner = counting.learner(table := counting.table())
+    loop(toys.Counter(), counting.actor(learner, table), None, 10)
+    table.save("table"), learner.save("learner")
+    _, other = parts_for("dqn", toys.Counter(), n_step=1, activation="tanh")
+    with refused("n_step=2", "n_step=1"):
+        other.table().restore("table")
+    with refused("activation relu, not tanh"):
+        other.learner(other.table()).restore("learner")
+    sample = table.sample(2)
+    for items, words in (
+        (sample, "got a Sample"),
+        (sample.items._replace(extras=None), "other parts"),
+        (sample.items._replace(version=0), "version int32[B]"),
+        (sample.items._replace(reward=[0, np.nan]), "finite"),
+        (sample.items._replace(action=[0, 2]), "outside Discrete(2)"),
+        (sample.items._replace(action=[0, 0.7]), "int32 cannot"),
+    ):
+        with refused(words):
+            table.insert(items)
+    with refused("finite"):
+        table.update_priorities(sample.keys, np.array([1, np.nan]))
+    assert table.size() == 9
 
 
 ACTOR = """

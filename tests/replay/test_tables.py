@@ -18,7 +18,7 @@ from troupe.replay.packing import Packer
 from troupe.replay.reverb.hosts import OwnServer
 from troupe.replay.reverb.install import server_python
 
-ACTION = Space.of("Discrete", (), np.int64, 0, 1)
+ACTION = Space.of("Discrete", (), np.int64, 0, 999)
 VECTORS = EnvironmentSpec(Space.of("Box", (2,), np.float32), ACTION)
 FRAMES = EnvironmentSpec(Space.of("Box", (4, 84, 84), np.uint8, 0, 255), ACTION)
 NOISE = np.random.default_rng(0).integers(0, 256, (400, 84, 84), np.uint8)
@@ -120,7 +120,7 @@ def test_importance_weights_peak_at_one_and_anneal():
 
 
 def test_an_item_of_another_shape_is_refused(table_of, refused):
-    with refused("observation", "(3,)", "(2,)"):
+    with refused("observation", "(2, 3)", "(2, 2)"):
         table_of(Queue()).insert(numbered(0, 2)._replace(observation=np.zeros((2, 3))))
 
 
