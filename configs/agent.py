@@ -12,7 +12,9 @@ class NetworkConfig:
     hidden_sizes: tuple[int, ...] = setting((256, 256), "Widths of the dense layers.", at_least=1)
     activation: Literal["relu", "tanh", "elu", "silu"] = setting("relu", "Activation of the dense layers.")
     normalization: Literal["none", "layer", "batch"] = setting("none", "Normalisation after each dense layer.")
-    image_torso: Literal["nature", "resnet"] = setting("nature", "Convolutional network for images.")
+    image_torso: Literal["nature", "resnet", "flatten"] = setting(
+        "nature", "Convolutional network for images, or flatten for none."
+    )
     products: Literal["float32", "bfloat16"] = setting(
         "float32", "Type of the torso's products; parameters stay float32."
     )

@@ -2,6 +2,7 @@
 
 import fnmatch
 import inspect
+import itertools
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import MISSING, dataclass
@@ -86,8 +87,9 @@ def preset_for(agent: str, env: str | None) -> Layer:
     if name != env and re.fullmatch(_ENVPOOL_ATARI, name):
         name = f"ALE/{name}"
     own = _fields_declared_below(config_type(agent), BUILT_IN[base].config)
-    for pattern, values in presets_of(base).items():
-        if fnmatch.fnmatchcase(name, pattern):
+    names = (name, name.removeprefix("gymnax/"))  # without one of its own, a task has that of gymnasium's twin
+    for each, (pattern, values) in itertools.product(names, presets_of(base).items()):
+        if fnmatch.fnmatchcase(each, pattern):
             return Layer({key: values[key] for key in values if key not in own}, f"the {base} preset for {pattern}")
     return Layer({})
 

@@ -104,13 +104,17 @@ def by_key(keys: Sequence[str], values: np.ndarray) -> dict[str, np.ndarray]:
     return {key: np.nan_to_num(values[:, column]).astype(np.float32) for column, key in enumerate(keys)}
 
 
-def mean_info(episodes: Sequence[EpisodeInfo], reports_success: bool = False) -> EpisodeInfo:
+def mean_info(
+    episodes: Sequence[EpisodeInfo], reports_success: bool = False, weights: Sequence[int] | None = None
+) -> EpisodeInfo:
     """Where success is reported at all, an episode that does not report it has failed."""
-    means = {}
+    means, weighted = {}, list(zip(episodes, weights or [1] * len(episodes), strict=True))
     for name in dict.fromkeys(name for episode in episodes for name in episode):
-        means[name] = float(np.mean([episode[name] for episode in episodes if name in episode]))
+        values, counts = zip(*((episode[name], count) for episode, count in weighted if name in episode), strict=True)
+        means[name] = float(np.average(values, weights=counts))
     if episodes and (reports_success or "success_rate" in means):
-        means["success_rate"] = float(np.mean([episode.get("success_rate", 0.0) for episode in episodes]))
+        successes = [episode.get("success_rate", 0.0) for episode in episodes]
+        means["success_rate"] = float(np.average(successes, weights=weights))
     return means
 
 

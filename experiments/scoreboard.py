@@ -37,6 +37,7 @@ class Scoreboard:
         self.counters = Counters(**checkpoint.read("training")["counters"]) if checkpoint else Counters()
         self.best: Vectors | None = checkpoint.read("policy")["best"] if checkpoint else None
         self._episodes: list[Any] = []
+        self._weights: list[int] = []
         self._evaluated: dict[str, float] = {}
         self.unlogged_evaluation: Evaluation | None = None
         self._logged_seconds, self._logged_updates = self.counters.train_seconds, learner.steps
@@ -48,8 +49,9 @@ class Scoreboard:
 
     def take(self, report: Report) -> None:
         self.counters.env_steps += report.env_steps
-        self.counters.episodes += len(report.episodes)
+        self.counters.episodes += len(report.episodes) * report.episodes_each
         self._episodes += report.episodes
+        self._weights += [report.episodes_each] * len(report.episodes)
         for evaluation, vectors in report.evaluations:
             self.take_evaluation(evaluation, vectors)
 
@@ -80,13 +82,12 @@ class Scoreboard:
             row["steps_per_second"] = (self.steps - counters.logged_at) / seconds
             row["learner/steps_per_second"] = (learner.steps - self._logged_updates) / seconds
         if self._episodes:
-            row["episode_return"], row["episode_length"] = np.mean(
-                [each[:2] for each in self._episodes], axis=0
-            ).tolist()
-            row |= self._mean_info([each[2] for each in self._episodes if len(each) > 2])
+            means = np.average([each[:2] for each in self._episodes], axis=0, weights=self._weights)
+            row["episode_return"], row["episode_length"] = means.tolist()
+            row |= self._mean_info([each[2] if len(each) > 2 else {} for each in self._episodes], self._weights)
         row |= {f"learner/{name}": value for name, value in learner.take_metrics().items()}
         row |= loops_own | self._evaluated
-        self._episodes, self._evaluated, self.unlogged_evaluation = [], {}, None
+        self._episodes, self._weights, self._evaluated, self.unlogged_evaluation = [], [], {}, None
         counters.logged_at, self._logged_seconds, self._logged_updates = (
             self.steps,
             counters.train_seconds,
@@ -118,7 +119,7 @@ class Scoreboard:
             reached_target=counters.reached_target,
         )
 
-    def _mean_info(self, episodes: Sequence[EpisodeInfo]) -> EpisodeInfo:
-        means = mean_info(episodes, self.counters.reports_success)
+    def _mean_info(self, episodes: Sequence[EpisodeInfo], weights: Sequence[int] | None = None) -> EpisodeInfo:
+        means = mean_info(episodes, self.counters.reports_success, weights)
         self.counters.reports_success |= "success_rate" in means
         return means

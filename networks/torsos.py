@@ -112,7 +112,7 @@ def _encode(space: Space, value: jax.Array, config: NetworkConfig) -> jax.Array:
         value = jnp.minimum(value, _PLAIN_CODES) + jnp.log1p(jax.nn.relu(value - _PLAIN_CODES))
     elif value.dtype == jnp.uint8:
         value = value.astype(jnp.float32) / np.float32(np.clip(space.high.max(), 1, 255))
-    if space.is_image:
+    if space.is_image and config.image_torso != "flatten":
         image = jnp.moveaxis(value, 1, -1) if space.channels_first else value
         image = image.reshape(*image.shape[:3], -1)
         value = resnet(image) if config.image_torso == "resnet" else nature(image)

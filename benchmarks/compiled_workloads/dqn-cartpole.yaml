@@ -11,7 +11,7 @@ dueling: false
 n_step: 1
 discount: 0.99
 batch_size: 64
-replay_size: 100_000
+replay_size: 10_000
 min_replay_size: 1024
 samples_per_insert: 16
 updates_per_call: 4

@@ -7,6 +7,7 @@ epochs: 4
 minibatches: 8
 hidden_sizes: [64, 64]
 activation: tanh
+image_torso: flatten
 share_torso: false
 discount: 0.99
 gae_lambda: 0.95

@@ -17,6 +17,7 @@ class Report:
     env_steps: int = 0
     episodes: Sequence[Any] = ()  # the return and length of each that ended, and its `EpisodeInfo` if it has one
     evaluations: Sequence[tuple[Evaluation, Vectors]] = ()
+    episodes_each: int = 1  # that an entry of `episodes` is the mean of
 
 
 class Loop:

@@ -50,7 +50,7 @@ class Ring:
         self.is_prioritized = isinstance(sampling, Prioritized)
         self._per_draw = per_draw = batches * per_batch
         if isinstance(sampling, Uniform):
-            self.granule, self.capacity = 1, math.ceil(sampling.capacity / devices)
+            self.granule, self.capacity = 1, max(sampling.capacity // devices, 1)
         else:  # a queue is drawn from as soon as it can be, so its size stays a multiple of the granule
             self.granule = math.gcd(per_insert, per_draw)
             self.capacity = per_insert + per_draw - self.granule

@@ -1,5 +1,6 @@
 """Every agent learns, in whole runs."""
 
+import itertools
 import os
 
 import numpy as np
@@ -60,9 +61,10 @@ def test_without_a_core_the_cue_is_forgotten():
     assert train_small("ppo", env="toys:Recall", steps=6000, eval_episodes=40).eval_return < 0.8
 
 
-@pytest.mark.parametrize("agent", [*ONLINE, "crr"])
-def test_a_time_limit_is_no_end_so_values_approach_one_over_one_minus_gamma(agent):
-    settings = {"env": "toys:Constant", "env_args": {"continuous": agent in CONTINUOUS}, "discount": 0.8, "steps": 3200}
+@pytest.mark.parametrize(("agent", "toys"), [*itertools.product(ONLINE, ["toys", "pure_toys"]), ("crr", "toys")])
+def test_a_time_limit_is_no_end_so_values_approach_one_over_one_minus_gamma(agent, toys):
+    settings = {"env": f"{toys}:Constant", "env_args": {"continuous": agent in CONTINUOUS}}
+    settings |= {"discount": 0.8, "steps": 3200}
     if agent in CONTINUOUS:
         settings |= {"target_rate": 0.2}
     if agent in ACTOR_CRITICS:

@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -19,6 +19,7 @@ from ....runtime.interrupts import Interrupts
 from ....runtime.seeds import Stream
 from ....runtime.xla import FOR_UPDATES, RUN_ONCE, compile_for_cpu
 from ..loop import Loop, Report
+from .episodes import report_of
 from .plan import Budget, Plan, Planner, Position
 from .program import Acting, Outcome, Program, RunState, Streams
 
@@ -47,9 +48,13 @@ class Compiled(Loop):
         self._streams = Streams.of((self._run.seed, env_steps, Stream.ENVIRONMENT), self._devices.count)
         self._acting = self._restore(saved)
         self._filled = saved["filled"] if saved and self._acting else 0
-        self._compiling = self._start_compiling(env_steps)
-        if self._acting is None:
-            self._acting = self._start_episodes()
+        # The first parameters and episodes compile while the program is traced.
+        initialising = self._threads.submit(learner.on_devices)
+        starting = None if self._acting else self._threads.submit(self._start_episodes)
+        self._compiling = self._threads.submit(compile_for_cpu, self._trace(env_steps), FOR_UPDATES)
+        initialising.result()
+        if starting:
+            self._acting = starting.result()
             if env_steps:
                 warn("this checkpoint holds no unfinished episodes for this loop and these devices, so new ones begin.")
 
@@ -77,12 +82,12 @@ class Compiled(Loop):
         self._budget.adapt(steps, calls, time.monotonic() - started)
         try:
             if faults.any():
-                self._program.environments.check(jax.device_get(state.acting.environments))
+                self._program.environments.check(jax.device_get(state.acting.playing.environments))
             self._step.refuse_streak(counts[0, 2])
         except TroupeError as fault:  # raised once the steps before it have been counted
             self._fault, self._acting = fault, None
             return Report(steps * width)
-        return Report(steps * width, _as_episodes(outcome.episodes))
+        return report_of(outcome.episodes, steps * width)
 
     def has_work_left(self) -> bool:
         return bool(self._fault) or not self._learner.inserts_missing()
@@ -121,10 +126,9 @@ class Compiled(Loop):
         scheduled = self._learner.scheduled_steps
         return self._planner.plan(self._table, start, env_steps, scheduled, stop_at, self._budget)
 
-    def _start_compiling(self, env_steps: int) -> Future[Any]:
-        """Tracing checks the losses. The first parameters are made meanwhile, on another thread."""
+    def _trace(self, env_steps: int) -> Any:
+        """This checks the losses too."""
         devices, program = self._devices, self._program
-        self._threads.submit(self._learner.on_devices)
         learner = devices.replicate(jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), self._step.shapes))
         used_up = (self._acting or devices.place(self._blank_acting()), self._table.contents)
 
@@ -136,7 +140,7 @@ class Compiled(Loop):
         lowered = devices.pmap(call, donate_first=True).lower(used_up, learner, plan)
         if program.ring.is_prioritized and not program.makes_priorities:
             warn("replay is prioritised, but no loss returns priorities, so sampling stays uniform.")
-        return self._threads.submit(compile_for_cpu, lowered, FOR_UPDATES)
+        return lowered
 
     def _start_episodes(self) -> Acting:
         start = jax.jit(jax.vmap(self._program.start_environments), compiler_options=RUN_ONCE)
@@ -147,10 +151,5 @@ class Compiled(Loop):
     def _carry_out(self, call: Any, state: RunState, plan: Plan) -> tuple[RunState, Outcome, Any]:
         """A plan goes to the devices, and a few numbers come back. Nothing else travels."""
         state, outcome = call(state[1:], state.learner, self._devices.replicate(plan))
-        numbers = (state.learner.counts, state.acting.environments.fault, state.replay.max_priority)
+        numbers = (state.learner.counts, state.acting.playing.environments.fault, state.replay.max_priority)
         return state, *jax.device_get((outcome, numbers))
-
-
-def _as_episodes(sums: dict[str, Any]) -> list[Any]:
-    count = int(sums["count"].sum(dtype=np.float64))
-    return [tuple(sums[name].sum(dtype=np.float64) / count for name in ("return", "length"))] * count if count else []

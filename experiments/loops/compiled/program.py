@@ -11,8 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ....actors.pure_rollouts import Playing, take_step
 from ....agents.blueprint import Blueprint
-from ....environments.pure.batch import BatchState, BatchStep, PureBatch
+from ....environments.pure.batch import BatchState, BatchStep, PureBatch, counted_key
 from ....environments.pure.traced import TracedEnvironment
 from ....learners.layout import Trees, Vectors
 from ....learners.metrics import Metrics
@@ -21,7 +22,7 @@ from ....learners.shuffle import random_orders
 from ....replay.device.ring import Contents, Cursor, Ring
 from ....replay.device.window import Window
 from ....replay.items import Trajectory
-from ....runtime.xla import KEY_KIND
+from .episodes import Sums, add_step, no_episodes
 from .plan import Plan, Position
 
 
@@ -42,10 +43,9 @@ class Streams(NamedTuple):
 
 class Acting(NamedTuple):
     streams: Streams
-    environments: BatchState
-    policy_state: Any
-    first: jax.Array
+    playing: Playing
     window: Trajectory
+    unfinished_info: Sums
 
 
 class RunState(NamedTuple):
@@ -60,7 +60,7 @@ class Outcome(NamedTuple):
     rounds: Any
     steps: Any
     calls: Any
-    episodes: dict[str, Any]  # sums over those that ended, for each environment
+    episodes: Sums
     metrics: Metrics
 
 
@@ -89,7 +89,7 @@ class Program:
         self._learn = jax.jit(self._learn_once)  # so that asking for its metrics' names does not trace it again
 
     def start_environments(self, streams: Streams) -> BatchState:
-        return self.environments.reset(_key(streams.start, 0))
+        return self.environments.reset(counted_key(streams.start, 0))
 
     def blank_acting(self, streams: Streams, environments: Any) -> Acting:
         """On the host: the rest of a run's start, for all devices."""
@@ -97,9 +97,11 @@ class Program:
             self._policy.initial_state,
             np.ones(self._share, bool),
             self.window.empty(self._blueprint.blank_step, self._share),
+            dict.fromkeys(self.environments.env.info_keys, np.zeros(self._share, np.float32)),
         )
         count = self._step.devices.count
-        return Acting(streams, environments, *jax.tree.map(lambda leaf: np.stack([leaf] * count), rest))
+        policy_state, first, window, info = jax.tree.map(lambda leaf: np.stack([leaf] * count), rest)
+        return Acting(streams, Playing(environments, policy_state, first), window, info)
 
     def __call__(self, state: RunState, plan: Plan) -> tuple[RunState, Outcome]:
         def goes_on(carry: _Carry) -> jax.Array:
@@ -115,8 +117,8 @@ class Program:
 
         streams, zero = state.acting.streams, jnp.int32(0)
         *_, metrics = self._learn.eval_shape(state.learner, state.replay, plan.start.cursor, streams, plan.progress[0])
-        no_episodes = {name: jnp.zeros(self._share) for name in ("count", "return", "length")}
-        outcome = Outcome(zero, zero, zero, no_episodes, jax.tree.map(jnp.zeros_like, metrics))
+        episodes = no_episodes(self.environments.env, self._share)
+        outcome = Outcome(zero, zero, zero, episodes, jax.tree.map(jnp.zeros_like, metrics))
         end = jax.lax.while_loop(goes_on, one_round, _Carry(state, plan.start, outcome, jnp.array(False)))
         return end.state, end.outcome
 
@@ -126,10 +128,12 @@ class Program:
         params, length = self._acting_params(learner), self.window.spec.length
 
         def up_to_an_item(carry: _Carry) -> _Carry:
-            def take(ahead: Any, pair: tuple[Acting, dict[str, Any]]) -> tuple[Acting, dict[str, Any]]:
-                now = jnp.asarray(ahead).astype(jnp.uint32) + step
-                acting, result = self._take_step(pair[0], params, learner.counts[0], now, filled + ahead, total_steps)
-                return acting, _add_episodes(pair[1], result)
+            def take(ahead: Any, pair: tuple[Acting, Sums]) -> tuple[Acting, Sums]:
+                (acting, episodes), number = pair, step + jnp.asarray(ahead).astype(jnp.uint32)
+                playing, taken, result = self._take_step(acting, params, learner.counts[0], number, total_steps)
+                episodes, info = add_step(episodes, acting.unfinished_info, result)
+                window = self.window.append(acting.window, filled + ahead, taken)
+                return Acting(acting.streams, playing, window, info), episodes
 
             (step, filled, cursor), outcome = carry.position, carry.outcome
             pair = (carry.state.acting, outcome.episodes)
@@ -138,7 +142,7 @@ class Program:
             else:
                 count = jnp.minimum(until - outcome.steps, length - filled)
                 acting, episodes = jax.lax.fori_loop(0, count, take, pair)
-            has_fault = self._anywhere(acting.environments.fault.any())
+            has_fault = self._anywhere(acting.playing.environments.fault.any())
             count = jnp.where(has_fault, 0, count)
             window, filled, (replay, cursor) = self.window.hand_over(
                 acting.window, filled + count, self.ring.insert, (carry.state.replay, cursor)
@@ -153,29 +157,21 @@ class Program:
         return jax.lax.while_loop(lambda carry: (carry.outcome.steps < until) & ~carry.has_fault, up_to_an_item, carry)
 
     def _take_step(
-        self, acting: Acting, params: Trees, version: jax.Array, step: jax.Array, place: Any, total_steps: jax.Array
-    ) -> tuple[Acting, BatchStep]:
-        streams, before, policy_state, first, window = acting
+        self, acting: Acting, params: Trees, version: jax.Array, step: jax.Array, total_steps: jax.Array
+    ) -> tuple[Playing, Trajectory, BatchStep]:
+        streams, now, axis = acting.streams, acting.playing, self._step.devices.axis_name
         env_steps = step.astype(jnp.float32) * self.width
-        clock = (env_steps, jnp.minimum(env_steps / total_steps, 1.0))
-        axis = self._step.devices.axis_name
-        rank = jnp.asarray(self._ranks)[jax.lax.axis_index(axis)] if axis else None
-        key_data = jnp.stack([streams.policy, step])
-        action, extras, next_state = self._policy.decide(
-            params, before.observation, policy_state, key_data, clock, rank
+        decision = self._policy.decide(
+            params,
+            now.environments.observation,
+            now.policy_state,
+            key_data=jnp.stack([streams.policy, step]),
+            clock=(env_steps, jnp.minimum(env_steps / total_steps, 1.0)),
+            rank=jnp.asarray(self._ranks)[jax.lax.axis_index(axis)] if axis else None,
         )
-        after, result = self.environments.step(_key(streams.environment, step), before, action)
-        following, reward, discount, last = result.observation, result.reward, result.discount, result.last
-        versions = jnp.full(self._share, version)
-        taken = Trajectory(
-            before.observation, action, reward, discount, first, last, following, extras, policy_state, versions
+        return take_step(
+            self.environments, self._policy, counted_key(streams.environment, step), now, decision, version
         )
-        next_state = jax.tree.map(
-            lambda start, now: jnp.where(last.reshape(-1, *[1] * (now.ndim - 1)), start, now),
-            self._policy.initial_state,
-            next_state,
-        )
-        return Acting(streams, after, next_state, last, self.window.append(window, place, taken)), result
 
     def _call(self, carry: _Carry, progress: jax.Array) -> _Carry:
         (learner, acting, replay), position, outcome, has_fault = carry
@@ -187,10 +183,10 @@ class Program:
         self, learner: LearnerState, replay: Contents, cursor: Cursor, streams: Streams, progress: jax.Array
     ) -> tuple[LearnerState, Contents, Cursor, Metrics]:
         step, schedule, updates, order = self._step, self._step.schedule, learner.counts[0], None
-        drawn, cursor = self.ring.draw(replay, cursor, _key(streams.replay, updates), progress)
+        drawn, cursor = self.ring.draw(replay, cursor, counted_key(streams.replay, updates), progress)
         if schedule.shuffles:
             order = random_orders(
-                _key(streams.order, updates), schedule.batches_per_call * schedule.epochs, step.examples
+                counted_key(streams.order, updates), schedule.batches_per_call * schedule.epochs, step.examples
             )
             order = order.reshape(schedule.batches_per_call, step.updates_per_batch, -1)
         learner, metrics, priorities = step.sgd_step(learner, Batches(drawn.items, drawn.weights, order, progress))
@@ -206,12 +202,3 @@ class Program:
 
     def _anywhere(self, flag: jax.Array) -> jax.Array:
         return jax.lax.pmax(flag.astype(jnp.int32), self._axes) > 0 if self._axes else flag
-
-
-def _key(stream: jax.Array, count: Any) -> jax.Array:
-    return jax.random.wrap_key_data(jnp.stack([stream, jnp.asarray(count).astype(jnp.uint32)]), impl=KEY_KIND)
-
-
-def _add_episodes(sums: dict[str, Any], result: BatchStep) -> dict[str, Any]:
-    ended = {"count": result.last, "return": result.episode_return, "length": result.episode_length}
-    return {name: total + ended[name] for name, total in sums.items()}

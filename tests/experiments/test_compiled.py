@@ -1,0 +1,240 @@
+"""Runs on environments written in JAX, in which acting, replay and learning are one program."""
+
+import dataclasses
+import functools
+import os
+import signal
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from kit import CONTINUOUS, ONLINE, Background, assert_trees_close, flags, rows_of, small, train_small
+
+from troupe.agents import build
+from troupe.agents.blueprint import Blueprint
+from troupe.agents.dqn import DQNConfig, make_dqn
+from troupe.configs.layers import Layer, preset_for, settle
+from troupe.environments.pure.opening import open_pure
+from troupe.experiments import resume, train
+from troupe.experiments.loops.compiled import loop, plan
+from troupe.experiments.loops.compiled.choice import device_table
+from troupe.experiments.loops.compiled.program import Program, RunState, Streams
+from troupe.experiments.storage.checkpoints import newest_checkpoint
+from troupe.learners import Loss
+from troupe.replay.adders import WindowAdder
+from troupe.replay.items import select
+
+EVERY_AGENT = bool(os.environ.get("TROUPE_TEST_COMPILED"))
+
+
+def train_compiled(agent, toy="Cue", **changes):
+    arguments = {"continuous": True} if agent in CONTINUOUS else {}
+    return train_small(agent, **{"env": f"pure_toys:{toy}", "env_args": arguments} | changes)
+
+
+@pytest.mark.parametrize("agent", ONLINE if EVERY_AGENT else ["td3"])
+def test_an_agent_learns_compiled(agent):
+    """TROUPE_TEST_COMPILED=1 tries every agent."""
+    assert train_compiled(agent, steps=1600).eval_return > 7
+
+
+@pytest.mark.parametrize(("agent", "settings"), [("r2d2", {"devices": 2}), ("ppo", {"core": "lstm", "core_size": 8})])
+def test_a_core_remembers_a_cue_compiled(agent, settings):
+    assert train_compiled(agent, "Recall", steps=6000, eval_episodes=40, **settings).eval_return == 1
+
+
+def reporting(step, config, networks, *, original):
+    seen = {"progress": step.progress, "lag": (step.learner_steps - step.batch.version).mean()}
+    return original(step, config, networks) + Loss(0.0, seen | {"reward": step.batch.reward.mean()})
+
+
+@pytest.mark.parametrize(
+    ("agent", "settings", "same"),
+    [
+        ("impala", {"sequence_length": 5, "sequence_period": 2, "batch_size": 3}, ["learner/lag", "learner/reward"]),
+        ("dqn", {"n_step": 3, "samples_per_insert": 7.3, "replay_size": 90}, []),
+    ],
+)
+def test_the_compiled_loop_keeps_the_host_loops_pace_and_schedule(agent, settings, same):
+    """Both environments count to 5 whatever is done, and pay the count."""
+    settings = settings | {"steps": 203, "log_every": 1000, "loss": reporting, "overlap": False}
+    (host,) = rows_of(train_small(agent, env="toys:Counter", env_args={"length": 5, "terminates": True}, **settings))
+    (compiled,) = rows_of(train_compiled(agent, "Clock", **settings))
+    counts = ["env_steps", "learner_steps", "episodes", "episode_return", "episode_length", "replay/size"]
+    for name in [*counts, "learner/progress", *same]:
+        assert compiled[name] == pytest.approx(host[name], rel=1e-5), name
+
+
+def reporting_info(step, config, networks, *, original):
+    return original(step, config, networks) + Loss(0.0, {"gap": abs(step.batch.info["time"] - step.batch.reward).max()})
+
+
+def test_success_and_info_reach_rows_losses_and_callbacks():
+    seen = []
+
+    def callback(run, row):
+        seen.append(row["steps"])
+        return run.stop() if row["steps"] >= 200 else None
+
+    settings = {"info": ["time"], "loss": reporting_info, "callbacks": [callback], "log_every": 100, "steps": 1000}
+    result = train_compiled("dqn", "Clock", env_args={"length": 7}, **settings)
+    row = rows_of(result)[-1]  # its first episodes began in an earlier call
+    assert (row["info/time"], row["info_last/time"], row["success_rate"], row["learner/gap"]) == (28, 7, 1, 0)
+    assert (seen, result.episodes) == ([100, 200], 4 * 7)
+
+
+def test_one_program_serves_every_seed_and_maps_over_them_with_replay_left_in_place():
+    def pieces(seed):
+        run, config = settle("dqn", [Layer(small("dqn", env="pure_toys:Cue", seed=seed, replay_size=77))])
+        env = open_pure(run)
+        blueprint = Blueprint(run, config, env.spec)
+        blueprint.is_compiled = True
+        return blueprint, env
+
+    blueprint, env = pieces(seed=0)
+    program, step = Program(blueprint, env), blueprint.step
+    table, start = device_table(blueprint, program), jax.jit(jax.vmap(program.start_environments))
+    states = []
+    for seed in (0, 1):
+        streams = Streams.of([seed], 1)
+        states.append(
+            RunState(step.initial_state([seed]), program.blank_acting(streams, start(streams)), table.contents)
+        )
+    both = jax.tree.map(lambda *leaves: np.concatenate(leaves), *states)
+    planner = plan.Planner(program.window, program.width, step.items_per_call, 200)
+    rounds, _ = planner.plan(
+        table, plan.Position(np.uint32(0), np.int32(0), table.cursor), 0, 0, 999, plan.Budget(99, 99)
+    )
+
+    alone = jax.jit(program)
+    assert (
+        alone.lower(select(both, 0), rounds).as_text()
+        == jax.jit(Program(*pieces(seed=1))).lower(select(both, 1), rounds).as_text()
+    )
+    mapped = jax.jit(jax.vmap(Program(blueprint, env, seed_axis="seeds"), (0, None), axis_name="seeds")).lower(
+        both, rounds
+    )
+    assert not [line for line in mapped.as_text().splitlines() if "stablehlo.select" in line and "2x77x" in line]
+    together = jax.device_get(mapped.compile()(both, rounds)[0].learner)
+    assert together.counts[:, 0].tolist() == [80, 80]
+    assert not np.allclose(*together.params["q"], atol=0.01)
+    for seed in (0, 1):
+        assert_trees_close(
+            select(together.params, seed), alone(select(both, seed), rounds)[0].learner.params, atol=1e-4
+        )
+
+
+def test_a_compiled_policy_takes_only_allowed_actions():
+    assert train_compiled("dqn", "Masked").eval_return == 5
+
+
+def test_a_killed_and_an_interrupted_run_end_like_an_unbroken_one_however_rounds_are_grouped(monkeypatch):
+    settings = {"env": "pure_toys:Cue", "steps": 12_000, "prioritized": True, "n_step": 3, "replay_size": 333}
+    settings = small("dqn", **settings, learning_rate_schedule="linear", devices=2)
+
+    def newest():
+        return sorted(Path("run").glob("checkpoints/[0-9]*"))[-1:]
+
+    with Background("train", "dqn", *flags(settings), "--checkpoint-seconds", "0.001", "--out", "run") as run:
+        run.until(lambda: len(rows_of("run")) > 5)
+    assert not Path("run/summary.json").exists()
+    killed_at = newest()
+    with Background("resume", "run") as run:
+        run.until(lambda: newest() != killed_at)
+        run.process.send_signal(signal.SIGINT)
+        assert run.wait() != 0
+    assert "troupe resume" in run.output
+    assert "warning" not in run.output
+    resumed = resume("run", checkpoint_seconds=100, quiet=True)
+    monkeypatch.setattr(plan.Budget, "adapt", lambda *_: None)
+    unbroken = train("dqn", **settings, log_every=777, quiet=True)
+    assert (resumed.params_sha256, resumed.episodes) == (unbroken.params_sha256, unbroken.episodes)
+
+
+def test_a_run_goes_on_with_other_devices_and_keeps_its_replay(capsys):
+    first = train_compiled("dqn", "Clock", n_step=1, out="run")
+    assert resume("run", steps=512, devices=2, quiet=True).learner_steps > first.learner_steps
+    assert rows_of("run")[-1]["replay/size"] == 512
+    assert "new ones begin" in capsys.readouterr().err
+
+
+def test_a_steady_call_sends_its_plan_and_fetches_its_counts_and_nothing_else_travels(monkeypatch):
+    """The guard refuses every implicit transfer. The explicit ones are counted."""
+    moved, carry_out = [], loop.Compiled.round
+
+    def counting(transfer, tree, *arguments):
+        moved[-1] += sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
+        return transfer(tree, *arguments)
+
+    def guarded(self, env_steps):
+        if env_steps < 256:
+            return carry_out(self, env_steps)
+        moved.append(0)
+        with monkeypatch.context() as patch:
+            for name in ("device_put", "device_get"):
+                patch.setattr(jax, name, functools.partial(counting, getattr(jax, name)))
+            jax.config.update("jax_transfer_guard", "disallow")  # for every thread
+            try:
+                return carry_out(self, env_steps)
+            finally:
+                jax.config.update("jax_transfer_guard", "allow")
+
+    monkeypatch.setattr(loop.Compiled, "round", guarded)
+    train_compiled("ppo", devices=2, steps=512, hidden_sizes=[64, 64])
+    plans = 2 * 3 * 4 * plan.MOST_ROUNDS
+    assert len(moved) > 10
+    assert all(plans < count < plans + 1000 for count in moved)  # the parameters alone would be 70,000 bytes
+
+
+def test_nan_from_an_environment_is_named_with_its_step_and_the_last_good_state_is_kept(refused):
+    with refused("pure_toys:Clock", "step 30", "the reward is NaN", "last good state is saved"):
+        train_compiled("dqn", "Clock", env_args={"length": 99, "nan_at": 30}, n_step=1, out="run")
+    checkpoint = newest_checkpoint(Path("run/checkpoints"))
+    saved = checkpoint.read("training")
+    assert saved["counters"]["env_steps"] == 29 * 4
+    assert saved["learner"]["counts"].tolist() == [40, 0, 0]
+    table = build("dqn", "toys:Counter").table()  # the host reads a compiled run's replay
+    table.restore(checkpoint.path / "replay")
+    assert table.size() == 29 * 4
+    assert np.unique(table.sample(2000).items.reward).tolist() == list(range(1, 30))
+
+
+def test_a_loss_that_stays_nan_ends_a_compiled_run(refused):
+    with refused("updates in a row were skipped", "last good state is saved"):
+        train_compiled("dqn", loss="plugins:nan_from_update_20", max_skipped_updates=10, steps=10_000)
+
+
+def test_replay_that_cannot_fit_the_device_is_refused_before_any_is_made(refused):
+    with refused("does not fit the device", "Lower replay_size to under"):
+        train_compiled("dqn", replay_size=10**12, out="run")
+    assert not Path("run").exists()
+
+
+def with_own_adder(config: DQNConfig, spec):
+    agent = make_dqn(config, spec)
+    return dataclasses.replace(agent, table=dataclasses.replace(agent.table, adder=lambda items: WindowAdder(items)))
+
+
+@pytest.mark.parametrize(
+    ("agent", "settings", "cause"),
+    [(with_own_adder, {}, "own adder"), ("dqn", {"num_envs": 3, "devices": 2}, "num_envs 3")],
+    ids=["adder", "devices"],
+)
+def test_what_cannot_be_compiled_trains_in_the_host_loop_and_says_why(agent, settings, cause, capsys):
+    assert train(agent, quiet=True, **small("dqn", env="pure_toys:Cue", steps=96, **settings)).learner_steps > 0
+    warning = capsys.readouterr().err
+    assert cause in warning
+    assert "host loop" in warning
+
+
+def test_a_gymnax_task_has_the_preset_of_its_twin():
+    assert preset_for("dqn", "gymnax/CartPole-v1").values == preset_for("dqn", "CartPole-v1").values != {}
+
+
+@pytest.mark.skipif(not EVERY_AGENT, reason="TROUPE_TEST_COMPILED=1 runs it, which takes minutes")
+@pytest.mark.parametrize("agent", ONLINE)
+def test_every_agent_learns_a_gymnax_task_with_its_preset(agent):
+    """Random play earns about -1,200 on Pendulum, and 22 on CartPole."""
+    task, score = ("Pendulum-v1", -250) if agent in CONTINUOUS else ("CartPole-v1", 200)
+    assert train(agent, f"gymnax/{task}", loggers=[], eval_every=0, quiet=True).eval_return > score
