@@ -188,13 +188,21 @@ class Sweep(Command):
     seeds: int = setting(3, "Runs for each trial, with seeds counting up from --seed.", at_least=1)
     search: dict[str, str | list[Any]] = setting({}, "FIELD=LOW..HIGH, FIELD=log:LOW..HIGH or FIELD=[A,B,C].")
     trials: int = setting(20, "Settings to try, when searching.", at_least=1)
+    jobs: int | None = setting(None, "Runs at once; by default as many as cores and memory allow.", at_least=1)
+    vectorize: bool | None = setting(
+        None, "Run a trial's seeds as one program, on an environment in JAX; by default on an accelerator."
+    )
     quiet: bool = setting(False, "Show no progress.")
 
     def __call__(self, words: list[str], settings: Layer) -> None:
         from ..experiments.sweeps.trials import run_sweep
 
         layers = [*file_layers(self.config), settings]
-        print(run_sweep(words[0], layers, self.out, self.seeds, self.search, self.trials, self.quiet))
+        print(
+            run_sweep(
+                words[0], layers, self.out, self.seeds, self.search, self.trials, self.quiet, self.jobs, self.vectorize
+            )
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

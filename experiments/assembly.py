@@ -2,10 +2,13 @@
 
 import contextlib
 import dataclasses
+import functools
 import secrets
 import time
+from collections.abc import Callable
 from typing import Any
 
+from ..actors.evaluator import Evaluator
 from ..agents import Parts
 from ..agents.building import make_blueprint
 from ..cluster.control import CONTROL_TABLES
@@ -29,12 +32,14 @@ from .invocation import Invocation
 from .loops.compiled.choice import device_table, needs_the_host
 from .loops.compiled.loop import Compiled
 from .loops.compiled.program import Program
+from .loops.compiled.vectorized import SEEDS, Vectorized
 from .loops.distributed import Distributed
 from .loops.loop import Loop
 from .loops.offline import Offline
 from .loops.single_process import SingleProcess
 from .progress import Progress
 from .scoreboard import Scoreboard
+from .sharing import Sharing
 from .storage.checkpoints import Checkpoint, newest_checkpoint, set_aside_newer
 from .storage.logs import Logs
 from .storage.run_folder import Result, RunFolder
@@ -78,7 +83,10 @@ class _Assembly:
             steps = checkpoint.read("training")["counters"]["env_steps"] if checkpoint else 0
             loop = checkpoint.read("training")["loop"] if checkpoint else None
             self._only_environment = self._open_environment(1, loop.get("seeded_at", steps) if loop else steps, stored)
-        pure = self._open_pure(stored)
+        self._shared = (invocation.sharing or Sharing()).among(run, config, stored and stored.to_json())
+        if invocation.lockstep:
+            invocation.lockstep.pass_signals_to(interrupts)
+        pure = self._shared.once("environment", lambda: self._open_pure(stored))
         source = pure or self._only_environment
         self._parts = Parts(make_blueprint(run, config, source.spec if source else None, stored=stored))
         blueprint = self._parts.blueprint
@@ -93,8 +101,8 @@ class _Assembly:
 
         self._host = self._start_host()  # its server loads while the step is traced
         began = time.monotonic()
+        self._program = self._share_program(pure) if pure and blueprint.is_compiled else None
         _ = blueprint.step
-        self._program = Program(blueprint, pure) if pure and blueprint.is_compiled else None
         self._tracing_seconds = time.monotonic() - began
         self._table = closing.enter_context(self._open_table(checkpoint))
         self._learner = self._parts.learner(self._table, shared=run.actors > 0)
@@ -125,7 +133,7 @@ class _Assembly:
         self._announce(display)
         self._callbacks.attach(LiveRun(folder.path, self._parts, self._learner, loop.call_environments))
         parts = (self._parts.blueprint, self._learner, self._table, loop, board)
-        training = Training(*parts, folder, logs, display, self._interrupts, self._callbacks)
+        training = Training(*parts, folder, logs, display, self._interrupts, self._callbacks, self._make_evaluator())
         try:
             training.drive(self._tracing_seconds)
         except TroupeError as error:
@@ -173,7 +181,11 @@ class _Assembly:
         saved = self._checkpoint.read("training")["loop"] if self._checkpoint else None
         if self._program and isinstance(table, DeviceTable):
             began = time.monotonic()
-            compiled = Compiled(parts.blueprint, self._program, learner, table, interrupts, self._closing, steps, saved)
+            lockstep = self._invocation.lockstep
+            kind: Callable[..., Compiled] = functools.partial(Vectorized, lockstep) if lockstep else Compiled
+            compiled = kind(
+                parts.blueprint, self._program, learner, table, interrupts, self._closing, self._shared, steps, saved
+            )
             self._tracing_seconds += time.monotonic() - began
             return compiled
         saved = None if saved and "compiled" in saved else saved
@@ -182,6 +194,16 @@ class _Assembly:
             return self._only_environment or self._open_environment(parts.config.num_envs, seed, parts.spec)
 
         return SingleProcess(parts, learner, table, environment, interrupts, self._closing, steps, saved)
+
+    def _share_program(self, pure: TracedEnvironment) -> Program:
+        """Neither it nor the learner's step holds a seed."""
+        blueprint, axis = self._parts.blueprint, SEEDS if self._invocation.lockstep else None
+        blueprint.step = self._shared.once("step", lambda: blueprint.step)
+        return self._shared.once("rounds", lambda: Program(blueprint, pure, axis))
+
+    def _make_evaluator(self) -> Evaluator:
+        make = functools.partial(self._parts.blueprint.evaluator, max(self._run.eval_episodes, 1))
+        return self._shared.once("evaluator", make) if self._program else make()
 
     def _open_pure(self, stored: EnvironmentSpec | None) -> TracedEnvironment | None:
         if self._only_environment:  # asking again would make a second one

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from ..actors.evaluator import Evaluator
 from ..agents.blueprint import Blueprint
 from ..learners import Learner
 from ..learners.snapshots import Snapshot
@@ -35,11 +36,11 @@ class Training:
     display: Progress
     interrupts: Interrupts
     callbacks: Callbacks
+    evaluator: Evaluator
 
     def __post_init__(self) -> None:
         self._run = run = self.blueprint.run
         self._log_every, self._eval_every = run.log_period, run.eval_period
-        self._evaluator = self.blueprint.evaluator(max(run.eval_episodes, 1))
         self._saver = Saver(self.folder.checkpoints, run.keep_checkpoints)
 
     def drive(self, compile_seconds: float) -> None:
@@ -104,7 +105,7 @@ class Training:
 
         vectors, seed = self.learner.evaluation_vectors(), (self._run.seed, Stream.EVALUATION, self.board.steps)
         with contextlib.suppress(InterruptedError):
-            self.board.take_evaluation(self._evaluator(self.blueprint.for_policy(vectors), seed, give_way), vectors)
+            self.board.take_evaluation(self.evaluator(self.blueprint.for_policy(vectors), seed, give_way), vectors)
 
     def _log(self) -> None:
         if self.board.steps > self.board.counters.logged_at:

@@ -83,6 +83,11 @@ def refer_to(target: Any) -> str:
     return reference
 
 
+def is_local(text: str) -> bool:
+    """Whether it refers to something that was passed from Python, and that no other process could import."""
+    return "<" in text and text in _in_this_process
+
+
 def refuse_while_importing() -> None:
     """Keep a script that trains at its top level from training again whenever its functions are looked up."""
     if _being_imported:

@@ -68,8 +68,21 @@ def use_one_thread() -> None:
 
 def leave_cores(taken: int) -> None:
     """The same, with all cores but those that actors on this machine take."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    os.environ.setdefault("PJRT_NPROC", str(max(cores - taken, 1)))
+    os.environ.setdefault("PJRT_NPROC", str(max(usable_cores() - taken, 1)))
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def for_one_of(processes: int, splits_batches: bool) -> dict[str, str]:
+    """The environment variables that give a process its share of this machine, but for those that are set."""
+    threads = str(max(usable_cores() // processes, 1))
+    share = {name: threads for name in ROLE_ENVIRONMENT if name not in CPU_ONLY}
+    if splits_batches:  # `prepare_jax` must choose, or the all-reduce hangs
+        del share["PJRT_NPROC"]
+    share["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    return {name: value for name, value in share.items() if name not in os.environ}
 
 
 def prepare_jax(devices: int = 1) -> None:

@@ -1,8 +1,7 @@
 """Several seeds for each of several settings. Every run is an ordinary run folder, so a sweep resumes as they do."""
 
-import statistics
-import sys
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,11 +10,14 @@ from ...configs.catalog import canonical_name, config_type
 from ...configs.layers import Layer, all_settings, file_layers
 from ...configs.settings import Setting, values_of
 from ...configs.yaml_text import dump_yaml
-from ...runtime.errors import SaveError, TroupeError
+from ...runtime.errors import TroupeError
 from ...runtime.files import PathLike, write_atomically
-from ..invocation import Invocation
-from ..launch import restart, settle_run, start
+from ...runtime.interrupts import Interrupted, Interrupts
+from ..launch import settle_run
 from ..storage.run_folder import RunFolder, slug
+from .choice import choose_runner
+from .jobs import InTurn
+from .schedule import Schedule
 from .search_space import SearchSpace
 from .state import SweepState, refuse_if_no_sweep
 
@@ -51,15 +53,22 @@ def sweep(
     seeds: int = 3,
     search: Mapping[str, Any] | None = None,
     trials: int = 20,
+    jobs: int | None = 1,
+    vectorize: bool | None = None,
     quiet: bool = False,
     **settings: Any,
 ) -> SweepResult:
-    """`search` maps fields to `"LOW..HIGH"`, `"log:LOW..HIGH"` or a list. Call it again to go on."""
+    """`search` maps fields to `"LOW..HIGH"`, `"log:LOW..HIGH"` or a list. Call it again to go on.
+
+    `jobs` is the number of runs at once, and None as many as the machine has room for, as on the command line.
+    `vectorize` makes one program of a trial's seeds, on an environment written in JAX.
+    """
+    jobs = None if jobs is None else Setting("jobs", int, 1, {"at_least": 1}).convert(jobs, "jobs")
     seeds, trials = (
         Setting(name, int, 1, {"at_least": 1}).convert(n, name) for name, n in (("seeds", seeds), ("trials", trials))
     )
     layers = [*file_layers(config), Layer(settings if env is None else {"env": env, **settings})]
-    return run_sweep(canonical_name(agent), layers, out, seeds, search or {}, trials, quiet)
+    return run_sweep(canonical_name(agent), layers, out, seeds, search or {}, trials, quiet, jobs, vectorize)
 
 
 def run_sweep(
@@ -70,6 +79,8 @@ def run_sweep(
     search: Mapping[str, Any],
     trials: int,
     quiet: bool,
+    jobs: int | None,
+    vectorize: bool | None,
 ) -> SweepResult:
     run, _ = settle_run(agent, layers)
     if run.env is None:
@@ -83,20 +94,13 @@ def run_sweep(
     with RunFolder(folder).locked():
         state = SweepState(folder, agent, layers, search, seeds)
         layers, done = state.layers, state.trials
-        run, _ = settle_run(agent, layers)
-        for number in range(max(trials, len(done))):
-            if number == len(done):
-                if space.is_exhausted(done):
-                    if search and not quiet:
-                        print(f"Every combination has been tried, after {len(done)} trials.", file=sys.stderr)
-                    break
-                done.append({"values": space.suggest(done, run.seed), "returns": [], "score": None})
-                state.save()
-            trial = done[number]
-            if trial["score"] is None and "failure" not in trial:
-                own = [*layers, Layer(trial["values"])]
-                _run_trial(agent, own, trial, folder / f"trial-{number:03d}", range(run.seed, run.seed + seeds), quiet)
-                state.save()
+        run, config = settle_run(agent, layers)
+        most_runs = seeds * (max(trials, len(done)) if search else 1)
+        runner = choose_runner(run, config, space.fields, seeds, most_runs, jobs, vectorize, quiet)
+        schedule = Schedule(state, space, agent, folder, range(run.seed, run.seed + seeds), trials, quiet)
+        signals = contextlib.nullcontext() if isinstance(runner, InTurn) else _saving_at_a_signal()
+        with signals, contextlib.closing(runner):
+            schedule.carry_out(runner)
     best = max(done, key=_rank)
     if best["score"] is None:
         raise TroupeError(f"every trial failed. The first: {best['failure']}")
@@ -105,24 +109,16 @@ def run_sweep(
     return SweepResult(done, folder / "best.yaml")
 
 
-def _run_trial(agent: str, layers: list[Layer], trial: dict[str, Any], folder: Path, seeds: range, quiet: bool) -> None:
-    returns = []
-    for seed in seeds:
-        run = RunFolder(folder / f"seed-{seed}")
-        try:
-            if run.config_file.exists():
-                result = run.read_summary() or restart(run.path, Layer({}), Invocation(quiet))
-            else:
-                result = start(agent, [*layers, Layer({"seed": seed})], run.path, Invocation(quiet))
-        except TroupeError as error:
-            # Searched values may be refused, or break a run. A full disk is no fault of theirs.
-            if not trial["values"] or isinstance(error, SaveError):
-                raise
-            print(f"warning: {folder.name} failed: {error}", file=sys.stderr)
-            trial["failure"] = str(error)
-            return
-        returns.append(result.eval_return or 0.0)
-    trial["returns"], trial["score"] = returns, statistics.fmean(returns)
+@contextlib.contextmanager
+def _saving_at_a_signal() -> Iterator[None]:
+    """Runs in other processes or threads get no signal, so the sweep takes it for them."""
+    try:
+        with Interrupts():
+            yield
+    except Interrupted as interrupt:
+        if interrupt.is_urgent:
+            raise
+        raise Interrupted(interrupt.number, "the same command goes on from where each run was saved.") from None
 
 
 def _rank(trial: dict[str, Any]) -> float:

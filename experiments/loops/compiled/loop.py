@@ -3,8 +3,9 @@
 import contextlib
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -18,13 +19,23 @@ from ....runtime.errors import TroupeError, warn
 from ....runtime.interrupts import Interrupts
 from ....runtime.seeds import Stream
 from ....runtime.xla import FOR_UPDATES, RUN_ONCE, compile_for_cpu
+from ...sharing import Shared
 from ..loop import Loop, Report
 from .episodes import report_of
 from .plan import Budget, Plan, Planner, Position
 from .program import Acting, Outcome, Program, RunState, Streams
 
 
+class Called(NamedTuple):
+    state: RunState
+    outcome: Outcome
+    numbers: Any  # the learner's counts, the environments' faults, and the largest priority
+    scheduled: list[int]  # of the plan that was carried out
+
+
 class Compiled(Loop):
+    _program_name = "program"
+
     def __init__(
         self,
         blueprint: Blueprint,
@@ -33,6 +44,7 @@ class Compiled(Loop):
         table: DeviceTable,
         interrupts: Interrupts,
         closing: contextlib.ExitStack,
+        shared: Shared,
         env_steps: int = 0,
         saved: dict[str, Any] | None = None,
     ) -> None:
@@ -40,7 +52,7 @@ class Compiled(Loop):
         self._learner, self._table, self._interrupts = learner, table, interrupts
         self._devices = blueprint.step.devices
         self._planner = Planner(program.window, program.width, self._step.items_per_call, self._run.steps)
-        self._budget = Budget()
+        self._budget, self._most_skipped = Budget(), blueprint.config.max_skipped_updates
         self._fault: TroupeError | None = None
         self._threads = ThreadPoolExecutor(2, "compiled")  # the main one stays free to take signals
         closing.callback(self._threads.shutdown, wait=False, cancel_futures=True)
@@ -50,8 +62,9 @@ class Compiled(Loop):
         self._filled = saved["filled"] if saved and self._acting else 0
         # The first parameters and episodes compile while the program is traced.
         initialising = self._threads.submit(learner.on_devices)
-        starting = None if self._acting else self._threads.submit(self._start_episodes)
-        self._compiling = self._threads.submit(compile_for_cpu, self._trace(env_steps), FOR_UPDATES)
+        start = shared.once("start", lambda: jax.jit(jax.vmap(program.start_environments), compiler_options=RUN_ONCE))
+        starting = None if self._acting else self._threads.submit(self._start_episodes, start)
+        self._compiling = shared.once(self._program_name, lambda: _start_compiling(self._trace(env_steps)))
         initialising.result()
         if starting:
             self._acting = starting.result()
@@ -70,8 +83,8 @@ class Compiled(Loop):
         state = RunState(learner.on_devices(), self._acting, table.contents)
         self._acting, self.saves_replay = None, False  # the call uses them up
         with self._interrupts.patient():
-            state, outcome, (counts, faults, max_priority) = self._threads.submit(
-                self._carry_out, call, state, plan
+            state, outcome, (counts, faults, max_priority), scheduled = self._threads.submit(
+                self._carry_out, call, state, plan, scheduled
             ).result()
             rounds, steps, calls = (int(each[0]) for each in outcome[:3])
             items, self._filled = self._program.window.after(steps, self._filled)
@@ -136,20 +149,34 @@ class Compiled(Loop):
             return program(RunState(learner, *used_up), plan)
 
         plan = devices.replicate(self._plan(env_steps)[0])
-        # The learner's state is not donated, so that it can be saved whatever becomes of a call.
-        lowered = devices.pmap(call, donate_first=True).lower(used_up, learner, plan)
+        lowered = self._lower(call, used_up, learner, plan)
         if program.ring.is_prioritized and not program.makes_priorities:
             warn("replay is prioritised, but no loss returns priorities, so sampling stays uniform.")
         return lowered
 
-    def _start_episodes(self) -> Acting:
-        start = jax.jit(jax.vmap(self._program.start_environments), compiler_options=RUN_ONCE)
+    def _lower(self, call: Callable[..., Any], used_up: Any, learner: Any, plan: Plan) -> Any:
+        # The learner's state is not donated, so that it can be saved whatever becomes of a call.
+        return self._devices.pmap(call, donate_first=True).lower(used_up, learner, plan)
+
+    def _start_episodes(self, start: Callable[[Streams], Any]) -> Acting:
         environments = jax.device_get(start(self._streams))
         self._program.environments.check(environments)
         return self._devices.place(self._program.blank_acting(self._streams, environments))
 
-    def _carry_out(self, call: Any, state: RunState, plan: Plan) -> tuple[RunState, Outcome, Any]:
+    def _carry_out(self, call: Any, state: RunState, plan: Plan, scheduled: list[int]) -> Called:
         """A plan goes to the devices, and a few numbers come back. Nothing else travels."""
         state, outcome = call(state[1:], state.learner, self._devices.replicate(plan))
+        return self._fetch(state, outcome, scheduled)
+
+    def _fetch(self, state: RunState, outcome: Outcome, scheduled: list[int]) -> Called:
         numbers = (state.learner.counts, state.acting.playing.environments.fault, state.replay.max_priority)
-        return state, *jax.device_get((outcome, numbers))
+        outcome, numbers = jax.device_get((outcome, numbers))
+        return Called(state, outcome, numbers, scheduled)
+
+
+def _start_compiling(lowered: Any) -> Future[Any]:
+    """On a thread of its own, since other runs may wait for it after this one has ended."""
+    thread = ThreadPoolExecutor(1, "compiling")
+    compiling = thread.submit(compile_for_cpu, lowered, FOR_UPDATES)
+    thread.shutdown(wait=False)
+    return compiling

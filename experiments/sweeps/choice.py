@@ -1,0 +1,84 @@
+"""How a sweep's runs share the machine."""
+
+import math
+from collections.abc import Collection
+from typing import Any
+
+import psutil
+
+from ...configs.run import RunConfig
+from ...configs.settings import values_of
+from ...runtime import xla
+from ...runtime.errors import TroupeError, warn
+from ...runtime.references import is_local
+from .jobs import InTurn, Runner
+from .processes import SideBySide
+from .threads import Together
+
+_BYTES_PER_PROCESS = 600e6
+
+
+def choose_runner(
+    run: RunConfig,
+    config: Any,
+    searched: dict[str, Any],
+    seeds: int,
+    runs: int,
+    jobs: int | None,
+    vectorize: bool | None,
+    quiet: bool,
+) -> Runner:
+    """`searched` has each field's range or choices, and `runs` is the most that the sweep will have."""
+    if jobs == 1 and not vectorize:
+        return InTurn(quiet)
+    if run.server_address and (jobs or vectorize):
+        raise TroupeError(f"runs cannot share the server at {run.replay}. Use --jobs 1, or --replay reverb.")
+    import jax
+
+    xla.prepare_jax(run.devices)
+    has_accelerator = jax.default_backend() != "cpu"
+    if vectorize or (vectorize is None and has_accelerator and seeds > 1):
+        if not (obstacle := _against_vectorizing(run, searched)):
+            return Together(jobs if jobs and jobs > 1 else seeds)
+        if vectorize:
+            raise TroupeError(f"--vectorize needs runs that are compiled for one device, but {obstacle}.")
+    if local := next(filter(is_local, _texts([values_of(run), values_of(config), searched])), None):
+        if jobs:
+            warn(f"other processes cannot import {local}, so the runs take turns.")
+        return InTurn(quiet)
+    count = min(jobs or (1 if has_accelerator else _jobs_that_fit(run, config)), runs)
+    if count == 1:
+        return InTurn(quiet)
+    return SideBySide(count, xla.for_one_of(count, splits_batches=run.devices > 1 or "devices" in searched))
+
+
+def _against_vectorizing(run: RunConfig, searched: Collection[str]) -> str | None:
+    from ...environments.pure.opening import open_pure
+
+    if name := next((name for name in ("actors", "dataset", "env_workers") if getattr(run, name)), None):
+        return f"this one has {name}"
+    if run.uses_reverb or run.devices > 1 or "devices" in searched:
+        return "this one has Reverb, or several devices"
+    return None if open_pure(run) else f"{run.env} is not written in JAX"
+
+
+def _jobs_that_fit(run: RunConfig, config: Any) -> int:
+    """A core for each process, and memory for each replay, reckoned without any packing."""
+    from ...environments.opening import probe_spec
+    from ...environments.spaces import flatten
+
+    if run.server_address or run.launcher == "ray" or run.devices > 1 or run.dataset:
+        return 1
+    processes, replay = 1 + run.actors + run.env_workers * max(run.actors, 1), 0
+    if hasattr(config, "replay_size"):
+        spec = probe_spec(run)
+        step = 2 * sum(part.nbytes for part in flatten(spec.observation, spec.blank_observation(1)))
+        replay = min(config.replay_size, run.steps) * getattr(config, "sequence_length", 1) * step
+    by_memory = psutil.virtual_memory().available / (processes * _BYTES_PER_PROCESS + 1.25 * replay)
+    return max(min(xla.usable_cores() // processes, math.floor(by_memory)), 1)
+
+
+def _texts(value: Any) -> list[str]:
+    if isinstance(value, dict | list | tuple):
+        return [text for part in (value.values() if isinstance(value, dict) else value) for text in _texts(part)]
+    return [value] if isinstance(value, str) else []
