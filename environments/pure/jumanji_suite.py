@@ -50,7 +50,7 @@ class JumanjiEnvironment:
         self._combined: tuple[int, ...] = ()
         mask = self.observation_space.get(MASK) if isinstance(self.observation_space, dict) else None
         if isinstance(mask, Space) and self.action_space.kind == "MultiDiscrete":
-            self._combine_choices(mask.shape, name)
+            self._fit_choices(mask.shape, name)
 
     def reset(self, key: jax.Array) -> tuple[Any, Nest]:
         state, step = self._env.reset(jax.random.key_data(key))  # they keep it in their state, as raw numbers
@@ -64,14 +64,17 @@ class JumanjiEnvironment:
         truncated = step.last() & ~terminated
         return state, PureStep(self._observation(step), step.reward, terminated, truncated, step.extras or {})
 
-    def _combine_choices(self, mask_shape: tuple[int, ...], name: str) -> None:
-        if mask_shape != tuple(self.action_space.categories.ravel()):
-            return
-        if mask_shape == (2, 2):
-            raise TroupeError(f"{name}: a mask of shape (2, 2) may be for each choice, or for each pair. Flatten it.")
-        self._combined, count = mask_shape, math.prod(mask_shape)
-        self.observation_space[MASK] = Space.of("MultiBinary", (count,), bool, 0, 1)
-        self.action_space = Space.of("Discrete", (), np.int32, 0, count - 1)
+    def _fit_choices(self, mask_shape: tuple[int, ...], name: str) -> None:
+        declared = self.action_space
+        if mask_shape == tuple(declared.categories.ravel()):
+            if mask_shape == (2, 2):
+                raise TroupeError(f"{name}: a mask of shape (2, 2) may be for each choice, or each pair. Flatten it.")
+            self._combined, count = mask_shape, math.prod(mask_shape)
+            self.observation_space[MASK] = Space.of("MultiBinary", (count,), bool, 0, 1)
+            self.action_space = Space.of("Discrete", (), np.int32, 0, count - 1)
+        elif mask_shape[:-1] == declared.shape and (declared.categories > mask_shape[-1]).all():
+            last = declared.low + mask_shape[-1] - 1  # MultiCVRP declares one choice more than it has
+            self.action_space = Space.of("MultiDiscrete", declared.shape, declared.dtype, declared.low, last)
 
     def _observation(self, step: Any) -> Nest:
         observation = _as_dicts(self.observation_space, step.observation)

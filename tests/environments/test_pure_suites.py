@@ -103,6 +103,10 @@ def test_a_jumanji_mask_over_combinations_makes_them_one_choice():
     assert np.flatnonzero(result.observation["action_mask"][0] == 0).tolist() == [37]
 
 
+def test_a_jumanji_action_has_no_more_choices_than_its_mask():
+    assert opened("jumanji/MultiCVRP-v0").spec.action.categories.tolist() == [21, 21]
+
+
 @pytest.mark.parametrize(
     ("name", "arguments", "words"),
     [
