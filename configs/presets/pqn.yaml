@@ -1,9 +1,8 @@
-CartPole-v1: &cartpole
-  steps: 200_000
+CartPole-v1:
+  steps: 400_000
   hidden_sizes: [64, 64]
   trace_decay: 0.95
-  learning_rate: 1e-3
-gymnax/CartPole-v1: *cartpole
+  epsilon_end: 0.2
 gymnax/*-MinAtar: &minatar
   steps: 10_000_000
   num_envs: 128
