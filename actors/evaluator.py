@@ -14,7 +14,7 @@ from ..environments.batched import BatchedEnvironment, Finished
 from ..environments.info import EpisodeInfo, mean_info
 from ..environments.opening import open_environment
 from ..environments.pure.opening import open_pure
-from ..environments.spaces import EnvironmentSpec
+from ..environments.spec import EnvironmentSpec
 from ..learners.layout import Layout, Vectors, unflatten_all
 from .compiled_policy import CompiledPolicy, MakePolicy
 from .pure_evaluation import PureEpisodes

@@ -7,7 +7,7 @@ from ..environments.batched import BatchedEnvironment
 from ..environments.calls import Call
 from ..environments.opening import open_environment
 from ..environments.pure.opening import open_pure
-from ..environments.spaces import EnvironmentSpec
+from ..environments.spec import EnvironmentSpec
 from .actor import Actor
 from .pure_rollouts import PureRollouts
 

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from ..environments.spaces import EnvironmentSpec, Nest, map_spaces
+from ..environments.spaces import Nest, map_spaces
+from ..environments.spec import EnvironmentSpec
 from ..environments.steps import Info, StepReader, batch_size_of
 from ..learners.layout import Trees
 from ..networks.distributions import ActionDistribution, Categorical, Choice

@@ -14,7 +14,7 @@ from ..actors.evaluator import Evaluator
 from ..actors.policy import PolicyInputs
 from ..actors.trained_policy import PolicyMakers, TrainedPolicy
 from ..configs.run import RunConfig
-from ..environments.spaces import EnvironmentSpec
+from ..environments.spec import EnvironmentSpec
 from ..learners.compiled_step import CompiledStep
 from ..learners.layout import Vectors, layouts_of, unflatten_all
 from ..replay.adders import blank_item

@@ -12,7 +12,8 @@ from ..configs.settings import settings_of
 from ..environments.instances import spec_of_instance
 from ..environments.opening import probe_spec
 from ..environments.reading import Reading
-from ..environments.spaces import MASK, EnvironmentSpec
+from ..environments.spaces import MASK
+from ..environments.spec import EnvironmentSpec
 from ..replay.datasets.loading import load_dataset
 from ..runtime.errors import TroupeError, warn
 from ..runtime.files import PathLike

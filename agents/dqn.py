@@ -14,7 +14,8 @@ import rlax
 
 from ..actors import Decision, Policy, PolicyInputs, epsilon_greedy, greedy
 from ..configs.built_in.dqn import DQNConfig
-from ..environments import EnvironmentSpec, Nest
+from ..environments import Nest
+from ..environments.spec import EnvironmentSpec
 from ..learners import Group, Loss, LossInputs, Objective, Schedule
 from ..networks import Network, dueling_head, for_inference, mask_actions, torso
 from ..replay import TableSpec, Transition

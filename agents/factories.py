@@ -7,7 +7,8 @@ from collections.abc import Callable
 from ..configs.agent import ActorCriticConfig, AgentConfig
 from ..configs.catalog import ANY, BOUNDED, BUILT_IN, DISCRETE, EITHER
 from ..configs.settings import settings_of
-from ..environments.spaces import EnvironmentSpec, describe
+from ..environments.spaces import describe
+from ..environments.spec import EnvironmentSpec
 from ..runtime.errors import TroupeError, suggestion, warn
 from ..runtime.references import resolve
 from .agent import Agent

@@ -12,7 +12,8 @@ import rlax
 
 from ..actors import Decision, Policy, PolicyInputs, epsilon_greedy, greedy
 from ..configs.built_in.pqn import PQNConfig
-from ..environments import EnvironmentSpec, Nest
+from ..environments import Nest
+from ..environments.spec import EnvironmentSpec
 from ..learners import Group, Loss, LossInputs, Objective, Prepared, Schedule
 from ..networks import Network, for_inference, linear_head, mask_actions, torso
 from ..replay import Queue, Sequences, TableSpec, Trajectory

@@ -10,7 +10,8 @@ import optax
 
 from ..actors import Policy, PolicyInputs, random_at_first
 from ..configs.built_in.sac import SACConfig
-from ..environments import EnvironmentSpec, Nest
+from ..environments import Nest
+from ..environments.spec import EnvironmentSpec
 from ..learners import Group, Loss, LossInputs, Objective, Schedule
 from ..networks import Gaussian, Network, critics, linear_head, torso
 from ..replay import TableSpec, Transition

@@ -19,7 +19,7 @@ import psutil
 from console import print_table, run_main
 
 from troupe.environments.batched import BatchedEnvironment
-from troupe.environments.spaces import EnvironmentSpec
+from troupe.environments.spec import EnvironmentSpec
 from troupe.environments.suites import EnvironmentSource
 from troupe.replay import Sequences, Table, TableSpec, Trajectory, Transitions, Uniform
 from troupe.replay.adders import WindowAdder

@@ -14,7 +14,7 @@ from ..agents import Parts
 from ..agents.blueprint import Blueprint
 from ..configs.layers import load_config
 from ..environments.calls import Call
-from ..environments.spaces import EnvironmentSpec
+from ..environments.spec import EnvironmentSpec
 from ..replay import Table, Transitions
 from ..replay.reverb import messages
 from ..replay.reverb.client import ServerUnreachableError

@@ -15,7 +15,8 @@ from .observations import BadObservationError, ObservationReader
 from .pure.libraries import library_of, not_on_host
 from .reading import Reading
 from .seeding import Seeding
-from .spaces import MASK, EnvironmentSpec, map_spaces
+from .spaces import MASK, map_spaces
+from .spec import EnvironmentSpec
 from .wrappers import ends_at_lost_life, layers_of, normalizer_warnings
 
 Info = Mapping[str, Any]

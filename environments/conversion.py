@@ -12,7 +12,8 @@ from gymnasium import spaces
 from ..runtime.errors import TroupeError, suggestion
 from .masks import spaces_of_mask
 from .reading import IGNORE_MASKS, Reading, checked_mask
-from .spaces import MASK, EnvironmentSpec, Nest, Space, by_path, has_choices, map_spaces, without_huge_bounds
+from .spaces import MASK, Nest, Space, by_path, has_choices, map_spaces, without_huge_bounds
+from .spec import EnvironmentSpec
 
 
 def make_spec(observation: Any, action: Any, name: str, reading: Reading | None = None) -> EnvironmentSpec:

@@ -15,7 +15,8 @@ from .conversion import make_spec
 from .info import SUCCESS, InfoReader, row_of
 from .observations import pick_parts
 from .pools import Outcome, read_info
-from .spaces import MASK, REVISION, Nest, Space, map_spaces
+from .spaces import MASK, Nest, Space, map_spaces
+from .spec import REVISION
 from .suites import EnvironmentSource
 
 _AS_IN_ALE = {"repeat_action_probability": 0.25, "use_fire_reset": False}

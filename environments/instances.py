@@ -13,7 +13,8 @@ from .observations import pick_parts
 from .pure.libraries import library_of
 from .pure.opening import adapt_pure
 from .reading import Reading
-from .spaces import MASK, EnvironmentSpec
+from .spaces import MASK
+from .spec import EnvironmentSpec
 
 
 def spec_of_instance(env: Any, reading: Reading) -> EnvironmentSpec:

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from .masks import plain_mask
-from .spaces import MASK, EnvironmentSpec, Nest, Space, by_path, map_spaces, paths_of
+from .spaces import MASK, Nest, Space, by_path, map_spaces, paths_of
+from .spec import EnvironmentSpec
 
 
 class BadObservationError(Exception):

@@ -10,7 +10,8 @@ from .batched import BatchedEnvironment, make_pool
 from .calls import Call
 from .reading import Reading
 from .registry import UnknownIdError, find_registered
-from .spaces import MASK, EnvironmentSpec
+from .spaces import MASK
+from .spec import EnvironmentSpec
 from .suites import EnvironmentSource
 
 

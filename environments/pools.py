@@ -12,7 +12,8 @@ from .adapters import Environment, Info
 from .calls import Call
 from .info import SUCCESS, BadInfoError, InfoReader
 from .observations import BadObservationError, MaskedObservationReader
-from .spaces import MASK, EnvironmentSpec, Nest, Space, map_spaces
+from .spaces import MASK, Nest, Space, map_spaces
+from .spec import EnvironmentSpec
 from .suites import EnvironmentSource
 from .wrappers import layers_of
 

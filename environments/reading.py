@@ -9,7 +9,8 @@ import numpy as np
 from ..configs.run import RunConfig
 from ..runtime.errors import TroupeError
 from .masks import BadMaskError, mask_places, plain_mask, spaces_of_mask
-from .spaces import EnvironmentSpec, Nest, Space, flatten, map_spaces
+from .spaces import Nest, Space, flatten, map_spaces
+from .spec import EnvironmentSpec
 
 IGNORE_MASKS = "To train without masks, add --action-masks ignore."
 _LARGEST_CODE = 31

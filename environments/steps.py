@@ -10,7 +10,8 @@ from ..runtime.errors import TroupeError, warn
 from .info import BadInfoError, InfoReader, by_key, row_of
 from .masks import plain_mask
 from .observations import BadObservationError, ObservationReader, allow_all
-from .spaces import MASK, EnvironmentSpec, Nest, Space, describe, flatten, map_spaces
+from .spaces import MASK, Nest, Space, describe, flatten, map_spaces
+from .spec import EnvironmentSpec
 
 Info = Mapping[str, Any]
 

@@ -21,7 +21,8 @@ from ..runtime.processes import end_child, start_module
 from ..runtime.xla import CPU_ONLY
 from .calls import Call
 from .pools import BadOutputError, LocalPool, Outcome
-from .spaces import EnvironmentSpec, Nest, map_spaces
+from .spaces import Nest, map_spaces
+from .spec import EnvironmentSpec
 from .suites import EnvironmentSource
 
 _SHORTEST_START = 120.0

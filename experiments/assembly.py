@@ -14,12 +14,12 @@ from ..agents.building import make_blueprint
 from ..cluster.control import CONTROL_TABLES
 from ..configs.layers import preset_for
 from ..configs.run import RunConfig
-from ..environments import EnvironmentSpec
 from ..environments.batched import BatchedEnvironment
 from ..environments.opening import open_environment, probe_spec
 from ..environments.pure.opening import open_pure
 from ..environments.pure.pool import PurePool
 from ..environments.pure.traced import TracedEnvironment
+from ..environments.spec import EnvironmentSpec
 from ..replay import Table
 from ..replay.device.table import DeviceTable
 from ..replay.reverb.hosts import Host, OwnServer, RunningServer
@@ -73,31 +73,14 @@ class _Assembly:
         self._checkpoint = checkpoint = newest_checkpoint(folder.checkpoints)
         if checkpoint and run.replay is None and checkpoint.replay_back_end() not in (None, "memory"):
             run = dataclasses.replace(run, replay="reverb")
-        stored = EnvironmentSpec.from_json(checkpoint.read("policy")["spec"]) if checkpoint else None
         self._run, self._callbacks = run, Callbacks(run.callbacks)
-        if checkpoint:
-            self._callbacks.restore(checkpoint.read("training")["callbacks"])
-        self._only_environment = None
-        if not (run.dataset or run.actors or run.eval_episodes) and config.num_envs == 1:
-            # There may be only one robot, so the spec comes from the instance that will be trained on.
-            steps = checkpoint.read("training")["counters"]["env_steps"] if checkpoint else 0
-            loop = checkpoint.read("training")["loop"] if checkpoint else None
-            self._only_environment = self._open_environment(1, loop.get("seeded_at", steps) if loop else steps, stored)
-        self._shared = (invocation.sharing or Sharing()).among(run, config, stored and stored.to_json())
+        self._saved = checkpoint.read("training") if checkpoint else None
+        if self._saved:
+            self._callbacks.restore(self._saved["callbacks"])
         if invocation.lockstep:
             invocation.lockstep.pass_signals_to(interrupts)
-        pure = self._shared.once("environment", lambda: self._open_pure(stored))
-        source = pure or self._only_environment
-        self._parts = Parts(make_blueprint(run, config, source.spec if source else None, stored=stored))
+        pure = self._build(config)
         blueprint = self._parts.blueprint
-        if run.eval_env_args and run.evaluates:  # now, and not at the first evaluation
-            probe_spec(run.for_evaluation(), blueprint.spec)
-        self._obstacle = needs_the_host(blueprint) if pure else None
-        blueprint.is_compiled = bool(pure) and not self._obstacle
-        if invocation.owns_process and run.devices == 1 and blueprint.has_small_updates:
-            xla.use_one_thread()
-        if not blueprint.is_compiled:
-            blueprint.tables.check_fits(run.uses_reverb)
 
         self._host = self._start_host()  # its server loads while the step is traced
         began = time.monotonic()
@@ -106,8 +89,8 @@ class _Assembly:
         self._tracing_seconds = time.monotonic() - began
         self._table = closing.enter_context(self._open_table(checkpoint))
         self._learner = self._parts.learner(self._table, shared=run.actors > 0)
-        if checkpoint:
-            self._learner.load_state(checkpoint.read("training")["learner"])
+        if self._saved:
+            self._learner.load_state(self._saved["learner"])
         self._warm_start = start_warm(self._learner, blueprint, folder) if run.init_from and not checkpoint else None
         self._board = Scoreboard(run, self._learner, checkpoint)
 
@@ -117,6 +100,32 @@ class _Assembly:
         result = self._board.result(self._folder)
         self._folder.write_summary(result)
         return result
+
+    def _build(self, config: Any) -> TracedEnvironment | None:
+        """Find the spec, make the agent's parts, and choose a kind of loop. Return the environment if it is in JAX."""
+        run, checkpoint, invocation = self._run, self._checkpoint, self._invocation
+        stored = EnvironmentSpec.from_json(checkpoint.read("policy")["spec"]) if checkpoint else None
+        needs_only_one = not (run.dataset or run.actors or run.eval_episodes) and config.num_envs == 1
+        self._only_environment = self._open_only_environment(stored) if needs_only_one else None
+        self._shared = (invocation.sharing or Sharing()).among(run, config, stored and stored.to_json())
+        pure = self._shared.once("environment", lambda: self._open_pure(stored))
+        source = pure or self._only_environment
+        self._parts = Parts(blueprint := make_blueprint(run, config, source.spec if source else None, stored=stored))
+        if run.eval_env_args and run.evaluates:  # now, and not at the first evaluation
+            probe_spec(run.for_evaluation(), blueprint.spec)
+
+        self._obstacle = needs_the_host(blueprint) if pure else None
+        blueprint.is_compiled = bool(pure) and not self._obstacle
+        if invocation.owns_process and run.devices == 1 and blueprint.has_small_updates:
+            xla.use_one_thread()
+        if not blueprint.is_compiled:
+            blueprint.tables.check_fits(run.uses_reverb)
+        return pure
+
+    def _open_only_environment(self, stored: EnvironmentSpec | None) -> BatchedEnvironment:
+        """There may be only one robot, so the spec comes from the instance that will be trained on."""
+        seed = (self._saved["loop"] or {}).get("seeded_at", self._saved["counters"]["env_steps"]) if self._saved else 0
+        return self._open_environment(1, seed, stored)
 
     def _train(self) -> None:
         run, folder, board, closing = self._run, self._folder, self._board, self._closing
@@ -178,7 +187,7 @@ class _Assembly:
                 self._callbacks.calls,
             )
             return self._closing.enter_context(loop)
-        saved = self._checkpoint.read("training")["loop"] if self._checkpoint else None
+        saved = self._saved["loop"] if self._saved else None
         if self._program and isinstance(table, DeviceTable):
             began = time.monotonic()
             lockstep = self._invocation.lockstep

@@ -7,7 +7,8 @@ import jax
 import numpy as np
 
 from ..configs.agent import ActorCriticConfig
-from ..environments.spaces import EnvironmentSpec, Nest
+from ..environments.spaces import Nest
+from ..environments.spec import EnvironmentSpec
 from .cores import Tower, initial_core_state
 from .distributions import ActionDistribution
 from .heads import distribution_head

@@ -9,7 +9,8 @@ import numpy as np
 
 from ..configs.agent import NetworkConfig
 from ..environments.masks import allowed_choices, mask_places
-from ..environments.spaces import MASK, EnvironmentSpec, Nest, Space, describe, map_spaces
+from ..environments.spaces import MASK, Nest, Space, describe, map_spaces
+from ..environments.spec import EnvironmentSpec
 from ..runtime.errors import TroupeError
 from .distributions import ActionDistribution, Categorical, Choice, Gaussian
 from .network import Network

@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 from collections.abc import Mapping, Sequence
 
-from ..environments.spaces import EnvironmentSpec
+from ..environments.spec import EnvironmentSpec
 from .footprint import check_fits
 from .items import Item
 from .memory import MemoryTable

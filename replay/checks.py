@@ -5,7 +5,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..environments.spaces import EnvironmentSpec, flatten
+from ..environments.spaces import flatten
+from ..environments.spec import EnvironmentSpec
 from ..runtime.errors import TroupeError
 from .items import Item
 

@@ -12,7 +12,7 @@ from ...runtime.closing import releasing
 from ...runtime.lending import borrow, is_lent
 from ..reading import Reading
 from ..registry import step_limit
-from ..spaces import EnvironmentSpec
+from ..spec import EnvironmentSpec
 from ..suites import EnvironmentSource
 from .brax_suite import BraxEnvironment, make_brax
 from .gymnax_suite import GymnaxEnvironment, make_gymnax

@@ -10,7 +10,8 @@ from gymnasium import spaces
 from ...runtime.errors import TroupeError, suggestion
 from ...runtime.extras import import_extra
 from ..registry import check_arguments
-from ..spaces import MASK, OWN, Nest
+from ..spaces import MASK, Nest
+from ..spec import OWN
 from .protocol import PureStep
 
 

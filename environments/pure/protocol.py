@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from ..spaces import EnvironmentSpec, Nest
+from ..spaces import Nest
+from ..spec import EnvironmentSpec
 
 if TYPE_CHECKING:
     import jax

@@ -15,7 +15,8 @@ from ..conversion import make_spec
 from ..info import SUCCESS, look_up
 from ..observations import pick_parts
 from ..reading import IGNORE_MASKS, Reading
-from ..spaces import MASK, EnvironmentSpec, Nest, Space, by_path, map_spaces, paths_of
+from ..spaces import MASK, Nest, Space, by_path, map_spaces, paths_of
+from ..spec import EnvironmentSpec
 from .protocol import PureEnvironment, PureStep
 from .state_layout import Leaves, StateLayout, Timed
 

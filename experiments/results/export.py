@@ -13,7 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ...environments.spaces import EnvironmentSpec, Nest, Space, by_path, flatten, map_spaces
+from ...environments.spaces import Nest, Space, by_path, flatten, map_spaces
+from ...environments.spec import EnvironmentSpec
 from ...learners.layout import flatten_leaves
 from ...runtime.errors import TroupeError
 from ...runtime.file_formats import format_in_name

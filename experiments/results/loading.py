@@ -11,7 +11,7 @@ from ...configs.run import RunConfig
 from ...configs.settings import Setting, settings_of, whole_number
 from ...configs.yaml_text import plain
 from ...environments.opening import with_masks_of
-from ...environments.spaces import EnvironmentSpec
+from ...environments.spec import EnvironmentSpec
 from ...learners.layout import Vectors
 from ...runtime.errors import TroupeError, warn
 from ...runtime.files import PathLike

@@ -13,7 +13,8 @@ from ...environments.atari import is_atari_id
 from ...environments.batched import BatchedEnvironment
 from ...environments.masks import allowed_choices, mask_places
 from ...environments.opening import open_environment
-from ...environments.spaces import MASK, EnvironmentSpec, Nest, Space, map_spaces
+from ...environments.spaces import MASK, Nest, Space, map_spaces
+from ...environments.spec import EnvironmentSpec
 from ...replay.datasets.episodes import Dataset, Episode
 from ...replay.datasets.loading import is_npz, unused_destination
 from ...replay.datasets.minari_format import write_minari

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...environments.spaces import EnvironmentSpec, Nest, Space, map_spaces, paths_of
+from ...environments.spaces import Nest, Space, map_spaces, paths_of
+from ...environments.spec import EnvironmentSpec
 from ...runtime.errors import TroupeError
 from ..adders import cut_items
 from ..items import Trajectory, Transition, Transitions, concatenate, select

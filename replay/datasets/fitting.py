@@ -5,7 +5,7 @@ import dataclasses
 from ...environments.conversion import make_spec
 from ...environments.observations import allow_all
 from ...environments.reading import Reading
-from ...environments.spaces import EnvironmentSpec
+from ...environments.spec import EnvironmentSpec
 from .episodes import Dataset
 
 

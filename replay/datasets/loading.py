@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from ...environments.reading import Reading
-from ...environments.spaces import EnvironmentSpec
+from ...environments.spec import EnvironmentSpec
 from ...runtime.errors import TroupeError
 from ...runtime.file_formats import format_in_name
 from .episodes import Dataset

@@ -11,7 +11,8 @@ import jax
 import numpy as np
 
 from ...environments.conversion import keep_parts
-from ...environments.spaces import EnvironmentSpec, Nest, Space, by_path, flatten, map_spaces, paths_of
+from ...environments.spaces import Nest, Space, by_path, flatten, map_spaces, paths_of
+from ...environments.spec import EnvironmentSpec
 from ...runtime.errors import TroupeError
 from ..items import concatenate, select
 from .episodes import Dataset, Episode
