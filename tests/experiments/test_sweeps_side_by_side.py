@@ -86,6 +86,18 @@ def test_vectorised_seeds_match_single_ones_and_outlive_one_that_fails(traces, r
         assert [row.get(key) for row in rows_of(finished[-1])] == [row.get(key) for row in rows_of(alone)]
 
 
+def test_a_signal_saves_every_vectorised_seed_and_the_sweep_goes_on():
+    words = ["sweep", "ppo", *flags(small("ppo", env="pure_toys:Cue", steps=10**9, log_every=10**4)), "--vectorize"]
+    folders, reached = [Path(f"s/trial-000/seed-{seed}") for seed in (0, 1)], 0
+    for _ in range(2):
+        with Background(*words, "--out=s", "--seeds=2") as running:
+            running.until(lambda before=reached: all(len(rows_of(folder)) > before for folder in folders))
+            running.process.send_signal(signal.SIGINT)
+            assert running.wait() == 130 and "warning" not in running.output
+        assert all(any(folder.glob("checkpoints/[0-9]*")) for folder in folders)
+        reached = max(len(rows_of(folder)) for folder in folders)
+
+
 def test_vectorising_is_refused_on_a_host_environment(refused):
     with refused("--vectorize", "toys:Cue is not written in JAX"):
         sweep("ppo", vectorize=True, **small("ppo"))
