@@ -1,9 +1,8 @@
-"""The memory and time that it takes to save and restore a full `memory` table: `python benchmarks/saving.py`."""
+"""The memory that it takes to save and restore a full `memory` table: `python benchmarks/saving.py`."""
 
 import argparse
 import resource
 import tempfile
-import time
 from pathlib import Path
 
 import jax
@@ -34,28 +33,23 @@ def main() -> None:
     random, idle = np.random.default_rng(0), psutil.Process().memory_info().rss
     row = [arguments.kind, f"{count:,}"]
 
-    def note(began: float) -> None:
+    def note() -> None:
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - idle
-        row.append(f"{peak / 1e9:.2f} GB, {time.monotonic() - began:.0f} s")
+        row.append(f"{peak / 1e9:.2f} GB")
 
     with tempfile.TemporaryDirectory() as folder:
         with parts.table() as table:
-            began, blank = (
-                time.monotonic(),
-                jax.tree.map(lambda leaf: np.stack([leaf] * ITEMS_PER_INSERT), table.packer.blank),
-            )
+            blank = jax.tree.map(lambda leaf: np.stack([leaf] * ITEMS_PER_INSERT), table.packer.blank)
             while table.size() < count:
                 seen = random.integers(0, 256, (ITEMS_PER_INSERT + 1, *space.shape), np.uint8).astype(space.dtype)
                 table.insert(blank._replace(observation=seen[:-1], next_observation=seen[1:]))
-            note(began)
-            began = time.monotonic()
+            note()
             table.save(Path(folder, "table"))
-            note(began)
+            note()
             expected = table.sample(100).items
-        began = time.monotonic()
         with parts.table() as table:
             table.restore(Path(folder, "table"))
-            note(began)
+            note()
             if not np.array_equal(table.sample(100).items.observation, expected.observation):
                 raise SystemExit("the restored table gives other items")
     print_table("items | count | peak over idle: filled | saved | restored", [row])

@@ -112,7 +112,10 @@ class _Assembly:
         source = pure or self._only_environment
         self._parts = Parts(blueprint := make_blueprint(run, config, source.spec if source else None, stored=stored))
         if run.eval_env_args and run.evaluates:  # now, and not at the first evaluation
-            probe_spec(run.for_evaluation(), blueprint.spec)
+            try:
+                probe_spec(run.for_evaluation(), blueprint.spec)
+            except TroupeError as error:
+                raise TroupeError(f"with eval_env_args, {error}") from None
 
         self._obstacle = needs_the_host(blueprint) if pure else None
         blueprint.is_compiled = bool(pure) and not self._obstacle

@@ -18,6 +18,7 @@ _SHOWN = {"episode_return": "return", "eval_return": "eval", "validation/loss": 
 class Progress:
     def __init__(self, done: int, total: int, quiet: bool) -> None:
         self._first, self._total, self._quiet = done, total, quiet
+        self._is_under_way = False
         self._latest: dict[str, float] = {}
         self._started = self._shown_at = time.monotonic()
         self._bar = None
@@ -44,14 +45,14 @@ class Progress:
 
     def show(self, done: int, is_final: bool = False) -> None:
         now = time.monotonic()
-        if done == self._first:  # starting up, as while actors load, says nothing of the time left
-            self._started = now
+        if not self._is_under_way and not is_final:  # loading and compiling say nothing of the time left
+            self._is_under_way, self._first, self._started = done > self._first, done, now
         if now - self._shown_at < (0.2 if self._bar or self._output else _SECONDS_BETWEEN_LINES) and not is_final:
             return
         self._shown_at, speed = now, (done - self._first) / max(now - self._started, 1e-9)
         parts = [f"{done:,}/{self._total:,}"]
         parts += [f"{label} {self._latest[name]:.4g}" for name, label in _SHOWN.items() if name in self._latest]
-        parts.append(f"{speed:,.0f} steps/s")
+        parts += [f"{speed:,.0f} steps/s"] if speed else []
         if speed and not is_final:
             parts.append(f"{datetime.timedelta(seconds=round(min(max(self._total - done, 0) / speed, 1e9)))} left")
         if self._bar:

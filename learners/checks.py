@@ -1,7 +1,9 @@
 """Checks on what a loss returns. They run while it is traced, so they cost nothing in training."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping
+import traceback
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -27,6 +29,22 @@ def check_recipe(recipe: Recipe) -> None:
         if unknown := sorted(set(objective.groups) - set(recipe.groups)):
             hint = suggestion(unknown[0], recipe.groups)
             raise TroupeError(f"objective '{name}' trains '{unknown[0]}', which is no group.{hint}")
+
+
+@contextlib.contextmanager
+def naming_untraceable(loss: Callable[..., Any]) -> Iterator[None]:
+    try:
+        yield
+    except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
+        *_, line = (
+            frame
+            for frame in traceback.extract_tb(error.__traceback__)
+            if "-packages" not in frame.filename or frame.name == "naming_untraceable"
+        )
+        raise TroupeError(
+            f"loss {name_of(loss)} asks for an array's value while it is traced, at {line.filename}:{line.lineno} "
+            f"({line.line}). Use jax.numpy in place of NumPy and float(), and jnp.where in place of `if`."
+        ) from error
 
 
 def checked_loss(output: Any, function: Callable[..., Any], batch_size: int) -> Loss:

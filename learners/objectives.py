@@ -10,7 +10,7 @@ import optax
 
 from ..networks.network import STATE, Training
 from ..runtime.errors import TroupeError
-from .checks import check_has_gradient, checked_loss, name_of
+from .checks import check_has_gradient, checked_loss, name_of, naming_untraceable
 from .gradients import PartUpdate, update_part
 from .layout import Layout, Trees, Vectors, flatten_leaves, unflatten_all
 from .metrics import Metrics
@@ -164,7 +164,8 @@ class ObjectiveStep:
         return jnp.asarray(loss.value, jnp.float32), _Byproducts(Metrics.of(loss.metrics), priorities, states)
 
     def _call(self, step: LossInputs[Any]) -> Any:
-        output = self.objective.loss(step, self._recipe.config, self._recipe.networks)
+        with naming_untraceable(self.objective.loss):
+            output = self.objective.loss(step, self._recipe.config, self._recipe.networks)
         return checked_loss(output, self.objective.loss, len(step.weights))
 
     def _finish(self, name: str, weights: jax.Array, state: jax.Array | None) -> jax.Array:

@@ -4,7 +4,7 @@ import itertools
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -89,7 +89,7 @@ def group_runs(runs: Sequence[Run]) -> list[Group]:
     for name, members in namesakes.items():
         agents = dict.fromkeys(run.config["agent"] for run in members)
         for agent in agents:
-            alike = [run for run in members if run.config["agent"] == agent]
+            alike = _joining_sources([run for run in members if run.config["agent"] == agent])
             keys = dict.fromkeys(key for run in alike for key in run.config if key not in _SAME_EXPERIMENT)
             columns = {key: _tell_apart([run.config.get(key) for run in alike]) for key in keys}
             for index, run in enumerate(alike):
@@ -103,6 +103,16 @@ def _tell_apart(values: Sequence[Any]) -> list[str]:
     values = [values[values.index(value)] for value in values]  # so that 1 and 1.0 are spelled one way
     short, exact = [f"{x:.3g}" if isinstance(x, float) else str(x) for x in values], [*map(repr, values)]
     return short if len(set(short)) == len(set(exact)) else exact
+
+
+def _joining_sources(runs: list[Run]) -> list[Run]:
+    """Warm starts in which each seed has a source of its own are one experiment."""
+    pairs = {(run.config.get("seed", 0), run.config["init_from"]) for run in runs if run.config.get("init_from")}
+    seeds, sources = ({pair[place] for pair in pairs} for place in (0, 1))
+    if not 1 < len(pairs) == len(seeds) == len(sources):
+        return runs
+    joined = {"init_from": "each seed's own"}
+    return [replace(run, config=run.config | joined) if run.config.get("init_from") else run for run in runs]
 
 
 def _runs_under(path: Path) -> Iterator[RunFolder]:

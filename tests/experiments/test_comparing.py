@@ -11,6 +11,7 @@ from kit import ROOT
 
 from troupe.cli.main import main
 from troupe.experiments import compare, plot, plot_figure
+from troupe.experiments.results.groups import find_runs, group_runs
 
 SUMMARY = json.loads((ROOT / "tests/data/format-1/ppo/summary.json").read_text())
 
@@ -208,3 +209,11 @@ def test_legends_cover_no_panel_and_lie_within_the_figure(lines, envs):
         assert all(figure.bbox.contains(*corner) for corner in legend.corners())
         assert axes.get_window_extent().height > 2 * figure.dpi
         assert len({(line.get_color(), line.get_linestyle()) for line in axes.lines}) == lines
+
+
+def test_warm_starts_with_a_source_for_each_seed_are_one_group_and_two_shared_sources_are_two():
+    for seed in range(3):
+        write_run(f"own/{seed}", seed, seed, init_from=f"/clones/{seed}")
+    write_group("shared/a", [1, 2], init_from="/clones/a")
+    write_group("shared/b", [3, 4], init_from="/clones/b")
+    assert [len(group_runs(find_runs(folder)[0])) for folder in ("own", "shared")] == [1, 2]

@@ -281,6 +281,7 @@ def fit(step):
         (lambda step: step.targets["w"].sum(), ["no gradient", 'step.params["w"]']),
         (lambda step: jax.lax.stop_gradient(fit(step)).mean(), ["no gradient"]),
         (lambda step: 1.0, ["no gradient"]),
+        (lambda step: np.asarray(fit(step)).mean(), ["test_learner.py:", "np.asarray", "jax.numpy"]),
     ],
 )
 def test_a_faulty_loss_is_named_before_training(returned, words, refused):
