@@ -10,7 +10,7 @@ import rlax
 
 from ..actors import Decision, Policy, PolicyInputs
 from ..configs import ActorCriticConfig
-from ..environments.spec import EnvironmentSpec
+from ..environments import EnvironmentSpec
 from ..learners import Group, LossInputs, Prepared
 from ..networks import ActorCriticOutputs, Network, Statistics, actor_critic
 from ..networks.actor_critic import initial_state, is_for_value

@@ -7,8 +7,7 @@ import jax.numpy as jnp
 
 from ..actors import Policy, PolicyInputs, mode_or_sample
 from ..configs.built_in.bc import BCConfig
-from ..environments import Nest
-from ..environments.spec import EnvironmentSpec
+from ..environments import EnvironmentSpec, Nest
 from ..learners import Group, Loss, LossInputs, Objective, Schedule
 from ..networks import Gaussian, Network, stochastic_policy
 from ..replay import TableSpec, Transition

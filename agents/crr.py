@@ -9,8 +9,7 @@ import jax.numpy as jnp
 
 from ..actors import Policy, PolicyInputs, mode_or_sample
 from ..configs.built_in.crr import CRRConfig
-from ..environments import Nest
-from ..environments.spec import EnvironmentSpec
+from ..environments import EnvironmentSpec, Nest
 from ..learners import Group, Loss, LossInputs, Objective, Schedule
 from ..networks import ActionDistribution, Network, critics, stochastic_policy
 from ..replay import TableSpec, Transition, Transitions

@@ -10,7 +10,7 @@ import rlax
 
 from ..actors import Policy, PolicyInputs, random_at_first
 from ..configs.built_in.d4pg import D4PGConfig
-from ..environments.spec import EnvironmentSpec
+from ..environments import EnvironmentSpec
 from ..learners import Group, Loss, LossInputs, Objective, Schedule
 from ..networks import Network, critics, deterministic_policy
 from ..replay import TableSpec, Transition

@@ -11,7 +11,7 @@ import rlax
 
 from ..actors import Decision, Policy, PolicyInputs, random_at_first
 from ..configs.built_in.ddpg import DDPGConfig
-from ..environments.spec import EnvironmentSpec
+from ..environments import EnvironmentSpec
 from ..learners import Group, Loss, LossInputs, Objective, Schedule
 from ..networks import Network, critics, deterministic_policy
 from ..replay import TableSpec, Transition

@@ -14,8 +14,7 @@ import rlax
 
 from ..actors import Decision, Policy, PolicyInputs, epsilon_greedy, greedy
 from ..configs.built_in.dqn import DQNConfig
-from ..environments import Nest
-from ..environments.spec import EnvironmentSpec
+from ..environments import EnvironmentSpec, Nest
 from ..learners import Group, Loss, LossInputs, Objective, Schedule
 from ..networks import Network, dueling_head, for_inference, mask_actions, torso
 from ..replay import TableSpec, Transition

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import rlax
 
 from ..configs.built_in.impala import IMPALAConfig
-from ..environments.spec import EnvironmentSpec
+from ..environments import EnvironmentSpec
 from ..learners import Loss, LossInputs, Objective, Schedule
 from ..replay import Queue, Sequences, TableSpec, Trajectory
 from .actor_critic import ActorCriticNetworks, actor_critic_parts, normalize_batch

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from ..actors import PolicyInputs
-from ..environments.spec import EnvironmentSpec
+from ..environments import EnvironmentSpec
 from ..learners import Group, LossInputs, Prepared
 from ..learners.checks import checked_prepared
 from ..networks.statistics import (

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import rlax
 
 from ..configs.built_in.ppo import PPOConfig
-from ..environments.spec import EnvironmentSpec
+from ..environments import EnvironmentSpec
 from ..learners import Loss, LossInputs, Objective, Prepared, Schedule
 from ..replay import Queue, Sequences, TableSpec, Trajectory
 from .actor_critic import ActorCriticNetworks, actor_critic_parts, lambda_returns, normalize_batch

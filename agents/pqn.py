@@ -12,8 +12,7 @@ import rlax
 
 from ..actors import Decision, Policy, PolicyInputs, epsilon_greedy, greedy
 from ..configs.built_in.pqn import PQNConfig
-from ..environments import Nest
-from ..environments.spec import EnvironmentSpec
+from ..environments import EnvironmentSpec, Nest
 from ..learners import Group, Loss, LossInputs, Objective, Prepared, Schedule
 from ..networks import Network, for_inference, linear_head, mask_actions, torso
 from ..replay import Queue, Sequences, TableSpec, Trajectory

@@ -12,8 +12,7 @@ import rlax
 
 from ..actors import Decision, Policy, PolicyInputs, epsilon_greedy
 from ..configs.built_in.r2d2 import R2D2Config
-from ..environments import Nest
-from ..environments.spec import EnvironmentSpec
+from ..environments import EnvironmentSpec, Nest
 from ..learners import Group, Loss, LossInputs, Objective, Schedule
 from ..networks import Network, Tower, dueling_head, initial_core_state, mask_actions
 from ..replay import Sequences, TableSpec, Trajectory

@@ -10,8 +10,7 @@ import optax
 
 from ..actors import Policy, PolicyInputs, random_at_first
 from ..configs.built_in.sac import SACConfig
-from ..environments import Nest
-from ..environments.spec import EnvironmentSpec
+from ..environments import EnvironmentSpec, Nest
 from ..learners import Group, Loss, LossInputs, Objective, Schedule
 from ..networks import Gaussian, Network, critics, linear_head, torso
 from ..replay import TableSpec, Transition

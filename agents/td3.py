@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from ..actors import Policy, PolicyInputs, random_at_first
 from ..configs.built_in.td3 import TD3Config
-from ..environments.spec import EnvironmentSpec
+from ..environments import EnvironmentSpec
 from ..learners import Group, Loss, LossInputs, Objective, Schedule
 from ..networks import Network, critics, deterministic_policy
 from ..replay import TableSpec, Transition

@@ -8,8 +8,8 @@ import optax
 import rlax
 
 from ..configs.built_in.vmpo import VMPOConfig
+from ..environments import EnvironmentSpec
 from ..environments.spaces import flatten
-from ..environments.spec import EnvironmentSpec
 from ..learners import Group, Loss, LossInputs, Objective, Prepared, Schedule
 from ..networks import ActionDistribution, Gaussian, Statistics
 from ..networks.actor_critic import VALUE_HEAD

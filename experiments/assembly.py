@@ -14,12 +14,12 @@ from ..agents.building import make_blueprint
 from ..cluster.control import CONTROL_TABLES
 from ..configs.layers import preset_for
 from ..configs.run import RunConfig
+from ..environments import EnvironmentSpec
 from ..environments.batched import BatchedEnvironment
 from ..environments.opening import open_environment, probe_spec
 from ..environments.pure.opening import open_pure
 from ..environments.pure.pool import PurePool
 from ..environments.pure.traced import TracedEnvironment
-from ..environments.spec import EnvironmentSpec
 from ..replay import Table
 from ..replay.device.table import DeviceTable
 from ..replay.reverb.hosts import Host, OwnServer, RunningServer

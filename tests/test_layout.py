@@ -70,4 +70,7 @@ def test_the_loops_touch_nothing_private_of_their_parts():
             for node in ast.walk(ast.parse(path.read_text())):
                 if isinstance(node, ast.Attribute) and node.attr.startswith("_") and not node.attr.startswith("__"):
                     is_own = isinstance(node.value, ast.Name) and node.value.id in ("self", "sys", "os")
-                    assert is_own or node.attr in ("_replace", "_asdict", "_fields"), (module, node.lineno)
+                    assert is_own or node.attr in ("_replace", "_asdict", "_fields", "_repr_png_"), (
+                        module,
+                        node.lineno,
+                    )
