@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import importlib.metadata
 import itertools
 import json
@@ -52,6 +53,12 @@ def check_format(version: Any, path: Path) -> None:
         raise TroupeError(
             f"{path} has format {version}, from a newer Troupe; this one reads up to {FORMAT_VERSION}. Upgrade Troupe."
         )
+
+
+@functools.cache  # reading them takes a good part of a second
+def _packages() -> dict[str, str]:
+    described = (each.metadata for each in importlib.metadata.distributions())
+    return dict(sorted((each["Name"], each["Version"]) for each in described if each["Name"]))
 
 
 def slug(text: str) -> str:
@@ -123,9 +130,8 @@ class RunFolder:
     def record_start(self, run_id: str, devices: str) -> None:
         """Note the devices, and the versions of the packages, that this start, or restart, runs on."""
         manifest = self.manifest() or {"format": FORMAT_VERSION, "id": run_id, "starts": []}
-        packages = {each.name: each.version for each in importlib.metadata.distributions() if each.name}
         start = {"time": time.strftime("%Y-%m-%dT%H:%M:%S%z"), "python": platform.python_version()}
-        manifest["starts"].append(start | {"devices": devices, "packages": dict(sorted(packages.items()))})
+        manifest["starts"].append(start | {"devices": devices, "packages": _packages()})
         write_atomically(self._manifest, json.dumps(manifest, indent=1))
 
     def manifest(self) -> dict[str, Any]:
