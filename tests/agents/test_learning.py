@@ -1,11 +1,10 @@
 """Every agent learns, in whole runs."""
 
 import itertools
-import os
 
 import numpy as np
 import pytest
-from kit import CONTINUOUS, OFFLINE, ONLINE, cue_dataset, rows_of, train_small
+from kit import CONTINUOUS, OFFLINE, ONLINE, cue_dataset, on_request, rows_of, some_of, train_small
 
 from troupe.experiments import record, train
 
@@ -45,7 +44,7 @@ def test_a_continuous_action_is_credited_for_the_state_that_it_leads_to(agent):
     assert train_small(agent, env="tasks:Putt", discount=0.9, eval_episodes=20, **settings).eval_return > 0.8
 
 
-@pytest.mark.skipif(not os.environ.get("TROUPE_TEST_LONG"), reason="takes a minute; set TROUPE_TEST_LONG=1")
+@on_request
 @pytest.mark.parametrize("seed", range(4))
 def test_a_task_that_ppo_has_solved_stays_solved(seed):
     rows = rows_of(train("ppo", "tasks:Signal", seed=seed, log_every=1024, eval_every=0, quiet=True))
@@ -61,7 +60,13 @@ def test_without_a_core_the_cue_is_forgotten():
     assert train_small("ppo", env="toys:Recall", steps=6000, eval_episodes=40).eval_return < 0.8
 
 
-@pytest.mark.parametrize(("agent", "toys"), [*itertools.product(ONLINE, ["toys", "pure_toys"]), ("crr", "toys")])
+@pytest.mark.parametrize(
+    ("agent", "toys"),
+    some_of(
+        [*itertools.product(ONLINE, ["toys", "pure_toys"]), ("crr", "toys")],
+        lambda agent, toys: toys == "toys" or agent in ("dqn", "r2d2", "td3", "ppo"),
+    ),
+)
 def test_a_time_limit_is_no_end_so_values_approach_one_over_one_minus_gamma(agent, toys):
     settings = {"env": f"{toys}:Constant", "env_args": {"continuous": agent in CONTINUOUS}}
     settings |= {"discount": 0.8, "steps": 3200}

@@ -1,17 +1,13 @@
 """gymnax, Pgx, Jumanji and Brax."""
 
-import os
-
 import jax
 import numpy as np
 import pytest
-from kit import train_small
+from kit import on_request, train_small
 
 from troupe.configs.run import RunConfig
 from troupe.environments.pure.batch import PureBatch
 from troupe.environments.pure.opening import open_pure
-
-long = pytest.mark.skipif(not os.environ.get("TROUPE_TEST_LONG"), reason="takes minutes; set TROUPE_TEST_LONG=1")
 
 
 def opened(name, **arguments):
@@ -60,7 +56,7 @@ def test_a_time_limit_keeps_the_discount(name, arguments, choose):
         ("gymnax/Breakout-MinAtar", {}, lambda _: 1),
         ("pgx/minatar-breakout", {}, lambda _: 1),
         ("jumanji/Snake-v1", {}, lambda _: 0),  # up, and into the wall
-        pytest.param("brax/inverted_pendulum", {"backend": "spring"}, lambda _: 1, marks=long),
+        pytest.param("brax/inverted_pendulum", {"backend": "spring"}, lambda _: 1, marks=on_request),
     ],
 )
 def test_a_termination_has_no_discount(name, arguments, choose):
@@ -133,8 +129,8 @@ def test_what_cannot_be_made_is_refused_by_name(name, arguments, words, refused)
     [
         ("pgx/2048", {}),
         ("jumanji/Knapsack-v1", {}),
-        pytest.param("jumanji/Maze-v0", {}, marks=long),  # nested
-        pytest.param("brax/inverted_pendulum", {"backend": "spring"}, marks=long),
+        pytest.param("jumanji/Maze-v0", {}, marks=on_request),  # nested
+        pytest.param("brax/inverted_pendulum", {"backend": "spring"}, marks=on_request),
         ("brax/fast", {}),
     ],
 )
@@ -153,7 +149,7 @@ def every_id(suite):
     return list(pytest.importorskip("brax.envs")._envs)
 
 
-@long
+@on_request
 @pytest.mark.parametrize("suite", ["gymnax", "pgx", "jumanji", "brax"])
 def test_every_id_gives_what_its_spaces_declare(suite):
     downloads, several_rewards = ("MNIST", "Sokoban"), ("Connector", "LevelBasedForaging", "SearchAndRescue")

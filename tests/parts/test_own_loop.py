@@ -12,7 +12,7 @@ import jax
 import numpy as np
 import pytest
 import toys
-from kit import CONTINUOUS, OFFLINE, ONLINE, assert_trees_close, cue_dataset, small
+from kit import CONTINUOUS, OFFLINE, ONLINE, assert_trees_close, cue_dataset, small, some_of
 
 from troupe.agents import build, dqn
 from troupe.environments import EnvironmentSpec
@@ -55,7 +55,13 @@ def score(policy, env):
     return total / 5
 
 
-@pytest.mark.parametrize(("agent", "where"), [*((agent, "memory") for agent in ONLINE), ("ppo", "reverb")])
+@pytest.mark.parametrize(
+    ("agent", "where"),
+    some_of(
+        [*((agent, "memory") for agent in ONLINE), ("ppo", "reverb")],
+        lambda agent, _: agent in ("dqn", "r2d2", "td3", "ppo", "impala"),
+    ),
+)
 def test_every_agent_learns_in_a_loop_of_ones_own(agent, where):
     env, parts = parts_for(agent, steps=1600)
     with parts.table(where) as table:

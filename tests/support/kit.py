@@ -10,6 +10,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import psutil
+import pytest
 
 from troupe.agents.blueprint import Blueprint
 from troupe.configs.catalog import BUILT_IN
@@ -49,6 +50,15 @@ _SMALL = {
     "bc": {"batch_size": 16, "updates_per_call": 10},
     "crr": {"batch_size": 16, "updates_per_call": 10, "target_period": 8},
 }
+
+
+on_request = pytest.mark.skipif(not os.environ.get("TROUPE_TEST_LONG"), reason="slow; set TROUPE_TEST_LONG=1")
+
+
+def some_of(cases, always):
+    """Parameters of which those that `always` turns down run on request. For code that all of them share."""
+    rows = [case if isinstance(case, tuple) else (case,) for case in cases]
+    return [pytest.param(*row, marks=() if always(*row) else on_request) for row in rows]
 
 
 def small(agent, **changes):
