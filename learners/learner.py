@@ -59,6 +59,7 @@ class Learner:
         self._snapshot: Snapshot | None = None
         self._message: bytes | None = None
         self._unread: _Call | None = None
+        self._updates_per_call = step.schedule.batches_per_call * step.updates_per_batch
         self._runs_ahead = step.devices.are_accelerators and not feed.table.spec.on_policy
         self._warned: set[str] = set()
 
@@ -94,7 +95,7 @@ class Learner:
         with self._lock:
             seed = [*self._assignment.seed, self.steps]
             self._held, metrics, priorities = self.compiled(self._state, drawn.items, drawn.weights, progress, seed)
-            self.steps += self.compiled.schedule.batches_per_call * self.compiled.updates_per_batch
+            self.steps += self._updates_per_call  # until the call is read: it may end its epochs early
             self._snapshot = None
             self._advance_schedule(env_steps)
             before, self._unread = self._unread, _Call(self._held, drawn, priorities)
@@ -227,6 +228,7 @@ class Learner:
     def _read(self, call: _Call) -> None:
         devices = self.compiled.devices
         steps, self.skipped, streak = devices.first_replica(call.state.counts).tolist()
+        self.steps = steps + (self._updates_per_call if self._unread else 0)
         self.compiled.refuse_streak(streak)
         try:
             if call.priorities is not None:

@@ -194,7 +194,7 @@ def test_nan_from_an_environment_is_named_with_its_step_and_the_last_good_state_
     saved = checkpoint.read("training")
     assert saved["counters"]["env_steps"] == 29 * 4
     assert saved["learner"]["counts"].tolist() == [40, 0, 0]
-    table = build("dqn", "toys:Counter").table()  # the host reads a compiled run's replay
+    table = build("dqn", "toys:Counter", n_step=1, discount=0.5).table()  # the host reads a compiled run's replay
     table.restore(checkpoint.path / "replay")
     assert table.size() == 29 * 4
     assert np.unique(table.sample(2000).items.reward).tolist() == list(range(1, 30))
