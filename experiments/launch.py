@@ -11,7 +11,6 @@ from ..configs.catalog import canonical_name, config_type
 from ..configs.layers import Layer, all_settings, file_layers, settle
 from ..configs.run import READING_FIELDS, RunConfig
 from ..configs.settings import settings_of
-from ..environments.pure.libraries import library_of
 from ..runtime.errors import TroupeError, warn
 from ..runtime.files import PathLike
 from ..runtime.interrupts import Interrupts
@@ -43,7 +42,7 @@ def train(
     """
     with lending(env) as name:
         given = settings if env is None else {"env": name, **settings}
-        is_single = name is not env and not library_of(env)
+        is_single = name is not env and _keeps_state(env)
         alone = {"eval_episodes": 0} | ({} if "dataset" in settings else {"num_envs": 1}) if is_single else {}
         return start(canonical_name(agent), [*file_layers(config), Layer(alone | given)], out, Invocation(quiet))
 
@@ -74,11 +73,18 @@ def settle_run(agent: str, layers: Sequence[Layer]) -> tuple[RunConfig, Any]:
     return run, config
 
 
+def _keeps_state(instance: object) -> bool:
+    """An environment in JAX keeps none, so one instance serves any number of episodes at once."""
+    from ..environments.pure.libraries import library_of  # brings numpy, which `--help` does without
+
+    return library_of(instance) is None
+
+
 def _check_reach(run: RunConfig, config: Any) -> None:
     """Refuse what exists only once, or only in this process, where the run needs more."""
     if is_lent(run.env):
         needs = {"eval_episodes": run.eval_episodes and not run.dataset, "num_envs": getattr(config, "num_envs", 1) > 1}
-        needs = {} if library_of(lent_instance(run.env)) else needs  # which has no state, and serves any number
+        needs = needs if _keeps_state(lent_instance(run.env)) else {}
         needs |= {"actors": run.actors, "env_workers": run.env_workers, "env_args": run.env_args}
         if name := next((name for name, is_needed in needs.items() if is_needed), None):
             raise TroupeError(

@@ -58,7 +58,7 @@ def log(name):
     folder, before = RunFolder(name), dict(os.environ)
     folder.path.mkdir()
     folder.config_file.write_text("agent: ppo")
-    folder.record_start(str(len(name)))
+    folder.record_start(str(len(name)), "CPU")
     logs = Logs(folder, ["wandb", "tensorboard"], 0)
     logs.write({"steps": 1, "from_troupe": 1})
     logs.close()
