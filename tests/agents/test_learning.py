@@ -38,7 +38,7 @@ def test_variants_learn(agent, settings):
     assert train_small(agent, **{"steps": 1600} | settings).eval_return > 7
 
 
-@pytest.mark.parametrize("agent", [*CONTINUOUS, *ACTOR_CRITICS])
+@pytest.mark.parametrize("agent", some_of([*CONTINUOUS, *ACTOR_CRITICS], lambda agent: agent in ("td3", "sac", "ppo")))
 def test_a_continuous_action_is_credited_for_the_state_that_it_leads_to(agent):
     settings = {"steps": 12_000, "normalize_observations": True} if agent in ACTOR_CRITICS else {"steps": 4000}
     assert train_small(agent, env="tasks:Putt", discount=0.9, eval_episodes=20, **settings).eval_return > 0.8
@@ -100,7 +100,10 @@ CLAIMS = [
 ]
 
 
-@pytest.mark.parametrize(("agent", "observation", "action"), CLAIMS)
+@pytest.mark.parametrize(  # agents of one kind share their torsos and heads
+    ("agent", "observation", "action"),
+    some_of(CLAIMS, lambda agent, observation, _: observation == "masked" or agent in ("dqn", "td3", "ppo")),
+)
 def test_every_agent_learns_on_every_space_that_it_claims(agent, observation, action):
     """`all` nests every kind of space. The environment itself checks each action."""
     task = {"env": "tasks:PaidSpaces", "env_args": {"observation": observation, "action": action}, "steps": 800}

@@ -102,6 +102,7 @@ def test_kills_at_random_moments_never_lose_the_run(replay):
     kills, draw = int(os.environ.get("TROUPE_TEST_KILLS", 2)), random.Random(0)
     settings = {"env": "CartPole-v1", "replay": replay, "steps": 1000 * kills + 2000, "prioritized": True, "n_step": 3}
     words = ["train", "dqn", *flags(small("dqn", **settings)), "--checkpoint-seconds", "0.02", "--out", "run"]
+    lacks_replay = [False]  # a server's tables are saved after the learner, and a kill may come between
     for kill in range(kills):
         newest = saved("run")[-1:]
         with Background(*(["resume", "run"] if kill else words)) as run:
@@ -110,13 +111,15 @@ def test_kills_at_random_moments_never_lose_the_run(replay):
             time.sleep(draw.uniform(0, 0.3))
             if kill % 2:
                 run.until(lambda: any(Path("run/checkpoints").glob(".*.partial")))
-        assert "warning" not in run.output
+        assert run.output.count("warning") == lacks_replay[-1]
         assert bool(children) or replay == "memory"
         wait_until(lambda children=children: not any(map(is_running, children)), 10)
+        lacks_replay.append(not (saved("run")[-1] / "replay").is_dir())
     result = resume("run", checkpoint_seconds=100, quiet=True)
     assert steps_of("run") == sorted(set(steps_of("run")))
-    assert rows_of("run")[-1]["replay/size"] == settings["steps"] - 8
+    assert 0 <= settings["steps"] - 8 - rows_of("run")[-1]["replay/size"] <= 500 * sum(lacks_replay)
     if replay == "memory":
+        assert not any(lacks_replay)
         assert result.params_sha256 == train_small("dqn", **settings).params_sha256
 
 
