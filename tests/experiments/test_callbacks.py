@@ -5,7 +5,7 @@ from pathlib import Path
 import lessons
 import numpy as np
 import pytest
-from kit import cue_dataset, latest, rows_of, train_small
+from kit import cue_dataset, latest, on_request, rows_of, train_small
 
 from troupe.experiments import resume
 from troupe.experiments.storage.checkpoints import newest_checkpoint
@@ -35,7 +35,7 @@ def test_the_corridor_is_too_long_without_a_curriculum():
     assert train_small("ppo", **CORRIDOR).best_eval_return == 0
 
 
-@pytest.mark.parametrize("actors", [0, 2])
+@pytest.mark.parametrize("actors", [0, pytest.param(2, marks=on_request)])
 def test_a_curriculum_solves_it_across_a_resume(actors):
     callbacks = [lessons.curriculum, lessons.pause_halfway]
     assert train_small("ppo", **CORRIDOR, actors=actors, callbacks=callbacks, out="run").eval_return == 0

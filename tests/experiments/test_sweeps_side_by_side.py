@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pure_toys
 import pytest
-from kit import Background, flags, is_running, rows_of, small, summary_of, train_small, wait_until
+from kit import Background, flags, is_running, on_request, rows_of, small, summary_of, train_small, wait_until
 
 from troupe.experiments import load_policy, sweep
 from troupe.experiments.loops.compiled.program import Program
@@ -86,6 +86,7 @@ def test_vectorised_seeds_match_single_ones_and_outlive_one_that_fails(traces, r
         assert [row.get(key) for row in rows_of(finished[-1])] == [row.get(key) for row in rows_of(alone)]
 
 
+@on_request
 def test_a_signal_saves_every_vectorised_seed_and_the_sweep_goes_on():
     words = ["sweep", "ppo", *flags(small("ppo", env="pure_toys:Cue", steps=10**9, log_every=10**4)), "--vectorize"]
     folders, reached = [Path(f"s/trial-000/seed-{seed}") for seed in (0, 1)], 0
