@@ -48,10 +48,9 @@ def test_links_lead_to_files_and_headings():
     for page in PAGES:
         for target, anchor in re.findall(r"\]\((?!http)([^)#]+)(?:#([^)]+))?\)", page.read_text()):
             assert (page.parent / target).exists(), (page, target)
-            assert not anchor or f"# {anchor.replace('-', ' ')}\n" in (page.parent / target).read_text().lower(), (
-                page,
-                anchor,
-            )
+            if anchor:
+                text = (page.parent / target).read_text().lower().replace("`", "")
+                assert f"# {anchor.replace('-', ' ')}\n" in text, (page, anchor)
 
 
 def test_the_api_reference_is_what_the_docstrings_give():

@@ -102,7 +102,7 @@ def test_actors_and_items_that_do_not_fit_are_refused(start, replay):
     different = start("actor", "--replay", replay.address, "--allow", "toys", TOY_ACTIONS="3")
     assert (unlisted.wait(), different.wait()) == (1, 1)
     assert "add --allow toys" in unlisted.output
-    assert "action is Discrete(2, start=5) in the run, but Discrete(3, start=5) in this actor" in different.output
+    assert "action is Discrete(2, start=5) in the run, but Discrete(3, start=5) in toys:Depends" in different.output
 
     with contextlib.closing(Client(replay.address, 20)) as client:
         messages.send(client, control.RUN, messages.receive(client, control.RUN)[0] | {"version": "9.9"})
