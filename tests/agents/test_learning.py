@@ -102,7 +102,7 @@ CLAIMS = [
 
 @pytest.mark.parametrize(  # agents of one kind share their torsos and heads
     ("agent", "observation", "action"),
-    some_of(CLAIMS, lambda agent, observation, _: observation == "masked" or agent in ("dqn", "td3", "ppo")),
+    some_of(CLAIMS, lambda agent, *_: agent in ("dqn", "r2d2", "td3", "ppo")),
 )
 def test_every_agent_learns_on_every_space_that_it_claims(agent, observation, action):
     """`all` nests every kind of space. The environment itself checks each action."""

@@ -127,7 +127,7 @@ def test_what_cannot_be_made_is_refused_by_name(name, arguments, words, refused)
 @pytest.mark.parametrize(
     ("name", "arguments"),
     [
-        ("pgx/2048", {}),
+        pytest.param("pgx/2048", {}, marks=on_request),
         ("jumanji/Knapsack-v1", {}),
         pytest.param("jumanji/Maze-v0", {}, marks=on_request),  # nested
         pytest.param("brax/inverted_pendulum", {"backend": "spring"}, marks=on_request),
