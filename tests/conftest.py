@@ -10,8 +10,10 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["PYTHONPATH"] = str(Path(__file__).with_name("support"))
 
 import contextlib
+import gc
 
 import hypothesis
+import jax
 import pytest
 
 from troupe.replay.reverb.server import Server
@@ -35,6 +37,15 @@ def server():
 def own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
+
+
+@pytest.fixture(autouse=True)
+def room_for_compiled_code():
+    """JAX keeps what it has compiled, each kernel in memory maps of its own. Linux allows a process 65,530."""
+    yield
+    if Path("/proc/self/maps").read_bytes().count(b"\n") > 25_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture
