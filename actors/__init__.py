@@ -1,7 +1,7 @@
 """The actor, the variable client, and the policy that agents declare to them."""
 
 from .actor import Actor
-from .exploration import epsilon_greedy, greedy, mode_or_sample, random_at_first
+from .exploration import epsilon_greedy, falling_epsilon, greedy, mode_or_sample, random_at_first
 from .policy import Decision, Policy, PolicyInputs
 from .variables import VariableClient
 
@@ -12,6 +12,7 @@ __all__ = [
     "PolicyInputs",
     "VariableClient",
     "epsilon_greedy",
+    "falling_epsilon",
     "greedy",
     "mode_or_sample",
     "random_at_first",

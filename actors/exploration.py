@@ -16,6 +16,11 @@ def epsilon_greedy(values: jax.Array, epsilon: jax.Array | float, key: jax.Array
     return jnp.where((draws[:, 0] < epsilon)[:, None], any_allowed, values).argmax(axis=-1)
 
 
+def falling_epsilon(step: PolicyInputs, start: float, end: float, fraction: float) -> jax.Array:
+    """An ε that falls in a straight line from `start` to `end`, over the first `fraction` of the run."""
+    return start + jnp.minimum(step.progress / fraction, 1.0) * (end - start)
+
+
 def random_at_first(action: jax.Array, normal_noise: jax.Array, step: PolicyInputs, random_steps: int) -> jax.Array:
     """`action` clipped to [-1, 1], but a uniform one during the run's first `random_steps`."""
     uniform = jax.lax.erf(normal_noise / jnp.sqrt(2.0))  # spares a second draw

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import rlax
 
-from ..actors import Decision, Policy, PolicyInputs, epsilon_greedy, greedy
+from ..actors import Decision, Policy, PolicyInputs, epsilon_greedy, falling_epsilon, greedy
 from ..configs.built_in.dqn import DQNConfig
 from ..environments import EnvironmentSpec, Nest
 from ..learners import Group, Loss, LossInputs, Objective, Schedule
@@ -116,8 +116,8 @@ def act(step: PolicyInputs, config: DQNConfig, networks: DQNNetworks) -> jax.Arr
     q = networks.q(step.params["q"], step.observation)
     if step.evaluating:
         return greedy(q, step)
-    decayed = jnp.minimum(step.progress / config.exploration_fraction, 1.0)
-    return epsilon_greedy(q, config.epsilon_start + decayed * (config.epsilon_end - config.epsilon_start), step.key)
+    epsilon = falling_epsilon(step, config.epsilon_start, config.epsilon_end, config.exploration_fraction)
+    return epsilon_greedy(q, epsilon, step.key)
 
 
 def make_dqn(config: DQNConfig, spec: EnvironmentSpec) -> Agent:

@@ -93,17 +93,21 @@ def is_installed(words: str, module: str) -> bool:
     return True
 
 
+def row_of(check: Check) -> list[str]:
+    try:
+        run = train(check.words)
+    except SystemExit as failure:  # the other checks still say something
+        print(failure, file=sys.stderr, flush=True)
+        return [f"`{check.words}`", "", "failed", "NO"]
+    learns = run["eval_return"] >= check.least_return
+    return [f"`{check.words}`", run["devices"], f"{run['eval_return']:.0f}", "yes" if learns else "NO"]
+
+
 def check(jobs: int) -> bool:
-    checks = [each for each in CHECKS if is_installed(each.words, each.needs)]
     with ThreadPoolExecutor(jobs) as threads:
-        runs = list(threads.map(train, [each.words for each in checks]))
-    passed = [run["eval_return"] >= each.least_return for each, run in zip(checks, runs, strict=True)]
-    rows = [
-        [f"`{each.words}`", run["devices"], f"{run['eval_return']:.0f}", "yes" if learns else "NO"]
-        for each, run, learns in zip(checks, runs, passed, strict=True)
-    ]
+        rows = list(threads.map(row_of, [each for each in CHECKS if is_installed(each.words, each.needs)]))
     print_table("run | on | return | learns", rows)
-    return all(passed)
+    return all(row[-1] == "yes" for row in rows)
 
 
 def time_workloads() -> None:

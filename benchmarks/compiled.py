@@ -3,7 +3,6 @@
 The sides take turns, each in a new process with a cold compilation cache. Keep the machine otherwise idle.
 """
 
-import argparse
 import json
 import statistics
 import sys
@@ -13,9 +12,8 @@ from typing import NamedTuple
 
 from console import print_table, run_main
 from processes import TROUPE, Figures, run_process, run_troupe, trained_parameters
-from speed import HERE, SAME_WORK, median, peers_python, run_script
+from speed import HERE, SAME_WORK, median, parse_arguments, peers_python, run_script
 
-from troupe.runtime.cache import cache_folder
 from troupe.runtime.extras import import_extra
 
 
@@ -95,18 +93,10 @@ def spread(runs: list[Figures], key: str) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", help=", ".join(WORKLOADS))
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--peers", type=Path, default=cache_folder() / "rejax", help="Rejax's virtual environment")
-    arguments = parser.parse_args()
-    if unknown := sorted(set(arguments.workloads) - set(WORKLOADS)):
-        parser.error(f"there is no workload '{unknown[0]}'. There are {', '.join(WORKLOADS)}.")
-    if arguments.repeats < 1:
-        parser.error("--repeats must be at least 1.")
+    arguments = parse_arguments(__doc__, list(WORKLOADS), "rejax")
     import_extra("gymnax", "gymnax", "this benchmark")
     python = peers_python(arguments.peers, "rejax-requirements.txt")
-    report({name: measure(name, python, arguments.repeats) for name in arguments.workloads or WORKLOADS})
+    report({name: measure(name, python, arguments.repeats) for name in arguments.workloads})
 
 
 if __name__ == "__main__":

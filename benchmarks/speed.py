@@ -103,16 +103,23 @@ def report(results: dict[str, dict[str, list[Figures]]]) -> None:
     )
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", help=", ".join(WORKLOADS))
+def parse_arguments(description: str | None, workloads: list[str], peers: str) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("workloads", nargs="*", default=workloads, help=", ".join(workloads))
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--peers", type=Path, default=cache_folder() / "peers", help="the peers' virtual environment")
+    parser.add_argument("--peers", type=Path, default=cache_folder() / peers, help="the peers' virtual environment")
     arguments = parser.parse_args()
-    for name in set(arguments.workloads) - set(WORKLOADS):
-        parser.error(f"there is no workload '{name}'. There are {', '.join(WORKLOADS)}.")
+    if unknown := sorted(set(arguments.workloads) - set(workloads)):
+        parser.error(f"there is no workload '{unknown[0]}'. There are {', '.join(workloads)}.")
+    if arguments.repeats < 1:
+        parser.error("--repeats must be at least 1.")
+    return arguments
+
+
+def main() -> None:
+    arguments = parse_arguments(__doc__, list(WORKLOADS), "peers")
     python = peers_python(arguments.peers)
-    report({name: measure(WORKLOADS[name], python, arguments.repeats) for name in arguments.workloads or WORKLOADS})
+    report({name: measure(WORKLOADS[name], python, arguments.repeats) for name in arguments.workloads})
 
 
 if __name__ == "__main__":

@@ -125,3 +125,9 @@ class OfflineConfig(AgentConfig):
     batch_size: int = setting(256, "Transitions in a batch, across all devices.", at_least=1)
     updates_per_call: int = setting(50, "Updates in one device call.", at_least=1)
     validation_fraction: float = setting(0.1, "Share of episodes held out to validate on.", at_least=0, below=1)
+
+
+def check_support(min_value: float, max_value: float) -> None:
+    """Of a categorical return distribution."""
+    if min_value >= max_value:
+        raise TroupeError(f"min_value ({min_value}) must be below max_value ({max_value}).")

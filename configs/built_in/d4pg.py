@@ -1,7 +1,6 @@
 from dataclasses import dataclass
 
-from ...runtime.errors import TroupeError
-from ..agent import ContinuousControlConfig
+from ..agent import ContinuousControlConfig, check_support
 from ..settings import setting
 
 
@@ -20,5 +19,4 @@ class D4PGConfig(ContinuousControlConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.min_value >= self.max_value:
-            raise TroupeError(f"min_value ({self.min_value}) must be below max_value ({self.max_value}).")
+        check_support(self.min_value, self.max_value)

@@ -1,8 +1,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from ...runtime.errors import TroupeError
-from ..agent import OffPolicyConfig
+from ..agent import OffPolicyConfig, check_support
 from ..settings import setting
 
 
@@ -34,5 +33,4 @@ class DQNConfig(OffPolicyConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.min_value >= self.max_value:
-            raise TroupeError(f"min_value ({self.min_value}) must be below max_value ({self.max_value}).")
+        check_support(self.min_value, self.max_value)
