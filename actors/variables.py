@@ -62,12 +62,12 @@ class RemoteVariables:
 
     def __init__(self, client: Client, table: str) -> None:
         self._client, self._table = client, table
-        self._seen = -1
+        self._seen = (b"", -1)
         self._latest: Snapshot | None = None
 
     def snapshot(self) -> Snapshot | None:
-        table = self._client.tables()[self._table]
-        is_new = table.size and table.limiter.inserts.completed != self._seen
-        if is_new and (messages := self._client.get(self._table)):
-            self._seen, self._latest = table.limiter.inserts.completed, Snapshot.from_bytes(messages[0])
+        tables = self._client.tables()
+        newest = (tables.birth, tables[self._table].limiter.inserts.completed)
+        if tables[self._table].size and newest != self._seen and (messages := self._client.get(self._table)):
+            self._seen, self._latest = newest, Snapshot.from_bytes(messages[0])
         return self._latest

@@ -17,6 +17,7 @@ from ..configs.run import RunConfig
 from ..environments.spec import EnvironmentSpec
 from ..learners.compiled_step import CompiledStep
 from ..learners.layout import Vectors, layouts_of, unflatten_all
+from ..learners.peers import ALONE, Peers
 from ..replay.adders import blank_item
 from ..replay.back_ends import TablePlan
 from ..replay.datasets.episodes import Dataset
@@ -33,8 +34,10 @@ _SMALL_UPDATE = 8_000_000  # the policy's parameters times the steps in a miniba
 
 
 class Blueprint:
-    def __init__(self, run: RunConfig, config: Any, spec: EnvironmentSpec, dataset: Dataset | None = None) -> None:
-        self.run, self.config, self.spec = run, config, spec
+    def __init__(
+        self, run: RunConfig, config: Any, spec: EnvironmentSpec, dataset: Dataset | None = None, peers: Peers = ALONE
+    ) -> None:
+        self.run, self.config, self.spec, self.peers = run, config, spec, peers
         source = run.env or (f"dataset {run.dataset}" if run.dataset else "this environment")
         self.agent = make_agent(run.agent, config, spec, source)
         self.layouts = layouts_of({name: self.agent.groups[name] for name in self.agent.policy.groups})
@@ -99,7 +102,7 @@ class Blueprint:
             schedule = dataclasses.replace(agent.schedule, batch_size=agent.schedule.batch_size * self.run.actors)
             agent = dataclasses.replace(agent, schedule=schedule)
         weighted = any(isinstance(table.sampling, Prioritized) for table in self.tables.specs.values())
-        return CompiledStep(agent, self.tables.blank, self.run.devices, weighted, traces=not self.is_compiled)
+        return CompiledStep(agent, self.tables.blank, self.run.devices, weighted, not self.is_compiled, self.peers)
 
     @property
     def has_small_updates(self) -> bool:

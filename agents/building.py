@@ -14,6 +14,7 @@ from ..environments.opening import probe_spec
 from ..environments.reading import Reading
 from ..environments.spaces import MASK
 from ..environments.spec import EnvironmentSpec
+from ..learners.peers import ALONE, Peers
 from ..replay.datasets.loading import load_dataset
 from ..runtime.errors import TroupeError, warn
 from ..runtime.files import PathLike
@@ -32,6 +33,8 @@ _RUN_FIELDS = (
     "max_policy_lag",
     "timeout",
     "open_server",
+    "key",
+    "replay_shards",
     *READING_FIELDS,
 )
 
@@ -43,8 +46,9 @@ def build(
 
     `agent` is a name or a factory, and `env` an environment, its id or factory, or an `EnvironmentSpec`.
     `settings` are the agent's fields, and these of a run: `steps`, which schedules follow, `seed`, `env_args`,
-    `dataset`, `devices`, `actors`, `max_policy_lag`, `timeout`, `open_server`, `observation_keys`, `action_masks`,
-    `uint8` and `info`. They override the YAML file `config`, which overrides the preset for the environment's id.
+    `dataset`, `devices`, `actors`, `max_policy_lag`, `timeout`, `open_server`, `key`, `replay_shards`,
+    `observation_keys`, `action_masks`, `uint8` and `info`. They override the YAML file `config`, which overrides the
+    preset for the environment's id.
     An environment with discrete actions or uint8 observations is reset once, to see its masks and values.
     """
     if unused := sorted(settings.keys() & settings_of(RunConfig).keys() - {*_RUN_FIELDS, "init_from"}):
@@ -57,7 +61,7 @@ def build(
         env = id_of_instance(instance)
     own = Layer(settings | ({"env": env} if env or instance is not None else {}))
     run, agent_config = settle(canonical_name(agent), [*file_layers(config), own])
-    run = dataclasses.replace(run, actors=run.actors if "actors" in settings else 0, launcher="local")
+    run = dataclasses.replace(run, actors=run.actors if "actors" in settings else 0, launcher="local", learners=1)
     if run.init_from:
         raise TroupeError(
             "init_from works only with `train`. In a loop of your own, pass init_from=None, "
@@ -77,17 +81,21 @@ def check_sources(run: RunConfig, config: Any, has_spec: bool) -> None:
 
 
 def make_blueprint(
-    run: RunConfig, config: Any, spec: EnvironmentSpec | None = None, stored: EnvironmentSpec | None = None
+    run: RunConfig,
+    config: Any,
+    spec: EnvironmentSpec | None = None,
+    stored: EnvironmentSpec | None = None,
+    peers: Peers = ALONE,
 ) -> Blueprint:
     """Without a `spec`, it makes an environment to read one from, or to check the one `stored` with a run."""
     spec = spec or (probe_spec(run, stored) if run.env else stored)
     if spec is None or stored or not spec.adds_mask or (run.agent in BUILT_IN and not config.loss):
-        return _blueprint(run, config, spec)
+        return _blueprint(run, config, spec, peers)
     # A user's agent or loss may expect the observation as the environment gives it.
     try:
-        return _traced(_blueprint(run, config, spec))
+        return _traced(_blueprint(run, config, spec, peers))
     except (AttributeError, IndexError, KeyError, TypeError, ValueError, TroupeError) as error:
-        blueprint = _traced(_blueprint(run, config, dataclasses.replace(spec.declared(), masks="ignored")))
+        blueprint = _traced(_blueprint(run, config, dataclasses.replace(spec.declared(), masks="ignored"), peers))
         warn(
             f"action masks are ignored, since {run.agent} fails on an observation with '{MASK}' added to it "
             f"({error!r:.200}). Take the rest with spec.without_mask(observation), or add --action-masks ignore."
@@ -95,12 +103,12 @@ def make_blueprint(
         return blueprint
 
 
-def _blueprint(run: RunConfig, config: Any, spec: EnvironmentSpec | None) -> Blueprint:
+def _blueprint(run: RunConfig, config: Any, spec: EnvironmentSpec | None, peers: Peers) -> Blueprint:
     if run.dataset:
         dataset = load_dataset(run.dataset, spec, run.env, Reading.of(run))
         return Blueprint(run, config, dataset.spec, dataset)
     assert spec
-    return Blueprint(run, config, spec)
+    return Blueprint(run, config, spec, peers=peers)
 
 
 def _traced(blueprint: Blueprint) -> Blueprint:

@@ -10,17 +10,21 @@ from ..actors.actor import Actor
 from ..actors.trained_policy import TrainedPolicy
 from ..actors.variables import RemoteVariables, VariableClient
 from ..actors.writer import StepWriter
-from ..configs.run import check_address
 from ..configs.settings import whole_number
 from ..environments.steps import StepReader
 from ..learners.feed import Feed
 from ..learners.learner import Assignment, Learner
 from ..replay.reverb import messages
 from ..replay.reverb.client import Client
-from ..replay.reverb.hosts import Host, OwnServer, RunningServer
+from ..replay.reverb.hosts import Host, OwnServers
+from ..replay.reverb.running_servers import RunningServers
+from ..replay.reverb.server import server_starter
+from ..replay.reverb.table import ReverbTable
 from ..replay.table_specs import MAIN
 from ..replay.tables import Table
+from ..runtime.addresses import addresses_in
 from ..runtime.errors import TroupeError, suggestion
+from ..runtime.keys import Key
 from ..runtime.seeds import Stream
 from .blueprint import Blueprint
 
@@ -42,21 +46,26 @@ class Parts:
         """Replay in `memory`, on a new `reverb` server, or on the one at `HOST:PORT`. A dataset is inserted at once.
 
         At an address, it joins the table that another process has made from the same agent and settings, or has
-        `troupe replay` make it.
+        `troupe replay` make it. Shards' addresses have commas between them.
         """
         run, plan = self._run, self.blueprint.tables
         if where == "memory":
+            if run.replay_shards > 1:
+                raise TroupeError("`memory` replay has no shards. Use parts.table('reverb').")
             plan.check_fits(on_reverb=False)
             return self.fill(plan.in_memory((run.seed, Stream.REPLAY)))
         if where == "reverb":
             plan.check_fits(on_reverb=True)
-            return self.fill(plan.on(OwnServer(run.timeout, run.open_server), joinable=True))
-        check_address(str(where), suggestion(where, ["memory", "reverb", "HOST:PORT"]))
-        return self.fill(plan.on(RunningServer(where, run.timeout, run.timeout, plan.marker), joinable=True))
+            key = Key.read(run.key)
+            start = server_starter(run.open_server, key)
+            return self.fill(plan.on(OwnServers(start, run.replay_shards, run.timeout, key), joinable=True))
+        addresses = addresses_in(where, suggestion(where, ["memory", "reverb", "HOST:PORT"]))
+        host = RunningServers(addresses, run.timeout, Key.read(run.key), run.timeout, plan.marker)
+        return self.fill(plan.on(host, joinable=True))
 
-    def table_on(self, host: Host, rate_limited: bool) -> Table:
-        items_per_call = self.blueprint.step.items_per_call if rate_limited else None
-        return self.fill(self.blueprint.tables.on(host, items_per_call=items_per_call))
+    def table_on(self, host: Host, rate_limited: bool) -> ReverbTable:
+        items_per_call = self.blueprint.step.items_per_call * self.blueprint.peers.count if rate_limited else None
+        return self.blueprint.tables.on(host, items_per_call=items_per_call)
 
     def learner(self, table: Table, *, shared: bool = True) -> Learner:
         """A learner that samples `table`. If that has an address, parameters go there too, unless not `shared`."""
@@ -71,9 +80,9 @@ class Parts:
             is_offline=self.blueprint.data is not None,
             acting_groups=policy.groups,
             acting_copy="targets" if policy.uses_targets else "params",
-            publishes=is_shared,
+            publishes=is_shared and not self.blueprint.peers.index,
         )
-        feed = Feed(table, step.schedule.batches_per_call, step.items_per_batch, shares, max_lag)
+        feed = Feed(table, step.schedule.batches_per_call, step.items_per_batch, shares, max_lag, self.blueprint.peers)
         learner = Learner(step, feed, assignment)
         learner.publish()
         return learner
@@ -90,8 +99,7 @@ class Parts:
                 f"variables come from a learner, or from its table's address as HOST:PORT, not {source!r:.60}. "
                 "A table in memory has no address."
             )
-        check_address(source)
-        client = Client(source, self._run.timeout)
+        client = Client(addresses_in(source)[0], self._run.timeout, Key.read(self._run.key))
         client.wait_for(
             lambda tables: messages.PARAMETERS in tables and tables[messages.PARAMETERS].size,
             self._run.timeout,

@@ -6,12 +6,15 @@ import sys
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
+from ..cluster.seats import Seat
 from ..configs.catalog import BUILT_IN
 from ..configs.layers import Layer, file_layers, presets_of
-from ..configs.run import check_address
+from ..configs.run import RunConfig
 from ..configs.settings import setting
 from ..experiments.invocation import Invocation
-from ..experiments.launch import restart, settle_run, start
+from ..experiments.launch import restart, settle_resumed, settle_run, start
+from ..experiments.storage.run_folder import RunFolder
+from ..runtime.addresses import addresses_in
 from ..runtime.errors import TroupeError
 
 
@@ -51,7 +54,28 @@ class Train(Command):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Resume(Command):
+class _MayBeOneOfSeveral(Command):
+    index: int = setting(0, "This process's place among --learners that are started by hand.", at_least=0)
+    coordinator: str | None = setting(None, "HOST:PORT at which the one with --index 0 listens for the others.")
+
+    def seat(self, run: RunConfig) -> Seat | None:
+        if self.index >= run.learners:
+            raise TroupeError(f"--index counts from 0, so it must be below --learners, which is {run.learners}.")
+        if (run.learners > 1) != bool(self.coordinator):
+            raise TroupeError(
+                "by hand, --learners N and --coordinator HOST:PORT go together. HOST is the first learner's."
+            )
+        return Seat(self.index, addresses_in(self.coordinator, name="--coordinator")[0]) if self.coordinator else None
+
+    def follow(self, run: RunConfig, config: Any, seat: Seat) -> None:
+        from ..cluster.following import follow
+        from ..runtime import keys
+
+        print(follow(run, config, seat, keys.Key.read(run.key)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resume(_MayBeOneOfSeveral):
     """Go on from a run's last checkpoint."""
 
     usage = "DIR"
@@ -60,7 +84,17 @@ class Resume(Command):
     learner_only: bool = setting(False, "Start no actors, as `troupe learner` does.")
 
     def __call__(self, words: list[str], settings: Layer) -> None:
-        _report(restart(words[0], settings, Invocation(self.quiet, not self.learner_only, owns_process=True)))
+        if not self.learner_only and (self.index or self.coordinator):
+            raise TroupeError(
+                "--index and --coordinator are for learners that are started by hand. Add --learner-only."
+            )
+        run, config = settle_resumed(RunFolder(words[0]), settings)
+        seat = self.seat(run) if self.learner_only else None
+        if seat and seat.index:
+            return self.follow(run, config, seat)
+        _report(
+            restart(words[0], settings, Invocation(self.quiet, not self.learner_only, owns_process=True, seat=seat))
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -222,34 +256,41 @@ class Replay(Command):
     """Run a Reverb server for a learner and actors that are started by hand."""
 
     port: int = setting(8000, "The port; 0 picks a free one.", at_least=0, at_most=65535)
-    open_server: bool = setting(False, "Let other hosts reach the server, which has no authentication.")
+    key: str | None = setting(
+        None, "A file from `troupe key`. The server then lets in its holders alone, from any host."
+    )
+    open_server: bool = setting(False, "Let other hosts reach the server even without a key.")
     out: str | None = setting(None, "Keep replay's checkpoints in this folder, for `troupe resume`.")
     wait: float = setting(600.0, "Seconds without a run after which the server ends.", above=0)
 
     def __call__(self, words: list[str], settings: Layer) -> None:
         from ..cluster.hosted_server import host_server
 
-        host_server(self.port, self.open_server, self.out, self.wait)
+        host_server(self.port, self.open_server, self.key, self.out, self.wait)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Learner(Train):
+class Learner(Train, _MayBeOneOfSeveral):
     """Train with a server and actors that are started by hand."""
 
     def __call__(self, words: list[str], settings: Layer) -> None:
         layers = [*file_layers(self.config), settings]
-        run, _ = settle_run(words[0], layers)
+        layers = [Layer({"actors": 1}), *layers]
+        run, config = settle_run(words[0], layers)
         if run.server_address is None:
             raise TroupeError("a learner needs the address of `troupe replay`: add --replay HOST:PORT.")
         layers.append(Layer({"actors": max(run.actors, 1)}))
-        _report(start(words[0], layers, self.out, Invocation(self.quiet, starts_actors=False, owns_process=True)))
+        if (seat := self.seat(run)) and seat.index:
+            return self.follow(run, config, seat)
+        _report(start(words[0], layers, self.out, Invocation(self.quiet, False, owns_process=True, seat=seat)))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Actor(Command):
     """Act for the run on a server. It may join or leave at any time."""
 
-    replay: str | None = setting(None, "HOST:PORT of `troupe replay`.")
+    replay: tuple[str, ...] = setting((), "HOST:PORT of `troupe replay`: the first shard's, or every shard's.")
+    key: str | None = setting(None, "The file from `troupe key` that the server has.")
     allow: tuple[str, ...] = setting((), "Modules that the run may name, for its environment, agent or network.")
     index: int | None = setting(
         None, "This actor's place among the run's, which sets R2D2's ε; by default random.", at_least=0
@@ -257,15 +298,28 @@ class Actor(Command):
     wait: float = setting(600.0, "Seconds to wait for the server and the learner.", above=0)
 
     def __call__(self, words: list[str], settings: Layer) -> None:
-        if self.replay is None:
+        if not self.replay:
             raise TroupeError("an actor needs the address of `troupe replay`: add --replay HOST:PORT.")
-        check_address(self.replay)
+        addresses = addresses_in(self.replay)
         from ..cluster.roles import act_by_hand
 
-        print(act_by_hand(self.replay, self.allow, self.index, self.wait))
+        print(act_by_hand(addresses, self.key, self.allow, self.index, self.wait))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Key(Command):
+    """Make a key, with which a run's servers let only its own processes in."""
+
+    usage = "FILE"
+
+    def __call__(self, words: list[str], settings: Layer) -> None:
+        from ..runtime import keys
+
+        keys.Key.make().write(words[0])
+        print(f"The key is in {words[0]}. Give it to every role with --key, and keep it from everyone else.")
 
 
 COMMANDS: dict[str, type[Command]] = {
     command.__name__.lower(): command
-    for command in (Train, Resume, Eval, Record, Export, Plot, Compare, Sweep, List, Replay, Learner, Actor)
+    for command in (Train, Resume, Eval, Record, Export, Plot, Compare, Sweep, List, Replay, Learner, Actor, Key)
 }

@@ -18,7 +18,7 @@ from ..experiments.launch import FIXED_AT_START
 from ..runtime.errors import TroupeError, suggestion
 from ..runtime.interrupts import Interrupts
 from ..runtime.noise import quieten_libraries
-from ..runtime.xla import claim_process, leave_accelerators_free
+from ..runtime.xla import claim_process, has_joined_processes, leave_accelerators_free
 from .commands import COMMANDS, Command
 from .flags import HELP_FLAGS, describe_flags, parse_flags
 
@@ -28,6 +28,18 @@ _TITLES = {"RunConfig": "The run", "NetworkConfig": "Networks", "OptimizerConfig
 def main(arguments: Sequence[str] | None = None) -> int:
     quieten_libraries()
     claim_process()
+    code = 1
+    try:
+        return (code := _exit_code(arguments))
+    finally:
+        if has_joined_processes():  # at exit JAX would wait for the other learners, which may have gone
+            if sys.exception():
+                traceback.print_exc()
+            sys.stdout.flush()
+            os._exit(code)
+
+
+def _exit_code(arguments: Sequence[str] | None) -> int:
     try:
         with Interrupts():
             _run(list(sys.argv[1:] if arguments is None else arguments))
@@ -84,7 +96,8 @@ def _run(arguments: list[str]) -> None:
     positional = [agent, *positional] if agent else positional
     expected = len(kind.usage.split())
     if len(positional) < expected:
-        raise TroupeError(f"`troupe {name}` needs a run folder: troupe {name} {kind.usage}")
+        needed = "a file to write" if kind.usage == "FILE" else "a run folder"
+        raise TroupeError(f"`troupe {name}` needs {needed}: troupe {name} {kind.usage}")
     if len(positional) > expected and not kind.usage.endswith("..."):
         advice = f"For an environment, write --env {positional[expected]}." if agent else f"See `troupe {name} --help`."
         raise TroupeError(f"`troupe {name}` did not expect '{positional[expected]}'. {advice}")

@@ -1,5 +1,6 @@
-"""The learner's tie to the other roles: a thread that beats its heart and gathers their reports."""
+"""The learner's tie to the other roles: a thread that beats its heart on every server, and gathers their reports."""
 
+import collections
 import dataclasses
 import queue
 import secrets
@@ -8,7 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ..replay.reverb import messages
-from ..replay.reverb.client import Client, ServerUnreachableError
+from ..replay.reverb.client import ServerUnreachableError, TableLostError
+from ..replay.reverb.servers import Servers
 from ..replay.table_specs import MAIN
 from ..runtime.clocks import AwakeClock
 from ..runtime.errors import TroupeError
@@ -31,26 +33,47 @@ class Member:
 
 
 class Coordinator:
-    def __init__(self, client: Client, status: Callable[[], dict[str, Any]]) -> None:
-        self._client, self._status = client, status
+    """`shards` is what each server last said of the main table, and `actors_steps` the steps of all actors."""
+
+    def __init__(self, servers: Servers, actors: int, status: Callable[[], dict[str, Any]]) -> None:
+        self._servers, self._expected_actors, self._status = servers, actors, status
+        self._clients = [servers.control, *(client.another() for client in servers.shards[1:])]
         self.clock = AwakeClock(messages.CALL_SECONDS)
         self._id, self._beats = secrets.token_hex(8), 0
-        self._members: dict[str, Member] = {}
+        self._by_slot: dict[str, dict[str, Member]] = collections.defaultdict(dict)
         self.events: queue.SimpleQueue[tuple[str, dict[str, Any]]] = queue.SimpleQueue()
-        self.tables: dict[str, Any] = client.tables()
-        self.failure: TroupeError | None = None
+        self.shards = [client.table(MAIN) for client in self._clients]
+        self.actors_steps = self.tickets_waiting = 0
+        self.tick = control.tick_for(actors, servers.timeout)
+        self._answered_at = [0.0] * len(servers)
+        self._silent: set[int] = set()
+        self._failure: TroupeError | None = None
         self._ending: dict[str, str] = {"state": "running"}
         self._closed = threading.Event()
-        self._beat()
+        self._beat(0)
         self._thread = threading.Thread(target=self._keep_in_touch, daemon=True)
         self._thread.start()
 
+    @property
+    def misses_a_server(self) -> bool:
+        return bool(self._silent)
+
+    def check(self) -> None:
+        if self._failure:
+            raise self._failure
+        for shard in self._silent.copy():
+            if self.clock.now() - self._answered_at[shard] > self._servers.timeout:
+                raise self._clients[shard].unreachable(f"for {self._servers.timeout:g} s, so it has probably died")
+
+    def expect_servers_again(self) -> None:
+        self._answered_at = [self.clock.now()] * len(self._servers)
+
     def members(self, evaluator: bool | None = None) -> list[Member]:
-        everyone = list(self._members.copy().values())
-        return [member for member in everyone if evaluator in (None, member.slot == EVALUATOR)]
+        slots = [slot for slot in list(self._by_slot) if evaluator in (None, slot == EVALUATOR)]
+        return [member for slot in slots for member in self.in_slot(slot)]
 
     def in_slot(self, slot: str) -> list[Member]:
-        return [member for member in self.members() if member.slot == slot]
+        return list(self._by_slot.get(slot, {}).values())
 
     def present(self, within: float, evaluator: bool | None = None) -> list[Member]:
         now = self.clock.now()
@@ -63,43 +86,57 @@ class Coordinator:
 
     def close(self) -> None:
         self._closed.set()
-        self._thread.join(timeout=messages.CALL_SECONDS)
+        self._thread.join(timeout=messages.CALL_SECONDS * len(self._clients))
+        for client in self._clients[1:]:
+            client.close()
 
-    def _beat(self) -> None:
+    def _beat(self, shard: int) -> None:
         self._beats += 1
-        own = {"id": self._id, "beat": self._beats, "timeout": self._client.timeout, "is_last": self._closed.is_set()}
-        messages.send(self._client, messages.STATUS, self._status() | own | self._ending)
+        own = {"id": self._id, "beat": self._beats, "timeout": self._servers.timeout, "tick": self.tick}
+        status = self._status() | own | {"is_last": self._closed.is_set()} | self._ending
+        messages.send(self._clients[shard], messages.STATUS, status)
 
     def _keep_in_touch(self) -> None:
-        answered_at, is_last = self.clock.now(), False
+        all_visited_at, is_last = 0.0, False
         while not is_last:
             is_last = self._closed.wait(control.TICK_SECONDS)
-            try:
-                self._beat()
-                self._gather()
-                answered_at = self.clock.now()
-            except ServerUnreachableError:
-                if self.clock.now() - answered_at > self._client.timeout:
-                    self.failure = self._client.unreachable(f"for {self._client.timeout:g} s, so it has probably died")
-                    return
-                if not is_last:
-                    self._client.reconnect()
-            except Exception as error:
-                is_ours = isinstance(error, TroupeError)
-                self.failure = self.failure or TroupeError(
-                    str(error) if is_ours else f"a report is malformed: {error!r}"
-                )
+            self._visit(0)
+            if is_last or self.clock.now() - all_visited_at > messages.LONGEST_SECONDS_BETWEEN_BEATS:
+                all_visited_at, timeout = self.clock.now(), self._servers.timeout
+                self.tick = control.tick_for(max(self._expected_actors, len(self.present(timeout))), timeout)
+                for shard in range(1, len(self._clients)):
+                    self._visit(shard)
 
-    def _gather(self) -> None:
-        tables = self._client.tables(messages.CALL_SECONDS)
-        if MAIN not in tables:
-            raise TroupeError(f"the server at {self._client.address} has restarted, and lost this run's table.")
-        self.tables = tables
-        waiting = tables[control.REPORTS].size
-        for report in messages.receive(self._client, control.REPORTS, waiting) if waiting else []:
-            name, events = report.pop("name"), report.pop("events")
+    def _visit(self, shard: int) -> None:
+        client = self._clients[shard]
+        try:
+            self._beat(shard)
+            tables = client.tables(messages.CALL_SECONDS)
+            if MAIN not in tables:
+                raise client.table_lost()
+            self.shards[shard] = tables[MAIN]
+            if not shard:
+                self.tickets_waiting = tables[control.TICKETS].size
+                self._gather(tables[control.REPORTS].size)
+            self._answered_at[shard] = self.clock.now()
+            self._silent.discard(shard)
+        except ServerUnreachableError as error:
+            self._silent.add(shard)
+            if not isinstance(error, TableLostError) and not self._closed.is_set():
+                self._servers.reconnect(shard)
+                if shard:
+                    client.reconnect()
+        except Exception as error:
+            cause = str(error) if isinstance(error, TroupeError) else f"a report is malformed: {error!r}"
+            self._failure = self._failure or TroupeError(cause)
+
+    def _gather(self, waiting: int) -> None:
+        for report in messages.receive(self._clients[0], control.REPORTS, waiting) if waiting else []:
+            name, events, slot = report.pop("name"), report.pop("events"), report["slot"]
             for event in events:
-                self.events.put((report["slot"], event))
-            now, before = self.clock.now(), self._members.get(name)
-            worked_at = before.worked_at if before and before.env_steps == report["env_steps"] else now
-            self._members[name] = Member(**report, heard_at=now, worked_at=worked_at)
+                self.events.put((slot, event))
+            now, before = self.clock.now(), self._by_slot[slot].get(name)
+            steps = report["env_steps"] - (before.env_steps if before else 0)
+            worked_at = before.worked_at if before and not steps else now
+            self._by_slot[slot][name] = Member(**report, heard_at=now, worked_at=worked_at)
+            self.actors_steps += 0 if slot == EVALUATOR else steps

@@ -9,11 +9,14 @@ from typing import Any
 
 from ..replay.reverb import messages
 from ..replay.reverb.client import Client, ServerUnreachableError
-from ..replay.reverb.hosts import ID_PREFIX, traffic
-from ..replay.reverb.server import Server, ServerTable
+from ..replay.reverb.marks import marks
+from ..replay.reverb.running_servers import traffic
+from ..replay.reverb.server import Server, Share, server_starter
+from ..replay.reverb.server_tables import ServerTable
 from ..runtime.clocks import AwakeClock
 from ..runtime.errors import TroupeError, warn
 from ..runtime.interrupts import Interrupted, Interrupts
+from ..runtime.keys import Key
 from . import control
 
 _SECONDS_FOR_ACTORS_TO_LEAVE = 2
@@ -21,19 +24,20 @@ _SECONDS_FOR_A_LEARNER_TO_STOP = 10
 _OWN_TABLES = [*messages.MESSAGE_TABLES, *control.CONTROL_TABLES, ServerTable(messages.REQUESTS, 100, queue=True)]
 
 
-def host_server(port: int, is_open: bool, out: str | None, wait: float) -> None:
+def host_server(port: int, is_open: bool, key_file: str | None, out: str | None, wait: float) -> None:
     """Serve until a distributed run ends, or until no run has used the server for `wait` seconds."""
     with contextlib.ExitStack() as closing:
         scratch = Path(closing.enter_context(tempfile.TemporaryDirectory()))
         if out:
             Path(out).mkdir(parents=True, exist_ok=True)
-        server = closing.enter_context(contextlib.closing(Server(port, is_open)))
-        client = closing.enter_context(contextlib.closing(Client(server.serve(_OWN_TABLES, scratch / "idle"), 20)))
-        where = "every interface, port " if is_open else "127.0.0.1:"
-        print(f"Reverb is listening on {where}{server.port}", flush=True)
+        key = Key.read(key_file)
+        server = closing.enter_context(contextlib.closing(server_starter(is_open, key, port)()))
+        client = closing.enter_context(contextlib.closing(Client(server.serve(_OWN_TABLES, scratch / "idle"), 20, key)))
+        where = "every interface, port " if is_open or key else "127.0.0.1:"
+        print(f"Reverb is listening on {where}{server.port}{', for holders of the key' if key else ''}", flush=True)
         with Interrupts() as interrupts, interrupts.patient():
             status = _Host(server, client, Path(out or scratch), scratch, wait).serve_a_run(interrupts)
-            time.sleep(_SECONDS_FOR_ACTORS_TO_LEAVE)
+            time.sleep(_SECONDS_FOR_ACTORS_TO_LEAVE + status["tick"])
         if status["state"] == "failed":
             raise TroupeError(f"the learner failed: {status['cause']}")
         print(f"The run has {status['state']}.")
@@ -45,14 +49,16 @@ class _Host:
         self._clock = AwakeClock(messages.CALL_SECONDS)
         self._status: dict[str, Any] = {}
         self._heard_at, self._traffic = self._clock.now(), 0
+        self._root = scratch / "idle"
 
     def serve_a_run(self, interrupts: Interrupts) -> dict[str, Any]:
         """Return the run's last status. A signal, which a scheduler sends the learner too, waits for its save."""
         unsignalled_at = self._clock.now()
         while not self._status.get("is_last"):
             time.sleep(2 * control.TICK_SECONDS)
-            self._server.check()
-            with contextlib.suppress(ServerUnreachableError):  # it is rebuilding its tables; `check` sees its death
+            if death := self._server.death():
+                self._restart(death)
+            with contextlib.suppress(ServerUnreachableError):  # it is rebuilding its tables, or has just died
                 self._listen()
             now = self._clock.now()
             if not interrupts.received:
@@ -66,6 +72,14 @@ class _Host:
             if self._status and now - self._heard_at > (limit := self._status["timeout"]):
                 raise TroupeError(f"the learner has been silent for {limit:g} s, so it has probably died.")
         return self._status
+
+    def _restart(self, death: str) -> None:
+        """With no run's tables. Its learner sees that, and asks for them again."""
+        warn(f"the Reverb server {death}, and is restarted.")
+        self._server.restart()
+        self._server.serve(_OWN_TABLES, self._scratch / "idle")
+        self._client.reconnect()
+        self._heard_at = self._clock.now()
 
     def _listen(self) -> None:
         client = self._client
@@ -82,8 +96,8 @@ class _Host:
                     self._status, self._heard_at = status, self._clock.now()
 
     def _answer(self, request: dict[str, Any], held: dict[str, Any]) -> None:
-        if str(request.get("tidy", "")).isalnum():
-            for entry in self._root(request["tidy"]).iterdir():
+        if request.get("tidy"):
+            for entry in self._root.iterdir():
                 if not (entry / "DONE").exists():  # what a failed save has left
                     shutil.rmtree(entry, ignore_errors=True)
             return
@@ -92,14 +106,19 @@ class _Host:
         receipt, id = str(request.get("receipt")), str(request.get("id"))
         if request.get("version") == messages.version() and id.isalnum():
             tables = [ServerTable(**table) for table in request["tables"]]
-            marks = [ServerTable(receipt, 1), ServerTable(ID_PREFIX + id, 1)]
-            self._server.serve([*tables, *_OWN_TABLES, *marks], self._root(id))
+            shard, shards, saved_shards = (int(request[name]) for name in ("shard", "shards", "saved_shards"))
+            self._root, sources = self._root_of(id, shard, shards), []
+            if saved_shards not in (0, shards):
+                sources = [self._root_of(id, each, saved_shards) for each in range(saved_shards)]
+                shutil.rmtree(self._root, ignore_errors=True)
+            tables += [*_OWN_TABLES, ServerTable(receipt, 1), *marks(id, shard, shards)]
+            self._server.serve(tables, self._root, Share(sources, shard, shards))
         else:
             warn(f"refused a learner of version {request.get('version')}.")
             self._server.serve([*_OWN_TABLES, ServerTable(f"refused-{receipt}", 1)], self._scratch / "idle")
         self._client.reconnect()
         self._status, self._heard_at = {}, self._clock.now()
 
-    def _root(self, id: str) -> Path:
-        """Reverb empties its root at every save, so each run has its own."""
-        return self._folder / f"replay-{id}"
+    def _root_of(self, id: str, shard: int, shards: int) -> Path:
+        """Reverb empties its root at every save, so each shard of each run has its own."""
+        return self._folder.absolute() / (f"replay-{id}" + (f"-{shard}-of-{shards}" if shards > 1 else ""))

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from ..runtime.clocks import wait_awake
+from ..runtime.keys import Key
 from ..runtime.processes import describe_exit, end_child, start_module
 from ..runtime.xla import ROLE_ENVIRONMENT
 from . import roles
@@ -24,8 +25,8 @@ class Launcher(Protocol):
 
 
 class LocalLauncher:
-    def __init__(self, address: str, slots: Sequence[str], seconds_to_close: float) -> None:
-        self._address, self._seconds_to_close = address, seconds_to_close
+    def __init__(self, address: str, key: Key | None, slots: Sequence[str], seconds_to_close: float) -> None:
+        self._address, self._pem, self._seconds_to_close = address, key.pem if key else "", seconds_to_close
         self._children = {slot: self._start(slot) for slot in slots}
 
     def failures(self) -> list[tuple[str, str, bool]]:
@@ -57,4 +58,4 @@ class LocalLauncher:
         return False
 
     def _start(self, slot: str) -> subprocess.Popen[bytes]:
-        return start_module(roles.__name__, self._address, slot, environment=ROLE_ENVIRONMENT)
+        return start_module(roles.__name__, self._address, slot, environment=ROLE_ENVIRONMENT, orders=self._pem)

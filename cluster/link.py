@@ -7,14 +7,18 @@ import socket
 import sys
 import threading
 import traceback
+from collections.abc import Sequence
 from typing import Any
 
 from ..replay.reverb import messages
-from ..replay.reverb.client import Client, ServerUnreachableError
+from ..replay.reverb.client import Client, ServerUnreachableError, Tables
+from ..replay.reverb.marks import is_later_shard
+from ..replay.reverb.servers import Servers
 from ..runtime.clocks import AwakeClock
 from ..runtime.closing import is_closing
 from ..runtime.errors import RunLostError, TroupeError
 from ..runtime.interrupts import Interrupts
+from ..runtime.keys import Key
 from . import control
 
 _SECONDS_TO_NOTICE_THE_END = 3.0
@@ -24,14 +28,19 @@ _SECONDS_TO_START = 60.0
 class Link:
     """A thread does the talking, so the run still hears from, and can end, a role whose environment hangs."""
 
-    def __init__(self, address: str, slot: str, wait: float, interrupts: Interrupts) -> None:
+    def __init__(
+        self, addresses: Sequence[str], key: Key | None, slot: str, wait: float, interrupts: Interrupts
+    ) -> None:
         self._clock, self._interrupts = AwakeClock(messages.CALL_SECONDS), interrupts
-        self.client = Client(address, 20.0)
-        self.client.wait_for(
-            lambda tables: control.RUN in tables and tables[messages.STATUS].size and tables[control.RUN].size,
+        self.addresses, self.client = addresses, Client(addresses[0], 20.0, key)
+        self.servers: Servers | None = None  # an actor's, which are connected anew when its link is
+        held = self.client.wait_for(
+            lambda tables: _has_run(tables) or is_later_shard(tables),
             wait,
-            "no learner's run was there. Check the address, and that `troupe replay` has --open-server.",
+            "no learner's run was there. Check the address, and that `troupe replay` has --key or --open-server.",
         )
+        if is_later_shard(held):
+            raise TroupeError(f"{addresses[0]} is not its run's first shard. Give that one's address first, or alone.")
         self.description = messages.receive(self.client, control.RUN)[0]
         if (theirs := self.description.get("version")) != messages.version():
             raise TroupeError(f"the run uses Troupe {theirs}, but this actor has {messages.version()}.")
@@ -106,9 +115,7 @@ class Link:
 
     def _follow_status(self) -> None:
         heard_at = self._clock.now()
-        # Slower with more actors, so that reports never crowd out the items.
-        tick = control.TICK_SECONDS * min(max(self.description["config"]["actors"] / 4, 1), 5)
-        while self.status["state"] == "running" and not self._closed.wait(tick):
+        while self.status["state"] == "running" and not self._closed.wait(self.status["tick"]):
             self._check_for_hang()
             silence = "the learner has been silent"
             try:
@@ -121,6 +128,8 @@ class Link:
             except ServerUnreachableError:
                 silence = f"the Reverb server at {self.client.address} has not answered"
                 self.client.reconnect()
+                if self.servers:
+                    self.servers.reconnect(0)
             if self._clock.now() - heard_at > self.client.timeout:
                 raise RunLostError(f"{silence} for {self.client.timeout:g} s, so it has probably died.")
         if self.status["state"] == "failed":
@@ -136,3 +145,7 @@ class Link:
             with contextlib.suppress(ServerUnreachableError):
                 self._report()
             raise TroupeError(message)
+
+
+def _has_run(tables: Tables) -> bool:
+    return control.RUN in tables and tables[messages.STATUS].size and tables[control.RUN].size

@@ -23,8 +23,10 @@ from ..runtime.seeds import Stream
 from ..runtime.xla import prepare_jax
 from . import control
 from .link import Link
+from .reaching import reach_servers
 
 _TRANSITIONS_PER_WRITE = 32
+_LONGEST_SECONDS_FOR_A_TICKET = 2.5  # that an actor waits in one call
 
 
 def work(link: Link, slot: str) -> None:
@@ -38,13 +40,15 @@ def work(link: Link, slot: str) -> None:
 def _act(link: Link, blueprint: Blueprint, index: int) -> None:
     run, seed = blueprint.run, secrets.randbits(32)  # fresh, so that a restarted actor does not repeat itself
     calls = _calls_after(link, 0)
+    link.servers = reach_servers(link.addresses, link.description["shards"], run.timeout, link.client.key)
     environment = open_for_rollouts(
         run, blueprint.config.num_envs, (run.seed, seed, Stream.ENVIRONMENT), blueprint.spec, calls=calls
     )
     with contextlib.closing(environment):
         _check_fit(link, blueprint)
-        with blueprint.tables.through(link.client, rate_limited=True) as table:
-            variables = VariableClient(RemoteVariables(link.client, messages.PARAMETERS), blueprint.layouts)
+        with blueprint.tables.through(link.servers, rate_limited=True) as table:
+            source = RemoteVariables(link.client, messages.PARAMETERS)
+            variables = VariableClient(source, blueprint.layouts, run.seconds_between_fetches)
             actor = Parts(blueprint).actor(
                 variables, table, num_envs=environment.count, index=index, seed=seed, automatic=False
             )
@@ -68,11 +72,12 @@ def _calls_after(link: Link, made: int) -> list[Call]:
 
 def _act_once(link: Link, actor: Actor, environment: Environments, table: Table) -> None:
     with _waiting(link):
-        tickets = messages.receive(link.client, control.TICKETS) if table.spec.on_policy else []
+        patience = min(2 * link.status["tick"], _LONGEST_SECONDS_FOR_A_TICKET)
+        tickets = messages.receive(link.client, control.TICKETS, wait=patience) if table.spec.on_policy else []
         if table.spec.on_policy and not tickets:
             return
         link.is_rolling_out = table.spec.on_policy
-        actor.variables.update()
+        actor.variables.update() if tickets else actor.variables.update_if_due()
     if actor.variables.version < 0 or any(ticket["version"] != actor.variables.version for ticket in tickets):
         return
 

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from ..runtime.errors import RunLostError, TroupeError
 from ..runtime.interrupts import Interrupted, Interrupts
+from ..runtime.keys import Key
 from ..runtime.noise import quieten_libraries
 from ..runtime.references import allow_only
 from ..runtime.xla import ROLE_ENVIRONMENT, claim_process, leave_accelerators_free
@@ -16,12 +17,12 @@ from ..runtime.xla import ROLE_ENVIRONMENT, claim_process, leave_accelerators_fr
 _SECONDS_TO_FIND_THE_RUN = 60
 
 
-def play_role(address: str, slot: str, wait: float = _SECONDS_TO_FIND_THE_RUN) -> str:
+def play_role(addresses: Sequence[str], slot: str, key: Key | None, wait: float = _SECONDS_TO_FIND_THE_RUN) -> str:
     """Act, or evaluate, until the run ends or a signal comes. `slot` is an actor's index, or `EVALUATOR`."""
     from .link import Link  # loads JAX, which reads this role's variables as it does
 
     claim_process()
-    with Interrupts() as interrupts, contextlib.closing(Link(address, slot, wait, interrupts)) as link:
+    with Interrupts() as interrupts, contextlib.closing(Link(addresses, key, slot, wait, interrupts)) as link:
         try:
             from .remote_work import work  # slow to load, so only once the run knows of this process
 
@@ -40,19 +41,22 @@ def play_role(address: str, slot: str, wait: float = _SECONDS_TO_FIND_THE_RUN) -
         return f"The run has {link.status['state']}. This actor took {link.env_steps:,} steps."
 
 
-def act_by_hand(address: str, allowed: Sequence[str], index: int | None, wait: float) -> str:
+def act_by_hand(
+    addresses: Sequence[str], key_file: str | None, allowed: Sequence[str], index: int | None, wait: float
+) -> str:
     os.environ.update(ROLE_ENVIRONMENT | {key: os.environ[key] for key in ROLE_ENVIRONMENT.keys() & os.environ.keys()})
     leave_accelerators_free()
     allow_only(allowed)
-    print(f"Joining the run at {address}", file=sys.stderr, flush=True)
-    return play_role(address, str(secrets.randbelow(10**6) if index is None else index), wait)
+    key = Key.read(key_file)
+    print(f"Joining the run at {','.join(addresses)}", file=sys.stderr, flush=True)
+    return play_role(addresses, str(secrets.randbelow(10**6) if index is None else index), key, wait)
 
 
-def play_supervised(address: str, slot: str) -> None:
+def play_supervised(address: str, slot: str, key: Key | None) -> None:
     """For a launcher: the learner shows the error, and the exit code asks for a restart."""
     quieten_libraries()
     try:
-        play_role(address, slot)
+        play_role([address], slot, key)
     except RunLostError:
         return
     except (Exception, Interrupted):
@@ -60,6 +64,7 @@ def play_supervised(address: str, slot: str) -> None:
 
 
 if __name__ == "__main__":
-    play_supervised(*sys.argv[1:])
+    pem = sys.stdin.read()
+    play_supervised(sys.argv[1], sys.argv[2], Key.from_pem(pem) if pem else None)
     sys.stdout.flush()
     os._exit(0)  # the learner waits for this, and JAX is slow to unload

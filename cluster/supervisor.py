@@ -25,6 +25,11 @@ class Supervisor:
         else:
             warn(f"{_title(slot)} has left: {error}")
 
+    def excuse_all(self) -> None:
+        """Roles that have ended or fallen silent while a server was away are not to blame."""
+        self._launcher.failures()
+        self._started_at = dict.fromkeys(self._started_at, self._coordinator.clock.now())
+
     def check(self) -> None:
         now = self._coordinator.clock.now()
         for slot in self._started_at:

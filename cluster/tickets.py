@@ -17,10 +17,11 @@ class Tickets:
 
     def issue(self, version: int, items_missing: int) -> None:
         """Once for each version, and again if the actors that took them have gone."""
-        now, actors = self._coordinator.clock.now(), self._coordinator.present(_SECONDS_UNTIL_A_TICKET_IS_LOST)
-        if self._coordinator.tables[control.TICKETS].size or any(actor.is_rolling_out for actor in actors):
+        coordinator = self._coordinator
+        now, patience = coordinator.clock.now(), _SECONDS_UNTIL_A_TICKET_IS_LOST + 2 * coordinator.tick
+        if coordinator.tickets_waiting or any(actor.is_rolling_out for actor in coordinator.present(patience)):
             self._active_at = now
-        if version != self._asked_for_version or now - self._active_at > _SECONDS_UNTIL_A_TICKET_IS_LOST:
+        if version != self._asked_for_version or now - self._active_at > patience:
             self._asked_for_version, self._active_at = version, now
-            for _ in range(math.ceil(items_missing / self._items_each)):
-                messages.send(self._client, control.TICKETS, {"version": version})
+            if count := math.ceil(items_missing / self._items_each):
+                messages.send(self._client, control.TICKETS, {"version": version}, copies=count)

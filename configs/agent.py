@@ -131,3 +131,12 @@ def check_support(min_value: float, max_value: float) -> None:
     """Of a categorical return distribution."""
     if min_value >= max_value:
         raise TroupeError(f"min_value ({min_value}) must be below max_value ({max_value}).")
+
+
+def check_batch_divides(batch_size: int, learners: int, devices: int) -> None:
+    if batch_size % (learners * devices):
+        among = [f"{learners} learners"] * (learners > 1) + [f"{devices} devices"] * (devices > 1)
+        raise TroupeError(
+            f"a batch of {batch_size} does not divide among {' of '.join(among)}. "
+            f"Make batch_size, or for PPO num_envs, a multiple of {learners * devices}."
+        )

@@ -1,9 +1,9 @@
 """The fields of a run that do not depend on its agent."""
 
-import re
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from ..runtime.addresses import addresses_in, check_key_file
 from ..runtime.errors import TroupeError, suggestion
 from .settings import setting
 
@@ -17,7 +17,12 @@ YIELDING_FIELDS = (
     "eval_env_args",
     "eval_sample",
     "init_from",
+    "replay_shards",
+    "learners",
+    "key",
+    "parameter_period",
 )
+RAY_ROLES = ("actor", "evaluator", "learner", "server")
 READING_FIELDS = ("observation_keys", "action_masks", "uint8", "info")  # they shape the networks or the items
 
 
@@ -41,7 +46,10 @@ class RunConfig:
     seed: int = setting(0, "Seed of everything random.", at_least=0)
     init_from: str | None = setting(None, "Start from all that fits of this run's networks and statistics.")
     devices: int = setting(1, "Devices across which the learner splits each batch.", at_least=1, at_most=1024)
-    replay: str | None = setting(None, "memory, reverb or HOST:PORT; by default memory, or reverb with actors.")
+    replay: str | tuple[str, ...] | None = setting(
+        None, "memory, reverb, or each shard's HOST:PORT; by default memory, or reverb with actors."
+    )
+    replay_shards: int = setting(1, "Reverb servers to start, each with a part of replay.", at_least=1, at_most=1024)
     overlap: bool = setting(True, "In one process, act while the learner updates, unless strictly on-policy.")
 
     log_every: int | None = setting(None, "Steps between rows of metrics; by default 1% of the run.", at_least=1)
@@ -59,21 +67,27 @@ class RunConfig:
     keep_checkpoints: int = setting(3, "Checkpoints to keep; each also holds the best policy so far.", at_least=1)
 
     actors: int = setting(0, "Actor processes; with 0, one process acts and learns.", at_least=0)
-    launcher: Literal["local", "ray"] = setting("local", "What starts the actors and the evaluator.")
-    max_restarts: int = setting(3, "Restarts in a row of one actor before the run stops.", at_least=0)
+    learners: int = setting(1, "Learner processes, which split each batch.", at_least=1, at_most=1024)
+    parameter_period: float | None = setting(
+        None, "Seconds between an actor's fetches of parameters; by default 0.001 for each actor.", at_least=0
+    )
+    launcher: Literal["local", "ray"] = setting("local", "What starts the other processes.")
+    max_restarts: int = setting(3, "Restarts in a row of one process before the run stops.", at_least=0)
     max_policy_lag: int = setting(64, "Drop queued items made more updates ago than this.", at_least=0)
     timeout: float = setting(20.0, "Seconds of silence after which the server or learner counts as dead.", at_least=1)
-    open_server: bool = setting(False, "Let other hosts reach the Reverb server, which has no authentication.")
+    key: str | None = setting(None, "A file from `troupe key`. Reverb then lets in its holders alone, from any host.")
+    open_server: bool = setting(False, "Let other hosts reach the Reverb server even without a key.")
     ray_address: str | None = setting(None, "A Ray cluster to join; by default, start a private one.")
     ray_resources: dict[str, dict[str, float]] = setting(
-        {}, "Ray resources for `actor` and `evaluator`, as in {actor: {CPU: 2}}."
+        {}, "Ray resources for each actor, evaluator, learner and server, as in {actor: {CPU: 2}}."
     )
 
     def __post_init__(self) -> None:
-        if self.replay not in (None, "memory", "reverb"):
-            check_address(str(self.replay), suggestion(self.replay, ["memory", "reverb", "HOST:PORT"]))
-        if self.actors and self.replay == "memory":
-            raise TroupeError("actors in other processes cannot reach `memory` replay. Use --replay reverb.")
+        if isinstance(self.replay, tuple):
+            object.__setattr__(self, "replay", ",".join(self.replay) or None)
+        self._check_servers()
+        if self.learners > 1 and not self.actors:
+            raise TroupeError("several learners need actors: add --actors N. In one process, use --devices.")
         if self.actors and self.dataset:
             raise TroupeError("a run on a dataset has no actors. Leave out --actors.")
         if self.info and self.dataset:
@@ -88,9 +102,23 @@ class RunConfig:
             raise TroupeError(
                 "target_return needs periodic evaluation: give --env, with eval_every and eval_episodes above 0."
             )
-        if unknown := sorted(self.ray_resources.keys() - {"actor", "evaluator"}):
-            role = unknown[0]
-            raise TroupeError(f"ray_resources has no role '{role}'.{suggestion(role, ['actor', 'evaluator'])}")
+        if unknown := sorted(self.ray_resources.keys() - set(RAY_ROLES)):
+            raise TroupeError(f"ray_resources has no role '{unknown[0]}'.{suggestion(unknown[0], RAY_ROLES)}")
+
+    def _check_servers(self) -> None:
+        addresses = self.server_addresses
+        if self.actors and self.replay == "memory":
+            raise TroupeError("actors in other processes cannot reach `memory` replay. Use --replay reverb.")
+        if self.replay_shards > 1 and self.replay == "memory":
+            raise TroupeError("`memory` replay has no shards. Use --replay reverb.")
+        if addresses and self.replay_shards not in (1, len(addresses)):
+            raise TroupeError(
+                f"replay_shards is {self.replay_shards}, but --replay names {len(addresses)}. "
+                "Give an address for each shard, or --replay-shards 1 to go by the addresses."
+            )
+        if addresses and "server" in self.ray_resources:
+            raise TroupeError("Ray cannot place servers that are already running. Use --replay reverb.")
+        check_key_file(self.key or "")
 
     @property
     def log_period(self) -> int:
@@ -111,15 +139,27 @@ class RunConfig:
 
     @property
     def uses_reverb(self) -> bool:
-        return self.actors > 0 or self.replay not in (None, "memory")
+        return self.actors > 0 or self.replay_shards > 1 or self.replay not in (None, "memory")
 
     @property
     def server_address(self) -> str | None:
-        """The address of a server that the user runs, if any."""
-        return None if self.replay in (None, "memory", "reverb") else self.replay
+        """The addresses of servers that the user runs, if any, with commas between them."""
+        return None if self.replay in (None, "memory", "reverb") else str(self.replay)
 
+    @property
+    def server_addresses(self) -> list[str]:
+        hint = suggestion(self.replay, ["memory", "reverb", "HOST:PORT"])
+        return addresses_in(self.server_address, hint) if self.server_address else []
 
-def check_address(address: str, advice: str = "") -> None:
-    match = re.fullmatch(r"(?:[\w.-]+|\[[0-9a-fA-F:]+\]):(\d{1,5})", address)
-    if not match or not 0 < int(match[1]) < 65536:
-        raise TroupeError(f"replay '{address}' is not a HOST:PORT address.{advice}")
+    @property
+    def shards(self) -> int:
+        return len(self.server_addresses) or self.replay_shards
+
+    @property
+    def is_overseen(self) -> bool:
+        """Whether its learners are processes of their own, which can be started again."""
+        return self.learners > 1 or (self.launcher == "ray" and not self.ray_resources.keys() <= {"actor", "evaluator"})
+
+    @property
+    def seconds_between_fetches(self) -> float:
+        return self.actors / 1000 if self.parameter_period is None else self.parameter_period

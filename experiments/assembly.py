@@ -11,7 +11,6 @@ from typing import Any
 from ..actors.evaluator import Evaluator
 from ..agents import Parts
 from ..agents.building import make_blueprint
-from ..cluster.control import CONTROL_TABLES
 from ..configs.layers import preset_for
 from ..configs.run import RunConfig
 from ..environments import EnvironmentSpec
@@ -20,11 +19,11 @@ from ..environments.opening import open_environment, probe_spec
 from ..environments.pure.opening import open_pure
 from ..environments.pure.pool import PurePool
 from ..environments.pure.traced import TracedEnvironment
+from ..learners.peers import ALONE
 from ..replay import Table
 from ..replay.device.table import DeviceTable
-from ..replay.reverb.hosts import Host, OwnServer, RunningServer
 from ..runtime import xla
-from ..runtime.errors import TroupeError, warn
+from ..runtime.errors import RoleLostError, TroupeError, warn
 from ..runtime.interrupts import Interrupts
 from ..runtime.seeds import Stream
 from .callbacks import Callbacks, LiveRun
@@ -38,23 +37,32 @@ from .loops.loop import Loop
 from .loops.offline import Offline
 from .loops.single_process import SingleProcess
 from .progress import Progress
+from .revival import Revival
 from .scoreboard import Scoreboard
 from .sharing import Sharing
+from .site import Site
 from .storage.checkpoints import Checkpoint, newest_checkpoint, set_aside_newer
 from .storage.logs import Logs
 from .storage.run_folder import Result, RunFolder
 from .training import Training
 from .warm_start.starting import start_warm
 
-_SECONDS_FOR_A_SERVER_TO_APPEAR = 600
-
 
 def carry_out(folder: RunFolder, run: RunConfig, config: Any, interrupts: Interrupts, invocation: Invocation) -> Result:
-    if invocation.owns_process and invocation.starts_actors and run.actors and run.devices == 1 and not run.ray_address:
-        xla.leave_cores(run.actors)
-    xla.prepare_jax(run.devices)
-    with xla.caching_compilations(), contextlib.ExitStack() as closing:
-        return _Assembly(folder, run, config, interrupts, invocation, closing).carry_out()
+    with contextlib.ExitStack() as closing:
+        site = Site(folder, run, config, invocation, closing)
+        is_one_device = run.devices == run.learners == 1
+        if (
+            invocation.owns_process
+            and invocation.starts_actors
+            and run.actors
+            and is_one_device
+            and not run.ray_address
+        ):
+            xla.leave_cores(run.actors)
+        xla.prepare_jax(run.devices)
+        closing.enter_context(xla.caching_compilations())
+        return _Assembly(folder, run, config, interrupts, invocation, site, closing).carry_out()
 
 
 class _Assembly:
@@ -67,9 +75,11 @@ class _Assembly:
         config: Any,
         interrupts: Interrupts,
         invocation: Invocation,
+        site: Site,
         closing: contextlib.ExitStack,
     ) -> None:
         self._folder, self._interrupts, self._invocation, self._closing = folder, interrupts, invocation, closing
+        self._site = site
         self._checkpoint = checkpoint = newest_checkpoint(folder.checkpoints)
         if checkpoint and run.replay is None and checkpoint.replay_back_end() not in (None, "memory"):
             run = dataclasses.replace(run, replay="reverb")
@@ -82,11 +92,12 @@ class _Assembly:
         pure = self._build(config)
         blueprint = self._parts.blueprint
 
-        self._host = self._start_host()  # its server loads while the step is traced
+        self._host = site.start_host(run)  # its server loads while the step is traced
         began = time.monotonic()
         self._program = self._share_program(pure) if pure and blueprint.is_compiled else None
         _ = blueprint.step
         self._tracing_seconds = time.monotonic() - began
+        self._revival: Revival | None = None
         self._table = closing.enter_context(self._open_table(checkpoint))
         self._learner = self._parts.learner(self._table, shared=run.actors > 0)
         if self._saved:
@@ -110,7 +121,9 @@ class _Assembly:
         self._shared = (invocation.sharing or Sharing()).among(run, config, stored and stored.to_json())
         pure = self._shared.once("environment", lambda: self._open_pure(stored))
         source = pure or self._only_environment
-        self._parts = Parts(blueprint := make_blueprint(run, config, source.spec if source else None, stored=stored))
+        self._parts = Parts(
+            blueprint := make_blueprint(run, config, source.spec if source else None, stored, self._site.team or ALONE)
+        )
         if run.eval_env_args and run.evaluates:  # now, and not at the first evaluation
             try:
                 probe_spec(run.for_evaluation(), blueprint.spec)
@@ -152,23 +165,15 @@ class _Assembly:
             self._explain(error)
             raise
 
-    def _start_host(self) -> Host | None:
-        run = self._run
-        if run.server_address:
-            # Roles of a distributed run start in any order. A single process expects its server to be there.
-            patience = _SECONDS_FOR_A_SERVER_TO_APPEAR if run.actors else run.timeout
-            return RunningServer(run.server_address, run.timeout, patience)
-        if not run.uses_reverb:
-            return None
-        server = OwnServer(run.timeout, run.open_server, self._folder.path / ".reverb", CONTROL_TABLES)
-        return self._closing.enter_context(contextlib.closing(server))
-
     def _open_table(self, checkpoint: Checkpoint | None) -> Table:
         parts, is_distributed = self._parts, self._run.actors > 0
         if self._program:
             table: Table = device_table(parts.blueprint, self._program)
+        elif self._host:
+            table = served = parts.table_on(self._host, rate_limited=is_distributed)
+            self._revival = Revival(self._host, served, self._run, self._folder.checkpoints)
         else:
-            table = parts.table_on(self._host, rate_limited=is_distributed) if self._host else parts.table()
+            table = parts.table()
         if checkpoint and not (is_distributed and table.pace.consumes):  # too old by the time actors are up
             checkpoint.restore_replay(table, self._folder.manifest().get("id"))
         return parts.fill(table)
@@ -178,17 +183,8 @@ class _Assembly:
         steps = self._board.counters.env_steps
         if parts.blueprint.data:
             return Offline(learner, parts.blueprint.data.validation, interrupts)
-        if self._host and self._run.actors:
-            loop = Distributed(
-                parts,
-                learner,
-                table,
-                self._host,
-                interrupts,
-                steps,
-                self._invocation.starts_actors,
-                self._callbacks.calls,
-            )
+        if self._revival and self._run.actors:
+            loop = Distributed(parts, learner, self._revival, self._site, interrupts, steps, self._callbacks.calls)
             return self._closing.enter_context(loop)
         saved = self._saved["loop"] if self._saved else None
         if self._program and isinstance(table, DeviceTable):
@@ -205,7 +201,7 @@ class _Assembly:
         def environment(seed: int) -> BatchedEnvironment:
             return self._only_environment or self._open_environment(parts.config.num_envs, seed, parts.spec)
 
-        return SingleProcess(parts, learner, table, environment, interrupts, self._closing, steps, saved)
+        return SingleProcess(parts, learner, table, environment, interrupts, self._closing, steps, saved, self._revival)
 
     def _share_program(self, pure: TracedEnvironment) -> Program:
         """Neither it nor the learner's step holds a seed."""
@@ -248,9 +244,7 @@ class _Assembly:
 
     def _explain(self, error: TroupeError) -> None:
         """A server's death says more than the call that failed on it."""
-        try:
-            if self._host:
-                self._host.check()
-        except TroupeError as death:
-            if str(death) not in str(error):
-                error.args = (f"{death} So the run ended: {error}",)
+        with contextlib.suppress(RoleLostError):
+            for shard, how in self._host.losses().items() if self._host else ():
+                if self._host and how not in str(error):
+                    error.args = (f"{self._host.servers.name(shard)} {how}. So the run ended: {error}",)

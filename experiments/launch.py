@@ -6,17 +6,17 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..configs.agent import OnlineConfig
-from ..configs.catalog import canonical_name, config_type
+from ..configs.agent import OnlineConfig, check_batch_divides
+from ..configs.catalog import built_in_base, canonical_name, config_type
 from ..configs.layers import Layer, all_settings, file_layers, settle
 from ..configs.run import READING_FIELDS, RunConfig
-from ..configs.settings import settings_of
+from ..configs.settings import settings_of, values_of
 from ..runtime.errors import TroupeError, warn
 from ..runtime.files import PathLike
 from ..runtime.interrupts import Interrupts
 from ..runtime.lending import is_instance, is_lent, lending, lent_instance
 from ..runtime.notebooks import in_a_notebook
-from ..runtime.references import refuse_while_importing
+from ..runtime.references import references_in, refuse_while_importing
 from .invocation import Invocation
 from .storage.logs import read_rows
 from .storage.run_folder import Result, RunFolder, unused_path
@@ -68,6 +68,11 @@ def settle_run(agent: str, layers: Sequence[Layer]) -> tuple[RunConfig, Any]:
     if not run.dataset and not run.env:
         raise TroupeError("which environment? Add --env, as in --env CartPole-v1.")
     _check_reach(run, config)
+    if run.learners > 1 and built_in_base(agent):  # before any process starts; the learner checks other agents
+        batch_size = getattr(config, "batch_size", config.num_envs * run.actors)
+        check_batch_divides(batch_size, run.learners, run.devices)
+    if run.key:
+        run = dataclasses.replace(run, key=os.path.abspath(run.key))
     if run.dataset and Path(run.dataset).exists():  # so that the run resumes from any folder
         run = dataclasses.replace(run, dataset=os.path.abspath(run.dataset))
     return run, config
@@ -92,7 +97,8 @@ def _check_reach(run: RunConfig, config: Any) -> None:
                 "or pass an id, or a function that makes a new environment each time."
             )
     shipped = [run.env] if run.env_workers else []
-    for reference in [run.env, run.agent, config.network] if run.actors else shipped:
+    shipped = [run.env, run.agent, config.network] if run.actors else shipped
+    for reference in references_in(values_of(run) | values_of(config)) if run.is_overseen else shipped:
         if reference and "<" in reference:
             raise TroupeError(
                 f"other processes cannot import {reference}. Move it from the notebook, lambda or function to the top "
@@ -119,6 +125,16 @@ def start(agent: str, layers: Sequence[Layer], out: PathLike | None, invocation:
 def restart(path: PathLike, changes: Layer, invocation: Invocation) -> Result:
     refuse_while_importing()
     folder = RunFolder(path)
+    run, config = settle_resumed(folder, changes)
+    with Interrupts() as interrupts, folder.locked():
+        if not any(folder.checkpoints.glob("[0-9]*")):
+            rows = sum(1 for _ in read_rows(folder.metrics_file))
+            dropped = f", and its {rows} rows of metrics are dropped" if rows else ""
+            warn(f"{folder.path} has no checkpoint, so it starts again from step 0{dropped}.")
+        return _carry_out(folder, run, config, interrupts, invocation)
+
+
+def settle_resumed(folder: RunFolder, changes: Layer) -> tuple[RunConfig, Any]:
     stored = folder.read_config()
     agent = canonical_name(stored.values["agent"])
     before, _ = settle_run(agent, [stored])
@@ -130,17 +146,17 @@ def restart(path: PathLike, changes: Layer, invocation: Invocation) -> Result:
         taken := max((row["steps"] for row in read_rows(folder.metrics_file)), default=0)
     ):
         raise TroupeError(f"this run has already taken {taken:,} steps, and `steps` is its total. Ask for more.")
-    with Interrupts() as interrupts, folder.locked():
-        if not any(folder.checkpoints.glob("[0-9]*")):
-            rows = sum(1 for _ in read_rows(folder.metrics_file))
-            dropped = f", and its {rows} rows of metrics are dropped" if rows else ""
-            warn(f"{folder.path} has no checkpoint, so it starts again from step 0{dropped}.")
-        return _carry_out(folder, run, config, interrupts, invocation)
+    return run, config
 
 
 def _carry_out(
     folder: RunFolder, run: RunConfig, config: Any, interrupts: Interrupts, invocation: Invocation
 ) -> Result:
-    from .assembly import carry_out  # loads JAX, which mistakes in the config need not wait for
+    # These load JAX, which mistakes in the config need not wait for.
+    if run.is_overseen and invocation.starts_actors:
+        from .overseer import oversee
+
+        return oversee(folder, run, config, interrupts, invocation.quiet)
+    from .assembly import carry_out
 
     return carry_out(folder, run, config, interrupts, invocation)

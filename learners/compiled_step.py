@@ -8,13 +8,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..configs.agent import NetworkConfig
+from ..configs.agent import NetworkConfig, check_batch_divides
 from ..configs.settings import settings_of
 from ..replay.items import Item, select
 from ..runtime.errors import TroupeError
 from ..runtime.xla import FOR_UPDATES, RUN_ONCE, compile_for_cpu
 from .devices import Devices
 from .metrics import Metrics, MetricTotals
+from .peers import ALONE, Peers
 from .recipe import Recipe
 from .sgd_step import Batches, LearnerState, SGDStep
 
@@ -22,27 +23,33 @@ _ROWS_PER_MEASUREMENT = 1024
 
 
 class CompiledStep:
-    """Making one traces the step, which checks the losses. The first call compiles it, unless `compile` has."""
+    """Making one traces the step, which checks the losses. The first call compiles it, unless `compile` has.
 
-    def __init__(self, recipe: Recipe, blank: Item, devices: int, weighted: bool, traces: bool = True) -> None:
+    `items_per_batch` and `items_per_call` are this process's share.
+    """
+
+    def __init__(
+        self, recipe: Recipe, blank: Item, devices: int, weighted: bool, traces: bool = True, peers: Peers = ALONE
+    ) -> None:
         self._config, self.schedule = recipe.config, recipe.schedule
-        self.devices = Devices(devices)
+        self.devices = Devices(devices, peers)
         self.sgd_step = SGDStep(recipe, self.devices.axis_name)
         self.layouts = self.sgd_step.layouts
         # Accumulation draws several batches for an update, or, within an epoch, several minibatches.
         schedule, accumulate = self.schedule, self._config.accumulate
-        self.items_per_batch = schedule.batch_size * (1 if schedule.shuffles else accumulate)
+        self.items_per_batch = schedule.batch_size // peers.count * (1 if schedule.shuffles else accumulate)
         self.items_per_call = self.items_per_batch * schedule.batches_per_call
         self.updates_per_batch = schedule.epochs * schedule.minibatches // accumulate if schedule.shuffles else 1
-        if schedule.batch_size % devices:
-            raise TroupeError(
-                f"a batch of {schedule.batch_size} does not divide among {devices} devices. "
-                f"Make batch_size, or for PPO num_envs, a multiple of {devices}."
-            )
+        check_batch_divides(schedule.batch_size, peers.count, devices)
         if schedule.shuffles and weighted:
             raise TroupeError("prioritised replay cannot be combined with epochs or minibatches.")
         self.shapes: LearnerState = jax.eval_shape(self.sgd_step.init, np.zeros(2, np.uint32))
         self.examples = self._check_losses(blank)
+        # A call that fails in another process must leave this one a state to save.
+        self._uses_up_state = not self.devices.are_accelerators and peers.count == 1
+        self._pmapped = self.devices.pmap(
+            self._step_everywhere if peers.count > 1 else self.sgd_step, self._uses_up_state
+        )
         self._lower = functools.cache(functools.partial(self._trace, blank, weighted))
         if traces:  # the compiled loop traces it as part of its own program
             self._lower()
@@ -68,6 +75,9 @@ class CompiledStep:
 
     def compile(self) -> None:
         with self._compiling:
+            if self._compiled is None and self.devices.peers.count > 1:
+                self._lower().compile()
+                self._compiled = self._pmapped  # which finds that, and unlike it takes each process's own arrays
             self._compiled = self._compiled or compile_for_cpu(self._lower(), FOR_UPDATES)
 
     def __call__(
@@ -75,10 +85,11 @@ class CompiledStep:
     ) -> tuple[LearnerState, Metrics, jax.Array | None]:
         """Start to learn from `items_per_call` items. There are priorities only if `weights` came.
 
-        On a CPU this uses up `state`. An accelerator keeps it, to be read while the next call runs.
+        Alone on a CPU, this uses up `state`. An accelerator keeps it, to be read while the next call runs.
         """
         self.compile()
-        state, metrics, priorities = self._compiled(state, self._batches(items, weights, progress, seed))
+        call = functools.partial(self._compiled, state, self._batches(items, weights, progress, seed))
+        state, metrics, priorities = self.devices.peers.compute(call)
         return state, metrics, None if weights is None else priorities
 
     def refuse_streak(self, streak: int) -> None:
@@ -102,11 +113,16 @@ class CompiledStep:
         zeros = jax.tree.map(lambda leaf: np.zeros((self.items_per_call, *leaf.shape), leaf.dtype), blank)
         batches = self._batches(zeros, np.ones(self.items_per_call, np.float32) if weighted else None, 0.0, [0])
         state = self.place(jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), self.shapes))
-        return self.devices.pmap(self.sgd_step, donate_first=not self.devices.are_accelerators).lower(state, batches)
+        return self._pmapped.lower(state, batches)
+
+    def _step_everywhere(self, state: LearnerState, batches: Batches) -> tuple[LearnerState, Metrics, Any]:
+        """With metrics of the whole batch, since the host reads only its own devices'."""
+        state, metrics, priorities = self.sgd_step(state, batches)
+        return state, jax.lax.pmean(metrics, self.devices.axis_name), priorities
 
     def _check_losses(self, blank: Item) -> int:
         """Return the number of examples on one device after `prepare`."""
-        devices, schedule, accumulate = self.devices.count, self.schedule, self._config.accumulate
+        devices, schedule, accumulate = self.devices.total, self.schedule, self._config.accumulate
         examples = 0
 
         def check(state: LearnerState, items: Any) -> None:
@@ -131,9 +147,10 @@ class CompiledStep:
         schedule, devices, order = self.schedule, self.devices.count, None
         if schedule.shuffles:
             # On the host, because a shuffle takes longer to compile than everything else in the step.
-            shape = (devices, schedule.batches_per_call, schedule.epochs, self.examples)
+            shape = (self.devices.total, schedule.batches_per_call, schedule.epochs, self.examples)
             rows = np.broadcast_to(np.arange(self.examples, dtype=np.int32), shape)
             order = np.random.default_rng(list(seed)).permuted(rows, axis=-1)
-            order = order.reshape(*shape[:2], self.updates_per_batch, -1)
+            own = order[self.devices.peers.index * devices :][:devices]
+            order = own.reshape(devices, schedule.batches_per_call, self.updates_per_batch, -1)
         items, weights = self.devices.split((items, weights), schedule.batches_per_call)
         return Batches(items, weights, order, np.full(devices, progress, np.float32))

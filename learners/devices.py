@@ -9,14 +9,15 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ..runtime.errors import TroupeError
 from ..runtime.xla import is_accelerator
+from .peers import ALONE, Peers
 
 AXIS = "devices"
 
 
 class Devices:
-    """The learner's devices. Arrays on them have a leading axis with one entry per device."""
+    """This process's devices, among the learner's `total`. Arrays on them have a leading axis of `count`."""
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int, peers: Peers = ALONE) -> None:
         available = jax.local_devices()
         if count > len(available):
             advice = ""
@@ -25,15 +26,20 @@ class Devices:
             raise TroupeError(f"{count} devices were asked for, but JAX has {len(available)}.{advice}")
         self.count, self._devices = count, available[:count]
         self.are_accelerators = is_accelerator(available[0])
-        self.axis_name = AXIS if count > 1 else None
+        self.peers, self.total = peers, count * peers.count
+        self.axis_name = AXIS if self.total > 1 else None
+        self._everyones = self._devices
+        if peers.count > 1:
+            self._everyones = [each for process in range(peers.count) for each in jax.local_devices(process)[:count]]
         self._sharding = NamedSharding(Mesh(np.array(self._devices), (AXIS,)), PartitionSpec(AXIS))
 
     def describe(self) -> str:
         first = self._devices[0]
-        return (f"{self.count} × " if self.count > 1 else "") + (first.device_kind if self.are_accelerators else "CPU")
+        own = (f"{self.count} × " if self.count > 1 else "") + (first.device_kind if self.are_accelerators else "CPU")
+        return own + (f" in each of {self.peers.count} processes" if self.peers.count > 1 else "")
 
     def pmap(self, function: Callable[..., Any], donate_first: bool = False) -> Any:
-        return jax.pmap(function, AXIS, devices=self._devices, donate_argnums=(0,) if donate_first else ())
+        return jax.pmap(function, AXIS, devices=self._everyones, donate_argnums=(0,) if donate_first else ())
 
     def replicate(self, tree: Any) -> Any:
         return self.place(jax.tree.map(lambda leaf: np.stack([leaf] * self.count), tree))

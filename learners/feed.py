@@ -9,6 +9,7 @@ import numpy as np
 from ..replay.items import Item, concatenate, select
 from ..replay.table_specs import MAIN, Prioritized
 from ..replay.tables import Sample, Table
+from .peers import ALONE, Peers
 
 
 class Drawn(NamedTuple):
@@ -23,8 +24,15 @@ class Feed:
     """With `max_lag`, it drops queued items that were made more updates ago than that."""
 
     def __init__(
-        self, table: Table, batches: int, batch_size: int, shares: Mapping[str, float], max_lag: int | None
+        self,
+        table: Table,
+        batches: int,
+        batch_size: int,
+        shares: Mapping[str, float],
+        max_lag: int | None,
+        peers: Peers = ALONE,
     ) -> None:
+        self._peers = peers
         self.table, self._batches, self._batch_size, self._max_lag = table, batches, batch_size, max_lag
         self._side_rows = {name: max(round(share * batch_size), 1) for name, share in shares.items()}
         self._fresh: list[Sample] = []
@@ -55,7 +63,7 @@ class Feed:
         self.total_lag += int((version - samples[MAIN].items.version).sum(dtype=np.int64))
         weights = None
         if any(isinstance(table.spec.sampling, Prioritized) for table in self.table.by_name.values()):
-            weights = self._interleave([self._weights(name, sample, progress) for name, sample in samples.items()])
+            weights = self._interleave(self._weights(samples, progress))
         keys = {name: sample.keys.reshape(self._batches, -1) for name, sample in samples.items()}
         return Drawn(self._interleave([sample.items for sample in samples.values()]), weights, keys)
 
@@ -90,11 +98,18 @@ class Feed:
         sides = {name: rows for name, rows in self._side_rows.items() if self.table[name].has_min_size()}
         return {MAIN: self._batch_size - sum(sides.values()), **sides}
 
-    def _weights(self, name: str, sample: Sample, progress: float) -> np.ndarray:
-        sampling = self.table[name].spec.sampling
-        if not isinstance(sampling, Prioritized):
-            return np.ones(len(sample.keys), np.float32)
-        return sampling.weights(sample.probabilities.reshape(self._batches, -1), progress).ravel()
+    def _weights(self, samples: dict[str, Sample], progress: float) -> list[np.ndarray]:
+        """Scaled by the least likely item of the whole batch, whichever process has drawn it."""
+        chances = {name: sample.probabilities.reshape(self._batches, -1) for name, sample in samples.items()}
+        least = self._peers.gather({name: each.min(axis=-1).tolist() for name, each in chances.items()})
+        weights = []
+        for name, own in chances.items():
+            if isinstance(sampling := self.table[name].spec.sampling, Prioritized):
+                with_least = np.column_stack([own, *(each[name] for each in least if name in each)])
+                weights.append(sampling.weights(with_least, progress)[:, : own.shape[1]].ravel())
+            else:
+                weights.append(np.ones(own.size, np.float32))
+        return weights
 
     def _interleave(self, by_table: list[Any]) -> Any:
         """Each batch has its rows from every table, the main one's first."""

@@ -61,6 +61,7 @@ class Learner:
         self._unread: _Call | None = None
         self._updates_per_call = step.schedule.batches_per_call * step.updates_per_batch
         self._runs_ahead = step.devices.are_accelerators and not feed.table.spec.on_policy
+        self._runs_ahead &= step.devices.peers.count == 1
         self._warned: set[str] = set()
 
     @property

@@ -1,6 +1,7 @@
 """Open an agent's tables on either back end."""
 
 import dataclasses
+import functools
 import hashlib
 from collections.abc import Mapping, Sequence
 
@@ -9,10 +10,12 @@ from .footprint import check_fits
 from .items import Item
 from .memory import MemoryTable
 from .packing import Packer
-from .reverb.client import Client
 from .reverb.hosts import Host
-from .reverb.server import ServerTable, items_table
-from .reverb.table import RateLimitedTable, ReverbTable
+from .reverb.paced_tables import PacedShards, RateLimitedTable
+from .reverb.server_tables import ServerTable, columns_of, items_table
+from .reverb.servers import Servers
+from .reverb.table import ReverbTable
+from .reverb.turnstile import tokens_table
 from .table_specs import MAIN, TableSpec
 from .tables import Table
 
@@ -45,9 +48,12 @@ class TablePlan:
         return MemoryTable(self.specs[MAIN], self.packer(), seed, sides)
 
     def on(self, host: Host, *, joinable: bool = False, items_per_call: int | None = None) -> ReverbTable:
-        """The table closes the host. With `items_per_call`, the server holds actors and learner to the pace."""
-        served = [items_table(self.specs[MAIN].sampling, items_per_call)]
-        served += [items_table(self.specs[name].sampling, name=_on_server(name)) for name in self._side_names]
+        """The table closes the host. With `items_per_call`, the servers hold actors and learner to the pace."""
+        shard_of = functools.partial(items_table, shards=host.count, columns=columns_of(self.packer()))
+        served = [shard_of(self.specs[MAIN].sampling, items_per_call)]
+        served += [shard_of(self.specs[name].sampling, name=_on_server(name)) for name in self._side_names]
+        if items_per_call and self._needs_tokens(host.count):
+            served.append(tokens_table(self.specs[MAIN], items_per_call))
         served += [ServerTable(self.marker, capacity=1)] if joinable else []
         try:
             return self.through(host.serve(served), items_per_call is not None, host, served)
@@ -56,14 +62,18 @@ class TablePlan:
             raise
 
     def through(
-        self, client: Client, rate_limited: bool, host: Host | None = None, served: Sequence[ServerTable] = ()
+        self, servers: Servers, rate_limited: bool, host: Host | None = None, served: Sequence[ServerTable] = ()
     ) -> ReverbTable:
-        """The tables that the client's server has already."""
+        """The tables that the servers have already."""
         sides = {
-            name: ReverbTable(self.specs[name], self.packer(), client, _on_server(name)) for name in self._side_names
+            name: ReverbTable(self.specs[name], self.packer(), servers, _on_server(name)) for name in self._side_names
         }
-        kind = RateLimitedTable if rate_limited else ReverbTable
-        return kind(self.specs[MAIN], self.packer(), client, MAIN, sides, host, served)
+        paced = PacedShards if self._needs_tokens(len(servers)) else RateLimitedTable
+        kind = paced if rate_limited else ReverbTable
+        return kind(self.specs[MAIN], self.packer(), servers, MAIN, sides, host, served)
+
+    def _needs_tokens(self, shards: int) -> bool:
+        return shards > 1 and not self.specs[MAIN].sampling.pace.consumes
 
     @property
     def _side_names(self) -> list[str]:

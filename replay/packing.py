@@ -20,6 +20,14 @@ class Packed(NamedTuple):
     frames: np.ndarray  # object [N, frame_count]: snappy-compressed bytes; equal frames are one object
 
 
+class Image(NamedTuple):
+    """An array of an item that is stored as frames."""
+
+    name: str
+    shape: tuple[int, ...]
+    frames: int
+
+
 def _frame_bytes(space: Space) -> int:
     """The size of the frames that this observation is stored as, or 0 to keep it in the row."""
     if not (space.is_image and space.dtype == np.uint8):
@@ -36,11 +44,13 @@ class Packer:
         self._names = [jax.tree_util.keystr(path)[1:] for path, _ in jax.tree.leaves_with_path(blank)]
         sizes = map_spaces(_frame_bytes, spec.observation)
         in_rows = jax.tree.map(lambda _: 0, blank)
-        self._frame_sizes = jax.tree.leaves(in_rows._replace(observation=sizes, next_observation=sizes))
-        layout = list(zip(self._names, self._leaves, self._frame_sizes, strict=True))
+        self._leaf_frame_sizes = jax.tree.leaves(in_rows._replace(observation=sizes, next_observation=sizes))
+        layout = list(zip(self._names, self._leaves, self._leaf_frame_sizes, strict=True))
         self.row_type = np.dtype([(name, leaf.dtype, leaf.shape) for name, leaf, size in layout if not size])
         self.row_bytes = self.row_type.itemsize
-        self.frame_count = sum(leaf.size // size for _, leaf, size in layout if size)
+        self.images = [Image(name, leaf.shape, leaf.size // size) for name, leaf, size in layout if size]
+        self.frame_sizes = [size for _, leaf, size in layout if size for _ in range(leaf.size // size)]
+        self.frame_count = len(self.frame_sizes)
         self.frame_bytes_per_step = sum(jax.tree.leaves(sizes))
         self.stored_bytes = self.row_bytes + 4000 * self.frame_count  # roughly, as if no frame were shared
         self._recent: dict[bytes, bytes] = {}
@@ -52,7 +62,7 @@ class Packer:
             self._recent, self._older = {}, self._recent
         rows, frames, column = np.empty(count, self.row_type), np.empty((count, self.frame_count), object), 0
         leaves = self._structure.flatten_up_to(items)
-        for name, blank, size, leaf in zip(self._names, self._leaves, self._frame_sizes, leaves, strict=True):
+        for name, blank, size, leaf in zip(self._names, self._leaves, self._leaf_frame_sizes, leaves, strict=True):
             if leaf.shape != (count, *blank.shape):
                 raise TroupeError(f"an item's {name} has shape {leaf.shape[1:]}, but the table holds {blank.shape}.")
             if not size:
@@ -67,13 +77,13 @@ class Packer:
     def unpack(self, packed: Packed) -> Item:
         rows = np.ascontiguousarray(packed.rows).view(self.row_type)[:, 0]
         leaves: list[Any] = []
-        column = 0
-        for name, blank, size in zip(self._names, self._leaves, self._frame_sizes, strict=True):
+        column, unpacked = 0, dict[bytes, memoryview]()
+        for name, blank, size in zip(self._names, self._leaves, self._leaf_frame_sizes, strict=True):
             if not size:
                 leaves.append(np.ascontiguousarray(rows[name]))
                 continue
             width = blank.size // size
-            frames = _decompress(packed.frames[:, column : column + width].ravel(), size)
+            frames = _decompress(packed.frames[:, column : column + width].ravel().tolist(), size, unpacked)
             leaves.append(frames.reshape(len(rows), *blank.shape))
             column += width
         return jax.tree.unflatten(self._structure, leaves)
@@ -98,12 +108,16 @@ def distinct_frames(frames: np.ndarray, positions: dict[bytes, int]) -> np.ndarr
     return index.reshape(frames.shape)
 
 
-def _decompress(frames: np.ndarray, size: int) -> np.ndarray:
-    distinct: dict[bytes, int] = {}
-    index = distinct_frames(frames, distinct)
-    pixels = np.empty((len(distinct), size), np.uint8)
-    for frame, row in zip(distinct, pixels, strict=True):
-        if (found := cramjam.snappy.decompress_raw_len(frame)) != size:
+def _decompress(frames: list[bytes], size: int, unpacked: dict[bytes, memoryview]) -> np.ndarray:
+    """Each distinct frame is decompressed where it is first needed, and copied from there. `unpacked` says where."""
+    pixels = np.empty(len(frames) * size, np.uint8)
+    into, decompress = pixels.data, cramjam.snappy.decompress_raw_into
+    for start, frame in zip(range(0, len(pixels), size), frames, strict=True):
+        if (earlier := unpacked.get(frame)) is not None:
+            into[start : start + size] = earlier
+        elif (found := cramjam.snappy.decompress_raw_len(frame)) == size:
+            unpacked[frame] = place = into[start : start + size]
+            decompress(frame, place)
+        else:
             raise TroupeError(f"replay holds a frame of {found} bytes, but this run's frames have {size}.")
-        cramjam.snappy.decompress_raw_into(frame, row.data)
-    return pixels[index]
+    return pixels

@@ -21,6 +21,10 @@ class RunLostError(TroupeError):
     """The learner or the server that a role worked for has failed, so restarting the role would not help."""
 
 
+class RoleLostError(TroupeError):
+    """A process that the run cannot do without has gone. It can start again from its last checkpoint."""
+
+
 def warn(message: str) -> None:
     print(f"warning: {message}", file=sys.stderr, flush=True)
 

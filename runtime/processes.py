@@ -25,12 +25,17 @@ def start_child(
 
 
 def start_module(
-    module: str, *arguments: str, environment: Mapping[str, str] | None = None, **options: Any
+    module: str, *arguments: str, environment: Mapping[str, str] | None = None, orders: str = "", **options: Any
 ) -> subprocess.Popen[bytes]:
-    """Start `python -m module`, able to import all that this process can."""
+    """Start `python -m module`, able to import all that this process can. `orders` are its standard input."""
     path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
     command = [sys.executable, "-P", "-m", module, *arguments]
-    return start_child(command, {"PYTHONPATH": path, **(environment or {})}, **options)
+    options |= {"stdin": subprocess.PIPE} if orders else {}
+    child = start_child(command, {"PYTHONPATH": path, **(environment or {})}, **options)
+    if orders and child.stdin:
+        with contextlib.suppress(BrokenPipeError), child.stdin:  # its caller sees that it has ended
+            child.stdin.write(orders.encode())
+    return child
 
 
 def start_reaper() -> subprocess.Popen[bytes]:

@@ -4,7 +4,7 @@ import importlib
 import os
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -86,6 +86,17 @@ def refer_to(target: Any) -> str:
 def is_local(text: str) -> bool:
     """Whether it refers to something that was passed from Python, and that no other process could import."""
     return "<" in text and text in _in_this_process
+
+
+def references_in(values: Mapping[str, Any]) -> list[str]:
+    """Those among a run's settings."""
+
+    def texts(value: Any) -> list[str]:
+        parts = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else None
+        return [value] if isinstance(value, str) else [text for part in parts or () for text in texts(part)]
+
+    named = [values.get(name) for name in ("agent", "env", "network", "loss", "optimizer", "callbacks", "loggers")]
+    return [text for text in texts(named) if re.match(r"[\w.<>-]+:", text)]
 
 
 def refuse_while_importing() -> None:

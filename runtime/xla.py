@@ -8,7 +8,7 @@ import contextlib
 import functools
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from .cache import cache_folder
@@ -34,6 +34,7 @@ RUN_ONCE = {"xla_backend_optimization_level": 0}  # optimising would cost more t
 KEY_KIND = "threefry2x32"  # whatever the caller's default, since checkpoints hold keys as raw data
 
 _CACHE_SETTINGS = {"jax_compilation_cache_max_size": 1_000_000_000, "jax_persistent_cache_min_compile_time_secs": 0.1}
+_SECONDS_FOR_A_HEARTBEAT = 10**7  # JAX would abort a process before it could save, so Troupe keeps its own watch
 _process_is_ours = _was_forked_from_jax = False
 
 
@@ -106,6 +107,42 @@ def prepare_jax(devices: int = 1) -> None:
         jax.local_devices()
         if chosen is None:
             del os.environ["PJRT_NPROC"]
+
+
+def join_processes(
+    coordinator: str, own_host: str, count: int, index: int, devices: int, own_accelerators: Sequence[int] | None
+) -> None:
+    """`jax.distributed`, for a process of Troupe's own, which must then end with `os._exit`."""
+    import jax
+    import jax.extend
+    from jax._src import distributed, lib, xla_bridge
+
+    def cpu_client() -> Any:
+        """By default Gloo listens at the host name's address, which the others may have no way to."""
+        collectives = lib._jax.make_gloo_tcp_collectives(distributed.global_state.client, hostname=own_host)
+        return xla_bridge.make_cpu_client(collectives)
+
+    if _has_started():
+        raise TroupeError("several learners must join before JAX computes, but importing your code has made it do so.")
+    os.environ.setdefault("PJRT_NPROC", str(max(4 * devices, usable_cores())))  # with fewer, the all-reduce hangs
+    jax.config.update("jax_num_cpu_devices", devices)
+    jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM
+    jax.distributed.initialize(
+        coordinator,
+        count,
+        index,
+        local_device_ids=own_accelerators,
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=coordinator,
+        heartbeat_timeout_seconds=_SECONDS_FOR_A_HEARTBEAT,
+    )
+    jax.extend.backend.register_backend_factory("cpu", cpu_client, priority=0, fail_quietly=False)
+    prepare_jax(devices)
+    jax.devices()  # all wait for each other here
+
+
+def has_joined_processes() -> bool:
+    return _has_started() and sys.modules["jax"].distributed.is_initialized()
 
 
 @contextlib.contextmanager

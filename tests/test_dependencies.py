@@ -19,7 +19,7 @@ SOURCES = [
     path
     for package in PYPROJECT["tool"]["setuptools"]["packages"]
     for path in ROOT.joinpath(*package.split(".")[1:]).glob("*.py")
-    if path.name != "server_main.py"  # runs in the server's own environment
+    if path.stem not in ("server_main", "server_checkpoints", "server_tls")  # they run in the server's own environment
 ]
 
 

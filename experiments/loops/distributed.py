@@ -9,8 +9,7 @@ from ...actors.evaluator import Evaluation
 from ...agents import Parts
 from ...cluster import control
 from ...cluster.coordinator import Coordinator
-from ...cluster.launchers import Launcher, LocalLauncher
-from ...cluster.ray_launcher import RayLauncher
+from ...cluster.followers import Followers
 from ...cluster.supervisor import Supervisor
 from ...cluster.tickets import Tickets
 from ...configs.settings import values_of
@@ -20,13 +19,12 @@ from ...environments.calls import Call
 from ...environments.opening import open_environment
 from ...learners import Learner
 from ...learners.snapshots import Snapshot
-from ...replay import Table
 from ...replay.reverb import messages
 from ...replay.reverb.client import ServerUnreachableError
-from ...replay.reverb.hosts import Host
-from ...replay.table_specs import MAIN
 from ...runtime.errors import TroupeError
 from ...runtime.interrupts import Interrupts
+from ..revival import Revival
+from ..site import Site
 from .loop import Loop, Report
 
 _SECONDS_FOR_LAST_REPORTS = 1.5
@@ -38,48 +36,50 @@ class Distributed(Loop):
         self,
         parts: Parts,
         learner: Learner,
-        table: Table,
-        host: Host,
+        revival: Revival,
+        site: Site,
         interrupts: Interrupts,
         env_steps: int,
-        starts_actors: bool,
         calls: Sequence[Call],
     ) -> None:
         self._calls, self._calls_sent = list(calls), 0
         self._rehearsal: BatchedEnvironment | None = None
         self._blueprint, self._run = parts.blueprint, parts.blueprint.run
-        self._learner, self._table, self._host, self._interrupts = learner, table, host, interrupts
-        self._client, self._starts_actors = host.client, starts_actors
-        self.saves_replay = not table.pace.consumes  # a queue's items would be too old by the time actors are up
+        self._learner, self._table, self._interrupts = learner, learner.feed.table, interrupts
+        self._revival, self._site, self._servers, self._client = revival, site, revival.servers, revival.servers.control
+        self._followers = Followers(site.team, learner)
+        self.saves_replay = not self._table.pace.consumes  # a queue's items would be too old by the time actors are up
         self._steps_before = self._env_steps = env_steps
         self._evaluating: Snapshot | None = None
         self._waited, self._totals = 0.0, dict[str, float]()
-        self._began, self._had_actors_at = time.monotonic(), 0.0
+        self._began, self._had_actors_at, self._watched_at = time.monotonic(), 0.0, 0.0
+        self._is_described = False
         self._closing = contextlib.ExitStack()
 
     def __enter__(self) -> "Distributed":
         run, blueprint = self._run, self._blueprint
-        description = {
+        self._description = {
             "version": messages.version(),
             "config": plain(values_of(run) | values_of(blueprint.config)),
             "spec": blueprint.spec.to_json(),
             "policy": blueprint.describe_policy(),
             "item": {"": self._table.packer.describe()},
+            "shards": [client.address for client in self._servers.shards],
         }
-        messages.send(self._client, control.RUN, description)
-        self._learner.publish()
-        self._send_calls()
+        self._followers.start(self._description)
+        self._describe()
         with contextlib.ExitStack() as closing:
             self._coordinator = Coordinator(
-                self._client, lambda: {"env_steps": self._env_steps, "calls": self._calls_sent}
+                self._servers, run.actors, lambda: {"env_steps": self._env_steps, "calls": self._calls_sent}
             )
             closing.callback(self._coordinator.close)
             self._tickets = Tickets(self._client, self._coordinator, blueprint.config.num_envs)
-            slots = [str(index) for index in range(run.actors)] if self._starts_actors else []
+            slots = [str(index) for index in range(run.actors)] if self._site.starts_actors else []
             slots += [control.EVALUATOR] if run.eval_period else []
-            launcher = self._launch(slots)
+            launcher = self._site.launch(self._client.address, slots, lambda slot: len(self._coordinator.in_slot(slot)))
             closing.callback(launcher.close)
             self._supervisor = Supervisor(launcher, slots, run, self._coordinator)
+            self._learner.compiled.compile()  # while the others start
             self._closing = closing.pop_all()
         return self
 
@@ -89,19 +89,20 @@ class Distributed(Loop):
         self._closing.close()
 
     def round(self, env_steps: int) -> Report:
-        learner, began = self._learner, time.monotonic()
+        learner, began, wait = self._learner, time.monotonic(), 2 * control.TICK_SECONDS
         self._watch()
         try:
-            self._send_calls()
+            self._describe()
             if self._table.spec.on_policy:
                 learner.publish()
-                self._tickets.issue(learner.steps, learner.inserts_missing())
-            is_ready = learner.can_step(wait=2 * control.TICK_SECONDS)
+                if (missing := self._followers.inserts_missing(wait)) is not None:
+                    self._tickets.issue(learner.steps, learner.inserts_missing() + missing)
+            is_ready = learner.can_step(wait) and self._followers.are_ready(wait)
             self._waited += time.monotonic() - began
             if is_ready:
                 with self._interrupts.patient():
-                    learner.update(env_steps)
-        except ServerUnreachableError:  # the coordinator reconnects, or ends the run when its time is up
+                    self._followers.update(env_steps)
+        except ServerUnreachableError:  # `_watch` restarts it, or ends the run when its time is up
             time.sleep(control.TICK_SECONDS)
         return self._report()
 
@@ -123,7 +124,7 @@ class Distributed(Loop):
         self._calls.append(call)
 
     def metrics(self) -> dict[str, float]:
-        coordinator, feed, items = self._coordinator, self._learner.feed, self._coordinator.tables[MAIN]
+        coordinator, feed, shards = self._coordinator, self._learner.feed, self._coordinator.shards
         totals = {
             "seconds": time.monotonic() - self._began,
             "waited": self._waited,
@@ -135,7 +136,7 @@ class Distributed(Loop):
                 totals[f"{role}/{name}"] = sum(getattr(each, name) for each in coordinator.members(role == "evaluator"))
         change = {name: total - self._totals.get(name, 0) for name, total in totals.items()}
         self._totals = totals
-        inserted = items.limiter.inserts.completed - self._table.pace.min_size
+        inserted = sum(shard.limiter.inserts.completed for shard in shards) - self._table.pace.min_size
         ratios = {
             "learner/waiting_share": (change["waited"], change["seconds"]),
             "actors/steps_per_second": (change["actors/env_steps"], change["seconds"]),
@@ -143,11 +144,12 @@ class Distributed(Loop):
             "evaluator/steps_per_second": (change["evaluator/env_steps"], change["seconds"]),
             "evaluator/waiting_share": (change["evaluator/waited"], change["evaluator/seconds"]),
             "replay/policy_lag": (change["lag"], change["drawn"]),
-            "replay/samples_per_insert": (items.limiter.samples.completed, inserted),
+            "replay/samples_per_insert": (sum(shard.limiter.samples.completed for shard in shards), inserted),
         }
         return {name: above / below for name, (above, below) in ratios.items() if below > 0} | {
-            "replay/size": items.size,
-            "replay/dropped_items": self._learner.dropped_items,
+            "replay/size": sum(shard.size for shard in shards),
+            "replay/restarts": self._revival.restarts,
+            "replay/dropped_items": self._learner.dropped_items + self._followers.dropped_items,
             "actors/connected": len(coordinator.present(self._client.timeout, evaluator=False)),
             "actors/restarts": self._supervisor.restarts,
         }
@@ -155,38 +157,47 @@ class Distributed(Loop):
     def stop(self) -> Report:
         """Let the actors go, and count their last steps. A server run by hand stays until the last checkpoint."""
         self._coordinator.announce("stopped" if self._interrupts.received else "finished")
-        deadline = time.monotonic() + _SECONDS_FOR_LAST_REPORTS
-        while self._coordinator.present(_SECONDS_FOR_LAST_REPORTS) and time.monotonic() < deadline:
+        patience = _SECONDS_FOR_LAST_REPORTS + self._coordinator.tick
+        deadline = time.monotonic() + patience
+        while self._coordinator.present(patience) and time.monotonic() < deadline:
             time.sleep(control.TICK_SECONDS / 2)
         return self._report()
 
-    def _send_calls(self) -> None:
+    def _describe(self) -> None:
+        """Put on the server whatever roles need and it lacks."""
+        if not self._is_described:
+            messages.send(self._client, control.RUN, self._description)
+            self._learner.publish()
+            self._is_described = True
         if self._calls_sent < len(self._calls):
             messages.send(self._client, control.CALLS, {"calls": self._calls})
             self._calls_sent = len(self._calls)
 
-    def _launch(self, slots: list[str]) -> Launcher:
-        address = self._client.address
-        if self._run.launcher == "ray" and self._starts_actors:
-            return RayLauncher(address, slots, self._run, lambda slot: len(self._coordinator.in_slot(slot)))
-        return LocalLauncher(address, slots, self._run.env_timeout)
-
     def _watch(self) -> None:
-        self._host.check()
-        if self._coordinator.failure:
-            raise self._coordinator.failure
-        self._supervisor.check()
-        now = self._coordinator.clock.now()
+        if (now := self._coordinator.clock.now()) - self._watched_at < control.TICK_SECONDS:
+            return
+        self._watched_at = now
+        self._followers.check()
+        if self._coordinator.misses_a_server:
+            self._revive_servers()
+        else:
+            self._supervisor.check()
+        self._coordinator.check()
         if self._coordinator.present(self._client.timeout, evaluator=False):
             self._had_actors_at = now
         elif now - self._had_actors_at > _SECONDS_WITHOUT_ACTORS:
             raise TroupeError(f"no actor has been in touch for {_SECONDS_WITHOUT_ACTORS:g} s. Start some, and resume.")
 
+    def _revive_servers(self) -> None:
+        with contextlib.suppress(ServerUnreachableError):  # it has gone again, which the next look finds
+            if self._revival.mend(held=sum(shard.size for shard in self._coordinator.shards)):
+                self._is_described, self._calls_sent, self._evaluating = False, 0, None
+                self._coordinator.expect_servers_again()
+                self._supervisor.excuse_all()
+
     def _report(self) -> Report:
         events, before = self._coordinator.events, self._env_steps
-        self._env_steps = self._steps_before + sum(
-            each.env_steps for each in self._coordinator.members(evaluator=False)
-        )
+        self._env_steps = self._steps_before + self._coordinator.actors_steps
         episodes: list[Any] = []
         evaluations = []
         while not events.empty():

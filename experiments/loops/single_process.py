@@ -6,7 +6,7 @@ before them. The two meet only between rounds, so the result does not depend on 
 
 import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
@@ -16,9 +16,11 @@ from ...environments.batched import BatchedEnvironment
 from ...environments.calls import Call
 from ...learners import Learner
 from ...replay import Table
+from ...replay.reverb.client import ServerUnreachableError
 from ...runtime.errors import warn
 from ...runtime.interrupts import Interrupts
 from ...runtime.lending import is_lent
+from ..revival import Revival
 from .loop import Loop, Report
 
 _MOST_CALLS_IN_A_ROUND = 8
@@ -36,7 +38,9 @@ class SingleProcess(Loop):
         closing: contextlib.ExitStack,
         env_steps: int = 0,
         saved: dict[str, Any] | None = None,
+        revival: Revival | None = None,
     ) -> None:
+        self._revival = revival
         run = parts.blueprint.run
         self._learner, self._table, self._interrupts, self._total_steps = learner, table, interrupts, run.steps
         self._overlaps = run.overlap and not table.spec.on_policy
@@ -64,9 +68,10 @@ class SingleProcess(Loop):
             taken = roll_out(self._actor, self._environment, steps, env_steps, lambda: self._interrupts.received)
         finally:
             self._await(learning)  # also after a fault: the checkpoint that follows needs the table at rest
-        if learning:
-            learning.result()
-        with self._interrupts.patient():
+        with self._reviving_servers():
+            if learning:
+                learning.result()
+        with self._interrupts.patient(), self._reviving_servers():
             self._actor.flush()
         self._owed_steps = steps - taken
         if not self._owed_steps:
@@ -82,7 +87,11 @@ class SingleProcess(Loop):
 
     def metrics(self) -> dict[str, float]:
         dropped = {"replay/dropped_items": self._learner.dropped_items} if self._learner.dropped_items else {}
-        return {"replay/size": self._table.size(), **dropped}
+        size = {}
+        with self._reviving_servers():
+            size = {"replay/size": self._table.size()}
+        restarts = {"replay/restarts": self._revival.restarts} if self._revival else {}
+        return {**size, **dropped, **restarts}
 
     def state(self) -> dict[str, Any] | None:
         if self._is_mid_round:  # after a fault, the actor cannot be trusted
@@ -93,6 +102,16 @@ class SingleProcess(Loop):
             "seeded_at": self._seeded_at,
             "owed_steps": self._owed_steps,
         }
+
+    @contextlib.contextmanager
+    def _reviving_servers(self) -> Iterator[None]:
+        """What was left to do with a server that has died is given up."""
+        try:
+            yield
+        except ServerUnreachableError as error:
+            if self._revival is None:
+                raise
+            self._revival.recover_from(error)
 
     def _restore(self, saved: dict[str, Any]) -> None:
         self._actor.load_state(saved["actor"])

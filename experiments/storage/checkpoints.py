@@ -83,6 +83,17 @@ def newest_checkpoint(folder: Path, only: str = "") -> Checkpoint | None:
     return None
 
 
+def newest_replay(folder: Path) -> tuple[dict[str, Any], Path] | None:
+    """What the newest whole save of replay says of itself, and where it is."""
+    for path in reversed(saved_in(folder)):
+        try:
+            if (path / REPLAY).is_dir():
+                return Archive(path / REPLAY).read("table"), path / REPLAY
+        except DamagedError as error:
+            warn(str(error))
+    return None
+
+
 def set_aside_newer(checkpoint: Checkpoint) -> None:
     """Keep damaged checkpoints from counting among the newest, once a run goes on from an older one."""
     for path in saved_in(checkpoint.path.parent):

@@ -69,7 +69,7 @@ def _jobs_that_fit(run: RunConfig, config: Any) -> int:
 
     if run.server_address or run.launcher == "ray" or run.devices > 1 or run.dataset:
         return 1
-    processes, replay = 1 + run.actors + run.env_workers * max(run.actors, 1), 0
+    processes, replay = run.learners + run.replay_shards - 1 + run.actors + run.env_workers * max(run.actors, 1), 0
     if hasattr(config, "replay_size"):
         spec = probe_spec(run)
         step = 2 * sum(part.nbytes for part in flatten(spec.observation, spec.blank_observation(1)))

@@ -13,6 +13,7 @@ import numpy as np
 
 from ...runtime.clocks import wait_awake
 from ...runtime.errors import TroupeError
+from ...runtime.keys import SERVER_NAME, Key, refuse_wrong_key
 from .protocol import MESSAGES, SERVICE
 from .wire import decompress, encode_rows
 
@@ -39,14 +40,24 @@ class ServerUnreachableError(TroupeError):
     """A call got no answer, and might get one later."""
 
 
+class TableLostError(ServerUnreachableError):
+    """The server that held the table has gone, and another answers in its place."""
+
+
 class ServerError(TroupeError):
     """The server answered that it could not do what was asked."""
+
+
+class Tables(dict[str, Any]):
+    """What a server says of its tables, by name. `birth` changes whenever it starts anew."""
+
+    birth = b""
 
 
 class Stream:
     """A two-way call. Its own thread hands each response to `receive`, with `changed` held."""
 
-    def __init__(self, client: "Client", method: str, receive: Callable[[bytes], None]) -> None:
+    def __init__(self, client: "Client", method: str, receive: Callable[[bytes], object]) -> None:
         self.changed = threading.Condition()
         self.error: Exception | None = None
         self._client = client
@@ -64,7 +75,7 @@ class Stream:
     def wait(self, condition: Callable[[], bool], timeout: float) -> bool:
         with self.changed:
             wait_awake(functools.partial(self.changed.wait_for, lambda: self.error is not None or condition()), timeout)
-            if self.error is not None:
+            if self.error is not None and not condition():
                 raise self.error
             return condition()
 
@@ -72,7 +83,7 @@ class Stream:
         self._call.cancel()
         self._reader.join(timeout=5)
 
-    def _read(self, receive: Callable[[bytes], None]) -> None:
+    def _read(self, receive: Callable[[bytes], object]) -> None:
         error: Exception = self._client.unreachable("it closed the stream")
         try:
             for response in self._call:
@@ -90,13 +101,18 @@ class Stream:
 
 
 class Client:
-    def __init__(self, address: str, timeout: float) -> None:
-        self.address, self.timeout = address, timeout
-        self.channel = grpc.insecure_channel(address, list(_OPTIONS.items()))
+    """Each has a TCP connection of its own, so its calls never wait behind another's data."""
+
+    def __init__(self, address: str, timeout: float, key: Key | None = None) -> None:
+        self.address, self.timeout, self.key = address, timeout, key
+        self.channel = self._connect()
+
+    def another(self) -> "Client":
+        return Client(self.address, self.timeout, self.key)
 
     def reconnect(self) -> None:
         """Start afresh, since TCP would wait longer and longer before it tried again. Open streams fail."""
-        old, self.channel = self.channel, grpc.insecure_channel(self.address, list(_OPTIONS.items()))
+        old, self.channel = self.channel, self._connect()
         old.close()
 
     def close(self) -> None:
@@ -105,17 +121,29 @@ class Client:
     def unreachable(self, cause: str) -> ServerUnreachableError:
         return ServerUnreachableError(f"no answer from the Reverb server at {self.address} ({cause}).")
 
+    def table_lost(self) -> TableLostError:
+        return TableLostError(f"the server at {self.address} has restarted, and lost this run's table.")
+
     def explain(self, failure: grpc.RpcError) -> TroupeError:
         # gRPC also reports a connection that broke in mid-call as UNKNOWN.
         if failure.code() in (*_CONNECTION_FAULTS, grpc.StatusCode.UNKNOWN):
             return self.unreachable(failure.details())
+        if failure.code() == grpc.StatusCode.NOT_FOUND:
+            return self.table_lost()
         return ServerError(f"the Reverb server at {self.address} answered {failure.code().name}: {failure.details()}.")
 
-    def tables(self, timeout: float | None = None) -> dict[str, Any]:
+    def tables(self, timeout: float | None = None) -> Tables:
         response = MESSAGES["InfoResponse"].FromString(self._call("ServerInfo", b"", timeout))
-        return {table.name: table for table in response.tables}
+        tables = Tables({table.name: table for table in response.tables})
+        tables.birth = response.birth
+        return tables
 
-    def wait_for(self, condition: Callable[[dict[str, Any]], Any], timeout: float, failure: str) -> dict[str, Any]:
+    def table(self, name: str) -> Any:
+        if (found := self.tables().get(name)) is None:
+            raise self.table_lost()
+        return found
+
+    def wait_for(self, condition: Callable[[Tables], Any], timeout: float, failure: str) -> Tables:
         """The server's tables, once it is up and `condition(tables)` holds."""
         deadline = time.monotonic() + timeout
         while time.monotonic() < deadline:
@@ -123,20 +151,17 @@ class Client:
                 if condition(tables := self.tables(timeout=2)):
                     return tables
             except ServerUnreachableError:
-                pass
+                refuse_wrong_key(self.address, self.key)
             time.sleep(0.1)
         raise TroupeError(f"waited {timeout:g} s at {self.address}, but {failure}")
 
-    def update_priorities(self, table: str, keys: np.ndarray, priorities: np.ndarray) -> None:
-        request = MESSAGES["MutateRequest"](table=table)
-        for key, priority in zip(keys.tolist(), priorities.tolist(), strict=True):
-            request.updates.add(key=key, priority=priority)
-        self._call("MutatePriorities", request.SerializeToString())
+    def update_priorities(self, request: bytes) -> None:
+        self._call("MutatePriorities", request)
 
     def checkpoint(self) -> str:
         """Save every table, and return the folder on the server's machine."""
         # On a connection of its own, which a `reconnect` cannot cut short.
-        with contextlib.closing(Client(self.address, self.timeout)) as own:
+        with contextlib.closing(self.another()) as own:
             saving = own.channel.unary_unary(SERVICE + "Checkpoint").future(b"", timeout=_CHECKPOINT_TIMEOUT)
             while True:
                 try:
@@ -149,21 +174,43 @@ class Client:
                     own.tables()
                     raise ServerError(f"the Reverb server could not save: {failure.details()}.") from None
 
-    def put(self, table: str, message: bytes, timeout: float | None = None) -> None:
-        """Insert one message of any size."""
-        request = encode_rows(table, np.frombuffer(message, np.uint8)[None], 1.0)
-        self._exchange("InsertStream", request, 1, lambda response: [response], timeout)
+    def put(self, table: str, message: bytes, timeout: float | None = None, copies: int = 1) -> None:
+        """Insert a message of any size."""
+        confirmed: list[int] = []
+
+        def receive(response: bytes) -> int:
+            confirmed.extend(MESSAGES["InsertResponse"].FromString(response).keys)
+            return len(confirmed)
+
+        rows = np.broadcast_to(np.frombuffer(message, np.uint8), (copies, len(message)))
+        self._exchange("InsertStream", encode_rows(table, rows, 1.0), copies, receive, timeout)
 
     def get(self, table: str, count: int = 1, wait: float = 0.2, timeout: float | None = None) -> list[bytes]:
         """Sample `count` messages, or fewer if the table has none for `wait` seconds."""
 
-        def contents(response: bytes) -> list[bytes]:
-            return list(MESSAGES["MergedResponse"].FromString(response).entry.chunk.data.tensor.contents)
+        found: list[bytes] = []
 
+        def receive(response: bytes) -> int:
+            found.extend(MESSAGES["MergedResponse"].FromString(response).entry.chunk.data.tensor.contents)
+            return len(found)
+
+        self.sample(table, count, wait, receive, timeout)
+        return list(map(decompress, found))
+
+    def sample(
+        self, table: str, count: int, wait: float, receive: Callable[[bytes], int], timeout: float | None = None
+    ) -> None:
+        """The same for any items. `receive` takes a response, and returns how many have come so far."""
         request = MESSAGES["SampleRequest"](table=table, count=count, timeout={"milliseconds": int(wait * 1000)})
-        return list(
-            map(decompress, self._exchange("SampleStream", request.SerializeToString(), count, contents, timeout))
-        )
+        self._exchange("SampleStream", request.SerializeToString(), count, receive, (timeout or self.timeout) + wait)
+
+    def _connect(self) -> grpc.Channel:
+        if self.key is None:
+            return grpc.insecure_channel(self.address, list(_OPTIONS.items()))
+        certificate = self.key.certificate.encode()
+        credentials = grpc.ssl_channel_credentials(certificate, self.key.secret.encode(), certificate)
+        options = _OPTIONS | {"grpc.ssl_target_name_override": SERVER_NAME}
+        return grpc.secure_channel(self.address, credentials, list(options.items()))
 
     def _call(self, method: str, request: bytes, timeout: float | None = None) -> bytes:
         timeout, began = timeout or self.timeout, time.monotonic()
@@ -177,25 +224,22 @@ class Client:
             raise self.unreachable(str(error)) from None
 
     def _exchange(
-        self, method: str, request: bytes, count: int, parse: Callable[[bytes], list[bytes]], timeout: float | None
-    ) -> list[bytes]:
+        self, method: str, request: bytes, count: int, receive: Callable[[bytes], int], timeout: float | None
+    ) -> None:
         # The server drops pending work once the requests end, so they stay open until the replies are in.
         requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         requests.put(request)
-        replies: list[bytes] = []
         timeout, began = timeout or self.timeout, time.monotonic()
         try:
             call = self.channel.stream_stream(SERVICE + method)
             for response in call(iter(requests.get, None), timeout=timeout):
-                replies += parse(response)
-                if len(replies) >= count:
+                if receive(response) >= count:
                     break
         except grpc.RpcError as error:
             # Before our own deadline, this status is the server's way to say that the table had no more.
-            if error.code() != grpc.StatusCode.DEADLINE_EXCEEDED or time.monotonic() - began > 0.9 * timeout:
+            if error.code() != grpc.StatusCode.DEADLINE_EXCEEDED or time.monotonic() - began > timeout - 0.1:
                 raise self.explain(error) from None
         except ValueError as error:
             raise self.unreachable(str(error)) from None
         finally:
             requests.put(None)
-        return replies

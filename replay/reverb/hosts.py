@@ -1,162 +1,121 @@
-"""Where a Reverb table lives: on a server that this process starts, or on one that is already running."""
+"""What a Reverb table needs of the servers that it lives on, and the servers that a run starts for itself."""
 
-import contextlib
-import dataclasses
 import os
 import secrets
 import shutil
-import sys
 import tempfile
-import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Protocol
 
-from ...runtime.errors import TroupeError
-from ..table_specs import MAIN
+from ...runtime.keys import Key
 from . import messages
-from .client import Client, ServerError, ServerUnreachableError
-from .server import Server, ServerTable
+from .client import Client
+from .marks import marks
+from .server import ServerProcess, Share
+from .server_tables import ServerTable
+from .servers import Servers
 
 SAVED_FOLDER = "reverb"
-ID_PREFIX = "id-"  # `troupe replay` names an empty table for the folder that it saves in
-_SECONDS_TO_BUILD = 600
+NOTHING_SAVED: dict[str, Any] = {"back_end": None}
 
 
 class Host(Protocol):
-    client: Client  # the latest that `serve` or `restore` gave
+    count: int
+    servers: Servers  # the latest that `serve` gave
 
-    def serve(self, tables: Sequence[ServerTable]) -> Client:
-        """A connection to these tables."""
+    def serve(self, tables: Sequence[ServerTable]) -> Servers:
+        """Connections to these tables, of which each server holds a shard."""
 
-    def save(self, client: Client, folder: Path) -> dict[str, Any]:
-        """Have the server save, into `folder` if it can, and return what `restore` needs."""
+    def save(self, folder: Path) -> dict[str, Any]:
+        """Have the servers save, into `folder` if they can, and return what `restore` needs."""
 
-    def restore(self, tables: Sequence[ServerTable], state: dict[str, Any], folder: Path) -> Client: ...
+    def restore(
+        self, tables: Sequence[ServerTable], state: dict[str, Any], folder: Path, shards: Sequence[int]
+    ) -> None:
+        """Start these shards anew, with their part of what any number of shards has saved."""
 
-    def check(self) -> None:
-        """Raise if the server is known to have ended."""
+    def losses(self) -> dict[int, str]:
+        """What has become of each shard that has lost its tables and could be restored."""
 
     def close(self) -> None: ...
 
 
-class OwnServer:
-    """Its process starts at once. `root` is a folder that nothing else uses, since Reverb empties it at every save."""
+class OwnServers:
+    """Their processes start at once. `root` is a folder that nothing else uses."""
 
     def __init__(
-        self, timeout: float, is_open: bool, root: Path | None = None, more_tables: Sequence[ServerTable] = ()
+        self,
+        start: Callable[[], ServerProcess],
+        count: int,
+        timeout: float,
+        key: Key | None = None,
+        root: Path | None = None,
+        more_tables: Sequence[ServerTable] = (),
     ) -> None:
-        self._server = Server(is_open=is_open)
-        self._timeout, self._root = timeout, (root or Path(tempfile.mkdtemp(prefix="troupe-"))).absolute()
-        self._more_tables = [*messages.MESSAGE_TABLES, *more_tables]
+        self.count, self._timeout, self._key = count, timeout, key
+        self._processes = [start() for _ in range(count)]
+        self._root = (root or Path(tempfile.mkdtemp(prefix="troupe-"))).absolute()
+        self._more_tables, self._id = [*messages.MESSAGE_TABLES, *more_tables], secrets.token_hex(8)
 
-    def serve(self, tables: Sequence[ServerTable]) -> Client:
-        return self.restore(tables, {"back_end": None}, self._root)
+    def serve(self, tables: Sequence[ServerTable]) -> Servers:
+        self.servers = Servers(self._serve(tables, [], range(self.count)), self._timeout, self._key)
+        return self.servers
 
-    def save(self, client: Client, folder: Path) -> dict[str, Any]:
+    def save(self, folder: Path) -> dict[str, Any]:
         try:
-            name = Path(client.checkpoint()).name
-            (folder / SAVED_FOLDER).mkdir()
-            # Reverb keeps the entry of its root whose name sorts last, which must be the next one it saves.
-            shutil.move(self._root / name, folder / SAVED_FOLDER / "0")
+            for shard, path in enumerate(self.servers.each(Client.checkpoint)):
+                (saved := _saved_folder(folder, shard)).mkdir()
+                # Reverb keeps the entry of its root whose name sorts last, which must be the next one it saves.
+                shutil.move(self._root_of(shard) / Path(path).name, saved / "0")
         finally:
-            for entry in self._root.iterdir():  # what a failed save has left
+            for entry in self._root.glob("*/*"):  # what a failed save has left
                 shutil.rmtree(entry, ignore_errors=True)
-        return {"back_end": "reverb"}
+        return {"back_end": "reverb", "shards": self.count}
 
-    def restore(self, tables: Sequence[ServerTable], state: dict[str, Any], folder: Path) -> Client:
-        shutil.rmtree(self._root, ignore_errors=True)
-        if state["back_end"] == "reverb":
-            shutil.copytree(folder / SAVED_FOLDER, self._root, copy_function=link_or_copy)
-        self.client = Client(self._server.serve([*tables, *self._more_tables], self._root), self._timeout)
-        return self.client
+    def restore(
+        self, tables: Sequence[ServerTable], state: dict[str, Any], folder: Path, shards: Sequence[int]
+    ) -> None:
+        saved_shards = state.get("shards", 1) if state["back_end"] == "reverb" else 0
+        for shard in shards:
+            if self._processes[shard].death():
+                self._processes[shard].restart()
+        self._serve(tables, [_saved_folder(folder, shard).absolute() for shard in range(saved_shards)], shards)
+        for shard in shards:
+            self.servers.reconnect(shard)
 
-    def check(self) -> None:
-        self._server.check()
+    def losses(self) -> dict[int, str]:
+        return {shard: death for shard, process in enumerate(self._processes) if (death := process.death())}
 
     def close(self) -> None:
-        self._server.close()
+        for process in self._processes:
+            process.close()
         shutil.rmtree(self._root, ignore_errors=True)
 
+    def _serve(self, tables: Sequence[ServerTable], saved: list[Path], shards: Sequence[int]) -> list[str]:
+        def serve(shard: int) -> str:
+            root, is_same_split = self._root_of(shard), len(saved) == self.count
+            shutil.rmtree(root, ignore_errors=True)
+            if is_same_split:
+                shutil.copytree(saved[shard], root, copy_function=link_or_copy)
+            all_tables = [*tables, *self._more_tables, *marks(self._id, shard, self.count)]
+            share = Share([] if is_same_split else saved, shard, self.count)
+            return self._processes[shard].serve(all_tables, root, share)
 
-class RunningServer:
-    """`troupe replay`, which builds the tables that it is asked for, or another process's own server.
-
-    With a `marker`, the name of an empty table, it joins a server that has that table already.
-    """
-
-    def __init__(self, address: str, timeout: float, patience: float, marker: str | None = None) -> None:
-        self._address, self._timeout, self._patience, self._marker = address, timeout, patience, marker
-
-    def serve(self, tables: Sequence[ServerTable]) -> Client:
-        with contextlib.closing(Client(self._address, self._timeout)) as client:
-            try:
-                client.tables(timeout=1)
-            except ServerUnreachableError:
-                print(f"Waiting for the Reverb server at {client.address}", file=sys.stderr, flush=True)
-            client.wait_for(bool, self._patience, "no server answered. Start one there with `troupe replay`.")
-            held = client.tables()
-            if self._marker not in held:
-                if self._marker and MAIN in held:
-                    raise TroupeError(
-                        f"the server at {client.address} holds a run's table, or one of another agent, environment or "
-                        "settings. Build with the same ones as the process that made it, or start a new server."
-                    )
-                if messages.REQUESTS in held and _is_in_use(client):
-                    raise TroupeError(f"the server at {client.address} is in use by another run. Each needs its own.")
-                self._request(client, tables, secrets.token_hex(8), unless=self._marker)
-        self.client = Client(self._address, self._timeout)
-        return self.client
-
-    def save(self, client: Client, folder: Path) -> dict[str, Any]:
-        ids = [name.removeprefix(ID_PREFIX) for name in client.tables() if name.startswith(ID_PREFIX)]
-        if not ids:
-            raise TroupeError(f"the table at {self._address} is another process's. Save it there.")
+        threads = ThreadPoolExecutor(self.count)
         try:
-            client.checkpoint()
-        except ServerError:
-            messages.send(client, messages.REQUESTS, {"tidy": ids[0]})
-            raise
-        return {"back_end": "remote", "id": ids[0]}
+            return list(threads.map(serve, shards))
+        finally:
+            threads.shutdown(wait=False)  # after Ctrl-C, they end when the servers do
 
-    def restore(self, tables: Sequence[ServerTable], state: dict[str, Any], folder: Path) -> Client:
-        with contextlib.closing(Client(self._address, self._timeout)) as client:
-            self._request(client, tables, state.get("id") or secrets.token_hex(8))
-        self.client = Client(self._address, self._timeout)
-        return self.client
-
-    def check(self) -> None:
-        """Only a call can tell."""
-
-    def close(self) -> None:
-        """The server is not ours to stop."""
-
-    def _request(self, client: Client, tables: Sequence[ServerTable], id: str, unless: str | None = None) -> None:
-        if messages.REQUESTS not in client.tables():
-            raise TroupeError(f"the Reverb server at {client.address} was not started by `troupe replay`.")
-        receipt = f"ready-{secrets.token_hex(8)}"
-        request = {"id": id, "tables": list(map(dataclasses.asdict, tables)), "receipt": receipt, "unless": unless}
-        messages.send(client, messages.REQUESTS, request | {"version": messages.version()})
-        held = client.wait_for(
-            lambda held: held.keys() & {receipt, f"refused-{receipt}", unless},
-            _SECONDS_TO_BUILD,
-            "it did not build this run's table. See the output of `troupe replay`.",
-        )
-        if f"refused-{receipt}" in held:
-            raise TroupeError(f"`troupe replay` at {client.address} is not of this version, {messages.version()}.")
+    def _root_of(self, shard: int) -> Path:
+        """Reverb empties its root at every save, so each has its own."""
+        return self._root / str(shard)
 
 
-def traffic(tables: dict[str, Any]) -> int:
-    """A count that keeps rising while a run uses the server."""
-    limiters = [tables[name].limiter for name in (MAIN, messages.STATUS) if name in tables]
-    samples = tables[MAIN].limiter.samples.completed if MAIN in tables else 0
-    return samples + sum(limiter.inserts.completed for limiter in limiters)
-
-
-def _is_in_use(client: Client) -> bool:
-    before = traffic(client.tables())
-    time.sleep(1.0 if before else 0.0)
-    return traffic(client.tables()) != before
+def _saved_folder(checkpoint: Path, shard: int) -> Path:
+    return checkpoint / (f"{SAVED_FOLDER}-{shard}" if shard else SAVED_FOLDER)
 
 
 def link_or_copy(source: str, destination: str) -> None:

@@ -9,10 +9,11 @@ from typing import Any
 
 from ...runtime.errors import TroupeError
 from .client import Client
-from .server import ServerTable
+from .server_tables import ServerTable
 
-PROTOCOL = 2
+PROTOCOL = 3
 CALL_SECONDS = 3.0  # a message that takes longer is given up, and the connection made anew
+LONGEST_SECONDS_BETWEEN_BEATS = 0.5  # of a learner, on any of its servers
 
 PARAMETERS = "acting"  # the latest snapshot for actors
 STATUS = "status"  # a distributed learner's heartbeat, step count, and how its run ended
@@ -26,13 +27,13 @@ def version() -> str:
     return f"{importlib.metadata.version('troupe-rl')} (protocol {PROTOCOL})"
 
 
-def send(client: Client, table: str, message: dict[str, Any], timeout: float = CALL_SECONDS) -> None:
-    client.put(table, json.dumps(message).encode(), timeout)
+def send(client: Client, table: str, message: dict[str, Any], copies: int = 1) -> None:
+    client.put(table, json.dumps(message).encode(), CALL_SECONDS, copies)
 
 
-def receive(client: Client, table: str, count: int = 1) -> list[dict[str, Any]]:
+def receive(client: Client, table: str, count: int = 1, wait: float = 0.2) -> list[dict[str, Any]]:
     try:
-        messages = [json.loads(message) for message in client.get(table, count, timeout=CALL_SECONDS)]
+        messages = [json.loads(message) for message in client.get(table, count, wait, CALL_SECONDS)]
         if not all(isinstance(message, dict) for message in messages):
             raise ValueError("not an object")
     except ValueError as error:

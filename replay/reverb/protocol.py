@@ -23,24 +23,24 @@ _MESSAGES = {
     "InsertResponse": "1 keys *uint64",
     "Timeout": "1 milliseconds int64",
     "SampleRequest": "1 table string, 2 count int64, 3 timeout Timeout",
-    "Info": "1 item Item, 2 probability double",
-    "Entry": "1 info Info, 2 chunks *Chunk, 3 is_complete bool",
-    "SampleResponse": "1 entries *Entry",
     "Priority": "1 key uint64, 2 priority double",
     "MutateRequest": "1 table string, 2 updates *Priority",
     "CallCount": "2 completed int64",
     "Limiter": "5 inserts CallCount, 6 samples CallCount",
     "TableInfo": "5 limiter Limiter, 7 size int64, 8 name string",
-    "InfoResponse": "2 tables *TableInfo",
+    "InfoResponse": "1 birth bytes, 2 tables *TableInfo",
     "CheckpointResponse": "1 path string",
-    # A SampleResponse again, with singular and repeated swapped. Protobuf merges the repeats of a singular
+    # A response of samples, with singular and repeated swapped. Protobuf merges the repeats of a singular
     # message, so this parses into one list per field, and Python never touches an entry.
     "MergedTensor": "4 contents *bytes",
     "MergedTensors": "1 tensor MergedTensor",
-    "MergedChunk": "5 data MergedTensors",
-    "MergedItem": "1 keys *uint64",
+    "MergedChunk": "1 keys *uint64, 5 data MergedTensors",
+    "MergedSlice": "1 chunk_keys *uint64",
+    "MergedColumn": "1 slice MergedSlice",
+    "MergedTrajectory": "1 column MergedColumn",
+    "MergedItem": "1 keys *uint64, 5 priorities *double, 8 trajectory MergedTrajectory",
     "MergedInfo": "1 item MergedItem, 2 probabilities *double",
-    "MergedEntry": "1 info MergedInfo, 2 chunk MergedChunk",
+    "MergedEntry": "1 info MergedInfo, 2 chunk MergedChunk, 3 completed *bool",
     "MergedResponse": "1 entry MergedEntry",
 }
 

@@ -16,9 +16,12 @@ from typing import Any
 for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
     signal.signal(number, signal.SIG_IGN)
 
+sys.path.append(str(Path(__file__).parent))
+
 import reverb  # noqa: E402
 import tensorflow as tf  # noqa: E402
-from reverb.cc.checkpointing import checkpoint_pb2  # noqa: E402
+from server_checkpoints import deal, replace_settings  # noqa: E402
+from server_tls import Front  # noqa: E402
 
 
 def make_table(table: dict[str, Any]) -> reverb.Table:
@@ -33,26 +36,9 @@ def make_table(table: dict[str, Any]) -> reverb.Table:
         limiter = reverb.rate_limiters.SampleToInsertRatio(
             table["samples_per_insert"], table["min_size"], table["slack"]
         )
-    fifo = reverb.selectors.Fifo()
-    return reverb.Table(table["name"], sampler, fifo, table["capacity"], limiter, max_times_sampled=int(table["queue"]))
-
-
-def replace_saved_limiters(root: Path, tables: dict[str, reverb.Table]) -> None:
-    """A checkpoint brings back its own rate limiters, which a run with other actors could deadlock on."""
-    for path in root.glob("*/tables.tfrecord"):
-        records = [record.numpy() for record in tf.data.TFRecordDataset(str(path), "ZLIB")]
-        with tf.io.TFRecordWriter(f"{path}.new", "ZLIB") as writer:
-            for saved in map(checkpoint_pb2.PriorityTableCheckpoint.FromString, records):
-                if saved.table_name not in tables:  # a marker of the server that saved, which holds no items
-                    continue
-                limiter, wanted = saved.rate_limiter, tables[saved.table_name].info.rate_limiter_info
-                for field in ("samples_per_insert", "min_diff", "max_diff", "min_size_to_sample"):
-                    setattr(limiter, field, getattr(wanted, field))
-                if not saved.max_times_sampled:  # start level: no samples owed, none taken ahead
-                    surplus = max(limiter.insert_count - limiter.min_size_to_sample, 0)
-                    limiter.sample_count = int(surplus * limiter.samples_per_insert)
-                writer.write(saved.SerializeToString())
-        os.replace(f"{path}.new", path)
+    signature = [tf.TensorSpec(shape, tf.uint8, name) for name, shape in table["columns"]]
+    options = {"max_times_sampled": int(table["queue"]), "signature": signature or None}
+    return reverb.Table(table["name"], sampler, reverb.selectors.Fifo(), table["capacity"], limiter, **options)
 
 
 def close_to_other_hosts(port: int) -> None:
@@ -85,15 +71,18 @@ def free_port(port: int) -> int:
         return probe.getsockname()[1]
 
 
-def start(request: dict[str, Any]) -> reverb.Server:
+def start(request: dict[str, Any], port: int, is_open: bool) -> reverb.Server:
     tables = {table["name"]: make_table(table) for table in request["tables"]}
     # Reverb globs its root, so it is shown only the last part, which Troupe chose.
     os.chdir(Path(request["root"]).parent)
-    root = Path(request["root"]).name
-    replace_saved_limiters(Path(root), tables)
-    checkpointer = reverb.checkpointers.DefaultCheckpointer(root)
-    server = reverb.Server(list(tables.values()), free_port(request["port"]), checkpointer)
-    if not request["open"]:
+    root = Path(Path(request["root"]).name)
+    if request["sources"]:
+        capacities = {table["name"]: table["capacity"] for table in request["tables"] if table["restored"]}
+        deal(list(map(Path, request["sources"])), request["shard"], request["shards"], capacities, root)
+    replace_settings(root, tables)
+    checkpointer = reverb.checkpointers.DefaultCheckpointer(str(root))
+    server = reverb.Server(list(tables.values()), free_port(port), checkpointer)
+    if not is_open:
         try:
             close_to_other_hosts(server.port)
         except OSError as error:
@@ -105,16 +94,21 @@ def start(request: dict[str, Any]) -> reverb.Server:
 
 
 def main() -> None:
-    server = None
-    for line in sys.stdin:
+    server = front = None
+    for request in map(json.loads, sys.stdin):
         if server is not None:
             server.stop()
         try:
-            server = start(json.loads(line))
+            if request["key"]:
+                front = front or Front(request["port"], request["key"], request["open"])
+                server = start(request, front.inner_port, is_open=False)
+                front.inner_port = server.port
+            else:
+                server = start(request, request["port"], request["open"])
         except Exception as error:
             print(json.dumps({"error": str(error)}), flush=True)
             break
-        print(json.dumps({"port": server.port}), flush=True)
+        print(json.dumps({"port": (front or server).port}), flush=True)
     os._exit(0)
 
 

@@ -1,9 +1,10 @@
-"""A table whose items are on a Reverb server, where other processes can add to them."""
+"""A table whose items are on Reverb servers, where other processes can add to them."""
 
 import contextlib
+import functools
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +14,17 @@ from ...runtime.errors import warn
 from ..items import Item, select
 from ..memory import saved_items
 from ..packing import Packer
-from ..table_specs import MAIN, Prioritized, TableSpec
+from ..table_specs import MAIN, Prioritized, TableSpec, Uniform
 from ..tables import SMALLEST_PRIORITY, Sample, Table
 from . import messages
-from .client import Client, ServerUnreachableError
-from .hosts import Host
-from .reader import Reader
-from .server import ServerTable, items_table
-from .writer import Writer
+from .client import ServerUnreachableError
+from .hosts import NOTHING_SAVED, Host
+from .reader import Reader, Reading
+from .responses import Inbox
+from .server_tables import ServerTable
+from .servers import Servers
+from .shards import QueueReaders, ReplayReaders, Writers, items_in_a_turn
+from .wire import encode_priorities
 
 _BYTES_PER_WRITE = 4_000_000
 _SECONDS_BETWEEN_COUNTS = 0.02
@@ -33,7 +37,7 @@ class ReverbTable(Table):
         self,
         spec: TableSpec,
         packer: Packer,
-        client: Client,
+        servers: Servers,
         name: str = MAIN,
         sides: Mapping[str, "ReverbTable"] | None = None,
         host: Host | None = None,
@@ -43,15 +47,23 @@ class ReverbTable(Table):
         super().__init__(spec, packer, sides)
         self._name, self._host, self._served = name, host, served
         self._members = [self, *(sides or {}).values()]
-        self._reader: Reader | None = None
-        self._writer: Writer | None = None
+        self.servers, self.address = servers, servers.address
+        self._exponent = spec.sampling.priority_exponent if isinstance(spec.sampling, Prioritized) else 0
+        self._reader: Reading | None = None
+        self._writer: Writers | None = None
         self._published: bytes | None = None
-        self._connect(client)
+        self._server_inserts, self._counted_at = 0, 0.0  # the servers' count, less `inserted`, when they were level
 
     def size(self) -> int:
         self._refuse_if_closed()
         self._settle()
-        return self.client.tables()[self._name].size
+        return sum(shard.size for shard in self._shards())
+
+    def revive(self, shards: Sequence[int], state: dict[str, Any], folder: Path) -> None:
+        """Start these shards anew, with what they had when `state` was saved in `folder`."""
+        self._start_anew(self._served, state, folder, shards)
+        for member in self._members:
+            member._level(lost=shards)
 
     def can_sample(self, count: int, wait: float = 0.0) -> bool:
         deadline = time.monotonic() + wait
@@ -69,7 +81,7 @@ class ReverbTable(Table):
 
     def prefetch(self, count: int) -> None:
         if not self.pace.consumes:  # items taken early from a queue would be missing from a checkpoint
-            with self._reading() as reader:
+            with contextlib.suppress(ServerUnreachableError), self._reading() as reader:  # the next sample says so
                 reader.request(count)
 
     def confirm(self, wait: float) -> bool:
@@ -78,16 +90,19 @@ class ReverbTable(Table):
 
     def publish(self, parameters: bytes) -> None:
         if parameters is not self._published:
-            self.client.put(messages.PARAMETERS, parameters)
+            self.servers.control.put(messages.PARAMETERS, parameters)
             self._published = parameters
 
     def _insert(self, items: Item, priority: float) -> None:
         step = max(_BYTES_PER_WRITE // (self.packer.stored_bytes + 200), 1)
         for start in range(0, items.size, step):
             self._settle()
-            with self._writing() as writer:
-                writer.write(select(items, slice(start, start + step)), priority)
+            self._write(select(items, slice(start, start + step)), priority)
         self._count_others(every=10 * _SECONDS_BETWEEN_COUNTS, besides=items.size)
+
+    def _write(self, items: Item, priority: float) -> None:
+        with self._writing() as writer:
+            writer.write(self.packer.pack(items), np.full(items.size, priority))
 
     def _sample(self, count: int) -> Sample:
         self._settle()
@@ -102,87 +117,111 @@ class ReverbTable(Table):
     def _read(self, count: int) -> Sample:
         with self._reading() as reader:
             arrived = -1
-            while not reader.wait_for(count, self.client.timeout):
+            while not reader.wait_for(count, self.servers.timeout):
                 if reader.available == arrived or not reader.available:
-                    raise self.client.unreachable(f"no samples for {self.client.timeout:g} s")
+                    raise self._unreachable("no samples")
                 arrived = reader.available
-            return reader.take(count)
+            packed, keys, probabilities, _ = reader.take(count)
+        return Sample(self.packer.unpack(packed), keys, probabilities)
 
     def _update_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None:
-        self.client.update_priorities(self._name, keys, np.maximum(priorities, SMALLEST_PRIORITY))
+        """Every shard gets them all, and ignores the keys that it does not hold."""
+        request = encode_priorities(self._name, keys, np.maximum(priorities, SMALLEST_PRIORITY))
+        self.servers.each(lambda client: client.update_priorities(request))
 
     def _save(self, folder: Path) -> dict[str, Any]:
         assert self._host
         for member in self._members:
             member._settle()
-        return self._host.save(self.client, folder)
+        return self._host.save(folder)
 
     def _restore(self, state: dict[str, Any], folder: Path) -> None:
         assert self._host
         if state["back_end"] != "memory":
-            self._move_to(lambda host: host.restore(self._served, state, folder))
+            self._start_anew(self._served, state, folder)
             if not self.pace.consumes and not self.size():
                 warn("this server has none of the saved replay, so it fills anew.")
             return
         # A rate limiter would block these inserts, so they reach its table through a checkpoint.
-        unlimited = [items_table(self.spec.sampling), *self._served[1:]]
-        self._move_to(lambda host: host.restore(unlimited, {"back_end": None}, folder))
+        unlimited = [self._served[0].unlimited(), *self._served[1:]]
+        self._start_anew(unlimited, NOTHING_SAVED, folder)
         for index, member in enumerate(self._members):
             member._copy_from_memory(state, folder, index)
         if unlimited != self._served:
             with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as staging:
-                staged = self._host.save(self.client, Path(staging))
-                self._move_to(lambda host: host.restore(self._served, staged, Path(staging)))
+                self._start_anew(self._served, self._host.save(Path(staging)), Path(staging))
 
     def _copy_from_memory(self, state: dict[str, Any], folder: Path, index: int) -> None:
-        sampling = self.spec.sampling
-        exponent = sampling.priority_exponent if isinstance(sampling, Prioritized) else 0
         for packed, weights in saved_items(state, folder, index, self.packer):
             with self._writing() as writer:
-                writer.write_packed(packed, weights ** (1 / exponent if exponent else 0))
+                writer.write(packed, weights ** (1 / self._exponent if self._exponent else 0))
             self._settle()
 
     def _restore_counts(self, counts: dict[str, Any]) -> None:
         super()._restore_counts(counts)
-        self._server_inserts = self.client.tables()[self._name].limiter.inserts.completed - self.inserted
+        self._server_inserts = self._inserts_on_servers() - self.inserted
 
-    def _move_to(self, serve: Callable[[Host], Client]) -> None:
+    def _start_anew(
+        self, tables: Sequence[ServerTable], state: dict[str, Any], folder: Path, shards: Sequence[int] | None = None
+    ) -> None:
         assert self._host
-        old = self.client
-        client = serve(self._host)
         for member in self._members:
-            member._connect(client)
-        old.close()
+            member._close_streams()
+        self._host.restore(tables, state, folder, range(len(self.servers)) if shards is None else shards)
+        self._published = None
 
-    def _connect(self, client: Client) -> None:
-        self._close_streams()
-        self.client, self.address, self._published = client, client.address, None
-        self._server_inserts, self._counted_at = 0, 0.0  # the server's count, less `inserted`, when they were level
+    def _level(self, lost: Sequence[int]) -> None:
+        """Go on at the agent's pace from the items that are left."""
+        self._restore_counts(self._counts() | {"inserted": None})
+
+    def _shards(self) -> list[Any]:
+        return self.servers.each(lambda client: client.table(self._name))
+
+    def _inserts_on_servers(self) -> int:
+        return sum(shard.limiter.inserts.completed for shard in self._shards())
+
+    def _unreachable(self, sign: str) -> ServerUnreachableError:
+        return ServerUnreachableError(
+            f"no answer from Reverb at {self.address} ({sign} for {self.servers.timeout:g} s)."
+        )
 
     def _count_others(self, every: float = _SECONDS_BETWEEN_COUNTS, besides: int = 0) -> None:
         """Add the inserts that the server has had from other processes. `besides` of ours are not yet counted."""
         if time.monotonic() - self._counted_at >= every:
-            total = self.client.tables()[self._name].limiter.inserts.completed - self._server_inserts
+            total = self._inserts_on_servers() - self._server_inserts
             others = max(total - self.inserted - besides, 0)
             self.inserted += others
             self.env_steps += others * self.spec.items.period
             self._counted_at = time.monotonic()
 
     def _settle(self) -> None:
-        if self._writer and not self.confirm(self.client.timeout):
-            raise self.client.unreachable(f"inserts unconfirmed for {self.client.timeout:g} s")
+        if self._writer and not self.confirm(self.servers.timeout):
+            raise self._unreachable("inserts unconfirmed")
 
     @contextlib.contextmanager
-    def _reading(self) -> Iterator[Reader]:
+    def _reading(self) -> Iterator[Reading]:
         with self._reopening():
-            self._reader = self._reader or Reader(self.client, self.packer, self._name)
+            self._reader = self._reader or self._open_reader()
             yield self._reader
 
     @contextlib.contextmanager
-    def _writing(self) -> Iterator[Writer]:
+    def _writing(self) -> Iterator[Writers]:
         with self._reopening():
-            self._writer = self._writer or Writer(self.client, self.packer, self._name)
+            self._writer = self._writer or self._open_writer()
             yield self._writer
+
+    def _open_reader(self) -> Reading:
+        inbox = functools.partial(Inbox, self.packer.row_bytes, self.packer.frame_count)
+        if len(self.servers) == 1:
+            return Reader(self.servers.shards[0], self._name, inbox())
+        if self.pace.consumes:
+            return QueueReaders(self.servers, self._name, inbox())
+        return ReplayReaders(self.servers, self._name, inbox, self._exponent)
+
+    def _open_writer(self) -> Writers:
+        capacity = self.spec.sampling.capacity if isinstance(self.spec.sampling, Uniform) else None
+        turn = items_in_a_turn(capacity, self.spec.items.period, len(self.servers))
+        return Writers(self.servers, self._name, self.packer, turn)
 
     @contextlib.contextmanager
     def _reopening(self) -> Iterator[None]:
@@ -203,32 +242,8 @@ class ReverbTable(Table):
         with contextlib.ExitStack() as closing:
             if self._host:
                 closing.callback(self._host.close)
-                closing.callback(self.client.close)
+                closing.callback(self.servers.close)
             closing.callback(self._close_streams)
             with contextlib.suppress(ServerUnreachableError):  # it has gone, and these items with it
                 if self._writer:
                     self.confirm(messages.CALL_SECONDS / 10)
-
-
-class RateLimitedTable(ReverbTable):
-    """The server holds actors and learner to the pace, so waiting for it is normal, and the caller's to bound."""
-
-    def inserts_missing(self, count: int) -> int:
-        return max(count - (self._reader.available if self._reader else 0), 0)
-
-    def can_sample(self, count: int, wait: float = 0.0) -> bool:
-        with self._reading() as reader:
-            return reader.wait_for(count, wait)
-
-    def prefetch(self, count: int) -> None:
-        self.can_sample(count)
-
-    def _insert(self, items: Item, priority: float) -> None:
-        with self._writing() as writer:
-            writer.write(items, priority)
-
-    def _sample(self, count: int) -> Sample:
-        return self._read(count)
-
-    def _counts(self) -> dict[str, Any]:
-        return super()._counts() | {"inserted": None}  # only the server knows

@@ -1,4 +1,4 @@
-"""Rows of bytes to and from Reverb's messages. An item's first column is its row; each frame is one more."""
+"""Rows of bytes to and from Reverb's messages. An item's first column is its row, and the others its frames."""
 
 import secrets
 from collections.abc import Sequence
@@ -43,10 +43,18 @@ def add_chunk(request: Any, key: int, content: bytes) -> None:
     )
 
 
-def add_item(request: Any, table: str, priority: float, chunk_keys: Sequence[int]) -> None:
-    """An item under the key of its first chunk."""
-    columns = [{"slices": [{"chunk_key": key, "length": 1}], "squeeze": True} for key in chunk_keys]
-    request.items.add(key=chunk_keys[0], table=table, priority=priority, trajectory={"columns": columns})
+def add_item(request: Any, table: str, priority: float, row_key: int, frames: Sequence[Sequence[int]] = ()) -> None:
+    """An item under the key of its row's chunk. `frames` has the keys of the chunks in each further column."""
+    columns = [{"slices": [{"chunk_key": row_key, "length": 1}], "squeeze": True}]
+    columns += [{"slices": [{"chunk_key": key, "length": 1} for key in keys]} for keys in frames]
+    request.items.add(key=row_key, table=table, priority=priority, trajectory={"columns": columns})
+
+
+def encode_priorities(table: str, keys: np.ndarray, priorities: np.ndarray) -> bytes:
+    request = MESSAGES["MutateRequest"](table=table)
+    for key, priority in zip(keys.tolist(), priorities.tolist(), strict=True):
+        request.updates.add(key=key, priority=priority)
+    return request.SerializeToString()
 
 
 def encode_rows(table: str, rows: np.ndarray, priority: float) -> bytes:
@@ -54,7 +62,7 @@ def encode_rows(table: str, rows: np.ndarray, priority: float) -> bytes:
     size = rows.shape[1]
     header, request = literal_header(size), MESSAGES["InsertRequest"]()
     add_chunk(request, _PLACEHOLDER_KEY, header + bytes(size))
-    add_item(request, table, priority, [_PLACEHOLDER_KEY])
+    add_item(request, table, priority, _PLACEHOLDER_KEY)
     template = request.SerializeToString()
     encoded = np.tile(np.frombuffer(template, np.uint8), (len(rows), 1))
     keys, placeholder = (_varints(fresh_keys(len(rows))), _varints(np.array([_PLACEHOLDER_KEY], np.uint64)).tobytes())

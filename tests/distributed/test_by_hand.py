@@ -130,7 +130,7 @@ def test_one_process_trains_and_resumes_on_a_server_run_by_hand(replay):
 
 def test_the_slurm_script_saves_when_only_it_is_signalled(tmp_path):
     script = re.search(r"```sh\n(#!/bin/bash.*?)```", (ROOT / "docs/distributed.md").read_text(), re.DOTALL)[1]
-    assert "--gpus=1" in script
+    assert "--gpus=1" in script and '--index "$SLURM_PROCID"' in script
     small_run = shlex.join(["impala", *flags(small("impala", steps=10**8, log_every=200))])
     script = script.replace("impala --env my_envs:Maze", small_run).replace("my_envs", "toys")
     with socket.create_server(("127.0.0.1", 0)) as probe:

@@ -9,7 +9,8 @@ import pytest
 from troupe.replay import Queue
 from troupe.replay.reverb import install
 from troupe.replay.reverb.client import Client
-from troupe.replay.reverb.server import Server, items_table
+from troupe.replay.reverb.server import Server
+from troupe.replay.reverb.server_tables import items_table
 
 INSTALL = """
 import pathlib, sys
@@ -69,5 +70,4 @@ def test_a_port_in_use_is_refused_and_a_dead_server_does_not_block(server, tmp_p
         third.process.wait()
         with refused("no answer"):
             client.put("items", b"lost")
-        with refused("SIGKILL"):
-            third.check()
+        assert third.death() == "was killed by SIGKILL"

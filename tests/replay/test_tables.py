@@ -5,55 +5,23 @@ import json
 import subprocess
 import sys
 
-import jax
 import numpy as np
 import pytest
+from kit import ROOT
+from numbered_items import FRAMES, VECTORS, assert_same, numbered, packer_for, plan_of
 
-from troupe.environments import EnvironmentSpec, Space
-from troupe.replay import Prioritized, Queue, TableSpec, Trajectory, Transition, Transitions, Uniform
+from troupe.replay import Prioritized, Queue, Trajectory, Transition, Transitions, Uniform
 from troupe.replay.adders import WindowAdder
-from troupe.replay.back_ends import TablePlan
 from troupe.replay.items import concatenate, select
-from troupe.replay.packing import Packer
-from troupe.replay.reverb.hosts import OwnServer
+from troupe.replay.reverb.hosts import OwnServers
 from troupe.replay.reverb.install import server_python
-
-ACTION = Space.of("Discrete", (), np.int64, 0, 999)
-VECTORS = EnvironmentSpec(Space.of("Box", (2,), np.float32), ACTION)
-FRAMES = EnvironmentSpec(Space.of("Box", (4, 84, 84), np.uint8, 0, 255), ACTION)
-NOISE = np.random.default_rng(0).integers(0, 256, (400, 84, 84), np.uint8)
-
-
-def numbered(start, stop, spec=VECTORS):
-    numbers = np.arange(start, stop)
-    observation = np.stack([numbers, -numbers], axis=1).astype(np.float32)
-    following = observation + 1
-    if spec is FRAMES:
-        observation, following = (NOISE[numbers[:, None] + np.arange(4) + shift] for shift in (0, 1))
-    floats = numbers.astype(np.float32)
-    return Transition(
-        observation,
-        numbers.astype(np.int32),
-        floats,
-        floats,
-        following,
-        {"odd": numbers % 2 == 1},
-        numbers.astype(np.int32),
-    )
-
-
-def packer_for(spec):
-    return Packer(jax.tree.map(np.asarray, select(numbered(0, 1, spec), 0)), spec)
-
-
-def plan_of(sampling, spec=VECTORS):
-    return TablePlan({"items": TableSpec(Transitions(), sampling)}, packer_for(spec).blank, spec)
+from troupe.replay.reverb.server import Server
 
 
 @pytest.fixture(scope="module")
 def host(tmp_path_factory):
     """One server process for all of these tests, under a path that Reverb would take for a pattern."""
-    with contextlib.closing(OwnServer(60, False, tmp_path_factory.mktemp("p[lr=3]*{a,b}") / "root")) as host:
+    with contextlib.closing(OwnServers(Server, 1, 60, None, tmp_path_factory.mktemp("p[lr=3]*{a,b}") / "root")) as host:
         stop, host.close = host.close, lambda: None
         yield host
         stop()
@@ -75,10 +43,6 @@ def table_of(request):
     if request.param == "reverb":
         return request.getfixturevalue("reverb_table")
     return lambda sampling, spec=VECTORS: plan_of(sampling, spec).in_memory([0])
-
-
-def assert_same(items, expected):
-    jax.tree.map(lambda a, b: np.testing.assert_array_equal(a, b, strict=True), items, expected)
 
 
 @pytest.mark.parametrize("spec", [VECTORS, FRAMES], ids=["vectors", "frames"])
@@ -144,8 +108,7 @@ OFFICIAL_CLIENT = """
 import json, sys, numpy, reverb
 client = reverb.Client(sys.argv[1])
 print(json.dumps([sample.data[0].tobytes().hex() for sample in client.sample("items", 3, emit_timesteps=False)]))
-for size in map(int, sys.argv[2:]):
-    client.insert(numpy.zeros(size, numpy.uint8), {"items": 1.0})
+client.insert(numpy.zeros(int(sys.argv[2]), numpy.uint8), {"items": 1.0})
 """
 
 
@@ -154,16 +117,36 @@ def test_the_official_client_reads_what_an_adder_wrote_and_we_read_its_items(rev
     flags = np.zeros(4, bool)
     steps = Trajectory(*made[:4], flags, flags, made.next_observation, made.extras, (), made.version)
     table.insert(WindowAdder(Transitions(n_step=2, discount=0.5)).add(select(steps, (slice(None), None))))
-    command = [server_python(), "-c", OFFICIAL_CLIENT, table.address, str(packer.row_bytes), "5"]
+    command = [server_python(), "-c", OFFICIAL_CLIENT, table.address, str(packer.row_bytes)]
     printed = subprocess.run(command, capture_output=True, check=True, timeout=300).stdout
     rows = np.frombuffer(bytes.fromhex("".join(json.loads(printed))), packer.row_type)
     assert rows["reward"].tolist() == [0, 2, 5]
     assert rows["next_observation"].tolist() == [[2, 0], [3, -1], [4, -2]]
     table.sampled = 3
     assert table.sample(1).items.reward.tolist() == [0]
+    table.servers.control.put("items", b"short")
     with refused("5 bytes", f"have {packer.row_bytes}"):
         table.sample(1)
     assert "tensorflow" not in sys.modules
+
+
+OFFICIAL_DATASET = """
+import runpy, sys, numpy
+items = runpy.run_path(sys.argv[1])["read"](sys.argv[2], 3)
+numpy.savez("read.npz", **{name: [item[name] for item in items] for name in items[0]})
+"""
+
+
+def test_the_example_reads_whole_items_by_the_tables_signature(reverb_table):
+    table, made = reverb_table(Queue(), FRAMES), numbered(5, 8, FRAMES)
+    table.insert(made)
+    assert table.size() == 3
+    command = [server_python(), "-c", OFFICIAL_DATASET, ROOT / "examples/official_dataset.py", table.address]
+    subprocess.run(command, check=True, timeout=300)
+    read = np.load("read.npz")
+    assert_same(
+        Transition(**{name: read.get(name) for name in made._fields} | {"extras": {"odd": read["extras['odd']"]}}), made
+    )
 
 
 @pytest.mark.parametrize("saved_in", ["memory", "reverb"])
@@ -174,7 +157,7 @@ def test_a_rate_limited_table_is_restored_level_from_an_unlimited_one(reverb_tab
     table.save("saved")
     table = reverb_table(sampling, items_per_call=8)
     table.restore("saved")
-    assert len(table.client.get("items", 1000, wait=0.5)) == 2 * (8 + 4)
+    assert len(table.servers.control.get("items", 1000, wait=0.5)) == 2 * (8 + 4)
 
 
 def test_both_back_ends_keep_the_same_pace_and_never_block(table_of, refused):

@@ -1,0 +1,12 @@
+"""Where one of a run's learner processes stands among the others."""
+
+import dataclasses
+from collections.abc import Callable
+
+
+@dataclasses.dataclass(frozen=True)
+class Seat:
+    index: int
+    coordinator: str  # HOST:PORT, at which the first listens for the rest; port 0 picks a free one
+    shares_host: bool = False  # with all the others, so it takes only its own share of the accelerators
+    tell: Callable[..., None] = lambda **_: None  # whoever started the process

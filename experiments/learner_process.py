@@ -1,0 +1,60 @@
+"""One of the learners that the overseer starts. The overseer holds the run folder's lock, and shows the errors."""
+
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from ..cluster.jobs import take_orders
+from ..cluster.seats import Seat
+from ..configs.layers import load_config
+from ..runtime.errors import RoleLostError, TroupeError
+from ..runtime.interrupts import Interrupted, Interrupts
+from ..runtime.keys import Key
+from ..runtime.noise import quieten_libraries
+from ..runtime.xla import claim_process
+from .invocation import Invocation
+from .storage.run_folder import RunFolder
+
+
+def learn(orders: dict[str, Any], tell: Callable[..., None]) -> None:
+    from ..cluster.following import follow  # these load JAX, so a signal must be handled by now
+    from .assembly import carry_out
+
+    run, config = load_config(orders["config"], "the run's config")
+    seat = Seat(orders["index"], orders["coordinator"], orders["shares_host"], tell)
+    key = orders["key"] and Key.from_pem(orders["key"])
+    if seat.index:
+        follow(run, config, seat, key)
+        return
+    invocation = Invocation(
+        orders["quiet"], owns_process=True, seat=seat, key=key, ray_address=orders.get("ray_address")
+    )
+    with Interrupts() as interrupts:
+        carry_out(RunFolder(orders["folder"]), run, config, interrupts, invocation)
+
+
+def main() -> None:
+    quieten_libraries()
+    claim_process()
+    orders, tell = take_orders()
+    try:
+        with Interrupts():
+            learn(orders, tell)
+        tell(has_finished=True)
+    except Interrupted as interrupt:
+        tell(stopped=str(interrupt))
+    except TroupeError as error:
+        tell(error=str(error), is_loss=isinstance(error, RoleLostError))
+        if orders["index"]:
+            print(error, file=sys.stderr)
+    except Exception as error:
+        traceback.print_exc()
+        tell(error=f"learner {orders['index']} failed with {error!r}.", is_loss=False)
+    sys.stdout.flush()
+    os._exit(0)  # JAX would wait here for learners that may have gone
+
+
+if __name__ == "__main__":
+    main()
