@@ -8,19 +8,24 @@ import shutil
 import signal
 import threading
 import time
+import tracemalloc
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 import toys
 from disks import fill, small_disk
 from kit import ROOT, Background, flags, latest, rows_of, small, train_small
 
+from troupe.agents import build
+from troupe.environments import EnvironmentSpec, Space
 from troupe.experiments import evaluate, load_policy, resume
 from troupe.experiments.storage import checkpoints
 from troupe.experiments.storage.checkpoints import newest_checkpoint
 from troupe.experiments.storage.saver import Saver
 from troupe.replay.memory import MemoryTable
+from troupe.replay.reverb.table import ReverbTable
 from troupe.runtime import interrupts
 
 AWKWARD = "Project [2026]/p[lr=3] *{a,b} \\ 'q' \"r\" $x"
@@ -66,6 +71,29 @@ def test_the_learner_is_on_disk_before_a_large_table_and_outlasts_its_failure(mo
     assert [path.name for path in Path("run/checkpoints").iterdir()] == ["000003"]
 
 
+def most_allocated_by(function, *arguments):
+    tracemalloc.start()
+    try:
+        function(*arguments)
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_table_is_saved_and_restored_within_a_quarter_more_memory():
+    spec = EnvironmentSpec(Space.of("Box", (500,), np.float32), Space.of("Discrete", (), np.int64, 0, 1))
+    parts = build("dqn", spec, replay_size=25_000, hidden_sizes=[8])
+    with parts.table() as table:
+        items = jax.tree.map(lambda leaf: np.stack([leaf] * 100), table.packer.blank)
+        for _ in range(250):
+            table.insert(items)
+        size = table.size() * table.packer.stored_bytes  # 100 MB
+        assert most_allocated_by(table.save, "table") < 0.25 * size
+    with parts.table() as table:
+        assert most_allocated_by(table.restore, "table") < 1.25 * size
+        assert table.size() == 25_000
+
+
 def test_a_save_that_cannot_be_read_back_does_not_push_out_one_that_can(monkeypatch, refused):
     trees, saver = {"policy": {"w": np.ones(3)}, "training": {}}, Saver(Path("checkpoints"), keep=1)
     saver.save(trees, None)
@@ -102,13 +130,21 @@ def test_a_reader_gets_a_whole_checkpoint_while_the_run_replaces_them(capsys):
     assert capsys.readouterr().err == ""
 
 
-def test_a_full_disk_under_the_server_is_named_and_leaves_nothing_partial(capsys):
+def test_a_full_disk_under_the_server_is_named_and_leaves_nothing_partial(monkeypatch, capsys):
+    real, on_disk_first = ReverbTable._save, []
+
+    def save(table, folder):
+        on_disk_first.append(checkpoints.saved_in(Path("run/checkpoints")))
+        return real(table, folder)
+
+    monkeypatch.setattr(ReverbTable, "_save", save)
     with small_disk("disk", 1) as disk, Background("replay", "--port", "0", "--out", disk) as server:
         address = server.until(lambda: re.search(r"127.0.0.1:\d+", server.output))[0]
         fill(disk)
         result = train_small("dqn", replay=address, out="run")
         assert re.search("but not replay: .*No space left", capsys.readouterr().err)
         assert updates_in("run") == result.learner_steps > 0
+        assert on_disk_first == [[Path("run/checkpoints/000001")]]
         server.until(lambda: not list(disk.glob("replay-*/*")))
     assert not list(Path("run/checkpoints").glob("*/.*"))
 
