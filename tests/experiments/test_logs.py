@@ -72,7 +72,8 @@ with wandb.init(dir="mine") as mine:
 """
 
 
-def test_wandb_gets_a_run_of_its_own_beside_an_open_one_under_any_path(tmp_path):
+def test_wandb_gets_a_run_of_its_own_beside_an_open_one_under_any_path(tmp_path, monkeypatch):
+    monkeypatch.delenv("CRC32C_SW_MODE", raising=False)  # tensorboardX sets it as it loads, maybe in an earlier test
     folder = "p[lr=3] *{a,b}\\'q\""
     variables = {f"WANDB_{name}_DIR": str(tmp_path) for name in ("CACHE", "CONFIG", "DATA")}
     variables |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
