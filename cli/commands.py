@@ -61,11 +61,13 @@ class _MayBeOneOfSeveral(Command):
     def seat(self, run: RunConfig) -> Seat | None:
         if self.index >= run.learners:
             raise TroupeError(f"--index counts from 0, so it must be below --learners, which is {run.learners}.")
-        if (run.learners > 1) != bool(self.coordinator):
+        if run.learners == 1:
+            return None
+        if not self.coordinator:
             raise TroupeError(
-                "by hand, --learners N and --coordinator HOST:PORT go together. HOST is the first learner's."
+                "several learners must find each other. Add --coordinator HOST:PORT, on the first's host."
             )
-        return Seat(self.index, addresses_in(self.coordinator, name="--coordinator")[0]) if self.coordinator else None
+        return Seat(self.index, addresses_in(self.coordinator, name="--coordinator")[0])
 
     def follow(self, run: RunConfig, config: Any, seat: Seat) -> None:
         from ..cluster.following import follow

@@ -62,8 +62,9 @@ class _TensorBoard:
     """Rewritten from `metrics.jsonl` at each start, so that a resumed run shows each step once."""
 
     def __init__(self, folder: Path) -> None:
-        from tensorboardX.proto.event_pb2 import Event
-        from tensorboardX.record_writer import RecordWriter
+        with environment_variables({}):  # importing it sets one
+            from tensorboardX.proto.event_pb2 import Event
+            from tensorboardX.record_writer import RecordWriter
 
         events = folder.absolute() / "tensorboard"
         shutil.rmtree(events, ignore_errors=True)

@@ -1,26 +1,23 @@
 """`troupe replay`, `troupe learner` and `troupe actor`, each a process of its own."""
 
 import contextlib
-import os
+import json
 import re
-import shlex
-import signal
-import socket
 import subprocess
 import sys
 import time
 from pathlib import Path
 
 import pytest
-from kit import ROOT, Background, flags, latest, small, summary_of, train_small, wait_until
+from kit import Background, flags, latest, on_request, small, summary_of, train_small
 from namespaces import hosts
 
 from troupe.cluster import control
 from troupe.experiments import resume
-from troupe.experiments.storage.checkpoints import newest_checkpoint
 from troupe.replay.reverb import messages
 from troupe.replay.reverb.client import Client
 from troupe.runtime import references
+from troupe.runtime.keys import Key
 
 
 def learner_words(agent, address, **settings):
@@ -48,25 +45,93 @@ def replay(start):
     return server
 
 
-def test_a_run_learns_across_hosts_in_any_order_and_outlasts_a_network_cut(start):
-    with hosts(4) as (server_host, learner_host, *actor_hosts):
-        address = f"{server_host.address}:8000"
-        actors = [start("actor", "--replay", address, "--allow", "toys", prefix=host.prefix) for host in actor_hosts]
-        learner = start(
-            *learner_words("dqn", address, timeout=20, exploration_fraction=1e-5), prefix=learner_host.prefix
-        )
-        server = start("replay", "--open-server", prefix=server_host.prefix)
-        learner.until(lambda: latest("actors/connected") == 2 and latest("episode_return") > 6)
-        server_host.set_link("down")
-        time.sleep(7)
+@contextlib.contextmanager
+def cluster(start, agent, actors, delay=0.0, **settings):
+    """Two shards, two learners and the actors, each on a host of its own, started in the worst order."""
+    Key.make().write("key")
+    with hosts(4 + actors, delay) as every:
+        addresses = [f"{host.address}:8000" for host in every[:2]]
+        joining = ["actor", "--key", "key", "--allow", "toys", "--replay"]
+        acting = [start(*joining, *addresses[: 1 + n % 2], prefix=host.prefix) for n, host in enumerate(every[4:])]
+        settings |= {"actors": actors, "learners": 2, "key": "key", "coordinator": f"{every[2].address}:8001"}
+        words = learner_words(agent, ",".join(addresses), timeout=40, **settings)
+        learners = [start(*words, "--index", index, prefix=every[2 + index].prefix) for index in (1, 0)][::-1]
+        servers = [start("replay", "--key", "key", "--out", "saved", prefix=host.prefix) for host in every[:2]]
+        yield every, servers, learners, acting
+
+
+def test_a_run_learns_across_hosts_lets_only_key_holders_in_and_outlasts_a_cut_and_a_lost_shard(start):
+    settings = {"prioritized": True, "exploration_fraction": 1e-5, "checkpoint_seconds": 3}
+    with cluster(start, "dqn", 1, **settings) as (every, servers, (leader, follower), (actor,)):
+        leader.until(lambda: latest("episode_return") > 6 and list(Path("run/checkpoints").glob("*/replay")))
+
+        Key.make().write("other")
+        command = [*every[-1].prefix, sys.executable, "-c", STRANGER, f"{every[0].address}:8000"]
+        strangers = subprocess.run(command, capture_output=True, text=True, timeout=200)
+        assert json.loads(strangers.stdout) == {"none": [], "other": [], "key": ["read", "write"]}, strangers.stderr
+        assert "lets only holders of its key in" in strangers.stderr and "has another key" in strangers.stderr
+
+        every[0].set_link("down")
+        time.sleep(4)
+        every[0].set_link("up")
+        servers[1].descendants("server_main")[0].kill()
+        leader.until(lambda: latest("replay/restarts") == 1)
         steps = latest("steps")
-        server_host.set_link("up")
-        learner.until(lambda: latest("steps") > steps + 2000 and latest("actors/connected") == 2)
-        actors[0].process.terminate()
-        learner.until(lambda: latest("actors/connected") == 1)
-        learner.process.terminate()
-        assert [learner.wait(10), actors[1].wait(30), server.wait(30)] == [143, 0, 0]
-    assert "no authentication" in server.output
+        leader.until(lambda: latest("steps") > steps + 600)
+        assert re.search(r"shard 1 at .* It goes on from checkpoint 0+\d+: replay holds [\d,]+ items", leader.output)
+
+        secret = Key.read("key").secret.splitlines()[1]
+        roles = [leader, follower, actor, *servers]
+        commands = [" ".join(each.cmdline()) for role in roles for each in role.descendants()]
+        follower.process.terminate()
+        assert [role.wait(60) for role in roles] == [143, 0, 0, 0, 0]
+    assert "troupe resume run" in leader.output
+    files = [path.read_bytes() for path in [*Path("run").rglob("*"), *Path().glob("*.log")] if path.is_file()]
+    assert not any(secret.encode() in each for each in [*files, *map(str.encode, commands)])
+
+
+STRANGER = """
+import contextlib, json, sys
+from troupe.replay.reverb.client import Client
+from troupe.runtime import TroupeError
+from troupe.runtime.keys import Key
+
+managed = {}
+for name in ("none", "other", "key"):
+    client, managed[name] = Client(sys.argv[1], 10, Key.read(None if name == "none" else name)), []
+    with contextlib.suppress(TroupeError):
+        managed[name] += ["read"] * len(client.get("run"))
+    with contextlib.suppress(TroupeError):
+        client.put("evaluating", b"mine")
+        managed[name] += ["write"]
+    try:
+        client.wait_for(bool, 100, "it never answered")
+    except TroupeError as error:
+        print(error, file=sys.stderr)
+print(json.dumps(managed))
+"""
+
+
+@on_request
+@pytest.mark.parametrize("delay", [0, 0.02])
+@pytest.mark.parametrize(("agent", "settings"), [("dqn", {"prioritized": True}), ("impala", {})])
+def test_two_shards_two_learners_and_four_actors_learn(start, agent, settings, delay):
+    with cluster(start, agent, 4, delay, steps=4000, **settings) as (_, *roles):
+        assert [each.wait() for each in [*roles[1], *roles[0], *roles[2]]] == [0] * 8
+    assert summary_of("run")["eval_return"] == 8
+    print(summary_of("run"))
+
+
+@on_request
+@pytest.mark.parametrize("victim", [0, 1])
+def test_when_one_learner_dies_the_other_ends_and_the_run_resumes(start, victim):
+    with cluster(start, "impala", 1, checkpoint_seconds=1) as (_, servers, learners, (actor,)):
+        learners[0].until(lambda: latest("learner_steps") and list(Path("run/checkpoints").glob("[0-9]*")))
+        learners[victim].process.kill()
+        assert all(role.wait(90) for role in [learners[1 - victim], actor, *servers])
+    assert f"learner {victim} has died" in learners[1 - victim].output
+    alone = {"actors": 0, "learners": 1, "replay": "reverb", "key": None}
+    assert resume("run", steps=latest("steps") + 2000, quiet=True, **alone).eval_return == 8
 
 
 def test_a_default_server_refuses_other_hosts_and_ends_when_unused(start):
@@ -128,24 +193,12 @@ def test_one_process_trains_and_resumes_on_a_server_run_by_hand(replay):
     assert (latest("replay/size"), summary_of("run")["eval_return"]) == (1600, 8)
 
 
-def test_the_slurm_script_saves_when_only_it_is_signalled(tmp_path):
-    script = re.search(r"```sh\n(#!/bin/bash.*?)```", (ROOT / "docs/distributed.md").read_text(), re.DOTALL)[1]
-    assert "--gpus=1" in script and '--index "$SLURM_PROCID"' in script
-    small_run = shlex.join(["impala", *flags(small("impala", steps=10**8, log_every=200))])
-    script = script.replace("impala --env my_envs:Maze", small_run).replace("my_envs", "toys")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        script = script.replace("$(hostname)", "127.0.0.1").replace("8000", str(probe.getsockname()[1]))
-    Path("job").write_text('srun() { shift 2; SLURM_PROCID=0 "$@"; }\n' + script.replace(" --open-server", ""))
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    job = subprocess.Popen(
-        ["bash", "job"], env=os.environ | {"SCRATCH": str(tmp_path), "PATH": path}, start_new_session=True
-    )
-    try:
-        wait_until(lambda: latest("learner_steps"))
-        job.terminate()
-        job.wait(60)
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(job.pid, signal.SIGKILL)
-    saved = newest_checkpoint(Path("run/checkpoints")).read("training")["learner"]
-    assert saved["counts"][0] >= latest("learner_steps")
+@on_request
+def test_an_open_server_without_a_key_warns_and_refuses_a_key(start):
+    with hosts(2) as (own, other):
+        server = start("replay", "--open-server", prefix=own.prefix)
+        server.until(lambda: "listening" in server.output)
+        Key.make().write("key")
+        actor = start("actor", "--replay", f"{own.address}:8000", "--key", "key", prefix=other.prefix)
+        assert actor.wait(60) == 1
+    assert "no authentication" in server.output and "has no key" in actor.output

@@ -86,13 +86,18 @@ def test_a_slow_learner_makes_actors_wait_and_kill_9_leaves_no_process():
     wait_until(lambda: not any(map(is_running, children)), 5)
 
 
-def test_a_dead_server_ends_the_run_with_the_cause():
-    with launch("impala") as run:
+def test_a_dead_server_is_restarted_until_max_restarts_and_then_the_run_saves_and_ends():
+    with launch("ppo", max_restarts=1) as run:
         run.until(lambda: latest("learner_steps"))
+        run.descendants("server_main.py")[0].kill()
+        run.until(lambda: latest("replay/restarts") == 1)
+        updates = latest("learner_steps")
+        run.until(lambda: latest("learner_steps") > updates + 50)
         children = run.descendants()
         run.descendants("server_main.py")[0].kill()
         assert run.wait(30) == 1
-    assert "error: the Reverb server was killed by SIGKILL" in run.output
+    assert "warning: the Reverb server was killed by SIGKILL. It goes on empty" in run.output
+    assert "error: the Reverb server was killed by SIGKILL, after 1 restarts" in run.output
     saved = newest_checkpoint(Path("run/checkpoints")).read("training")["learner"]
     assert saved["counts"][0] >= latest("learner_steps")
     assert not any(map(is_running, children))

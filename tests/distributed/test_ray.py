@@ -60,11 +60,11 @@ def ray_node(host, *options):
 
 
 @pytest.mark.skipif("TROUPE_TEST_CLUSTER" not in os.environ, reason="slow; set TROUPE_TEST_CLUSTER=1")
-def test_actors_run_on_another_host_of_an_existing_cluster(monkeypatch):
+def test_actors_on_another_host_of_an_existing_cluster_get_a_key_by_themselves(monkeypatch):
     monkeypatch.setenv("RAY_AUTH_TOKEN", "0" * 64)
     with hosts(2) as (head, worker):
         address = f"{head.address}:6379"
-        settings = small("impala", actors=1, launcher="ray", ray_address=address, steps=3000, open_server=True)
+        settings = small("impala", actors=1, launcher="ray", ray_address=address, steps=3000)
         with (
             ray_node(head, "--head", "--port=6379", "--num-cpus=0", "--include-dashboard=false"),
             ray_node(worker, f"--address={address}", "--num-cpus=1"),
@@ -72,16 +72,43 @@ def test_actors_run_on_another_host_of_an_existing_cluster(monkeypatch):
         ):
             assert run.wait() == 0
     assert summary_of("run")["eval_return"] == 8
+    assert "no authentication" not in run.output
+
+
+@pytest.mark.skipif("TROUPE_TEST_CLUSTER" not in os.environ, reason="slow; set TROUPE_TEST_CLUSTER=1")
+def test_learners_and_shards_run_on_another_host_and_a_lost_learner_resumes(monkeypatch):
+    monkeypatch.setenv("RAY_AUTH_TOKEN", "0" * 64)
+    Path("own_task.py").write_text("import toys\nclass Task(toys.Cue): pass\n")
+    with hosts(2) as (head, worker):
+        address, far = f"{head.address}:6379", {"CPU": 0, "far": 1}
+        settings = {"actors": 1, "learners": 2, "replay_shards": 2, "launcher": "ray", "ray_address": address}
+        settings |= {"ray_resources": {"learner": far, "server": far}, "checkpoint_seconds": 1, "log_every": 200}
+        words = flags(small("dqn", env="own_task:Task", steps=10**8, exploration_fraction=1e-5, **settings))
+        with (
+            ray_node(head, "--head", "--port=6379", "--num-cpus=1", "--include-dashboard=false"),
+            ray_node(worker, f"--address={address}", "--num-cpus=0", '--resources={"far": 4}') as node,
+            Background("train", "dqn", *words, "--out", "run", prefix=head.prefix) as run,
+        ):
+            run.until(lambda: latest("episode_return") > 6 and list(Path("run/checkpoints").glob("*/replay")))
+            there = {each: " ".join(each.cmdline()) for each in node.children(recursive=True) if is_running(each)}
+            learners = [each for each, command in there.items() if "learner_process" in command]
+            assert (len(learners), sum("server_main" in command for command in there.values())) == (2, 2)
+            updates = latest("learner_steps")
+            min(learners, key=psutil.Process.create_time).parent().kill()
+            run.until(lambda: "Resuming at step" in run.output and latest("learner_steps") > updates + 1000)
+            run.process.terminate()
+            assert run.wait(60) == 143
+    assert "lost its Ray worker. The learners start again from the last checkpoint" in run.output
 
 
 IN_A_PROGRAM = """
 import json, os, signal, sys
-from troupe.cluster import ray_launcher, roles
+from troupe.cluster import ray_cluster, ray_launcher
 from troupe.configs import RunConfig
 import shipped
 
 class Role:
-    def play(self, address, slot):
+    def play(self, address, slot, key):
         import ray, shipped
         return address, ray.util.get_node_ip_address(), ray.get_runtime_context().get_assigned_resources()
 
@@ -89,11 +116,13 @@ ray_launcher._Role = Role
 signal.signal(signal.SIGTERM, handler := lambda *_: None)
 before = dict(os.environ)
 run = RunConfig(actors=1, launcher="ray", **json.loads(sys.argv[1]))
-launcher = ray_launcher.RayLauncher("127.0.0.1:1234", ["0"], run, lambda slot: 1)
+cluster = ray_cluster.RayCluster(run, run.ray_address)
+launcher = ray_launcher.RayLauncher(cluster, "127.0.0.1:1234", None, ["0"], run, lambda slot: 1)
 import ray
 played = ray.get(launcher._calls["0"], timeout=120)
 modules = ray.get_runtime_context().runtime_env["py_modules"]
 launcher.close()
+cluster.close()
 assert signal.getsignal(signal.SIGTERM) is handler
 assert os.environ == before, os.environ.keys() ^ before.keys()
 print(json.dumps([*played, len(modules)]))
@@ -124,7 +153,7 @@ def test_a_private_ray_inside_a_job_leaves_variables_and_the_sigterm_handler_as_
 def test_roles_of_a_closed_server_are_tied_to_its_host_and_a_jobs_modules_are_kept(monkeypatch):
     monkeypatch.setenv("RAY_AUTH_TOKEN", "0" * 64)
     with hosts(1) as (head,), ray_node(head, "--head", "--port=6379", "--num-cpus=1", "--include-dashboard=false"):
-        settings = {"ray_address": f"{head.address}:6379"}
+        settings = {"ray_address": f"{head.address}:6379", "replay": "127.0.0.1:1234"}
         alone, in_a_job = launch_one_role(head, settings), launch_one_role(head, settings, **job_with_modules())
         too_large = launch_one_role(head, settings | {"ray_resources": {"actor": {"CPU": 2}}})
     assert in_a_job.returncode == 0, in_a_job.stderr
@@ -132,4 +161,4 @@ def test_roles_of_a_closed_server_are_tied_to_its_host_and_a_jobs_modules_are_ke
     assert f"node:{head.address}" in resources
     assert modules == json.loads(alone.stdout)[-1] + 1
     assert "this host has 1" in too_large.stderr
-    assert "--open-server" in too_large.stderr
+    assert "other hosts can reach" in too_large.stderr

@@ -39,6 +39,10 @@ def disturb(kind, run, disk, children):
         run.process.kill()
     elif kind == "kill server":
         run.descendants("server_main")[0].kill()
+        run.until(lambda: "It goes on" in run.output)
+        updates = updates_logged()
+        run.until(lambda: updates_logged() > updates)
+        run.process.terminate()
     elif kind == "kill actor":
         run.descendants("cluster.roles")[0].kill()
         run.until(lambda: "restarting actor 0" in run.output)
