@@ -1,4 +1,4 @@
-"""What replay costs on each back end, and through Reverb's official client: `python benchmarks/replay.py`.
+"""What replay costs on each back end, and through Reverb's official client: `python benchmarks/replay.py [SOURCE...]`.
 
 Atari items come from random play of Pong, or from noise, which does not compress and so bounds every game.
 """
@@ -6,6 +6,7 @@ Atari items come from random play of Pong, or from noise, which does not compres
 import argparse
 import contextlib
 import ctypes
+import functools
 import subprocess
 import tempfile
 import time
@@ -25,11 +26,14 @@ from troupe.replay import Sequences, Table, TableSpec, Trajectory, Transitions, 
 from troupe.replay.adders import WindowAdder
 from troupe.replay.back_ends import TablePlan
 from troupe.replay.items import Item, select
-from troupe.replay.reverb.client import Client
 from troupe.replay.reverb.install import server_python
-from troupe.replay.reverb.server import Server, items_table
+from troupe.replay.reverb.server import Server
+from troupe.replay.reverb.server_tables import items_table
+from troupe.replay.reverb.servers import Servers
+from troupe.runtime.keys import Key
 
 STEPS_PER_INSERT = 64
+SECONDS_OF_SAMPLING = 4
 
 
 class Case(NamedTuple):
@@ -39,16 +43,18 @@ class Case(NamedTuple):
     items: Transitions | Sequences
     batch_size: int
     with_official_client: bool = False
+    with_key: bool = False
 
 
 CASES = [
-    Case("small transitions", "small", 100_000, Transitions(), 256, with_official_client=True),
-    Case("Pong transitions", "Pong", 10_000, Transitions(3), 32),
+    Case("small transitions", "small", 100_000, Transitions(), 256, with_official_client=True, with_key=True),
+    Case("Pong transitions", "Pong", 10_000, Transitions(3), 32, with_key=True),
     Case("noise transitions", "noise", 20_000, Transitions(3), 32),
     Case("Pong sequences", "Pong", 10_000, Sequences(20, 20), 8, with_official_client=True),
 ]
 
 
+@functools.cache
 def observations_of(source: str, count: int) -> tuple[EnvironmentSpec, np.ndarray]:
     random = np.random.default_rng(0)
     name = "CartPole-v1" if source == "small" else "ALE/Pong-v5"
@@ -69,6 +75,13 @@ def batches(case: Case, observations: np.ndarray) -> Iterator[Item]:
         yield adder.add(Trajectory(now, whole, floats, floats, no, no, then, (), (), whole))
 
 
+def plan_of(case: Case, sampling: Uniform) -> tuple[TablePlan, np.ndarray]:
+    """The table, and the observations to fill it from."""
+    spec, observations = observations_of(case.source, case.steps)
+    blank = jax.tree.map(np.asarray, select(next(batches(case, observations)), 0))
+    return TablePlan({"items": TableSpec(case.items, sampling)}, blank, spec), observations
+
+
 def measure(table: Table, holder: psutil.Process, case: Case, observations: np.ndarray) -> list[str]:
     def costs() -> np.ndarray:
         return np.array([time.perf_counter(), sum(holder.cpu_times()[:2]), holder.memory_info().rss])
@@ -78,10 +91,11 @@ def measure(table: Table, holder: psutil.Process, case: Case, observations: np.n
     for batch in batches(case, observations):
         table.insert_trusted(batch, 0)
     size, filled = table.size(), costs()
-    rounds = size // case.batch_size
-    for _ in range(rounds):
+    rounds = 0
+    while time.perf_counter() - filled[0] < SECONDS_OF_SAMPLING:
         table.prefetch(2 * case.batch_size)  # a batch ahead, as in a run
         table.sample(case.batch_size)
+        rounds += 1
     inserting, sampling = (filled - start) / size, (costs() - filled) / (rounds * case.batch_size)
     speeds = [f"{1 / each[0]:,.0f}" for each in (inserting, sampling)]
     return [*speeds, f"{1e6 * inserting[1]:,.1f} / {1e6 * sampling[1]:,.1f}", f"{inserting[2]:,.0f}"]
@@ -98,25 +112,25 @@ def measure_official_client(address: str, case: Case, observations: np.ndarray, 
 
 
 def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sources", nargs="*", help="small, Pong or noise; by default all")
+    sources = parser.parse_args().sources
     rows, held = [], []  # freed memory would be used again, and hide what the next table takes
-    for case in CASES:
-        spec, observations = observations_of(case.source, case.steps)
-        blank = jax.tree.map(np.asarray, select(next(batches(case, observations)), 0))
-        sampling = Uniform(case.steps, 1, 1)
-        plan = TablePlan({"items": TableSpec(case.items, sampling)}, blank, spec)
+    for case in (each for each in CASES if each.source in sources or not sources):
+        plan, observations = plan_of(case, sampling := Uniform(case.steps, 1, 1))
         held += [observations, table := plan.in_memory([0])]
         rows.append([case.name, "`memory`", *measure(table, psutil.Process(), case, observations)])
-        with contextlib.closing(Server()) as server, tempfile.TemporaryDirectory() as folder:
-            root = Path(folder, "root")
-            client = Client(server.serve([items_table(sampling)], root), 60)
-            with plan.through(client, rate_limited=False) as remote:
-                costs = measure(remote, psutil.Process(server.process.pid), case, observations)
-                rows.append([case.name, "`reverb`", *costs])
-            if case.with_official_client:
-                address = server.serve([items_table(sampling)], root)
-                costs = measure_official_client(address, case, observations, Path(folder))
-                rows.append([case.name, "official client", *costs])
+        for key in [None, Key.make()] if case.with_key else [None]:
+            with contextlib.closing(Server(key=key)) as server, tempfile.TemporaryDirectory() as folder:
+                root = Path(folder, "root")
+                servers = Servers([server.serve([items_table(sampling)], root)], 60, key)
+                with plan.through(servers, rate_limited=False) as remote:
+                    costs = measure(remote, psutil.Process(server.process.pid), case, observations)
+                    rows.append([case.name, "`reverb`" + (" with a key" if key else ""), *costs])
+                if case.with_official_client and not key:
+                    address = server.serve([items_table(sampling)], root)
+                    costs = measure_official_client(address, case, observations, Path(folder))
+                    rows.append([case.name, "official client", *costs])
     print_table("items | through | inserts/s | samples/s | CPU µs an insert / a sample | bytes an item", rows)
 
 

@@ -9,6 +9,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import psutil
@@ -82,7 +83,8 @@ def test_the_script_saves_when_its_steps_are_signalled():
 @contextlib.contextmanager
 def slurm():
     """Three nodes, each a namespace with its own host name. Their GPUs are stand-in device files."""
-    (here := Path("slurm").absolute()).mkdir()
+    here = Path(tempfile.mkdtemp())  # a socket's path must be short
+    (here / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")  # which, unlike v2, needs nothing until it is used
     (here / "slurm.conf").write_text(CONFIG.format(here=here))
     (here / "gres.conf").write_text("NodeName=node[1-2] Name=gpu File=/dev/zero\n")
     (here / "hosts").write_text("127.0.0.1 localhost\n" + "".join(f"10.77.0.{n} node{n}\n" for n in (1, 2, 3)))
@@ -112,6 +114,7 @@ def slurm():
             for daemon in daemons:
                 daemon.kill()
                 daemon.wait()
+            shutil.rmtree(here)
 
 
 @on_request
