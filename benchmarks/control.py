@@ -1,7 +1,7 @@
 """What idle actors cost the server and the learner: `python benchmarks/control.py [ACTORS]`.
 
-Each stand-in is a real actor's link, which reports and follows the run. It also asks for parameters as often as a
-busy actor may, but writes no items. They are threads of this process, and the roles are `troupe replay` and `learner`.
+Each stand-in is a real actor's link, which reports and follows the run, on a thread of this process. The other roles
+are `troupe replay` and `troupe learner`. A busy actor also asks whether there are new parameters, which is timed apart.
 """
 
 import argparse
@@ -9,8 +9,8 @@ import contextlib
 import re
 import subprocess
 import tempfile
-import threading
 import time
+from collections.abc import Callable
 
 import numpy as np
 import psutil
@@ -19,18 +19,17 @@ from processes import TROUPE
 
 from troupe.actors.variables import RemoteVariables
 from troupe.cluster.link import Link
-from troupe.configs.layers import load_config
 from troupe.replay.reverb import messages
 from troupe.runtime.interrupts import Interrupts
 from troupe.runtime.processes import end_child, start_child
 
-SECONDS = 15
+SECONDS, CHECKS = 15, 3000
 
 
-def fetch_parameters(link: Link, stopped: threading.Event) -> None:
-    variables, run = RemoteVariables(link.client, messages.PARAMETERS), load_config(link.description["config"], "")[0]
-    while not stopped.wait(run.seconds_between_fetches):
-        variables.snapshot()
+def cores_used(pids: list[int], work: Callable[[], object]) -> np.ndarray:
+    began, before = time.monotonic(), list(map(cpu_seconds, pids))
+    work()
+    return np.subtract(list(map(cpu_seconds, pids)), before) / (time.monotonic() - began)
 
 
 def cpu_seconds(pid: int) -> float:
@@ -48,17 +47,18 @@ def main() -> None:
         address = re.findall(r"[\d.]+:\d+", server.stdout.readline().decode())[0]
         words = f"learner dqn --env CartPole-v1 --eval-every 0 --quiet --actors {actors} --replay {address} --out"
         closing.callback(end_child, learner := start_child([TROUPE, *words.split(), folder]))
-        stopped = threading.Event()
-        for index in range(actors):
-            link = closing.enter_context(contextlib.closing(Link([address], None, str(index), 600, Interrupts())))
-            threading.Thread(target=fetch_parameters, args=(link, stopped), daemon=True).start()
-        closing.callback(time.sleep, 1)
-        closing.callback(stopped.set)
-        time.sleep(SECONDS)  # the learner compiles
-        before = [cpu_seconds(role.pid) for role in (server, learner)]
-        time.sleep(SECONDS)
-        shares = np.subtract([cpu_seconds(role.pid) for role in (server, learner)], before) / SECONDS
-        print(f"{actors} idle actors take {shares[0]:.2f} of a core on the server, and {shares[1]:.2f} on the learner")
+        pids, links = [server.pid, learner.pid], []
+        for count in (1, actors):
+            while len(links) < count:
+                link = Link([address], None, str(len(links)), 600, Interrupts())
+                links.append(closing.enter_context(contextlib.closing(link)))
+            time.sleep(SECONDS / 2)  # the learner compiles
+            on_server, on_learner = cores_used(pids, lambda: time.sleep(SECONDS))
+            print(f"{count} idle: {on_server:.2f} of a core on the server, and {on_learner:.2f} on the learner")
+        variables, before = RemoteVariables(link.client, messages.PARAMETERS), cpu_seconds(server.pid)
+        for _ in range(CHECKS):
+            variables.snapshot()
+        print(f"asking for new parameters: {1e6 * (cpu_seconds(server.pid) - before) / CHECKS:.0f} µs on the server")
 
 
 if __name__ == "__main__":

@@ -49,6 +49,7 @@ class Case(NamedTuple):
 CASES = [
     Case("small transitions", "small", 100_000, Transitions(), 256, with_official_client=True, with_key=True),
     Case("Pong transitions", "Pong", 10_000, Transitions(3), 32, with_key=True),
+    Case("Pong transitions, 256 at once", "Pong", 10_000, Transitions(3), 256),
     Case("noise transitions", "noise", 20_000, Transitions(3), 32),
     Case("Pong sequences", "Pong", 10_000, Sequences(20, 20), 8, with_official_client=True),
 ]

@@ -27,7 +27,7 @@ class Load(NamedTuple):
     items_per_call: int
 
 
-LOADS = [Load(CASES[0], 32, 2048), Load(CASES[1], 8, 512)]  # DQN's, by default and on Atari
+LOADS = [Load(CASES[0], 32, 2048), Load(CASES[1], 8, 256)]  # DQN's, by default and on Atari
 
 
 def microseconds_per_step(load: Load, shards: int) -> list[float]:

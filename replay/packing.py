@@ -25,7 +25,8 @@ class Image(NamedTuple):
 
     name: str
     shape: tuple[int, ...]
-    frames: int
+    frame_size: int
+    columns: slice  # of `Packed.frames`
 
 
 def _frame_bytes(space: Space) -> int:
@@ -48,8 +49,13 @@ class Packer:
         layout = list(zip(self._names, self._leaves, self._leaf_frame_sizes, strict=True))
         self.row_type = np.dtype([(name, leaf.dtype, leaf.shape) for name, leaf, size in layout if not size])
         self.row_bytes = self.row_type.itemsize
-        self.images = [Image(name, leaf.shape, leaf.size // size) for name, leaf, size in layout if size]
-        self.frame_sizes = [size for _, leaf, size in layout if size for _ in range(leaf.size // size)]
+        self.images: list[Image] = []
+        self.frame_sizes: list[int] = []
+        for name, leaf, size in layout:
+            if size:
+                start = len(self.frame_sizes)
+                self.frame_sizes += [size] * (leaf.size // size)
+                self.images.append(Image(name, leaf.shape, size, slice(start, len(self.frame_sizes))))
         self.frame_count = len(self.frame_sizes)
         self.frame_bytes_per_step = sum(jax.tree.leaves(sizes))
         self.stored_bytes = self.row_bytes + 4000 * self.frame_count  # roughly, as if no frame were shared
@@ -76,17 +82,10 @@ class Packer:
 
     def unpack(self, packed: Packed) -> Item:
         rows = np.ascontiguousarray(packed.rows).view(self.row_type)[:, 0]
-        leaves: list[Any] = []
-        column, unpacked = 0, dict[bytes, memoryview]()
-        for name, blank, size in zip(self._names, self._leaves, self._leaf_frame_sizes, strict=True):
-            if not size:
-                leaves.append(np.ascontiguousarray(rows[name]))
-                continue
-            width = blank.size // size
-            frames = _decompress(packed.frames[:, column : column + width].ravel().tolist(), size, unpacked)
-            leaves.append(frames.reshape(len(rows), *blank.shape))
-            column += width
-        return jax.tree.unflatten(self._structure, leaves)
+        arrays = {name: np.ascontiguousarray(rows[name]) for name in self.row_type.names or ()}
+        for size in set(self.frame_sizes):
+            arrays |= self._unpack_images([image for image in self.images if image.frame_size == size], packed.frames)
+        return jax.tree.unflatten(self._structure, [arrays[name] for name in self._names])
 
     def describe(self) -> list[list[str]]:
         """The name, type and shape of each of an item's arrays, in order."""
@@ -95,6 +94,13 @@ class Packer:
     def recent_frames(self) -> set[bytes]:
         """The frames that later items may still share."""
         return {*self._recent.values(), *self._older.values()}
+
+    def _unpack_images(self, images: list[Image], frames: np.ndarray) -> dict[str, np.ndarray]:
+        """Those of one frame size, in one block of memory, which the allocator then keeps for the next batch."""
+        parts = [frames[:, image.columns].ravel() for image in images]
+        pixels = _decompress(np.concatenate(parts).tolist(), images[0].frame_size)
+        by_image = np.split(pixels, np.cumsum([len(part) for part in parts[:-1]]))
+        return {image.name: own.reshape(len(frames), *image.shape) for image, own in zip(images, by_image, strict=True)}
 
     def _share(self, raw: bytes) -> bytes:
         if (frame := self._recent.get(raw)) is None:
@@ -108,16 +114,24 @@ def distinct_frames(frames: np.ndarray, positions: dict[bytes, int]) -> np.ndarr
     return index.reshape(frames.shape)
 
 
-def _decompress(frames: list[bytes], size: int, unpacked: dict[bytes, memoryview]) -> np.ndarray:
-    """Each distinct frame is decompressed where it is first needed, and copied from there. `unpacked` says where."""
-    pixels = np.empty(len(frames) * size, np.uint8)
-    into, decompress = pixels.data, cramjam.snappy.decompress_raw_into
-    for start, frame in zip(range(0, len(pixels), size), frames, strict=True):
-        if (earlier := unpacked.get(frame)) is not None:
-            into[start : start + size] = earlier
-        elif (found := cramjam.snappy.decompress_raw_len(frame)) == size:
-            unpacked[frame] = place = into[start : start + size]
-            decompress(frame, place)
-        else:
-            raise TroupeError(f"replay holds a frame of {found} bytes, but this run's frames have {size}.")
-    return pixels
+def snappy_header(size: int) -> bytes:
+    """How a block that holds `size` bytes starts."""
+    header = bytearray()
+    while size >= 0x80:
+        header.append(size & 0x7F | 0x80)
+        size >>= 7
+    return bytes([*header, size])
+
+
+def _decompress(frames: list[bytes], size: int) -> np.ndarray:
+    """Snappy blocks, joined without their headers, are one block. So other threads run while it is decompressed."""
+    places: dict[bytes, int] = {}
+    index = [places.setdefault(frame, len(places)) for frame in frames]
+    header = snappy_header(size)
+    bodies = [frame[len(header) :] for frame in places if frame.startswith(header)]
+    if len(bodies) < len(places):
+        found = next(cramjam.snappy.decompress_raw_len(frame) for frame in places if not frame.startswith(header))
+        raise TroupeError(f"replay holds a frame of {found} bytes, but this run's frames have {size}.")
+    pixels = np.empty((len(bodies), size), np.uint8)
+    cramjam.snappy.decompress_raw_into(b"".join([snappy_header(pixels.size), *bodies]), pixels.ravel().data)
+    return pixels.take(index, axis=0)

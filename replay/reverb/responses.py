@@ -38,7 +38,7 @@ class Inbox:
             self._unfinished = response
             return self.available
         if self._frame_count:
-            packed = self._with_frames(keys, item.trajectory.column.slice.chunk_keys[:], merged.chunk.keys[:], contents)
+            packed = self._with_frames(keys, merged.chunk.keys[:], contents)
         else:
             packed = Packed(decode_rows(contents, len(keys), self._row_bytes), np.empty((len(keys), 0), object))
         if len(item.priorities) != len(keys):
@@ -54,12 +54,12 @@ class Inbox:
         self._batches = [select(held, slice(count, None))] if self.available else []
         return select(held, slice(count)) if self.available else held
 
-    def _with_frames(self, keys: np.ndarray, named: list[int], sent: list[int], contents: list[bytes]) -> Packed:
+    def _with_frames(self, keys: np.ndarray, sent: list[int], contents: list[bytes]) -> Packed:
         """Chunks come in the order in which items name them: a row, under the item's key, and then its frames."""
-        if named != sent or len(contents) != len(sent):
+        if len(contents) != len(sent):
             raise TroupeError("replay holds an item whose parts Troupe did not write.")
-        is_row = set(keys.tolist()).__contains__
-        starts = np.flatnonzero(list(map(is_row, sent)))
+        rows_keys = set(keys.tolist())
+        starts = np.array([place for place, key in enumerate(sent) if key in rows_keys], int)
         chunks = np.array(contents, object)
         rows = decode_rows(chunks[starts].tolist(), len(keys), self._row_bytes + 4 * self._frame_count)
         places = rows[:, self._row_bytes :].copy().view(np.uint32) + (starts[:, None] + 1)

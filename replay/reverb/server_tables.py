@@ -59,7 +59,7 @@ def columns_of(packer: Packer) -> list[Column]:
     fields = [
         [name, packer.row_type[name].base.str, packer.row_type[name].shape] for name in packer.row_type.names or ()
     ]
-    fields += [[name, "<u4", [count]] for name, _, count in packer.images]
-    layout = {"fields": fields, "images": {name: shape for name, shape, _ in packer.images}}
+    fields += [[each.name, "<u4", [math.prod(each.shape) // each.frame_size]] for each in packer.images]
+    layout = {"fields": fields, "images": {each.name: each.shape for each in packer.images}}
     frames = [(f"frames of {size} bytes", (None, size)) for size in sorted(set(packer.frame_sizes))]
     return [(json.dumps(layout), (packer.row_bytes + 4 * packer.frame_count,)), *frames]

@@ -8,6 +8,7 @@ import cramjam
 import numpy as np
 
 from ...runtime.errors import TroupeError
+from ..packing import snappy_header
 from .protocol import MESSAGES, UINT8
 
 _KEY_BYTES = 10
@@ -28,11 +29,7 @@ def _varints(keys: np.ndarray) -> np.ndarray:
 
 def literal_header(size: int) -> bytes:
     """What makes `size` plain bytes a valid snappy block. Rows of floats would barely compress."""
-    length, rest = bytearray(), size
-    while rest >= 0x80:
-        length.append(rest & 0x7F | 0x80)
-        rest >>= 7
-    return bytes([*length, rest, 63 << 2]) + (size - 1).to_bytes(4, "little")
+    return snappy_header(size) + bytes([63 << 2]) + (size - 1).to_bytes(4, "little")
 
 
 def add_chunk(request: Any, key: int, content: bytes) -> None:
