@@ -13,6 +13,7 @@ from ..environments.spaces import MASK, Nest, Space, describe, map_spaces
 from ..environments.spec import EnvironmentSpec
 from ..runtime.errors import TroupeError
 from .distributions import ActionDistribution, Categorical, Choice, Gaussian
+from .linear import Linear
 from .network import Network
 from .torsos import FAN_IN, torso
 
@@ -23,7 +24,7 @@ _NEAR_ZERO = hk.initializers.VarianceScaling(1e-4, "fan_in", "uniform")
 
 def linear_head(features: jax.Array, size: int, name: str | None = None) -> jax.Array:
     """One linear layer of `size` outputs."""
-    return hk.Linear(size, w_init=FAN_IN, name=name)(features)
+    return Linear(size, w_init=FAN_IN, name=name)(features)
 
 
 def mask_actions(preferences: jax.Array, observation: Nest, spec: EnvironmentSpec) -> jax.Array:
@@ -52,7 +53,7 @@ def distribution_head(
 
     def part(space: Space, places: np.ndarray | None) -> Categorical | Gaussian:
         if space.is_continuous:
-            layer = hk.Linear(space.size, w_init=_NEAR_ZERO, name="mean")
+            layer = Linear(space.size, w_init=_NEAR_ZERO, name="mean")
             with hk.name_scope(f"{layer.name}_spread"):
                 start = hk.initializers.Constant(math.log(initial_scale))
                 scale = jnp.exp(hk.get_parameter("log_scale", [space.size], init=start))
@@ -62,7 +63,7 @@ def distribution_head(
             return Gaussian(loc, jnp.broadcast_to(scale, loc.shape))
         categories = space.categories.reshape(-1, 1)
         widest = int(categories.max())
-        logits = hk.Linear(space.size * widest, w_init=_NEAR_ZERO, name="logits")(features)
+        logits = Linear(space.size * widest, w_init=_NEAR_ZERO, name="logits")(features)
         logits = logits.reshape(*features.shape[:-1], space.size, widest)
         allowed = np.arange(widest) < categories if places is None else _allowed(places, observation, spec)
         logits = logits if places is None and allowed.all() else jnp.where(allowed, logits, FORBIDDEN)

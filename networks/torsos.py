@@ -17,6 +17,7 @@ from ..environments.spec import EnvironmentSpec
 from ..runtime.errors import TroupeError
 from ..runtime.references import resolve
 from .convolutions import Convolution, nature, resnet
+from .linear import Linear
 from .network import is_training, note_features
 
 FAN_IN = hk.initializers.VarianceScaling(1 / 3, "fan_in", "uniform")
@@ -62,7 +63,7 @@ def _products_in(kind: str) -> Iterator[None]:
     with contextlib.ExitStack() as policies:
         if kind == "bfloat16":
             policy = jmp.get_policy("params=float32,compute=bfloat16,output=float32")
-            for layer in (hk.Linear, hk.Conv1D, hk.Conv2D, Convolution):
+            for layer in (hk.Linear, hk.Conv1D, hk.Conv2D, Convolution, Linear):
                 policies.enter_context(hk.mixed_precision.push_policy(layer, policy))
         yield
 
@@ -73,7 +74,7 @@ def dense_layers(x: jax.Array, config: NetworkConfig, w_init: hk.initializers.In
     for size in config.hidden_sizes:
         bound = 1 / math.sqrt(x.shape[-1])
         b_init = hk.initializers.RandomUniform(-bound, bound) if w_init is FAN_IN else None
-        x = hk.Linear(size, w_init=w_init, b_init=b_init)(x)
+        x = Linear(size, w_init=w_init, b_init=b_init)(x)
         if config.normalization == "layer":
             x = hk.LayerNorm(axis=-1, create_scale=True, create_offset=True)(x)
         elif config.normalization == "batch":
