@@ -9,6 +9,20 @@ import jax.numpy as jnp
 from ..environments.spaces import Nest
 
 
+class _Categorical(distrax.Categorical):
+    """distrax's normalises its logits again in every method, which costs a small policy many kernels."""
+
+    def __init__(self, logits: jax.Array) -> None:
+        super().__init__(logits, dtype=jnp.int32)
+
+    def _sample_n(self, key: jax.Array, n: int) -> jax.Array:
+        return jax.random.categorical(key, self.logits, shape=(n, *self.logits.shape[:-1])).astype(jnp.int32)
+
+    def entropy(self) -> jax.Array:
+        probs = jnp.exp(self.logits)
+        return -(probs * jnp.where(probs == 0, 0.0, self.logits)).sum(axis=-1)
+
+
 class Categorical(NamedTuple):
     """Independent choices. `logits` is [..., choices, categories]; a Discrete space is one choice."""
 
@@ -16,7 +30,7 @@ class Categorical(NamedTuple):
 
     def elements(self) -> distrax.Distribution:
         """The same as a distrax distribution, with one element for each choice."""
-        return distrax.Categorical(self.logits, dtype=jnp.int32)
+        return _Categorical(self.logits)
 
 
 class Gaussian(NamedTuple):
