@@ -18,10 +18,6 @@ from ..networks.network import STATE
 Vectors = NewType("Vectors", dict[str, Any])
 Trees = NewType("Trees", dict[str, Any])
 
-# A gradient joins the parts of a split vector again. On a CPU, XLA fuses a join of vectors into a loop which, once
-# long enough to be spread over threads, can take half of an update's time. Rows it joins by copying.
-_LONG_VECTOR = 2**15
-
 
 class Layout:
     """Where a group's arrays lie in its vector: weights first, then any network state."""
@@ -49,8 +45,9 @@ class Layout:
         if isinstance(vector, np.ndarray):
             parts = np.split(vector, np.cumsum(self._sizes[:-1], dtype=int))
         else:
-            rows = vector[None] if self.size >= _LONG_VECTOR else vector
-            parts = jax.lax.split(rows, self._sizes, axis=rows.ndim - 1)
+            # As a row, since a gradient joins the parts again. On a CPU, XLA joins rows by copying, but vectors in
+            # a fused loop which can take half of an update's time.
+            parts = jax.lax.split(vector[None], self._sizes, axis=1)
         pairs = zip(parts, self._shapes, strict=True)
         return self._structure.unflatten([part.astype(leaf.dtype).reshape(leaf.shape) for part, leaf in pairs])
 

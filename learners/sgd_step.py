@@ -126,9 +126,15 @@ class SGDStep:
         self, state: LearnerState, items: Any, order: jax.Array, progress: jax.Array
     ) -> tuple[LearnerState, Metrics]:
         """An update on each minibatch in `order`, up to the first that is over a limit."""
+        # A CPU copies a flat row whole, but an image a few numbers at a time.
+        flat = jax.tree.map(jax.vmap(jnp.ravel), items)
 
         def update(state: LearnerState, rows: jax.Array) -> tuple[LearnerState, _Update]:
-            minibatch = jax.tree.map(lambda leaf: leaf.at[rows].get(mode="promise_in_bounds"), items)
+            def take(held: jax.Array, like: jax.Array) -> jax.Array:
+                taken = held.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
+                return taken.reshape(len(rows), *like.shape[1:])
+
+            minibatch = jax.tree.map(take, flat, items)
             return self._update(state, minibatch, None, progress)
 
         if not any(each.objective.limits for each in self._objectives):
