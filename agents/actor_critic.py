@@ -14,6 +14,7 @@ from ..environments import EnvironmentSpec
 from ..learners import Group, LossInputs, Prepared
 from ..networks import ActorCriticOutputs, Network, Statistics, actor_critic
 from ..networks.actor_critic import initial_state, is_for_value
+from ..networks.network import for_inference
 from ..networks.statistics import normalize_observation, observation_statistics
 from ..replay import Trajectory
 from .normalization import STATISTICS, normalize_observations
@@ -27,9 +28,16 @@ class ActorCriticNetworks:
 
     network: Network
     scaled_by: tuple[str, ...] = ()  # the groups of statistics that stand between its values and rewards
+    has_one_mode: bool = False  # no batch norm or dropout, so a step's value does not depend on how it is asked for
 
     def unroll(self, params: Any, batch: Trajectory, look_ahead: bool = False) -> ActorCriticOutputs:
-        """The policy and value at every step, and with `look_ahead` the value of every next observation."""
+        """The policy and value at every step, and with `look_ahead` the value of every next observation.
+
+        Unless a step is `last`, its next observation must be the following step's observation.
+        """
+        if look_ahead and self.has_one_mode and jax.default_backend() == "cpu":
+            outputs = self.unroll(params, batch)
+            return outputs._replace(next_value=_next_values(self.network, params, batch, outputs))
         next_observation = batch.next_observation if look_ahead else None
         return self.network(params, batch.observation, batch.first, batch.state, next_observation)
 
@@ -44,6 +52,29 @@ class ActorCriticNetworks:
         if "popart" in self.scaled_by:
             value = params["popart"].mean + scale_of(params["popart"]) * value
         return value * scale_of(params["returns"]) if "returns" in self.scaled_by else value
+
+
+def _next_values(network: Network, params: Any, batch: Trajectory, outputs: ActorCriticOutputs) -> jax.Array:
+    """A next observation is the following step's, except where an episode or the sequence ends.
+
+    Only those go through the network, one of each sequence at a time. An accelerator would wait at each turn.
+    """
+    params, observations, values, states = jax.lax.stop_gradient(
+        (for_inference(params), batch.next_observation, outputs.value, outputs.states)
+    )
+    sequences, times = (jnp.arange(size) for size in values.shape)
+
+    def evaluate_earliest(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        known, waiting = carry
+        time = waiting.argmax(axis=1)
+        observation, state = jax.tree.map(lambda leaf: jnp.asarray(leaf)[sequences, time], (observations, states))
+        one_step = jax.tree.map(lambda leaf: leaf[:, None], observation)
+        value = network(params, one_step, jnp.zeros((len(sequences), 1), bool), state).value
+        is_found = waiting & (times == time[:, None])
+        return jnp.where(is_found, value, known), waiting & ~is_found
+
+    start = (jnp.roll(values, -1, axis=1), batch.last | (times == len(times) - 1))
+    return jax.lax.while_loop(lambda carry: carry[1].any(), evaluate_earliest, start)[0]
 
 
 def scale_of(returns: Statistics) -> jax.Array:
@@ -103,7 +134,11 @@ def _rate_factors(config: ActorCriticConfig, params: Any, progress: jax.Array) -
 def actor_critic_parts(
     config: ActorCriticConfig, spec: EnvironmentSpec, target: bool = False
 ) -> tuple[ActorCriticNetworks, dict[str, Group], Policy]:
-    networks = ActorCriticNetworks(actor_critic(spec, config), ("returns",) if config.normalize_rewards else ())
+    networks = ActorCriticNetworks(
+        actor_critic(spec, config),
+        scaled_by=("returns",) if config.normalize_rewards else (),
+        has_one_mode=not config.network and config.normalization != "batch",
+    )
     rate_factors = functools.partial(_rate_factors, config) if config.value_warmup or config.policy_rate != 1 else None
     groups = {"network": Group(networks.network.init, target=target, rate_factors=rate_factors)}
     if config.normalize_observations:

@@ -1,5 +1,6 @@
 """V-MPO: fit the policy to its best actions, weighted by advantage, within a trust region (Song et al., 2020)."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -126,7 +127,7 @@ def make_vmpo(config: VMPOConfig, spec: EnvironmentSpec) -> Agent:
     networks, groups, policy = actor_critic_parts(config, spec, target=True)
     return Agent(
         config=config,
-        networks=ActorCriticNetworks(networks.network, (*networks.scaled_by, "popart")),
+        networks=dataclasses.replace(networks, scaled_by=(*networks.scaled_by, "popart")),
         groups=groups | {"duals": _duals(config, spec), "popart": Group(lambda _: Statistics.start())},
         policy=policy,
         objectives={"vmpo": Objective(vmpo_loss, groups=["network", "duals"])},

@@ -1,11 +1,18 @@
+import gymnasium
+import haiku as hk
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.stats
 from kit import assert_trees_close, blueprint_of
 
-from troupe.networks import ActionDistribution, Categorical, Gaussian, Statistics
+from troupe.configs.agent import NetworkConfig
+from troupe.environments.conversion import make_spec
+from troupe.networks import ActionDistribution, Categorical, Gaussian, Network, Statistics, torso
 from troupe.networks.convolutions import convolve, convolve_as_product
+from troupe.networks.linear import Linear
+from troupe.replay import Trajectory
 
 
 def test_statistics_match_those_of_all_values_at_once():
@@ -40,6 +47,49 @@ def test_looking_ahead_stays_in_the_episode_while_the_unroll_starts_afresh():
     assert_trees_close(broken.next_value[0, 1], unbroken.value[0, 2])
     assert_trees_close(broken.value[0, 2:], fresh.value[0, :2])
     assert abs(broken.value[0, 2] - unbroken.value[0, 2]) > 1e-4
+
+
+@pytest.mark.parametrize("core", ["none", "lstm"])
+def test_next_values_taken_from_the_following_steps_equal_those_of_a_second_pass(core):
+    blueprint, random = blueprint_of("ppo", core=core, core_size=4), np.random.default_rng(0)
+    networks, state = blueprint.agent.networks, jax.tree.map(lambda leaf: leaf.repeat(3, 0), blueprint.blank_step.state)
+    last = np.array([[0, 0, 0, 0], [1, 1, 0, 1], [0, 1, 0, 0]], bool)
+    seen, final = random.normal(size=(2, 3, 5, 1)).astype(np.float32)
+    following = np.where(last[..., None], final[:, 1:], seen[:, 1:])
+    batch = Trajectory(seen[:, :4], None, None, None, np.roll(last, 1, axis=1), last, following, {}, state, None)
+
+    @jax.jit
+    def both_ways(key):
+        params = networks.network.init(key)
+        second_pass = networks.network(params, batch.observation, batch.first, state, following)
+        return networks.unroll(params, batch, look_ahead=True).next_value, second_pass.next_value
+
+    assert networks.has_one_mode
+    assert_trees_close(*both_ways(jax.random.key(0)))
+
+
+def test_the_linear_layer_has_haikus_parameters_and_derivatives_of_every_order():
+    x = np.random.default_rng(0).normal(size=(2, 3, 5)).astype(np.float32)
+
+    def derivatives(layer):
+        network = Network(lambda x: jnp.tanh(layer(2, w_init=hk.initializers.RandomNormal())(x)).sum(), x)
+        inputs = (network.init(jax.random.key(0)), x)
+        return inputs, jax.grad(network, (0, 1))(*inputs), jax.hessian(network, (0, 1))(*inputs)
+
+    assert_trees_close(*(jax.jit(derivatives, static_argnums=0)(layer) for layer in (Linear, hk.Linear)))
+
+
+def test_the_flatten_torso_takes_an_image_as_a_vector_of_scaled_pixels():
+    def features(shape, high, dtype, pixels):
+        spec = make_spec(gymnasium.spaces.Box(0, high, shape, dtype), gymnasium.spaces.Discrete(2), "pixels")
+        config = NetworkConfig(image_torso="flatten", hidden_sizes=(4,))
+        network = Network(lambda observation: torso(observation, spec, config), spec.blank_observation(1))
+        return spec.has_images, jax.jit(lambda: network(network.init(jax.random.key(0)), pixels))()
+
+    pixels = np.random.default_rng(0).integers(256, size=(2, 10, 10, 3), dtype=np.uint8)
+    is_image, of_image = features((10, 10, 3), 255, np.uint8, pixels)
+    assert is_image
+    assert_trees_close(of_image, features((300,), 1, np.float32, pixels.reshape(2, -1) / np.float32(255))[1])
 
 
 @pytest.mark.parametrize(("kernel", "stride"), [(8, 4), (4, 2), (3, 1)])
