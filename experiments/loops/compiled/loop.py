@@ -18,7 +18,7 @@ from ....replay.device.table import DeviceTable
 from ....runtime.errors import TroupeError, warn
 from ....runtime.interrupts import Interrupts
 from ....runtime.seeds import Stream
-from ....runtime.xla import FOR_UPDATES, RUN_ONCE, compile_for_cpu
+from ....runtime.xla import FOR_COMPILED_RUNS, RUN_ONCE, compile_for_cpu
 from ...sharing import Shared
 from ..loop import Loop, Report
 from .episodes import report_of
@@ -60,11 +60,11 @@ class Compiled(Loop):
         self._streams = Streams.of((self._run.seed, env_steps, Stream.ENVIRONMENT), self._devices.count)
         self._acting = self._restore(saved)
         self._filled = saved["filled"] if saved and self._acting else 0
-        # The first parameters and episodes compile while the program is traced.
+        self._compiling = shared.once(self._program_name, lambda: _start_compiling(self._trace(env_steps)))
+        # Only now, since these would share Python's lock with the tracing, whereas compiling leaves it free.
         initialising = self._threads.submit(learner.on_devices)
         start = shared.once("start", lambda: jax.jit(jax.vmap(program.start_environments), compiler_options=RUN_ONCE))
         starting = None if self._acting else self._threads.submit(self._start_episodes, start)
-        self._compiling = shared.once(self._program_name, lambda: _start_compiling(self._trace(env_steps)))
         initialising.result()
         if starting:
             self._acting = starting.result()
@@ -177,6 +177,6 @@ class Compiled(Loop):
 def _start_compiling(lowered: Any) -> Future[Any]:
     """On a thread of its own, since other runs may wait for it after this one has ended."""
     thread = ThreadPoolExecutor(1, "compiling")
-    compiling = thread.submit(compile_for_cpu, lowered, FOR_UPDATES)
+    compiling = thread.submit(compile_for_cpu, lowered, FOR_COMPILED_RUNS)
     thread.shutdown(wait=False)
     return compiling
