@@ -48,9 +48,12 @@ def connect(address: str | None, cpus: float) -> tuple[Any, bool]:
 
 def _join(ray: Any, address: str) -> None:
     job = json.loads(os.environ.get(_JOB_CONFIG, "{}")).get("runtime_env") or {}
+    runtime_env: dict[str, Any] = {"py_modules": [*job.get("py_modules", ()), *_users_modules()]}
+    if address.startswith(f"{_LOOPBACK}:"):  # the overseer's private Ray, which started under another home
+        runtime_env["env_vars"] = {"HOME": str(Path.home())}
     # Ray refuses `py_modules` from both the job and its driver, unless told that the driver's replace the job's.
     with environment_variables({"RAY_OVERRIDE_JOB_RUNTIME_ENV": "1"}):
-        ray.init(address, runtime_env={"py_modules": [*job.get("py_modules", ()), *_users_modules()]}, **_QUIET)
+        ray.init(address, runtime_env=runtime_env, **_QUIET)
 
 
 def _start_private(ray: Any, cpus: float) -> None:

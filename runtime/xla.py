@@ -6,6 +6,7 @@ own; a library call leaves its caller's as they were. Importing this does not lo
 
 import contextlib
 import functools
+import gc
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -45,6 +46,7 @@ def claim_process() -> None:
     """For the `troupe` command and the roles that it starts."""
     global _process_is_ours
     _process_is_ours = True
+    gc.set_threshold(50_000, 20, 100)  # by default, collecting takes a quarter of the time to import and trace
 
 
 def leave_accelerators_free() -> None:

@@ -9,8 +9,10 @@ from pathlib import Path
 
 import psutil
 import pytest
-from kit import Background, flags, is_running, latest, small, summary_of, wait_until
+from kit import Background, flags, is_running, latest, on_request, small, summary_of, wait_until
 from namespaces import hosts
+
+from troupe.runtime.cache import cache_folder
 
 
 def test_impala_trains_on_ray_with_the_users_module_and_recovers_from_a_killed_worker():
@@ -39,6 +41,17 @@ def test_impala_trains_on_ray_with_the_users_module_and_recovers_from_a_killed_w
     wait_until(lambda: not any(map(is_running, children)), 10)
 
 
+@on_request
+def test_two_learners_train_on_a_private_ray():
+    settings = small("impala", actors=1, learners=2, launcher="ray", steps=3000)
+    with (
+        hosts(1) as (host,),
+        Background("train", "impala", *flags(settings), "--out", "run", prefix=host.prefix) as run,
+    ):
+        assert run.wait() == 0
+    assert summary_of("run")["eval_return"] == 8
+
+
 @contextlib.contextmanager
 def ray_node(host, *options):
     home = Path("home").absolute()
@@ -46,8 +59,9 @@ def ray_node(host, *options):
     (home / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")  # or Ray asks which cloud it is in
     command = [Path(sys.executable).with_name("ray"), "start", "--block", "--disable-usage-stats", *options]
     command += [f"--node-ip-address={host.address}", "--object-store-memory=100000000"]
+    variables = {"HOME": str(home), "TROUPE_CACHE": str(cache_folder())}
     with (log := Path(f"{host.name}.log")).open("w") as file:
-        node = psutil.Popen([*host.prefix, *command], env=os.environ | {"HOME": str(home)}, stdout=file, stderr=file)
+        node = psutil.Popen([*host.prefix, *command], env=os.environ | variables, stdout=file, stderr=file)
     try:
         wait_until(lambda: "Ray runtime started" in log.read_text() or node.poll() is not None)
         assert node.poll() is None, log.read_text()
