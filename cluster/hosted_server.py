@@ -104,20 +104,36 @@ class _Host:
         if request.get("unless") in held:
             return
         receipt, id = str(request.get("receipt")), str(request.get("id"))
-        if request.get("version") == messages.version() and id.isalnum():
-            tables = [ServerTable(**table) for table in request["tables"]]
-            shard, shards, saved_shards = (int(request[name]) for name in ("shard", "shards", "saved_shards"))
-            self._root, sources = self._root_of(id, shard, shards), []
-            if saved_shards not in (0, shards):
-                sources = [self._root_of(id, each, saved_shards) for each in range(saved_shards)]
-                shutil.rmtree(self._root, ignore_errors=True)
-            tables += [*_OWN_TABLES, ServerTable(receipt, 1), *marks(id, shard, shards)]
-            self._server.serve(tables, self._root, Share(sources, shard, shards))
-        else:
-            warn(f"refused a learner of version {request.get('version')}.")
-            self._server.serve([*_OWN_TABLES, ServerTable(f"refused-{receipt}", 1)], self._scratch / "idle")
+        if request.get("version") != messages.version() or not id.isalnum():
+            self._refuse(
+                receipt, f"it is of version {messages.version()}, and the learner of {request.get('version')}."
+            )
+        elif cause := self._build(request, id, receipt):
+            self._refuse(receipt, cause)
         self._client.reconnect()
         self._status, self._heard_at = {}, self._clock.now()
+
+    def _build(self, request: dict[str, Any], id: str, receipt: str) -> str | None:
+        """Or say why it would lose replay that has been saved."""
+        shard, shards, saved_shards = (int(request[name]) for name in ("shard", "shards", "saved_shards"))
+        saved = [self._root_of(id, each, saved_shards) for each in range(saved_shards)]
+        here = [each for each, root in enumerate(saved) if any(root.glob("*/DONE"))]
+        if here and saved_shards == shards and shard not in here:
+            return f"it has saved shard {here[0]}, but was given as {shard}. Give the addresses in their earlier order."
+        if here and saved_shards != shards and len(here) < saved_shards:
+            return f"it has saved only {len(here)} of the run's {saved_shards} shards. Copy the rest into its --out."
+        self._root, sources = self._root_of(id, shard, shards), saved if saved_shards != shards else []
+        if sources:
+            shutil.rmtree(self._root, ignore_errors=True)
+        tables = [ServerTable(**table) for table in request["tables"]]
+        tables += [*_OWN_TABLES, ServerTable(receipt, 1), *marks(id, shard, shards)]
+        self._server.serve(tables, self._root, Share(sources, shard, shards))
+        return None
+
+    def _refuse(self, receipt: str, cause: str) -> None:
+        warn(f"refused a learner: {cause}")
+        refusal = [ServerTable(f"refused-{receipt}", 1), ServerTable(messages.REFUSAL + cause, 1)]
+        self._server.serve([*_OWN_TABLES, *refusal], self._scratch / "idle")
 
     def _root_of(self, id: str, shard: int, shards: int) -> Path:
         """Reverb empties its root at every save, so each shard of each run has its own."""

@@ -37,7 +37,8 @@ class Revival:
         self.restarts, self._in_a_row, self._restarted_at = self.restarts + 1, self._in_a_row + 1, time.monotonic()
         is_restored = state["back_end"] not in (None, "memory")
         source = f"from checkpoint {folder.parent.name}" if is_restored else "empty"
-        warn(f"{causes}. It goes on {source}: replay holds {self._table.size():,} items, and had about {held:,}.")
+        size = self._table.size()
+        warn(f"{causes}. It goes on {source}: replay holds {size:,} items, and has lost about {max(held - size, 0):,}.")
         return True
 
     def recover_from(self, error: ServerUnreachableError) -> None:

@@ -161,9 +161,10 @@ def caching_compilations() -> Iterator[None]:
 
 
 def compile_for_cpu(lowered: Any, options: Mapping[str, Any], is_on_cpu: bool = False) -> Any:
-    """With these options where they apply: on a CPU, and if this version of XLA has them."""
+    """With these options where they apply: on a CPU, if this version of XLA has them, and XLA_FLAGS does not."""
     import jax
 
+    options = {name: value for name, value in options.items() if f"--{name}=" not in os.environ.get("XLA_FLAGS", "")}
     if options and (is_on_cpu or jax.default_backend() == "cpu") and _are_known(tuple(options.items())):
         return lowered.compile(dict(options))
     return lowered.compile()

@@ -21,6 +21,7 @@ from ...learners import Learner
 from ...learners.snapshots import Snapshot
 from ...replay.reverb import messages
 from ...replay.reverb.client import ServerUnreachableError
+from ...replay.table_specs import MAIN
 from ...runtime.errors import TroupeError
 from ...runtime.interrupts import Interrupts
 from ..revival import Revival
@@ -66,6 +67,7 @@ class Distributed(Loop):
             "item": {"": self._table.packer.describe()},
             "shards": [client.address for client in self._servers.shards],
         }
+        self._level = self._counts_when_level()
         self._followers.start(self._description)
         self._describe()
         with contextlib.ExitStack() as closing:
@@ -136,7 +138,8 @@ class Distributed(Loop):
                 totals[f"{role}/{name}"] = sum(getattr(each, name) for each in coordinator.members(role == "evaluator"))
         change = {name: total - self._totals.get(name, 0) for name, total in totals.items()}
         self._totals = totals
-        inserted = sum(shard.limiter.inserts.completed for shard in shards) - self._table.pace.min_size
+        inserts_before, drawn_before = self._level
+        inserted = sum(shard.limiter.inserts.completed for shard in shards) - inserts_before
         ratios = {
             "learner/waiting_share": (change["waited"], change["seconds"]),
             "actors/steps_per_second": (change["actors/env_steps"], change["seconds"]),
@@ -144,7 +147,7 @@ class Distributed(Loop):
             "evaluator/steps_per_second": (change["evaluator/env_steps"], change["seconds"]),
             "evaluator/waiting_share": (change["evaluator/waited"], change["evaluator/seconds"]),
             "replay/policy_lag": (change["lag"], change["drawn"]),
-            "replay/samples_per_insert": (sum(shard.limiter.samples.completed for shard in shards), inserted),
+            "replay/samples_per_insert": ((feed.drawn - drawn_before) * self._run.learners, inserted),
         }
         return {name: above / below for name, (above, below) in ratios.items() if below > 0} | {
             "replay/size": sum(shard.size for shard in shards),
@@ -192,8 +195,15 @@ class Distributed(Loop):
         with contextlib.suppress(ServerUnreachableError):  # it has gone again, which the next look finds
             if self._revival.mend(held=sum(shard.size for shard in self._coordinator.shards)):
                 self._is_described, self._calls_sent, self._evaluating = False, 0, None
+                self._level = self._counts_when_level()
                 self._coordinator.expect_servers_again()
                 self._supervisor.excuse_all()
+
+    def _counts_when_level(self) -> tuple[int, int]:
+        """The inserts and draws from which the ratio is reckoned, since a restored server has counts of its own."""
+        shards = self._servers.each(lambda client: client.table(MAIN))
+        still_to_fill = max(self._table.pace.min_size - sum(shard.size for shard in shards), 0)
+        return sum(shard.limiter.inserts.completed for shard in shards) + still_to_fill, self._learner.feed.drawn
 
     def _report(self) -> Report:
         events, before = self._coordinator.events, self._env_steps

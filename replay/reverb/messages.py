@@ -18,6 +18,7 @@ LONGEST_SECONDS_BETWEEN_BEATS = 0.5  # of a learner, on any of its servers
 PARAMETERS = "acting"  # the latest snapshot for actors
 STATUS = "status"  # a distributed learner's heartbeat, step count, and how its run ended
 REQUESTS = "requests"  # to `troupe replay`
+REFUSAL = "because "  # starts the name of an empty table, which says why a request was refused
 
 # Every server that Troupe starts has these, and each keeps its latest message.
 MESSAGE_TABLES = [ServerTable(name, capacity=1) for name in (PARAMETERS, STATUS)]

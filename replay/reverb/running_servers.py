@@ -63,7 +63,7 @@ class RunningServers:
     ) -> None:
         if len(shards) == self.count:
             self._id = state.get("id") or secrets.token_hex(8)
-        self._build(tables, shards, saved_shards=state.get("shards", 1) if state.get("id") else self.count)
+        self._build(tables, shards, saved_shards=state.get("shards", 1) if state.get("id") else 0)
 
     def losses(self) -> dict[int, str]:
         found = {}
@@ -118,7 +118,9 @@ class RunningServers:
                 "it did not build this run's table. See the output of `troupe replay`.",
             )
             if f"refused-{receipt}" in held:
-                raise TroupeError(f"`troupe replay` at {client.address} is not of this version, {messages.version()}.")
+                causes = [name.removeprefix(messages.REFUSAL) for name in held if name.startswith(messages.REFUSAL)]
+                cause = causes[0] if causes else f"it is not of this version, {messages.version()}."
+                raise TroupeError(f"`troupe replay` at {client.address} has refused the run: {cause}")
             self.servers.reconnect(shard)
 
 

@@ -28,6 +28,7 @@ from .wire import encode_priorities
 
 _BYTES_PER_WRITE = 4_000_000
 _SECONDS_BETWEEN_COUNTS = 0.02
+_SHARE_KEPT_IN_DEALING = 0.99  # at least, when a full table moves to another number of shards
 
 
 class ReverbTable(Table):
@@ -133,14 +134,16 @@ class ReverbTable(Table):
         assert self._host
         for member in self._members:
             member._settle()
-        return self._host.save(folder)
+        return {"held": sum(shard.size for shard in self._shards())} | self._host.save(folder)
 
     def _restore(self, state: dict[str, Any], folder: Path) -> None:
         assert self._host
         if state["back_end"] != "memory":
             self._start_anew(self._served, state, folder)
-            if not self.pace.consumes and not self.size():
+            if not self.pace.consumes and not (size := self.size()):
                 warn("this server has none of the saved replay, so it fills anew.")
+            elif not self.pace.consumes and size < _SHARE_KEPT_IN_DEALING * state.get("held", 0):
+                warn(f"the servers have only {size:,} of the {state['held']:,} items that were saved.")
             return
         # A rate limiter would block these inserts, so they reach its table through a checkpoint.
         unlimited = [self._served[0].unlimited(), *self._served[1:]]

@@ -9,12 +9,18 @@ from kit import CONTINUOUS, OFFLINE, ONLINE, cue_dataset, on_request, rows_of, s
 from troupe.experiments import record, train
 
 ACTOR_CRITICS = ("ppo", "impala", "vmpo")
-LAYOUTS = [{"replay": "memory"}, {"replay": "reverb", "devices": 2}]
+LAYOUTS = {"memory": {"replay": "memory"}, "reverb-two-devices": {"replay": "reverb", "devices": 2}}
 
 
-@pytest.mark.parametrize("layout", LAYOUTS, ids=["memory", "reverb-two-devices"])
-@pytest.mark.parametrize("agent", [*ONLINE, *OFFLINE])
-def test_every_agent_learns_on_both_back_ends_and_on_two_devices(agent, layout):
+@pytest.mark.parametrize(
+    ("agent", "way"),
+    some_of(
+        itertools.product([*ONLINE, *OFFLINE], LAYOUTS),
+        lambda agent, way: way == "memory" or agent in ("r2d2", "sac", "ppo", "vmpo", "bc"),
+    ),
+)
+def test_every_agent_learns_on_both_back_ends_and_on_two_devices(agent, way):
+    layout = LAYOUTS[way]
     settings = {"steps": 1600}
     if agent in OFFLINE:  # CRR must find the good third of its data
         cue_dataset(expert_share=0.8 if agent == "bc" else 0.35)

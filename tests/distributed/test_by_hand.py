@@ -77,7 +77,8 @@ def test_a_run_learns_across_hosts_lets_only_key_holders_in_and_outlasts_a_cut_a
         servers[1].descendants("server_main")[0].kill()
         leader.until(lambda: latest("replay/restarts") == 1)
         steps = latest("steps")
-        leader.until(lambda: latest("steps") > steps + 600)
+        leader.until(lambda: latest("steps") > steps + 1000)
+        assert latest("replay/samples_per_insert") == pytest.approx(8, rel=0.3)
         assert re.search(r"shard 1 at .* It goes on from checkpoint 0+\d+: replay holds [\d,]+ items", leader.output)
 
         secret = Key.read("key").secret.splitlines()[1]
@@ -113,11 +114,12 @@ print(json.dumps(managed))
 
 
 @on_request
+@pytest.mark.timeout(1200)
 @pytest.mark.parametrize("delay", [0, 0.02])
 @pytest.mark.parametrize(("agent", "settings"), [("dqn", {"prioritized": True}), ("impala", {})])
 def test_two_shards_two_learners_and_four_actors_learn(start, agent, settings, delay):
     with cluster(start, agent, 4, delay, steps=4000, **settings) as (_, *roles):
-        assert [each.wait() for each in [*roles[1], *roles[0], *roles[2]]] == [0] * 8
+        assert [each.wait(900) for each in [*roles[1], *roles[0], *roles[2]]] == [0] * 8
     assert summary_of("run")["eval_return"] == 8
     print(summary_of("run"))
 
@@ -149,7 +151,7 @@ def test_a_default_server_refuses_other_hosts_and_ends_when_unused(start):
         assert "no run has used this server" in server.output
 
 
-@pytest.mark.parametrize("victim", ["server", "learner"])
+@pytest.mark.parametrize("victim", [pytest.param("server", marks=on_request), "learner"])
 def test_when_the_server_or_learner_dies_the_rest_end_with_the_cause(start, replay, victim):
     roles = {"server": replay, "learner": start(*learner_words("impala", replay.address))}
     roles["actor"] = start("actor", "--replay", replay.address, "--allow", "toys")
@@ -191,6 +193,19 @@ def test_one_process_trains_and_resumes_on_a_server_run_by_hand(replay):
     train_small("dqn", replay=replay.address, n_step=1, out="run")
     resume("run", steps=1600, quiet=True)
     assert (latest("replay/size"), summary_of("run")["eval_return"]) == (1600, 8)
+
+
+@on_request
+def test_shards_that_resume_in_another_order_are_refused_and_lose_nothing(start, refused):
+    servers = [start("replay", "--port", "0", "--out", f"saved-{shard}") for shard in range(2)]
+    addresses = [each.until(lambda each=each: re.search(r"127.0.0.1:\d+", each.output))[0] for each in servers]
+    train_small("dqn", replay=addresses, n_step=1, out="run")
+    with refused("has saved shard 1, but was given as 0"):
+        resume("run", steps=400, replay=addresses[::-1], quiet=True)
+    with refused("only 1 of the run's 2 shards"):
+        resume("run", steps=400, replay=addresses[0], quiet=True)
+    resume("run", steps=400, replay=addresses, quiet=True)
+    assert latest("replay/size") == 400
 
 
 @on_request

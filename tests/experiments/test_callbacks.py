@@ -31,6 +31,7 @@ def test_a_callback_sees_each_row_and_evaluation_adds_metrics_and_stops_the_run(
     assert rows[0]["norm"] != rows[-1]["norm"]
 
 
+@on_request
 def test_the_corridor_is_too_long_without_a_curriculum():
     assert train_small("ppo", **CORRIDOR).best_eval_return == 0
 

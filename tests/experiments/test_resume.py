@@ -23,6 +23,7 @@ from kit import (
     is_running,
     rows_of,
     small,
+    some_of,
     summary_of,
     train_small,
     wait_until,
@@ -74,7 +75,9 @@ def saved(folder):
     return sorted(Path(folder).glob("checkpoints/[0-9]*"))
 
 
-@pytest.mark.parametrize("agent", [*ONLINE, *OFFLINE])
+@pytest.mark.parametrize(
+    "agent", some_of([*ONLINE, *OFFLINE], lambda agent: agent not in ("ddpg", "d4pg", "pqn", "bc"))
+)
 def test_a_stopped_and_moved_run_ends_like_an_unbroken_one_from_any_checkpoint(agent, monkeypatch):
     if agent in OFFLINE:
         cue_dataset()
@@ -96,7 +99,9 @@ def test_a_stopped_and_moved_run_ends_like_an_unbroken_one_from_any_checkpoint(a
     assert set(steps_of(unbroken)) <= set(steps_of("moved"))
 
 
-@pytest.mark.parametrize("replay", ["memory", "reverb"])
+@pytest.mark.parametrize(
+    "replay", some_of(["memory", "reverb"], lambda replay: replay == "memory" or "TROUPE_TEST_KILLS" in os.environ)
+)
 def test_kills_at_random_moments_never_lose_the_run(replay):
     """TROUPE_TEST_KILLS=20 makes this the full trial. Every other kill lands inside a save."""
     kills, draw = int(os.environ.get("TROUPE_TEST_KILLS", 2)), random.Random(0)
