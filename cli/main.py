@@ -19,7 +19,8 @@ from ..runtime.errors import TroupeError, suggestion
 from ..runtime.interrupts import Interrupts
 from ..runtime.noise import quieten_libraries
 from ..runtime.xla import claim_process, has_joined_processes, leave_accelerators_free
-from .commands import COMMANDS, Command
+from .command import Command
+from .commands import COMMANDS
 from .flags import HELP_FLAGS, describe_flags, parse_flags
 
 _TITLES = {"RunConfig": "The run", "NetworkConfig": "Networks", "OptimizerConfig": "Optimiser"}
