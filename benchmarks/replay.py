@@ -30,7 +30,6 @@ from troupe.replay.reverb.install import server_python
 from troupe.replay.reverb.server import Server
 from troupe.replay.reverb.server_tables import items_table
 from troupe.replay.reverb.servers import Servers
-from troupe.runtime.keys import Key
 
 STEPS_PER_INSERT = 64
 SECONDS_OF_SAMPLING = 4
@@ -43,12 +42,11 @@ class Case(NamedTuple):
     items: Transitions | Sequences
     batch_size: int
     with_official_client: bool = False
-    with_key: bool = False
 
 
 CASES = [
-    Case("small transitions", "small", 100_000, Transitions(), 256, with_official_client=True, with_key=True),
-    Case("Pong transitions", "Pong", 10_000, Transitions(3), 32, with_key=True),
+    Case("small transitions", "small", 100_000, Transitions(), 256, with_official_client=True),
+    Case("Pong transitions", "Pong", 10_000, Transitions(3), 32),
     Case("Pong transitions, 256 at once", "Pong", 10_000, Transitions(3), 256),
     Case("noise transitions", "noise", 20_000, Transitions(3), 32),
     Case("Pong sequences", "Pong", 10_000, Sequences(20, 20), 8, with_official_client=True),
@@ -121,17 +119,15 @@ def main() -> None:
         plan, observations = plan_of(case, sampling := Uniform(case.steps, 1, 1))
         held += [observations, table := plan.in_memory([0])]
         rows.append([case.name, "`memory`", *measure(table, psutil.Process(), case, observations)])
-        for key in [None, Key.make()] if case.with_key else [None]:
-            with contextlib.closing(Server(key=key)) as server, tempfile.TemporaryDirectory() as folder:
-                root = Path(folder, "root")
-                servers = Servers([server.serve([items_table(sampling)], root)], 60, key)
-                with plan.through(servers, rate_limited=False) as remote:
-                    costs = measure(remote, psutil.Process(server.process.pid), case, observations)
-                    rows.append([case.name, "`reverb`" + (" with a key" if key else ""), *costs])
-                if case.with_official_client and not key:
-                    address = server.serve([items_table(sampling)], root)
-                    costs = measure_official_client(address, case, observations, Path(folder))
-                    rows.append([case.name, "official client", *costs])
+        with contextlib.closing(Server()) as server, tempfile.TemporaryDirectory() as folder:
+            root = Path(folder, "root")
+            with plan.through(Servers([server.serve([items_table(sampling)], root)], 60), rate_limited=False) as remote:
+                costs = measure(remote, psutil.Process(server.process.pid), case, observations)
+                rows.append([case.name, "`reverb`", *costs])
+            if case.with_official_client:
+                address = server.serve([items_table(sampling)], root)
+                costs = measure_official_client(address, case, observations, Path(folder))
+                rows.append([case.name, "official client", *costs])
     print_table("items | through | inserts/s | samples/s | CPU µs an insert / a sample | bytes an item", rows)
 
 
