@@ -1,4 +1,4 @@
-"""What a key costs small transitions: `python benchmarks/keys.py`. A server with one and a server without take turns."""
+"""What a key costs small transitions: `python benchmarks/keys.py`. Servers with and without one take turns."""
 
 import argparse
 import contextlib
