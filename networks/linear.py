@@ -33,7 +33,7 @@ def _gains_by_transposing(x: jax.Array, w: jax.Array) -> bool:
     """With few rows, transposing the result costs more than the faster product saves."""
     rows, (inputs, outputs) = math.prod(x.shape[:-1]), w.shape
     has_enough_rows = not jax.export.is_symbolic_dim(rows) and 4 * rows >= outputs
-    return jax.default_backend() == "cpu" and 1 < outputs < inputs and has_enough_rows
+    return 1 < outputs < inputs and has_enough_rows
 
 
 @jax.custom_jvp
@@ -48,6 +48,8 @@ def _narrowing_product(x: jax.Array, w: jax.Array) -> jax.Array:
 
 def _along_weights(tangent: jax.Array, _: jax.Array, x: jax.Array, w: jax.Array) -> jax.Array:
     """`x @ tangent`, written so that JAX transposes it into that form. The barriers keep XLA from folding it back."""
+    if jax.default_backend() != "cpu":  # asked only here, since it starts JAX, and a run first chooses its threads
+        return jnp.dot(x, tangent)
     rows = x.reshape(-1, x.shape[-1])
     transposed = jnp.einsum("oi,bi->ob", optimization_barrier(tangent.T), rows)
     return optimization_barrier(transposed).T.reshape(*x.shape[:-1], w.shape[1])
