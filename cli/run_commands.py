@@ -54,10 +54,9 @@ class _MayBeOneOfSeveral(Command):
         return Seat(self.index, addresses_in(self.coordinator, name="--coordinator")[0])
 
     def follow(self, run: RunConfig, config: Any, seat: Seat) -> None:
-        from ..cluster.following import follow
-        from ..runtime import keys
+        from ..experiments.follower_process import follow_by_hand
 
-        print(follow(run, config, seat, keys.Key.read(run.key)))
+        print(follow_by_hand(run, config, seat))
 
 
 @dataclass(frozen=True, kw_only=True)

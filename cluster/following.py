@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import sys
 import time
 from typing import Any
 
@@ -81,5 +80,4 @@ def _status(learner: Learner) -> dict[str, Any]:
 def _leave(seat: Seat, loss: RoleLostError) -> None:
     """At once: JAX would abort this process in a moment, and name no cause."""
     seat.tell(lost_leader=str(loss))
-    print(f"error: {loss}", file=sys.stderr, flush=True)
     os._exit(1)

@@ -1,4 +1,4 @@
-"""One of the learners that the overseer starts. The overseer holds the run folder's lock, and shows the errors."""
+"""One of several learners. The process that has started it shows its errors, and holds the run folder's lock."""
 
 import os
 import sys
@@ -26,7 +26,7 @@ def learn(orders: dict[str, Any], tell: Callable[..., None]) -> None:
     seat = Seat(orders["index"], orders["coordinator"], orders["shares_host"], tell)
     key = orders["key"] and Key.from_pem(orders["key"])
     if seat.index:
-        follow(run, config, seat, key)
+        tell(summary=follow(run, config, seat, key))
         return
     invocation = Invocation(
         orders["quiet"], owns_process=True, seat=seat, key=key, ray_address=orders.get("ray_address")
@@ -47,8 +47,6 @@ def main() -> None:
         tell(stopped=str(interrupt))
     except TroupeError as error:
         tell(error=str(error), is_loss=isinstance(error, RoleLostError))
-        if orders["index"]:
-            print(error, file=sys.stderr)
     except Exception as error:
         traceback.print_exc()
         tell(error=f"learner {orders['index']} failed with {error!r}.", is_loss=False)

@@ -21,9 +21,9 @@ from ..runtime import xla
 from ..runtime.errors import RoleLostError, TroupeError, warn
 from ..runtime.interrupts import Interrupted, Interrupts
 from ..runtime.references import import_module, references_in
+from .follower_process import LEARNER
 from .storage.run_folder import Result, RunFolder
 
-_LEARNER = f"{__package__}.learner_process"
 _SECONDS_TO_SAVE = 3600
 
 
@@ -95,12 +95,12 @@ class _Learners:
         if self._cluster is None:
             orders |= {"coordinator": coordinator or "127.0.0.1:0", "shares_host": True}
             share = xla.for_one_of(run.learners, splits_batches=True)
-            self._jobs.append(LocalJob(_LEARNER, orders, share, is_captured=index > 0))
+            self._jobs.append(LocalJob(LEARNER, orders, share, is_captured=index > 0))
             return
         job = RayJob(self._cluster, f"learner {index}", stays_here=not index and "learner" not in run.ray_resources)
         self._jobs.append(job)
         orders |= {"coordinator": coordinator or f"{job.host}:0", "shares_host": False}
-        job.start(_LEARNER, orders, must_see=None if index else self._folder.config_file.absolute())
+        job.start(LEARNER, orders, must_see=None if index else self._folder.config_file.absolute())
 
     def _hear(self, index: int) -> News:
         """A follower's output is shown only if the leader cannot say what became of it."""
@@ -117,7 +117,8 @@ class _Learners:
             if "silent" in news.notes.get("lost_leader", ""):
                 raise RoleLostError(news.notes["lost_leader"])
             if not leaders.notes.get("has_joined"):
-                raise TroupeError(f"learner {index} {news.end} as it started:\n{self._said[index].rstrip()}")
+                cause = news.notes.get("error") or f"it {news.end}."
+                raise TroupeError(f"learner {index} could not start: {cause}\n{self._said[index]}".rstrip())
         return bool(ended)
 
 

@@ -82,6 +82,10 @@ class Feed:
     def restore(self, state: list[np.ndarray]) -> None:
         like = Sample(self.table.packer.blank, np.zeros(0), np.zeros(0))
         self._fresh = [jax.tree.unflatten(jax.tree.structure(like), state)] if state else []
+        # They may have waited for a call of another size, or in a run that checks their age where this one does not.
+        room = self._batches * self._batch_size - self._kept
+        if room < 0 or (room > 0 and self._max_lag is None):
+            self.dropped, self._fresh = self.dropped + self._kept, []
 
     @property
     def _kept(self) -> int:

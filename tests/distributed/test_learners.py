@@ -7,14 +7,18 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 from kit import Background, flags, is_running, latest, on_request, rows_of, small, some_of, wait_until
+from numbered_items import numbered, plan_of
 from one_update import update
 
 from troupe.cli.main import main
 from troupe.experiments import resume, train
+from troupe.learners.feed import Feed
 from troupe.learners.peers import ALONE
+from troupe.replay import Queue, Sample
 
 
 def start_pair(*settings):
@@ -96,3 +100,11 @@ def test_a_lost_learner_starts_again_and_the_run_resumes_with_one(victim, harm):
     if victim:  # the leader saved first
         assert rows_of("run")[: len(logged)] == logged
     assert resume("run", steps=latest("steps") + 200, actors=0, learners=1, quiet=True).eval_return == 8
+
+
+@pytest.mark.parametrize(("waiting", "max_lag", "kept"), [(2, None, 0), (8, 5, 0), (2, 5, 2), (4, None, 4)])
+def test_items_that_waited_for_a_call_of_another_size_are_dropped_on_resume(waiting, max_lag, kept):
+    feed = Feed(plan_of(Queue()).in_memory([0]), 1, 4, {}, max_lag)
+    feed.restore(jax.tree.leaves(Sample(numbered(0, waiting), np.zeros(waiting), np.ones(waiting))))
+    assert feed.inserts_missing(1) == 4 - kept
+    assert feed.dropped == waiting - kept

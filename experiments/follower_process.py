@@ -1,0 +1,42 @@
+"""`troupe learner --index N`, for N above 0. JAX may abort a follower whose leader has died, and say nothing.
+
+So the follower is a child of the command, which outlives it and names the cause.
+"""
+
+import contextlib
+import signal
+import time
+from typing import Any
+
+from ..cluster.jobs import LocalJob
+from ..cluster.seats import Seat
+from ..configs.run import RunConfig
+from ..configs.settings import values_of
+from ..configs.yaml_text import plain
+from ..runtime.errors import TroupeError
+from ..runtime.interrupts import Interrupted, Interrupts
+from ..runtime.keys import Key
+
+LEARNER = f"{__package__}.learner_process"
+_SECONDS_BETWEEN_LOOKS = 0.1
+
+
+def follow_by_hand(run: RunConfig, config: Any, seat: Seat) -> str:
+    key = Key.read(run.key)
+    orders = {"config": plain(values_of(run) | values_of(config)), "key": key and key.pem, "shares_host": False}
+    orders |= {"index": seat.index, "coordinator": seat.coordinator}
+    job = LocalJob(LEARNER, orders, {}, is_captured=False)
+    with contextlib.closing(job), Interrupts() as interrupts, interrupts.deferred(), interrupts.patient():
+        while not (news := job.news()).end:
+            if interrupts.received:
+                job.terminate()
+            time.sleep(_SECONDS_BETWEEN_LOOKS)
+    if cause := news.notes.get("lost_leader") or news.notes.get("error"):
+        raise TroupeError(cause)
+    if "stopped" in news.notes:
+        raise Interrupted(interrupts.received or signal.SIGTERM)
+    if "SIGABRT" in news.end:
+        raise TroupeError("JAX has ended this learner, which it does once learner 0 has died.")
+    if "summary" not in news.notes:
+        raise TroupeError(f"this learner's process {news.end}.")
+    return news.notes["summary"]
