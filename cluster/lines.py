@@ -7,6 +7,7 @@ import multiprocessing
 import socket
 import struct
 import threading
+import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from typing import Any
@@ -33,7 +34,6 @@ class Line:
         self._connection, self._timeout = Connection(plain.detach()), timeout
         self._received: dict[str, collections.deque[Any]] = collections.defaultdict(collections.deque)
         self._changed, self._sending = threading.Condition(), threading.Lock()
-        self._closed = threading.Event()
         self._prove(key, is_listener)
         for work in (self._listen, self._beat):
             threading.Thread(target=work, daemon=True).start()
@@ -62,9 +62,6 @@ class Line:
         with self._changed:
             self._changed.wait_for(lambda: self.loss, timeout)
 
-    def close(self) -> None:
-        self._closed.set()
-
     def _prove(self, key: Key | None, is_listener: bool) -> None:
         secret = (key.secret if key else "no key").encode()
         try:
@@ -79,7 +76,8 @@ class Line:
             self._connection.send_bytes(data)
 
     def _beat(self) -> None:
-        while not self._closed.wait(_SECONDS_BETWEEN_BEATS) and not self.loss:
+        while not self.loss:
+            time.sleep(_SECONDS_BETWEEN_BEATS)
             self._send(b"")
 
     def _listen(self) -> None:

@@ -88,15 +88,17 @@ def is_local(text: str) -> bool:
     return "<" in text and text in _in_this_process
 
 
+def texts_in(value: Any) -> list[str]:
+    """Those in a setting's value, however deep in its lists and mappings."""
+    if isinstance(value, dict | list | tuple):
+        return [text for part in (value.values() if isinstance(value, dict) else value) for text in texts_in(part)]
+    return [value] if isinstance(value, str) else []
+
+
 def references_in(values: Mapping[str, Any]) -> list[str]:
     """Those among a run's settings."""
-
-    def texts(value: Any) -> list[str]:
-        parts = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else None
-        return [value] if isinstance(value, str) else [text for part in parts or () for text in texts(part)]
-
     named = [values.get(name) for name in ("agent", "env", "network", "loss", "optimizer", "callbacks", "loggers")]
-    return [text for text in texts(named) if re.match(r"[\w.<>-]+:", text)]
+    return [text for text in texts_in(named) if re.match(r"[\w.<>-]+:", text)]
 
 
 def refuse_while_importing() -> None:

@@ -10,7 +10,7 @@ from ...configs.run import RunConfig
 from ...configs.settings import values_of
 from ...runtime import xla
 from ...runtime.errors import TroupeError, warn
-from ...runtime.references import is_local
+from ...runtime.references import is_local, texts_in
 from .jobs import InTurn, Runner
 from .processes import SideBySide
 from .threads import Together
@@ -42,7 +42,7 @@ def choose_runner(
             return Together(jobs if jobs and jobs > 1 else seeds)
         if vectorize:
             raise TroupeError(f"--vectorize needs runs that are compiled for one device, but {obstacle}.")
-    if local := next(filter(is_local, _texts([values_of(run), values_of(config), searched])), None):
+    if local := next(filter(is_local, texts_in([values_of(run), values_of(config), searched])), None):
         if jobs:
             warn(f"other processes cannot import {local}, so the runs take turns.")
         return InTurn(quiet)
@@ -76,9 +76,3 @@ def _jobs_that_fit(run: RunConfig, config: Any) -> int:
         replay = min(config.replay_size, run.steps) * getattr(config, "sequence_length", 1) * step
     by_memory = psutil.virtual_memory().available / (processes * _BYTES_PER_PROCESS + 1.25 * replay)
     return max(min(xla.usable_cores() // processes, math.floor(by_memory)), 1)
-
-
-def _texts(value: Any) -> list[str]:
-    if isinstance(value, dict | list | tuple):
-        return [text for part in (value.values() if isinstance(value, dict) else value) for text in _texts(part)]
-    return [value] if isinstance(value, str) else []
