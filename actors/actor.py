@@ -137,11 +137,13 @@ class Actor:
 
     def make_items(self) -> None:
         """Do the part of `flush` that does not touch the table, while a learner on another thread is using it."""
-        self._writer.make_items()
+        with self._policy.stopwatch.timing("replay"):
+            self._writer.make_items()
 
     def flush(self) -> None:
         """Insert the items that are complete. An automatic actor does this by itself."""
-        self._writer.flush()
+        with self._policy.stopwatch.timing("replay"):
+            self._writer.flush()
 
     def save(self, folder: PathLike) -> None:
         """Write its recurrent and random state, and the steps that are not yet in the table."""

@@ -14,7 +14,8 @@ from ..environments.spec import EnvironmentSpec
 from ..learners.layout import Trees, Vectors
 from ..replay.items import Trajectory
 from ..runtime.errors import TroupeError
-from ..runtime.xla import KEY_KIND, ON_THE_CALLING_THREAD, compile_for_cpu, host_device
+from ..runtime.stopwatch import Stopwatch
+from ..runtime.xla import FOR_ANY_NETWORK, KEY_KIND, ON_THE_CALLING_THREAD, compile_for_cpu, host_device
 from .policy import Decision, PolicyInputs
 
 # Below this many multiply-adds, handing work to another thread takes longer than doing it.
@@ -33,7 +34,9 @@ class CompiledPolicy:
         rank: np.ndarray,
         seed: Sequence[int],
         evaluating: bool,
+        stopwatch: Stopwatch,
     ) -> None:
+        self.stopwatch = stopwatch
         self._act, self._spec, self._rank, self._evaluating = act, spec, rank.astype(np.float32), evaluating
         self.initial_state = jax.tree.map(lambda leaf: np.stack([jnp.asarray(leaf)] * len(rank)), initial_state)
         self.state = self.initial_state
@@ -84,7 +87,8 @@ class CompiledPolicy:
         self.calls += 1
         inputs = (self.params, observation, self.state, scalars)
         if self._compiled is None:
-            self._compiled = self._compile(inputs)
+            with self.stopwatch.timing("compiling"):
+                self._compiled = self._compile(inputs)
         leaves, structure = jax.tree_util.tree_flatten(self._compiled(*inputs))
         action, extras, self.state = jax.tree_util.tree_unflatten(structure, map(np.asarray, leaves))
         return action, extras
@@ -118,7 +122,7 @@ class CompiledPolicy:
 
     def _compile(self, inputs: tuple[Any, ...]) -> Any:
         with jax.default_device(self._host) if self._host else contextlib.nullcontext():
-            options = ON_THE_CALLING_THREAD if self._is_small else {}
+            options = ON_THE_CALLING_THREAD if self._is_small else FOR_ANY_NETWORK
             return compile_for_cpu(self._jitted.lower(*inputs), options, is_on_cpu=self._host is not None)
 
 

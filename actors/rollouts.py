@@ -33,17 +33,22 @@ def roll_out(
 
     All actors have taken `run_steps` before. The items are made, and wait for `actor.flush`.
     """
+    stopwatch = actor._policy.stopwatch
     if isinstance(environment, PureRollouts):
-        actor._play(environment, steps, run_steps)
+        with stopwatch.timing("program"):
+            actor._play(environment, steps, run_steps)
         should_stop()
         return steps
     taken = 0
-    while taken < steps:
-        action = actor.act(environment.observation, run_steps + taken * environment.count)
-        result = environment.step(action)
-        actor.record(result, environment.info)
-        taken += 1
-        if should_stop():
-            break
+    with stopwatch.timing("acting"):
+        while taken < steps:
+            action = actor.act(environment.observation, run_steps + taken * environment.count)
+            stopwatch.switch("environment")
+            result = environment.step(action)
+            stopwatch.switch("acting")
+            actor.record(result, environment.info)
+            taken += 1
+            if should_stop():
+                break
     actor.make_items()
     return taken

@@ -26,6 +26,7 @@ from ..replay.items import Sequences, Trajectory, select, with_info
 from ..replay.table_specs import MAIN, Prioritized, TableSpec
 from ..runtime.errors import TroupeError
 from ..runtime.seeds import Stream
+from ..runtime.stopwatch import Stopwatch
 from .factories import make_agent
 from .users_losses import with_users_losses
 
@@ -43,6 +44,7 @@ class Blueprint:
         self.layouts = layouts_of({name: self.agent.groups[name] for name in self.agent.policy.groups})
         self.unflatten = functools.partial(unflatten_all, self.layouts)
         self.data = self._offline_data(dataset) if dataset else None
+        self.stopwatch = Stopwatch()
         self.is_compiled = False  # a run sets it, before `step` is used
 
     def policy(self, rank: np.ndarray, seed: Sequence[int], evaluating: bool) -> CompiledPolicy:
@@ -123,7 +125,7 @@ class Blueprint:
         def act(step: PolicyInputs) -> Any:
             return agent.policy.act(adapt(step), agent.config, agent.networks)
 
-        return CompiledPolicy(act, agent.policy.initial_state, self.spec, rank, seed, evaluating)
+        return CompiledPolicy(act, agent.policy.initial_state, self.spec, rank, seed, evaluating, self.stopwatch)
 
     def _offline_data(self, dataset: Dataset) -> OfflineData:
         if self.agent.side_tables or self.agent.table.has_own_adder:

@@ -83,7 +83,7 @@ class Parts:
             publishes=is_shared and not self.blueprint.peers.index,
         )
         feed = Feed(table, step.schedule.batches_per_call, step.items_per_batch, shares, max_lag, self.blueprint.peers)
-        learner = Learner(step, feed, assignment)
+        learner = Learner(step, feed, assignment, self.blueprint.stopwatch)
         learner.publish()
         return learner
 

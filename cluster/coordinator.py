@@ -26,6 +26,7 @@ class Member:
     env_steps: int
     seconds: float
     waited: float
+    spent: dict[str, float]  # seconds by kind of work
     is_rolling_out: bool
     has_left: bool
     heard_at: float

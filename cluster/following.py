@@ -42,7 +42,7 @@ def follow(run: RunConfig, config: Any, seat: Seat, key: Key | None) -> str:
             with contextlib.closing(servers), blueprint.tables.through(servers, rate_limited=True) as table:
                 learner = Parts(blueprint).learner(table)
                 take_shared_state(learner, leader.take("bytes"))
-                learner.compiled.compile()
+                learner.warm_up()
                 _learn(learner, leader, interrupts)
         return f"The run has ended, after {learner.steps:,} updates."
 

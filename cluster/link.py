@@ -19,6 +19,7 @@ from ..runtime.closing import is_closing
 from ..runtime.errors import RunLostError, TroupeError
 from ..runtime.interrupts import Interrupts
 from ..runtime.keys import Key
+from ..runtime.stopwatch import Stopwatch
 from . import control
 
 _SECONDS_TO_NOTICE_THE_END = 3.0
@@ -47,6 +48,7 @@ class Link:
         self.status = messages.receive(self.client, messages.STATUS)[0]
         self.client.timeout = self.status["timeout"]
         self.env_steps, self.waited, self.is_rolling_out = 0, 0.0, False
+        self.stopwatch = Stopwatch()
         self.failure: TroupeError | None = None
         self._name = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(2)}"
         self._slot, self._events = slot, list[dict[str, Any]]()
@@ -86,6 +88,7 @@ class Link:
             "env_steps": self.env_steps,
             "seconds": self._clock.now() - self._began,
             "waited": self.waited,
+            "spent": self.stopwatch.read(),
             "is_rolling_out": self.is_rolling_out,
             "has_left": has_left,
             "events": events,

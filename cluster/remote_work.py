@@ -33,6 +33,7 @@ def work(link: Link, slot: str) -> None:
     prepare_jax()
     run, config = load_config(link.description["config"], "the run's config")
     blueprint = Blueprint(run, config, EnvironmentSpec.from_json(link.description["spec"]))
+    link.stopwatch = blueprint.stopwatch
     link.allow_time(compiling=True)
     _evaluate(link, blueprint) if slot == control.EVALUATOR else _act(link, blueprint, int(slot))
 
@@ -112,7 +113,7 @@ def _evaluate(link: Link, blueprint: Blueprint) -> None:
             requests.update()
         if requests.version != evaluated:
             link.allow_time(compiling=True)
-            with contextlib.suppress(InterruptedError):
+            with contextlib.suppress(InterruptedError), link.stopwatch.timing("evaluation"):
                 evaluated, seed = requests.version, (blueprint.run.seed, Stream.EVALUATION, requests.version)
                 result = evaluator(requests.held().vectors, seed, give_way)
                 link.env_steps += sum(result.lengths)

@@ -53,7 +53,10 @@ def adapt(env: Any, name: str, reading: Reading | None = None) -> Environment:
     if hasattr(env, "observation_spec") and hasattr(env, "action_spec"):
         return DmEnvironment(env, name, reading)
     if hasattr(env, "num_envs") and hasattr(env, "single_action_space"):
-        raise TroupeError(f"{name} is a vector environment. Return a single one, and set num_envs.")
+        raise TroupeError(
+            f"{name} is a vector environment. For a gymnasium VectorEnv, give the factory an argument num_envs, and "
+            "leave that out of env_args and env_workers at 0. Or return a single environment."
+        )
     if hasattr(env, "observation_space") and hasattr(env, "action_space"):
         return GymnasiumEnvironment(env, name, reading)
     raise TroupeError(

@@ -18,11 +18,15 @@ def is_atari_id(name: str) -> bool:
     return name.startswith("ALE/") or "NoFrameskip" in name
 
 
+def import_ale(name: str) -> None:
+    ale = import_extra("ale_py", "atari", name)
+    ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)  # as each game sets it, but only after a banner
+
+
 def make_atari(name: str, arguments: Mapping[str, Any]) -> gymnasium.Env:
     """Four stacked 84x84 grey frames, each the maximum of the last two of four (Mnih et al., 2015)."""
-    ale = import_extra("ale_py", "atari", name)
+    import_ale(name)
     import_extra("cv2", "atari", name)
-    ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)  # as each game sets it, but only after a banner
     arguments = dict(arguments)
     limit = step_limit(arguments.pop("max_episode_steps", None))
     by_life, skip = arguments.pop("terminal_on_life_loss", False), arguments.pop("frame_skip", 4)

@@ -6,10 +6,14 @@ from typing import Any, NamedTuple
 
 import dm_env
 import numpy as np
+from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
+from gymnasium.vector import VectorEnv
 
 from ..runtime.closing import releasing
 from ..runtime.errors import TroupeError
+from ..runtime.lending import is_lent
 from .calls import Call
+from .cartpoles import CartPoles
 from .envpool_suite import EnvPool
 from .info import EpisodeInfo, EpisodeTally, by_key
 from .pools import BadOutputError, LocalPool, Pool
@@ -18,6 +22,7 @@ from .pure.opening import LIMIT, make_pure
 from .pure.pool import PurePool
 from .spaces import Nest, Space, by_path, flatten, map_spaces
 from .suites import EnvironmentSource
+from .vector_pool import VectorPool
 from .workers import WorkerPool
 
 _LONGEST_REBUILT_EPISODE = 20_000
@@ -136,7 +141,8 @@ class BatchedEnvironment:
             for time in range(recorded)
         ]
         self._seeds, self._returns, self._lengths = (np.array(state[key]) for key in ("seeds", "returns", "lengths"))
-        if self._lengths.max() <= recorded and self._replay_episodes(state["observation"]):
+        can_replay = self._lengths.max() <= recorded and (self.pool.steps_rows_alone or not np.ptp(self._lengths))
+        if can_replay and self._replay_episodes(state["observation"]):
             return True
         self._reset(self._everyone)
         return False
@@ -204,8 +210,23 @@ def make_pool(source: EnvironmentSource, seeds: list[int], workers: int, timeout
         return EnvPool(source, seeds)
     if workers:
         return WorkerPool(source, seeds, workers, timeout)
+    if (vector := source.make_vector(seeds)) is not None:
+        return _vector_pool(vector, source)
     if LIMIT not in source.arguments:  # which a pure environment's factory need not take
         with contextlib.suppress(NotOnHostError):
             return LocalPool(source, seeds)
     pure = make_pure(source)
     return PurePool(pure, len(seeds), source.render) if pure else LocalPool(source, seeds)
+
+
+def _vector_pool(env: VectorEnv, source: EnvironmentSource) -> Pool:
+    is_borrowed = is_lent(source.name)
+    try:
+        if type(env) is CartPoleVectorEnv and not (source.reading.info or source.render):
+            return CartPoles(env, source.name, source.reading)
+        return VectorPool(env, source.name, source.reading, is_borrowed)
+    except BaseException:
+        if not is_borrowed:
+            with releasing():
+                env.close()
+        raise

@@ -27,6 +27,8 @@ _DRAW = "import envpool, sys; e = envpool.make_gymnasium(sys.argv[1], render_mod
 class EnvPool:
     """Seeded once, when made."""
 
+    steps_rows_alone = True
+
     def __init__(self, source: EnvironmentSource, seeds: Sequence[int]) -> None:
         envpool, name, reading = import_extra("envpool", "envpool", source.name), source.name, source.reading
         task = name.removeprefix("envpool/").removeprefix("ALE/")

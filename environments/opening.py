@@ -77,4 +77,5 @@ def _source(
     name, task = run.env, run.env.removeprefix("envpool/")
     if render and "mujoco" in str(getattr(find_registered(task), "entry_point", "")):
         name = task  # gymnasium's twin can be drawn in more ways than EnvPool's
-    return EnvironmentSource(name, run.env_args, render, Reading.of(run, spec, needs_info))
+    needs_instances = render or bool(run.callbacks or run.info)  # which may call their methods, or read their info
+    return EnvironmentSource(name, run.env_args, render, Reading.of(run, spec, needs_info), needs_instances)

@@ -35,6 +35,7 @@ class BadOutputError(Exception):
 
 class Pool(Protocol):
     spec: EnvironmentSpec
+    steps_rows_alone: bool  # if not, `step` takes all of them
 
     def reset(self, indices: Sequence[int], seeds: Sequence[int]) -> Nest: ...
 
@@ -51,6 +52,8 @@ class Pool(Protocol):
 
 class LocalPool:
     """Environments in this process."""
+
+    steps_rows_alone = True
 
     def __init__(self, source: EnvironmentSource, seeds: Sequence[int]) -> None:
         self.environments: list[Environment] = []

@@ -34,12 +34,13 @@ class StepReader:
         self._mask = ObservationReader(spec.observation[MASK], MASK) if spec.adds_mask else None
         self._expects_no_mask, self._is_strict, self._has_warned = spec.may_add_mask, strict, False
 
-    def observation(self, raw: Any, info: Info | None = None) -> Nest:
+    def observation(self, raw: Any, info: Info | None = None, may_lack_mask: np.ndarray | None = None) -> Nest:
         raw = raw.observation if isinstance(raw, dm_env.TimeStep) else raw
         info = self._checked_info(info)
         if self._mask and isinstance(raw, Mapping) and MASK in raw:  # already joined, as the spec has it
             raw, info = self._spec.without_mask(raw), {MASK: raw[MASK]}
-        return self._with_masks(self._own_part(raw), info, np.zeros(self.count, bool))
+        excused = np.zeros(self.count, bool) if may_lack_mask is None else may_lack_mask
+        return self._with_masks(self._own_part(raw), info, excused)
 
     def action(self, batch: Nest) -> Nest:
         def raw(space: Space, action: np.ndarray) -> Any:
@@ -90,7 +91,7 @@ class StepReader:
                 f"{self._user} carries info['{self._info_keys[0]}'] to the loss. Give observe the info too."
             )
         try:
-            rows = [self._info.read(row, own, last[row]) for row, own in enumerate(self._by_row(info, last))]
+            rows = [self._info.read(row, own, last[row]) for row, own in enumerate(self.by_row(info, last))]
         except BadInfoError as error:
             raise TroupeError(f"{self._user} cannot use this step: {error}.") from None
         return by_key(self._info_keys, np.array(rows))
@@ -104,7 +105,7 @@ class StepReader:
             raise TroupeError(f"{self._user} takes a dict as info, not {info!r:.60}.")
         return info or {}
 
-    def _by_row(self, info: Info, last: np.ndarray) -> list[Info]:
+    def by_row(self, info: Info, last: np.ndarray) -> list[Info]:
         """Where a vector environment has already reset, the info of the step itself is under `final_info`."""
         if not self.is_batched:
             return [info]
@@ -122,7 +123,7 @@ class StepReader:
                 )
             return observation
         masks = [
-            self._read_mask(own.get(MASK), ended) for own, ended in zip(self._by_row(info, last), last, strict=True)
+            self._read_mask(own.get(MASK), ended) for own, ended in zip(self.by_row(info, last), last, strict=True)
         ]
         return self._spec.with_mask(
             observation, map_spaces(lambda _, *rows: np.array(rows), self._spec.observation[MASK], *masks)

@@ -7,12 +7,13 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import gymnasium
 import numpy as np
+from gymnasium.vector import VectorEnv
 
 from ..runtime.closing import releasing
 from ..runtime.environment_variables import environment_variables
@@ -25,6 +26,7 @@ from .atari import is_atari_id, make_atari, refuse_other_atari_id
 from .pure.libraries import is_pure_id, not_on_host
 from .reading import Reading
 from .registry import UnknownIdError, check_arguments, make_registered
+from .vector_forms import own_vector_form
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class EnvironmentSource:
     arguments: Mapping[str, Any] = field(default_factory=dict)
     render: bool = False
     reading: Reading = field(default_factory=Reading)
+    needs_instances: bool = True  # rather than an id's own vector form
 
     def make(self, seed: int) -> Environment:
         if is_lent(self.name):
@@ -49,6 +52,23 @@ class EnvironmentSource:
                 with releasing():
                     env.close()
             raise
+
+    def make_vector(self, seeds: Sequence[int]) -> VectorEnv | None:
+        """One environment for all of these seeds, if the name stands for such a thing."""
+        if is_lent(self.name):
+            return env if isinstance(env := borrow(self.name), VectorEnv) else None
+        if (factory := self.factory) is None:
+            return None if self.needs_instances or self.arguments else own_vector_form(self.name, len(seeds))
+        if "num_envs" in self.arguments or "num_envs" not in inspect.signature(factory).parameters:
+            return None
+        env = replace(self, arguments={**self.arguments, "num_envs": len(seeds)}).instantiate(seeds[0])
+        if isinstance(env, VectorEnv) and env.num_envs == len(seeds):
+            return env
+        if hasattr(env, "close"):
+            env.close()
+        if isinstance(env, VectorEnv):
+            raise TroupeError(f"{self.name} was asked for num_envs={len(seeds)}, and made {env.num_envs}.")
+        return None
 
     @property
     def is_function(self) -> bool:

@@ -31,6 +31,8 @@ _SHORTEST_START = 120.0
 class WorkerPool:
     """Worker w holds environments w, w + workers, w + 2 * workers, ..."""
 
+    steps_rows_alone = True
+
     def __init__(self, source: EnvironmentSource, seeds: Sequence[int], workers: int, timeout: float) -> None:
         self._name, self._timeout, self._workers = source.name, timeout, min(workers, len(seeds))
         self._children: list[subprocess.Popen[bytes]] = []

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..actors.evaluator import Evaluator
@@ -93,10 +93,10 @@ class _Assembly:
         blueprint = self._parts.blueprint
 
         self._host = site.start_host(run)  # its server loads while the step is traced
-        began = time.monotonic()
-        self._program = self._share_program(pure) if pure and blueprint.is_compiled else None
-        _ = blueprint.step
-        self._tracing_seconds = time.monotonic() - began
+        self._tracing_seconds = 0.0
+        with self._tracing():
+            self._program = self._share_program(pure) if pure and blueprint.is_compiled else None
+            _ = blueprint.step
         self._revival: Revival | None = None
         self._table = closing.enter_context(self._open_table(checkpoint))
         self._learner = self._parts.learner(self._table, shared=run.actors > 0)
@@ -188,20 +188,23 @@ class _Assembly:
             return self._closing.enter_context(loop)
         saved = self._saved["loop"] if self._saved else None
         if self._program and isinstance(table, DeviceTable):
-            began = time.monotonic()
-            lockstep = self._invocation.lockstep
+            lockstep, closing, shared = self._invocation.lockstep, self._closing, self._shared
             kind: Callable[..., Compiled] = functools.partial(Vectorized, lockstep) if lockstep else Compiled
-            compiled = kind(
-                parts.blueprint, self._program, learner, table, interrupts, self._closing, self._shared, steps, saved
-            )
-            self._tracing_seconds += time.monotonic() - began
-            return compiled
+            with self._tracing():
+                return kind(parts.blueprint, self._program, learner, table, interrupts, closing, shared, steps, saved)
         saved = None if saved and "compiled" in saved else saved
 
         def environment(seed: int) -> BatchedEnvironment:
             return self._only_environment or self._open_environment(parts.config.num_envs, seed, parts.spec)
 
         return SingleProcess(parts, learner, table, environment, interrupts, self._closing, steps, saved, self._revival)
+
+    @contextlib.contextmanager
+    def _tracing(self) -> Iterator[None]:
+        began = time.monotonic()
+        with self._parts.blueprint.stopwatch.timing("compiling"):
+            yield
+        self._tracing_seconds += time.monotonic() - began
 
     def _share_program(self, pure: TracedEnvironment) -> Program:
         """Neither it nor the learner's step holds a seed."""

@@ -39,11 +39,12 @@ def train(
     `settings` are the fields that `troupe train AGENT --help` lists, with underscores. Those that take a
     `MODULE:NAME` take the function itself too. They override the YAML file `config`, which overrides the preset.
     `env` is an id, a factory, or one instance, which is then the only environment, is not evaluated on, and stays open.
+    That instance, or what a factory with an argument `num_envs` returns, may be a gymnasium `VectorEnv`.
     """
     with lending(env) as name:
         given = settings if env is None else {"env": name, **settings}
         is_single = name is not env and _keeps_state(env)
-        alone = {"eval_episodes": 0} | ({} if "dataset" in settings else {"num_envs": 1}) if is_single else {}
+        alone = {"eval_episodes": 0} | ({} if "dataset" in settings else {"num_envs": _width(env)}) if is_single else {}
         return start(canonical_name(agent), [*file_layers(config), Layer(alone | given)], out, Invocation(quiet))
 
 
@@ -85,10 +86,19 @@ def _keeps_state(instance: object) -> bool:
     return library_of(instance) is None
 
 
+def _width(instance: object) -> int:
+    """How many environments it steps at once."""
+    return getattr(instance, "num_envs", 1) if hasattr(instance, "single_action_space") else 1
+
+
 def _check_reach(run: RunConfig, config: Any) -> None:
     """Refuse what exists only once, or only in this process, where the run needs more."""
     if is_lent(run.env):
-        needs = {"eval_episodes": run.eval_episodes and not run.dataset, "num_envs": getattr(config, "num_envs", 1) > 1}
+        width = _width(lent_instance(run.env))
+        needs = {
+            "eval_episodes": run.eval_episodes and not run.dataset,
+            "num_envs": getattr(config, "num_envs", width) != width,
+        }
         needs = needs if _keeps_state(lent_instance(run.env)) else {}
         needs |= {"actors": run.actors, "env_workers": run.env_workers, "env_args": run.env_args}
         if name := next((name for name, is_needed in needs.items() if is_needed), None):

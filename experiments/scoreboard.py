@@ -1,8 +1,9 @@
 """What a run has done so far: its counters, its best policy, and the next row of metrics."""
 
+import collections
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from ..environments.info import EpisodeInfo, mean_info
 from ..learners import Learner
 from ..learners.layout import Vectors
 from ..runtime.errors import warn
+from ..runtime.stopwatch import Work
 from .loops.loop import Report
 from .storage.checkpoints import Checkpoint
 from .storage.run_folder import Result, RunFolder
@@ -29,6 +31,7 @@ class Counters:
     reached_target: bool = False
     finished: bool = False
     reports_success: bool = False
+    spent: dict[str, float] = dataclasses.field(default_factory=dict)  # seconds by kind of work
 
 
 class Scoreboard:
@@ -42,6 +45,7 @@ class Scoreboard:
         self.unlogged_evaluation: Evaluation | None = None
         self._logged_seconds, self._logged_updates = self.counters.train_seconds, learner.steps
         self._has_warned_of_limit = False
+        self._spent_before = self.counters.spent
 
     @property
     def steps(self) -> int:
@@ -67,8 +71,22 @@ class Scoreboard:
             self._has_warned_of_limit = True
             warn(f"in evaluation, {notice}")
 
+    def take_seconds(self, stopwatches: Sequence[dict[str, float]]) -> None:
+        """What every process has spent since the run started or resumed."""
+        total = sum(map(collections.Counter, [self._spent_before, *stopwatches]), collections.Counter[str]())
+        self.counters.spent = {work: round(total[work], 3) for work in get_args(Work) if work in total}
+
     def next_row(self, loops_own: dict[str, float]) -> dict[str, float]:
         """What has happened since the row before."""
+        row = self.row_so_far() | loops_own | self._evaluated
+        self._learner.take_metrics()
+        self._episodes, self._weights, self._evaluated, self.unlogged_evaluation = [], [], {}, None
+        self.counters.logged_at = self.steps
+        self._logged_seconds, self._logged_updates = self.counters.train_seconds, self._learner.steps
+        return row
+
+    def row_so_far(self) -> dict[str, float]:
+        """It leaves the next row as that would have been."""
         counters, learner = self.counters, self._learner
         row = {
             "steps": self.steps,
@@ -85,15 +103,8 @@ class Scoreboard:
             means = np.average([each[:2] for each in self._episodes], axis=0, weights=self._weights)
             row["episode_return"], row["episode_length"] = means.tolist()
             row |= self._mean_info([each[2] if len(each) > 2 else {} for each in self._episodes], self._weights)
-        row |= {f"learner/{name}": value for name, value in learner.take_metrics().items()}
-        row |= loops_own | self._evaluated
-        self._episodes, self._weights, self._evaluated, self.unlogged_evaluation = [], [], {}, None
-        counters.logged_at, self._logged_seconds, self._logged_updates = (
-            self.steps,
-            counters.train_seconds,
-            learner.steps,
-        )
-        return row
+        row |= {f"learner/{name}": value for name, value in learner.metrics_so_far().items()}
+        return row | {f"time/{work}": seconds for work, seconds in counters.spent.items()}
 
     def is_over(self) -> bool:
         """Whether the run has ended and is not asked for more. If it is asked, it is made ready to go on."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -22,6 +23,8 @@ from .scoreboard import Scoreboard
 from .storage.logs import Logs
 from .storage.run_folder import RunFolder
 from .storage.saver import Saver
+
+_SECONDS_UNTIL_A_FIRST_ROW = 20.0  # which leaves room for a slow round to end within the minute
 
 
 @dataclasses.dataclass
@@ -52,11 +55,14 @@ class Training:
         with contextlib.closing(self._saver), interrupts.deferred(self._rescue), self._saving_whatever_fails():
             if self._run.init_from and self._run.env and self._eval_every and not board.steps:
                 self._evaluate()  # what was taken sets the first score, and is the best policy until it is beaten
+            self.loop.report_by = time.monotonic() + _SECONDS_UNTIL_A_FIRST_ROW
             while not self._should_end():
-                board.take(self.loop.round(counters.env_steps))
+                board.take(report := self.loop.round(counters.env_steps))
                 counters.train_seconds = time.monotonic() - started
                 if board.steps < self._run.steps:  # the last row waits for the last evaluation
-                    self._evaluate_and_log_if_due()
+                    if not report.is_partial:
+                        self._evaluate_and_log_if_due()
+                    self._log_early_if_due()
                 self.display.show(board.steps)
                 if time.monotonic() - saved_at >= self._run.checkpoint_seconds and not interrupts.received:
                     self._save_and_go_on()
@@ -83,6 +89,13 @@ class Training:
         if is_due and not counters.reached_target:
             self._log()
 
+    def _log_early_if_due(self) -> None:
+        """Callbacks do not see this row, so that the run's result does not depend on the machine's speed."""
+        has_news = self.board.steps > self.board.counters.logged_at
+        if time.monotonic() > self.loop.report_by and has_news and not self._is_cut_short:
+            self._read_stopwatches()
+            self._write(self.board.row_so_far())
+
     def _finish(self) -> None:
         counters, interrupts = self.board.counters, self.interrupts
         self.board.take(self.loop.stop())
@@ -95,6 +108,7 @@ class Training:
             raise Interrupted(interrupts.received)
         self._log()
         self.display.show(self.board.steps, is_final=True)
+        self.display.say("Seconds spent: " + ", ".join(f"{work} {each:,.1f}" for work, each in counters.spent.items()))
         counters.finished = True
         self._save()
 
@@ -104,17 +118,25 @@ class Training:
                 raise InterruptedError
 
         vectors, seed = self.learner.evaluation_vectors(), (self._run.seed, Stream.EVALUATION, self.board.steps)
-        with contextlib.suppress(InterruptedError):
+        with contextlib.suppress(InterruptedError), self.blueprint.stopwatch.timing("evaluation"):
             self.board.take_evaluation(self.evaluator(self.blueprint.for_policy(vectors), seed, give_way), vectors)
 
     def _log(self) -> None:
+        self._read_stopwatches()
         if self.board.steps > self.board.counters.logged_at:
             evaluation, row = self.board.unlogged_evaluation, self.board.next_row(self.loop.metrics())
             try:
                 self.callbacks.see(row, evaluation)
             finally:
-                self.logs.write(row)
-            self.display.note(row)
+                self._write(row)
+
+    def _write(self, row: dict[str, float]) -> None:
+        self.loop.report_by = math.inf
+        self.logs.write(row)
+        self.display.note(row)
+
+    def _read_stopwatches(self) -> None:
+        self.board.take_seconds([self.blueprint.stopwatch.read(), *self.loop.seconds_elsewhere()])
 
     def _save_and_go_on(self) -> None:
         try:
@@ -160,6 +182,7 @@ class Training:
             warn(f"the run does not answer the signal. What it has learned is {self._where_saved()}")
 
     def _save(self, with_replay: bool = True) -> None:
+        self._read_stopwatches()
         with self.interrupts.patient():
             try:
                 self.logs.sync()

@@ -13,6 +13,7 @@ from ..replay.items import Item
 from ..runtime.archives import open_saved, write_tree, writing
 from ..runtime.errors import TroupeError, suggestion, warn
 from ..runtime.files import PathLike
+from ..runtime.stopwatch import Stopwatch
 from .compiled_step import CompiledStep
 from .feed import Drawn, Feed
 from .layout import Trees, Vectors, unflatten_all
@@ -49,7 +50,8 @@ class Learner:
     `steps` counts its updates, `skipped` those that were not finite, and `dropped_items` those too old to learn from.
     """
 
-    def __init__(self, step: CompiledStep, feed: Feed, assignment: Assignment) -> None:
+    def __init__(self, step: CompiledStep, feed: Feed, assignment: Assignment, stopwatch: Stopwatch) -> None:
+        self._stopwatch = stopwatch
         self.compiled, self.feed, self._assignment = step, feed, assignment
         self.steps = self.skipped = 0
         self._scheduled_steps = 0
@@ -92,8 +94,10 @@ class Learner:
                 "Let an actor observe more, and step only while learner.can_step() is true."
             )
         progress = self._progress
-        drawn = self.feed.draw(self.steps, progress)
-        with self._lock:
+        with self._stopwatch.timing("replay"):
+            drawn = self.feed.draw(self.steps, progress)
+        self.warm_up()
+        with self._stopwatch.timing("updates"), self._lock:
             seed = [*self._assignment.seed, self.steps]
             self._held, metrics, priorities = self.compiled(self._state, drawn.items, drawn.weights, progress, seed)
             self.steps += self._updates_per_call  # until the call is read: it may end its epochs early
@@ -108,6 +112,11 @@ class Learner:
             self.settle()
         self.publish()
 
+    def warm_up(self) -> None:
+        # What the first update would otherwise have to wait for.
+        with self._stopwatch.timing("compiling"):
+            self.compiled.compile()
+
     def settle(self) -> None:
         with self._lock:
             call, self._unread = self._unread, None
@@ -118,6 +127,11 @@ class Learner:
         """The means over the updates since metrics were last read."""
         self.settle()
         return self._totals.take()
+
+    def metrics_so_far(self) -> dict[str, float]:
+        # `take_metrics`, but they stay for it.
+        self.settle()
+        return self._totals.means()
 
     def measure(self, items: Item) -> dict[str, float]:
         """The losses and their metrics on a batch of items, with no update."""
@@ -228,12 +242,14 @@ class Learner:
 
     def _read(self, call: _Call) -> None:
         devices = self.compiled.devices
-        steps, self.skipped, streak = devices.first_replica(call.state.counts).tolist()
+        with self._stopwatch.timing("updates"):  # unless JAX computes on the calling thread, this waits for them
+            steps, self.skipped, streak = devices.first_replica(call.state.counts).tolist()
         self.steps = steps + (self._updates_per_call if self._unread else 0)
         self.compiled.refuse_streak(streak)
         try:
             if call.priorities is not None:
-                self.feed.update_priorities(call.drawn, devices.join(call.priorities))
+                with self._stopwatch.timing("replay"):
+                    self.feed.update_priorities(call.drawn, devices.join(call.priorities))
             elif call.drawn.weights is not None:
                 self._warn_once("replay is prioritised, but no loss returns priorities, so sampling stays uniform.")
         finally:
@@ -255,7 +271,8 @@ class Learner:
     def _state(self) -> LearnerState:
         """Initialised on first use, so a learner that is restored first never pays for that."""
         if self._held is None:
-            self._held = self.compiled.initial_state(self._assignment.seed)
+            with self._stopwatch.timing("compiling"):
+                self._held = self.compiled.initial_state(self._assignment.seed)
         return self._held
 
     @property

@@ -48,11 +48,14 @@ class MetricTotals:
         if len(self._waiting) >= self._MOST_WAITING:
             self._fetch()
 
-    def take(self) -> dict[str, float]:
-        """The means since the last call."""
+    def means(self) -> dict[str, float]:
+        """Since the last `take`."""
         self._fetch()
-        totals, self._totals = self._totals, {}
-        return {name: float(above / below) for name, (above, below) in totals.items() if below}
+        return {name: float(above / below) for name, (above, below) in self._totals.items() if below}
+
+    def take(self) -> dict[str, float]:
+        means, self._totals = self.means(), {}
+        return means
 
     def _fetch(self) -> None:
         waiting, self._waiting = self._waiting, []

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 _NATURE_LAYERS = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # channels, kernel, stride
 _SMALL_IMAGE_LAYERS = ((16, 3, 1), (32, 4, 2))
 _SMALLEST_NATURE_IMAGE = 36
+_USUAL_AXES = ("NHWC", "HWIO", "NHWC")
 
 
 class Convolution(hk.Module):
@@ -20,25 +21,41 @@ class Convolution(hk.Module):
         shape = (self._kernel, self._kernel, x.shape[-1], self._channels)
         w = hk.get_parameter("w", shape, x.dtype, init=hk.initializers.VarianceScaling(self._gain, "fan_in", "uniform"))
         b = hk.get_parameter("b", (self._channels,), x.dtype, init=jnp.zeros)
-        # Inside a scan, which is where the learner works, XLA's own is five times slower on a CPU.
-        if jax.default_backend() == "cpu":
-            return convolve_as_product(x, w, self._stride) + b
-        return convolve(x, w, self._stride) + b
+        return (convolve_on_cpu if jax.default_backend() == "cpu" else convolve)(x, w, self._stride) + b
 
 
-def convolve(x: jax.Array, w: jax.Array, stride: int) -> jax.Array:
-    return jax.lax.conv_general_dilated(x, w, (stride, stride), "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+def convolve(x: jax.Array, w: jax.Array, stride: int = 1, axes: tuple[str, str, str] = _USUAL_AXES) -> jax.Array:
+    return jax.lax.conv_general_dilated(x, w, (stride, stride), "VALID", dimension_numbers=axes)
 
 
-def convolve_as_product(x: jax.Array, w: jax.Array, stride: int) -> jax.Array:
-    """Cut the image into blocks of one stride, join each output's blocks, and multiply once."""
+def convolve_on_cpu(x: jax.Array, w: jax.Array, stride: int) -> jax.Array:
+    """Each block of one stride becomes a pixel, since the gradient of a strided convolution is mostly zeros."""
     span, rows, columns = len(w) // stride, x.shape[1] // stride, x.shape[2] // stride
     blocks = x[:, : rows * stride, : columns * stride].reshape(len(x), rows, stride, columns, stride, -1)
     blocks = blocks.swapaxes(2, 3).reshape(len(x), rows, columns, -1)
-    height, width = rows - span + 1, columns - span + 1
-    patches = [blocks[:, top : top + height, left : left + width] for top in range(span) for left in range(span)]
-    weights = w.reshape(span, stride, span, stride, -1).swapaxes(1, 2).reshape(-1, w.shape[-1])
-    return jnp.concatenate(patches, axis=-1) @ weights
+    weights = w.reshape(span, stride, span, stride, -1).swapaxes(1, 2).reshape(span, span, -1, w.shape[-1])
+    return _unstrided(blocks, weights)
+
+
+@jax.custom_jvp
+def _unstrided(x: jax.Array, w: jax.Array) -> jax.Array:
+    """Inside a scan, XLA has a fast kernel for the usual order of axes alone, and its own gradients have others.
+
+    So each tangent is given the order that JAX transposes into the usual one.
+    """
+    return convolve(x, w)
+
+
+def _along_image(tangent: jax.Array, _: jax.Array, x: jax.Array, w: jax.Array) -> jax.Array:
+    return convolve(tangent, w.swapaxes(2, 3), axes=("NHWC", "HWOI", "NHWC"))
+
+
+def _along_weights(tangent: jax.Array, _: jax.Array, x: jax.Array, w: jax.Array) -> jax.Array:
+    by_place = convolve(x.transpose(3, 1, 2, 0), tangent.transpose(2, 0, 1, 3), axes=("CHWN", "IHWO", "HWNC"))
+    return by_place.transpose(2, 0, 1, 3)
+
+
+_unstrided.defjvps(_along_image, _along_weights)
 
 
 def nature(x: jax.Array) -> jax.Array:

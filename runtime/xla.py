@@ -24,16 +24,19 @@ ROLE_ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",
     "MKL_NUM_THREADS": "1",
 }
+_YNNPACK = "xla_cpu_experimental_ynn_fusion_type"  # the kinds of work that it does in place of Eigen and LLVM
+# In JAX 0.10, its convolutions take up to seven times as long as Eigen's.
+FOR_ANY_NETWORK = {_YNNPACK: "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE"}
 # Each takes about a tenth off an update or its compilation.
-FOR_UPDATES = {
+FOR_UPDATES = FOR_ANY_NETWORK | {
     "xla_backend_optimization_level": 1,  # LLVM's higher levels make these kernels no faster
     "xla_cpu_copy_insertion_use_region_analysis": True,  # fewer copies of the state inside the scan
     "xla_cpu_prefer_vector_width": 512,
     "xla_disable_hlo_passes": "tree_reduction_rewriter",  # it makes three kernels of every small sum
 }
 # Acting multiplies few rows by whole layers, which takes YNNPACK up to three times as long as Eigen.
-FOR_COMPILED_RUNS = FOR_UPDATES | {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE"}
-ON_THE_CALLING_THREAD = {"xla_cpu_multi_thread_eigen": False, "xla_cpu_experimental_ynn_fusion_type": ""}
+FOR_COMPILED_RUNS = FOR_UPDATES | {_YNNPACK: "LIBRARY_FUSION_TYPE_REDUCE"}
+ON_THE_CALLING_THREAD = {"xla_cpu_multi_thread_eigen": False, _YNNPACK: ""}
 RUN_ONCE = {"xla_backend_optimization_level": 0}  # optimising would cost more than it saves
 KEY_KIND = "threefry2x32"  # whatever the caller's default, since checkpoints hold keys as raw data
 

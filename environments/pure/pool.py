@@ -19,6 +19,8 @@ from .traced import TracedEnvironment
 class PurePool:
     """An episode's keys are its seed and the number of the step, so its seed and actions play it again."""
 
+    steps_rows_alone = True
+
     def __init__(self, env: TracedEnvironment, count: int, render: bool = False) -> None:
         if render:
             raise TroupeError(f"{env.name} is written in JAX, and Troupe cannot film those. Leave out --video.")

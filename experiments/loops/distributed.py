@@ -81,7 +81,7 @@ class Distributed(Loop):
             launcher = self._site.launch(self._client.address, slots, lambda slot: len(self._coordinator.in_slot(slot)))
             closing.callback(launcher.close)
             self._supervisor = Supervisor(launcher, slots, run, self._coordinator)
-            self._learner.compiled.compile()  # while the others start
+            self._learner.warm_up()  # while the others start
             self._closing = closing.pop_all()
         return self
 
@@ -156,6 +156,9 @@ class Distributed(Loop):
             "actors/connected": len(coordinator.present(self._client.timeout, evaluator=False)),
             "actors/restarts": self._supervisor.restarts,
         }
+
+    def seconds_elsewhere(self) -> list[dict[str, float]]:
+        return [member.spent for member in self._coordinator.members()]
 
     def stop(self) -> Report:
         """Let the actors go, and count their last steps. A server run by hand stays until the last checkpoint."""

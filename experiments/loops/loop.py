@@ -1,6 +1,7 @@
 """What every loop does for a run, and what it reports back."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,12 +19,14 @@ class Report:
     episodes: Sequence[Any] = ()  # the return and length of each that ended, and its `EpisodeInfo` if it has one
     evaluations: Sequence[tuple[Evaluation, Vectors]] = ()
     episodes_each: int = 1  # that an entry of `episodes` is the mean of
+    is_partial: bool = False  # the next report will finish this round
 
 
 class Loop:
     """A way to alternate acting and learning. Between rounds, all state is consistent."""
 
     saves_replay = True
+    report_by = math.inf  # on the monotonic clock; a slow round should pause there, if it can
 
     def round(self, env_steps: int) -> Report:
         """`env_steps` of the run have been taken before."""
@@ -43,6 +46,10 @@ class Loop:
     def metrics(self) -> dict[str, float]:
         """Since the last call."""
         return {}
+
+    def seconds_elsewhere(self) -> list[dict[str, float]]:
+        """What the stopwatches of its other processes read."""
+        return []
 
     def stop(self) -> Report:
         """No more rounds will follow."""

@@ -6,6 +6,7 @@ before them. The two meet only between rounds, so the result does not depend on 
 
 import contextlib
 import math
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
@@ -58,14 +59,14 @@ class SingleProcess(Loop):
             warn("this checkpoint holds no unfinished episodes, so new episodes begin.")
         self._thread = ThreadPoolExecutor(1, "learner")
         closing.callback(self._thread.shutdown, wait=False, cancel_futures=True)
-        self._compiling = self._thread.submit(learner.compiled.compile)  # while the actor gathers the first batch
+        self._compiling = self._thread.submit(learner.warm_up)  # while the actor gathers the first batch
 
     def round(self, env_steps: int) -> Report:
         calls, steps = self._plan(env_steps)
         self._is_mid_round = True
         learning = self._thread.submit(self._learn, calls, env_steps) if calls else None
         try:
-            taken = roll_out(self._actor, self._environment, steps, env_steps, lambda: self._interrupts.received)
+            taken = roll_out(self._actor, self._environment, steps, env_steps, self._should_pause)
         finally:
             self._await(learning)  # also after a fault: the checkpoint that follows needs the table at rest
         with self._reviving_servers():
@@ -77,7 +78,8 @@ class SingleProcess(Loop):
         if not self._owed_steps:
             self._actor.variables.update()
         self._is_mid_round = False
-        return Report(taken * self._environment.count, [each[1:] for each in self._environment.take_finished()])
+        episodes = [each[1:] for each in self._environment.take_finished()]
+        return Report(taken * self._environment.count, episodes, is_partial=bool(self._owed_steps))
 
     def has_work_left(self) -> bool:
         return not self._learner.inserts_missing()
@@ -124,6 +126,9 @@ class SingleProcess(Loop):
                 f"{self._environment.name} could not be rebuilt from its seeds and actions, so new episodes "
                 "begin. This run will differ from an unbroken one."
             )
+
+    def _should_pause(self) -> bool:
+        return bool(self._interrupts.received) or time.monotonic() > self.report_by
 
     def _plan(self, env_steps: int) -> tuple[int, int]:
         """The learner's calls that are due, and the steps that bring the next one due or end the run."""

@@ -32,6 +32,7 @@ from troupe.replay import Queue, TableSpec, Transition, Transitions
 from troupe.replay.items import select
 from troupe.replay.memory import MemoryTable
 from troupe.replay.packing import Packer
+from troupe.runtime.stopwatch import Stopwatch
 from troupe.runtime.xla import compile_for_cpu
 
 random = np.random.default_rng(0)
@@ -78,7 +79,9 @@ def learner_of(
     blank = jax.tree.map(np.asarray, select(ITEMS, 0))
     step = CompiledStep(recipe, blank, devices, weighted)
     table = MemoryTable(TableSpec(Transitions(), Queue()), Packer(blank, SPEC), [0])
-    return Learner(step, Feed(table, 1, 8, {}, None), Assignment([0], 3, False, ["w"], "params", publishes=False))
+    return Learner(
+        step, Feed(table, 1, 8, {}, None), Assignment([0], 3, False, ["w"], "params", publishes=False), Stopwatch()
+    )
 
 
 def w_after(learner, steps=1, items=ITEMS, thirds_done=0, kind="params"):

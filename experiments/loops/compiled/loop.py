@@ -50,7 +50,7 @@ class Compiled(Loop):
     ) -> None:
         self._run, self._step, self._program = blueprint.run, blueprint.step, program
         self._learner, self._table, self._interrupts = learner, table, interrupts
-        self._devices = blueprint.step.devices
+        self._devices, self._stopwatch = blueprint.step.devices, blueprint.stopwatch
         self._planner = Planner(program.window, program.width, self._step.items_per_call, self._run.steps)
         self._budget, self._most_skipped = Budget(), blueprint.config.max_skipped_updates
         self._fault: TroupeError | None = None
@@ -65,7 +65,8 @@ class Compiled(Loop):
         initialising = self._threads.submit(learner.on_devices)
         start = shared.once("start", lambda: jax.jit(jax.vmap(program.start_environments), compiler_options=RUN_ONCE))
         starting = None if self._acting else self._threads.submit(self._start_episodes, start)
-        initialising.result()
+        with self._stopwatch.timing(None):  # that thread counts it
+            initialising.result()
         if starting:
             self._acting = starting.result()
             if env_steps:
@@ -75,14 +76,15 @@ class Compiled(Loop):
         if self._fault:
             raise self._fault
         plan, scheduled = self._plan(env_steps)
-        call = self._compiling.result()
+        with self._stopwatch.timing("compiling"):
+            call = self._compiling.result()
         if self._interrupts.received:
             return Report()
         assert self._acting
         learner, table, started = self._learner, self._table, time.monotonic()
         state = RunState(learner.on_devices(), self._acting, table.contents)
         self._acting, self.saves_replay = None, False  # the call uses them up
-        with self._interrupts.patient():
+        with self._interrupts.patient(), self._stopwatch.timing("program"):
             state, outcome, (counts, faults, max_priority), scheduled = self._threads.submit(
                 self._carry_out, call, state, plan, scheduled
             ).result()
