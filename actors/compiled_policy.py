@@ -15,7 +15,7 @@ from ..learners.layout import Trees, Vectors
 from ..replay.items import Trajectory
 from ..runtime.errors import TroupeError
 from ..runtime.stopwatch import Stopwatch
-from ..runtime.xla import FOR_ANY_NETWORK, KEY_KIND, ON_THE_CALLING_THREAD, compile_for_cpu, host_device
+from ..runtime.xla import FOR_ACTING, KEY_KIND, ON_THE_CALLING_THREAD, compile_for_cpu, host_device
 from .policy import Decision, PolicyInputs
 
 # Below this many multiply-adds, handing work to another thread takes longer than doing it.
@@ -35,8 +35,9 @@ class CompiledPolicy:
         seed: Sequence[int],
         evaluating: bool,
         stopwatch: Stopwatch,
+        find_cpu: Callable[[], Any],
     ) -> None:
-        self.stopwatch = stopwatch
+        self.stopwatch, self._find_cpu = stopwatch, find_cpu
         self._act, self._spec, self._rank, self._evaluating = act, spec, rank.astype(np.float32), evaluating
         self.initial_state = jax.tree.map(lambda leaf: np.stack([jnp.asarray(leaf)] * len(rank)), initial_state)
         self.state = self.initial_state
@@ -69,7 +70,7 @@ class CompiledPolicy:
         self._is_small = len(self._rank) * sum(map(np.size, jax.tree.leaves(params))) < _SMALL_POLICY
         self._is_small &= not self._spec.has_images
         # A round trip to an accelerator takes longer than a small policy does, and queues behind the learner's work.
-        self._host = host_device() if self._is_small else None
+        self._host = self._find_cpu() or (host_device() if self._is_small else None)
         with jax.default_device(self._host) if self._host else contextlib.nullcontext():
             self.params = _put_on_device(params)
 
@@ -122,7 +123,7 @@ class CompiledPolicy:
 
     def _compile(self, inputs: tuple[Any, ...]) -> Any:
         with jax.default_device(self._host) if self._host else contextlib.nullcontext():
-            options = ON_THE_CALLING_THREAD if self._is_small else FOR_ANY_NETWORK
+            options = ON_THE_CALLING_THREAD if self._is_small else FOR_ACTING
             return compile_for_cpu(self._jitted.lower(*inputs), options, is_on_cpu=self._host is not None)
 
 

@@ -27,6 +27,7 @@ from ..replay.table_specs import MAIN, Prioritized, TableSpec
 from ..runtime.errors import TroupeError
 from ..runtime.seeds import Stream
 from ..runtime.stopwatch import Stopwatch
+from ..runtime.xla import own_cpu
 from .factories import make_agent
 from .users_losses import with_users_losses
 
@@ -104,7 +105,9 @@ class Blueprint:
             schedule = dataclasses.replace(agent.schedule, batch_size=agent.schedule.batch_size * self.run.actors)
             agent = dataclasses.replace(agent, schedule=schedule)
         weighted = any(isinstance(table.sampling, Prioritized) for table in self.tables.specs.values())
-        return CompiledStep(agent, self.tables.blank, self.run.devices, weighted, not self.is_compiled, self.peers)
+        return CompiledStep(
+            agent, self.tables.blank, self.run.devices, weighted, not self.is_compiled, self.peers, self._own_cpu()
+        )
 
     @property
     def has_small_updates(self) -> bool:
@@ -117,6 +120,12 @@ class Blueprint:
         """The names and shapes that a snapshot's vectors stand for."""
         return {name: layout.describe() for name, layout in self.layouts.items()}
 
+    def _own_cpu(self) -> Any:
+        """A compiled run makes few calls, and its environment's arrays are on the caller's device."""
+        if self.is_compiled or self.run.devices > 1:
+            return None
+        return own_cpu(self.has_small_updates, cores_taken=0 if self.run.ray_address else self.run.actors)
+
     def _policy(
         self, rank: np.ndarray, seed: Sequence[int], evaluating: bool, adapt: Callable[[PolicyInputs], PolicyInputs]
     ) -> CompiledPolicy:
@@ -125,7 +134,9 @@ class Blueprint:
         def act(step: PolicyInputs) -> Any:
             return agent.policy.act(adapt(step), agent.config, agent.networks)
 
-        return CompiledPolicy(act, agent.policy.initial_state, self.spec, rank, seed, evaluating, self.stopwatch)
+        return CompiledPolicy(
+            act, agent.policy.initial_state, self.spec, rank, seed, evaluating, self.stopwatch, self._own_cpu
+        )
 
     def _offline_data(self, dataset: Dataset) -> OfflineData:
         if self.agent.side_tables or self.agent.table.has_own_adder:

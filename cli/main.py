@@ -1,5 +1,7 @@
 """`troupe`: find the command, parse its flags, and turn faults into messages."""
 
+import atexit
+import gc
 import importlib.metadata
 import os
 import signal
@@ -29,6 +31,7 @@ _TITLES = {"RunConfig": "The run", "NetworkConfig": "Networks", "OptimizerConfig
 def main(arguments: Sequence[str] | None = None) -> int:
     quieten_libraries()
     claim_process()
+    atexit.register(gc.freeze)  # or Python spends half a second at its exit, looking for garbage among JAX's objects
     code = 1
     try:
         return (code := _exit_code(arguments))

@@ -10,7 +10,7 @@ from .atari import import_ale, is_atari_id
 from .registry import find_registered
 
 _CARTPOLE = "gymnasium.envs.classic_control.cartpole:CartPoleEnv"
-_FEWEST_CARTPOLES = 4  # with fewer, NumPy's calls take longer than the instances' own arithmetic
+_FEWEST_CARTPOLES = 6  # with fewer, NumPy's calls take longer than the instances' own arithmetic
 _NO_LIMIT = 2**31 - 1
 _ATARI_RULES = ("game", "repeat_action_probability", "full_action_space", "max_num_frames_per_episode")
 

@@ -26,6 +26,7 @@ from ..runtime import xla
 from ..runtime.errors import RoleLostError, TroupeError, warn
 from ..runtime.interrupts import Interrupts
 from ..runtime.seeds import Stream
+from ..runtime.stopwatch import Work
 from .callbacks import Callbacks, LiveRun
 from .invocation import Invocation
 from .loops.compiled.choice import device_table, needs_the_host
@@ -93,8 +94,8 @@ class _Assembly:
         blueprint = self._parts.blueprint
 
         self._host = site.start_host(run)  # its server loads while the step is traced
-        self._tracing_seconds = 0.0
-        with self._tracing():
+        self._starting_seconds = 0.0
+        with self._starting("compiling"):
             self._program = self._share_program(pure) if pure and blueprint.is_compiled else None
             _ = blueprint.step
         self._revival: Revival | None = None
@@ -160,7 +161,7 @@ class _Assembly:
         parts = (self._parts.blueprint, self._learner, self._table, loop, board)
         training = Training(*parts, folder, logs, display, self._interrupts, self._callbacks, self._make_evaluator())
         try:
-            training.drive(self._tracing_seconds)
+            training.drive(self._starting_seconds)
         except TroupeError as error:
             self._explain(error)
             raise
@@ -190,21 +191,24 @@ class _Assembly:
         if self._program and isinstance(table, DeviceTable):
             lockstep, closing, shared = self._invocation.lockstep, self._closing, self._shared
             kind: Callable[..., Compiled] = functools.partial(Vectorized, lockstep) if lockstep else Compiled
-            with self._tracing():
+            with self._starting("compiling"):
                 return kind(parts.blueprint, self._program, learner, table, interrupts, closing, shared, steps, saved)
         saved = None if saved and "compiled" in saved else saved
 
         def environment(seed: int) -> BatchedEnvironment:
             return self._only_environment or self._open_environment(parts.config.num_envs, seed, parts.spec)
 
-        return SingleProcess(parts, learner, table, environment, interrupts, self._closing, steps, saved, self._revival)
+        with self._starting("environment"):
+            closing, revival = self._closing, self._revival
+            return SingleProcess(parts, learner, table, environment, interrupts, closing, steps, saved, revival)
 
     @contextlib.contextmanager
-    def _tracing(self) -> Iterator[None]:
+    def _starting(self, work: Work) -> Iterator[None]:
+        """This counts as training, although it comes before the first round."""
         began = time.monotonic()
-        with self._parts.blueprint.stopwatch.timing("compiling"):
+        with self._parts.blueprint.stopwatch.timing(work):
             yield
-        self._tracing_seconds += time.monotonic() - began
+        self._starting_seconds += time.monotonic() - began
 
     def _share_program(self, pure: TracedEnvironment) -> Program:
         """Neither it nor the learner's step holds a seed."""

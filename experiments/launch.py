@@ -17,6 +17,7 @@ from ..runtime.interrupts import Interrupts
 from ..runtime.lending import is_instance, is_lent, lending, lent_instance
 from ..runtime.notebooks import in_a_notebook
 from ..runtime.references import references_in, refuse_while_importing
+from ..runtime.xla import collecting_rarely
 from .invocation import Invocation
 from .storage.logs import read_rows
 from .storage.run_folder import Result, RunFolder, unused_path
@@ -163,10 +164,11 @@ def _carry_out(
     folder: RunFolder, run: RunConfig, config: Any, interrupts: Interrupts, invocation: Invocation
 ) -> Result:
     # These load JAX, which mistakes in the config need not wait for.
-    if run.is_overseen and invocation.starts_actors:
-        from .overseer import oversee
+    with collecting_rarely():
+        if run.is_overseen and invocation.starts_actors:
+            from .overseer import oversee
 
-        return oversee(folder, run, config, interrupts, invocation.quiet)
-    from .assembly import carry_out
+            return oversee(folder, run, config, interrupts, invocation.quiet)
+        from .assembly import carry_out
 
-    return carry_out(folder, run, config, interrupts, invocation)
+        return carry_out(folder, run, config, interrupts, invocation)

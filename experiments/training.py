@@ -46,12 +46,12 @@ class Training:
         self._log_every, self._eval_every = run.log_period, run.eval_period
         self._saver = Saver(self.folder.checkpoints, run.keep_checkpoints)
 
-    def drive(self, compile_seconds: float) -> None:
-        """`compile_seconds`, spent earlier on tracing, counts as training."""
+    def drive(self, starting_seconds: float) -> None:
+        """`starting_seconds`, spent earlier, counts as training."""
         board, counters, interrupts = self.board, self.board.counters, self.interrupts
         self._saver.reserve(self._trees())
         saved_at = time.monotonic()
-        started = saved_at - counters.train_seconds - compile_seconds
+        started = saved_at - counters.train_seconds - starting_seconds
         with contextlib.closing(self._saver), interrupts.deferred(self._rescue), self._saving_whatever_fails():
             if self._run.init_from and self._run.env and self._eval_every and not board.steps:
                 self._evaluate()  # what was taken sets the first score, and is the best policy until it is beaten

@@ -29,10 +29,17 @@ class CompiledStep:
     """
 
     def __init__(
-        self, recipe: Recipe, blank: Item, devices: int, weighted: bool, traces: bool = True, peers: Peers = ALONE
+        self,
+        recipe: Recipe,
+        blank: Item,
+        devices: int,
+        weighted: bool,
+        traces: bool = True,
+        peers: Peers = ALONE,
+        own_cpu: Any = None,
     ) -> None:
         self._config, self.schedule = recipe.config, recipe.schedule
-        self.devices = Devices(devices, peers)
+        self.devices = Devices(devices, peers, own_cpu)
         self.sgd_step = SGDStep(recipe, self.devices.axis_name)
         self.layouts = self.sgd_step.layouts
         # Accumulation draws several batches for an update, or, within an epoch, several minibatches.

@@ -17,8 +17,8 @@ AXIS = "devices"
 class Devices:
     """This process's devices, among the learner's `total`. Arrays on them have a leading axis of `count`."""
 
-    def __init__(self, count: int, peers: Peers = ALONE) -> None:
-        available = jax.local_devices()
+    def __init__(self, count: int, peers: Peers = ALONE, own_cpu: Any = None) -> None:
+        available = [own_cpu] if own_cpu else jax.local_devices()
         if count > len(available):
             advice = ""
             if available[0].platform == "cpu":

@@ -172,13 +172,18 @@ class SGDStep:
         # A delayed objective that is always skipped has sound updates between its turns.
         all_took_part = jnp.array([(steps + 1) % each.objective.every == 0 for each in self._objectives], bool).all()
         streak_ends = sound & all_took_part & (streak < self._recipe.config.max_skipped_updates)
-        blend = functools.partial(_blend, params=state.params, rate=targets_are_due * schedule.target_rate)
         state = state._replace(
-            targets=blend(state.targets) if schedule.target_period == 1 else _if(targets_are_due, blend, state.targets),
+            targets=self._follow(state, targets_are_due),
             averages=_blend(state.averages, state.params, sound * average_rate),
             counts=jnp.stack([steps + 1, skipped + ~sound, jnp.where(streak_ends, 0, streak + ~sound)]),
         )
         return state, _Update(Metrics.join(metrics), priorities, within_limits)
+
+    def _follow(self, state: LearnerState, is_due: jax.Array) -> Vectors:
+        rate, period = self._recipe.schedule.target_rate, self._recipe.schedule.target_period
+        if period == 1:
+            return _blend(state.targets, state.params, is_due * rate)
+        return _if(is_due, functools.partial(_blend, params=state.params, rate=rate), state.targets)
 
     def _apply_if_due(
         self, objective: ObjectiveStep, step: UpdateInputs, optimizers: Any, sound: Any, within_limits: Any
@@ -217,5 +222,5 @@ def _if(condition: jax.Array, change: Callable[[Any], Any], value: Any) -> Any:
     return jax.lax.while_loop(lambda pair: pair[0], lambda pair: (~pair[0], change(pair[1])), (condition, value))[1]
 
 
-def _blend(old: Vectors, params: Vectors, rate: jax.Array) -> Vectors:
+def _blend(old: Vectors, params: Vectors, rate: jax.Array | float) -> Vectors:
     return Vectors({name: optax.incremental_update(params[name], old[name], rate) for name in old})

@@ -1,7 +1,8 @@
 """Every setting of XLA and of JAX's devices.
 
 JAX fixes its threads, devices and dispatch for the whole process. So Troupe chooses them only in processes of its
-own; a library call leaves its caller's as they were. Importing this does not load JAX.
+own; a library call leaves its caller's as they were, and computes on a device of its own.
+Importing this does not load JAX.
 """
 
 import contextlib
@@ -13,6 +14,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from .cache import cache_folder
+from .environment_variables import environment_variables
 from .errors import TroupeError
 
 CPU_ONLY = {"JAX_PLATFORMS": "cpu"}
@@ -25,23 +27,24 @@ ROLE_ENVIRONMENT = {
     "MKL_NUM_THREADS": "1",
 }
 _YNNPACK = "xla_cpu_experimental_ynn_fusion_type"  # the kinds of work that it does in place of Eigen and LLVM
-# In JAX 0.10, its convolutions take up to seven times as long as Eigen's.
-FOR_ANY_NETWORK = {_YNNPACK: "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE"}
-# Each takes about a tenth off an update or its compilation.
-FOR_UPDATES = FOR_ANY_NETWORK | {
+FOR_UPDATES = {
+    _YNNPACK: "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE",  # its convolutions are far slower
+    # Each of these takes about a tenth off an update or its compilation.
     "xla_backend_optimization_level": 1,  # LLVM's higher levels make these kernels no faster
     "xla_cpu_copy_insertion_use_region_analysis": True,  # fewer copies of the state inside the scan
     "xla_cpu_prefer_vector_width": 512,
     "xla_disable_hlo_passes": "tree_reduction_rewriter",  # it makes three kernels of every small sum
 }
 # Acting multiplies few rows by whole layers, which takes YNNPACK up to three times as long as Eigen.
+FOR_ACTING = {_YNNPACK: "", "xla_backend_optimization_level": 1}
 FOR_COMPILED_RUNS = FOR_UPDATES | {_YNNPACK: "LIBRARY_FUSION_TYPE_REDUCE"}
-ON_THE_CALLING_THREAD = {"xla_cpu_multi_thread_eigen": False, _YNNPACK: ""}
+ON_THE_CALLING_THREAD = FOR_ACTING | {"xla_cpu_multi_thread_eigen": False}
 RUN_ONCE = {"xla_backend_optimization_level": 0}  # optimising would cost more than it saves
 KEY_KIND = "threefry2x32"  # whatever the caller's default, since checkpoints hold keys as raw data
 
 _CACHE_SETTINGS = {"jax_compilation_cache_max_size": 1_000_000_000, "jax_persistent_cache_min_compile_time_secs": 0.1}
 _SECONDS_FOR_A_HEARTBEAT = 10**7  # JAX would abort a process before it could save, so Troupe keeps its own watch
+_GARBAGE_THRESHOLDS = (50_000, 20, 100)  # by default, collecting takes a quarter of the time to import and trace
 _process_is_ours = _was_forked_from_jax = False
 
 
@@ -49,7 +52,7 @@ def claim_process() -> None:
     """For the `troupe` command and the roles that it starts."""
     global _process_is_ours
     _process_is_ours = True
-    gc.set_threshold(50_000, 20, 100)  # by default, collecting takes a quarter of the time to import and trace
+    gc.set_threshold(*_GARBAGE_THRESHOLDS)
 
 
 def leave_accelerators_free() -> None:
@@ -73,6 +76,37 @@ def host_device() -> Any:
 def use_one_thread() -> None:
     """For the rest of the process, unless JAX has started or the number of threads has been chosen."""
     os.environ.setdefault("PJRT_NPROC", "1")
+
+
+def own_cpu(one_thread: bool, cores_taken: int) -> Any:
+    """For a library call: a device as the command would set it up, beside its caller's. None if there is no need."""
+    import jax
+
+    if _process_is_ours or jax.default_backend() != "cpu" or has_joined_processes():
+        return None
+    return _new_cpu(os.environ.get("PJRT_NPROC") or str(1 if one_thread else max(usable_cores() - cores_taken, 1)))
+
+
+@functools.cache
+def _new_cpu(threads: str) -> Any:
+    from jaxlib import xla_client
+
+    with environment_variables({"PJRT_NPROC": threads}):
+        return xla_client.make_cpu_client(asynchronous=False, num_devices=1).local_devices()[0]
+
+
+@contextlib.contextmanager
+def collecting_rarely() -> Iterator[None]:
+    """For a library call, as `claim_process` does for good."""
+    before = gc.get_threshold()
+    if not 0 < before[0] < _GARBAGE_THRESHOLDS[0]:
+        yield
+        return
+    gc.set_threshold(*_GARBAGE_THRESHOLDS)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
 
 
 def leave_cores(taken: int) -> None:

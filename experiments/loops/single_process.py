@@ -42,6 +42,9 @@ class SingleProcess(Loop):
         revival: Revival | None = None,
     ) -> None:
         self._revival = revival
+        self._thread = ThreadPoolExecutor(1, "learner")
+        closing.callback(self._thread.shutdown, wait=False, cancel_futures=True)
+        self._compiling = self._thread.submit(learner.warm_up)  # while the actor starts, and gathers the first batch
         run = parts.blueprint.run
         self._learner, self._table, self._interrupts, self._total_steps = learner, table, interrupts, run.steps
         self._overlaps = run.overlap and not table.spec.on_policy
@@ -57,9 +60,6 @@ class SingleProcess(Loop):
             self._restore(saved)
         elif env_steps:
             warn("this checkpoint holds no unfinished episodes, so new episodes begin.")
-        self._thread = ThreadPoolExecutor(1, "learner")
-        closing.callback(self._thread.shutdown, wait=False, cancel_futures=True)
-        self._compiling = self._thread.submit(learner.warm_up)  # while the actor gathers the first batch
 
     def round(self, env_steps: int) -> Report:
         calls, steps = self._plan(env_steps)
