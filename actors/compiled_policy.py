@@ -15,7 +15,7 @@ from ..learners.layout import Trees, Vectors
 from ..replay.items import Trajectory
 from ..runtime.errors import TroupeError
 from ..runtime.stopwatch import Stopwatch
-from ..runtime.xla import FOR_ACTING, KEY_KIND, ON_THE_CALLING_THREAD, compile_for_cpu, host_device
+from ..runtime.xla import FOR_ACTING, KEY_KIND, ON_THE_CALLING_THREAD, compile_for_cpu, cpu_for_acting
 from .policy import Decision, PolicyInputs
 
 # Below this many multiply-adds, handing work to another thread takes longer than doing it.
@@ -35,9 +35,8 @@ class CompiledPolicy:
         seed: Sequence[int],
         evaluating: bool,
         stopwatch: Stopwatch,
-        find_cpu: Callable[[], Any],
     ) -> None:
-        self.stopwatch, self._find_cpu = stopwatch, find_cpu
+        self.stopwatch = stopwatch
         self._act, self._spec, self._rank, self._evaluating = act, spec, rank.astype(np.float32), evaluating
         self.initial_state = jax.tree.map(lambda leaf: np.stack([jnp.asarray(leaf)] * len(rank)), initial_state)
         self.state = self.initial_state
@@ -69,14 +68,13 @@ class CompiledPolicy:
     def use(self, params: Any) -> None:
         self._is_small = len(self._rank) * sum(map(np.size, jax.tree.leaves(params))) < _SMALL_POLICY
         self._is_small &= not self._spec.has_images
-        # A round trip to an accelerator takes longer than a small policy does, and queues behind the learner's work.
-        self._host = self._find_cpu() or (host_device() if self._is_small else None)
+        self._host = cpu_for_acting(self._is_small)
         with jax.default_device(self._host) if self._host else contextlib.nullcontext():
             self.params = _put_on_device(params)
 
     def use_vectors(self, vectors: Vectors, unflatten: Callable[[Vectors], Trees]) -> None:
         """Vectors on an accelerator stay there, if that is where this policy acts."""
-        if self.params is not None and not self._is_small and isinstance(next(iter(vectors.values()), None), jax.Array):
+        if self.params is not None and not self._host and isinstance(next(iter(vectors.values()), None), jax.Array):
             self._unflatten = self._unflatten or jax.jit(unflatten)
             self.params = self._unflatten(vectors)
         else:

@@ -27,7 +27,7 @@ from ..replay.table_specs import MAIN, Prioritized, TableSpec
 from ..runtime.errors import TroupeError
 from ..runtime.seeds import Stream
 from ..runtime.stopwatch import Stopwatch
-from ..runtime.xla import own_cpu
+from ..runtime.xla import cpu_for_learning
 from .factories import make_agent
 from .users_losses import with_users_losses
 
@@ -124,7 +124,7 @@ class Blueprint:
         """A compiled run makes few calls, and its environment's arrays are on the caller's device."""
         if self.is_compiled or self.run.devices > 1:
             return None
-        return own_cpu(self.has_small_updates, cores_taken=0 if self.run.ray_address else self.run.actors)
+        return cpu_for_learning(self.has_small_updates, cores_taken=0 if self.run.ray_address else self.run.actors)
 
     def _policy(
         self, rank: np.ndarray, seed: Sequence[int], evaluating: bool, adapt: Callable[[PolicyInputs], PolicyInputs]
@@ -134,9 +134,7 @@ class Blueprint:
         def act(step: PolicyInputs) -> Any:
             return agent.policy.act(adapt(step), agent.config, agent.networks)
 
-        return CompiledPolicy(
-            act, agent.policy.initial_state, self.spec, rank, seed, evaluating, self.stopwatch, self._own_cpu
-        )
+        return CompiledPolicy(act, agent.policy.initial_state, self.spec, rank, seed, evaluating, self.stopwatch)
 
     def _offline_data(self, dataset: Dataset) -> OfflineData:
         if self.agent.side_tables or self.agent.table.has_own_adder:

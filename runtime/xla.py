@@ -64,31 +64,38 @@ def is_accelerator(device: Any) -> bool:
     return device.platform != "cpu"
 
 
-def host_device() -> Any:
-    """The CPU, where the default device is an accelerator and JAX has both. Otherwise None."""
-    import jax
-    import jax.extend
-
-    has_both = jax.default_backend() != "cpu" and "cpu" in jax.extend.backend.backends()
-    return jax.local_devices(backend="cpu")[0] if has_both else None
-
-
 def use_one_thread() -> None:
     """For the rest of the process, unless JAX has started or the number of threads has been chosen."""
     os.environ.setdefault("PJRT_NPROC", "1")
 
 
-def own_cpu(one_thread: bool, cores_taken: int) -> Any:
+def cpu_for_learning(one_thread: bool, cores_taken: int) -> Any:
     """For a library call: a device as the command would set it up, beside its caller's. None if there is no need."""
     import jax
 
     if _process_is_ours or jax.default_backend() != "cpu" or has_joined_processes():
         return None
-    return _new_cpu(os.environ.get("PJRT_NPROC") or str(1 if one_thread else max(usable_cores() - cores_taken, 1)))
+    return _new_cpu(_threads(1 if one_thread else usable_cores() - cores_taken), "learning")
+
+
+def cpu_for_acting(is_small: bool) -> Any:
+    """A device for policies alone. On the learner's, each action would wait for a whole call of updates.
+
+    None where there is an accelerator, unless the policy is small, and so quicker than a round trip to that.
+    """
+    import jax
+
+    if is_small:
+        return _new_cpu("1", "acting")
+    return _new_cpu(_threads(), "acting") if jax.default_backend() == "cpu" else None
+
+
+def _threads(most: int = sys.maxsize) -> str:
+    return os.environ.get("PJRT_NPROC") or str(max(min(usable_cores(), most), 1))
 
 
 @functools.cache
-def _new_cpu(threads: str) -> Any:
+def _new_cpu(threads: str, purpose: str) -> Any:
     from jaxlib import xla_client
 
     with environment_variables({"PJRT_NPROC": threads}):

@@ -28,7 +28,7 @@ def test_a_run_ends_the_same_whether_or_not_the_learner_runs_ahead(acts_on_host,
     monkeypatch.setattr(compiled_policy, "_SMALL_POLICY", 10**6 * acts_on_host)
     plain = train_small("dqn", **settings)
     monkeypatch.setattr(devices, "is_accelerator", lambda device: True)
-    monkeypatch.setattr(compiled_policy, "host_device", lambda: jax.local_devices()[1])
+    monkeypatch.setattr(compiled_policy, "cpu_for_acting", lambda small: jax.local_devices()[1] if small else None)
     assert train_small("dqn", **settings, out="run").params_sha256 == plain.params_sha256
     assert resume("run", steps=160, quiet=True).learner_steps > plain.learner_steps
 
