@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from console import print_table, run_main
+from peers import HERE, SAME_WORK, argument_parser, median, parse, peers_python, run_script
 from processes import TROUPE, Figures, run_process, run_troupe, trained_parameters
-from speed import HERE, SAME_WORK, median, parse_arguments, peers_python, run_script
 
 from troupe.runtime.extras import import_extra
 
@@ -93,7 +93,9 @@ def spread(runs: list[Figures], key: str) -> str:
 
 
 def main() -> None:
-    arguments = parse_arguments(__doc__, list(WORKLOADS), "rejax")
+    parser = argument_parser(__doc__, list(WORKLOADS), "rejax")
+    parser.add_argument("--repeats", type=int, default=3)
+    arguments = parse(parser)
     import_extra("gymnax", "gymnax", "this benchmark")
     python = peers_python(arguments.peers, "rejax-requirements.txt")
     report({name: measure(name, python, arguments.repeats) for name in arguments.workloads})

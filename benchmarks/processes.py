@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import sys
 import tempfile
@@ -19,33 +20,48 @@ TROUPE = Path(sys.executable).with_name("troupe")
 _TIMEOUT = 7200
 
 
-def run_process(*command: Any) -> tuple[str, Figures]:
+class OutOfTimeError(Exception):
+    def __init__(self, output: str) -> None:
+        self.output = output
+
+
+def json_in(output: str) -> Figures:
+    return json.loads(next(line for line in output.splitlines() if line.startswith("{")))
+
+
+def run_process(*command: Any, limit: float = math.inf) -> tuple[str, Figures]:
     """Its output, its whole time, and the peak memory of it and its children."""
     started, peak = time.monotonic(), 0
     with tempfile.TemporaryDirectory() as cache, tempfile.TemporaryFile("w+") as output:
-        environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": cache}
+        environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": cache, "PYTHONUNBUFFERED": "1"}
         process = psutil.Popen(list(map(str, command)), env=environment, stdout=output, stderr=output)
         while process.poll() is None:
-            if time.monotonic() - started > _TIMEOUT:
+            if time.monotonic() - started > min(limit, _TIMEOUT):
                 process.kill()
             with contextlib.suppress(psutil.TimeoutExpired, psutil.NoSuchProcess):
                 peak = max(peak, sum(each.memory_info().rss for each in [process, *process.children(recursive=True)]))
                 process.wait(0.25)
         output.seek(0)
         text = output.read()
+    if process.wait() and time.monotonic() - started > limit:
+        raise OutOfTimeError(text)
     if process.wait():
         raise SystemExit(f"{' '.join(map(str, command))} failed:\n{text}")
     return text, {"process_seconds": time.monotonic() - started, "megabytes": peak / 1e6}
 
 
 def run_troupe(*words: Any) -> Figures:
-    """`troupe train WORDS`: its summary, and its pace from the second row with updates, when all has compiled."""
+    """`troupe train WORDS`: its summary, its times, and its pace from the second row with updates, once compiled."""
     with tempfile.TemporaryDirectory() as folder:
         out = Path(folder)
         _, figures = run_process(TROUPE, "train", *words, "--out", out)
         figures |= json.loads((out / "summary.json").read_text())
         figures["parameters"] = trained_parameters(out)
-        _, first, *_, last = (row for row in read_rows(out / "metrics.jsonl") if row["learner_steps"])
+        rows = [row for row in read_rows(out / "metrics.jsonl") if row["learner_steps"]]
+    figures |= {key: value for key, value in rows[-1].items() if key.startswith("time/")}
+    if len(rows) < 3:
+        return figures
+    first, last = rows[1], rows[-1]
     seconds, steps, updates = (last[key] - first[key] for key in ("seconds", "env_steps", "learner_steps"))
     return figures | {
         "seconds_per_step": seconds / steps,

@@ -65,7 +65,9 @@ class LocalPool:
             for seed in seeds:
                 self._take(source.make(seed), source.name)
             self.spec = source.reading.spec or self.environments[0].settle_spec()
-            self._reader = MaskedObservationReader(self.spec)
+            self._reader, seen = MaskedObservationReader(self.spec), self.spec.observation
+            is_plain = isinstance(seen, Space) and seen.observed_dtype == np.float32
+            self._plain_form = (seen.shape, "f") if is_plain else None
         except BaseException:
             self.close()
             raise
@@ -113,6 +115,8 @@ class LocalPool:
         self.environments.append(environment)
 
     def _observe(self, index: int, raw: Any, info: Info, last: bool = False) -> Nest:
+        if type(raw) is np.ndarray and (raw.shape, raw.dtype.kind) == self._plain_form and MASK not in info:
+            return raw.astype(np.float32)  # all that the reader would do
         try:
             return self._reader.read(raw, info.get(MASK), last)
         except BadObservationError as error:

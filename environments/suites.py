@@ -57,11 +57,11 @@ class EnvironmentSource:
         """One environment for all of these seeds, if the name stands for such a thing."""
         if is_lent(self.name):
             return env if isinstance(env := borrow(self.name), VectorEnv) else None
-        if (factory := self.factory) is None:
+        if self.factory is None:
             return None if self.needs_instances or self.arguments else own_vector_form(self.name, len(seeds))
-        if "num_envs" in self.arguments or "num_envs" not in inspect.signature(factory).parameters:
+        if not self.takes_count:
             return None
-        env = replace(self, arguments={**self.arguments, "num_envs": len(seeds)}).instantiate(seeds[0])
+        env = self.with_count(len(seeds)).instantiate(seeds[0])
         if isinstance(env, VectorEnv) and env.num_envs == len(seeds):
             return env
         if hasattr(env, "close"):
@@ -69,6 +69,15 @@ class EnvironmentSource:
         if isinstance(env, VectorEnv):
             raise TroupeError(f"{self.name} was asked for num_envs={len(seeds)}, and made {env.num_envs}.")
         return None
+
+    def with_count(self, count: int) -> "EnvironmentSource":
+        return replace(self, arguments={**self.arguments, "num_envs": count}) if self.takes_count else self
+
+    @property
+    def takes_count(self) -> bool:
+        """Whether its factory has an argument `num_envs` that the user has left to Troupe."""
+        factory = None if "num_envs" in self.arguments else self.factory
+        return factory is not None and "num_envs" in inspect.signature(factory).parameters
 
     @property
     def is_function(self) -> bool:

@@ -28,7 +28,8 @@ ROLE_ENVIRONMENT = {
 }
 _YNNPACK = "xla_cpu_experimental_ynn_fusion_type"  # the kinds of work that it does in place of Eigen and LLVM
 FOR_UPDATES = {
-    _YNNPACK: "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE",  # its convolutions are far slower
+    # In JAX 0.10, its convolutions take seven times as long as Eigen's, or more.
+    _YNNPACK: "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE",
     # Each of these takes about a tenth off an update or its compilation.
     "xla_backend_optimization_level": 1,  # LLVM's higher levels make these kernels no faster
     "xla_cpu_copy_insertion_use_region_analysis": True,  # fewer copies of the state inside the scan
@@ -174,6 +175,8 @@ def join_processes(
     if _has_started():
         raise TroupeError("several learners must join before JAX computes, but importing your code has made it do so.")
     os.environ.setdefault("PJRT_NPROC", str(max(4 * devices, usable_cores())))  # with fewer, the all-reduce hangs
+    if jax.__version_info__ < (0, 11):  # for its convolutions, since their step can take no options of its own
+        os.environ["XLA_FLAGS"] = f"--{_YNNPACK}=individual_dot,reduce {os.environ.get('XLA_FLAGS', '')}"
     jax.config.update("jax_num_cpu_devices", devices)
     jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM
     jax.distributed.initialize(

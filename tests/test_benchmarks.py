@@ -14,6 +14,8 @@ BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
     [
         ("scores", "dqn-cartpole", "dqn-CartPole-v1"),
         ("speed", "dqn-cartpol", "no workload 'dqn-cartpol'"),
+        ("time_to_score", "--patience=0", "--patience must be"),
+        ("parity", "dqn-pong", "no workload 'dqn-pong'"),
         ("compiled", "ppo-cartpol", "no workload 'ppo-cartpol'"),
         ("atari", "dqnn", "no agent 'dqnn'"),
         ("actors", "0", "num_envs"),

@@ -3,10 +3,29 @@ Pendulum-v1:
   num_envs: 4
   hidden_sizes: [64, 64]
   batch_size: 128
-  samples_per_insert: 96
-  updates_per_call: 24
-  learning_rate: 2e-3
+  samples_per_insert: 128
+  updates_per_call: 32
+  learning_rate: 5e-3
   learning_rate_schedule: cosine
   discount: 0.98
   n_step: 3
-  target_rate: 0.01
+  target_rate: 0.03
+  normalization: layer
+  initial_temperature: 0.2
+  random_steps: 400
+  min_replay_size: 400
+HalfCheetah-v*:
+  steps: 300_000
+  num_envs: 8
+  hidden_sizes: [128, 128]
+  normalize_observations: true
+  batch_size: 128
+  samples_per_insert: 64
+  updates_per_call: 32
+  learning_rate: 2e-3
+  learning_rate_schedule: cosine
+  discount: 0.98
+  target_rate: 0.02
+  initial_temperature: 0.2
+  random_steps: 5000
+  min_replay_size: 5000

@@ -54,7 +54,7 @@ def make_pure(source: EnvironmentSource) -> TracedEnvironment | None:
         return None
     limit = None if _takes_limit(factory) else step_limit(arguments.pop(LIMIT, None))
     # Its random numbers come from keys. A seed that varied would make it another environment in each place.
-    env = dataclasses.replace(source, arguments=arguments, render=False).instantiate(seed=0)
+    env = dataclasses.replace(source, arguments=arguments, render=False).with_count(1).instantiate(seed=0)
     if library_of(env):
         return adapt_pure(env, source.name, source.reading, limit)
     if hasattr(env, "close") and not isinstance(env, type):

@@ -31,6 +31,8 @@ def test_an_off_policy_run_holds_its_ratio_adds_up_its_steps_and_resumes_with_ot
     assert 0 <= result.env_steps - latest("replay/size") <= 2 * 64
     assert 0 <= result.env_steps - 8 * result.episodes <= 3 * 64
     assert latest("actors/waiting_share") > 0 < latest("replay/policy_lag")
+    first, last = (row for row in rows_of("run") if row["steps"] in (400, result.env_steps))
+    assert all(last[f"time/{work}"] > first[f"time/{work}"] for work in ("environment", "acting", "updates"))
     alone = resume("run", steps=result.env_steps + 400, actors=0, quiet=True)
     assert latest("replay/size") > 6000
     assert alone.learner_steps - result.learner_steps == pytest.approx(200, abs=16)

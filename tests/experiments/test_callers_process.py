@@ -4,10 +4,10 @@ import os
 import subprocess
 import sys
 
-from kit import small
+from kit import flags, small, summary_of, troupe
 
 PROGRAM = """
-import os, signal, sys, threading
+import gc, os, signal, sys, threading
 import jax
 from troupe.agents import build
 from troupe.experiments import evaluate, load_policy, train
@@ -15,7 +15,8 @@ from troupe.runtime import TroupeError
 
 def settings():
     handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)]
-    return dict(jax.config.values), dict(os.environ), handlers, signal.set_wakeup_fd(-1), os.getcwd()
+    others = handlers, signal.set_wakeup_fd(-1), os.getcwd(), gc.get_threshold()
+    return dict(jax.config.values), dict(os.environ), dict(enumerate(others))
 
 import troupe.experiments.assembly  # libraries register settings of their own as they load
 jax.config.update("jax_default_prng_impl", "rbg")
@@ -45,3 +46,23 @@ def test_settings_are_left_alone_the_callers_own_work_and_a_forked_child_is_refu
     )
     assert result.returncode == 0, result.stderr
     assert "get_context('spawn')" in result.stdout
+
+
+def test_a_call_computes_on_one_thread_as_the_command_does_and_its_caller_keeps_all(monkeypatch):
+    settings = small("dqn", batch_size=512, hidden_sizes=[64, 64], steps=512, samples_per_insert=64)
+    program = f"""
+import os
+from jaxlib import xla_client
+real = xla_client.make_cpu_client
+def make(**options):
+    print(os.environ.get("PJRT_NPROC"), options["asynchronous"])
+    return real(**options)
+xla_client.make_cpu_client = make
+from troupe.experiments import train
+train("dqn", quiet=True, out="call", **{settings})
+"""
+    monkeypatch.delenv("PJRT_NPROC")
+    made = subprocess.check_output([sys.executable, "-c", program], text=True, timeout=500).splitlines()
+    assert made == ["None True", "1 False", "1 False"]  # the caller's device, the learner's, and the policies'
+    troupe("train", "dqn", "--out=command", *flags(settings)).check_returncode()
+    assert summary_of("call")["params_sha256"] == summary_of("command")["params_sha256"]

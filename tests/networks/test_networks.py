@@ -10,7 +10,7 @@ from kit import assert_trees_close, blueprint_of
 from troupe.configs.agent import NetworkConfig
 from troupe.environments.conversion import make_spec
 from troupe.networks import ActionDistribution, Categorical, Gaussian, Network, Statistics, torso
-from troupe.networks.convolutions import convolve, convolve_as_product
+from troupe.networks.convolutions import convolve, convolve_on_cpu
 from troupe.networks.linear import Linear
 from troupe.replay import Trajectory
 
@@ -93,7 +93,15 @@ def test_the_flatten_torso_takes_an_image_as_a_vector_of_scaled_pixels():
 
 
 @pytest.mark.parametrize(("kernel", "stride"), [(8, 4), (4, 2), (3, 1)])
-def test_the_cpus_convolution_equals_xlas(kernel, stride):
+def test_the_cpus_convolution_and_its_derivatives_equal_xlas(kernel, stride):
     random = np.random.default_rng(0)
     x, w = random.normal(size=(2, 19, 14, 3)), random.normal(size=(kernel, kernel, 3, 5))
-    assert_trees_close(convolve_as_product(x, w, stride), convolve(x, w, stride), 1e-4)
+
+    def derivatives(convolution, x, w):
+        def total(x, w):
+            return jax.numpy.sin(convolution(x, w, stride) / 10).sum()
+
+        return convolution(x, w, stride), jax.jvp(jax.grad(total, (0, 1)), (x, w), (x, w))
+
+    ours, xlas = (jax.jit(derivatives, static_argnums=0)(each, x, w) for each in (convolve_on_cpu, convolve))
+    assert_trees_close(ours, xlas, 1e-4)

@@ -1,0 +1,60 @@
+"""Where a run says that its time went. A clock that the test turns stands in for slow work."""
+
+import itertools
+import time
+
+import pytest
+import toys
+from kit import rows_of, small, train_small
+
+from troupe.experiments import resume, train, training
+from troupe.runtime.stopwatch import Stopwatch
+
+ON_THE_HOST = ["environment", "acting", "replay", "updates", "evaluation", "compiling"]
+
+
+def spent(row):
+    return {name.removeprefix("time/"): seconds for name, seconds in row.items() if name.startswith("time/")}
+
+
+def test_work_inside_other_work_counts_only_as_itself(monkeypatch):
+    monkeypatch.setattr(time, "perf_counter", iter([0, 1, 11, 13]).__next__)
+    stopwatch = Stopwatch()
+    with stopwatch.timing("acting"), stopwatch.timing("compiling"):
+        pass
+    monkeypatch.undo()
+    assert stopwatch.read() == {"acting": 3, "compiling": 10}
+
+
+def test_each_kind_of_work_gets_its_own_seconds_which_go_on_after_a_resume(monkeypatch, capsys):
+    hours, real, step = [0], time.perf_counter, toys.Cue.step
+    monkeypatch.setattr(time, "perf_counter", lambda: real() + 3600 * hours[0])
+    monkeypatch.setattr(toys.Cue, "step", lambda *given: hours.append(hours.pop() + 1) or step(*given))
+
+    def hours_spent():
+        return {work: round(seconds / 3600) for work, seconds in spent(rows_of("run")[-1]).items()}
+
+    train("ppo", **small("ppo", steps=64, out="run"))
+    on_this_thread = {"environment": 64, "acting": 0, "replay": 0, "updates": 0, "evaluation": 32}
+    assert list(hours_spent()) == ON_THE_HOST
+    assert hours_spent().items() >= on_this_thread.items()
+    assert "Seconds spent: environment 230,40" in capsys.readouterr().err
+    resume("run", steps=96, quiet=True)
+    assert hours_spent().items() >= {"environment": 96, "evaluation": 64}.items()
+
+
+@pytest.mark.parametrize("agent", ["ppo", "dqn"])
+def test_a_slow_run_gets_an_early_row_that_changes_nothing_else(agent, monkeypatch):
+    def run():
+        result = train_small(agent, log_every=128, callbacks=[lambda _, row: seen.append(row["steps"])])
+        timed = ("seconds", "steps_per_second", "time/")
+        rows = [{key: row[key] for key in row if not any(word in key for word in timed)} for row in rows_of(result)]
+        return result.params_sha256, rows
+
+    seen = []
+    usual, usual_rows = run()
+    monkeypatch.setattr(training, "_SECONDS_UNTIL_A_FIRST_ROW", 0)
+    slow, (early, *rows) = run()
+    assert early["steps"] == 4  # one step of each environment, in the middle of a round
+    assert (slow, rows) == (usual, usual_rows)
+    assert seen == [row["steps"] for row in itertools.chain(rows, rows)]
