@@ -37,7 +37,7 @@ class ActorCriticNetworks:
         """
         if look_ahead and self.has_one_mode and jax.default_backend() == "cpu":
             outputs = self.unroll(params, batch)
-            return outputs._replace(next_value=_next_values(self.network, params, batch, outputs))
+            return outputs._replace(next_value=next_values(self.network, params, batch, outputs.value, outputs.states))
         next_observation = batch.next_observation if look_ahead else None
         return self.network(params, batch.observation, batch.first, batch.state, next_observation)
 
@@ -54,13 +54,13 @@ class ActorCriticNetworks:
         return value * scale_of(params["returns"]) if "returns" in self.scaled_by else value
 
 
-def _next_values(network: Network, params: Any, batch: Trajectory, outputs: ActorCriticOutputs) -> jax.Array:
+def next_values(network: Network, params: Any, batch: Trajectory, values: jax.Array, states: Any) -> jax.Array:
     """A next observation is the following step's, except where an episode or the sequence ends.
 
     Only those go through the network, one of each sequence at a time. An accelerator would wait at each turn.
     """
     params, observations, values, states = jax.lax.stop_gradient(
-        (for_inference(params), batch.next_observation, outputs.value, outputs.states)
+        (for_inference(params), batch.next_observation, values, states)
     )
     sequences, times = (jnp.arange(size) for size in values.shape)
 
@@ -110,7 +110,9 @@ def _returns_so_far(batch: Trajectory, config: ActorCriticConfig) -> jax.Array:
     return jax.lax.scan(add, jnp.zeros(batch.size), (batch.reward.T, batch.first.T))[1]
 
 
-def act(step: PolicyInputs, config: ActorCriticConfig, networks: ActorCriticNetworks) -> Decision:
+def act(
+    step: PolicyInputs, config: ActorCriticConfig, networks: ActorCriticNetworks, keep_value: bool = False
+) -> Decision:
     observation = step.observation
     if config.normalize_observations:
         observation = normalize_observation(step.params[STATISTICS], observation)
@@ -119,7 +121,8 @@ def act(step: PolicyInputs, config: ActorCriticConfig, networks: ActorCriticNetw
     policy, state = jax.tree.map(lambda leaf: leaf[:, 0], (outputs.policy, outputs.states))
     action = policy.mode() if step.evaluating else policy.sample(step.key)
     if not step.explaining:
-        return Decision(action, {"log_prob": policy.log_prob(action)}, state)
+        kept = {"value": outputs.value[:, 0]} if keep_value else {}
+        return Decision(action, {"log_prob": policy.log_prob(action), **kept}, state)
     value = networks.in_reward_units(outputs.value[:, 0], step.params)
     return Decision(action, {"distribution": policy} | ({} if value is None else {"value": value}), state)
 

@@ -1,5 +1,8 @@
 """PPO: several epochs on each fresh batch, with the policy's change clipped (Schulman et al., 2017)."""
 
+import dataclasses
+import functools
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -9,7 +12,7 @@ from ..configs.built_in.ppo import PPOConfig
 from ..environments import EnvironmentSpec
 from ..learners import Loss, LossInputs, Objective, Prepared, Schedule
 from ..replay import Queue, Sequences, TableSpec, Trajectory
-from .actor_critic import ActorCriticNetworks, actor_critic_parts, lambda_returns, normalize_batch
+from .actor_critic import ActorCriticNetworks, act, actor_critic_parts, lambda_returns, next_values, normalize_batch
 from .agent import Agent
 from .normalization import is_first_batch
 
@@ -20,9 +23,14 @@ def prepare(step: LossInputs[Trajectory], config: PPOConfig, networks: ActorCrit
     """Add `value`, `advantage` and `return` to the batch's extras."""
     normalized = normalize_batch(step, config, networks)
     batch = normalized.batch
-    outputs = networks.unroll(step.params["network"], batch, look_ahead=True)
-    target = lambda_returns(batch, outputs.next_value, config.discount, config.gae_lambda)
-    estimates = {"value": outputs.value, "advantage": target - outputs.value, "return": target}
+    if _keeps_values(config, networks) and "value" in batch.extras:
+        value = batch.extras["value"]
+        next_value = next_values(networks.network, step.params["network"], batch, value, batch.state)
+    else:
+        outputs = networks.unroll(step.params["network"], batch, look_ahead=True)
+        value, next_value = outputs.value, outputs.next_value
+    target = lambda_returns(batch, next_value, config.discount, config.gae_lambda)
+    estimates = {"value": value, "advantage": target - value, "return": target}
     if config.normalize_observations:  # the first batch was played without statistics, yet its ratio starts at 1 too
         log_prob = outputs.policy.log_prob(batch.action)
         estimates["log_prob"] = jnp.where(is_first_batch(step), log_prob, batch.extras["log_prob"])
@@ -32,6 +40,11 @@ def prepare(step: LossInputs[Trajectory], config: PPOConfig, networks: ActorCrit
         steps = jax.tree.map(lambda leaf: leaf.reshape(-1, 1, *leaf.shape[2:]), batch._replace(version=None))
         batch = steps._replace(version=version)
     return Prepared(batch, normalized.params, normalized.metrics)
+
+
+def _keeps_values(config: PPOConfig, networks: ActorCriticNetworks) -> bool:
+    """Whether the values from acting are those that the learner would find."""
+    return config.reuse_values and config.core == "none" and not config.normalize_observations and networks.has_one_mode
 
 
 def ppo_loss(step: LossInputs[Trajectory], config: PPOConfig, networks: ActorCriticNetworks) -> Loss:
@@ -74,6 +87,8 @@ def ppo_loss(step: LossInputs[Trajectory], config: PPOConfig, networks: ActorCri
 def make_ppo(config: PPOConfig, spec: EnvironmentSpec) -> Agent:
     """PPO, for these settings and spaces."""
     networks, groups, policy = actor_critic_parts(config, spec)
+    if spec.has_images and _keeps_values(config, networks):
+        policy = dataclasses.replace(policy, act=functools.partial(act, keep_value=True))
     limits = {} if config.max_kl is None else {"kl": config.max_kl}
     return Agent(
         config=config,

@@ -1,4 +1,4 @@
-"""Train Stable-Baselines3 or SBX with RL Baselines3 Zoo's settings until it reaches a score. time_to_score.py calls this.
+"""Train a peer with RL Baselines3 Zoo's settings until it reaches a score. time_to_score.py calls this.
 
 It runs in the peers' own environment, so it cannot import Troupe: `zoo_peer.py sb3|sbx THREADS TASK_AS_JSON`.
 """

@@ -54,8 +54,8 @@ class VectorPool:
         return map_spaces(lambda _, rows: rows[indices], self.spec.observation, self._latest)
 
     def step(self, indices: Sequence[int], actions: Nest) -> Outcome:
-        raw, reward, terminated, truncated, info = self._env.step(actions)
-        info = self._with_masks(info)
+        raw, reward, terminated, truncated, given = self._env.step(actions)
+        info = self._with_masks(given)
         result = self._reader.step(raw, reward, terminated, truncated, info)
         last, self._latest = result.last(), result.observation
         self._check_final_observations(last, info)

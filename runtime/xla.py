@@ -100,7 +100,8 @@ def _new_cpu(threads: str, purpose: str) -> Any:
     from jaxlib import xla_client
 
     with environment_variables({"PJRT_NPROC": threads}):
-        return xla_client.make_cpu_client(asynchronous=False, num_devices=1).local_devices()[0]
+        client: Any = xla_client.make_cpu_client(asynchronous=False, num_devices=1)
+    return client.local_devices()[0]
 
 
 @contextlib.contextmanager

@@ -24,3 +24,6 @@ class PPOConfig(ActorCriticConfig):
     min_advantage_std: float = setting(
         0.1, "Standardising never divides by less, so that noise is not blown up.", at_least=0, before=0.0
     )
+    reuse_values: bool = setting(
+        True, "On images, keep the values from acting in place of a second pass.", before=False
+    )

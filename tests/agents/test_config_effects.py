@@ -43,7 +43,7 @@ CONTEXTS = [
     ),
     (
         {"q_loss": "categorical", "env": "toys:Spaces", "env_args": {"observation": "image"}},
-        {"image_torso", "atoms", "min_value", "max_value"},
+        {"image_torso", "reuse_values", "atoms", "min_value", "max_value"},
     ),
     ({"env_args": {"continuous": True}}, {"initial_scale", "kl_mean_bound", "kl_scale_bound"}),
     ({"env": "toys:Spaces", "env_args": {"observation": "scalar", "action": "box"}}, {"per_dimension"}),
