@@ -16,6 +16,7 @@ from ..environments.opening import open_environment
 from ..environments.pure.opening import open_pure
 from ..environments.spec import EnvironmentSpec
 from ..learners.layout import Layout, Vectors, unflatten_all
+from ..runtime.lending import lent_instance, width_of
 from .compiled_policy import CompiledPolicy, MakePolicy
 from .pure_evaluation import PureEpisodes
 
@@ -70,7 +71,7 @@ class Evaluator:
         environments: int | None = None,
     ) -> None:
         self._run, self._spec, self._layouts, self._episodes = run, spec, layouts, episodes
-        self._count = min(episodes, environments or _MOST_ENVIRONMENTS)
+        self._count = max(min(episodes, environments or _MOST_ENVIRONMENTS), width_of(lent_instance(run.env)))
         self._policy = make_policy(np.zeros(self._count), [0], evaluating=True)
 
     def __call__(

@@ -93,6 +93,8 @@ class TrainedPolicy:
         return outputs[name] if reader.is_batched else jax.tree.map(lambda leaf: leaf[0], outputs[name])
 
     def _run(self, way: str, observation: Nest, info: Info | None) -> tuple[StepReader, CompiledPolicy, Any]:
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(observation)):
+            raise TroupeError("a loaded policy cannot be traced. Call it outside jit, or use `troupe export`.")
         count = batch_size_of(self.spec, observation)
         if count not in self._readers:
             self._readers[count] = StepReader(self.spec, count, "the policy", strict=False)

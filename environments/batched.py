@@ -208,6 +208,8 @@ class BatchedEnvironment:
 def make_pool(source: EnvironmentSource, seeds: list[int], workers: int, timeout: float) -> Pool:
     if source.name.startswith("envpool/"):
         return EnvPool(source, seeds)
+    if workers and source.needs_count:
+        raise TroupeError(f"{source.name} makes a batch of num_envs, which cannot have env_workers. Leave those out.")
     if workers:
         return WorkerPool(source, seeds, workers, timeout)
     if (vector := source.make_vector(seeds)) is not None:

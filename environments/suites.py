@@ -80,6 +80,13 @@ class EnvironmentSource:
         return factory is not None and "num_envs" in inspect.signature(factory).parameters
 
     @property
+    def needs_count(self) -> bool:
+        factory = self.factory if self.takes_count else None
+        return (
+            factory is not None and inspect.signature(factory).parameters["num_envs"].default is inspect.Parameter.empty
+        )
+
+    @property
     def is_function(self) -> bool:
         """Whether the user's own function makes it. Unlike a class or an id, that may return one object twice."""
         return self.factory is not None and not inspect.isclass(self.factory)

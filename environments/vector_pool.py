@@ -1,6 +1,6 @@
 """A gymnasium vector environment as a pool, in any of its three ways to reset."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from .reading import Reading
 from .seeding import Seeding
 from .spaces import MASK, Nest, flatten, map_spaces
 from .steps import Info, StepReader
-from .wrappers import normalizer_warnings
+from .wrappers import is_atari, normalizer_warnings
 
 
 class VectorPool:
@@ -40,6 +40,11 @@ class VectorPool:
             self.spec = reading.settle(declared, name, pick_parts(declared.observation, raw), mask)
             for warning in normalizer_warnings(env, name):
                 warn(warning)
+        if _clips_by_default(env) and not (reading.spec and reading.needs_info):  # at the start, and in evaluation
+            warn(
+                f"{name} clips its rewards, as ALE's vector environment does by default, so returns are not the game's "
+                "score. Make it with reward_clipping=False, and learn with --reward-clip 1."
+            )
         self._reader, self._has_keys = StepReader(self.spec, self._count, name), bool(reading.info)
         self._latest: Nest = None
         self._have_restarted = np.zeros(self._count, bool)
@@ -93,6 +98,8 @@ class VectorPool:
         return self._wraps_instances and all(self._env.unwrapped.call("has_wrapper_attr", name))  # type: ignore[attr-defined]
 
     def _with_masks(self, info: Info) -> Info:
+        if not isinstance(info, Mapping):
+            raise TroupeError(f"{self._name} gives a {type(info).__name__} as info, not a dict. Remove DictInfoToList.")
         if not self._asks_for_masks or MASK in info:
             return info
         return {**info, MASK: self._env.unwrapped.call("action_masks")}  # type: ignore[attr-defined]
@@ -123,6 +130,11 @@ class VectorPool:
     def _cannot_reset_some(self, sign: str) -> TroupeError:
         return TroupeError(
             f"{self._name} cannot reset one of its environments by options={{'reset_mask': ...}}: {sign}. A step spent "
-            "on a reset would be learned from as a real one. Make it with autoreset_mode=SAME_STEP, or give Troupe "
-            "single environments and num_envs."
+            "on a reset would be learned from as a real one. Give make_vec vectorization_mode='sync', and put wrappers "
+            "around each environment, not around the batch. A batch of your own can reset in SAME_STEP mode."
         )
+
+
+def _clips_by_default(env: VectorEnv) -> bool:
+    spec = env.unwrapped.spec
+    return is_atari(env) and spec is not None and "reward_clipping" not in spec.kwargs

@@ -14,7 +14,7 @@ from ..configs.settings import settings_of, values_of
 from ..runtime.errors import TroupeError, warn
 from ..runtime.files import PathLike
 from ..runtime.interrupts import Interrupts
-from ..runtime.lending import is_instance, is_lent, lending, lent_instance
+from ..runtime.lending import is_instance, is_lent, lending, lent_instance, width_of
 from ..runtime.notebooks import in_a_notebook
 from ..runtime.references import references_in, refuse_while_importing
 from ..runtime.xla import collecting_rarely
@@ -45,7 +45,9 @@ def train(
     with lending(env) as name:
         given = settings if env is None else {"env": name, **settings}
         is_single = name is not env and _keeps_state(env)
-        alone = {"eval_episodes": 0} | ({} if "dataset" in settings else {"num_envs": _width(env)}) if is_single else {}
+        alone = (
+            {"eval_episodes": 0} | ({} if "dataset" in settings else {"num_envs": width_of(env)}) if is_single else {}
+        )
         return start(canonical_name(agent), [*file_layers(config), Layer(alone | given)], out, Invocation(quiet))
 
 
@@ -87,20 +89,14 @@ def _keeps_state(instance: object) -> bool:
     return library_of(instance) is None
 
 
-def _width(instance: object) -> int:
-    """How many environments it steps at once."""
-    return getattr(instance, "num_envs", 1) if hasattr(instance, "single_action_space") else 1
-
-
 def _check_reach(run: RunConfig, config: Any) -> None:
     """Refuse what exists only once, or only in this process, where the run needs more."""
     if is_lent(run.env):
-        width = _width(lent_instance(run.env))
-        needs = {
-            "eval_episodes": run.eval_episodes and not run.dataset,
-            "num_envs": getattr(config, "num_envs", width) != width,
-        }
-        needs = needs if _keeps_state(lent_instance(run.env)) else {}
+        instance, count = lent_instance(run.env), getattr(config, "num_envs", None)
+        if instance is not None and _keeps_state(instance) and 1 < width_of(instance) != (count or width_of(instance)):
+            raise TroupeError(f"num_envs is {count}, but the {run.env} steps {width_of(instance)} environments.")
+        needs = {"eval_episodes": run.eval_episodes and not run.dataset, "num_envs": (count or 1) > width_of(instance)}
+        needs = needs if instance is not None and _keeps_state(instance) else {}
         needs |= {"actors": run.actors, "env_workers": run.env_workers, "env_args": run.env_args}
         if name := next((name for name, is_needed in needs.items() if is_needed), None):
             raise TroupeError(

@@ -15,7 +15,7 @@ from ..runtime.errors import TroupeError
 from .distributions import ActionDistribution, Categorical, Choice, Gaussian
 from .linear import Linear
 from .network import Network
-from .torsos import FAN_IN, torso
+from .torsos import FAN_IN, UNIT_VARIANCE, torso
 
 FORBIDDEN = -1e9  # finite, because zero times infinity is NaN
 _MEAN_LIMIT = 1.25
@@ -86,7 +86,7 @@ def deterministic_policy(spec: EnvironmentSpec, config: NetworkConfig) -> Networ
     size = spec.action_size
 
     def policy(observation: Nest) -> jax.Array:
-        return jnp.tanh(linear_head(torso(observation, spec, config), size))
+        return jnp.tanh(_control_layers(observation, spec, config, size))
 
     return Network(policy, spec.blank_observation(1))
 
@@ -99,10 +99,18 @@ def critics(spec: EnvironmentSpec, config: NetworkConfig, count: int = 1, atoms:
 
     def critic(observation: Nest, action: jax.Array, first: int = count) -> jax.Array:
         action = jax.nn.one_hot(action, spec.num_actions) if spec.is_discrete else action
-        outputs = jnp.stack([linear_head(torso(observation, spec, config, action), atoms or 1) for _ in range(first)])
+        outputs = jnp.stack([_control_layers(observation, spec, config, atoms or 1, action) for _ in range(first)])
         return outputs if atoms else outputs[..., 0]
 
     return Network(critic, spec.blank_observation(1), spec.blank_action(1))
+
+
+def _control_layers(
+    observation: Nest, spec: EnvironmentSpec, config: NetworkConfig, size: int, action: jax.Array | None = None
+) -> jax.Array:
+    """A torso and a head. With `FAN_IN`'s smaller first weights, TD3 takes longer to learn."""
+    features = torso(observation, spec, config, action, UNIT_VARIANCE)
+    return Linear(size, w_init=UNIT_VARIANCE)(features)
 
 
 def _mask_places(spec: EnvironmentSpec) -> Nest:

@@ -21,6 +21,7 @@ from .linear import Linear
 from .network import is_training, note_features
 
 FAN_IN = hk.initializers.VarianceScaling(1 / 3, "fan_in", "uniform")
+UNIT_VARIANCE = hk.initializers.VarianceScaling(1.0, "fan_in", "uniform")
 KEEP_VARIANCE = hk.initializers.VarianceScaling(2.0, "fan_in", "uniform")
 _PLAIN_CODES = 10.0
 
@@ -73,7 +74,7 @@ def dense_layers(x: jax.Array, config: NetworkConfig, w_init: hk.initializers.In
     # Random biases spread the first layer's kinks, which would otherwise all pass through the origin.
     for size in config.hidden_sizes:
         bound = 1 / math.sqrt(x.shape[-1])
-        b_init = hk.initializers.RandomUniform(-bound, bound) if w_init is FAN_IN else None
+        b_init = hk.initializers.RandomUniform(-bound, bound) if w_init in (FAN_IN, UNIT_VARIANCE) else None
         x = Linear(size, w_init=w_init, b_init=b_init)(x)
         if config.normalization == "layer":
             x = hk.LayerNorm(axis=-1, create_scale=True, create_offset=True)(x)

@@ -45,6 +45,11 @@ def lending(env: Any) -> Iterator[Any]:
         del _lent[name]
 
 
+def width_of(instance: Any) -> int:
+    """How many environments it steps at once."""
+    return getattr(instance, "num_envs", 1) if hasattr(instance, "single_action_space") else 1
+
+
 def lent_instance(name: str | None) -> Any:
     """None unless it is being lent."""
     return _lent.get(name or "")

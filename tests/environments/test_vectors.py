@@ -3,6 +3,7 @@
 import contextlib
 
 import gymnasium
+import jax
 import numpy as np
 import pytest
 import vectors
@@ -14,7 +15,7 @@ from troupe.environments.calls import Call
 from troupe.environments.pools import LocalPool
 from troupe.environments.reading import Reading
 from troupe.environments.suites import EnvironmentSource
-from troupe.experiments import resume, train
+from troupe.experiments import evaluate, load_policy, resume, train
 
 
 def opened(name, count, arguments=(), **source):
@@ -61,11 +62,18 @@ def test_an_instance_is_learned_from_stays_open_and_is_given_again_to_resume(ref
     assert train("ppo", envs, **settings).episodes == 100
     result = resume("run", env=envs, steps=1600, quiet=True)
     assert (result.episodes, envs.closed) == (200, False)
-    with refused("num_envs", "one instance"):
-        train("ppo", envs, num_envs=2)
+    assert evaluate("run", env=envs, episodes=3).returns == (8, 8, 8)
+    with refused("num_envs is 4", "steps 2"):
+        resume("run", env=vectors.cues(2), steps=2000)
+    with refused("pass one as env="):
+        resume("run", steps=2000)
+    with refused("cannot be traced"):
+        jax.jit(load_policy("run"))(np.zeros(1))
 
 
-def test_a_factory_serves_training_and_evaluation():
+def test_a_factory_serves_training_and_evaluation(refused):
+    with refused("cannot have env_workers"):
+        train_small("dqn", env="vectors:cues", env_workers=2)
     assert train_small("dqn", env="vectors:cues", steps=1200).eval_return == 8
 
 
@@ -81,12 +89,18 @@ def test_a_factory_that_takes_num_envs_may_still_make_single_environments():
         ("three_whatever_is_asked", ["num_envs=2", "made 3"]),
         ("wrapped_cartpoles", ["reset_mask", "SAME_STEP"]),
         ("mislabelled", ["final_obs"]),
+        ("with_listed_info", ["DictInfoToList"]),
     ],
 )
 def test_what_would_give_false_steps_is_refused(name, words, refused):
     with refused(*words), opened(f"vectors:{name}", 2) as environment:
         for _ in range(30):
             environment.step(np.array([0, 1]))
+
+
+def test_ales_own_clipping_is_not_taken_for_the_score_in_silence(capsys):
+    with opened("vectors:invaders", 1):
+        assert "reward_clipping=False" in capsys.readouterr().err
 
 
 def test_cartpoles_give_the_very_steps_of_instances_and_take_up_their_episodes():

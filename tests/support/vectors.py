@@ -62,3 +62,11 @@ def mislabelled(num_envs):
     step = envs.step
     envs.step = lambda actions: (*step(actions)[:4], {"action_mask": np.ones((num_envs, 4), np.int8)})
     return envs
+
+
+def with_listed_info(num_envs):
+    return gymnasium.wrappers.vector.DictInfoToList(cues(num_envs))
+
+
+def invaders(num_envs):
+    return gymnasium.make_vec("ale_py:ALE/SpaceInvaders-v5", num_envs)
