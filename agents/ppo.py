@@ -23,7 +23,7 @@ def prepare(step: LossInputs[Trajectory], config: PPOConfig, networks: ActorCrit
     """Add `value`, `advantage` and `return` to the batch's extras."""
     normalized = normalize_batch(step, config, networks)
     batch = normalized.batch
-    if _keeps_values(config, networks) and "value" in batch.extras:
+    if "value" in batch.extras and _keeps_values(config, networks):
         value = batch.extras["value"]
         next_value = next_values(networks.network, step.params["network"], batch, value, batch.state)
     else:

@@ -62,11 +62,7 @@ def run_troupe(*words: Any) -> Figures:
     if len(rows) < 3:
         return figures
     first, last = rows[1], rows[-1]
-    seconds, steps, updates = (last[key] - first[key] for key in ("seconds", "env_steps", "learner_steps"))
-    return figures | {
-        "seconds_per_step": seconds / steps,
-        "seconds_per_update": seconds / updates,
-    }
+    return figures | {"seconds_per_step": (last["seconds"] - first["seconds"]) / (last["steps"] - first["steps"])}
 
 
 def trained_parameters(run: Path) -> int:

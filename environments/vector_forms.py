@@ -6,6 +6,7 @@ import numpy as np
 from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 from gymnasium.vector import VectorEnv, VectorWrapper
 
+from ..runtime.extras import import_extra
 from .atari import import_ale, is_atari_id
 from .registry import find_registered
 
@@ -31,10 +32,9 @@ class _Atari(VectorWrapper):
     """ALE's threads. It pads a new stack with black frames, where `make_atari` repeats the first."""
 
     def __init__(self, registered: dict[str, Any], count: int) -> None:
-        from ale_py.vector_env import AtariVectorEnv
-
+        make = import_extra("ale_py.vector_env", "atari", registered["game"]).AtariVectorEnv
         rules = {name: value for name, value in registered.items() if name in _ATARI_RULES}
-        super().__init__(AtariVectorEnv(num_envs=count, reward_clipping=False, use_fire_reset=False, **rules))
+        super().__init__(make(num_envs=count, reward_clipping=False, use_fire_reset=False, **rules))
         self._black_frames = np.zeros(count, int)
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:

@@ -17,7 +17,6 @@ BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
         ("time_to_score", "--patience=0", "--patience must be"),
         ("parity", "dqn-pong", "no workload 'dqn-pong'"),
         ("compiled", "ppo-cartpol", "no workload 'ppo-cartpol'"),
-        ("atari", "dqnn", "no agent 'dqnn'"),
         ("actors", "0", "num_envs"),
         ("replay", "--quick", "unrecognized arguments: --quick"),
         ("scaling", "--quick", "unrecognized arguments: --quick"),

@@ -18,7 +18,7 @@ class Cluster:
 
     def fail_after(self, working, hanging=0.0):
         self.time += working + hanging
-        self.members = [Member("0", 1, 0, 0, False, False, heard_at=self.time, worked_at=self.time - hanging)]
+        self.members = [Member("0", 1, 0, 0, {}, False, False, heard_at=self.time, worked_at=self.time - hanging)]
         self.supervisor.note_error("0", "the simulator exploded")
         self.ended.append(("0", "exited with code 1", True))
         self.supervisor.check()

@@ -16,7 +16,7 @@ def test_a_run_is_quiet_repeats_from_its_config_and_is_never_overwritten(capsys)
     first = troupe("train", "DQN", *flags(small("dqn", loggers=["tensorboard"], steps="1.6e3")), "--out", "one")
     assert first.returncode == 0, first.stderr
     assert all(
-        line.startswith(("Training dqn", "The learner runs on CPU")) or "/" in line.split()[0]
+        line.startswith(("Training dqn", "The learner runs on CPU", "Seconds spent")) or "/" in line.split()[0]
         for line in first.stderr.splitlines()
     )
     assert summary_of("one").keys() >= {"env_steps", "learner_steps", "eval_return", "train_seconds", "params_sha256"}

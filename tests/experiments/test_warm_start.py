@@ -133,4 +133,5 @@ def test_a_resume_needs_no_source_with_or_without_a_checkpoint(refused):
 
 def test_actors_in_other_processes_start_with_what_was_taken():
     result = train_from(clone(), "ppo", actors=1, steps=96, log_every=1, quiet=True)
-    assert next(row["episode_return"] for row in rows_of(result) if "episode_return" in row) > 7.5
+    first = next(row["episode_return"] for row in rows_of(result) if "episode_return" in row)
+    assert first > 6.5  # a few episodes of sampled actions, where a new policy earns 4

@@ -58,7 +58,8 @@ def test_bfloat16_products_keep_float32_parameters_and_nearly_the_same_outputs()
     params, image = rough.init(jax.random.key(0)), toys.PixelCue().reset(seed=0)[0][None]
     assert {leaf.dtype for leaf in jax.tree.leaves(params)} == {np.dtype(np.float32)}
     assert_trees_close(rough(params, image), exact(params, image), atol=0.01)
-    products = [line for line in str(jax.make_jaxpr(rough)(params, image)).splitlines() if "dot_general" in line]
+    lines = str(jax.make_jaxpr(rough)(params, image)).splitlines()
+    products = [line for line in lines if "= dot_general" in line or "= conv_general" in line]
     assert ["bf16" in line for line in products] == [True, True, True, False]
 
 
