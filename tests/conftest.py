@@ -54,3 +54,9 @@ def refused():
     return lambda *words: pytest.raises(
         TroupeError, match="(?s)" + "".join(f"(?=.*{re.escape(word)})" for word in words)
     )
+
+
+@pytest.fixture(autouse=True)
+def no_early_rows(monkeypatch):
+    """Which rows a test finds must not depend on how busy the machine is."""
+    monkeypatch.setattr("troupe.experiments.training._SECONDS_UNTIL_A_FIRST_ROW", 3600)
