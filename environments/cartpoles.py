@@ -1,6 +1,7 @@
 """gymnasium's batch of CartPoles as a pool."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
@@ -19,23 +20,23 @@ class CartPoles:
     steps_rows_alone = True
 
     def __init__(self, env: CartPoleVectorEnv, name: str, reading: Reading) -> None:
-        self._env = env
+        self._env: Any = env  # its `state` is declared as None
         declared = make_spec(env.single_observation_space, env.single_action_space, name, reading)
         if reading.spec:
             reading.check_fit(declared, name)
         self.spec = reading.spec or reading.settle(declared, name)
-        self._env.state = self._state = np.zeros((4, env.num_envs))  # type: ignore[assignment]
+        self._env.state = np.zeros((4, env.num_envs))  # type: ignore[assignment]
 
     def reset(self, indices: Sequence[int], seeds: Sequence[int]) -> Nest:
-        starts = np.array([np_random(seed)[0].uniform(self._env.low, self._env.high, 4) for seed in seeds])
-        self._state[:, indices], self._env.steps[indices], self._env.prev_done[indices] = starts.T, 0, False
+        env = self._env
+        starts = np.array([np_random(seed)[0].uniform(env.low, env.high, 4) for seed in seeds])
+        env.state[:, indices], env.steps[indices], env.prev_done[indices] = starts.T, 0, False
         return starts.astype(np.float32)
 
     def step(self, indices: Sequence[int], actions: Nest) -> Outcome:
         if len(indices) < self._env.num_envs:
             return self._step_some(indices, actions)
         observation, reward, terminated, truncated, _ = self._env.step(actions)
-        self._state = self._env.state  # type: ignore[assignment]
         return Outcome(observation, reward, (~terminated).astype(np.float32), terminated | truncated, reward, None)
 
     def call(self, call: Call) -> None:
@@ -50,7 +51,7 @@ class CartPoles:
     def _step_some(self, indices: Sequence[int], actions: np.ndarray) -> Outcome:
         env, everyone = self._env, range(self._env.num_envs)
         others, padded = np.setdiff1d(everyone, indices), np.zeros(env.num_envs, actions.dtype)
-        padded[indices], kept = actions, (self._state[:, others], env.steps[others], env.prev_done[others])
+        padded[indices], kept = actions, (env.state[:, others], env.steps[others], env.prev_done[others])
         outcome = self.step(everyone, padded)
-        self._state[:, others], env.steps[others], env.prev_done[others] = kept
+        env.state[:, others], env.steps[others], env.prev_done[others] = kept
         return Outcome(*(column[indices] for column in outcome[:-1]), None)  # type: ignore[call-arg]

@@ -92,11 +92,13 @@ def _keeps_state(instance: object) -> bool:
 def _check_reach(run: RunConfig, config: Any) -> None:
     """Refuse what exists only once, or only in this process, where the run needs more."""
     if is_lent(run.env):
-        instance, count = lent_instance(run.env), getattr(config, "num_envs", None)
-        if instance is not None and _keeps_state(instance) and 1 < width_of(instance) != (count or width_of(instance)):
-            raise TroupeError(f"num_envs is {count}, but the {run.env} steps {width_of(instance)} environments.")
-        needs = {"eval_episodes": run.eval_episodes and not run.dataset, "num_envs": (count or 1) > width_of(instance)}
-        needs = needs if instance is not None and _keeps_state(instance) else {}
+        needs: dict[str, object] = {}
+        if (instance := lent_instance(run.env)) is not None and _keeps_state(instance):
+            width = width_of(instance)
+            count = getattr(config, "num_envs", width)
+            if width > 1 and count != width:
+                raise TroupeError(f"num_envs is {count}, but the {run.env} steps {width} environments.")
+            needs = {"eval_episodes": run.eval_episodes and not run.dataset, "num_envs": count > width}
         needs |= {"actors": run.actors, "env_workers": run.env_workers, "env_args": run.env_args}
         if name := next((name for name, is_needed in needs.items() if is_needed), None):
             raise TroupeError(
