@@ -11,6 +11,7 @@ from ..replay.reverb import messages
 from ..replay.reverb.client import Client, ServerUnreachableError
 from ..replay.reverb.marks import marks
 from ..replay.reverb.running_servers import traffic
+from ..replay.reverb.saved_files import damage_in
 from ..replay.reverb.server import Server, Share, server_starter
 from ..replay.reverb.server_tables import ServerTable
 from ..runtime.clocks import AwakeClock
@@ -21,7 +22,8 @@ from . import control
 
 _SECONDS_FOR_ACTORS_TO_LEAVE = 2
 _SECONDS_FOR_A_LEARNER_TO_STOP = 10
-_OWN_TABLES = [*messages.MESSAGE_TABLES, *control.CONTROL_TABLES, ServerTable(messages.REQUESTS, 100, queue=True)]
+_QUEUES = [ServerTable(name, 100, queue=True) for name in (messages.REQUESTS, messages.VERDICTS)]
+_OWN_TABLES = [*messages.MESSAGE_TABLES, *control.CONTROL_TABLES, *_QUEUES]
 
 
 def host_server(port: int, is_open: bool, key_file: str | None, out: str | None, wait: float) -> None:
@@ -101,6 +103,9 @@ class _Host:
                 if not (entry / "DONE").exists():  # what a failed save has left
                     shutil.rmtree(entry, ignore_errors=True)
             return
+        if "check" in request:
+            self._check_saved(request["check"])
+            return
         if request.get("unless") in held:
             return
         receipt, id = str(request.get("receipt")), str(request.get("id"))
@@ -112,6 +117,14 @@ class _Host:
             self._refuse(receipt, cause)
         self._client.reconnect()
         self._status, self._heard_at = {}, self._clock.now()
+
+    def _check_saved(self, name: Any) -> None:
+        found = next((entry for entry in self._root.iterdir() if entry.name == name), None)
+        damage = damage_in(found) if found else "its checkpoint has gone"
+        if found and damage:
+            shutil.rmtree(found)
+        messages.send(self._client, messages.VERDICTS, {"checked": name, "damage": damage})
+        self._heard_at = self._clock.now()
 
     def _build(self, request: dict[str, Any], id: str, receipt: str) -> str | None:
         """Or say why it would lose replay that has been saved."""

@@ -11,8 +11,9 @@ from typing import Any, Protocol
 
 from ...runtime.keys import Key
 from . import messages
-from .client import Client
+from .client import Client, ServerError
 from .marks import marks
+from .saved_files import damage_in
 from .server import ServerProcess, Share
 from .server_tables import ServerTable
 from .servers import Servers
@@ -66,6 +67,8 @@ class OwnServers:
     def save(self, folder: Path) -> dict[str, Any]:
         try:
             for shard, path in enumerate(self.servers.each(Client.checkpoint)):
+                if damage := damage_in(self._root_of(shard) / Path(path).name):
+                    raise ServerError(f"the Reverb server could not save: {damage}.")
                 (saved := _saved_folder(folder, shard)).mkdir()
                 # Reverb keeps the entry of its root whose name sorts last, which must be the next one it saves.
                 shutil.move(self._root_of(shard) / Path(path).name, saved / "0")

@@ -11,13 +11,14 @@ from ...runtime.errors import TroupeError
 from .client import Client
 from .server_tables import ServerTable
 
-PROTOCOL = 3
+PROTOCOL = 4
 CALL_SECONDS = 3.0  # a message that takes longer is given up, and the connection made anew
 LONGEST_SECONDS_BETWEEN_BEATS = 0.5  # of a learner, on any of its servers
 
 PARAMETERS = "acting"  # the latest snapshot for actors
 STATUS = "status"  # a distributed learner's heartbeat, step count, and how its run ended
 REQUESTS = "requests"  # to `troupe replay`
+VERDICTS = "verdicts"  # from it, on what its server has saved
 REFUSAL = "because "  # starts the name of an empty table, which says why a request was refused
 
 # Every server that Troupe starts has these, and each keeps its latest message.

@@ -52,7 +52,7 @@ class RunningServers:
         if messages.REQUESTS not in self.servers.control.tables():
             raise TroupeError(f"the table at {self.servers.address} is another process's. Save it there.")
         try:
-            self.servers.each(Client.checkpoint)
+            self.servers.each(_save_whole)
         except ServerError:
             self.servers.each(lambda client: messages.send(client, messages.REQUESTS, {"tidy": True}))
             raise
@@ -122,6 +122,21 @@ class RunningServers:
                 cause = causes[0] if causes else f"it is not of this version, {messages.version()}."
                 raise TroupeError(f"`troupe replay` at {client.address} has refused the run: {cause}")
             self.servers.reconnect(shard)
+
+
+def _save_whole(client: Client) -> None:
+    """Only `troupe replay` can see the files."""
+    name = Path(client.checkpoint()).name
+    messages.send(client, messages.REQUESTS, {"check": name})
+    deadline = time.monotonic() + _SECONDS_TO_BUILD
+    while time.monotonic() < deadline:
+        for verdict in messages.receive(client, messages.VERDICTS, wait=1.0):
+            if verdict["checked"] != name:  # an earlier learner has left it
+                continue
+            if verdict["damage"]:
+                raise ServerError(f"the Reverb server could not save: {verdict['damage']}.")
+            return
+    raise ServerError(f"`troupe replay` at {client.address} did not check what its server saved.")
 
 
 def traffic(tables: Tables) -> int:
