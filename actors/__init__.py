@@ -1,7 +1,14 @@
 """The actor, the variable client, and the policy that agents declare to them."""
 
 from .actor import Actor
-from .exploration import epsilon_greedy, falling_epsilon, greedy, mode_or_sample, random_at_first
+from .exploration import (
+    epsilon_greedy,
+    falling_epsilon,
+    greedy,
+    mode_or_sample,
+    random_at_first,
+    random_choice_at_first,
+)
 from .policy import Decision, Policy, PolicyInputs
 from .variables import VariableClient
 
@@ -16,4 +23,5 @@ __all__ = [
     "greedy",
     "mode_or_sample",
     "random_at_first",
+    "random_choice_at_first",
 ]

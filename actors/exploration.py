@@ -27,6 +27,14 @@ def random_at_first(action: jax.Array, normal_noise: jax.Array, step: PolicyInpu
     return jnp.where(step.env_steps < random_steps, uniform, jnp.clip(action, -1.0, 1.0))
 
 
+def random_choice_at_first(policy: ActionDistribution, step: PolicyInputs, random_steps: int) -> jax.Array:
+    """A sample of a policy over one `Discrete` action, but any allowed one during the run's first `random_steps`."""
+    logits = policy.parts.logits[:, 0]
+    return jax.random.categorical(
+        step.key, jnp.where((step.env_steps < random_steps) & (logits > FORBIDDEN), 0, logits)
+    )
+
+
 def greedy(values: jax.Array, step: PolicyInputs) -> jax.Array | Decision:
     """The best action of `values` [B, A], with those values if `step` asks for an explanation."""
     action = values.argmax(axis=-1)

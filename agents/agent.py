@@ -34,9 +34,17 @@ class Agent(Recipe):
             raise TroupeError("an agent that learns from a queue of fresh items cannot have side tables.")
         if MAIN in self.side_tables:
             raise TroupeError(f"'{MAIN}' is the main table's name. Give the side table another.")
+        if self.main_rows < 1:
+            raise TroupeError(
+                f"the shares of {' and '.join(self.side_tables)} leave the main table no part of a batch of "
+                f"{self.schedule.batch_size}."
+            )
+
+    @property
+    def main_rows(self) -> int:
+        """The rows of a batch that the side tables leave to the main one."""
         size = self.schedule.batch_size
-        if sum(max(round(side.share * size), 1) for side in self.side_tables.values()) >= size:
-            raise TroupeError(f"the side tables' shares leave the main table no part of a batch of {size}.")
+        return size - sum(max(round(side.share * size), 1) for side in self.side_tables.values())
 
     def extend(
         self,

@@ -14,6 +14,7 @@ from ..actors.evaluator import Evaluator
 from ..actors.policy import PolicyInputs
 from ..actors.trained_policy import PolicyMakers, TrainedPolicy
 from ..configs.run import RunConfig
+from ..environments.goals import Goals
 from ..environments.spec import EnvironmentSpec
 from ..learners.compiled_step import CompiledStep
 from ..learners.layout import Vectors, layouts_of, unflatten_all
@@ -22,12 +23,13 @@ from ..replay.adders import blank_item
 from ..replay.back_ends import TablePlan
 from ..replay.datasets.episodes import Dataset
 from ..replay.datasets.offline import OfflineData
-from ..replay.items import Sequences, Trajectory, select, with_info
+from ..replay.items import Sequences, Trajectory, Transition, select, with_info
 from ..replay.table_specs import MAIN, Prioritized, TableSpec
 from ..runtime.errors import TroupeError
 from ..runtime.seeds import Stream
 from ..runtime.stopwatch import Stopwatch
 from ..runtime.xla import cpu_for_learning
+from .extra_experience import demonstration_items, with_extra_experience
 from .factories import make_agent
 from .users_losses import with_users_losses
 
@@ -37,11 +39,20 @@ _SMALL_UPDATE = 8_000_000  # the policy's parameters times the steps in a miniba
 
 class Blueprint:
     def __init__(
-        self, run: RunConfig, config: Any, spec: EnvironmentSpec, dataset: Dataset | None = None, peers: Peers = ALONE
+        self,
+        run: RunConfig,
+        config: Any,
+        spec: EnvironmentSpec,
+        dataset: Dataset | None = None,
+        peers: Peers = ALONE,
+        demonstrations: Dataset | None = None,
     ) -> None:
         self.run, self.config, self.spec, self.peers = run, config, spec, peers
         source = run.env or (f"dataset {run.dataset}" if run.dataset else "this environment")
-        self.agent = make_agent(run.agent, config, spec, source)
+        self._goals: Goals | None = None
+        self._demonstrations = demonstrations
+        agent = make_agent(run.agent, config, spec, source)
+        self.agent = with_extra_experience(agent, run, spec, self.goals, demonstrations)
         self.layouts = layouts_of({name: self.agent.groups[name] for name in self.agent.policy.groups})
         self.unflatten = functools.partial(unflatten_all, self.layouts)
         self.data = self._offline_data(dataset) if dataset else None
@@ -81,6 +92,18 @@ class Blueprint:
     def for_policy(self, vectors: Vectors) -> Vectors:
         """The groups that the policy needs."""
         return Vectors({name: vectors[name] for name in self.layouts})
+
+    def goals(self, instance: Any = None) -> Goals:
+        """For hindsight. The first call decides whose they are: those of `instance`, or else of the run's `env`."""
+        if self._goals is None and instance is not None:
+            self._goals = Goals(instance, self.spec, self.run.env or type(instance).__name__)
+        self._goals = self._goals or Goals.open(self.run, self.spec)
+        return self._goals
+
+    @functools.cached_property
+    def demonstrations(self) -> Transition | None:
+        dataset = self._demonstrations
+        return dataset and demonstration_items(dataset, self.agent, self.run, self.tables.blank)
 
     @functools.cached_property
     def blank_step(self) -> Trajectory:

@@ -7,7 +7,7 @@ from typing import Any
 from ..configs.agent import OnlineConfig
 from ..configs.catalog import BUILT_IN, canonical_name
 from ..configs.layers import Layer, file_layers, settle
-from ..configs.run import READING_FIELDS, RunConfig
+from ..configs.run import EXPERIENCE_FIELDS, READING_FIELDS, RunConfig
 from ..configs.settings import settings_of
 from ..environments.instances import spec_of_instance
 from ..environments.opening import probe_spec
@@ -35,6 +35,7 @@ _RUN_FIELDS = (
     "open_server",
     "key",
     "replay_shards",
+    *EXPERIENCE_FIELDS,
     *READING_FIELDS,
 )
 
@@ -46,9 +47,9 @@ def build(
 
     `agent` is a name or a factory, and `env` an environment, its id or factory, or an `EnvironmentSpec`.
     `settings` are the agent's fields, and these of a run: `steps`, which schedules follow, `seed`, `env_args`,
-    `dataset`, `devices`, `actors`, `max_policy_lag`, `timeout`, `open_server`, `key`, `replay_shards`,
-    `observation_keys`, `action_masks`, `uint8` and `info`. They override the YAML file `config`, which overrides the
-    preset for the environment's id.
+    `dataset`, `hindsight`, `demonstrations`, `demonstration_share`, `devices`, `actors`, `max_policy_lag`, `timeout`,
+    `open_server`, `key`, `replay_shards`, `observation_keys`, `action_masks`, `uint8` and `info`. They override the
+    YAML file `config`, which overrides the preset for the environment's id.
     An environment with discrete actions or uint8 observations is reset once, to see its masks and values.
     """
     if unused := sorted(settings.keys() & settings_of(RunConfig).keys() - {*_RUN_FIELDS, "init_from"}):
@@ -70,7 +71,12 @@ def build(
     check_sources(run, agent_config, has_spec=instance is not None)
     spec = None if instance is None else spec_of_instance(instance, Reading.of(run))
     prepare_jax(run.devices)
-    return Parts(make_blueprint(run, agent_config, spec))
+    blueprint = make_blueprint(run, agent_config, spec)
+    if run.hindsight:
+        if instance is None and not run.env:
+            raise TroupeError("hindsight needs compute_reward, which a spec lacks. Pass the environment.")
+        blueprint.goals(instance)
+    return Parts(blueprint)
 
 
 def check_sources(run: RunConfig, config: Any, has_spec: bool) -> None:
@@ -108,7 +114,8 @@ def _blueprint(run: RunConfig, config: Any, spec: EnvironmentSpec | None, peers:
         dataset = load_dataset(run.dataset, spec, run.env, Reading.of(run))
         return Blueprint(run, config, dataset.spec, dataset)
     assert spec
-    return Blueprint(run, config, spec, peers=peers)
+    demonstrations = load_dataset(run.demonstrations, spec, run.env, Reading.of(run)) if run.demonstrations else None
+    return Blueprint(run, config, spec, peers=peers, demonstrations=demonstrations)
 
 
 def _traced(blueprint: Blueprint) -> Blueprint:

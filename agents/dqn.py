@@ -2,8 +2,10 @@
 
 `q_loss` chooses among its descendants: double Q-learning (van Hasselt et al., 2016), Munchausen
 (Vieillard et al., 2020), categorical (Bellemare et al., 2017) and quantile (Dabney et al., 2018).
+With `noisy` layers and the other switches, it is Rainbow (Hessel et al., 2018).
 """
 
+import contextlib
 import functools
 from dataclasses import dataclass
 
@@ -16,7 +18,7 @@ from ..actors import Decision, Policy, PolicyInputs, epsilon_greedy, falling_eps
 from ..configs.built_in.dqn import DQNConfig
 from ..environments import EnvironmentSpec, Nest
 from ..learners import Group, Loss, LossInputs, Objective, Schedule
-from ..networks import Network, dueling_head, for_inference, mask_actions, torso
+from ..networks import Network, dueling_head, for_inference, mask_actions, noisy_layers, torso
 from ..replay import TableSpec, Transition
 from .agent import Agent
 
@@ -24,6 +26,7 @@ __all__ = [
     "DQNConfig",
     "DQNNetworks",
     "categorical_loss",
+    "double_categorical_loss",
     "double_q_loss",
     "make_dqn",
     "munchausen_loss",
@@ -73,16 +76,29 @@ def _regress(step: LossInputs[Transition], config: DQNConfig, networks: DQNNetwo
 
 def categorical_loss(step: LossInputs[Transition], config: DQNConfig, networks: DQNNetworks) -> Loss:
     """Cross-entropy to the next state's return distribution, shifted and projected back on the atoms."""
+    q_t, logits_t = networks.q(step.targets["q"], step.batch.next_observation, distribution=True)
+    return _cross_entropy(step, config, networks, logits_t, selector=q_t)
+
+
+def double_categorical_loss(step: LossInputs[Transition], config: DQNConfig, networks: DQNNetworks) -> Loss:
+    """The same, but the online network chooses the next action. This is Rainbow's loss."""
+    _, logits_t = networks.q(step.targets["q"], step.batch.next_observation, distribution=True)
+    selector = networks.q(for_inference(step.params["q"]), step.batch.next_observation)
+    return _cross_entropy(step, config, networks, logits_t, selector)
+
+
+def _cross_entropy(
+    step: LossInputs[Transition], config: DQNConfig, networks: DQNNetworks, logits_t: jax.Array, selector: jax.Array
+) -> Loss:
     batch, atoms = step.batch, _atoms(config)
     q_tm1, logits_tm1 = networks.q(step.params["q"], batch.observation, distribution=True)
-    q_t, logits_t = networks.q(step.targets["q"], batch.next_observation, distribution=True)
     losses = jax.vmap(functools.partial(rlax.categorical_double_q_learning, q_atoms_tm1=atoms, q_atoms_t=atoms))(
         q_logits_tm1=logits_tm1,
         a_tm1=batch.action,
         r_t=batch.reward,
         discount_t=batch.discount,
         q_logits_t=logits_t,
-        q_t_selector=q_t,
+        q_t_selector=selector,
     )
     return Loss((step.weights * losses).mean(), {"q": rlax.batched_index(q_tm1, batch.action).mean()}, losses)
 
@@ -108,25 +124,31 @@ _LOSSES = {
     "double": double_q_loss,
     "munchausen": munchausen_loss,
     "categorical": categorical_loss,
+    "double_categorical": double_categorical_loss,
     "quantile": quantile_loss,
 }
 
 
 def act(step: PolicyInputs, config: DQNConfig, networks: DQNNetworks) -> jax.Array | Decision:
-    q = networks.q(step.params["q"], step.observation)
     if step.evaluating:
-        return greedy(q, step)
+        return greedy(networks.q(step.params["q"], step.observation), step)
+    noise = {"noise_key": jax.random.fold_in(step.key, 1)} if config.noisy else {}
+    q = networks.q(step.params["q"], step.observation, **noise)
     epsilon = falling_epsilon(step, config.epsilon_start, config.epsilon_end, config.exploration_fraction)
     return epsilon_greedy(q, epsilon, step.key)
 
 
 def make_dqn(config: DQNConfig, spec: EnvironmentSpec) -> Agent:
     """DQN, for these settings and spaces."""
+    is_categorical = config.q_loss in ("categorical", "double_categorical")
+    points = config.atoms if is_categorical or config.q_loss == "quantile" else 1
 
-    def q(observation: Nest, distribution: bool = False) -> jax.Array | tuple[jax.Array, jax.Array]:
-        points = config.atoms if config.q_loss in ("categorical", "quantile") else 1
-        outputs = dueling_head(torso(observation, spec, config), spec.num_actions, points, config.dueling)
-        values = jax.nn.softmax(outputs) @ _atoms(config) if config.q_loss == "categorical" else outputs.mean(axis=-1)
+    def q(
+        observation: Nest, distribution: bool = False, noise_key: jax.Array | None = None
+    ) -> jax.Array | tuple[jax.Array, jax.Array]:
+        with noisy_layers(config.initial_noise, noise_key) if config.noisy else contextlib.nullcontext():
+            outputs = dueling_head(torso(observation, spec, config), spec.num_actions, points, config.dueling)
+        values = jax.nn.softmax(outputs) @ _atoms(config) if is_categorical else outputs.mean(axis=-1)
         values = mask_actions(values, observation, spec)
         return (values, outputs) if distribution else values
 

@@ -27,6 +27,7 @@ from ..runtime.errors import TroupeError, suggestion
 from ..runtime.keys import Key
 from ..runtime.seeds import Stream
 from .blueprint import Blueprint
+from .extra_experience import DEMONSTRATIONS
 
 _SECONDS_BETWEEN_FETCHES = 0.05
 
@@ -155,6 +156,8 @@ class Parts:
     def fill(self, table: Table) -> Table:
         if self.blueprint.data and not table.size():
             table.insert_trusted(self.blueprint.data.training, env_steps=0)
+        if (shown := self.blueprint.demonstrations) and table[DEMONSTRATIONS].size() < shown.size:
+            table[DEMONSTRATIONS].insert_trusted(shown, env_steps=0)
         return table
 
     def _check_table(self, table: Table) -> None:

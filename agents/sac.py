@@ -9,14 +9,26 @@ import jax.numpy as jnp
 import optax
 
 from ..actors import Policy, PolicyInputs, random_at_first
+from ..configs import EntropyConfig
 from ..configs.built_in.sac import SACConfig
 from ..environments import EnvironmentSpec, Nest
 from ..learners import Group, Loss, LossInputs, Objective, Schedule
 from ..networks import Gaussian, Network, critics, linear_head, torso
 from ..replay import TableSpec, Transition
 from .agent import Agent
+from .discrete_sac import make_discrete_sac
 
-__all__ = ["SACConfig", "SACNetworks", "critic_loss", "make_sac", "policy_loss", "temperature_loss"]
+__all__ = [
+    "SACConfig",
+    "SACNetworks",
+    "act",
+    "critic_loss",
+    "make_sac",
+    "policy_loss",
+    "sac_networks",
+    "squashed_sample",
+    "temperature_loss",
+]
 
 
 @dataclass(frozen=True)
@@ -47,7 +59,7 @@ def critic_loss(step: LossInputs[Transition], config: SACConfig, networks: SACNe
     return Loss(loss, metrics={"q": q_tm1.mean()}, priorities=jnp.abs(td_error).mean(axis=0))
 
 
-def policy_loss(step: LossInputs[Transition], config: SACConfig, networks: SACNetworks) -> Loss:
+def policy_loss(step: LossInputs[Transition], config: EntropyConfig, networks: SACNetworks) -> Loss:
     """Maximise the smaller critic plus the entropy."""
     observation = step.batch.observation
     action, log_prob = squashed_sample(networks.policy(step.params["policy"], observation), step.key)
@@ -55,14 +67,15 @@ def policy_loss(step: LossInputs[Transition], config: SACConfig, networks: SACNe
     return Loss((jnp.exp(step.params["log_temperature"]) * log_prob - q).mean(), {"entropy": -log_prob.mean()})
 
 
-def temperature_loss(step: LossInputs[Transition], config: SACConfig, networks: SACNetworks) -> Loss:
+def temperature_loss(step: LossInputs[Transition], config: EntropyConfig, networks: SACNetworks) -> Loss:
     """Raise α while the entropy is below its target, and lower it while above."""
     action, log_prob = squashed_sample(networks.policy(step.params["policy"], step.batch.observation), step.key)
     surplus = -log_prob.mean() - config.target_entropy * action.shape[-1]
     return Loss(step.params["log_temperature"] * surplus, {"alpha": jnp.exp(step.params["log_temperature"])})
 
 
-def act(step: PolicyInputs, config: SACConfig, networks: SACNetworks) -> jax.Array:
+def act(step: PolicyInputs, config: EntropyConfig, networks: SACNetworks) -> jax.Array:
+    """A squashed sample, or when evaluating the squashed mean."""
     loc, scale = networks.policy(step.params["policy"], step.observation)
     if step.evaluating:
         return jnp.tanh(loc)
@@ -70,14 +83,21 @@ def act(step: PolicyInputs, config: SACConfig, networks: SACNetworks) -> jax.Arr
     return random_at_first(jnp.tanh(loc + scale * noise), noise, step, config.random_steps)
 
 
-def make_sac(config: SACConfig, spec: EnvironmentSpec) -> Agent:
-    """SAC, for these settings and spaces."""
+def sac_networks(spec: EnvironmentSpec, config: EntropyConfig) -> SACNetworks:
+    """A Gaussian whose scale depends on the state, and two critics."""
 
     def policy(observation: Nest) -> Gaussian:
         loc, log_scale = jnp.split(linear_head(torso(observation, spec, config), 2 * spec.action_size), 2, axis=-1)
         return Gaussian(loc, jnp.exp(jnp.clip(log_scale, -10.0, 2.0)))
 
-    networks = SACNetworks(Network(policy, spec.blank_observation(1)), critics(spec, config, count=2))
+    return SACNetworks(Network(policy, spec.blank_observation(1)), critics(spec, config, count=2))
+
+
+def make_sac(config: SACConfig, spec: EnvironmentSpec) -> Agent:
+    """SAC, for these settings and spaces."""
+    if spec.is_discrete:
+        return make_discrete_sac(config, spec)
+    networks = sac_networks(spec, config)
     return Agent(
         config=config,
         networks=networks,

@@ -1,7 +1,6 @@
 """V-MPO: fit the policy to its best actions, weighted by advantage, within a trust region (Song et al., 2020)."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,13 +9,13 @@ import rlax
 
 from ..configs.built_in.vmpo import VMPOConfig
 from ..environments import EnvironmentSpec
-from ..environments.spaces import flatten
 from ..learners import Group, Loss, LossInputs, Objective, Prepared, Schedule
-from ..networks import ActionDistribution, Gaussian, Statistics
+from ..networks import Statistics
 from ..networks.actor_critic import VALUE_HEAD
 from ..replay import Queue, Sequences, TableSpec, Trajectory
 from .actor_critic import ActorCriticNetworks, actor_critic_parts, lambda_returns, normalize_batch, scale_of
 from .agent import Agent
+from .trust_region import initial_duals, trust_region_loss
 
 __all__ = ["VMPOConfig", "make_vmpo", "prepare", "vmpo_loss"]
 
@@ -70,24 +69,9 @@ def _best(advantage: jax.Array, restarting: jax.Array, axis_name: str | None) ->
     return jax.lax.pmax(best, axis_name) if axis_name else best
 
 
-def policy_kls(old: ActionDistribution, new: ActionDistribution, config: VMPOConfig) -> dict[str, jax.Array]:
-    """KL(old || new) under each constraint, as [B, T, multipliers]."""
-    terms: dict[str, list[Any]] = {}
-    for before, after in zip(old.leaves(), new.leaves(), strict=True):
-        moved = {"kl": after}
-        if isinstance(before, Gaussian) and isinstance(after, Gaussian):
-            moved = {"kl_mean": Gaussian(after.loc, before.scale), "kl_scale": Gaussian(before.loc, after.scale)}
-        for name, part in moved.items():
-            terms.setdefault(name, []).append(before.elements().kl_divergence(part.elements()))
-    kls = {name: jnp.concatenate(parts, axis=-1) for name, parts in terms.items()}
-    return {
-        name: kl if config.per_dimension and name != "kl" else kl.sum(-1, keepdims=True) for name, kl in kls.items()
-    }
-
-
 def vmpo_loss(step: LossInputs[Trajectory], config: VMPOConfig, networks: ActorCriticNetworks) -> Loss:
     """The weighted log-likelihood, the value's squared error, and the losses of the temperature and multipliers."""
-    batch, duals, stop = step.batch, step.params["duals"], jax.lax.stop_gradient
+    batch, duals = step.batch, step.params["duals"]
     outputs = networks.unroll(step.params["network"], batch)
     restarting = 1.0 - batch.first * float(config.mask_episode_starts)
     counted = restarting / jnp.maximum(step.mean(restarting), 1e-8)
@@ -102,21 +86,13 @@ def vmpo_loss(step: LossInputs[Trajectory], config: VMPOConfig, networks: ActorC
         "temperature": duals["temperature"],
         "entropy": outputs.policy.entropy().mean(),
     }
-    loss = policy_loss + temperature_loss + config.value_cost * value_loss
-    for name, kls in policy_kls(batch.extras["policy"], outputs.policy, config).items():
-        kl, multiplier = (counted[..., None] * kls).mean(axis=(0, 1)), duals[name]
-        loss += (stop(multiplier) * kl + multiplier * (getattr(config, f"{name}_bound") - stop(kl))).sum()
-        metrics |= {name: kl.mean(), f"{name}_multiplier": multiplier.mean()}
-    return Loss(loss, metrics)
+    loss = Loss(policy_loss + temperature_loss + config.value_cost * value_loss, metrics)
+    return loss + trust_region_loss(batch.extras["policy"], outputs.policy, duals, config, counted)
 
 
 def _duals(config: VMPOConfig, spec: EnvironmentSpec) -> Group:
-    spaces = flatten(spec.action, spec.action)
-    sizes = {"kl": 1} if any(not space.is_continuous for space in spaces) else {}
-    if dimensions := sum(space.size for space in spaces if space.is_continuous):
-        sizes |= dict.fromkeys(("kl_mean", "kl_scale"), dimensions if config.per_dimension else 1)
     return Group(
-        lambda _: {"temperature": jnp.ones(()), **{name: jnp.ones(size) for name, size in sizes.items()}},
+        lambda _: initial_duals(spec, config),
         optimizer=optax.adam(config.dual_learning_rate),
         project=lambda duals: jax.tree.map(lambda dual: jnp.maximum(dual, _SMALLEST_DUAL), duals),
     )

@@ -1,6 +1,14 @@
 """Typed configs, the files that fill them, and the tuned presets."""
 
-from .agent import ActorCriticConfig, AgentConfig, ContinuousControlConfig, OfflineConfig, OffPolicyConfig, OnlineConfig
+from .agent import (
+    ActorCriticConfig,
+    AgentConfig,
+    ContinuousControlConfig,
+    EntropyConfig,
+    OfflineConfig,
+    OffPolicyConfig,
+    OnlineConfig,
+)
 from .run import RunConfig
 from .settings import setting
 
@@ -8,6 +16,7 @@ __all__ = [
     "ActorCriticConfig",
     "AgentConfig",
     "ContinuousControlConfig",
+    "EntropyConfig",
     "OffPolicyConfig",
     "OfflineConfig",
     "OnlineConfig",

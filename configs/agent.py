@@ -6,12 +6,14 @@ from typing import Any, Literal
 from ..runtime.errors import TroupeError
 from .settings import setting
 
+Normalization = Literal["none", "layer", "batch", "renorm"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class NetworkConfig:
     hidden_sizes: tuple[int, ...] = setting((256, 256), "Widths of the dense layers.", at_least=1)
     activation: Literal["relu", "tanh", "elu", "silu"] = setting("relu", "Activation of the dense layers.")
-    normalization: Literal["none", "layer", "batch"] = setting("none", "Normalisation after each dense layer.")
+    normalization: Normalization = setting("none", "After each dense layer; renorm also takes the inputs.")
     image_torso: Literal["nature", "resnet", "flatten"] = setting(
         "nature", "Convolutional network for images, or flatten for none."
     )
@@ -90,12 +92,37 @@ class OffPolicyConfig(OnlineConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ContinuousControlConfig(OffPolicyConfig):
-    """For off-policy agents with a policy and an action-value critic."""
-
+class PolicyAndCriticConfig(OffPolicyConfig):
     critic_learning_rate: float | None = setting(None, "The critic's rate; by default learning_rate.", above=0)
-    target_rate: float = setting(0.005, "Share of a network blended into its target (τ).", above=0, at_most=1)
     random_steps: int = setting(1000, "Steps of uniformly random actions at the start.", at_least=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ContinuousControlConfig(PolicyAndCriticConfig):
+    """For off-policy agents with a policy, an action-value critic and targets."""
+
+    target_rate: float = setting(0.005, "Share of a network blended into its target (τ).", above=0, at_most=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EntropyConfig(PolicyAndCriticConfig):
+    """For off-policy agents that tune the weight of their entropy, as SAC does."""
+
+    initial_temperature: float = setting(1.0, "First weight of the entropy (α).", above=0)
+    temperature_learning_rate: float = setting(1e-3, "Adam's rate for log α; 0 keeps α fixed.", at_least=0)
+    target_entropy: float = setting(-1.0, "Entropy to tune α towards, for each continuous dimension.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrustRegionConfig:
+    """The bounds of MPO and V-MPO. List it before one of the agent configs among your config's bases."""
+
+    temperature_bound: float = setting(0.1, "KL bound on the reweighting of actions (ε_η).", above=0)
+    kl_bound: float = setting(0.002, "KL bound on a categorical policy (ε_α).", above=0)
+    kl_mean_bound: float = setting(0.01, "KL bound on a Gaussian's mean.", above=0)
+    kl_scale_bound: float = setting(1e-4, "KL bound on a Gaussian's scale.", above=0)
+    per_dimension: bool = setting(False, "Bound each dimension of a Gaussian by itself.")
+    dual_learning_rate: float = setting(1e-2, "Adam's rate for the temperature and multipliers.", above=0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,6 +152,14 @@ class OfflineConfig(AgentConfig):
     batch_size: int = setting(256, "Transitions in a batch, across all devices.", at_least=1)
     updates_per_call: int = setting(50, "Updates in one device call.", at_least=1)
     validation_fraction: float = setting(0.1, "Share of episodes held out to validate on.", at_least=0, below=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdvantageWeightedConfig(OfflineConfig):
+    learning_rate: float = 1e-3
+    discount: float = setting(0.99, "Discount factor γ.", at_least=0, at_most=1)
+    temperature: float = setting(1.0, "β of the weights exp(A / β), in units of return.", above=0)
+    max_weight: float = setting(20.0, "Cap on the exponential weights.", above=0)
 
 
 def check_support(min_value: float, max_value: float) -> None:

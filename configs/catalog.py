@@ -8,11 +8,14 @@ from ..runtime.errors import TroupeError, suggestion
 from ..runtime.references import refer_to, resolve
 from .agent import AgentConfig
 from .built_in.bc import BCConfig
+from .built_in.crossq import CrossQConfig
 from .built_in.crr import CRRConfig
 from .built_in.d4pg import D4PGConfig
 from .built_in.ddpg import DDPGConfig
 from .built_in.dqn import DQNConfig
 from .built_in.impala import IMPALAConfig
+from .built_in.iql import IQLConfig
+from .built_in.mpo import MPOConfig
 from .built_in.ppo import PPOConfig
 from .built_in.pqn import PQNConfig
 from .built_in.r2d2 import R2D2Config
@@ -36,13 +39,16 @@ BUILT_IN = {
     "pqn": Entry("PQN", PQNConfig, DISCRETE, "on-policy"),
     "ddpg": Entry("DDPG", DDPGConfig, BOUNDED, "off-policy"),
     "td3": Entry("TD3", TD3Config, BOUNDED, "off-policy"),
-    "sac": Entry("SAC", SACConfig, BOUNDED, "off-policy"),
+    "sac": Entry("SAC", SACConfig, EITHER, "off-policy"),
     "d4pg": Entry("D4PG", D4PGConfig, BOUNDED, "off-policy"),
+    "crossq": Entry("CrossQ", CrossQConfig, BOUNDED, "off-policy"),
+    "mpo": Entry("MPO", MPOConfig, EITHER, "off-policy"),
     "ppo": Entry("PPO", PPOConfig, ANY, "on-policy"),
     "impala": Entry("IMPALA", IMPALAConfig, ANY, "on-policy"),
     "vmpo": Entry("V-MPO", VMPOConfig, ANY, "on-policy"),
     "bc": Entry("BC", BCConfig, ANY, "offline"),
     "crr": Entry("CRR", CRRConfig, EITHER, "offline"),
+    "iql": Entry("IQL", IQLConfig, EITHER, "offline"),
 }
 
 

@@ -21,8 +21,12 @@ YIELDING_FIELDS = (
     "learners",
     "key",
     "parameter_period",
+    "hindsight",
+    "demonstrations",
+    "demonstration_share",
 )
 RAY_ROLES = ("actor", "evaluator", "learner", "server")
+EXPERIENCE_FIELDS = ("hindsight", "demonstrations", "demonstration_share")
 READING_FIELDS = ("observation_keys", "action_masks", "uint8", "info")  # they shape the networks or the items
 
 
@@ -42,6 +46,9 @@ class RunConfig:
     env_workers: int = setting(0, "Subprocesses among which each actor spreads its environments.", at_least=0)
     env_timeout: float = setting(300.0, "Seconds before an environment in another process counts as hung.", above=0)
     dataset: str | None = setting(None, "Learn offline from this Minari id or folder, or .npz file.")
+    hindsight: int = setting(0, "Replay each step with this many goals that its episode went on to reach.", at_least=0)
+    demonstrations: str | None = setting(None, "A dataset to learn from beside the agent's own steps.")
+    demonstration_share: float = setting(0.5, "Share of each batch that demonstrations give.", above=0, below=1)
     steps: int = setting(100_000, "Environment steps in all; learner steps when offline.", at_least=1)
     seed: int = setting(0, "Seed of everything random.", at_least=0)
     init_from: str | None = setting(None, "Start from all that fits of this run's networks and statistics.")
@@ -90,7 +97,9 @@ class RunConfig:
             raise TroupeError("several learners need actors: add --actors N. In one process, use --devices.")
         if self.actors and self.dataset:
             raise TroupeError("a run on a dataset has no actors. Leave out --actors.")
-        if self.info and self.dataset:
+        if self.dataset and (self.hindsight or self.demonstrations):
+            raise TroupeError("hindsight and demonstrations go beside online steps, and a run on a dataset has none.")
+        if self.info and (self.dataset or self.demonstrations):
             raise TroupeError(
                 f"info is not read from datasets, so a loss could not get '{self.info[0]}'. Leave out --info."
             )

@@ -18,6 +18,7 @@ _EXTRAS_BY_ENTRY_POINT = {"envs.mujoco": ("mujoco", "mujoco"), "envs.box2d": ("B
 # Packages that register their ids when imported, and our extra for each.
 _PACKAGES_BY_ID = {
     r"(MiniGrid|BabyAI)-": ("minigrid", "minigrid"),
+    r"(Fetch|Hand(Reach|Manipulate)|(Point|Ant)Maze_|AdroitHand|FrankaKitchen)": ("gymnasium_robotics", "robotics"),
     r"(exit|highway|intersection|lane-keeping|merge|parking|racetrack|roundabout|two-way|u-turn)-": (
         "highway_env",
         "highway",
@@ -91,6 +92,10 @@ def _make(spec: EnvSpec, name: str, arguments: dict[str, Any]) -> gymnasium.Env:
         return gymnasium.make(spec.id, limit, disable_env_checker=True, **arguments)
     except (gymnasium.error.Error, ImportError) as error:
         raise TroupeError(f"cannot make {name}: {error}") from error
+    except AssertionError as error:
+        if not str(spec.entry_point).startswith("gymnasium_robotics") or str(error):
+            raise
+        raise TroupeError(f"cannot make {name}. It needs MuJoCo below 3.12, as the `robotics` extra has it.") from error
     except TypeError as error:
         if "gymnasium.Env" not in str(error):
             raise

@@ -117,7 +117,7 @@ class _Assembly:
         """Find the spec, make the agent's parts, and choose a kind of loop. Return the environment if it is in JAX."""
         run, checkpoint, invocation = self._run, self._checkpoint, self._invocation
         stored = EnvironmentSpec.from_json(checkpoint.read("policy")["spec"]) if checkpoint else None
-        needs_only_one = not (run.dataset or run.actors or run.eval_episodes) and config.num_envs == 1
+        needs_only_one = not (run.dataset or run.actors or run.eval_episodes or run.hindsight) and config.num_envs == 1
         self._only_environment = self._open_only_environment(stored) if needs_only_one else None
         self._shared = (invocation.sharing or Sharing()).among(run, config, stored and stored.to_json())
         pure = self._shared.once("environment", lambda: self._open_pure(stored))
@@ -125,6 +125,8 @@ class _Assembly:
         self._parts = Parts(
             blueprint := make_blueprint(run, config, source.spec if source else None, stored, self._site.team or ALONE)
         )
+        if run.hindsight:  # now, and not in each actor
+            blueprint.goals()
         if run.eval_env_args and run.evaluates:  # now, and not at the first evaluation
             try:
                 probe_spec(run.for_evaluation(), blueprint.spec)
@@ -172,7 +174,7 @@ class _Assembly:
             table: Table = device_table(parts.blueprint, self._program)
         elif self._host:
             table = served = parts.table_on(self._host, rate_limited=is_distributed)
-            self._revival = Revival(self._host, served, self._run, self._folder.checkpoints)
+            self._revival = Revival(self._host, served, self._run, self._folder.checkpoints, parts.fill)
         else:
             table = parts.table()
         if checkpoint and not (is_distributed and table.pace.consumes):  # too old by the time actors are up

@@ -9,7 +9,7 @@ from typing import Any
 from ..configs.agent import OnlineConfig, check_batch_divides
 from ..configs.catalog import built_in_base, canonical_name, config_type
 from ..configs.layers import Layer, all_settings, file_layers, settle
-from ..configs.run import READING_FIELDS, RunConfig
+from ..configs.run import EXPERIENCE_FIELDS, READING_FIELDS, RunConfig
 from ..configs.settings import settings_of, values_of
 from ..runtime.errors import TroupeError, warn
 from ..runtime.files import PathLike
@@ -23,7 +23,7 @@ from .storage.logs import read_rows
 from .storage.run_folder import Result, RunFolder, unused_path
 from .warm_start.settings import settle_warm_start
 
-FIXED_AT_START = ("agent", "env", "env_args", "dataset", "init_from", "seed", *READING_FIELDS)
+FIXED_AT_START = ("agent", "env", "env_args", "dataset", "init_from", "seed", *EXPERIENCE_FIELDS, *READING_FIELDS)
 
 
 def train(
@@ -77,8 +77,9 @@ def settle_run(agent: str, layers: Sequence[Layer]) -> tuple[RunConfig, Any]:
         check_batch_divides(batch_size, run.learners, run.devices)
     if run.key:
         run = dataclasses.replace(run, key=os.path.abspath(run.key))
-    if run.dataset and Path(run.dataset).exists():  # so that the run resumes from any folder
-        run = dataclasses.replace(run, dataset=os.path.abspath(run.dataset))
+    for field in ("dataset", "demonstrations"):  # so that the run resumes from any folder
+        if (name := getattr(run, field)) and Path(name).exists():
+            run = dataclasses.replace(run, **{field: os.path.abspath(name)})
     return run, config
 
 

@@ -1,6 +1,7 @@
 """Restart the servers that a run has lost, from their last checkpoint or empty, and say what went with them."""
 
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from ..cluster.supervisor import SECONDS_THAT_CLEAR_A_RECORD
@@ -9,6 +10,7 @@ from ..replay.reverb.client import ServerUnreachableError
 from ..replay.reverb.hosts import NOTHING_SAVED, Host
 from ..replay.reverb.table import ReverbTable
 from ..replay.table_specs import Uniform
+from ..replay.tables import Table
 from ..runtime.errors import TroupeError, warn
 from .storage.checkpoints import newest_replay
 
@@ -16,9 +18,11 @@ _SECONDS_BETWEEN_LOOKS = 0.1
 
 
 class Revival:
-    def __init__(self, host: Host, table: ReverbTable, run: RunConfig, checkpoints: Path) -> None:
+    def __init__(
+        self, host: Host, table: ReverbTable, run: RunConfig, checkpoints: Path, refill: Callable[[Table], object]
+    ) -> None:
         self._host, self._table, self._run, self._checkpoints = host, table, run, checkpoints
-        self.servers = table.servers
+        self.servers, self._refill = table.servers, refill
         self.restarts = self._in_a_row = 0
         self._restarted_at = time.monotonic()
 
@@ -34,6 +38,7 @@ class Revival:
         saved = None if self._table.pace.consumes else newest_replay(self._checkpoints)
         state, folder = saved or (NOTHING_SAVED, self._checkpoints)
         self._table.revive(list(losses), state, folder)
+        self._refill(self._table)
         self.restarts, self._in_a_row, self._restarted_at = self.restarts + 1, self._in_a_row + 1, time.monotonic()
         is_restored = state["back_end"] not in (None, "memory")
         source = f"from checkpoint {folder.parent.name}" if is_restored else "empty"

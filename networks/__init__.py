@@ -6,6 +6,7 @@ from .distributions import ActionDistribution, Categorical, Gaussian
 from .heads import (
     critics,
     deterministic_policy,
+    discrete_critics,
     distribution_head,
     dueling_head,
     linear_head,
@@ -13,6 +14,7 @@ from .heads import (
     stochastic_policy,
 )
 from .network import Network, for_inference
+from .noise import noisy_layers
 from .statistics import Statistics
 from .torsos import dense_layers, torso
 
@@ -28,12 +30,14 @@ __all__ = [
     "critics",
     "dense_layers",
     "deterministic_policy",
+    "discrete_critics",
     "distribution_head",
     "dueling_head",
     "for_inference",
     "initial_core_state",
     "linear_head",
     "mask_actions",
+    "noisy_layers",
     "stochastic_policy",
     "torso",
 ]

@@ -105,6 +105,16 @@ def critics(spec: EnvironmentSpec, config: NetworkConfig, count: int = 1, atoms:
     return Network(critic, spec.blank_observation(1), spec.blank_action(1))
 
 
+def discrete_critics(spec: EnvironmentSpec, config: NetworkConfig, count: int = 1) -> Network:
+    """observation -> the value of every action [count, B, A], masked as by `mask_actions`."""
+
+    def critic(observation: Nest) -> jax.Array:
+        values = jnp.stack([_control_layers(observation, spec, config, spec.num_actions) for _ in range(count)])
+        return mask_actions(values, observation, spec)
+
+    return Network(critic, spec.blank_observation(1))
+
+
 def _control_layers(
     observation: Nest, spec: EnvironmentSpec, config: NetworkConfig, size: int, action: jax.Array | None = None
 ) -> jax.Array:

@@ -23,12 +23,12 @@ class Linear(hk.Module):
         x = jnp.asarray(x)
         w = hk.get_parameter("w", (x.shape[-1], self._size), x.dtype, init=self._w_init)
         b = hk.get_parameter("b", (self._size,), x.dtype, init=self._b_init)
-        product = _product(x, w)
-        return product + jnp.broadcast_to(b, product.shape)
+        y = product(x, w)
+        return y + jnp.broadcast_to(b, y.shape)
 
 
 @jax.custom_jvp
-def _product(x: jax.Array, w: jax.Array) -> jax.Array:
+def product(x: jax.Array, w: jax.Array) -> jax.Array:
     """`x @ w`. The weights' gradient is xᵀg, and XLA's fast products cannot read their left side transposed.
 
     So the smaller of the two is transposed in memory: x, or else g, and the gradient is then (gᵀx)ᵀ.
@@ -43,10 +43,10 @@ def _along_weights(tangent: jax.Array, _: jax.Array, x: jax.Array, w: jax.Array)
     if jax.default_backend() != "cpu" or outputs == 1:
         return jnp.dot(x, tangent)
     if inputs <= outputs or 4 * len(rows) < outputs:  # with few rows, transposing the result would cost the most
-        product = jnp.einsum("ib,io->bo", optimization_barrier(rows.T), tangent)
+        y = jnp.einsum("ib,io->bo", optimization_barrier(rows.T), tangent)
     else:
-        product = optimization_barrier(jnp.einsum("oi,bi->ob", optimization_barrier(tangent.T), rows)).T
-    return product.reshape(*x.shape[:-1], outputs)
+        y = optimization_barrier(jnp.einsum("oi,bi->ob", optimization_barrier(tangent.T), rows)).T
+    return y.reshape(*x.shape[:-1], outputs)
 
 
-_product.defjvps(lambda tangent, _, x, w: jnp.dot(tangent, w), _along_weights)
+product.defjvps(lambda tangent, _, x, w: jnp.dot(tangent, w), _along_weights)

@@ -19,6 +19,7 @@ from ..runtime.references import resolve
 from .convolutions import Convolution, nature, resnet
 from .linear import Linear
 from .network import is_training, note_features
+from .renormalization import BatchRenorm
 
 FAN_IN = hk.initializers.VarianceScaling(1 / 3, "fan_in", "uniform")
 UNIT_VARIANCE = hk.initializers.VarianceScaling(1.0, "fan_in", "uniform")
@@ -73,6 +74,7 @@ def dense_layers(x: jax.Array, config: NetworkConfig, w_init: hk.initializers.In
     """The config's hidden layers, each with its normalisation and activation."""
     # Random biases spread the first layer's kinks, which would otherwise all pass through the origin.
     for size in config.hidden_sizes:
+        x = BatchRenorm()(x) if config.normalization == "renorm" else x
         bound = 1 / math.sqrt(x.shape[-1])
         b_init = hk.initializers.RandomUniform(-bound, bound) if w_init in (FAN_IN, UNIT_VARIANCE) else None
         x = Linear(size, w_init=w_init, b_init=b_init)(x)
@@ -81,7 +83,7 @@ def dense_layers(x: jax.Array, config: NetworkConfig, w_init: hk.initializers.In
         elif config.normalization == "batch":
             x = _batch_norm(x)
         x = getattr(jax.nn, config.activation)(x)
-    return x
+    return BatchRenorm()(x) if config.normalization == "renorm" else x
 
 
 def _batch_norm(x: jax.Array) -> jax.Array:

@@ -6,4 +6,4 @@ import enum
 class Stream(enum.IntEnum):
     """What a seed is for. Joined to the run's seed, each gives numbers unrelated to the others'."""
 
-    ENVIRONMENT, POLICY, LEARNER, REPLAY, EVALUATION, SPLIT, RECORDING = range(1, 8)
+    ENVIRONMENT, POLICY, LEARNER, REPLAY, EVALUATION, SPLIT, RECORDING, HINDSIGHT = range(1, 9)

@@ -71,3 +71,9 @@ def test_an_auxiliary_head_learns_the_dynamics_while_ppo_learns_the_task(run):
 def test_curiosity_opens_a_lock_that_ppo_alone_gives_up_on(run):
     assert run("rnd")[0].eval_return == 1
     assert run("rnd", curiosity=0.0)[0].eval_return < 0.1
+
+
+def test_hindsight_learns_to_flip_bits_and_dqn_alone_does_not(run):
+    settings = {"bits": 10, "steps": 16_000, "hidden_sizes": [64], "eval_episodes": 20, "eval_every": 0}
+    assert run("bit_flipping", **settings)[1]("eval_success_rate")[-1] > 0.8
+    assert run("bit_flipping", **settings, hindsight=0)[1]("eval_success_rate")[-1] < 0.2

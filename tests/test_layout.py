@@ -53,9 +53,9 @@ def is_public(module, name):
     return name is None or name in getattr(importlib.import_module(module), "__all__", ())
 
 
-@pytest.mark.parametrize("agent", ["sac", "d4pg", "crr", "r2d2"])
+@pytest.mark.parametrize("agent", ["sac", "discrete_sac", "crossq", "mpo", "iql", "d4pg", "crr", "r2d2"])
 def test_these_agents_use_public_names_alone(agent):
-    own = ("troupe.agents.agent", f"troupe.configs.built_in.{agent}")  # which `troupe.agents` and this file export
+    own = ("troupe.agents.agent", f"troupe.configs.built_in.{agent.removeprefix('discrete_')}")  # both are exported
     assert [each for each in IMPORTS[f"troupe.agents.{agent}"] if each[0] not in own and not is_public(*each)] == []
 
 

@@ -4,6 +4,10 @@ env: ALE/Pong-v5
 steps: 3712
 num_envs: 4
 hidden_sizes: [512]
+normalization: none
+average_decay: null
+prioritized: false
+discount: 0.99
 q_loss: q_learning
 dueling: false
 n_step: 1

@@ -16,10 +16,12 @@ class DQNConfig(OffPolicyConfig):
     replay_size: int = 100_000
     samples_per_insert: float = 32.0
     updates_per_call: int = 32
-    q_loss: Literal["q_learning", "double", "munchausen", "categorical", "quantile"] = setting(
+    q_loss: Literal["q_learning", "double", "munchausen", "categorical", "double_categorical", "quantile"] = setting(
         "double", "The built-in loss."
     )
     dueling: bool = setting(False, "Split action values into a state value and advantages.")
+    noisy: bool = setting(False, "Give the dense layers learned noise, which explores beside ε.")
+    initial_noise: float = setting(0.5, "Noisy layers: their first deviation, times the root of the inputs.", above=0)
     target_period: int = setting(128, "Updates between copies to the target network.", at_least=1)
     huber_delta: float = setting(1.0, "Error beyond which the loss grows linearly.", above=0)
     epsilon_start: float = setting(1.0, "Chance of a random action at the start.", at_least=0, at_most=1)

@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from ..agent import OnlineConfig
+from ..agent import Normalization, OnlineConfig
 from ..settings import setting
 
 
@@ -11,7 +11,7 @@ class PQNConfig(OnlineConfig):
 
     num_envs: int = 32
     hidden_sizes: tuple[int, ...] = (128, 128)
-    normalization: Literal["none", "layer", "batch"] = "layer"
+    normalization: Normalization = "layer"
     learning_rate: float = 5e-4
     learning_rate_schedule: Literal["constant", "linear", "cosine"] = "linear"
     max_gradient_norm: float | None = 10.0

@@ -1,12 +1,12 @@
 from dataclasses import dataclass
 
 from ...runtime.errors import TroupeError
-from ..agent import ActorCriticConfig
+from ..agent import ActorCriticConfig, TrustRegionConfig
 from ..settings import setting
 
 
 @dataclass(frozen=True, kw_only=True)
-class VMPOConfig(ActorCriticConfig):
+class VMPOConfig(TrustRegionConfig, ActorCriticConfig):
     """The settings of V-MPO. `troupe train vmpo --help` explains each."""
 
     learning_rate: float = 1e-3
@@ -19,12 +19,6 @@ class VMPOConfig(ActorCriticConfig):
     top_fraction: float = setting(
         0.5, "Share of steps, by advantage, that the policy is fitted to.", above=0, at_most=1
     )
-    temperature_bound: float = setting(0.1, "KL bound on the reweighting of steps (ε_η).", above=0)
-    kl_bound: float = setting(0.002, "KL bound on a categorical policy (ε_α).", above=0)
-    kl_mean_bound: float = setting(0.01, "KL bound on a Gaussian's mean.", above=0)
-    kl_scale_bound: float = setting(1e-4, "KL bound on a Gaussian's scale.", above=0)
-    per_dimension: bool = setting(False, "Bound each dimension of a Gaussian by itself.")
-    dual_learning_rate: float = setting(1e-2, "Adam's rate for the temperature and multipliers.", above=0)
     importance_weights: bool = setting(False, "Reweight steps from older actors towards the target policy.")
     mask_episode_starts: bool = setting(False, "Give each episode's first step a restarting weight of 0.")
     normalize_values: bool = setting(True, "Normalise value targets with PopArt.")

@@ -2,6 +2,10 @@ CartPole-v1:
   steps: 3000
   hidden_sizes: [64, 64]
   learning_rate: 3e-3
+FrozenLake*:
+  steps: 5000
+  hidden_sizes: [64, 64]
+  learning_rate: 3e-3
 Pendulum-v1:
   steps: 5000
   hidden_sizes: [64, 64]

@@ -35,6 +35,28 @@ bsuite/catch*:
   num_envs: 8
   learning_rate: 2e-3
   learning_rate_schedule: linear
+ALE/Pong-*: &pong
+  steps: 600_000
+  eval_max_steps: 27_000
+  hidden_sizes: [256]
+  normalization: layer
+  num_envs: 8
+  discount: 0.98
+  n_step: 5
+  learning_rate: 4e-4
+  optimizer_epsilon: 1e-5
+  average_decay: 0.999
+  batch_size: 32
+  prioritized: true
+  anneal_importance: false
+  min_replay_size: 10_000
+  samples_per_insert: 8
+  updates_per_call: 16
+  target_period: 250
+  epsilon_end: 0.01
+  exploration_fraction: 0.1
+  dueling: true
+PongNoFrameskip-*: *pong
 ALE/*: &atari
   steps: 10_000_000
   eval_max_steps: 27_000

@@ -29,3 +29,38 @@ HalfCheetah-v*:
   initial_temperature: 0.2
   random_steps: 5000
   min_replay_size: 5000
+Acrobot-v1:
+  steps: 100_000
+  num_envs: 8
+  hidden_sizes: [64, 64]
+  batch_size: 64
+  samples_per_insert: 16
+  learning_rate: 2e-3
+  learning_rate_schedule: cosine
+  n_step: 3
+  target_rate: 0.02
+  initial_temperature: 0.1
+MountainCarContinuous-v0:
+  steps: 20_000
+  num_envs: 4
+  hidden_sizes: [64, 64]
+  normalize_observations: true
+  batch_size: 128
+  samples_per_insert: 64
+  learning_rate: 2e-3
+  learning_rate_schedule: cosine
+  n_step: 3
+  target_rate: 0.03
+  initial_temperature: 0.1
+FetchReach-*:
+  steps: 20_000
+  num_envs: 4
+  hidden_sizes: [64, 64]
+  normalize_observations: true
+  batch_size: 128
+  samples_per_insert: 64
+  learning_rate: 2e-3
+  learning_rate_schedule: cosine
+  discount: 0.95
+  target_rate: 0.02
+  initial_temperature: 0.1

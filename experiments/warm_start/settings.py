@@ -16,7 +16,7 @@ from ..storage.run_folder import RunFolder
 Configs = tuple[RunConfig, Any]  # the run's and its agent's
 
 _OF_THE_NETWORK = (*settings_of(NetworkConfig), "uint8", "core", "core_size", "share_torso")
-_OF_THE_VALUE_HEAD = ("q_loss", "dueling", "atoms", "min_value", "max_value")
+_OF_THE_VALUE_HEAD = ("q_loss", "dueling", "noisy", "atoms", "min_value", "max_value")
 _OF_THE_VALUES_UNITS = ("rescale_values", "normalize_rewards", "normalize_values")
 # With other values of these, weights keep their shapes but lose their meaning.
 _OF_THE_WEIGHTS_MEANING = ("activation", "normalization", "normalize_observations")

@@ -41,7 +41,7 @@ def _take(learner: Learner, blueprint: Blueprint) -> dict[str, Any]:
     if not fit.takes_a_layer:
         raise TroupeError(
             f"nothing in {path} fits this run. {fit.describe_shapes()} Start from the same agent with the same "
-            "network, or from BC or CRR into PPO, IMPALA or V-MPO."
+            "network, or from BC, CRR or IQL into PPO, IMPALA or V-MPO."
         )
     if (theirs := _uint8_reading(source)) and (ours := _uint8_reading(blueprint)) and theirs != ours:
         raise TroupeError(f"{path} read uint8 observations as {theirs}, and this run as {ours}. Set uint8 to {theirs}.")

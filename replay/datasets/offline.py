@@ -21,7 +21,7 @@ class OfflineData:
         cls, dataset: Dataset, table: TableSpec, agent: str, validation_fraction: float, seed: Sequence[int]
     ) -> "OfflineData":
         if not isinstance(table.items, Transitions) or not isinstance(table.sampling, Uniform):
-            raise TroupeError(f"{agent} learns from its own sequences, not from a dataset. Try bc or crr.")
+            raise TroupeError(f"{agent} learns from its own sequences, not from a dataset. Try bc, crr or iql.")
         training, held_out = dataset.split(validation_fraction, seed)
         transitions = to_transitions(training, dataset.spec, table.items)
         validation = to_transitions(held_out, dataset.spec, table.items) if held_out else None

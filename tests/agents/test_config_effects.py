@@ -27,6 +27,7 @@ CONTEXTS = [
             "q_loss": "munchausen",
             "exploration": "ou",
             "core": "gru",
+            "noisy": True,
             "loss": True,
         },
         {
@@ -38,6 +39,7 @@ CONTEXTS = [
             "munchausen_scale",
             "ou_damping",
             "core_size",
+            "initial_noise",
             "loss_settings",
         },
     ),
@@ -46,6 +48,7 @@ CONTEXTS = [
         {"image_torso", "reuse_values", "atoms", "min_value", "max_value"},
     ),
     ({"env_args": {"continuous": True}}, {"initial_scale", "kl_mean_bound", "kl_scale_bound"}),
+    ({"env_args": {"continuous": False}}, {"kl_bound", "target_entropy_share"}),
     ({"env": "toys:Spaces", "env_args": {"observation": "scalar", "action": "box"}}, {"per_dimension"}),
 ]
 VALUES = {

@@ -9,6 +9,8 @@ from kit import CONTINUOUS, OFFLINE, ONLINE, cue_dataset, on_request, rows_of, s
 from troupe.experiments import record, train
 
 ACTOR_CRITICS = ("ppo", "impala", "vmpo")
+RAINBOW = {"q_loss": "double_categorical", "noisy": True, "dueling": True, "prioritized": True}
+RAINBOW |= {"epsilon_start": 0, "epsilon_end": 0}
 LAYOUTS = {"memory": {"replay": "memory"}, "reverb-two-devices": {"replay": "reverb", "devices": 2}}
 
 
@@ -22,7 +24,7 @@ LAYOUTS = {"memory": {"replay": "memory"}, "reverb-two-devices": {"replay": "rev
 def test_every_agent_learns_on_both_back_ends_and_on_two_devices(agent, way):
     layout = LAYOUTS[way]
     settings = {"steps": 1600}
-    if agent in OFFLINE:  # CRR must find the good third of its data
+    if agent in OFFLINE:  # CRR and IQL must find the good third of their data
         cue_dataset(expert_share=0.8 if agent == "bc" else 0.35)
         settings = {"steps": 400, "dataset": "cue.npz"} | ({"temperature": 0.3} if agent == "crr" else {})
     assert train_small(agent, **settings, **layout).eval_return > 7
@@ -34,6 +36,7 @@ def test_every_agent_learns_on_both_back_ends_and_on_two_devices(agent, way):
         ("dqn", {"q_loss": "munchausen", "prioritized": True, "dueling": True}),
         ("dqn", {"q_loss": "categorical", "min_value": -1, "max_value": 3, "atoms": 9}),
         ("dqn", {"q_loss": "quantile", "atoms": 5, "normalization": "batch", "average_decay": 0.9}),
+        ("dqn", RAINBOW | {"min_value": -1, "max_value": 3, "atoms": 9, "n_step": 3}),
         ("ddpg", {"exploration": "ou", "target_rate": 1, "target_period": 10, "dqda_clipping": 1}),
         ("dqn", {"env": "toys:PixelCue", "learning_rate": 1e-3, "steps": 400}),
         ("ppo", {"env": "toys:PixelCue", "learning_rate": 1e-3, "steps": 800, "activation": "relu"}),
@@ -44,7 +47,9 @@ def test_variants_learn(agent, settings):
     assert train_small(agent, **{"steps": 1600} | settings).eval_return > 7
 
 
-@pytest.mark.parametrize("agent", some_of([*CONTINUOUS, *ACTOR_CRITICS], lambda agent: agent in ("td3", "sac", "ppo")))
+@pytest.mark.parametrize(
+    "agent", some_of([*CONTINUOUS, *ACTOR_CRITICS], lambda agent: agent in ("td3", "sac", "mpo", "ppo"))
+)
 def test_a_continuous_action_is_credited_for_the_state_that_it_leads_to(agent):
     settings = {"steps": 12_000, "normalize_observations": True} if agent in ACTOR_CRITICS else {"steps": 4000}
     assert train_small(agent, env="tasks:Putt", discount=0.9, eval_episodes=20, **settings).eval_return > 0.8
@@ -69,22 +74,24 @@ def test_without_a_core_the_cue_is_forgotten():
 @pytest.mark.parametrize(
     ("agent", "toys"),
     some_of(
-        [*itertools.product(ONLINE, ["toys", "pure_toys"]), ("crr", "toys")],
+        [*itertools.product(ONLINE, ["toys", "pure_toys"]), ("crr", "toys"), ("iql", "toys")],
         lambda agent, toys: toys == "toys" or agent in ("dqn", "r2d2", "td3", "ppo"),
     ),
 )
 def test_a_time_limit_is_no_end_so_values_approach_one_over_one_minus_gamma(agent, toys):
     settings = {"env": f"{toys}:Constant", "env_args": {"continuous": agent in CONTINUOUS}}
     settings |= {"discount": 0.8, "steps": 3200}
-    if agent in CONTINUOUS:
+    if agent in CONTINUOUS and agent != "crossq":
         settings |= {"target_rate": 0.2}
     if agent in ACTOR_CRITICS:
         settings |= {"normalize_rewards": False, "learning_rate": 0.02}
-    if agent == "sac":  # its values hold the entropy too
+    if agent in ("sac", "crossq"):  # their values hold the entropy too
         settings |= {"initial_temperature": 1e-4, "temperature_learning_rate": 0}
+    if agent == "mpo":
+        settings |= {"target_rate": 1}
     if agent == "d4pg":
         settings |= {"min_value": 0, "max_value": 10}
-    if agent == "crr":
+    if agent in OFFLINE:
         np.savez("cue.npz", **cue_dataset(expert_share=0.5) | {"rewards": np.ones(320)})
         settings |= {"dataset": "cue.npz", "steps": 1000}
     row = rows_of(train_small(agent, **settings, log_every=400))[-1]
@@ -94,8 +101,8 @@ def test_a_time_limit_is_no_end_so_values_approach_one_over_one_minus_gamma(agen
 
 
 CLAIMS = [
-    *((agent, "masked", "discrete") for agent in ("dqn", "r2d2", "pqn", *ACTOR_CRITICS, *OFFLINE)),
-    *((agent, "all", "box") for agent in (*CONTINUOUS, "crr")),
+    *((agent, "masked", "discrete") for agent in ("dqn", "r2d2", "pqn", "sac", "mpo", *ACTOR_CRITICS, *OFFLINE)),
+    *((agent, "all", "box") for agent in (*CONTINUOUS, "crr", "iql")),
     *((agent, "all", "all") for agent in (*ACTOR_CRITICS, "bc")),
     ("dqn", "frames", "discrete"),
     ("dqn", "discrete", "discrete"),
@@ -108,7 +115,10 @@ CLAIMS = [
 
 @pytest.mark.parametrize(  # agents of one kind share their torsos and heads
     ("agent", "observation", "action"),
-    some_of(CLAIMS, lambda agent, *_: agent in ("dqn", "r2d2", "td3", "ppo")),
+    some_of(
+        CLAIMS,
+        lambda agent, seen, _: agent in ("dqn", "r2d2", "td3", "ppo") or (agent in ("sac", "mpo") and seen == "masked"),
+    ),
 )
 def test_every_agent_learns_on_every_space_that_it_claims(agent, observation, action):
     """`all` nests every kind of space. The environment itself checks each action."""

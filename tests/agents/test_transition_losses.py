@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from paper import KEY, check, huber, inputs, normal_log_prob, pick, project, softmax
 
-from troupe.agents import bc, crr, d4pg, ddpg, dqn, sac, td3
+from troupe.agents import bc, crossq, crr, d4pg, ddpg, discrete_sac, dqn, iql, mpo, sac, td3
 from troupe.networks import ActionDistribution, Gaussian
 from troupe.networks.distributions import Choice
 from troupe.replay import Transition
@@ -22,6 +22,7 @@ NOISE = np.asarray(jax.random.normal(KEY, (B, D)), np.float64)
 
 
 def tables(**shapes):
+    random = np.random.default_rng(1)  # so that a test does not depend on those before it
     return [{name: random.normal(size=shape) for name, shape in shapes.items()} for _ in range(2)]
 
 
@@ -52,15 +53,20 @@ def test_scalar_dqn_losses(name):
     np.testing.assert_allclose(priorities, np.abs(target - pick(params["q"][NOW], CHOICES)), rtol=1e-4)
 
 
-def test_categorical_loss():
+@pytest.mark.parametrize("name", ["categorical", "double_categorical"])
+def test_categorical_losses(name):
     (params, targets), atoms = tables(q=(2 * B, A, K)), np.linspace(-2, 2, K)
-    networks = SimpleNamespace(q=lambda table, row, distribution: (jax.nn.softmax(table[row]) @ atoms, table[row]))
-    following = softmax(targets["q"][NEXT])
-    best = following[NOW, (following @ atoms).argmax(axis=1)]
+
+    def q(table, row, distribution=False):
+        values = jax.nn.softmax(table[row]) @ atoms
+        return (values, table[row]) if distribution else values
+
+    chooser = targets if name == "categorical" else params
+    best = softmax(targets["q"][NEXT])[NOW, (softmax(chooser["q"][NEXT]) @ atoms).argmax(axis=1)]
     target = np.array([project(REWARD[i] + DISCOUNT[i] * atoms, best[i], atoms) for i in NOW])
-    loss = ours(dqn.categorical_loss, dqn.DQNConfig(atoms=K, min_value=-2, max_value=2), networks, targets, CHOICES)
+    config = dqn.DQNConfig(atoms=K, min_value=-2, max_value=2)
     check(
-        loss,
+        ours(getattr(dqn, f"{name}_loss"), config, SimpleNamespace(q=q), targets, CHOICES),
         lambda live, _: -np.mean(WEIGHTS * (target * np.log(softmax(live["q"][NOW, CHOICES]))).sum(axis=1)),
         params,
         ["q"],
@@ -81,7 +87,7 @@ def test_quantile_loss():
 
 def q_of(table, row, action, first=None):
     """Critics [N, B, ...] that are quadratic in the action, for NumPy and JAX alike."""
-    table, action = table[:first, row], action.reshape(B, *[1] * (table.ndim - 3), D)
+    table, action = table[:first, row], action.reshape(len(row), *[1] * (table.ndim - 3), D)
     return table[..., 0] + (table[..., 1:] * action + action**2).sum(axis=-1)
 
 
@@ -160,14 +166,15 @@ def gaussian(table, row):
     return Gaussian(table[row, :D], jnp.exp(table[row, D:] / 3))
 
 
+def sample(table, row):
+    loc, scale = table[row, :D], np.exp(table[row, D:] / 3)
+    raw = loc + scale * NOISE
+    return np.tanh(raw), normal_log_prob(raw, loc, scale) - np.log(1 - np.tanh(raw) ** 2).sum(axis=1)
+
+
 def test_sac_losses():
     params, targets = tables(policy=(2 * B, 2 * D), critic=(2, 2 * B, D + 1), log_temperature=())
     alpha, networks = np.exp(params["log_temperature"]), SimpleNamespace(policy=gaussian, critics=q_of)
-
-    def sample(table, row):
-        loc, scale = table[row, :D], np.exp(table[row, D:] / 3)
-        raw = loc + scale * NOISE
-        return np.tanh(raw), normal_log_prob(raw, loc, scale) - np.log(1 - np.tanh(raw) ** 2).sum(axis=1)
 
     def critic(live, fixed):
         action, log_prob = sample(fixed["policy"], NEXT)
@@ -184,6 +191,25 @@ def test_sac_losses():
     for reference, group in ((critic, "critic"), (policy, "policy"), (temperature, "log_temperature")):
         loss = getattr(sac, f"{reference.__name__}_loss")
         check(ours(loss, sac.SACConfig(), networks, targets, FORCES), reference, params, [group])
+
+
+def test_crossq_values_both_steps_in_one_batch_and_lets_no_gradient_through_its_target():
+    params, _ = tables(policy=(2 * B, 2 * D), critic=(2, 2 * B, D + 1), log_temperature=())
+
+    def centred(table, row, action):  # as batch norm would, it lets each row depend on the others
+        q = q_of(table, row, action)
+        return q - q.mean(axis=1, keepdims=True)
+
+    action, log_prob = sample(params["policy"], NEXT)
+    both = (np.concatenate([NOW, NEXT]), np.concatenate([FORCES, action]))
+    following = centred(params["critic"], *both)[:, B:].min(axis=0)
+    target = REWARD + DISCOUNT * (following - np.exp(params["log_temperature"]) * log_prob)
+    check(
+        ours(crossq.critic_loss, crossq.CrossQConfig(), SimpleNamespace(policy=gaussian, critics=centred), {}, FORCES),
+        lambda live, _: (WEIGHTS * (target - centred(live["critic"], *both)[:, :B]) ** 2).sum() / 2 / B,
+        params,
+        ["critic"],
+    )
 
 
 STOCHASTIC = SimpleNamespace(policy=lambda table, row: ActionDistribution(gaussian(table, row)), critics=q_of)
@@ -221,6 +247,7 @@ def test_bc_losses(loss, networks, action, reference):
 @pytest.mark.parametrize("weighting", ["exp", "binary"])
 def test_crr_losses(weighting):
     params, targets = tables(policy=(2 * B, 2 * D), critic=(1, 2 * B, D + 1))
+    params["critic"][0, NOW, 1:] = 2 * FORCES * (-1) ** NOW[:, None]  # so that advantages have both signs
     config = crr.CRRConfig(weighting=weighting, action_samples=3, temperature=0.5, max_weight=1.5)
     unit = ActionDistribution(Gaussian(jnp.zeros((B, D)), jnp.ones((B, D))))
     draws = [np.asarray(unit.sample(key), np.float64) for key in jax.random.split(KEY, 3)]
@@ -237,3 +264,132 @@ def test_crr_losses(weighting):
     critic, policy = (ours(loss, config, STOCHASTIC, targets, FORCES) for loss in (crr.critic_loss, crr.policy_loss))
     check(critic, lambda live, _: np.mean((target - q_of(live["critic"], NOW, FORCES)[0]) ** 2), params, ["critic"])
     check(policy, lambda live, _: -np.mean(weights * log_likelihood(live["policy"])), params, ["policy"])
+
+
+def test_iql_losses():
+    params, targets = tables(policy=(2 * B, 2 * D), critic=(2, 2 * B, D + 1), value=2 * B)
+    config = iql.IQLConfig(expectile=0.8, temperature=0.5, max_weight=1.5)
+    networks = SimpleNamespace(**vars(STOCHASTIC), value=lambda table, row: table[row])
+    q = q_of(targets["critic"], NOW, FORCES).min(axis=0)
+    params["value"][NOW] = q + np.linspace(-1, 1, B)  # so that errors have both signs, and some weights are capped
+
+    def value(live, _):
+        error = q - live["value"][NOW]
+        return np.mean(np.abs(0.8 - (error < 0)) * error**2)
+
+    def policy(live, fixed):
+        return -np.mean(np.minimum(np.exp((q - fixed["value"][NOW]) / 0.5), 1.5) * log_likelihood(live["policy"]))
+
+    def critic(live, fixed):
+        return ((REWARD + DISCOUNT * fixed["value"][NEXT] - q_of(live["critic"], NOW, FORCES)) ** 2).sum() / B
+
+    for reference in (value, policy, critic):
+        name = reference.__name__
+        check(ours(getattr(iql, f"{name}_loss"), config, networks, targets, FORCES), reference, params, [name])
+
+
+def every_value(table, row):
+    return table[:, row]
+
+
+def test_discrete_sac_losses():
+    params, targets = tables(policy=(2 * B, A), critic=(2, 2 * B, A), log_temperature=())
+    spec, alpha = SimpleNamespace(num_actions=A, has_mask=False), np.exp(params["log_temperature"])
+    networks = SimpleNamespace(policy=CATEGORICAL.policy, critics=every_value, spec=spec)
+
+    def critic(live, fixed):
+        chances = softmax(fixed["policy"][NEXT])
+        value = (chances * (targets["critic"][:, NEXT].min(axis=0) - alpha * np.log(chances))).sum(axis=1)
+        return (WEIGHTS * (REWARD + DISCOUNT * value - live["critic"][:, NOW, CHOICES]) ** 2).sum() / 2 / B
+
+    def policy(live, fixed):
+        chances = softmax(live["policy"][NOW])
+        return (chances * (alpha * np.log(chances) - fixed["critic"][:, NOW].min(axis=0))).sum() / B
+
+    def temperature(live, fixed):
+        chances = softmax(fixed["policy"][NOW])
+        return -live["log_temperature"] * (chances * (np.log(chances) + 0.4 * np.log(A))).sum() / B
+
+    for reference, group in ((critic, "critic"), (policy, "policy"), (temperature, "log_temperature")):
+        loss, config = getattr(discrete_sac, f"{reference.__name__}_loss"), sac.SACConfig(target_entropy_share=0.4)
+        check(ours(loss, config, networks, targets, CHOICES), reference, params, [group])
+
+
+def lagrangian(log_multiplier, kl, bound, live, fixed):
+    """The multiplier and the policy each take the other as fixed."""
+    return np.exp(log_multiplier(fixed)) * kl(live) + np.exp(log_multiplier(live)) * (bound - kl(fixed))
+
+
+def check_mpo(networks, action, params, targets, q, shares, log_likelihoods, kls):
+    """`q(row)` and `shares(row)` are [candidates, B]."""
+    config = mpo.MPOConfig(action_samples=K, value_samples=K, temperature_bound=0.2)
+
+    def critic(live, _):
+        taken = live["critic"][0, NOW, action] if networks.is_discrete else q_of(live["critic"], NOW, action)[0]
+        return np.mean(WEIGHTS * (REWARD + DISCOUNT * (shares(NEXT) * q(NEXT)).sum(axis=0) - taken) ** 2)
+
+    def policy(live, fixed):
+        eta, held = (np.exp(of["log_duals"]["temperature"]) for of in (live, fixed))
+        weights = shares(NOW) * np.exp(q(NOW) / held)
+        total = -(weights / weights.sum(axis=0) * log_likelihoods(live)).sum() / B
+        total += eta * 0.2 + eta * np.log((shares(NOW) * np.exp(q(NOW) / eta)).sum(axis=0)).mean()
+        for name, kl in kls.items():
+            bound = getattr(config, f"{name}_bound")
+            total += lagrangian(lambda of, name=name: of["log_duals"][name][0], kl, bound, live, fixed)
+        return total
+
+    params["log_duals"] = {"temperature": np.array(-0.3)} | {
+        name: np.array([0.4 - place]) for place, name in enumerate(kls)
+    }
+    check(ours(mpo.critic_loss, config, networks, targets, action), critic, params, ["critic"])
+    check(ours(mpo.policy_loss, config, networks, targets, action), policy, params, ["policy", "log_duals"])
+
+
+def test_mpo_losses_for_discrete_actions():
+    params, targets = tables(policy=(2 * B, A), critic=(1, 2 * B, A))
+    old = softmax(targets["policy"])
+    check_mpo(
+        SimpleNamespace(policy=CATEGORICAL.policy, critics=every_value, is_discrete=True),
+        CHOICES,
+        params,
+        targets,
+        q=lambda row: targets["critic"][0, row].T,
+        shares=lambda row: old[row].T,
+        log_likelihoods=lambda live: np.log(softmax(live["policy"][NOW])).T,
+        kls={"kl": lambda of: (old[NOW] * np.log(old[NOW] / softmax(of["policy"][NOW]))).sum() / B},
+    )
+
+
+def test_mpo_losses_for_continuous_actions_with_mean_and_scale_fitted_apart():
+    params, targets = tables(policy=(2 * B, 2 * D), critic=(1, 2 * B, D + 1))
+    draws = np.asarray(jax.random.normal(KEY, (K, B, D)), np.float64)
+
+    def loc(of, row=NOW):
+        return of["policy"][row, :D]
+
+    def scale(of, row=NOW):
+        return np.exp(of["policy"][row, D:] / 3)
+
+    def actions(row):
+        return loc(targets, row) + scale(targets, row) * draws
+
+    def kl_scale(of):
+        ratio = scale(targets) / scale(of)
+        return (ratio**2 / 2 - np.log(ratio) - 0.5).sum() / B
+
+    check_mpo(
+        SimpleNamespace(**vars(STOCHASTIC), is_discrete=False),
+        FORCES,
+        params,
+        targets,
+        q=lambda row: np.array([q_of(targets["critic"], row, np.clip(each, -1, 1))[0] for each in actions(row)]),
+        shares=lambda row: np.full((K, B), 1 / K),
+        log_likelihoods=lambda live: (
+            normal_log_prob(actions(NOW), loc(live), scale(targets))
+            + normal_log_prob(actions(NOW), loc(targets), scale(live))
+        ),
+        kls={
+            "kl_mean": lambda of: (((loc(of) - loc(targets)) / scale(targets)) ** 2).sum() / 2 / B,
+            "kl_scale": kl_scale,
+        },
+    )

@@ -59,6 +59,9 @@ CASES = {
     "pqn": spaces("masked", "discrete"),
     "bc": spaces("all", "all"),
     "crr": spaces("all", "box"),
+    "iql": spaces("masked", "discrete"),
+    "mpo": spaces("masked", "discrete"),
+    "crossq": {},
 }
 
 

@@ -20,8 +20,8 @@ from troupe.experiments import train
 
 ROOT = Path(__file__).parents[2]
 TROUPE = [sys.executable, "-P", "-m", "troupe.cli.main"]
-CONTINUOUS = ("ddpg", "td3", "sac", "d4pg")
-OFFLINE = ("bc", "crr")
+CONTINUOUS = ("ddpg", "td3", "sac", "d4pg", "crossq", "mpo")
+OFFLINE = ("bc", "crr", "iql")
 ONLINE = tuple(name for name in BUILT_IN if name not in OFFLINE)
 
 _REPLAY = {"num_envs": 4, "batch_size": 16, "min_replay_size": 32, "samples_per_insert": 8, "updates_per_call": 8}
@@ -44,11 +44,14 @@ _SMALL = {
     "td3": _CONTROL | {"exploration_noise": 0.4},
     "sac": _CONTROL | {"initial_temperature": 0.1},
     "d4pg": _CONTROL | {"n_step": 1, "target_period": 8, "min_value": -4, "max_value": 4, "atoms": 21},
+    "crossq": _CONTROL | {"initial_temperature": 0.1, "policy_delay": 2},
+    "mpo": _CONTROL | {"n_step": 1, "target_period": 8, "action_samples": 6, "kl_scale_bound": 1e-3},
     "ppo": _QUEUE | {"epochs": 2, "minibatches": 2},
     "impala": _QUEUE | {"batch_size": 4},
     "vmpo": _QUEUE | {"batch_size": 4},
     "bc": {"batch_size": 16, "updates_per_call": 10},
     "crr": {"batch_size": 16, "updates_per_call": 10, "target_period": 8},
+    "iql": {"batch_size": 16, "updates_per_call": 10, "target_rate": 0.1},
 }
 
 

@@ -1,0 +1,96 @@
+"""SAC for discrete actions: every expectation is a sum over the actions, not a sample (Christodoulou, 2019)."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import chex
+import jax
+import jax.numpy as jnp
+import optax
+import rlax
+
+from ..actors import Decision, Policy, PolicyInputs, mode_or_sample, random_choice_at_first
+from ..configs.built_in.sac import SACConfig
+from ..environments import EnvironmentSpec, Nest
+from ..learners import Group, Loss, LossInputs, Objective, Schedule
+from ..networks import Network, discrete_critics, mask_actions, stochastic_policy
+from ..replay import TableSpec, Transition
+from .agent import Agent
+
+__all__ = ["DiscreteSACNetworks", "critic_loss", "make_discrete_sac", "policy_loss", "temperature_loss"]
+
+
+@dataclass(frozen=True)
+class DiscreteSACNetworks:
+    """What SAC's losses get as `networks` when actions are discrete."""
+
+    policy: Network  # observation -> ActionDistribution
+    critics: Network  # observation -> values [2, B, A]
+    spec: EnvironmentSpec
+
+
+def soft_value(
+    step: LossInputs[Transition], networks: DiscreteSACNetworks, critic: Any, observation: Nest
+) -> jax.Array:
+    """The smaller critic's mean under the policy, plus α times the entropy, as [B]."""
+    policy = networks.policy(step.params["policy"], observation)
+    q = networks.critics(critic, observation).min(axis=0)
+    expected = (jax.nn.softmax(policy.parts.logits[:, 0]) * q).sum(axis=-1)
+    return expected + jnp.exp(step.params["log_temperature"]) * policy.entropy()
+
+
+def critic_loss(step: LossInputs[Transition], config: SACConfig, networks: DiscreteSACNetworks) -> Loss:
+    """Regress both critics on the soft value of the next state."""
+    batch = step.batch
+    v_t = soft_value(step, networks, step.targets["critic"], batch.next_observation)
+    values = networks.critics(step.params["critic"], batch.observation)
+    q_tm1 = jax.vmap(rlax.batched_index, (0, None))(values, batch.action)
+    td_error = (batch.reward + batch.discount * v_t)[None] - q_tm1
+    chex.assert_shape(td_error, (2, batch.size))
+    loss = 0.5 * (step.weights * jnp.square(td_error).sum(axis=0)).mean()
+    return Loss(loss, metrics={"q": q_tm1.mean()}, priorities=jnp.abs(td_error).mean(axis=0))
+
+
+def policy_loss(step: LossInputs[Transition], config: SACConfig, networks: DiscreteSACNetworks) -> Loss:
+    """Maximise the soft value."""
+    return Loss(-soft_value(step, networks, step.params["critic"], step.batch.observation).mean())
+
+
+def temperature_loss(step: LossInputs[Transition], config: SACConfig, networks: DiscreteSACNetworks) -> Loss:
+    """Tune α so that the entropy is a share of the most that each state's allowed actions can have."""
+    observation, log_alpha = step.batch.observation, step.params["log_temperature"]
+    entropy = networks.policy(step.params["policy"], observation).entropy().mean()
+    uniform = mask_actions(jnp.zeros((step.batch.size, networks.spec.num_actions)), observation, networks.spec)
+    surplus = entropy - config.target_entropy_share * jax.nn.logsumexp(uniform, axis=-1).mean()
+    return Loss(log_alpha * surplus, {"alpha": jnp.exp(log_alpha), "entropy": entropy})
+
+
+def act(step: PolicyInputs, config: SACConfig, networks: DiscreteSACNetworks) -> Nest | Decision:
+    policy = networks.policy(step.params["policy"], step.observation)
+    if step.evaluating:
+        return mode_or_sample(policy, step)
+    return random_choice_at_first(policy, step, config.random_steps)
+
+
+def make_discrete_sac(config: SACConfig, spec: EnvironmentSpec) -> Agent:
+    """What `make_sac` gives for a `Discrete` action."""
+    networks = DiscreteSACNetworks(stochastic_policy(spec, config), discrete_critics(spec, config, count=2), spec)
+    return Agent(
+        config=config,
+        networks=networks,
+        groups={
+            "policy": Group(networks.policy.init),
+            "critic": Group(networks.critics.init, target=True, learning_rate=config.critic_learning_rate),
+            "log_temperature": Group(
+                lambda _: jnp.log(config.initial_temperature), optimizer=optax.adam(config.temperature_learning_rate)
+            ),
+        },
+        policy=Policy(act, groups=["policy"]),
+        objectives={
+            "critic": Objective(critic_loss, groups=["critic"]),
+            "policy": Objective(policy_loss, groups=["policy"]),
+            "temperature": Objective(temperature_loss, groups=["log_temperature"]),
+        },
+        schedule=Schedule(config.batch_size, config.updates_per_call, target_rate=config.target_rate),
+        table=TableSpec.off_policy(config),
+    )

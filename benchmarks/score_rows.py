@@ -1,0 +1,134 @@
+"""The rows of the score table."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import jax
+import optax
+from made_data import lake_errands, mountain_car_demonstrations
+
+from troupe.learners import LossInputs
+
+sys.path.append(str(Path(__file__).parents[1] / "examples"))
+
+import bit_flipping
+
+NO_VELOCITY = "troupe/CartPoleNoVelocity-v1"
+
+
+@dataclass(frozen=True)
+class Row:
+    agent: str
+    env: str
+    target: str
+    variant: str = ""
+    settings: dict[str, Any] = field(default_factory=dict)
+    teacher: str | None = None  # the row whose first seed records the dataset
+    random_fraction: float = 0.0
+    make_data: Callable[[Path], None] | None = None  # in place of a teacher
+    data_field: str = "dataset"
+    metric: str = "eval_return"
+    seeds: int = 5
+
+    @property
+    def name(self) -> str:
+        task = self.env.rpartition("/")[2].rpartition(":")[2]
+        return "-".join(filter(None, [self.agent, task, self.variant.replace(" ", "-")]))
+
+
+def huber_critic_loss(step: LossInputs, config: Any, networks: Any) -> jax.Array:
+    """Stands for a user's own loss."""
+    batch = step.batch
+    a_t = networks.policy(step.targets["policy"], batch.next_observation)
+    q_t = networks.critics(step.targets["critic"], batch.next_observation, a_t).min(axis=0)
+    q_tm1 = networks.critics(step.params["critic"], batch.observation, batch.action)
+    return optax.huber_loss(q_tm1 - (batch.reward + batch.discount * q_t), delta=5.0).mean()
+
+
+SUCCESS, LAKE, CAR = "eval_success_rate", "FrozenLake8x8-v1", "MountainCarContinuous-v0"
+RECURRENT = ("r2d2", "ppo", "impala", "vmpo")
+ROWS = [
+    Row("dqn", "CartPole-v1", "475", seeds=10),
+    Row("dqn", "Acrobot-v1", "-90"),
+    Row("dqn", "LunarLander-v3", "200"),
+    Row("ppo", "CartPole-v1", "495", seeds=10),
+    Row("ppo", "Pendulum-v1", "-180"),
+    Row("ppo", "LunarLander-v3", "240"),
+    Row("dqn", "CartPole-v1", "475", "on reverb", {"replay": "reverb"}),
+    Row("ppo", "CartPole-v1", "495", "on reverb", {"replay": "reverb"}),
+    *(Row(agent, "Pendulum-v1", "-170") for agent in ("ddpg", "td3", "sac", "d4pg")),
+    Row("mpo", "Pendulum-v1", "-170", seeds=3),
+    Row("sac", "Acrobot-v1", "-90", seeds=3),
+    *(
+        Row(agent, env, target, seeds=10 if env == "CartPole-v1" else 5)
+        for env, target in (("CartPole-v1", "475"), ("Acrobot-v1", "-100"), ("Pendulum-v1", "-200"))
+        for agent in ("impala", "vmpo")
+    ),
+    Row("bc", "CartPole-v1", "within 5% of the data", teacher="ppo-CartPole-v1"),
+    Row("bc", "Pendulum-v1", "within 5% of the data", teacher="td3-Pendulum-v1"),
+    Row("bc", "Pendulum-v1", "none", "half random", teacher="td3-Pendulum-v1", random_fraction=0.5),
+    Row("crr", "Pendulum-v1", "above BC", "half random", teacher="td3-Pendulum-v1", random_fraction=0.5),
+    *(
+        Row(agent, env, target, "2 actors", {"actors": 2}, seeds=1)
+        for agent, env, target in (
+            ("ddpg", "Pendulum-v1", "-170"),
+            ("td3", "Pendulum-v1", "-170"),
+            ("impala", "Acrobot-v1", "-100"),
+            ("vmpo", "Acrobot-v1", "-100"),
+        )
+    ),
+    Row("dqn", "CartPole-v1", "475", "2 actors", {"actors": 2, "steps": 100_000}),  # unsteady, so on all seeds
+    # Twice the batch for each update, so twice the steps.
+    Row("ppo", "CartPole-v1", "495", "2 actors", {"actors": 2, "steps": 200_000}, seeds=1),
+    Row(
+        "td3",
+        "Pendulum-v1",
+        "-170",
+        "2 actors with own loss",
+        {"actors": 2, "loss": {"critic": huber_critic_loss}},
+        seeds=1,
+    ),
+    *(Row(agent, NO_VELOCITY, "475") for agent in RECURRENT),
+    *(Row(agent, NO_VELOCITY, "fails", "no core", {"core": "none"}, seeds=3) for agent in RECURRENT),
+    Row("d4pg", "dm_control/cartpole-balance", "learns", seeds=1),
+    Row("dqn", "bsuite/catch", "learns", seeds=1),
+    Row("ppo", "HalfCheetah-v5", "1,443", seeds=3),
+    Row("ppo", "Hopper-v5", "2,383", seeds=3),
+    Row("ppo", "Walker2d-v5", "2,288", seeds=3),
+    Row("td3", "HalfCheetah-v5", "9,346", seeds=3),
+    Row("crossq", "HalfCheetah-v5", "7,300", seeds=3),
+    Row("crossq", "Walker2d-v5", "2,300", seeds=3),
+    Row("mpo", "dm_control/cartpole-swingup", "750", seeds=3),
+    *(
+        Row("ppo", f"gymnax/{game}-MinAtar", target, seeds=3)
+        for game, target in (("Breakout", "40"), ("Asterix", "15"), ("Freeway", "58"), ("SpaceInvaders", "131"))
+    ),
+    *(Row(agent, "gymnax/Breakout-MinAtar", "28", seeds=3) for agent in ("pqn", "impala", "vmpo")),
+    Row("dqn", "gymnax/Breakout-MinAtar", "15", "as Rainbow", seeds=3),
+    Row("dqn", "PongNoFrameskip-v4", "15", "1 actor", {"actors": 1, "env_args": {"screen_size": 44}}, seeds=1),
+    *(
+        Row(agent, env, target, variant, settings | {"hindsight": goals}, metric=SUCCESS, seeds=3)
+        for agent, env, settings, aim in (
+            ("dqn", "bit_flipping:BitFlipping", bit_flipping.SETTINGS, "success 0.9"),
+            ("sac", "FetchReach-v4", {}, "success 0.95"),
+        )
+        for variant, goals, target in (("hindsight", 4, aim), ("no hindsight", 0, "fails"))
+    ),
+    Row(
+        "sac",
+        CAR,
+        "90",
+        "20 demonstrations",
+        make_data=mountain_car_demonstrations,
+        data_field="demonstrations",
+        seeds=3,
+    ),
+    Row("sac", CAR, "fails", "alone", seeds=3),
+    *(
+        Row(agent, LAKE, target, "short walks", {"env_args": {"is_slippery": False}}, make_data=lake_errands, seeds=3)
+        for agent, target in (("iql", "1"), ("bc", "fails"))
+    ),
+]

@@ -1,0 +1,114 @@
+"""Hindsight replay: each step again, as if its goal had been one that came later (Andrychowicz et al., 2017)."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..environments.goals import ACHIEVED, DESIRED, Goals, Verdicts
+from ..environments.spaces import Nest
+from ..runtime.errors import warn
+from .adders import cut_items
+from .items import Item, Trajectory, Transitions, concatenate, has_info, select
+
+_LONGEST_STRETCH = 1000  # a longer episode is relabelled in parts, so that it need not end
+_DISAGREEMENTS_UNTIL_A_WARNING = 5  # rounding to float32 can move a goal across its threshold
+
+
+class HindsightAdder:
+    """An `Adder` that holds each episode until it ends, and then makes `goals_per_step` transitions of each step.
+
+    An item is whole once it is made, so it does not matter what else replay still holds.
+    """
+
+    def __init__(self, spec: Transitions, goals: Goals, goals_per_step: int, seed: Sequence[int]) -> None:
+        self._spec, self._goals, self._goals_per_step, self._seed = spec, goals, goals_per_step, seed
+        self._pending: list[Trajectory] = []
+        self._waiting: Any = 0  # for each environment: how many of the latest steps are not yet relabelled
+        self._stretches = self._disagreements = 0
+
+    def add(self, steps: Trajectory) -> Item | None:
+        self._pending.append(steps)
+        self._waiting = self._waiting + np.full(steps.last.shape[1], len(steps.last))
+        if not any(each.last.any() for each in self._pending[-2:]) and self._waiting.max() < _LONGEST_STRETCH:
+            return None
+        held = concatenate(self._pending)
+        ended = sorted(self._take_ended(held.last))
+        longest = self._waiting.max()
+        self._pending = [select(held, slice(-longest, None))] if longest else []
+        items = [self._relabel(select(held, np.s_[start:stop, row])) for stop, row, start in ended]
+        return concatenate(items) if items else None
+
+    def steps_until(self, items: int) -> int:
+        return -(-items // self._goals_per_step)
+
+    def end_episodes(self, rows: np.ndarray) -> None:
+        if self._pending:
+            last = self._pending[-1].last.copy()
+            last[-1] |= rows
+            self._pending[-1] = self._pending[-1]._replace(last=last)
+
+    def state(self) -> Any:
+        steps = jax.tree.leaves(concatenate(self._pending)) if self._pending else []
+        return {"steps": steps, "waiting": self._waiting, "stretches": self._stretches}
+
+    def restore(self, state: Any, like: Trajectory) -> None:
+        self._pending = [jax.tree.unflatten(jax.tree.structure(like), state["steps"])] if state["steps"] else []
+        self._waiting, self._stretches = state["waiting"], state["stretches"]
+
+    def _take_ended(self, last: np.ndarray) -> list[tuple[int, int, int]]:
+        """The stop, environment and start of each stretch that is complete. They no longer count as waiting."""
+        ended = []
+        for row, flags in enumerate(last.T):
+            start = len(flags) - self._waiting[row]
+            while (ahead := flags[start : start + _LONGEST_STRETCH]).any() or len(ahead) == _LONGEST_STRETCH:
+                stop = start + (ahead.argmax() + 1 if ahead.any() else len(ahead))
+                ended.append((stop, row, start))
+                start = stop
+            self._waiting[row] = len(flags) - start
+        return ended
+
+    def _relabel(self, stretch: Trajectory) -> Item:
+        """Each new item is a column of its own n steps, all of which have its goal."""
+        self._stretches += 1
+        length, random = len(stretch.reward), np.random.default_rng([*self._seed, self._stretches])
+        start = np.repeat(np.arange(length), self._goals_per_step)
+        time = np.minimum(start + np.arange(self._spec.n_step)[:, None], length - 1)
+        later = np.broadcast_to(random.integers(start, length), time.shape)
+        steps, goal = select(stretch, time), select(stretch.next_observation[ACHIEVED], later)
+        reward, terminated = self._judge(steps, goal)
+
+        real = self._judge(stretch, stretch.observation[DESIRED])
+        self._check_rewards(stretch, real.reward)
+        discount = np.where(real.terminated, np.float32(1), stretch.discount)  # a crash ends it under any goal
+        relabelled = steps._replace(
+            observation=steps.observation | {DESIRED: goal},
+            next_observation=steps.next_observation | {DESIRED: goal},
+            reward=reward,
+            discount=discount[time] * ~terminated,
+            last=terminated | (time == length - 1),
+        )
+        return cut_items(relabelled, self._spec)
+
+    def _judge(self, steps: Trajectory, goal: Nest) -> Verdicts:
+        """By what each step has achieved once it is over."""
+        shape = steps.reward.shape
+        arguments = (steps.next_observation[ACHIEVED], goal, steps.info if has_info(steps.extras) else {})
+        rows = jax.tree.map(lambda leaf: leaf.reshape(steps.reward.size, *leaf.shape[len(shape) :]), arguments)
+        return Verdicts(*(each.reshape(shape) for each in self._goals.judge(steps.reward.size, *rows)))
+
+    def _check_rewards(self, stretch: Trajectory, computed: np.ndarray) -> None:
+        if self._disagreements >= _DISAGREEMENTS_UNTIL_A_WARNING:
+            return
+        differs = ~np.isclose(computed, stretch.reward, rtol=1e-3, atol=1e-4)
+        if differs.any():  # an environment may move its goal first, and then pay
+            moved = self._judge(stretch, stretch.next_observation[DESIRED]).reward
+            differs &= ~np.isclose(moved, stretch.reward, rtol=1e-3, atol=1e-4)
+        self._disagreements += int(differs.sum())
+        if self._disagreements >= _DISAGREEMENTS_UNTIL_A_WARNING:
+            warn(
+                f"{self._goals.name} paid {stretch.reward[differs][0]:g} for a step where its compute_reward gives "
+                f"{computed[differs][0]:g}, so hindsight teaches another task than the real one. Make them agree: "
+                "a wrapper that changes rewards or goals needs its own compute_reward."
+            )
