@@ -102,8 +102,9 @@ class Blueprint:
 
     @functools.cached_property
     def demonstrations(self) -> Transition | None:
-        dataset = self._demonstrations
-        return dataset and demonstration_items(dataset, self.agent, self.run, self.tables.blank)
+        if self._demonstrations is None:
+            return None
+        return demonstration_items(self._demonstrations, self.agent, self.run, self.tables.blank)
 
     @functools.cached_property
     def blank_step(self) -> Trajectory:

@@ -6,18 +6,16 @@ from typing import Any
 import chex
 import jax
 import jax.numpy as jnp
-import optax
 import rlax
 
-from ..actors import Decision, Policy, PolicyInputs, mode_or_sample, random_choice_at_first
+from ..actors import Decision, PolicyInputs, mode_or_sample, random_choice_at_first
 from ..configs.built_in.sac import SACConfig
 from ..environments import EnvironmentSpec, Nest
-from ..learners import Group, Loss, LossInputs, Objective, Schedule
+from ..learners import Loss, LossInputs
 from ..networks import Network, discrete_critics, mask_actions, stochastic_policy
-from ..replay import TableSpec, Transition
-from .agent import Agent
+from ..replay import Transition
 
-__all__ = ["DiscreteSACNetworks", "critic_loss", "make_discrete_sac", "policy_loss", "temperature_loss"]
+__all__ = ["DiscreteSACNetworks", "act", "critic_loss", "discrete_sac_networks", "policy_loss", "temperature_loss"]
 
 
 @dataclass(frozen=True)
@@ -66,31 +64,13 @@ def temperature_loss(step: LossInputs[Transition], config: SACConfig, networks: 
 
 
 def act(step: PolicyInputs, config: SACConfig, networks: DiscreteSACNetworks) -> Nest | Decision:
+    """A sample, or when evaluating the likeliest action."""
     policy = networks.policy(step.params["policy"], step.observation)
     if step.evaluating:
         return mode_or_sample(policy, step)
     return random_choice_at_first(policy, step, config.random_steps)
 
 
-def make_discrete_sac(config: SACConfig, spec: EnvironmentSpec) -> Agent:
-    """What `make_sac` gives for a `Discrete` action."""
-    networks = DiscreteSACNetworks(stochastic_policy(spec, config), discrete_critics(spec, config, count=2), spec)
-    return Agent(
-        config=config,
-        networks=networks,
-        groups={
-            "policy": Group(networks.policy.init),
-            "critic": Group(networks.critics.init, target=True, learning_rate=config.critic_learning_rate),
-            "log_temperature": Group(
-                lambda _: jnp.log(config.initial_temperature), optimizer=optax.adam(config.temperature_learning_rate)
-            ),
-        },
-        policy=Policy(act, groups=["policy"]),
-        objectives={
-            "critic": Objective(critic_loss, groups=["critic"]),
-            "policy": Objective(policy_loss, groups=["policy"]),
-            "temperature": Objective(temperature_loss, groups=["log_temperature"]),
-        },
-        schedule=Schedule(config.batch_size, config.updates_per_call, target_rate=config.target_rate),
-        table=TableSpec.off_policy(config),
-    )
+def discrete_sac_networks(spec: EnvironmentSpec, config: SACConfig) -> DiscreteSACNetworks:
+    """A categorical policy and two critics. `make_sac` puts them together with this file's functions."""
+    return DiscreteSACNetworks(stochastic_policy(spec, config), discrete_critics(spec, config, count=2), spec)

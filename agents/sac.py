@@ -15,8 +15,8 @@ from ..environments import EnvironmentSpec, Nest
 from ..learners import Group, Loss, LossInputs, Objective, Schedule
 from ..networks import Gaussian, Network, critics, linear_head, torso
 from ..replay import TableSpec, Transition
+from . import discrete_sac
 from .agent import Agent
-from .discrete_sac import make_discrete_sac
 
 __all__ = [
     "SACConfig",
@@ -95,9 +95,8 @@ def sac_networks(spec: EnvironmentSpec, config: EntropyConfig) -> SACNetworks:
 
 def make_sac(config: SACConfig, spec: EnvironmentSpec) -> Agent:
     """SAC, for these settings and spaces."""
-    if spec.is_discrete:
-        return make_discrete_sac(config, spec)
-    networks = sac_networks(spec, config)
+    is_discrete = spec.is_discrete
+    networks = discrete_sac.discrete_sac_networks(spec, config) if is_discrete else sac_networks(spec, config)
     return Agent(
         config=config,
         networks=networks,
@@ -108,11 +107,13 @@ def make_sac(config: SACConfig, spec: EnvironmentSpec) -> Agent:
                 lambda _: jnp.log(config.initial_temperature), optimizer=optax.adam(config.temperature_learning_rate)
             ),
         },
-        policy=Policy(act, groups=["policy"]),
+        policy=Policy(discrete_sac.act if is_discrete else act, groups=["policy"]),
         objectives={
-            "critic": Objective(critic_loss, groups=["critic"]),
-            "policy": Objective(policy_loss, groups=["policy"]),
-            "temperature": Objective(temperature_loss, groups=["log_temperature"]),
+            "critic": Objective(discrete_sac.critic_loss if is_discrete else critic_loss, ["critic"]),
+            "policy": Objective(discrete_sac.policy_loss if is_discrete else policy_loss, ["policy"]),
+            "temperature": Objective(
+                discrete_sac.temperature_loss if is_discrete else temperature_loss, ["log_temperature"]
+            ),
         },
         schedule=Schedule(config.batch_size, config.updates_per_call, target_rate=config.target_rate),
         table=TableSpec.off_policy(config),

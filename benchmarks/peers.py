@@ -30,7 +30,7 @@ def peers_python(folder: Path, requirements: str = "peer-requirements.txt") -> P
 
 def settings_in(workload: Path) -> dict[str, Any]:
     run, config = settle(read_mapping(workload)["agent"], file_layers(workload))
-    return values_of(run) | values_of(config)
+    return values_of(run, config)
 
 
 def run_script(python: Path | str, script: str, *arguments: Any, workload: Path, seed: int) -> Figures:

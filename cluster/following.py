@@ -12,7 +12,7 @@ from ..configs.run import RunConfig
 from ..environments.spec import EnvironmentSpec
 from ..learners import Learner
 from ..replay.reverb.client import ServerUnreachableError
-from ..runtime.errors import RoleLostError
+from ..runtime.errors import RoleLostError, RoleSilentError
 from ..runtime.interrupts import Interrupts
 from ..runtime.keys import Key
 from .control import TICK_SECONDS
@@ -79,5 +79,5 @@ def _status(learner: Learner) -> dict[str, Any]:
 
 def _leave(seat: Seat, loss: RoleLostError) -> None:
     """At once: JAX would abort this process in a moment, and name no cause."""
-    seat.tell(lost_leader=str(loss))
+    seat.tell(lost_leader=str(loss), leader_is_silent=isinstance(loss, RoleSilentError))
     os._exit(1)

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from typing import Any
 
-from ..runtime.errors import RoleLostError, TroupeError
+from ..runtime.errors import RoleLostError, RoleSilentError, TroupeError
 from ..runtime.keys import Key
 
 _SECONDS_BETWEEN_BEATS = 0.25
@@ -81,16 +81,17 @@ class Line:
             self._send(b"")
 
     def _listen(self) -> None:
+        kind = RoleLostError
         try:
             while (cause := self._keep(self._connection.recv_bytes())) is None:
                 pass
         except BlockingIOError:
-            cause = f"has been silent for {self._timeout:g} s, so it has probably died."
+            kind, cause = RoleSilentError, f"has been silent for {self._timeout:g} s, so it has probably died."
         except (EOFError, OSError):
             cause = "has died."
         except (ValueError, KeyError, TypeError) as error:
             cause = f"sent what Troupe did not write ({error})."
-        loss = RoleLostError(f"{self.title} {cause}")
+        loss = kind(f"{self.title} {cause}")
         self.on_loss(loss)
         with self._changed:
             self.loss = loss

@@ -80,8 +80,8 @@ def settings_of(config_type: type) -> dict[str, Setting]:
     return found
 
 
-def values_of(config: Any) -> dict[str, Any]:
-    return {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
+def values_of(*configs: Any) -> dict[str, Any]:
+    return {field.name: getattr(config, field.name) for config in configs for field in dataclasses.fields(config)}
 
 
 def alternatives(kind: Any) -> tuple[Any, ...]:

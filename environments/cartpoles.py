@@ -22,9 +22,7 @@ class CartPoles:
     def __init__(self, env: CartPoleVectorEnv, name: str, reading: Reading) -> None:
         self._env: Any = env  # its `state` is declared as None
         declared = make_spec(env.single_observation_space, env.single_action_space, name, reading)
-        if reading.spec:
-            reading.check_fit(declared, name)
-        self.spec = reading.spec or reading.settle(declared, name)
+        self.spec = reading.spec_for(declared, name, lambda: (env.reset()[0], None))
         self._env.state = np.zeros((4, env.num_envs))  # type: ignore[assignment]
 
     def reset(self, indices: Sequence[int], seeds: Sequence[int]) -> Nest:

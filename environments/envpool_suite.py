@@ -58,16 +58,12 @@ class EnvPool:
         self._has_keys, self._info = bool(reading.info), InfoReader(reading.info, name, reading.needs_info)
         self._lives = np.zeros(len(seeds), np.int32)
         self._declared = make_spec(self._pool.observation_space, self._pool.action_space, name, reading)
-        if reading.spec:
-            reading.check_fit(self._declared, name)
-            self.spec = reading.spec
-        elif reading.needs_first_observation(self._declared):
+
+        def look() -> tuple[Any, Any]:
             observation, info = make(1, 0).reset()
-            mask = _mask_in(info)
-            first = pick_parts(self._declared.observation, observation)
-            self.spec = reading.settle(self._declared, name, first, None if mask is None else mask[0])
-        else:
-            self.spec = reading.settle(self._declared, name)
+            return observation, None if (masks := _mask_in(info)) is None else masks[0]
+
+        self.spec = reading.spec_for(self._declared, name, look)
 
     def reset(self, indices: Sequence[int], seeds: Sequence[int]) -> Nest:
         observation, info = self._pool.reset(np.array(indices, np.int32))

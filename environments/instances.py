@@ -9,12 +9,12 @@ from ..runtime.lending import id_of_instance
 from .adapters import adapt
 from .conversion import make_spec
 from .info import row_of
-from .observations import pick_parts
 from .pure.libraries import library_of
 from .pure.opening import adapt_pure
 from .reading import Reading
 from .spaces import MASK
 from .spec import EnvironmentSpec
+from .vector_pool import autoreset_mode
 
 
 def spec_of_instance(env: Any, reading: Reading) -> EnvironmentSpec:
@@ -26,7 +26,7 @@ def spec_of_instance(env: Any, reading: Reading) -> EnvironmentSpec:
         return adapt_pure(env, name, reading).spec
     if not isinstance(env, gymnasium.vector.VectorEnv):
         return adapt(env, name, reading).settle_spec(is_borrowed=True)
-    if env.metadata.get("autoreset_mode") == gymnasium.vector.AutoresetMode.NEXT_STEP:
+    if autoreset_mode(env, default=None) == gymnasium.vector.AutoresetMode.NEXT_STEP:
         raise TroupeError(
             f"{name} spends a step on each reset, which would be learned from as a real one. Make it with "
             "vectorization_mode='sync' and vector_kwargs={'autoreset_mode': gymnasium.vector.AutoresetMode.SAME_STEP}."
@@ -34,7 +34,9 @@ def spec_of_instance(env: Any, reading: Reading) -> EnvironmentSpec:
     if isinstance(env, gymnasium.vector.SyncVectorEnv):
         return adapt(env.envs[0], name, reading).settle_spec(is_borrowed=True)
     declared = make_spec(env.single_observation_space, env.single_action_space, name, reading)
-    if not reading.needs_first_observation(declared):
-        return reading.settle(declared, name)
-    observations, info = env.reset()
-    return reading.settle(declared, name, pick_parts(declared.observation, observations), row_of(info, 0).get(MASK))
+
+    def look() -> tuple[Any, Any]:
+        observations, info = env.reset()
+        return observations, row_of(info, 0).get(MASK)
+
+    return reading.spec_for(declared, name, look)

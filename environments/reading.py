@@ -1,6 +1,7 @@
 """How a run reads its environment. What the spaces leave open is settled once, and stored in the run's spec."""
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -9,6 +10,7 @@ import numpy as np
 from ..configs.run import RunConfig
 from ..runtime.errors import TroupeError
 from .masks import BadMaskError, mask_places, plain_mask, spaces_of_mask
+from .observations import pick_parts
 from .spaces import Nest, Space, flatten, map_spaces
 from .spec import EnvironmentSpec
 
@@ -31,6 +33,16 @@ class Reading:
     def of(cls, run: RunConfig, spec: EnvironmentSpec | None = None, needs_info: bool = True) -> "Reading":
         masks = spec.masks != "ignored" if spec else run.action_masks == "auto"
         return cls(run.observation_keys, masks, run.uint8, spec, run.info, needs_info)
+
+    def spec_for(self, declared: EnvironmentSpec, name: str, look: Callable[[], tuple[Any, Any]]) -> EnvironmentSpec:
+        """The run's own if it has one, or a new one. Only if need be, `look` gives a first observation and its mask."""
+        if self.spec:
+            self.check_fit(declared, name)
+            return self.spec
+        if not self.needs_first_observation(declared):
+            return self.settle(declared, name)
+        raw, mask = look()
+        return self.settle(declared, name, pick_parts(declared.observation, raw), mask)
 
     def needs_first_observation(self, declared: EnvironmentSpec) -> bool:
         has_bytes = any(map(_may_hold_codes, flatten(declared.observation, declared.observation)))

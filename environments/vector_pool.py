@@ -10,7 +10,6 @@ from ..runtime.errors import TroupeError, warn
 from .calls import Call
 from .conversion import make_spec
 from .info import SUCCESS, InfoReader, row_of
-from .observations import pick_parts
 from .pools import Outcome, read_info
 from .reading import Reading
 from .seeding import Seeding
@@ -26,18 +25,18 @@ class VectorPool:
 
     def __init__(self, env: VectorEnv, name: str, reading: Reading, is_borrowed: bool = False) -> None:
         self._env, self._name, self._is_borrowed, self._count = env, name, is_borrowed, env.num_envs
-        self._resets_by_itself = self._mode() == AutoresetMode.SAME_STEP
+        self._resets_by_itself = autoreset_mode(env) == AutoresetMode.SAME_STEP
         self._wraps_instances = isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
         self._seeding, self._info = Seeding(env), InfoReader(reading.info, name, reading.needs_info)
         declared = make_spec(env.single_observation_space, env.single_action_space, name, reading)
         self._asks_for_masks = declared.may_add_mask and self._has_method("action_masks")
-        if reading.spec:
-            reading.check_fit(declared, name)
-            self.spec = reading.spec
-        else:
+
+        def look() -> tuple[Any, Any]:
             raw, info = env.reset(seed=None if is_borrowed else 0)
-            mask = row_of(self._with_masks(info), 0).get(MASK)
-            self.spec = reading.settle(declared, name, pick_parts(declared.observation, raw), mask)
+            return raw, row_of(self._with_masks(info), 0).get(MASK)
+
+        self.spec = reading.spec_for(declared, name, look)
+        if not reading.spec:
             for warning in normalizer_warnings(env, name):
                 warn(warning)
         if _clips_by_default(env) and not (reading.spec and reading.needs_info):  # at the start, and in evaluation
@@ -88,11 +87,6 @@ class VectorPool:
         if not self._is_borrowed:
             self._env.close()
 
-    def _mode(self) -> AutoresetMode:
-        """The attribute first, since instances of one class may share their metadata."""
-        declared = self._env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
-        return AutoresetMode(getattr(self._env.unwrapped, "autoreset_mode", declared))
-
     def _has_method(self, name: str) -> bool:
         """Whether the instances inside have it."""
         return self._wraps_instances and all(self._env.unwrapped.call("has_wrapper_attr", name))  # type: ignore[attr-defined]
@@ -133,6 +127,12 @@ class VectorPool:
             "on a reset would be learned from as a real one. Give make_vec vectorization_mode='sync', and put wrappers "
             "around each environment, not around the batch. A batch of your own can reset in SAME_STEP mode."
         )
+
+
+def autoreset_mode(env: VectorEnv, default: AutoresetMode | None = AutoresetMode.NEXT_STEP) -> AutoresetMode | None:
+    """The attribute first, since instances of one class may share their metadata."""
+    mode = getattr(env.unwrapped, "autoreset_mode", env.metadata.get("autoreset_mode", default))
+    return None if mode is None else AutoresetMode(mode)
 
 
 def _clips_by_default(env: VectorEnv) -> bool:

@@ -12,7 +12,7 @@ from gymnasium import spaces
 from troupe.experiments import Result, train
 
 SETTINGS = {
-    "steps": 200_000,
+    "steps": 60_000,
     "num_envs": 16,
     "hidden_sizes": [256],
     "discount": 0.9,

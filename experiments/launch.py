@@ -108,7 +108,7 @@ def _check_reach(run: RunConfig, config: Any) -> None:
             )
     shipped = [run.env] if run.env_workers else []
     shipped = [run.env, run.agent, config.network] if run.actors else shipped
-    for reference in references_in(values_of(run) | values_of(config)) if run.is_overseen else shipped:
+    for reference in references_in(values_of(run, config)) if run.is_overseen else shipped:
         if reference and "<" in reference:
             raise TroupeError(
                 f"other processes cannot import {reference}. Move it from the notebook, lambda or function to the top "

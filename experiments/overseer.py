@@ -28,7 +28,7 @@ _SECONDS_TO_SAVE = 3600
 
 
 def oversee(folder: RunFolder, run: RunConfig, config: Any, interrupts: Interrupts, quiet: bool) -> Result:
-    values = plain(values_of(run) | values_of(config))
+    values = plain(values_of(run, config))
     key = key_of(run)
     orders = {"config": values, "folder": str(folder.path.absolute()), "quiet": quiet, "key": key and key.pem}
     with contextlib.ExitStack() as closing:
@@ -114,7 +114,7 @@ class _Learners:
     def _has_lost_a_follower(self, leaders: News) -> bool:
         ended = [(index, news) for index in range(1, len(self._jobs)) if (news := self._hear(index)).end]
         for index, news in ended:
-            if "silent" in news.notes.get("lost_leader", ""):
+            if news.notes.get("leader_is_silent"):
                 raise RoleLostError(news.notes["lost_leader"])
             if not leaders.notes.get("has_joined"):
                 cause = news.notes.get("error") or f"it {news.end}."

@@ -25,6 +25,10 @@ class RoleLostError(TroupeError):
     """A process that the run cannot do without has gone. It can start again from its last checkpoint."""
 
 
+class RoleSilentError(RoleLostError):
+    """It may still be running, and hung."""
+
+
 def warn(message: str) -> None:
     print(f"warning: {message}", file=sys.stderr, flush=True)
 

@@ -61,7 +61,7 @@ class Distributed(Loop):
         run, blueprint = self._run, self._blueprint
         self._description = {
             "version": messages.version(),
-            "config": plain(values_of(run) | values_of(blueprint.config)),
+            "config": plain(values_of(run, blueprint.config)),
             "spec": blueprint.spec.to_json(),
             "policy": blueprint.describe_policy(),
             "item": {"": self._table.packer.describe()},

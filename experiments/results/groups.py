@@ -134,4 +134,4 @@ def _settings_of(folder: RunFolder) -> dict[str, Any]:
     if stored.values["agent"] not in BUILT_IN:
         return plain(stored.values)
     run, config = settle(stored.values["agent"], [stored])
-    return plain(values_of(run) | values_of(config))
+    return plain(values_of(run, config))

@@ -125,7 +125,7 @@ class RunFolder:
             self.path.rmdir()
 
     def write_config(self, run: RunConfig, config: Any) -> None:
-        write_atomically(self.config_file, dump_yaml(values_of(run) | values_of(config)))
+        write_atomically(self.config_file, dump_yaml(values_of(run, config)))
 
     def record_start(self, run_id: str, devices: str) -> None:
         """Note the devices, and the versions of the packages, that this start, or restart, runs on."""

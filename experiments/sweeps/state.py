@@ -78,7 +78,7 @@ class SweepState:
 
 
 def _as_mapping(run: Any, config: Any) -> dict[str, Any]:
-    return plain(values_of(run) | values_of(config))
+    return plain(values_of(run, config))
 
 
 def _read(file: Path) -> dict[str, Any]:

@@ -105,7 +105,7 @@ def run_sweep(
     if best["score"] is None:
         raise TroupeError(f"every trial failed. The first: {best['failure']}")
     run, config = settle_run(agent, [*layers, Layer(best["values"])])
-    write_atomically(folder / "best.yaml", dump_yaml(values_of(run) | values_of(config)))
+    write_atomically(folder / "best.yaml", dump_yaml(values_of(run, config)))
     return SweepResult(done, folder / "best.yaml")
 
 

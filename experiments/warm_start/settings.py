@@ -55,12 +55,12 @@ def settle_warm_start(cold: Configs, layers: Sequence[Layer]) -> Configs:
 
 def changed_settings(source: Configs, warm: Configs) -> dict[str, Any]:
     """Those in which the run follows its source, and no longer its agent's defaults or preset."""
-    ours, usual = _values(warm), _values(settle(warm[0].agent, [Layer({"env": warm[0].env})]))
+    ours, usual = values_of(*warm), values_of(*settle(warm[0].agent, [Layer({"env": warm[0].env})]))
     return {name: value for name, value in _suggested(source, warm).items() if usual[name] != value == ours[name]}
 
 
 def _suggested(source: Configs, own: Configs) -> dict[str, Any]:
-    theirs, ours = _values(source), _values(own)
+    theirs, ours = values_of(*source), values_of(*own)
     copied: tuple[str, ...] = _OF_THE_NETWORK
     if _family(source[0].agent) == _family(own[0].agent):
         copied += _OF_THE_VALUE_HEAD + _OF_THE_VALUES_UNITS
@@ -74,7 +74,3 @@ def _suggested(source: Configs, own: Configs) -> dict[str, Any]:
 
 def _family(agent: str) -> str:
     return built_in_base(agent) or agent
-
-
-def _values(configs: Configs) -> dict[str, Any]:
-    return values_of(configs[0]) | values_of(configs[1])

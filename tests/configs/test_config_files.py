@@ -86,7 +86,7 @@ def test_flags_beat_the_file_which_beats_the_preset():
 def test_a_written_config_reads_back_the_same():
     awkward = {"a": "1e3", "b": "no", "c": "x: y\n#z", "d": [1e-7, None, float("inf")], "e": "None", "f": ""}
     run, config = read(CLEAN, env_args=awkward, loss="q=m:f")
-    assert read(dump_yaml(values_of(run) | values_of(config))) == (run, config)
+    assert read(dump_yaml(values_of(run, config))) == (run, config)
     assert run.env_args == awkward
 
 

@@ -31,7 +31,7 @@ def make_mine(config: MyConfig, spec):
 
 def settled(agent, *layers):
     run, config = settle(canonical_name(agent), layers)
-    return values_of(run) | values_of(config)
+    return values_of(run, config)
 
 
 def test_a_derived_agent_differs_from_its_baseline_only_where_its_class_does():
