@@ -28,9 +28,16 @@ def make_agent(name: str, config: AgentConfig, spec: EnvironmentSpec, source: st
     if unknown := sorted(set(agent.policy.groups) - set(agent.groups)):
         hint = suggestion(unknown[0], agent.groups)
         raise TroupeError(f"the policy asks for '{unknown[0]}', which is no group.{hint}")
+    if config.normalize_pixels and _is_shared("normalize_pixels", config) and not config.normalize_observations:
+        raise TroupeError("normalize_pixels extends normalize_observations, which is off. Set both, or neither.")
     if config.normalize_observations and not _normalizes_by_itself(agent, factory, config, spec):
-        return with_normalized_observations(agent, spec)
+        return with_normalized_observations(agent, spec, config.normalize_pixels)
     return agent
+
+
+def _is_shared(name: str, config: AgentConfig) -> bool:
+    """Whether a field is the one that all agents have, and not an agent's own of the same name."""
+    return settings_of(type(config))[name].metadata == settings_of(AgentConfig)[name].metadata
 
 
 def _normalizes_by_itself(
@@ -43,9 +50,8 @@ def _normalizes_by_itself(
                 "this agent ignores normalize_observations. An actor-critic gets it by building on make_ppo or its kin."
             )
         return True
-    own, shared = (settings_of(kind)["normalize_observations"] for kind in (type(config), AgentConfig))
     plain = factory(dataclasses.replace(config, normalize_observations=False), spec)
-    if own.metadata != shared.metadata or plain.groups.keys() != agent.groups.keys():
+    if not _is_shared("normalize_observations", config) or plain.groups.keys() != agent.groups.keys():
         return True
     if STATISTICS in agent.groups:
         raise TroupeError(

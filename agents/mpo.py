@@ -70,6 +70,9 @@ def policy_loss(step: LossInputs[Transition], config: MPOConfig, networks: MPONe
     """Weigh actions by exp(Q / η), tune η to a KL bound, and raise the weighted likelihood near the target policy."""
     observation, duals = step.batch.observation, jax.tree.map(jnp.exp, step.params["log_duals"])
     action, log_share, q = target_candidates(step, networks, observation, config.action_samples)
+    if not networks.is_discrete:  # Q is flat beyond the bounds, so nothing else would keep the Gaussian near them
+        excess = jnp.square(action - jnp.clip(action, -1.0, 1.0)).sum(axis=-1)
+        log_share = jax.nn.log_softmax(-config.excess_cost * excess, axis=0)
     temperature, best = duals["temperature"], q.max(axis=0)
     logits = log_share + (q - best) / temperature  # less the best, or float32 would lose η's gradient
     temperature_loss = best.mean() + temperature * (config.temperature_bound + jax.nn.logsumexp(logits, axis=0).mean())

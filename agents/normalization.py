@@ -48,11 +48,14 @@ def is_first_batch(step: LossInputs[Any]) -> jax.Array:
     return jnp.array([part.weight == 0 for part in statistics_in(step.params[STATISTICS])], bool).any()
 
 
-def with_normalized_observations(agent: Agent, spec: EnvironmentSpec) -> Agent:
+def with_normalized_observations(agent: Agent, spec: EnvironmentSpec, pixels: bool) -> Agent:
     """The agent with the statistics in front of its policy, and of its `prepare` step, losses and targets."""
     return dataclasses.replace(
         agent,
-        groups={**agent.groups, STATISTICS: Group(lambda _: observation_statistics(spec))},
+        groups={
+            **agent.groups,
+            STATISTICS: Group(lambda _: observation_statistics(spec, pixels)),
+        },
         policy=dataclasses.replace(
             agent.policy, act=functools.partial(_act, agent.policy.act), groups=[*agent.policy.groups, STATISTICS]
         ),

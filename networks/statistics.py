@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from ..environments.spaces import MASK, Nest, map_spaces
+from ..environments.spaces import MASK, Nest, Space, map_spaces
 from ..environments.spec import EnvironmentSpec
 
 _CLIP = 10.0
@@ -49,11 +49,14 @@ class Statistics(NamedTuple):
         return jnp.clip((values - self.mean) / self.std, -_CLIP, _CLIP)
 
 
-def observation_statistics(spec: EnvironmentSpec) -> Nest:
-    """Statistics for the real-valued parts of an observation; pixels and categories get None."""
-    return map_spaces(
-        lambda space: Statistics.start(space.shape) if space.observed_dtype.kind == "f" else None, spec.observation
-    )
+def observation_statistics(spec: EnvironmentSpec, pixels: bool = False) -> Nest:
+    """Statistics for the real-valued parts of an observation, and if asked for its pixels. Other parts get None."""
+
+    def start(space: Space) -> Statistics | None:
+        is_wanted = space.observed_dtype.kind == "f" or (pixels and space.is_image and not space.holds_codes)
+        return Statistics.start(space.shape) if is_wanted else None
+
+    return map_spaces(start, spec.observation)
 
 
 def statistics_in(tree: Nest) -> list[Statistics]:

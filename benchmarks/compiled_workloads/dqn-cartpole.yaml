@@ -8,6 +8,10 @@ activation: relu
 q_loss: double
 huber_delta: 1e6
 dueling: false
+normalization: none
+normalize_observations: false
+average_decay: null
+prioritized: false
 n_step: 1
 discount: 0.99
 batch_size: 64

@@ -7,6 +7,7 @@ epochs: 4
 minibatches: 8
 hidden_sizes: [64, 64]
 activation: tanh
+normalization: none
 image_torso: flatten
 share_torso: false
 discount: 0.99

@@ -6,6 +6,10 @@ num_envs: 1
 hidden_sizes: [256, 256]
 q_loss: q_learning
 dueling: false
+normalization: none
+normalize_observations: false
+average_decay: null
+prioritized: false
 n_step: 1
 discount: 0.99
 batch_size: 64

@@ -5,6 +5,8 @@ steps: 3712
 num_envs: 4
 hidden_sizes: [512]
 normalization: none
+normalize_observations: false
+normalize_pixels: false
 average_decay: null
 prioritized: false
 discount: 0.99
@@ -18,6 +20,7 @@ samples_per_insert: 8
 updates_per_call: 8
 target_period: 248
 learning_rate: 1e-4
+learning_rate_schedule: constant
 optimizer_epsilon: 1e-8
 max_gradient_norm: 10
 reward_clip: null  # Pong's rewards are 1 and -1

@@ -1,6 +1,12 @@
 CartPole-v1:
   steps: 50_000
   hidden_sizes: [64, 64]
+  normalization: layer
+  normalize_observations: true
+  average_decay: 0.998
+  replay_size: 1_000_000  # with these two, the rare failures are neither forgotten nor outnumbered
+  prioritized: true
+  anneal_importance: false
   learning_rate: 2e-3
   learning_rate_schedule: linear
   n_step: 5
@@ -35,26 +41,52 @@ bsuite/catch*:
   num_envs: 8
   learning_rate: 2e-3
   learning_rate_schedule: linear
+gymnax/*-MinAtar: &minatar
+  steps: 1_000_000
+  image_torso: flatten  # on a CPU, convolutions take several times as long
+  hidden_sizes: [128, 64]
+  normalization: layer
+  num_envs: 16
+  q_loss: double_categorical
+  atoms: 21
+  min_value: 0
+  max_value: 20
+  dueling: true
+  prioritized: true
+  noisy: true
+  epsilon_start: 0
+  epsilon_end: 0
+  min_replay_size: 5000
+  samples_per_insert: 8
+  updates_per_call: 8
+  target_period: 250
+  learning_rate: 1e-3
+  learning_rate_schedule: linear
+pgx/minatar-*: *minatar
 ALE/Pong-*: &pong
-  steps: 600_000
+  steps: 450_000
   eval_max_steps: 27_000
   hidden_sizes: [256]
   normalization: layer
   num_envs: 8
   discount: 0.98
   n_step: 5
+  normalize_observations: true
+  normalize_pixels: true
   learning_rate: 4e-4
+  learning_rate_schedule: linear
+  replay_size: 100_000
   optimizer_epsilon: 1e-5
   average_decay: 0.999
   batch_size: 32
   prioritized: true
   anneal_importance: false
-  min_replay_size: 10_000
+  min_replay_size: 5000
   samples_per_insert: 8
   updates_per_call: 16
   target_period: 250
   epsilon_end: 0.01
-  exploration_fraction: 0.1
+  exploration_fraction: 0.07
   dueling: true
 PongNoFrameskip-*: *pong
 ALE/*: &atari

@@ -33,6 +33,20 @@ troupe/CartPoleNoVelocity-v1:
   discount: 0.98
   learning_rate: 5e-3
   learning_rate_schedule: linear
+gymnax/*-MinAtar: &minatar
+  steps: 10_000_000
+  image_torso: flatten  # on a CPU, convolutions take several times as long
+  hidden_sizes: [128, 64]
+  activation: relu
+  normalization: layer
+  share_torso: true
+  num_envs: 32
+  batch_size: 32
+  vtrace_lambda: 0.8
+  entropy_cost: 0.01
+  learning_rate: 3e-3
+  max_gradient_norm: 0.5
+pgx/minatar-*: *minatar
 ALE/*: &atari
   steps: 50_000_000
   eval_max_steps: 27_000

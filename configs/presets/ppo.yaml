@@ -50,6 +50,21 @@ troupe/CartPoleNoVelocity-v1:
   gae_lambda: 0.9
   learning_rate: 2e-3
   learning_rate_schedule: linear
+gymnax/*-MinAtar: &minatar
+  steps: 10_000_000
+  image_torso: flatten  # on a CPU, convolutions take several times as long
+  hidden_sizes: [128, 64]
+  activation: relu
+  normalization: layer
+  share_torso: true
+  num_envs: 64
+  epochs: 2
+  minibatches: 16
+  gae_lambda: 0.8
+  entropy_cost: 0.03
+  learning_rate: 3e-3
+  learning_rate_schedule: linear
+pgx/minatar-*: *minatar
 ALE/*: &atari
   steps: 10_000_000
   eval_max_steps: 27_000

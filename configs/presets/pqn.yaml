@@ -6,8 +6,10 @@ CartPole-v1:
 gymnax/*-MinAtar: &minatar
   steps: 10_000_000
   num_envs: 128
-  hidden_sizes: [128]
+  image_torso: flatten  # on a CPU, convolutions take several times as long
+  hidden_sizes: [128, 64]
   epochs: 2
-  minibatches: 32
+  minibatches: 8
+  learning_rate: 2e-3
   exploration_fraction: 0.1
 pgx/minatar-*: *minatar

@@ -3,8 +3,9 @@ CartPole-v1:
   num_envs: 32
   hidden_sizes: [32, 32]
   normalize_observations: true
+  sequence_length: 16
   discount: 0.995
-  learning_rate: 2e-3
+  learning_rate: 3e-3
   learning_rate_schedule: linear
 Acrobot-v1:
   steps: 300_000
@@ -38,6 +39,21 @@ troupe/CartPoleNoVelocity-v1:
   discount: 0.99
   learning_rate: 4e-3
   learning_rate_schedule: linear
+gymnax/*-MinAtar: &minatar
+  steps: 10_000_000
+  image_torso: flatten  # on a CPU, convolutions take several times as long
+  hidden_sizes: [128, 64]
+  activation: relu
+  normalization: layer
+  share_torso: true
+  num_envs: 32
+  batch_size: 32
+  sequence_length: 20
+  gae_lambda: 0.8
+  top_fraction: 1
+  learning_rate: 2e-3
+  learning_rate_schedule: linear
+pgx/minatar-*: *minatar
 ALE/*: &atari
   steps: 50_000_000
   eval_max_steps: 27_000

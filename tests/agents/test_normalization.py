@@ -109,3 +109,21 @@ def test_rewards_are_divided_by_the_deviation_of_all_discounted_returns_so_far()
     rewards, _ = normalized([8.0, 0.0, 0.0, 2.0], statistics)
     np.testing.assert_allclose(rewards, np.array([8, 0, 0, 2]) / np.std([2, 5, -2, 0, 8, 4, 0, 2]), rtol=1e-5)
     assert normalized([3.0, 1.5, 3.0, 1.5], Statistics.start())[0].tolist() == [10] * 4  # equal returns: the clip
+
+
+@pytest.mark.parametrize("agent", ["dqn", "ppo"])
+def test_a_faint_cue_on_a_bright_background_is_learned_once_each_pixel_is_normalised(agent):
+    settings = {"env": "tasks:FaintPixelCue", "steps": 2400, "normalize_observations": True, "image_torso": "flatten"}
+    assert train_small(agent, **settings).eval_return < 6.5
+    result = train_small(agent, normalize_pixels=True, **settings)
+    assert result.eval_return > 7.5
+
+    images = np.full((2, 12, 12, 1), 200, np.uint8)
+    images[0, 4:7, 1:4] = images[1, 4:7, 7:10] = 201
+    exported = jax.export.deserialize(bytearray(Path(export_policy(result)).read_bytes()))
+    assert list(load_policy(result)(images)) == [exported.call(each) for each in images] == [5, 6]
+
+
+def test_pixels_are_not_normalised_alone(refused):
+    with refused("normalize_pixels", "normalize_observations"):
+        train_small("dqn", env="toys:PixelCue", normalize_pixels=True)

@@ -4,7 +4,7 @@ import gymnasium
 import jax
 import numpy as np
 from gymnasium import spaces
-from toys import Cue, Spaces, box
+from toys import Cue, PixelCue, Spaces, box
 
 
 class FarCue(Cue):
@@ -14,6 +14,13 @@ class FarCue(Cue):
 
     def show(self):
         return 50 + super().show() / 100
+
+
+class FaintPixelCue(PixelCue):
+    """The square is one shade above a bright background."""
+
+    def show(self):
+        return 200 + super().show() // 255
 
 
 class Putt(gymnasium.Env):
