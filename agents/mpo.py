@@ -3,7 +3,7 @@
 import functools
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import chex
 import jax
@@ -22,7 +22,8 @@ from .trust_region import initial_duals, trust_region_loss
 
 __all__ = ["MPOConfig", "MPONetworks", "critic_loss", "make_mpo", "policy_loss"]
 
-_LOG_DUAL_RANGE = (math.log(1e-4), math.log(1e6))  # from further out, a dual would take too long to come back
+# A dual is the softplus of its parameter. An exponential can grow faster than the policy's Adam adapts, and wreck it.
+_LOWEST_RAW_DUAL = math.log(1e-4)  # from further down, it would take too long to come back
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ def critic_loss(step: LossInputs[Transition], config: MPOConfig, networks: MPONe
 
 def policy_loss(step: LossInputs[Transition], config: MPOConfig, networks: MPONetworks) -> Loss:
     """Weigh actions by exp(Q / η), tune η to a KL bound, and raise the weighted likelihood near the target policy."""
-    observation, duals = step.batch.observation, jax.tree.map(jnp.exp, step.params["log_duals"])
+    observation, duals = step.batch.observation, jax.tree.map(jax.nn.softplus, step.params["raw_duals"])
     action, log_share, q = target_candidates(step, networks, observation, config.action_samples)
     if not networks.is_discrete:  # Q is flat beyond the bounds, so nothing else would keep the Gaussian near them
         excess = jnp.square(action - jnp.clip(action, -1.0, 1.0)).sum(axis=-1)
@@ -106,10 +107,6 @@ def act(step: PolicyInputs, config: MPOConfig, networks: MPONetworks) -> Nest | 
 
 def make_mpo(config: MPOConfig, spec: EnvironmentSpec) -> Agent:
     """MPO, for these settings and spaces."""
-
-    def within_range(log_duals: Any) -> Any:
-        return jax.tree.map(lambda dual: jnp.clip(dual, *_LOG_DUAL_RANGE), log_duals)
-
     critic = (discrete_critics if spec.is_discrete else critics)(spec, config)
     networks = MPONetworks(stochastic_policy(spec, config, config.initial_scale), critic, spec.is_discrete)
     return Agent(
@@ -118,16 +115,16 @@ def make_mpo(config: MPOConfig, spec: EnvironmentSpec) -> Agent:
         groups={
             "policy": Group(networks.policy.init, target=True),
             "critic": Group(networks.critics.init, target=True, learning_rate=config.critic_learning_rate),
-            "log_duals": Group(
-                lambda _: jax.tree.map(jnp.log, initial_duals(spec, config)),
+            "raw_duals": Group(
+                lambda _: jax.tree.map(lambda dual: jnp.log(jnp.expm1(dual)), initial_duals(spec, config)),
                 optimizer=optax.adam(config.dual_learning_rate),
-                project=within_range,
+                project=lambda raw: jax.tree.map(lambda dual: jnp.maximum(dual, _LOWEST_RAW_DUAL), raw),
             ),
         },
         policy=Policy(act, groups=["policy"]),
         objectives={
             "critic": Objective(critic_loss, groups=["critic"]),
-            "policy": Objective(policy_loss, groups=["policy", "log_duals"]),
+            "policy": Objective(policy_loss, groups=["policy", "raw_duals"]),
         },
         schedule=Schedule(
             config.batch_size,

@@ -18,6 +18,7 @@ from score_rows import ROWS, Row
 from troupe.configs import RunConfig
 from troupe.environments.opening import probe_spec
 from troupe.experiments import compare, plot, record, resume, train
+from troupe.experiments.results.comparison import Standing
 from troupe.runtime.errors import TroupeError, suggestion
 from troupe.runtime.extras import import_extra
 from troupe.runtime.xla import use_one_thread
@@ -37,6 +38,13 @@ def measure(row: Row, seed: int, out: Path, wait: bool) -> None:
             resume(folder, quiet=True)
 
 
+def measure_rows(rows: list[Row], out: Path) -> None:
+    for wait in (False, True):
+        for row in rows:
+            for seed in range(row.seeds):
+                measure(row, seed, out, wait)
+
+
 def dataset_for(row: Row, out: Path) -> Path:
     path = out / row.name / "dataset.npz"
     with filelock.FileLock(path.with_suffix(".lock"), timeout=3600):
@@ -49,9 +57,14 @@ def dataset_for(row: Row, out: Path) -> Path:
     return path
 
 
-def cells_of(row: Row, out: Path) -> list[str]:
+def group_of(row: Row, out: Path) -> Standing:
     folders = [out / row.name / f"seed-{seed}" for seed in range(row.seeds)]
     (group,) = compare(folders, metric=row.metric).environments[0].groups
+    return group
+
+
+def cells_of(row: Row, out: Path) -> list[str]:
+    group = group_of(row, out)
     digits = 2 if max(map(abs, group.scores)) <= 1 else 0
 
     def show(value: float | None) -> str:
@@ -83,10 +96,7 @@ def main() -> None:
     arguments = parser.parse_args()
     use_one_thread()  # so that a seed's result does not depend on the number of cores
     rows = rows_matching(arguments.patterns)
-    for wait in (False, True):
-        for row in rows:
-            for seed in range(row.seeds):
-                measure(row, seed, arguments.out, wait)
+    measure_rows(rows, arguments.out)
     heading = "agent | environment | steps | target | median | IQM (95% interval) | each seed"
     print_table(heading, [cells_of(row, arguments.out) for row in rows])
     if online := [arguments.out / row.name for row in rows if not (row.variant or row.teacher or row.make_data)]:

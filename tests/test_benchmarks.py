@@ -13,6 +13,7 @@ BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
     ("script", "argument", "message"),
     [
         ("scores", "dqn-cartpole", "dqn-CartPole-v1"),
+        ("defaults", "ppo", "no tasks for 'ppo'"),
         ("speed", "dqn-cartpol", "no workload 'dqn-cartpol'"),
         ("time_to_score", "--patience=0", "--patience must be"),
         ("parity", "dqn-pong", "no workload 'dqn-pong'"),

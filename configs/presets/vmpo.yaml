@@ -51,6 +51,7 @@ gymnax/*-MinAtar: &minatar
   sequence_length: 20
   gae_lambda: 0.8
   top_fraction: 1
+  temperature_bound: 0.01
   learning_rate: 2e-3
   learning_rate_schedule: linear
 pgx/minatar-*: *minatar

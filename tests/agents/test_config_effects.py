@@ -51,7 +51,7 @@ CONTEXTS = [
         {"normalize_observations": True, "env": "toys:Spaces", "env_args": {"observation": "image"}},
         {"normalize_pixels"},
     ),
-    ({"env_args": {"continuous": True}}, {"initial_scale", "kl_mean_bound", "kl_scale_bound"}),
+    ({"env_args": {"continuous": True}}, {"initial_scale", "excess_cost", "kl_mean_bound", "kl_scale_bound"}),
     ({"env_args": {"continuous": False}}, {"kl_bound", "target_entropy_share"}),
     ({"env": "toys:Spaces", "env_args": {"observation": "scalar", "action": "box"}}, {"per_dimension"}),
 ]

@@ -315,34 +315,40 @@ def test_discrete_sac_losses():
         check(ours(loss, config, networks, targets, CHOICES), reference, params, [group])
 
 
-def lagrangian(log_multiplier, kl, bound, live, fixed):
+def softplus(raw):
+    return np.log(1 + np.exp(raw))
+
+
+def lagrangian(raw, kl, bound, live, fixed):
     """The multiplier and the policy each take the other as fixed."""
-    return np.exp(log_multiplier(fixed)) * kl(live) + np.exp(log_multiplier(live)) * (bound - kl(fixed))
+    return softplus(raw(fixed)) * kl(live) + softplus(raw(live)) * (bound - kl(fixed))
 
 
-def check_mpo(networks, action, params, targets, q, shares, log_likelihoods, kls):
-    """`q(row)` and `shares(row)` are [candidates, B]."""
-    config = mpo.MPOConfig(action_samples=K, value_samples=K, temperature_bound=0.2)
+def check_mpo(networks, action, params, targets, q, shares, log_likelihoods, kls, excess=0.0):
+    """`q(row)`, `shares(row)` and `excess` are [candidates, B]."""
+    config = mpo.MPOConfig(action_samples=K, value_samples=K, temperature_bound=0.2, excess_cost=0.7)
+    prior = shares(NOW) * np.exp(-0.7 * excess)
+    prior /= prior.sum(axis=0)
 
     def critic(live, _):
         taken = live["critic"][0, NOW, action] if networks.is_discrete else q_of(live["critic"], NOW, action)[0]
         return np.mean(WEIGHTS * (REWARD + DISCOUNT * (shares(NEXT) * q(NEXT)).sum(axis=0) - taken) ** 2)
 
     def policy(live, fixed):
-        eta, held = (np.exp(of["log_duals"]["temperature"]) for of in (live, fixed))
-        weights = shares(NOW) * np.exp(q(NOW) / held)
+        eta, held = (softplus(of["raw_duals"]["temperature"]) for of in (live, fixed))
+        weights = prior * np.exp(q(NOW) / held)
         total = -(weights / weights.sum(axis=0) * log_likelihoods(live)).sum() / B
-        total += eta * 0.2 + eta * np.log((shares(NOW) * np.exp(q(NOW) / eta)).sum(axis=0)).mean()
+        total += eta * 0.2 + eta * np.log((prior * np.exp(q(NOW) / eta)).sum(axis=0)).mean()
         for name, kl in kls.items():
             bound = getattr(config, f"{name}_bound")
-            total += lagrangian(lambda of, name=name: of["log_duals"][name][0], kl, bound, live, fixed)
+            total += lagrangian(lambda of, name=name: of["raw_duals"][name][0], kl, bound, live, fixed)
         return total
 
-    params["log_duals"] = {"temperature": np.array(-0.3)} | {
+    params["raw_duals"] = {"temperature": np.array(-0.3)} | {
         name: np.array([0.4 - place]) for place, name in enumerate(kls)
     }
     check(ours(mpo.critic_loss, config, networks, targets, action), critic, params, ["critic"])
-    check(ours(mpo.policy_loss, config, networks, targets, action), policy, params, ["policy", "log_duals"])
+    check(ours(mpo.policy_loss, config, networks, targets, action), policy, params, ["policy", "raw_duals"])
 
 
 def test_mpo_losses_for_discrete_actions():
@@ -377,6 +383,8 @@ def test_mpo_losses_for_continuous_actions_with_mean_and_scale_fitted_apart():
         ratio = scale(targets) / scale(of)
         return (ratio**2 / 2 - np.log(ratio) - 0.5).sum() / B
 
+    excess = (np.maximum(np.abs(actions(NOW)) - 1, 0) ** 2).sum(axis=-1)
+    assert excess.any()
     check_mpo(
         SimpleNamespace(**vars(STOCHASTIC), is_discrete=False),
         FORCES,
@@ -392,4 +400,5 @@ def test_mpo_losses_for_continuous_actions_with_mean_and_scale_fitted_apart():
             "kl_mean": lambda of: (((loc(of) - loc(targets)) / scale(targets)) ** 2).sum() / 2 / B,
             "kl_scale": kl_scale,
         },
+        excess=excess,
     )
