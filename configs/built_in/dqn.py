@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from ..agent import OffPolicyConfig, check_support
+from ..agent import Normalization, OffPolicyConfig, check_support
 from ..settings import setting
 
 
@@ -11,6 +11,7 @@ class DQNConfig(OffPolicyConfig):
 
     learning_rate: float = 5e-4
     max_gradient_norm: float | None = 10.0
+    normalization: Normalization = "layer"
     batch_size: int = 64
     n_step: int = 3
     replay_size: int = 100_000

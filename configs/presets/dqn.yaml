@@ -1,7 +1,6 @@
 CartPole-v1:
   steps: 50_000
   hidden_sizes: [64, 64]
-  normalization: layer
   normalize_observations: true
   average_decay: 0.998
   replay_size: 1_000_000  # with these two, the rare failures are neither forgotten nor outnumbered
@@ -26,7 +25,6 @@ LunarLander-v3:
   hidden_sizes: [128, 128]
   batch_size: 128
   samples_per_insert: 48
-  normalization: layer
   discount: 0.995
   n_step: 5
   huber_delta: 10
@@ -45,7 +43,6 @@ gymnax/*-MinAtar: &minatar
   steps: 1_000_000
   image_torso: flatten  # on a CPU, convolutions take several times as long
   hidden_sizes: [128, 64]
-  normalization: layer
   num_envs: 16
   q_loss: double_categorical
   atoms: 21
@@ -67,7 +64,6 @@ ALE/Pong-*: &pong
   steps: 450_000
   eval_max_steps: 27_000
   hidden_sizes: [256]
-  normalization: layer
   num_envs: 8
   discount: 0.98
   n_step: 5
@@ -90,6 +86,7 @@ ALE/Pong-*: &pong
   dueling: true
 PongNoFrameskip-*: *pong
 ALE/*: &atari
+  normalization: none
   steps: 10_000_000
   eval_max_steps: 27_000
   hidden_sizes: [512]
