@@ -14,6 +14,7 @@ BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
     [
         ("scores", "dqn-cartpole", "dqn-CartPole-v1"),
         ("defaults", "ppo", "no tasks for 'ppo'"),
+        ("staying", "--quick", "unrecognized arguments: --quick"),
         ("speed", "dqn-cartpol", "no workload 'dqn-cartpol'"),
         ("time_to_score", "--patience=0", "--patience must be"),
         ("parity", "dqn-pong", "no workload 'dqn-pong'"),

@@ -5,13 +5,15 @@ CartPole-v1:
   average_decay: 0.998
   replay_size: 1_000_000  # with these two, the rare failures are neither forgotten nor outnumbered
   prioritized: true
+  priority_exponent: 0.5
   anneal_importance: false
   learning_rate: 2e-3
   learning_rate_schedule: linear
   n_step: 5
+  target_period: 64
   dueling: true
   num_envs: 8
-  epsilon_end: 0.02
+  epsilon_end: 0.15  # with less, a policy that drifts off the track rarely tries anything else
 Acrobot-v1:
   steps: 100_000
   hidden_sizes: [64, 64]
