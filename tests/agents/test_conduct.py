@@ -96,7 +96,7 @@ def test_r2d2_holds_its_importance_exponent_but_in_runs_stored_when_it_rose():
     env = gymnasium.make("CartPole-v1")
     shutil.copytree(ROOT / "tests" / "data" / "format-1" / "r2d2", "run")
     assert last_weight(build("r2d2", env).agent) == pytest.approx(0.25**0.6)
-    assert last_weight(build("dqn", env, prioritized=True).agent) == pytest.approx(0.25)
+    assert last_weight(build("dqn", gymnasium.make("Acrobot-v1"), prioritized=True).agent) == pytest.approx(0.25)
     assert last_weight(load("run", "last").blueprint.agent) == pytest.approx(0.25)
 
 

@@ -191,12 +191,12 @@ def test_a_vector_environments_first_observations_are_not_taken_for_last_ones_in
 def test_a_new_learner_has_its_first_weights_and_actors_follow_changes_to_them(counting, refused):
     learner = counting.learner(counting.table())
     variables, weights = counting.variables(learner), learner.params()["q"]
-    assert all(np.any(layer["w"]) for name, layer in weights.items() if name != "~state")
+    assert [np.any(layer["w"]) for layer in weights.values() if "w" in layer] == [True, True]
     assert_trees_close(variables.params()["q"], weights)
     learner.set_params({"q": (doubled := jax.tree.map(lambda leaf: 2 * leaf, weights))})
     variables.update()
     assert_trees_close([variables.params()["q"], learner.params("targets")["q"]], [doubled, doubled])
-    with refused("'q'", "linear/b is [1]"):
+    with refused("'q'", "layer_norm/offset is [1]"):
         learner.set_params({"q": jax.tree.map(lambda leaf: leaf[:1], weights)})
 
 
