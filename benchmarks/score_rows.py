@@ -111,11 +111,11 @@ ROWS = [
     Row("dqn", "PongNoFrameskip-v4", "15", "1 actor", {"actors": 1, "env_args": {"screen_size": 44}}, seeds=1),
     *(
         Row(agent, env, target, variant, settings | {"hindsight": goals}, metric=SUCCESS, seeds=3)
-        for agent, env, settings, aim in (
-            ("dqn", "bit_flipping:BitFlipping", bit_flipping.SETTINGS, "success 0.9"),
-            ("sac", "FetchReach-v4", {}, "success 0.95"),
+        for agent, env, settings, aim, without in (
+            ("dqn", "bit_flipping:BitFlipping", bit_flipping.SETTINGS, "success 0.9", "fails"),
+            ("sac", "FetchReach-v4", {}, "success 0.95", "none"),
         )
-        for variant, goals, target in (("hindsight", 4, aim), ("no hindsight", 0, "fails"))
+        for variant, goals, target in (("hindsight", 4, aim), ("no hindsight", 0, without))
     ),
     Row(
         "sac",
