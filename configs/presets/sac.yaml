@@ -33,6 +33,8 @@ Acrobot-v1:
   steps: 100_000
   num_envs: 8
   hidden_sizes: [64, 64]
+  normalization: layer
+  normalize_observations: true
   batch_size: 64
   samples_per_insert: 16
   learning_rate: 2e-3
