@@ -52,10 +52,7 @@ def with_normalized_observations(agent: Agent, spec: EnvironmentSpec, pixels: bo
     """The agent with the statistics in front of its policy, and of its `prepare` step, losses and targets."""
     return dataclasses.replace(
         agent,
-        groups={
-            **agent.groups,
-            STATISTICS: Group(lambda _: observation_statistics(spec, pixels)),
-        },
+        groups={**agent.groups, STATISTICS: Group(lambda _: observation_statistics(spec, pixels))},
         policy=dataclasses.replace(
             agent.policy, act=functools.partial(_act, agent.policy.act), groups=[*agent.policy.groups, STATISTICS]
         ),

@@ -5,7 +5,6 @@ of the run, when all actors are up.
 """
 
 import argparse
-import json
 import tempfile
 import time
 from typing import Any
@@ -14,6 +13,7 @@ import gymnasium
 from console import run_main
 
 from troupe.experiments import train
+from troupe.experiments.storage.logs import read_rows
 
 
 class Sleepy(gymnasium.Wrapper):
@@ -29,7 +29,7 @@ def steps_per_second(actors: int, steps: int, num_envs: int) -> float:
     with tempfile.TemporaryDirectory() as folder:
         settings = {"num_envs": num_envs, "batch_size": 16, "eval_every": 0, "eval_episodes": 1, "eval_max_steps": 100}
         result = train("impala", Sleepy, actors=actors, steps=steps, out=folder, quiet=True, **settings)
-        rows = [json.loads(line) for line in (result.folder / "metrics.jsonl").read_text().splitlines()]
+        rows = list(read_rows(result.folder / "metrics.jsonl"))
     first, last = rows[len(rows) // 2], rows[-2]
     return (last["steps"] - first["steps"]) / (last["seconds"] - first["seconds"])
 

@@ -1,7 +1,7 @@
 """Compare off-policy settings on tasks that have no preset: `python benchmarks/defaults.py [AGENT...]`.
 
-The networks are small and the runs short, so that the table takes about half an hour. Runs are kept in --out, as those
-of scores.py are.
+The networks are small and the runs short, so that the table takes about an hour. Runs are kept in --out, as those of
+scores.py are.
 """
 
 import argparse

@@ -6,7 +6,6 @@ of scores.py are.
 
 import argparse
 import itertools
-import json
 from pathlib import Path
 
 from console import print_table, run_main
@@ -14,6 +13,7 @@ from score_rows import Row
 from scores import measure_rows
 
 from troupe.configs.layers import presets_of
+from troupe.experiments.storage.logs import read_rows
 from troupe.runtime.xla import use_one_thread
 
 ENV, SOLVED = "CartPole-v1", 475
@@ -26,8 +26,7 @@ def row_of(agent: str) -> Row:
 
 
 def cell_of(run: Path) -> str:
-    records = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
-    returns = [record["eval_return"] for record in records if "eval_return" in record]
+    returns = [row["eval_return"] for row in read_rows(run / "metrics.jsonl") if "eval_return" in row]
     since = list(itertools.dropwhile(lambda value: value < SOLVED, returns))
     if not since:
         return "never solved"
