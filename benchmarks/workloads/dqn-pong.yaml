@@ -19,6 +19,7 @@ min_replay_size: 512
 samples_per_insert: 8
 updates_per_call: 8
 target_period: 248
+exploration_fraction: 0.1
 learning_rate: 1e-4
 learning_rate_schedule: constant
 optimizer_epsilon: 1e-8
