@@ -145,7 +145,7 @@ def actor_critic_parts(
     rate_factors = functools.partial(_rate_factors, config) if config.value_warmup or config.policy_rate != 1 else None
     groups = {"network": Group(networks.network.init, target=target, rate_factors=rate_factors)}
     if config.normalize_observations:
-        groups[STATISTICS] = Group(lambda _: observation_statistics(spec, config.normalize_pixels))
+        groups[STATISTICS] = Group(lambda _: observation_statistics(spec, config.per_pixel_statistics))
     policy = Policy(act, list(groups), initial_state(spec, config), uses_targets=target)
     if config.normalize_rewards:
         groups["returns"] = Group(lambda _: Statistics.start())

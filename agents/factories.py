@@ -28,10 +28,10 @@ def make_agent(name: str, config: AgentConfig, spec: EnvironmentSpec, source: st
     if unknown := sorted(set(agent.policy.groups) - set(agent.groups)):
         hint = suggestion(unknown[0], agent.groups)
         raise TroupeError(f"the policy asks for '{unknown[0]}', which is no group.{hint}")
-    if config.normalize_pixels and _is_shared("normalize_pixels", config) and not config.normalize_observations:
-        raise TroupeError("normalize_pixels extends normalize_observations, which is off. Set both, or neither.")
+    if config.per_pixel_statistics and not config.normalize_observations:
+        raise TroupeError("per_pixel_statistics extends normalize_observations, which is off. Set both, or neither.")
     if config.normalize_observations and not _normalizes_by_itself(agent, factory, config, spec):
-        return with_normalized_observations(agent, spec, config.normalize_pixels)
+        return with_normalized_observations(agent, spec, config.per_pixel_statistics)
     return agent
 
 

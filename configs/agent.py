@@ -22,7 +22,9 @@ class NetworkConfig:
     )
     network: str | None = setting(None, "MODULE:FUNCTION of a Haiku torso to use in place of the default.")
     normalize_observations: bool = setting(False, "Standardise observations with running statistics.")
-    normalize_pixels: bool = setting(False, "With normalize_observations, standardise each pixel of uint8 images too.")
+    per_pixel_statistics: bool = setting(
+        False, "With normalize_observations, standardise each pixel of uint8 images too."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,7 @@ num_envs: 4
 hidden_sizes: [512]
 normalization: none
 normalize_observations: false
-normalize_pixels: false
+per_pixel_statistics: false
 average_decay: null
 prioritized: false
 discount: 0.99

@@ -70,7 +70,7 @@ ALE/Pong-*: &pong
   discount: 0.98
   n_step: 5
   normalize_observations: true
-  normalize_pixels: true
+  per_pixel_statistics: true
   learning_rate: 4e-4
   learning_rate_schedule: linear
   replay_size: 100_000

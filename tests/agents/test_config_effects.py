@@ -49,7 +49,7 @@ CONTEXTS = [
     ),
     (
         {"normalize_observations": True, "env": "toys:Spaces", "env_args": {"observation": "image"}},
-        {"normalize_pixels"},
+        {"per_pixel_statistics"},
     ),
     ({"env_args": {"continuous": True}}, {"initial_scale", "excess_cost", "kl_mean_bound", "kl_scale_bound"}),
     ({"env_args": {"continuous": False}}, {"kl_bound", "target_entropy_share"}),

@@ -115,7 +115,7 @@ def test_rewards_are_divided_by_the_deviation_of_all_discounted_returns_so_far()
 def test_a_faint_cue_on_a_bright_background_is_learned_once_each_pixel_is_normalised(agent):
     settings = {"env": "tasks:FaintPixelCue", "steps": 2400, "normalize_observations": True, "image_torso": "flatten"}
     assert train_small(agent, **settings).eval_return < 6.5
-    result = train_small(agent, normalize_pixels=True, **settings)
+    result = train_small(agent, per_pixel_statistics=True, **settings)
     assert result.eval_return > 7.5
 
     images = np.full((2, 12, 12, 1), 200, np.uint8)
@@ -125,5 +125,5 @@ def test_a_faint_cue_on_a_bright_background_is_learned_once_each_pixel_is_normal
 
 
 def test_pixels_are_not_normalised_alone(refused):
-    with refused("normalize_pixels", "normalize_observations"):
-        train_small("dqn", env="toys:PixelCue", normalize_pixels=True)
+    with refused("per_pixel_statistics", "normalize_observations"):
+        train_small("dqn", env="toys:PixelCue", per_pixel_statistics=True)
