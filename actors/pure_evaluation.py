@@ -55,7 +55,8 @@ class PureEpisodes:
             batch.check(now.environments)
             between_calls()
         tally = EpisodeTally(batch.env.info_keys, batch.count)
-        tally.add(np.asarray(now.earlier_info))
+        has_earlier = np.asarray(now.environments.lengths)[:, None] > 1
+        tally.add(np.where(has_earlier, now.earlier_info, np.nan))
         tally.add(np.asarray(now.latest_info))
         returns, lengths = (np.asarray(each).tolist() for each in (now.environments.returns, now.environments.lengths))
         return [Finished(row, returns[row], lengths[row], tally.of(row)) for row in np.flatnonzero(~unwanted).tolist()]

@@ -5,9 +5,11 @@ from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 from ..actors.policy import Policy
+from ..configs.agent import ActorCriticConfig
 from ..learners.recipe import Group, LossInputs, Objective, Prepared, Recipe
 from ..replay.table_specs import MAIN, SideTable, TableSpec
 from ..runtime.errors import TroupeError
+from .normalization import STATISTICS, normalizing_prepare
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -44,7 +46,7 @@ class Agent(Recipe):
     def main_rows(self) -> int:
         """The rows of a batch that the side tables leave to the main one."""
         size = self.schedule.batch_size
-        return size - sum(max(round(side.share * size), 1) for side in self.side_tables.values())
+        return size - sum(side.rows_of(size) for side in self.side_tables.values())
 
     def extend(
         self,
@@ -62,7 +64,11 @@ class Agent(Recipe):
                 raise TroupeError(f"'{taken[0]}' is among this agent's {kind} already. Choose another name.")
             changes[kind] = {**getattr(self, kind), **new}
         if prepare:
-            changes["schedule"] = dataclasses.replace(self.schedule, prepare=_in_turn(prepare, self.schedule.prepare))
+            both = _in_turn(prepare, self.schedule.prepare)
+            # An actor-critic normalises in its own step, which would be too late for the added one.
+            is_normalized = isinstance(self.config, ActorCriticConfig) and self.config.normalize_observations
+            both = normalizing_prepare(both) if is_normalized and STATISTICS in self.groups else both
+            changes["schedule"] = dataclasses.replace(self.schedule, prepare=both)
         return dataclasses.replace(self, **changes)
 
 

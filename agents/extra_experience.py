@@ -11,13 +11,12 @@ from ..environments.spec import EnvironmentSpec
 from ..replay.datasets.episodes import Dataset, to_transitions
 from ..replay.hindsight import HindsightAdder
 from ..replay.items import Item, Transition, Transitions
-from ..replay.table_specs import SideTable, Uniform
+from ..replay.table_specs import SideTable, Uniform, capacity_to_keep
 from ..runtime.errors import TroupeError
 from ..runtime.seeds import Stream
 from .agent import Agent
 
 HINDSIGHT, DEMONSTRATIONS = "hindsight", "demonstrations"
-_ROOM_FOR_UNEVEN_SHARDS = 2
 
 
 def with_extra_experience(
@@ -30,7 +29,7 @@ def with_extra_experience(
     sides, left = {}, 1.0
     if run.demonstrations:
         size = sum(len(episode.rewards) for episode in demonstrations.episodes) if demonstrations else 1
-        held = dataclasses.replace(sampling, capacity=_ROOM_FOR_UNEVEN_SHARDS * size, min_size=1)
+        held = dataclasses.replace(sampling, capacity=capacity_to_keep(size), min_size=1)
         sides[DEMONSTRATIONS], left = SideTable(held, run.demonstration_share), 1 - run.demonstration_share
     if run.hindsight:
         check_has_goals(spec, run.env or "this environment")

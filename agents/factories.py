@@ -9,10 +9,12 @@ from ..configs.catalog import ANY, BOUNDED, BUILT_IN, DISCRETE, EITHER
 from ..configs.settings import settings_of
 from ..environments.spaces import describe
 from ..environments.spec import EnvironmentSpec
+from ..learners import Group
+from ..networks.statistics import observation_statistics
 from ..runtime.errors import TroupeError, suggestion, warn
 from ..runtime.references import resolve
 from .agent import Agent
-from .normalization import STATISTICS, with_normalized_observations
+from .normalization import STATISTICS, normalizing_act, normalizing_prepare
 
 
 def make_agent(name: str, config: AgentConfig, spec: EnvironmentSpec, source: str) -> Agent:
@@ -31,8 +33,19 @@ def make_agent(name: str, config: AgentConfig, spec: EnvironmentSpec, source: st
     if config.per_pixel_statistics and not config.normalize_observations:
         raise TroupeError("per_pixel_statistics extends normalize_observations, which is off. Set both, or neither.")
     if config.normalize_observations and not _normalizes_by_itself(agent, factory, config, spec):
-        return with_normalized_observations(agent, spec, config.per_pixel_statistics)
+        return _with_normalized_observations(agent, spec, config.per_pixel_statistics)
     return agent
+
+
+def _with_normalized_observations(agent: Agent, spec: EnvironmentSpec, pixels: bool) -> Agent:
+    """The agent with the statistics in front of its policy, and of its `prepare` step, losses and targets."""
+    policy, schedule = agent.policy, agent.schedule
+    return dataclasses.replace(
+        agent,
+        groups={**agent.groups, STATISTICS: Group(lambda _: observation_statistics(spec, pixels))},
+        policy=dataclasses.replace(policy, act=normalizing_act(policy.act), groups=[*policy.groups, STATISTICS]),
+        schedule=dataclasses.replace(schedule, prepare=normalizing_prepare(schedule.prepare)),
+    )
 
 
 def _is_shared(name: str, config: AgentConfig) -> bool:
@@ -44,7 +57,7 @@ def _normalizes_by_itself(
     agent: Agent, factory: Callable[..., Agent], config: AgentConfig, spec: EnvironmentSpec
 ) -> bool:
     """Whether the agent has statistics of its own for `normalize_observations`, or its own meaning for that name."""
-    if isinstance(config, ActorCriticConfig):  # it has always had this field, so stored runs depend on what it did
+    if isinstance(config, ActorCriticConfig):  # its own policy and `prepare` step read this field
         if STATISTICS not in agent.groups:
             warn(
                 "this agent ignores normalize_observations. An actor-critic gets it by building on make_ppo or its kin."

@@ -9,19 +9,20 @@ import jax
 import jax.numpy as jnp
 
 from ..actors import PolicyInputs
-from ..environments import EnvironmentSpec
-from ..learners import Group, LossInputs, Prepared
+from ..learners import LossInputs, Prepared
 from ..learners.checks import checked_prepared
 from ..networks.statistics import (
     normalize_observation,
-    observation_statistics,
     statistics_in,
     update_observation_statistics,
 )
 from ..replay import Trajectory, Transition
-from .agent import Agent
 
 STATISTICS = "statistics"
+
+
+class _NormalizedInputs(LossInputs[Any]):
+    """Its type tells a later `prepare` step not to normalise the batch again."""
 
 
 def normalize_observations(step: LossInputs[Any]) -> Prepared:
@@ -29,6 +30,8 @@ def normalize_observations(step: LossInputs[Any]) -> Prepared:
 
     The very first batch finds none, so it is normalised by its own: no update ever sees raw observations.
     """
+    if isinstance(step, _NormalizedInputs):
+        return Prepared(step.batch)
     batch, old = step.batch, step.params[STATISTICS]
     new = update_observation_statistics(old, batch.observation, step.axis_name)
     used = jax.tree.map(functools.partial(jnp.where, is_first_batch(step)), new, old)
@@ -48,16 +51,14 @@ def is_first_batch(step: LossInputs[Any]) -> jax.Array:
     return jnp.array([part.weight == 0 for part in statistics_in(step.params[STATISTICS])], bool).any()
 
 
-def with_normalized_observations(agent: Agent, spec: EnvironmentSpec, pixels: bool) -> Agent:
-    """The agent with the statistics in front of its policy, and of its `prepare` step, losses and targets."""
-    return dataclasses.replace(
-        agent,
-        groups={**agent.groups, STATISTICS: Group(lambda _: observation_statistics(spec, pixels))},
-        policy=dataclasses.replace(
-            agent.policy, act=functools.partial(_act, agent.policy.act), groups=[*agent.policy.groups, STATISTICS]
-        ),
-        schedule=dataclasses.replace(agent.schedule, prepare=functools.partial(_prepare, agent.schedule.prepare)),
-    )
+def normalizing_act(act: Callable[..., Any]) -> Callable[..., Any]:
+    """`act`, on normalised observations."""
+    return functools.partial(_act, act)
+
+
+def normalizing_prepare(prepare: Callable[..., Prepared] | None) -> Callable[..., Prepared]:
+    """`prepare`, on a normalised batch."""
+    return functools.partial(_prepare, prepare)
 
 
 def _act(act: Callable[..., Any], step: PolicyInputs, config: Any, networks: Any) -> Any:
@@ -71,5 +72,6 @@ def _prepare(
     normalized = normalize_observations(step)
     if prepare is None:
         return normalized
-    own = checked_prepared(prepare(dataclasses.replace(step, batch=normalized.batch), config, networks), prepare)
+    step = _NormalizedInputs(**vars(step) | {"batch": normalized.batch})
+    own = checked_prepared(prepare(step, config, networks), prepare)
     return Prepared(own.batch, {**normalized.params, **own.params}, {**normalized.metrics, **own.metrics})

@@ -33,7 +33,7 @@ _SECONDS_BETWEEN_FETCHES = 0.05
 
 
 class Parts:
-    """From `build`. It holds no state: each method makes a new part.
+    """From `build`. Each method makes a new part, and each new actor has a seed of its own.
 
     `config` is the agent's settled config, `spec` the environment's, and `agent` the `Agent` that they gave.
     """
@@ -74,7 +74,7 @@ class Parts:
         run, policy, step = self._run, self.agent.policy, self.blueprint.step
         is_shared = shared and table.address is not None
         max_lag = 0 if table.spec.on_policy else run.max_policy_lag if is_shared and table.pace.consumes else None
-        shares = {name: side.share for name, side in self.agent.side_tables.items()}
+        sides = self.agent.side_tables
         assignment = Assignment(
             seed=(run.seed, Stream.LEARNER),
             total_steps=run.steps,
@@ -83,7 +83,7 @@ class Parts:
             acting_copy="targets" if policy.uses_targets else "params",
             publishes=is_shared and not self.blueprint.peers.index,
         )
-        feed = Feed(table, step.schedule.batches_per_call, step.items_per_batch, shares, max_lag, self.blueprint.peers)
+        feed = Feed(table, step.schedule.batches_per_call, step.items_per_batch, sides, max_lag, self.blueprint.peers)
         learner = Learner(step, feed, assignment, self.blueprint.stopwatch)
         learner.publish()
         return learner

@@ -84,7 +84,9 @@ def main() -> None:
     for name in arguments.workloads:
         runs, task = measure(name, python, arguments.patience), TASKS[name]
         ours, theirs = median_seconds(runs["troupe"]), min(median_seconds(runs[peer]) for peer in PEERS)
-        ratio = f"{theirs / ours:.1f}" if math.isfinite(theirs) else f"over {arguments.patience:g}"
+        was_stopped = any("stopped_at" in run for peer in PEERS for run in runs[peer])
+        unknown = f"over {arguments.patience:g}" if was_stopped else "no peer reached it"
+        ratio = f"{theirs / ours:.1f}" if math.isfinite(theirs) else unknown
         each = ["; ".join(map(describe, own)) for own in runs.values()]
         rows.append([f"{task.agent}, {task.env}, {task.score:,}", *each, ratio if math.isfinite(ours) else "none"])
     print_table(f"task and score | Troupe | {' | '.join(PEERS.values())} | times as fast as the faster peer", rows)

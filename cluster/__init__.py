@@ -1,1 +1,1 @@
-"""The same actor and learner as roles in several processes, which meet only at the Reverb server."""
+"""The same actor and learner as roles in several processes, which meet at the Reverb server."""

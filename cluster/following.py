@@ -51,7 +51,7 @@ def _learn(learner: Learner, leader: Line, interrupts: Interrupts) -> None:
     is_ready, said_at = False, -1
     while True:
         if interrupts.received:  # the leader stops the run, and needs this process until it has
-            leader.send("signal", number=interrupts.received)
+            leader.send("signal")
         try:
             if not is_ready:
                 is_ready = learner.can_step(wait=2 * TICK_SECONDS if said_at == learner.steps else 0)

@@ -4,11 +4,10 @@ Each is read as it was meant, or raises a `ValueError` whose text, a sentence or
 """
 
 import re
-import sys
 from pathlib import Path
 from typing import Any
 
-from ..runtime.errors import TroupeError
+from ..runtime.errors import TroupeError, warn
 from .yaml_text import Unquoted, parse_yaml, read_mapping
 
 _NUMBERS_AND_COMMAS = re.compile(r"[-+]?[\d.]+(e[-+]?\d+)?(, ?[-+]?[\d.]+(e[-+]?\d+)?)+")
@@ -24,7 +23,7 @@ def read_users_config(path: Path) -> dict[str, Any]:
     """A file that a person wrote. A run's own `config.yaml` is read to the letter, by `read_mapping`."""
     values = read_mapping(path)
     if not values:
-        print(f"warning: {path} holds no settings.", file=sys.stderr)
+        warn(f"{path} holds no settings.")
     for key, value in values.items():
         try:
             values[key] = as_meant(value) if isinstance(value, dict) else value

@@ -1,4 +1,4 @@
-"""gymnasium and dm_env environments behind one batched interface."""
+"""Environments of gymnasium, of dm_env and written in JAX, behind one batched interface."""
 
 from .pure.protocol import PureEnvironment, PureStep
 from .spaces import Nest, Space

@@ -87,6 +87,7 @@ class BatchedEnvironment:
         self._steps += 1
         raw_actions = map_spaces(Space.to_raw_action, self.spec.action, actions)
         observation, reward, discount, last, score, info = self._checked(self.pool.step, self._everyone, raw_actions)
+        reward = reward.astype(np.float32)  # before the check, since it may overflow
         self._check_finite(self._everyone, observation, reward)
         self._returns += score
         self._lengths += 1
@@ -104,7 +105,7 @@ class BatchedEnvironment:
             self._reset(ended)
         if self._steps % 256 == 0:
             del self._actions[: -min(int(self._lengths.max()) + 1, _LONGEST_REBUILT_EPISODE)]
-        return dm_env.TimeStep(_STEP_TYPES.take(last), reward.astype(np.float32), discount, observation)
+        return dm_env.TimeStep(_STEP_TYPES.take(last), reward, discount, observation)
 
     def call(self, call: Call) -> None:
         self.pool.call(call)

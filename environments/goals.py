@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from ..configs.run import RunConfig
-from ..runtime.closing import releasing
+from ..runtime.closing import release
 from ..runtime.errors import TroupeError
 from ..runtime.lending import borrow, is_lent
 from .spaces import Nest, Space, by_path, describe, map_spaces
@@ -47,9 +47,7 @@ class Goals:
         try:
             return cls(env, spec, run.env)
         finally:
-            if hasattr(env, "close"):
-                with releasing():
-                    env.close()
+            release(env)
 
     def judge(self, count: int, achieved: Nest, desired: Nest, info: Mapping[str, np.ndarray]) -> Verdicts:
         """Of `count` steps in the agent's form. They go one by one: given a batch, some methods mix up its rows."""

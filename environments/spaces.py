@@ -173,3 +173,8 @@ def _compact(bound: np.ndarray) -> str:
     if bound.size and (bound == bound.flat[0]).all():
         return str(np.float32(bound.flat[0]) if bound.dtype.kind == "f" else bound.flat[0])
     return np.array2string(bound.ravel(), precision=4, threshold=8, separator=", ", max_line_width=1000)
+
+
+def finite_as_float32(values: np.ndarray) -> np.ndarray:
+    """Which values are finite in the type that agents hold them in. As a float32, 1e39 is not."""
+    return np.abs(values) <= np.finfo(np.float32).max

@@ -10,7 +10,7 @@ from ..runtime.errors import TroupeError, warn
 from .info import BadInfoError, InfoReader, by_key, row_of
 from .masks import plain_mask
 from .observations import BadObservationError, ObservationReader, allow_all
-from .spaces import MASK, Nest, Space, describe, flatten, map_spaces
+from .spaces import MASK, Nest, Space, describe, finite_as_float32, flatten, map_spaces
 from .spec import EnvironmentSpec
 
 Info = Mapping[str, Any]
@@ -170,7 +170,7 @@ class StepReader:
 
     def _numbers(self, name: str, raw: Any) -> np.ndarray:
         values = np.asarray(raw)
-        if values.size != self.count or values.dtype.kind not in "biuf" or not np.isfinite(values).all():
+        if values.size != self.count or values.dtype.kind not in "biuf" or not finite_as_float32(values).all():
             wanted = f"{self.count} finite numbers" if self.is_batched else "one finite number"
             raise TroupeError(f"{self._user} takes {wanted} as {name}, not {raw!r:.60}.")
         return values.astype(np.float32).reshape(self.count)

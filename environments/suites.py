@@ -15,7 +15,7 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from ..runtime.closing import releasing
+from ..runtime.closing import release
 from ..runtime.environment_variables import environment_variables
 from ..runtime.errors import TroupeError, suggestion
 from ..runtime.extras import import_extra
@@ -48,9 +48,7 @@ class EnvironmentSource:
         try:
             return adapt(env, self.name, self.reading)
         except BaseException:
-            if hasattr(env, "close") and not isinstance(env, type):
-                with releasing():
-                    env.close()
+            release(env)
             raise
 
     def make_vector(self, seeds: Sequence[int]) -> VectorEnv | None:
@@ -64,8 +62,7 @@ class EnvironmentSource:
         env = self.with_count(len(seeds)).instantiate(seeds[0])
         if isinstance(env, VectorEnv) and env.num_envs == len(seeds):
             return env
-        if hasattr(env, "close"):
-            env.close()
+        release(env)
         if isinstance(env, VectorEnv):
             raise TroupeError(f"{self.name} was asked for num_envs={len(seeds)}, and made {env.num_envs}.")
         return None

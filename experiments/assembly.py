@@ -118,13 +118,17 @@ class _Assembly:
         run, checkpoint, invocation = self._run, self._checkpoint, self._invocation
         stored = EnvironmentSpec.from_json(checkpoint.read("policy")["spec"]) if checkpoint else None
         needs_only_one = not (run.dataset or run.actors or run.eval_episodes or run.hindsight) and config.num_envs == 1
-        self._only_environment = self._open_only_environment(stored) if needs_only_one else None
+        holding = self._closing.enter_context(contextlib.ExitStack())
+        self._only_environment = self._open_only_environment(stored, holding) if needs_only_one else None
         self._shared = (invocation.sharing or Sharing()).among(run, config, stored and stored.to_json())
         pure = self._shared.once("environment", lambda: self._open_pure(stored))
         source = pure or self._only_environment
         self._parts = Parts(
             blueprint := make_blueprint(run, config, source.spec if source else None, stored, self._site.team or ALONE)
         )
+        if self._only_environment and self._only_environment.spec.has_mask != blueprint.spec.has_mask:
+            holding.close()  # the agent cannot take its masks, so it is read anew without them
+            self._only_environment = self._open_only_environment(blueprint.spec, holding)
         if run.hindsight:  # now, and not in each actor
             blueprint.goals()
         if run.eval_env_args and run.evaluates:  # now, and not at the first evaluation
@@ -141,10 +145,10 @@ class _Assembly:
             blueprint.tables.check_fits(run.uses_reverb)
         return pure
 
-    def _open_only_environment(self, stored: EnvironmentSpec | None) -> BatchedEnvironment:
+    def _open_only_environment(self, spec: EnvironmentSpec | None, closing: contextlib.ExitStack) -> BatchedEnvironment:
         """There may be only one robot, so the spec comes from the instance that will be trained on."""
         seed = (self._saved["loop"] or {}).get("seeded_at", self._saved["counters"]["env_steps"]) if self._saved else 0
-        return self._open_environment(1, seed, stored)
+        return self._open_environment(1, seed, spec, closing)
 
     def _train(self) -> None:
         run, folder, board, closing = self._run, self._folder, self._board, self._closing
@@ -198,7 +202,9 @@ class _Assembly:
         saved = None if saved and "compiled" in saved else saved
 
         def environment(seed: int) -> BatchedEnvironment:
-            return self._only_environment or self._open_environment(parts.config.num_envs, seed, parts.spec)
+            return self._only_environment or self._open_environment(
+                parts.config.num_envs, seed, parts.spec, self._closing
+            )
 
         with self._starting("environment"):
             closing, revival = self._closing, self._revival
@@ -228,10 +234,12 @@ class _Assembly:
             return pool.env if isinstance(pool, PurePool) else None
         return None if self._run.dataset or self._run.actors else open_pure(self._run, stored)
 
-    def _open_environment(self, count: int, seed: int, spec: EnvironmentSpec | None) -> BatchedEnvironment:
+    def _open_environment(
+        self, count: int, seed: int, spec: EnvironmentSpec | None, closing: contextlib.ExitStack
+    ) -> BatchedEnvironment:
         seeds = (self._run.seed, seed, Stream.ENVIRONMENT)
         environment = open_environment(self._run, count, seeds, spec, calls=self._callbacks.calls)
-        return self._closing.enter_context(contextlib.closing(environment))
+        return closing.enter_context(contextlib.closing(environment))
 
     def _announce(self, display: Progress) -> None:
         run = self._run

@@ -19,6 +19,7 @@ from ..runtime.notebooks import in_a_notebook
 from ..runtime.references import references_in, refuse_while_importing
 from ..runtime.xla import collecting_rarely
 from .invocation import Invocation
+from .storage.checkpoints import saved_in
 from .storage.logs import read_rows
 from .storage.run_folder import Result, RunFolder, unused_path
 from .warm_start.settings import settle_warm_start
@@ -127,7 +128,7 @@ def start(agent: str, layers: Sequence[Layer], out: PathLike | None, invocation:
         try:
             return _carry_out(folder, run, config, interrupts, invocation)
         except Exception:
-            if not (any(folder.checkpoints.glob("[0-9]*")) or any(read_rows(folder.metrics_file))):
+            if not (saved_in(folder.checkpoints) or any(read_rows(folder.metrics_file))):
                 folder.discard(keep_folder=was_there)
             raise
 
@@ -137,7 +138,7 @@ def restart(path: PathLike, changes: Layer, invocation: Invocation) -> Result:
     folder = RunFolder(path)
     run, config = settle_resumed(folder, changes)
     with Interrupts() as interrupts, folder.locked():
-        if not any(folder.checkpoints.glob("[0-9]*")):
+        if not saved_in(folder.checkpoints):
             rows = sum(1 for _ in read_rows(folder.metrics_file))
             dropped = f", and its {rows} rows of metrics are dropped" if rows else ""
             warn(f"{folder.path} has no checkpoint, so it starts again from step 0{dropped}.")

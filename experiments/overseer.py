@@ -22,6 +22,7 @@ from ..runtime.errors import RoleLostError, TroupeError, warn
 from ..runtime.interrupts import Interrupted, Interrupts
 from ..runtime.references import import_module, references_in
 from .follower_process import LEARNER
+from .storage.checkpoints import saved_in
 from .storage.run_folder import Result, RunFolder
 
 _SECONDS_TO_SAVE = 3600
@@ -54,7 +55,7 @@ def oversee(folder: RunFolder, run: RunConfig, config: Any, interrupts: Interrup
                 if in_a_row >= run.max_restarts:
                     raise TroupeError(f"after {in_a_row} restarts in a row (max_restarts), {loss}") from None
                 in_a_row += 1
-                has_saved = any(folder.checkpoints.glob("[0-9]*"))
+                has_saved = saved_in(folder.checkpoints)
                 source = "the last checkpoint" if has_saved else "step 0, since there is no checkpoint yet"
                 warn(f"{str(loss).splitlines()[0]} The learners start again from {source}.")
     result = folder.read_summary()

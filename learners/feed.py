@@ -7,8 +7,9 @@ import jax
 import numpy as np
 
 from ..replay.items import Item, concatenate, select
-from ..replay.table_specs import MAIN, Prioritized
+from ..replay.table_specs import MAIN, Prioritized, SideTable
 from ..replay.tables import Sample, Table
+from ..runtime.errors import TroupeError
 from .peers import ALONE, Peers
 
 
@@ -28,13 +29,18 @@ class Feed:
         table: Table,
         batches: int,
         batch_size: int,
-        shares: Mapping[str, float],
+        sides: Mapping[str, SideTable],
         max_lag: int | None,
         peers: Peers = ALONE,
     ) -> None:
         self._peers = peers
         self.table, self._batches, self._batch_size, self._max_lag = table, batches, batch_size, max_lag
-        self._side_rows = {name: max(round(share * batch_size), 1) for name, share in shares.items()}
+        self._side_rows = {name: side.rows_of(batch_size) for name, side in sides.items()}
+        if sum(self._side_rows.values()) >= batch_size:
+            raise TroupeError(
+                f"the shares of {' and '.join(sides)} leave the main table no part of a learner's {batch_size} rows "
+                "of each batch. Raise batch_size, or use fewer learners."
+            )
         self._fresh: list[Sample] = []
         self.dropped = self.drawn = self.total_lag = 0
 

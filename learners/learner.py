@@ -47,7 +47,8 @@ class _Call(NamedTuple):
 class Learner:
     """From `Parts.learner`, ready to use. It keeps the agent's pace, and is where actors get their parameters.
 
-    `steps` counts its updates, `skipped` those that were not finite, and `dropped_items` those too old to learn from.
+    `steps` counts its updates, `skipped` those that it refused, as when they were not finite, and `dropped_items` the
+    items that were too old to learn from.
     """
 
     def __init__(self, step: CompiledStep, feed: Feed, assignment: Assignment, stopwatch: Stopwatch) -> None:

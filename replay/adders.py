@@ -51,10 +51,7 @@ class WindowAdder:
         return self.spec.length + (items - 1) * self.spec.period - self._waiting
 
     def end_episodes(self, rows: np.ndarray) -> None:
-        if self._pending:
-            last = self._pending[-1].last.copy()
-            last[-1] |= rows
-            self._pending[-1] = self._pending[-1]._replace(last=last)
+        end_latest_step(self._pending, rows)
 
     def state(self) -> Any:
         return jax.tree.leaves(concatenate(self._pending)) if self._pending else []
@@ -110,3 +107,10 @@ def blank_item(spec: Transitions | Sequences, blank_step: Trajectory) -> Item:
     """One item of zeros, without a batch axis, from one step of one environment."""
     steps = jax.tree.map(lambda leaf: np.repeat(leaf[None], spec.length, axis=0), blank_step)
     return jax.tree.map(lambda leaf: np.asarray(leaf[0]), cut_items(steps, spec))
+
+
+def end_latest_step(pending: list[Trajectory], rows: np.ndarray) -> None:
+    if pending:
+        last = pending[-1].last.copy()
+        last[-1] |= rows
+        pending[-1] = pending[-1]._replace(last=last)

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..environments.spaces import flatten
+from ..environments.spaces import finite_as_float32, flatten
 from ..environments.spec import EnvironmentSpec
 from ..runtime.errors import TroupeError
 from .items import Item
@@ -28,7 +28,7 @@ def checked_items(items: Any, blank: Item, spec: EnvironmentSpec) -> Item:
     for name, leaf, like in zip(names, leaves, jax.tree.leaves(blank), strict=True):
         if leaf.shape != (*count, *like.shape):
             raise TroupeError(f"the items' {name} has shape {leaf.shape}, not {(*count, *like.shape)}. {wanted}")
-        if leaf.dtype.kind not in "biuf" or not np.isfinite(leaf).all():
+        if leaf.dtype.kind not in "biuf" or not finite_as_float32(leaf).all():
             raise TroupeError(f"the items' {name} holds something other than finite numbers.")
         converted.append(leaf.astype(like.dtype, copy=False))
         if like.dtype.kind != "f" and not np.array_equal(converted[-1], leaf):

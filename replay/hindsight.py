@@ -9,7 +9,7 @@ import numpy as np
 from ..environments.goals import ACHIEVED, DESIRED, Goals, Verdicts
 from ..environments.spaces import Nest
 from ..runtime.errors import warn
-from .adders import cut_items
+from .adders import cut_items, end_latest_step
 from .items import Item, Trajectory, Transitions, concatenate, has_info, select
 
 _LONGEST_STRETCH = 1000  # a longer episode is relabelled in parts, so that it need not end
@@ -44,10 +44,7 @@ class HindsightAdder:
         return -(-items // self._goals_per_step)
 
     def end_episodes(self, rows: np.ndarray) -> None:
-        if self._pending:
-            last = self._pending[-1].last.copy()
-            last[-1] |= rows
-            self._pending[-1] = self._pending[-1]._replace(last=last)
+        end_latest_step(self._pending, rows)
 
     def state(self) -> Any:
         steps = jax.tree.leaves(concatenate(self._pending)) if self._pending else []

@@ -11,10 +11,7 @@ from .items import Item
 from .packing import Packed, Packer, distinct_frames
 from .sum_tree import SumTree
 from .table_specs import Prioritized, TableSpec, Uniform
-from .tables import SMALLEST_PRIORITY, Sample, Table
-
-_BYTES_PER_PIECE = 4_000_000  # saving and restoring hold no more than this beside the table
-_BYTES_SAVED_QUICKLY = 64_000_000
+from .tables import BYTES_PER_PIECE, BYTES_SAVED_QUICKLY, SMALLEST_PRIORITY, Sample, Table
 
 
 class MemoryTable(Table):
@@ -34,7 +31,7 @@ class MemoryTable(Table):
         return self._next - self._oldest
 
     def saves_quickly(self) -> bool:
-        return sum(ring.size() * ring.packer.stored_bytes for ring in self._rings) < _BYTES_SAVED_QUICKLY
+        return sum(ring.size() * ring.packer.stored_bytes for ring in self._rings) < BYTES_SAVED_QUICKLY
 
     def _insert(self, items: Item, priority: float) -> None:
         self.append(self.packer.pack(items), priority ** (self._exponent or 0))
@@ -142,4 +139,4 @@ def saved_items(state: dict[str, Any], folder: Path, index: int, packer: Packer)
 
 
 def _items_per_piece(packer: Packer) -> int:
-    return max(_BYTES_PER_PIECE // packer.stored_bytes, 1)
+    return max(BYTES_PER_PIECE // packer.stored_bytes, 1)

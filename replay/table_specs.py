@@ -105,3 +105,12 @@ class SideTable:
             raise TroupeError("a side table needs Uniform or Prioritized sampling, and a share between 0 and 1.")
         if self.sampling.min_size > self.sampling.capacity:
             raise TroupeError("a side table's min_size is above its capacity, so it could never hold that many.")
+
+    def rows_of(self, batch_size: int) -> int:
+        """Its share of a batch, which is one row at least."""
+        return max(round(self.share * batch_size), 1)
+
+
+def capacity_to_keep(items: int) -> int:
+    """Shards fill in turns, so a table that must lose none of these needs room for a turn more on each."""
+    return items + items // 10 + 1

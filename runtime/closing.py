@@ -18,3 +18,10 @@ def releasing() -> Iterator[None]:
 
 def is_closing() -> bool:
     return _depth > 0
+
+
+def release(thing: object) -> None:
+    """Close what a user's function has made, if it can be closed. It may be anything, a class too."""
+    if hasattr(thing, "close") and not isinstance(thing, type):
+        with releasing():
+            thing.close()

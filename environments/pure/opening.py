@@ -8,7 +8,7 @@ import dm_env
 import gymnasium
 
 from ...configs.run import RunConfig
-from ...runtime.closing import releasing
+from ...runtime.closing import release
 from ...runtime.lending import borrow, is_lent
 from ..reading import Reading
 from ..registry import step_limit
@@ -57,9 +57,7 @@ def make_pure(source: EnvironmentSource) -> TracedEnvironment | None:
     env = dataclasses.replace(source, arguments=arguments, render=False).with_count(1).instantiate(seed=0)
     if library_of(env):
         return adapt_pure(env, source.name, source.reading, limit)
-    if hasattr(env, "close") and not isinstance(env, type):
-        with releasing():
-            env.close()
+    release(env)
     return None
 
 

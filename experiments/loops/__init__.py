@@ -1,1 +1,1 @@
-"""Ways to alternate acting and learning: in one process, on a dataset, or with remote actors."""
+"""Ways to alternate acting and learning: in one process, compiled, on a dataset, or with remote actors."""

@@ -1,1 +1,1 @@
-"""What can be done with a run afterwards: evaluate, export, record and plot."""
+"""What can be done with a run afterwards: load, evaluate, export, record, plot and compare."""

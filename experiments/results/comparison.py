@@ -44,7 +44,7 @@ class Comparison:
     notes: list[str]  # runs that were left out, and reasons for care
 
     def __str__(self) -> str:
-        return self._render(str, _text_table, "note: {}".format)
+        return self._render(str, text_table, "note: {}".format)
 
     def markdown(self) -> str:
         """The same tables in Markdown."""
@@ -87,7 +87,7 @@ def _show(estimate: Estimate, decimals: int) -> list[str]:
     return [str(value), "needs 2 seeds" if low is None else f"{low} to {high}"]
 
 
-def _text_table(rows: Cells) -> str:
+def text_table(rows: Cells) -> str:
     rows = [[" ".join(cell.split()) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

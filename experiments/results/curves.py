@@ -1,6 +1,5 @@
 """A metric over the course of each group's runs, on one grid."""
 
-import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from ...runtime.errors import TroupeError, suggestion
+from ...runtime.errors import TroupeError, suggestion, warn
 from ..storage.logs import read_rows
 from .groups import Folders, Group, find_runs, group_runs
 
@@ -51,7 +50,7 @@ def curves(
                     f"{shortest} cuts the line of {group.label} short, at {ends[shortest]:,.0f} {_KEYS[x]}."
                 )
     for warning in warnings:
-        print(f"warning: {warning}", file=sys.stderr)
+        warn(warning)
     return panels
 
 

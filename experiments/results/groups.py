@@ -21,7 +21,7 @@ from ..storage.run_folder import RunFolder
 Folders = PathLike | Sequence[PathLike]
 # These say how a run is watched and kept, and not what it learns.
 _SAME_EXPERIMENT = {"seed", "loggers", "log_every", "eval_every", "checkpoint_seconds", "keep_checkpoints"}
-_SAME_EXPERIMENT |= {"timeout", "env_timeout", "max_restarts", "open_server", "ray_address", "ray_resources"}
+_SAME_EXPERIMENT |= {"timeout", "env_timeout", "max_restarts", "key", "open_server", "ray_address", "ray_resources"}
 
 
 @dataclass(frozen=True)

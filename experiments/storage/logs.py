@@ -6,7 +6,6 @@ import json
 import math
 import os
 import shutil
-import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -14,7 +13,7 @@ from typing import Any, Protocol
 
 from ...configs.yaml_text import plain, read_mapping
 from ...runtime.environment_variables import environment_variables
-from ...runtime.errors import TroupeError, suggestion
+from ...runtime.errors import TroupeError, suggestion, warn
 from ...runtime.extras import import_extra
 from ...runtime.references import resolve
 from .run_folder import RunFolder
@@ -55,7 +54,7 @@ def _parse(line: bytes) -> dict[str, Any] | None:
 def _warn_of_damage(path: Path, lines: Sequence[tuple[bytes, dict[str, Any] | None]]) -> None:
     if damaged := [number for number, (line, row) in enumerate(lines, start=1) if not row and line.strip()]:
         others = f" and {len(damaged) - 1} more" if len(damaged) > 1 else ""
-        print(f"warning: {path}: left out line {damaged[0]}{others}, damaged or no row of numbers.", file=sys.stderr)
+        warn(f"{path}: left out line {damaged[0]}{others}, damaged or no row of numbers.")
 
 
 class _TensorBoard:

@@ -38,7 +38,7 @@ class Result:
     learner_steps: int
     skipped_updates: int
     episodes: int
-    eval_return: float | None  # of the final parameters; None without an environment
+    eval_return: float | None  # of the final parameters; None without evaluation
     best_eval_return: float | None
     train_seconds: float
     params_sha256: str

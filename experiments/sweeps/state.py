@@ -1,7 +1,6 @@
 """`sweep.json`: what a sweep was asked to do, and its trials so far."""
 
 import json
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ from ...configs.catalog import config_type
 from ...configs.layers import Layer, all_settings, load_config
 from ...configs.settings import values_of
 from ...configs.yaml_text import plain
-from ...runtime.errors import TroupeError
+from ...runtime.errors import TroupeError, warn
 from ...runtime.files import write_atomically
 from ..launch import settle_run
 from ..storage.run_folder import FORMAT_VERSION, check_format
@@ -70,7 +69,7 @@ class SweepState:
                 raise self._conflict(key, value, now[key])
         if kept:
             named = ", ".join(f"{key} {value} (not {now[key]})" for key, value in kept.items())
-            print(f"warning: the sweep in {self._folder} goes on as it began, with {named}.", file=sys.stderr)
+            warn(f"the sweep in {self._folder} goes on as it began, with {named}.")
             self.layers.insert(0, Layer(kept))
 
     def _conflict(self, key: str, before: Any, now: Any) -> TroupeError:

@@ -14,6 +14,7 @@ from ...runtime.errors import TroupeError
 from ...runtime.files import PathLike, write_atomically
 from ...runtime.interrupts import Interrupted, Interrupts
 from ..launch import settle_run
+from ..results.comparison import text_table
 from ..storage.run_folder import RunFolder, slug
 from .choice import choose_runner
 from .jobs import InTurn
@@ -39,9 +40,7 @@ class SweepResult:
             rows.append(
                 [str(number), score, " ".join(map(show, trial["returns"])), *map(show, trial["values"].values())]
             )
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        return "\n".join([*lines, f"Best config: {self.best_config}"])
+        return f"{text_table(rows)}\nBest config: {self.best_config}"
 
 
 def sweep(

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...environments.spaces import Nest, Space, map_spaces, paths_of
+from ...environments.spaces import Nest, Space, finite_as_float32, map_spaces, paths_of
 from ...environments.spec import EnvironmentSpec
 from ...runtime.errors import TroupeError
 from ..adders import cut_items
@@ -55,7 +55,7 @@ def _check_episode(episode: Episode, spec: EnvironmentSpec, where: str) -> None:
             raise TroupeError(f"{where}: {path} has {len(values)} rows, but {steps} rewards call for {rows}.")
         if values.shape[1:] != space.shape:
             raise TroupeError(f"{where}: {path} has rows of shape {values.shape[1:]}, but its space is {space}.")
-        faults = {"NaN or infinite": ~np.isfinite(values)} if values.dtype.kind == "f" else {}
+        faults = {"NaN or infinite": ~finite_as_float32(values)} if values.dtype.kind == "f" else {}
         if not space.is_continuous:
             faults[f"outside {space}"] = (values < space.low) | (values > space.high) | (values % 1 != 0)
         elif path.startswith("actions") or (space.dtype == np.uint8 != values.dtype):

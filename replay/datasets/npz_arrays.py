@@ -1,7 +1,6 @@
 """The arrays of an `.npz` dataset, under the names that other libraries give them too."""
 
 import contextlib
-import sys
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -9,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ...runtime.errors import TroupeError
+from ...runtime.errors import TroupeError, warn
 
 _OTHER_NAMES = {
     "observations": ("observation", "obs", "states", "state"),
@@ -49,7 +48,7 @@ class Arrays:
         return f"It has {', '.join(sorted(self._file.files)[:20]) or 'no arrays'}."
 
     def warn(self, text: str) -> None:
-        print(f"warning: dataset {self.path}: {text}", file=sys.stderr)
+        warn(f"dataset {self.path}: {text}")
 
     def read(self, name: str) -> np.ndarray:
         stored = self.stored_name(name)

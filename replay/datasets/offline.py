@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ...runtime.errors import TroupeError
 from ..items import Transition, Transitions
-from ..table_specs import TableSpec, Uniform
+from ..table_specs import TableSpec, Uniform, capacity_to_keep
 from .episodes import Dataset, to_transitions
 
 
@@ -26,4 +26,4 @@ class OfflineData:
         transitions = to_transitions(training, dataset.spec, table.items)
         validation = to_transitions(held_out, dataset.spec, table.items) if held_out else None
         unlimited = dataclasses.replace(table.sampling, min_size=1, samples_per_insert=math.inf)
-        return cls(transitions, validation, dataclasses.replace(unlimited, capacity=transitions.size))
+        return cls(transitions, validation, dataclasses.replace(unlimited, capacity=capacity_to_keep(transitions.size)))

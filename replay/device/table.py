@@ -12,11 +12,8 @@ from ..items import Item, select
 from ..memory import MemoryTable, saved_items
 from ..packing import Packer
 from ..table_specs import TableSpec
-from ..tables import Table
+from ..tables import BYTES_PER_PIECE, BYTES_SAVED_QUICKLY, Table
 from .ring import Contents, Cursor, Ring
-
-_BYTES_PER_PIECE = 4_000_000
-_BYTES_SAVED_QUICKLY = 64_000_000
 
 
 class DeviceTable(Table):
@@ -67,7 +64,7 @@ class DeviceTable(Table):
         return (self._next - self._oldest) * self._devices
 
     def saves_quickly(self) -> bool:
-        return self.size() * self.packer.stored_bytes < _BYTES_SAVED_QUICKLY
+        return self.size() * self.packer.stored_bytes < BYTES_SAVED_QUICKLY
 
     def _save(self, folder: Path) -> dict[str, Any]:
         copy = MemoryTable(self.spec, self.packer, self._seed)
@@ -76,7 +73,7 @@ class DeviceTable(Table):
             items, levels, _ = jax.device_get(self.contents)
             keys = np.arange(self._oldest * self._devices, self._next * self._devices)
             item_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(self.packer.blank))
-            for piece in np.array_split(keys, min(len(keys) * item_bytes // _BYTES_PER_PIECE + 1, len(keys))):
+            for piece in np.array_split(keys, min(len(keys) * item_bytes // BYTES_PER_PIECE + 1, len(keys))):
                 place = self._place_of(piece)
                 weights = levels[0].reshape(self._devices, -1)[place] if levels else 1.0
                 copy.append(self.packer.pack(select(items, place)), weights)

@@ -1,4 +1,4 @@
-"""Small tables through which processes tell each other things, so that a run has one network service.
+"""Small tables through which processes tell each other things, so that actors need no other service.
 
 Messages are JSON, but for parameters. Nothing that arrives is ever unpickled.
 """

@@ -127,3 +127,18 @@ def test_a_faint_cue_on_a_bright_background_is_learned_once_each_pixel_is_normal
 def test_pixels_are_not_normalised_alone(refused):
     with refused("per_pixel_statistics", "normalize_observations"):
         train_small("dqn", env="toys:PixelCue", per_pixel_statistics=True)
+
+
+def make_watched_ppo(config: ppo.PPOConfig, spec):
+    def watching(name):
+        return lambda step, config, networks: Prepared(step.batch, metrics={name: step.batch.observation.std()})
+
+    return ppo.make_ppo(config, spec).extend(prepare=watching("second")).extend(prepare=watching("first"))
+
+
+def test_steps_added_to_an_actor_critic_see_normalised_observations_and_change_nothing():
+    settings = small("ppo", env="tasks:FarCue", normalize_observations=True)
+    watched, plain = (rows_of(train(agent, quiet=True, **settings))[-1] for agent in (make_watched_ppo, "ppo"))
+    assert watched["learner/first"] == watched["learner/second"] == pytest.approx(1, abs=0.1)
+    for name in ("learner/observation_std", "learner/loss"):
+        assert watched[name] == pytest.approx(plain[name], rel=1e-3)

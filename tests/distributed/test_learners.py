@@ -18,7 +18,7 @@ from troupe.cli.main import main
 from troupe.experiments import resume, train
 from troupe.learners.feed import Feed
 from troupe.learners.peers import ALONE
-from troupe.replay import Queue, Sample
+from troupe.replay import Queue, Sample, SideTable, Uniform
 
 
 def start_pair(*settings):
@@ -108,3 +108,9 @@ def test_items_that_waited_for_a_call_of_another_size_are_dropped_on_resume(wait
     feed.restore(jax.tree.leaves(Sample(numbered(0, waiting), np.zeros(waiting), np.ones(waiting))))
     assert feed.inserts_missing(1) == 4 - kept
     assert feed.dropped == waiting - kept
+
+
+def test_a_side_table_may_not_take_all_of_a_learners_rows(refused):
+    sides = {"shown": SideTable(Uniform(10, 1, 1.0), share=0.8)}
+    with refused("shown", "a learner's 2 rows"):
+        Feed(plan_of(Queue()).in_memory([0]), 1, 2, sides, None)

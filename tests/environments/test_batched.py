@@ -57,6 +57,7 @@ def test_specs_survive_json_and_gymnasium():
         ("nan", "observation is NaN"),
         ("shape", "has shape (3,)"),
         ("reward", "reward is infinite"),
+        ("huge reward", "reward is infinite"),
         ("rewards", "not one number"),
     ],
 )

@@ -123,6 +123,8 @@ def test_a_users_loss_that_needs_the_plain_observation_trains_without_masks_and_
 
     assert not build("dqn", "worlds:Masked", loss=loss).spec.has_mask
     assert "action masks are ignored" in capsys.readouterr().err
+    assert train_small("dqn", env="worlds:Masked", loss=loss, num_envs=1, eval_episodes=0).learner_steps
+    assert "action masks are ignored" in capsys.readouterr().err
 
 
 def test_an_actor_takes_masks_from_info_and_refuses_to_go_without(refused):

@@ -59,6 +59,12 @@ def test_evaluation_sums_info_counts_success_and_cuts_long_episodes():
     assert (ends.lengths, ends.success_rate) == ((1, 1, 1), 1)
 
 
+def test_an_episode_of_one_step_reports_no_success_unless_its_environment_does():
+    blueprint = build("dqn", "pure_envs:Count", env_args={"length": 1}, hidden_sizes=[]).blueprint
+    played = blueprint.evaluator(2)({"q": np.zeros(blueprint.layouts["q"].size, np.float32)}, [0])
+    assert (played.lengths, played.info) == ((1, 1), {})
+
+
 def test_build_takes_an_instance_and_workers_are_refused(refused):
     assert build("dqn", Count()).spec.num_actions == 2
     for name in ("gymnax/CartPole-v1", "pure_envs:Count"):

@@ -137,7 +137,7 @@ def legend_of(figure):
 
 def test_a_repeated_seed_counts_once():
     write_group("runs/first", [1, 2, 3])
-    write_group("runs/again", [1, 2, 5], log_every=7)
+    write_group("runs/again", [1, 2, 5], log_every=7, key="secret.pem")
     Path("linked").mkdir()
     Path("linked/runs").symlink_to(Path("runs").absolute())
     assert legend_of(plot_figure(["linked", "runs/first"])) == ["ppo (6 runs of 3 seeds)"]

@@ -143,6 +143,7 @@ def test_wrong_calls_say_what_to_do_and_lose_nothing(counting, refused):
     for step, words in (
         ((1, False), "terminated, truncated"),
         ((np.nan, False, False), "finite number as reward"),
+        ((-1e39, False, False), "finite number as reward"),
         ((1, False, {}), "true or false as truncated"),
     ):
         with refused(words):
@@ -253,6 +254,7 @@ def test_saves_of_other_settings_and_items_that_would_spoil_a_table_are_refused(
         (sample.items._replace(extras=None), "other parts"),
         (sample.items._replace(version=0), "version int32[B]"),
         (sample.items._replace(reward=[0, np.nan]), "finite"),
+        (sample.items._replace(reward=[0, 1e39]), "finite"),
         (sample.items._replace(action=[0, 2]), "outside Discrete(2)"),
         (sample.items._replace(action=[0, 0.7]), "int32 cannot"),
     ):

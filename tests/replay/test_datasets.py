@@ -28,6 +28,7 @@ def changed(values, row, value):
     ("field", "damage", "words"),
     [
         ("rewards", lambda values: changed(values, 19, np.nan), ["episode 2", "rewards", "NaN", "step 3"]),
+        ("rewards", lambda values: changed(values.astype(float), 19, -1e39), ["rewards", "infinite", "step 3"]),
         ("observations", lambda values: changed(values, 9, np.nan), ["episode 1", "observations", "NaN"]),
         ("next_observations", lambda values: changed(values, 9, 0.5), ["episode 1", "next_observations", "step 1"]),
         ("actions", lambda values: changed(values, 30, 7), ["episode 3", "actions", "outside Discrete(2, start=5)"]),

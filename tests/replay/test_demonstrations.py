@@ -42,6 +42,15 @@ def test_each_batch_has_its_share_also_after_a_resume_and_the_pace_stays(monkeyp
     assert evaluate(run, episodes=1).episodes == 1
 
 
+def test_shards_hold_every_step_of_demonstrations_and_of_a_dataset():
+    cue_dataset(episodes=111)
+    offline = build("bc", dataset="cue.npz", validation_fraction=0, replay_shards=2)
+    with offline.table("reverb") as table:
+        assert table.size() == 888
+    with build("dqn", Cue(), demonstrations="cue.npz", replay_shards=2).table("reverb") as table:
+        assert table["demonstrations"].size() == 888
+
+
 def test_a_server_that_comes_back_empty_gets_them_again(monkeypatch):
     marked_dataset()
     processes, start = [], Server._start

@@ -129,6 +129,7 @@ class Faulty(Cue):
             "nan": (observation * np.nan, reward),
             "shape": (np.zeros(3), reward),
             "reward": (observation, np.inf),
+            "huge reward": (observation, 1e39),
             "rewards": (observation, [1.0, 2.0]),
         }
         return *faults[self.fault], *rest

@@ -13,8 +13,6 @@ def needs_the_host(blueprint: Blueprint) -> str | None:
     table, schedule = agent.table, agent.schedule
     if run.uses_reverb:
         return f"--replay {run.replay}"
-    if run.env_workers:
-        return "--env-workers"
     if agent.side_tables:
         return f"the side table '{next(iter(agent.side_tables))}'"
     if table.has_own_adder:
