@@ -1,6 +1,6 @@
 from dataclasses import dataclass
 
-from ..agent import ContinuousControlConfig, check_support
+from ..agent import ContinuousControlConfig, Normalization, check_support
 from ..settings import setting
 
 
@@ -9,6 +9,7 @@ class D4PGConfig(ContinuousControlConfig):
     """The settings of D4PG. `troupe train d4pg --help` explains each."""
 
     learning_rate: float = 1e-3
+    normalization: Normalization = "layer"
     n_step: int = 5
     target_rate: float = 1.0
     target_period: int = setting(100, "Updates between target updates.", at_least=1)
