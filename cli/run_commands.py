@@ -16,7 +16,8 @@ from .command import Command
 
 
 def _report(result: Any) -> None:
-    score = "" if result.eval_return is None else f", evaluation return {result.eval_return:.1f}"
+    earned = result.eval_return
+    score = "" if earned is None else f", evaluation return {earned:.{2 if abs(earned) < 10 else 1}f}"
     steps = f"{result.env_steps:,} steps and " if result.env_steps else ""
     print(f"{steps}{result.learner_steps:,} updates in {result.train_seconds:.1f} s{score}. Saved in {result.folder}")
 

@@ -60,7 +60,8 @@ def canonical_name(agent: str | Callable[..., Any]) -> str:
     if ":" in agent:
         return agent
     if (name := agent.lower().replace("-", "").replace("_", "")) not in BUILT_IN:
-        raise TroupeError(f"there is no agent '{agent}'.{suggestion(agent, [*BUILT_IN, 'MODULE:NAME'])}")
+        as_dqn = " It is dqn with the settings in docs/agents/dqn.md." if name == "rainbow" else ""
+        raise TroupeError(f"there is no agent '{agent}'.{as_dqn or suggestion(agent, [*BUILT_IN, 'MODULE:NAME'])}")
     return name
 
 

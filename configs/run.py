@@ -99,6 +99,8 @@ class RunConfig:
             raise TroupeError("a run on a dataset has no actors. Leave out --actors.")
         if self.dataset and (self.hindsight or self.demonstrations):
             raise TroupeError("hindsight and demonstrations go beside online steps, and a run on a dataset has none.")
+        if self.demonstration_share != RunConfig.demonstration_share and not self.demonstrations:
+            raise TroupeError("demonstration_share does nothing without demonstrations. Add --demonstrations.")
         if self.info and (self.dataset or self.demonstrations):
             raise TroupeError(
                 f"info is not read from datasets, so a loss could not get '{self.info[0]}'. Leave out --info."

@@ -69,7 +69,10 @@ def settle_run(agent: str, layers: Sequence[Layer]) -> tuple[RunConfig, Any]:
     if run.init_from and not any(layer.is_stored for layer in layers):
         run, config = settle_warm_start((run, config), layers)
     if not run.dataset and not isinstance(config, OnlineConfig):
-        raise TroupeError(f"{agent} learns from recorded episodes. Add --dataset, with a Minari id or an .npz file.")
+        in_place = " in place of --demonstrations" if run.demonstrations else ""
+        raise TroupeError(
+            f"{agent} learns from recorded episodes. Add --dataset{in_place}, with a Minari id or an .npz file."
+        )
     if not run.dataset and not run.env:
         raise TroupeError("which environment? Add --env, as in --env CartPole-v1.")
     _check_reach(run, config)

@@ -59,7 +59,8 @@ class Interrupts:
         reader, writer = socket.socketpair()
         writer.setblocking(False)
         ended, theirs = threading.Event(), signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
-        threading.Thread(target=self._watch, args=(reader, theirs, ended, rescue), daemon=True).start()
+        watcher = threading.Thread(target=self._watch, args=(reader, theirs, ended, rescue), daemon=True)
+        watcher.start()
         self._deferring = True
         try:
             yield
@@ -67,7 +68,10 @@ class Interrupts:
             self._deferring = False
             ended.set()
             signal.set_wakeup_fd(theirs)
-            writer.close()
+            with writer, contextlib.suppress(OSError):  # the watcher may have closed its end
+                writer.shutdown(socket.SHUT_WR)  # a forked child would keep it open
+            # Through `rescue` it holds the run. To free JAX's objects on a daemon thread as Python exits is to abort.
+            watcher.join(_GRACE_SECONDS)
 
     @contextlib.contextmanager
     def patient(self) -> Iterator[None]:

@@ -27,7 +27,7 @@ class Together:
         lockstep = Lockstep(len(jobs))
         invocation = Invocation(quiet=True, sharing=self._sharing, lockstep=lockstep)
         with xla.caching_compilations():  # here, or the threads would each change and restore its settings
-            outcomes = [_on_a_thread(job, invocation, lockstep) for job in jobs]
+            threads, outcomes = zip(*(_on_a_thread(job, invocation, lockstep) for job in jobs), strict=True)
             try:
                 wait(outcomes)
             except KeyboardInterrupt as interrupt:
@@ -37,13 +37,15 @@ class Together:
                     if not outcome.exception() and isinstance(error := outcome.result(), Exception):
                         raise error from None
                 raise
+        for thread in threads:  # or one might still be freeing its run as Python exits, which aborts
+            thread.join()
         return [(job, outcome.result()) for job, outcome in zip(jobs, outcomes, strict=True)]
 
     def close(self) -> None:
         """Nothing outlasts a call."""
 
 
-def _on_a_thread(job: Job, invocation: Invocation, lockstep: Lockstep) -> Future[Outcome]:
+def _on_a_thread(job: Job, invocation: Invocation, lockstep: Lockstep) -> tuple[threading.Thread, Future[Outcome]]:
     outcome: Future[Outcome] = Future()
 
     def carry_out() -> None:
@@ -54,5 +56,6 @@ def _on_a_thread(job: Job, invocation: Invocation, lockstep: Lockstep) -> Future
         finally:
             lockstep.leave()
 
-    threading.Thread(target=carry_out, name=job.folder.name, daemon=True).start()
-    return outcome
+    thread = threading.Thread(target=carry_out, name=job.folder.name, daemon=True)
+    thread.start()
+    return thread, outcome

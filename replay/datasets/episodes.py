@@ -63,7 +63,8 @@ def _check_episode(episode: Episode, spec: EnvironmentSpec, where: str) -> None:
             faults[f"outside {space}"] = (values < space.low - slack) | (values > space.high + slack)
         for fault, found in faults.items():
             if found.any():
-                raise TroupeError(f"{where}: {path} is {fault} at step {np.argwhere(found)[0][0]}.")
+                place = tuple(np.argwhere(found)[0])
+                raise TroupeError(f"{where}: {path} is {fault} at step {place[0]}, where it holds {values[place]}.")
 
     fields = {
         "observations": (spec.observation, episode.observations, steps + 1),

@@ -39,6 +39,8 @@ def minari_folder(name: str) -> Path:
 def read_minari(name: str, keys: tuple[str, ...] = ()) -> Dataset:
     minari, folder = _minari(), minari_folder(name)
     folder = folder / "data" if (folder / "data").is_dir() else folder
+    if (folder / "run.json").is_file():
+        raise TroupeError(f"{name} is a run, not a dataset. `troupe record` makes a dataset of its episodes.")
     if not (folder / "metadata.json").is_file():
         hint = suggestion(name, minari.list_local_datasets()) or " `minari download ID` fetches a published one."
         raise TroupeError(f"dataset {name} does not exist: {folder} holds no Minari metadata.json.{hint}")

@@ -221,3 +221,12 @@ def test_a_signal_that_lands_in_a_destructor_still_interrupts(capsys):
         Signals()
         time.sleep(30)
     assert capsys.readouterr().err == ""
+
+
+def test_the_thread_that_watches_for_signals_lets_go_of_the_run_before_it_ends(monkeypatch):
+    watch = interrupts.Interrupts._watch
+    monkeypatch.setattr(interrupts.Interrupts, "_watch", lambda *given: (watch(*given), time.sleep(0.3)))
+    before = set(threading.enumerate())
+    with interrupts.Interrupts() as signals, signals.deferred():
+        (watcher,) = set(threading.enumerate()) - before
+    assert not watcher.is_alive()

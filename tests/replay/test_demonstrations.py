@@ -4,12 +4,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from kit import cue_dataset, rows_of, some_of, train_small
+from kit import ROOT, cue_dataset, rows_of, some_of, train_small
 from lessons import Corridor
 from toys import Cue
 
 from troupe.agents import build
-from troupe.experiments import evaluate, resume
+from troupe.experiments import evaluate, resume, train
 from troupe.learners import Loss
 from troupe.replay.reverb.server import Server
 
@@ -96,7 +96,7 @@ def test_what_does_not_fit_is_named_at_the_start(refused):
     cue_dataset()
     with refused("cue.npz", "observations", "(4,)"):
         train_small("dqn", env="CartPole-v1", demonstrations="cue.npz")
-    with refused("cue.npz", "actions", "Box(2.0, 6.0"):
+    with refused("cue.npz", "actions", "Box(2.0, 6.0", "holds 9.0"):
         np.savez("cue.npz", **cue_dataset() | {"actions": np.full((320, 1), 9.0)})
         train_small("td3", demonstrations="cue.npz")
     with refused("nothing.npz"):
@@ -106,4 +106,10 @@ def test_what_does_not_fit_is_named_at_the_start(refused):
         train_small("ppo", demonstrations="cue.npz")
     with refused("beside online steps"):
         train_small("dqn", demonstrations="cue.npz", dataset="cue.npz")
+    with refused("demonstration_share does nothing"):
+        train_small("dqn", demonstration_share=0.25)
+    with refused("--dataset in place of --demonstrations"):
+        train("iql", "toys:Cue", demonstrations="cue.npz")
+    with refused("is a run", "troupe record"):
+        train_small("dqn", demonstrations=str(ROOT / "tests" / "data" / "format-1" / "dqn"))
     assert not list(Path().glob("runs/*"))
