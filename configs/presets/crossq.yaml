@@ -1,4 +1,4 @@
-HalfCheetah-v*: &mujoco
+Hopper-v*: &mujoco
   steps: 100_000
   num_envs: 4
   hidden_sizes: [128, 128]
@@ -9,5 +9,9 @@ HalfCheetah-v*: &mujoco
   initial_temperature: 0.2
   random_steps: 5000
   min_replay_size: 5000
-Hopper-v*: *mujoco
 Walker2d-v*: *mujoco
+HalfCheetah-v*:
+  <<: *mujoco
+  activation: elu
+  samples_per_insert: 384
+  learning_rate_schedule: linear
