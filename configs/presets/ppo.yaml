@@ -10,8 +10,9 @@ CartPole-v1:
 Pendulum-v1:
   steps: 200_000
   num_envs: 16
-  discount: 0.92
-  gae_lambda: 0.9
+  activation: relu
+  discount: 0.95
+  gae_lambda: 0.8
   normalize_observations: true
   learning_rate: 2e-3
   learning_rate_schedule: linear

@@ -52,6 +52,7 @@ gymnax/*-MinAtar: &minatar
   gae_lambda: 0.8
   top_fraction: 1
   temperature_bound: 0.01
+  kl_bound: 1e-3
   learning_rate: 2e-3
   learning_rate_schedule: linear
 pgx/minatar-*: *minatar
