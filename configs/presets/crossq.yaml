@@ -9,7 +9,10 @@ Hopper-v*: &mujoco
   initial_temperature: 0.2
   random_steps: 5000
   min_replay_size: 5000
-Walker2d-v*: *mujoco
+Walker2d-v*:
+  <<: *mujoco
+  n_step: 3
+  learning_rate_schedule: linear
 HalfCheetah-v*:
   <<: *mujoco
   activation: elu
