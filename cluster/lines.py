@@ -101,7 +101,7 @@ class Line:
         """Return how the other end has failed, if it says so."""
         if data:
             message: Any = data[1:] if data[:1] == _BYTES else json.loads(data[1:])
-            kind = "bytes" if isinstance(message, bytes) else message.pop("kind")
+            kind = "bytes" if isinstance(message, bytes) else message["kind"]  # kept, so that no message is falsy
             if kind == "failure":
                 return f"failed: {message['cause']}"
             with self._changed:

@@ -19,9 +19,8 @@ from ..runtime.notebooks import in_a_notebook
 from ..runtime.references import references_in, refuse_while_importing
 from ..runtime.xla import collecting_rarely
 from .invocation import Invocation
-from .storage.checkpoints import saved_in
 from .storage.logs import read_rows
-from .storage.run_folder import Result, RunFolder, unused_path
+from .storage.run_folder import Result, RunFolder, saved_in, unused_path
 from .warm_start.settings import settle_warm_start
 
 FIXED_AT_START = ("agent", "env", "env_args", "dataset", "init_from", "seed", *EXPERIENCE_FIELDS, *READING_FIELDS)

@@ -22,8 +22,7 @@ from ..runtime.errors import RoleLostError, TroupeError, warn
 from ..runtime.interrupts import Interrupted, Interrupts
 from ..runtime.references import import_module, references_in
 from .follower_process import LEARNER
-from .storage.checkpoints import saved_in
-from .storage.run_folder import Result, RunFolder
+from .storage.run_folder import Result, RunFolder, saved_in
 
 _SECONDS_TO_SAVE = 3600
 

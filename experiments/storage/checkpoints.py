@@ -9,6 +9,7 @@ from ...replay.tables import Table
 from ...runtime.archives import Archive, DamagedError
 from ...runtime.errors import TroupeError, warn
 from . import format_1
+from .run_folder import saved_in
 
 REPLAY = "replay"
 
@@ -100,9 +101,3 @@ def set_aside_newer(checkpoint: Checkpoint) -> None:
         if int(path.name) > int(checkpoint.path.name):
             shutil.rmtree(path.with_suffix(".damaged"), ignore_errors=True)
             path.rename(path.with_suffix(".damaged"))
-
-
-def saved_in(folder: Path) -> list[Path]:
-    """Oldest first."""
-    entries = folder.iterdir() if folder.is_dir() else ()
-    return sorted((path for path in entries if path.name.isdecimal()), key=lambda path: int(path.name))

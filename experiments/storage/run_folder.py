@@ -167,3 +167,9 @@ class RunFolder:
         if self.path.exists() and (not self.path.is_dir() or {each.name for each in self.path.iterdir()} - {_LOCK}):
             resumable = f", or go on with `{self.resume_command}`" if self.config_file.exists() else ""
             raise TroupeError(f"{self.path} already exists, and is never overwritten. Choose another --out{resumable}.")
+
+
+def saved_in(checkpoints: Path) -> list[Path]:
+    """Oldest first."""
+    entries = checkpoints.iterdir() if checkpoints.is_dir() else ()
+    return sorted((path for path in entries if path.name.isdecimal()), key=lambda path: int(path.name))

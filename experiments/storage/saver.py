@@ -12,7 +12,8 @@ import jax
 from ...replay.tables import Table
 from ...runtime.archives import DamagedError, write_tree, writing
 from ...runtime.errors import DiskFullError, SaveError, TroupeError, warn
-from .checkpoints import REPLAY, Checkpoint, saved_in
+from .checkpoints import REPLAY, Checkpoint
+from .run_folder import saved_in
 
 _SPARE_BYTES = 1_000_000
 
