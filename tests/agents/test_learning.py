@@ -129,6 +129,8 @@ def test_every_agent_learns_on_every_space_that_it_claims(agent, observation, ac
         settings = {"dataset": "data.npz", "steps": 100}
     if agent in CONTINUOUS:  # slowly, or the policy's tanh saturates before the critic has seen through the noise
         settings = {"learning_rate": 5e-4, "min_replay_size": 200, "steps": 1600}
+    if agent == "crossq":  # at that rate, it climbs steadily but takes longer
+        settings["steps"] = 6400
     if agent == "ppo":
         settings = {"normalize_observations": True}
     if agent == "vmpo":

@@ -23,6 +23,7 @@ from troupe.environments import EnvironmentSpec, Space
 from troupe.experiments import evaluate, load_policy, resume
 from troupe.experiments.storage import checkpoints
 from troupe.experiments.storage.checkpoints import newest_checkpoint
+from troupe.experiments.storage.run_folder import saved_in
 from troupe.experiments.storage.saver import Saver
 from troupe.replay.memory import MemoryTable
 from troupe.replay.reverb.table import ReverbTable
@@ -136,7 +137,7 @@ def test_a_full_disk_under_the_server_is_named_and_leaves_nothing_partial(steps,
     real, on_disk_first = ReverbTable._save, []
 
     def save(table, folder):
-        on_disk_first.append(checkpoints.saved_in(Path("run/checkpoints")))
+        on_disk_first.append(saved_in(Path("run/checkpoints")))
         return real(table, folder)
 
     monkeypatch.setattr(ReverbTable, "_save", save)
