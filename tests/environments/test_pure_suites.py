@@ -153,10 +153,11 @@ def every_id(suite):
 @pytest.mark.parametrize("suite", ["gymnax", "pgx", "jumanji", "brax"])
 def test_every_id_gives_what_its_spaces_declare(suite):
     downloads, several_rewards = ("MNIST", "Sokoban"), ("Connector", "LevelBasedForaging", "SearchAndRescue")
+    broken_upstream = ("swimmer",)  # see docs/jax-environments.md
     failures = {}
     for task in every_id(suite):
         try:
-            if not task.startswith(downloads + several_rewards):
+            if not task.startswith(downloads + several_rewards + broken_upstream):
                 opened(f"{suite}/{task}")
         except Exception as error:
             failures[task] = repr(error)
