@@ -7,7 +7,7 @@ from typing import Any, Self
 from ..actors.policy import Policy
 from ..configs.agent import ActorCriticConfig
 from ..learners.recipe import Group, LossInputs, Objective, Prepared, Recipe
-from ..replay.table_specs import MAIN, SideTable, TableSpec
+from ..replay.table_specs import MAIN, SideTable, TableSpec, side_rows
 from ..runtime.errors import TroupeError
 from .normalization import STATISTICS, normalizing_prepare
 
@@ -46,7 +46,7 @@ class Agent(Recipe):
     def main_rows(self) -> int:
         """The rows of a batch that the side tables leave to the main one."""
         size = self.schedule.batch_size
-        return size - sum(side.rows_of(size) for side in self.side_tables.values())
+        return size - sum(side_rows(side, size) for side in self.side_tables.values())
 
     def extend(
         self,

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from ..replay.items import Item, concatenate, select
-from ..replay.table_specs import MAIN, Prioritized, SideTable
+from ..replay.table_specs import MAIN, Prioritized, SideTable, side_rows
 from ..replay.tables import Sample, Table
 from ..runtime.errors import TroupeError
 from .peers import ALONE, Peers
@@ -35,7 +35,7 @@ class Feed:
     ) -> None:
         self._peers = peers
         self.table, self._batches, self._batch_size, self._max_lag = table, batches, batch_size, max_lag
-        self._side_rows = {name: side.rows_of(batch_size) for name, side in sides.items()}
+        self._side_rows = {name: side_rows(side, batch_size) for name, side in sides.items()}
         if sum(self._side_rows.values()) >= batch_size:
             raise TroupeError(
                 f"the shares of {' and '.join(sides)} leave the main table no part of a learner's {batch_size} rows "

@@ -106,9 +106,10 @@ class SideTable:
         if self.sampling.min_size > self.sampling.capacity:
             raise TroupeError("a side table's min_size is above its capacity, so it could never hold that many.")
 
-    def rows_of(self, batch_size: int) -> int:
-        """Its share of a batch, which is one row at least."""
-        return max(round(self.share * batch_size), 1)
+
+def side_rows(side: SideTable, batch_size: int) -> int:
+    """Its share of a batch, which is one row at least."""
+    return max(round(side.share * batch_size), 1)
 
 
 def capacity_to_keep(items: int) -> int:
