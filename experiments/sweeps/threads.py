@@ -20,7 +20,9 @@ class Together:
         self._sharing = Sharing()
 
     def advance(self, waiting: list[Job]) -> list[tuple[Job, Outcome]]:
-        if waiting and RunFolder(waiting[0].folder).summary_file.exists():  # it needs no place in the program
+        if not waiting:
+            return []
+        if RunFolder(waiting[0].folder).summary_file.exists():  # it needs no place in the program
             return [(job := waiting.pop(0), job.carry_out(Invocation(quiet=True)))]
         jobs = [job for job in waiting if job.trial == waiting[0].trial][: self._most]
         del waiting[: len(jobs)]

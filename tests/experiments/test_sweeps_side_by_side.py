@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pure_toys
 import pytest
-from kit import Background, flags, is_running, on_request, rows_of, small, summary_of, train_small, wait_until
+from kit import Background, flags, is_running, on_request, rows_of, small, summary_of, train_small, troupe, wait_until
 
 from troupe.experiments import load_policy, sweep
 from troupe.experiments.loops.compiled.program import Program
@@ -59,6 +59,17 @@ def test_compiled_seeds_are_traced_once_and_end_as_they_would_alone(traces, caps
     assert "the runs take turns" in capsys.readouterr().err
     assert len(traces) == 1 and len(set(hashes("s").values())) == 3
     assert hashes("s")["trial-000/seed-2"] == train_small("ppo", env="pure_toys:Cue", seed=2).params_sha256
+
+
+def test_a_vectorised_sweep_ends_with_its_table_and_best_config():
+    words = ["sweep", "ppo", "--env", "gymnax/CartPole-v1", "--seeds", "2", "--vectorize", "--steps", "2048"]
+    for _ in ("trains", "finds its runs finished"):
+        ended = troupe(*words)
+        assert ended.returncode == 0, ended.stderr
+        (folder,) = Path("sweeps").iterdir()
+        returns = [f"{summary_of(path.parent)['eval_return']:.4g}" for path in summaries(folder)]
+        assert ended.stdout.splitlines()[1].split()[-2:] == returns
+        assert (folder / "best.yaml").is_file()
 
 
 class Fragile(pure_toys.Clock):
