@@ -28,6 +28,7 @@ class Evaluation:
     returns: tuple[float, ...]
     lengths: tuple[int, ...]
     episode_info: tuple[EpisodeInfo, ...] = field(default=(), repr=False, compare=False)
+    cut_episodes: int = 0  # that had not ended when they reached `eval_max_steps`
 
     @property
     def mean_return(self) -> float:
@@ -54,8 +55,8 @@ class Evaluation:
     @classmethod
     def of(cls, episodes: Sequence[Finished]) -> "Evaluation":
         """From what a batch of environments reports."""
-        _, returns, lengths, info = zip(*episodes, strict=True)
-        return cls(returns, lengths, info)
+        _, returns, lengths, info, *cut = zip(*episodes, strict=True)
+        return cls(returns, lengths, info, sum(cut[0]) if cut else 0)
 
 
 class Evaluator:

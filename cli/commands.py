@@ -140,9 +140,9 @@ class Sweep(Command):
         None, "The sweep's folder; by default one under sweeps/, named for agent and environment."
     )
     config: str | None = setting(None, "A YAML file of settings. Flags override it.")
-    seeds: int = setting(3, "Runs for each trial, with seeds counting up from --seed.", at_least=1)
+    seeds: int = setting(3, "Runs for each trial, at most 1,000, with seeds counting up from --seed.", at_least=1)
     search: dict[str, str | list[Any]] = setting({}, "FIELD=LOW..HIGH, FIELD=log:LOW..HIGH or FIELD=[A,B,C].")
-    trials: int = setting(20, "Settings to try, when searching.", at_least=1)
+    trials: int = setting(20, "Settings to try, when searching; at most 10,000.", at_least=1)
     jobs: int | None = setting(None, "Runs at once; by default as many as cores and memory allow.", at_least=1)
     vectorize: bool | None = setting(
         None, "Run a trial's seeds as one program, on an environment in JAX; by default on an accelerator."

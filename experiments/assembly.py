@@ -43,7 +43,7 @@ from .scoreboard import Scoreboard
 from .sharing import Sharing
 from .site import Site
 from .storage.checkpoints import Checkpoint, newest_checkpoint, set_aside_newer
-from .storage.logs import Logs
+from .storage.logs import Logs, check_loggers
 from .storage.run_folder import Result, RunFolder
 from .training import Training
 from .warm_start.starting import start_warm
@@ -51,6 +51,7 @@ from .warm_start.starting import start_warm
 
 def carry_out(folder: RunFolder, run: RunConfig, config: Any, interrupts: Interrupts, invocation: Invocation) -> Result:
     with contextlib.ExitStack() as closing:
+        closing.enter_context(folder.followed())
         site = Site(folder, run, config, invocation, closing)
         is_one_device = run.devices == run.learners == 1
         if (
@@ -152,6 +153,7 @@ class _Assembly:
 
     def _train(self) -> None:
         run, folder, board, closing = self._run, self._folder, self._board, self._closing
+        check_loggers(run.loggers)
         if self._checkpoint:
             set_aside_newer(self._checkpoint)
         folder.record_start(
@@ -160,7 +162,7 @@ class _Assembly:
         logs = closing.enter_context(contextlib.closing(Logs(folder, run.loggers, board.counters.logged_at)))
         loop = self._start_loop()
         folder.write_config(run, self._parts.config)
-        folder.summary_file.unlink(missing_ok=True)
+        folder.clear_outcome()
         display = closing.enter_context(contextlib.closing(Progress(board.steps, run.steps, self._invocation.quiet)))
         self._announce(display)
         self._callbacks.attach(LiveRun(folder.path, self._parts, self._learner, loop.call_environments))

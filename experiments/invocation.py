@@ -16,6 +16,7 @@ class Invocation:
     quiet: bool
     starts_actors: bool = True
     owns_process: bool = False  # so it may make choices that outlast it
+    keeps_failed: bool = False  # even a run that has logged nothing, so that a sweep's seed is still counted
     sharing: Sharing | None = None  # with the other runs of a sweep
     lockstep: Lockstep | None = None  # of the seeds that it is vectorised with
     seat: Seat | None = None  # of a learner that the overseer or the user has started as one of several

@@ -1,5 +1,6 @@
 """`train` and `resume`: settle the config, take the run folder, and start."""
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Callable, Sequence
@@ -129,9 +130,12 @@ def start(agent: str, layers: Sequence[Layer], out: PathLike | None, invocation:
     with Interrupts() as interrupts, folder.created(run, config):
         try:
             return _carry_out(folder, run, config, interrupts, invocation)
-        except Exception:
-            if not (saved_in(folder.checkpoints) or any(read_rows(folder.metrics_file))):
-                folder.discard(keep_folder=was_there)
+        except Exception as error:
+            with contextlib.suppress(OSError, TroupeError):  # no disk or no folder: the first error says so
+                if invocation.keeps_failed or saved_in(folder.checkpoints) or any(read_rows(folder.metrics_file)):
+                    folder.write_failure(error)
+                else:
+                    folder.discard(keep_folder=was_there)
             raise
 
 
@@ -144,7 +148,15 @@ def restart(path: PathLike, changes: Layer, invocation: Invocation) -> Result:
             rows = sum(1 for _ in read_rows(folder.metrics_file))
             dropped = f", and its {rows} rows of metrics are dropped" if rows else ""
             warn(f"{folder.path} has no checkpoint, so it starts again from step 0{dropped}.")
-        return _carry_out(folder, run, config, interrupts, invocation)
+        starts = folder.count_starts()
+        try:
+            return _carry_out(folder, run, config, interrupts, invocation)
+        except Exception as error:
+            with contextlib.suppress(OSError, TroupeError):  # no disk or no folder: the first error says so
+                # A resume that is refused before it begins leaves the run as it was.
+                if folder.count_starts() > starts and not folder.summary_file.exists():
+                    folder.write_failure(error)
+            raise
 
 
 def settle_resumed(folder: RunFolder, changes: Layer) -> tuple[RunConfig, Any]:

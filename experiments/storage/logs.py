@@ -144,6 +144,11 @@ class Logs:
         self._closing.close()
 
 
+def check_loggers(names: Sequence[str]) -> None:
+    for name in set(names) - {"none"}:
+        _find(name)
+
+
 def _find(name: str) -> Any:
     if ":" not in name and name not in _BUILT_IN:
         raise TroupeError(f"there is no logger '{name}'.{suggestion(name, [*_BUILT_IN, 'MODULE:NAME'])}")

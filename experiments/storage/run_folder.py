@@ -24,9 +24,13 @@ from ...configs.settings import values_of
 from ...configs.yaml_text import dump_yaml, read_mapping
 from ...runtime.errors import TroupeError, warn
 from ...runtime.files import write_atomically
+from .anchor import Anchor
 
 FORMAT_VERSION = 1
-_LOCK = ".lock"
+CHECKPOINTS, TENSORBOARD, RESERVE = "checkpoints", "tensorboard", ".reserve"
+METRICS, SUMMARY, DATA = "metrics.jsonl", "summary.json", "data.json"
+_OWN_FOLDERS = ("start", "wandb", ".reverb")
+_CONFIG, _MANIFEST, _FAILURE, _LOCK = "config.yaml", "run.json", "failure.json", ".lock"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +47,7 @@ class Result:
     train_seconds: float
     params_sha256: str
     reached_target: bool
+    eval_cut_episodes: int | None = None  # of those behind `eval_return`, how many were cut at `eval_max_steps`
 
     def __fspath__(self) -> str:
         return str(self.folder)
@@ -78,11 +83,49 @@ def unused_path(parent: str, run: RunConfig) -> Path:
 
 
 class RunFolder:
+    """While it is `locked` or `followed`, its paths follow the folder if that is moved. Write under `handle`."""
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path)
-        self.config_file, self.metrics_file = self.path / "config.yaml", self.path / "metrics.jsonl"
-        self.checkpoints, self.summary_file = self.path / "checkpoints", self.path / "summary.json"
-        self._manifest = self.path / "run.json"
+        self._path = Path(path)
+        self._anchor: Anchor | None = None
+
+    @property
+    def path(self) -> Path:
+        return self._anchor.location() if self._anchor else self._path
+
+    @property
+    def handle(self) -> Path:
+        """A path that leads to no other folder, valid on this host. It raises `FolderLostError` if this one is gone."""
+        return self._anchor.handle() if self._anchor else self._path
+
+    def check(self) -> Path:
+        """`path`, once it is known to be the folder that was locked."""
+        _ = self.handle
+        return self.path
+
+    def readable(self, message: object) -> str:
+        """`message`, with the folder's name in place of its handle."""
+        return self._anchor.readable(str(message)) if self._anchor else str(message)
+
+    @property
+    def config_file(self) -> Path:
+        return self.path / _CONFIG
+
+    @property
+    def metrics_file(self) -> Path:
+        return self.path / METRICS
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / CHECKPOINTS
+
+    @property
+    def summary_file(self) -> Path:
+        return self.path / SUMMARY
+
+    @property
+    def _manifest(self) -> Path:
+        return self.path / _MANIFEST
 
     @property
     def resume_command(self) -> str:
@@ -94,8 +137,28 @@ class RunFolder:
             lock = filelock.FileLock(self.path / _LOCK, timeout=0).acquire()
         except filelock.Timeout:
             raise TroupeError(f"another process is writing to {self.path}. Stop it first.") from None
-        with lock:
+        with lock, self.followed():
             yield
+
+    @contextlib.contextmanager
+    def followed(self) -> Iterator[None]:
+        """For a process that writes under a lock which it holds, or which its parent does."""
+        if self._anchor:
+            yield
+            return
+        self._anchor = anchor = Anchor(self._path, _LOCK)
+        try:
+            yield
+        except TroupeError as error:
+            error.args = (anchor.readable(str(error)),)
+            raise
+        except OSError as error:
+            anchor.handle()  # its loss says more than the call that failed on it
+            error.filename = anchor.readable(error.filename) if isinstance(error.filename, str) else error.filename
+            raise
+        finally:
+            self._path, self._anchor = anchor.location(), None
+            anchor.close()
 
     @contextlib.contextmanager
     def created(self, run: RunConfig, config: Any) -> Iterator[None]:
@@ -113,26 +176,36 @@ class RunFolder:
             earlier, name = self.path.absolute().parent / ".earlier", self.path.absolute().name
             earlier.mkdir(exist_ok=True)
             aside = next(path for count in itertools.count(1) if not (path := earlier / f"{name}-{count}").exists())
-            with self.locked():
+            with RunFolder(self.path).locked():  # this one keeps its name
                 self.path.rename(aside)
             warn(f"the run that was in {self.path} is now in {aside}.")
 
     def discard(self, keep_folder: bool) -> None:
         """Remove a run that failed with nothing logged or saved, so that the corrected command can use its folder."""
-        for entry in self.path.iterdir():
-            shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
-        if not keep_folder:
+        handle = self.handle
+        remove_events(handle)
+        for name in _OWN_FOLDERS:
+            shutil.rmtree(handle / name, ignore_errors=True)
+        for name in (CHECKPOINTS, TENSORBOARD):
+            if (handle / name).is_dir() and not any((handle / name).iterdir()):
+                (handle / name).rmdir()
+        for name in (_CONFIG, _MANIFEST, DATA, METRICS, RESERVE, _LOCK):
+            (handle / name).unlink(missing_ok=True)
+        if not keep_folder and not any(handle.iterdir()):
             self.path.rmdir()
 
     def write_config(self, run: RunConfig, config: Any) -> None:
-        write_atomically(self.config_file, dump_yaml(values_of(run, config)))
+        write_atomically(self.handle / _CONFIG, dump_yaml(values_of(run, config)))
 
     def record_start(self, run_id: str, devices: str) -> None:
         """Note the devices, and the versions of the packages, that this start, or restart, runs on."""
         manifest = self.manifest() or {"format": FORMAT_VERSION, "id": run_id, "starts": []}
         start = {"time": time.strftime("%Y-%m-%dT%H:%M:%S%z"), "python": platform.python_version()}
         manifest["starts"].append(start | {"devices": devices, "packages": _packages()})
-        write_atomically(self._manifest, json.dumps(manifest, indent=1))
+        write_atomically(self.handle / _MANIFEST, json.dumps(manifest, indent=1))
+
+    def count_starts(self) -> int:
+        return len(self.manifest().get("starts", ()))
 
     def manifest(self) -> dict[str, Any]:
         try:
@@ -156,7 +229,30 @@ class RunFolder:
 
     def write_summary(self, result: Result) -> None:
         summary = {key: value for key, value in dataclasses.asdict(result).items() if key != "folder"}
-        write_atomically(self.summary_file, json.dumps(summary, indent=1) + "\n")
+        write_atomically(self.handle / SUMMARY, json.dumps(summary, indent=1) + "\n")
+        (self.handle / _FAILURE).unlink(missing_ok=True)
+
+    def clear_outcome(self) -> None:
+        """The run is under way again: neither finished nor failed."""
+        for name in (SUMMARY, _FAILURE):
+            (self.handle / name).unlink(missing_ok=True)
+
+    def write_failure(self, error: Exception) -> None:
+        cause = self.readable(error) if isinstance(error, TroupeError) else repr(error)
+        failure = {"format": FORMAT_VERSION, "error": cause}
+        write_atomically(self.handle / _FAILURE, json.dumps(failure, indent=1) + "\n")
+
+    def read_failure(self) -> str | None:
+        """The error that ended the run. None if it has finished, is under way, or was stopped or killed."""
+        path = self.path / _FAILURE
+        try:
+            failure = json.loads(path.read_bytes())
+            check_format(failure["format"], path)
+            return str(failure["error"])
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except (ValueError, KeyError, TypeError):
+            return f"its cause is unknown, since {path} is damaged."
 
     def read_summary(self) -> Result | None:
         if not self.summary_file.is_file():
@@ -167,6 +263,12 @@ class RunFolder:
         if self.path.exists() and (not self.path.is_dir() or {each.name for each in self.path.iterdir()} - {_LOCK}):
             resumable = f", or go on with `{self.resume_command}`" if self.config_file.exists() else ""
             raise TroupeError(f"{self.path} already exists, and is never overwritten. Choose another --out{resumable}.")
+
+
+def remove_events(folder: Path) -> None:
+    """Those that Troupe wrote for TensorBoard. A user's own may lie beside them."""
+    for path in (folder / TENSORBOARD).glob("events.out.tfevents.*.troupe"):
+        path.unlink()
 
 
 def saved_in(checkpoints: Path) -> list[Path]:
