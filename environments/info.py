@@ -99,6 +99,12 @@ class EpisodeTally:
         self._sums[rows], self._latest[rows] = 0.0, np.nan
 
 
+def success_in(info: Mapping[str, Any]) -> Any:
+    """The flag as the environment gave it, or None. The mazes and Adroit of gymnasium-robotics call it `success`."""
+    flag = info.get(SUCCESS)
+    return info.get("success") if flag is None else flag
+
+
 def by_key(keys: Sequence[str], values: np.ndarray) -> dict[str, np.ndarray]:
     """A batch of what `InfoReader` read, as a loss gets it."""
     return {key: np.nan_to_num(values[:, column]).astype(np.float32) for column, key in enumerate(keys)}

@@ -70,6 +70,11 @@ class EnvironmentSource:
     def with_count(self, count: int) -> "EnvironmentSource":
         return replace(self, arguments={**self.arguments, "num_envs": count}) if self.takes_count else self
 
+    def takes(self, argument: str) -> bool:
+        """Whether its factory accepts this keyword."""
+        parameters = inspect.signature(factory).parameters.values() if (factory := self.factory) else ()
+        return any(each.name == argument or each.kind is each.VAR_KEYWORD for each in parameters)
+
     @property
     def takes_count(self) -> bool:
         """Whether its factory has an argument `num_envs` that the user has left to Troupe."""
