@@ -34,6 +34,7 @@ class Finished(NamedTuple):
     score: float
     length: int
     info: EpisodeInfo
+    is_cut: bool = False  # by max_episode_steps, before it had ended by itself
 
 
 class BatchedEnvironment:
@@ -95,12 +96,16 @@ class BatchedEnvironment:
             self._tally.add(info)
             self.info = by_key(self._info_keys, info)
         self._actions.append(actions)
+        has_ended = last
         if self._max_episode_steps:
             last = last | (self._lengths >= self._max_episode_steps)
         self.observation = observation
         if ended := last.nonzero()[0].tolist():
             self._finished += [
-                Finished(row, float(self._returns[row]), int(self._lengths[row]), self._tally.of(row)) for row in ended
+                Finished(
+                    row, float(self._returns[row]), int(self._lengths[row]), self._tally.of(row), not has_ended[row]
+                )
+                for row in ended
             ]
             self._reset(ended)
         if self._steps % 256 == 0:

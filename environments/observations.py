@@ -81,7 +81,7 @@ def _read_part(space: Space, path: str, raw: Any) -> np.ndarray:
         if not _is_whole(value, space.low, space.high):
             raise _refusal(space, path, f"is {raw!r:.60}")
         return space.observe(value)
-    if space.observed_dtype.kind == "u" and value.dtype != np.uint8 and not _is_whole(value, 0, 255):
+    if value.dtype != space.dtype and (whole := space.whole_range) and not _is_whole(value, *whole):
         raise _refusal(
             space, path, f"has {value.dtype} values from {value.min():g} to {value.max():g}, which uint8 cannot hold"
         )

@@ -60,6 +60,13 @@ class Space:
         return self.high - self.low + 1
 
     @property
+    def whole_range(self) -> tuple[np.ndarray, np.ndarray] | None:
+        """The first and last whole number that an observation may hold; None where any finite number will do."""
+        if not self.is_continuous:
+            return self.low, self.high
+        return (np.array(0), np.array(255)) if self.dtype == np.uint8 else None
+
+    @property
     def is_bounded(self) -> bool:
         """Whether every entry has finite bounds."""
         return bool(self._has_bounds.all())

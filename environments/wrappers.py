@@ -1,7 +1,7 @@
 """What the wrappers around an environment do that a run must know of."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 _MOMENT = re.compile(r"(^|_)(mean|var|variance|std|m2)$")
@@ -55,10 +55,13 @@ def _keeps_statistics(layer: Any) -> bool:
     if own.get("_update_running_mean") is False:  # gymnasium's wrappers, frozen
         return False
     held = [value for value in own.values() if not hasattr(value, "step")]
-    return any(
-        any(map(_MOMENT.search, names)) and any(map(_RUNNING.search, names))
-        for names in map(_attributes, (layer, *held))
-    )
+    return any(map(names_statistics, map(_attributes, (layer, *held))))
+
+
+def names_statistics(names: Iterable[str]) -> bool:
+    """Whether these are the fields of a running mean or variance."""
+    names = list(names)
+    return any(map(_MOMENT.search, names)) and any(map(_RUNNING.search, names))
 
 
 def _attributes(thing: Any) -> dict[str, Any]:
