@@ -97,7 +97,7 @@ class TrainedPolicy:
             raise TroupeError("a loaded policy cannot be traced. Call it outside jit, or use `troupe export`.")
         count = batch_size_of(self.spec, observation)
         if count not in self._readers:
-            self._readers[count] = StepReader(self.spec, count, "the policy", strict=False)
+            self._readers[count] = StepReader(self.spec, count, "the policy")
         reader = self._readers[count]
         seen, policy = reader.observation(observation, info), self._policy(way, reader.count)
         return reader, policy, policy(seen)
