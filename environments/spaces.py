@@ -103,7 +103,8 @@ class Space:
     def to_raw_action(self, action: Any, xp: Any = np) -> Any:
         """A batch of the agent's actions as the environment takes them, always inside the space."""
         action = action.reshape((action.shape[0], *self.shape))
-        dtype = self.dtype if xp is np else xp.result_type(self.dtype)
+        # JAX has 32 bits in the place of 64, and warns if it is asked for those by name.
+        dtype = self.dtype if xp is np else xp.asarray(np.zeros((), self.dtype)).dtype
         if self.is_continuous:
             middle, half_range = self._scaling
             return xp.minimum(xp.maximum(middle + half_range * action, self.low), self.high).astype(dtype)
