@@ -1,19 +1,33 @@
-"""What a release stored keeps opening. The files in tests/data are never rewritten; a new format adds its own."""
+"""What a release stored keeps opening. The files in tests/data are never rewritten; a new format adds its own.
+
+The folders are named for their checkpoints' format. tests/support/write_samples.py wrote format-2, with release 0.1.0.
+"""
 
 import json
+import re
 import shutil
+import socket
 from pathlib import Path
 
 import jax
 import numpy as np
+import onnxruntime
 import pytest
-from kit import ROOT, rows_of, summary_of
+import samples
+import yaml
+from kit import ROOT, Background, rows_of, some_of, summary_of
 
-from troupe.experiments import load_policy, resume, sweep
+from troupe.configs.catalog import BUILT_IN
+from troupe.experiments import compare, load_policy, resume, sweep
 from troupe.replay.datasets.loading import load_dataset
 
-DATA = ROOT / "tests" / "data" / "format-1"
-ACTIONS = json.loads((DATA / "actions.json").read_text())  # of each run's policy, on `observations`
+FORMAT_1 = ROOT / "tests" / "data" / "format-1"
+ACTIONS = json.loads((FORMAT_1 / "actions.json").read_text())  # of each run's policy, on `observations`
+FORMAT_2 = ROOT / "tests" / "data" / "format-2"
+ANSWERS = json.loads((FORMAT_2 / "answers.json").read_text())  # of each run's policy, to `samples.questions`
+# What these hold is stored just as in a run that is always resumed.
+RESUMED_ON_REQUEST = ("ddpg", "td3", "sac", "crr", "bc", "dqn", "dqn-own-parts", "dqn-actors", "dqn-callbacks")
+RESUMED_ON_REQUEST += ("dqn-masks", "ppo-warm", "ppo-gymnax")
 
 
 def observations(policy):
@@ -23,8 +37,8 @@ def observations(policy):
 
 @pytest.mark.parametrize("name", ACTIONS)
 def test_a_stored_run_acts_as_it_did_and_resumes_with_its_replay(name):
-    shutil.copytree(DATA / name, "run")
-    shutil.copy(DATA / "dataset.npz", ".")
+    shutil.copytree(FORMAT_1 / name, "run")
+    shutil.copy(FORMAT_1 / "dataset.npz", ".")
     policy, before, size = load_policy("run"), summary_of("run"), rows_of("run")[-1].get("replay/size", 0)
     np.testing.assert_allclose([policy(each) for each in observations(policy)], ACTIONS[name], atol=1e-4)
     assert resume("run", steps=200, quiet=True).learner_steps > before["learner_steps"] > 0
@@ -32,13 +46,129 @@ def test_a_stored_run_acts_as_it_did_and_resumes_with_its_replay(name):
 
 
 def test_a_stored_dataset_export_and_sweep_open():
-    dataset = load_dataset(str(DATA / "dataset.npz"), None, None)
+    dataset = load_dataset(str(FORMAT_1 / "dataset.npz"), None, None)
     assert [len(episode.rewards) for episode in dataset.episodes] == [8] * 4
     assert str(dataset.spec.action) == "Box(2.0, 6.0, (1,))"
 
-    exported = jax.export.deserialize(bytearray((DATA / "td3.jax").read_bytes()))
+    exported = jax.export.deserialize(bytearray((FORMAT_1 / "td3.jax").read_bytes()))
     np.testing.assert_allclose([exported.call(each) for each in observations(dataset)], ACTIONS["td3"], atol=1e-4)
 
-    shutil.copytree(DATA / "sweep", "sweep")
+    shutil.copytree(FORMAT_1 / "sweep", "sweep")
     stored = json.loads(Path("sweep/sweep.json").read_text())
     assert sweep("ppo", out="sweep", seeds=1, config="sweep/best.yaml").trials == stored["trials"]
+
+
+def copy_of_run(name):
+    """In a copy of its project. The release named a run's data by its whole path."""
+    shutil.copytree(FORMAT_2, ".", ignore=shutil.ignore_patterns("runs", "sweep"), dirs_exist_ok=True)
+    config = Path(shutil.copytree(FORMAT_2 / "runs" / name, "run"), "config.yaml")
+    config.write_text(re.sub(r"(?m)^(dataset|demonstrations): (?!null)", rf"\1: {Path.cwd()}/", config.read_text()))
+    return "run"
+
+
+def test_format_2_has_a_run_of_every_agent():
+    assert BUILT_IN.keys() <= ANSWERS.keys() == {run.name for run in (FORMAT_2 / "runs").iterdir()}
+
+
+@pytest.mark.parametrize("name", ANSWERS)
+def test_a_policy_of_format_2_acts_as_it_did(name):
+    run = FORMAT_2 / "runs" / name
+    answers = samples.answers(load_policy(run), yaml.safe_load((run / "config.yaml").read_text()))
+    for call, expected in ANSWERS[name].items():
+        np.testing.assert_allclose(answers[call], expected, atol=1e-4, err_msg=call)
+
+
+def assert_goes_on(run, **changes):
+    """For too few steps to fill replay as far again."""
+    before, rows = summary_of(run), rows_of(run)
+    result = resume(run, steps=rows[-1]["steps"] + 32, quiet=True, **changes)
+    assert result.learner_steps > before["learner_steps"] > 0
+    assert rows_of(run)[: len(rows)] == rows
+    if size := rows[-1].get("replay/size"):
+        assert rows_of(run)[-1]["replay/size"] > max(size, result.env_steps - before["env_steps"])
+
+
+@pytest.mark.parametrize(
+    "name", some_of([name for name in ANSWERS if name != "dqn-hosted"], lambda name: name not in RESUMED_ON_REQUEST)
+)
+def test_a_run_of_format_2_resumes_with_its_replay(name):
+    assert_goes_on(copy_of_run(name))
+
+
+def test_a_run_of_format_2_resumes_with_what_troupe_replay_kept():
+    run = copy_of_run("dqn-hosted")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    with Background("replay", "--port", port, "--out", "hosted-replay"):
+        assert_goes_on(run, replay=f"127.0.0.1:{port}")
+
+
+def test_a_callback_finds_its_memory_and_calls_of_format_2(monkeypatch):
+    levels = []
+    monkeypatch.setattr(samples.LevelledCue, "set_level", lambda _, level: levels.append(level))
+    resume(copy_of_run("dqn-callbacks"), steps=144, quiet=True)
+    assert [row["rows"] for row in rows_of("run")] == [1, 2, 3]
+    assert levels == [3] * 4
+
+
+def test_a_warm_start_of_format_2_begins_again_without_its_source():
+    shutil.rmtree(Path(copy_of_run("ppo-warm"), "checkpoints"))
+    assert resume("run", quiet=True).learner_steps == summary_of(FORMAT_2 / "runs/ppo-warm")["learner_steps"]
+
+
+def test_the_parts_that_a_loop_saved_in_format_2_go_on():
+    parts = table, learner, actor = samples.parts_of_a_loop()
+    for name, part in zip(("table", "learner", "actor"), parts, strict=True):
+        part.restore(FORMAT_2 / "parts" / name)
+    stored = json.loads((FORMAT_2 / "parts/state.json").read_text())
+    assert samples.state_of(*parts) == pytest.approx(stored)
+    samples.drive(learner, actor, steps=20)
+    assert learner.steps > stored["updates"] and table.size() > stored["items"]
+
+
+@pytest.mark.parametrize("name", ["discrete.npz", "continuous.npz", "masked.npz", "minari/cue/continuous-v0"])
+def test_a_dataset_recorded_beside_format_2_opens_whole(name):
+    dataset = load_dataset(str(FORMAT_2 / name), None, None)
+    assert [(len(episode.rewards), episode.terminated) for episode in dataset.episodes] == [(8, False)] * 10
+    with np.load(FORMAT_2 / (name if name.endswith(".npz") else "continuous.npz")) as arrays:
+        for field in ("actions", "rewards"):
+            assert np.array_equal(np.concatenate([getattr(each, field) for each in dataset.episodes]), arrays[field])
+        assert np.array_equal(
+            np.concatenate([each.observations[:-1] for each in dataset.episodes]), arrays["observations"]
+        )
+
+
+@pytest.mark.parametrize("name", ["td3", "ppo"])
+def test_the_exports_of_format_2_act_as_their_runs(name):
+    exported = jax.export.deserialize(bytearray((FORMAT_2 / f"exports/{name}.jax").read_bytes()))
+    session = onnxruntime.InferenceSession(FORMAT_2 / f"exports/{name}.onnx")
+    state = [np.zeros(each.shape, np.float32) for each in exported.in_avals[1:]]
+    for observation, expected in zip(
+        samples.questions(samples.Cue.observation_space), ANSWERS[name]["action"], strict=True
+    ):
+        inputs = {
+            key: np.asarray(value)[None]
+            for key, value in zip(("observation", "state"), [observation, *state], strict=False)
+        }
+        action, *state = jax.tree.leaves(exported.call(observation, *state))
+        np.testing.assert_allclose([action, session.run(["action"], inputs)[0][0]], [expected] * 2, atol=1e-4)
+
+
+def test_a_sweep_of_format_2_keeps_its_trials_and_takes_more():
+    shutil.copytree(FORMAT_2 / "sweep", "sweep")
+    stored = json.loads(Path("sweep/sweep.json").read_text())
+    given = {key: stored["plan"][key] for key in stored["given"]}
+    trials = sweep("ppo", out="sweep", seeds=2, trials=3, search={"epochs": [1, 2, 3]}, quiet=True, **given).trials
+    assert [{key: new[key] for key in old} for new, old in zip(trials, stored["trials"], strict=False)] == stored[
+        "trials"
+    ]
+    assert sorted(trial["values"]["epochs"] for trial in trials) == [1, 2, 3]
+
+
+def test_runs_of_format_2_compare_as_they_did():
+    def groups(comparison):
+        (environment,) = comparison["environments"]
+        return {group["label"]: (group["scores"], group["iqm"]["value"]) for group in environment["groups"]}
+
+    stored = json.loads((FORMAT_2 / "comparison.json").read_text())
+    assert groups(json.loads(compare(FORMAT_2 / "sweep").json())) == groups(stored)
