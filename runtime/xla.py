@@ -16,6 +16,8 @@ from typing import Any
 from .cache import cache_folder
 from .environment_variables import environment_variables
 from .errors import TroupeError
+from .forks import jax_has_started, refuse_if_forked
+from .gpus import memory_on_demand
 
 CPU_ONLY = {"JAX_PLATFORMS": "cpu"}
 # One thread each, and no accelerator: roles share cores with each other, and the learner owns the device.
@@ -46,13 +48,14 @@ KEY_KIND = "threefry2x32"  # whatever the caller's default, since checkpoints ho
 _CACHE_SETTINGS = {"jax_compilation_cache_max_size": 1_000_000_000, "jax_persistent_cache_min_compile_time_secs": 0.1}
 _SECONDS_FOR_A_HEARTBEAT = 10**7  # JAX would abort a process before it could save, so Troupe keeps its own watch
 _GARBAGE_THRESHOLDS = (50_000, 20, 100)  # by default, collecting takes a quarter of the time to import and trace
-_process_is_ours = _was_forked_from_jax = False
+_process_is_ours = False
 
 
 def claim_process() -> None:
     """For the `troupe` command and the roles that it starts."""
     global _process_is_ours
     _process_is_ours = True
+    os.environ.update(memory_on_demand())
     gc.set_threshold(*_GARBAGE_THRESHOLDS)
 
 
@@ -119,7 +122,7 @@ def collecting_rarely() -> Iterator[None]:
 
 
 def leave_cores(taken: int) -> None:
-    """The same, with all cores but those that actors on this machine take."""
+    """Compute on all cores but those that local actors take, unless JAX has started or the threads are chosen."""
     os.environ.setdefault("PJRT_NPROC", str(max(usable_cores() - taken, 1)))
 
 
@@ -139,25 +142,23 @@ def for_one_of(processes: int, splits_batches: bool) -> dict[str, str]:
 
 def prepare_jax(devices: int = 1) -> None:
     """Call before JAX first computes."""
-    if _was_forked_from_jax:
-        raise TroupeError(
-            "this process was forked from one that had used JAX, which would hang it. Start it with spawn: "
-            "multiprocessing.get_context('spawn')."
-        )
+    refuse_if_forked()
     import jax
 
     if _process_is_ours:
         # Computing on the calling thread spares each action a hand-over, and lets acting overlap with learning.
         jax.config.update("jax_cpu_enable_async_dispatch", False)
         _set(_cache_settings())
-    if devices > 1 and not _has_started():
+    if jax_has_started():
+        return
+    variables = memory_on_demand()
+    if devices > 1:
         jax.config.update("jax_num_cpu_devices", max(devices, jax.config.values["jax_num_cpu_devices"]))
-        chosen = os.environ.get("PJRT_NPROC")
         # With fewer threads than it wants, the CPU's all-reduce hangs.
-        os.environ["PJRT_NPROC"] = chosen or str(max(4 * devices, os.cpu_count() or 1))
-        jax.local_devices()
-        if chosen is None:
-            del os.environ["PJRT_NPROC"]
+        variables["PJRT_NPROC"] = os.environ.get("PJRT_NPROC") or str(max(4 * devices, os.cpu_count() or 1))
+    if variables:  # JAX reads them only as it starts, so the caller's own can be put back
+        with environment_variables(variables):
+            jax.local_devices()
 
 
 def join_processes(
@@ -173,7 +174,7 @@ def join_processes(
         collectives = lib._jax.make_gloo_tcp_collectives(distributed.global_state.client, hostname=own_host)
         return xla_bridge.make_cpu_client(collectives)
 
-    if _has_started():
+    if jax_has_started():
         raise TroupeError("several learners must join before JAX computes, but importing your code has made it do so.")
     os.environ.setdefault("PJRT_NPROC", str(max(4 * devices, usable_cores())))  # with fewer, the all-reduce hangs
     if jax.__version_info__ < (0, 11):  # for its convolutions, since their step can take no options of its own
@@ -195,7 +196,7 @@ def join_processes(
 
 
 def has_joined_processes() -> bool:
-    return _has_started() and sys.modules["jax"].distributed.is_initialized()
+    return jax_has_started() and sys.modules["jax"].distributed.is_initialized()
 
 
 @contextlib.contextmanager
@@ -253,16 +254,3 @@ def _set(settings: Mapping[str, Any]) -> dict[str, Any]:
     if settings:
         compilation_cache.reset_cache()
     return before
-
-
-def _has_started() -> bool:
-    bridge = sys.modules.get("jax._src.xla_bridge")  # JAX has no public way to ask
-    return bridge is not None and bridge.backends_are_initialized()
-
-
-def _note_fork() -> None:
-    global _was_forked_from_jax
-    _was_forked_from_jax = _has_started()
-
-
-os.register_at_fork(after_in_child=_note_fork)

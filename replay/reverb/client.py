@@ -13,6 +13,7 @@ import numpy as np
 
 from ...runtime.clocks import wait_awake
 from ...runtime.errors import TroupeError
+from ...runtime.forks import is_forked, note_use_of_grpc, refuse_if_forked
 from ...runtime.keys import SERVER_NAME, Key, refuse_wrong_key
 from .protocol import MESSAGES, SERVICE
 from .wire import decompress, encode_rows
@@ -70,9 +71,11 @@ class Stream:
         self._reader.start()
 
     def send(self, request: bytes) -> None:
+        refuse_if_forked()
         self._requests.put(request)
 
     def wait(self, condition: Callable[[], bool], timeout: float) -> bool:
+        refuse_if_forked()
         with self.changed:
             wait_awake(functools.partial(self.changed.wait_for, lambda: self.error is not None or condition()), timeout)
             if self.error is not None and not condition():
@@ -80,8 +83,9 @@ class Stream:
             return condition()
 
     def close(self) -> None:
-        self._call.cancel()
-        self._reader.join(timeout=5)
+        if not is_forked():
+            self._call.cancel()
+            self._reader.join(timeout=5)
 
     def _read(self, receive: Callable[[bytes], object]) -> None:
         error: Exception = self._client.unreachable("it closed the stream")
@@ -105,18 +109,24 @@ class Client:
 
     def __init__(self, address: str, timeout: float, key: Key | None = None) -> None:
         self.address, self.timeout, self.key = address, timeout, key
-        self.channel = self._connect()
+        self._channel = self._connect()
+
+    @property
+    def channel(self) -> grpc.Channel:
+        refuse_if_forked()
+        return self._channel
 
     def another(self) -> "Client":
         return Client(self.address, self.timeout, self.key)
 
     def reconnect(self) -> None:
         """Start afresh, since TCP would wait longer and longer before it tried again. Open streams fail."""
-        old, self.channel = self.channel, self._connect()
+        old, self._channel = self._channel, self._connect()
         old.close()
 
     def close(self) -> None:
-        self.channel.close()
+        if not is_forked():  # the connection is still the parent's
+            self._channel.close()
 
     def unreachable(self, cause: str) -> ServerUnreachableError:
         return ServerUnreachableError(f"no answer from the Reverb server at {self.address} ({cause}).")
@@ -205,6 +215,8 @@ class Client:
         self._exchange("SampleStream", request.SerializeToString(), count, receive, (timeout or self.timeout) + wait)
 
     def _connect(self) -> grpc.Channel:
+        refuse_if_forked()
+        note_use_of_grpc()
         if self.key is None:
             return grpc.insecure_channel(self.address, list(_OPTIONS.items()))
         certificate = self.key.certificate.encode()

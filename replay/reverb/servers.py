@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from ...runtime.forks import refuse_if_forked
 from ...runtime.keys import Key
 from .client import Client
 
@@ -24,6 +25,7 @@ class Servers:
 
     def each(self, call: Callable[[Client], Result]) -> list[Result]:
         """On all shards at once, so that round trips do not add up."""
+        refuse_if_forked()
         return list((self._threads.map if len(self) > 1 else map)(call, self.shards))
 
     def reconnect(self, shard: int) -> None:
