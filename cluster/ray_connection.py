@@ -9,8 +9,7 @@ import os
 import secrets
 import signal
 import site
-import sys
-import sysconfig
+import tempfile
 import threading
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,16 +20,20 @@ from ..runtime.environment_variables import environment_variables
 from ..runtime.errors import TroupeError
 from ..runtime.extras import import_extra
 from ..runtime.files import write_atomically
+from ..runtime.processes import same_imports
+from .shipping import copy_users_source
 
 _LOOPBACK = "127.0.0.1"
 _OBJECT_STORE_BYTES = 100_000_000  # data travels through Reverb, so Ray's own store stays nearly empty
 _JOB_CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"  # set by `ray job submit`
+_IS_PRIVATE = "TROUPE_IN_PRIVATE_RAY"
 _QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
 
 
 def connect(address: str | None, cpus: float) -> tuple[Any, bool]:
     """The `ray` module, and whether it was connected here and not by the caller. No address starts a private Ray."""
     defaults = {"RAY_USAGE_STATS_ENABLED": "0"}
+    defaults["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"  # or, under `uv run`, Ray uploads the whole current folder
     if address is None:
         defaults["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # keeps a private cluster on loopback
     with environment_variables(defaults | dict(os.environ)), _keeping_sigterm_handler():
@@ -47,17 +50,18 @@ def connect(address: str | None, cpus: float) -> tuple[Any, bool]:
 
 
 def _join(ray: Any, address: str) -> None:
+    if _IS_PRIVATE in os.environ:  # a learner, in the Ray that its overseer has started
+        ray.init(address, runtime_env=_on_this_host(), **_QUIET)
+        return
     job = json.loads(os.environ.get(_JOB_CONFIG, "{}")).get("runtime_env") or {}
-    runtime_env: dict[str, Any] = {"py_modules": [*job.get("py_modules", ()), *_users_modules()]}
-    if address.startswith(f"{_LOOPBACK}:"):  # the overseer's private Ray, which started under another home
-        runtime_env["env_vars"] = {"HOME": str(Path.home())}
     # Ray refuses `py_modules` from both the job and its driver, unless told that the driver's replace the job's.
-    with environment_variables({"RAY_OVERRIDE_JOB_RUNTIME_ENV": "1"}):
-        ray.init(address, runtime_env=runtime_env, **_QUIET)
+    with tempfile.TemporaryDirectory() as folder, environment_variables({"RAY_OVERRIDE_JOB_RUNTIME_ENV": "1"}):
+        modules = [*(job.get("py_modules") or ()), *copy_users_source(Path(folder))]
+        ray.init(address, runtime_env={"py_modules": modules} if modules else {}, **_QUIET)  # it fails on an empty list
 
 
 def _start_private(ray: Any, cpus: float) -> None:
-    runtime_env = {"py_modules": _users_modules(), "env_vars": {"HOME": str(Path.home())}}
+    runtime_env = _on_this_host()
     # A surrounding job's packages lie in its own cluster, where a private one cannot fetch them.
     with environment_variables(_without_cloud_lookup() | {_JOB_CONFIG: None}):
         ray.init(
@@ -69,6 +73,11 @@ def _start_private(ray: Any, cpus: float) -> None:
             runtime_env=runtime_env,
             **_QUIET,
         )
+
+
+def _on_this_host() -> dict[str, Any]:
+    """A private Ray's workers import the user's code where it lies, so nothing is uploaded. They get the true home."""
+    return {"env_vars": {**same_imports(), "HOME": str(Path.home()), _IS_PRIVATE: "1"}}
 
 
 @contextlib.contextmanager
@@ -101,23 +110,3 @@ def _without_cloud_lookup() -> dict[str, str | None]:
 def _token() -> str:
     """One for the process, since Ray remembers the first that it sees."""
     return secrets.token_hex(32)
-
-
-def _users_modules() -> list[str]:
-    """The files and packages that this process has imported from outside its installation."""
-    paths = sysconfig.get_paths()
-    installed = (paths["stdlib"], paths["platstdlib"], paths["purelib"], paths["platlib"])
-    found = set()
-    for name, module in list(sys.modules.items()):
-        file = vars(module).get("__file__") if hasattr(module, "__dict__") else None
-        if (
-            not isinstance(file, str)
-            or not file.endswith(".py")
-            or not os.path.isfile(file)
-            or name.startswith("troupe.")
-        ):
-            continue
-        if not file.startswith(installed) and "-packages" not in file:
-            depth = name.count(".") + (Path(file).name == "__init__.py")
-            found.add(str([Path(file), *Path(file).parents][depth].absolute()))
-    return sorted(found)

@@ -28,14 +28,18 @@ def start_module(
     module: str, *arguments: str, environment: Mapping[str, str] | None = None, orders: str = "", **options: Any
 ) -> subprocess.Popen[bytes]:
     """Start `python -m module`, able to import all that this process can. `orders` are its standard input."""
-    path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
     command = [sys.executable, "-P", "-m", module, *arguments]
     options |= {"stdin": subprocess.PIPE} if orders else {}
-    child = start_child(command, {"PYTHONPATH": path, **(environment or {})}, **options)
+    child = start_child(command, {**same_imports(), **(environment or {})}, **options)
     if orders and child.stdin:
         with contextlib.suppress(BrokenPipeError), child.stdin:  # its caller sees that it has ended
             child.stdin.write(orders.encode())
     return child
+
+
+def same_imports() -> dict[str, str]:
+    """The variable with which another process on this host can import all that this one can."""
+    return {"PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path)}
 
 
 def start_reaper() -> subprocess.Popen[bytes]:

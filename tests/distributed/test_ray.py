@@ -15,6 +15,16 @@ from namespaces import hosts
 from troupe.runtime.cache import cache_folder
 
 
+def test_ray_trains_on_an_ordinary_environment_id(monkeypatch):
+    monkeypatch.delenv("PYTHONPATH")
+    words = "train impala --env CartPole-v1 --actors 1 --launcher ray --steps 2000 --eval-every 0 --out run"
+    with hosts(1) as (host,):
+        command = [*host.prefix, Path(sys.executable).with_name("troupe"), *words.split()]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=400)
+    assert done.returncode == 0, done.stderr
+    assert summary_of("run")["learner_steps"] > 0
+
+
 def test_impala_trains_on_ray_with_the_users_module_and_recovers_from_a_killed_worker():
     Path("own_task.py").write_text("import toys\nclass Task(toys.Cue): pass\n")
     settings = small(
@@ -31,7 +41,6 @@ def test_impala_trains_on_ray_with_the_users_module_and_recovers_from_a_killed_w
         Background("train", "impala", *flags(settings), "--out", "run", prefix=host.prefix) as run,
     ):
         run.until(lambda: latest("episode_return") > 7)
-        Path("own_task.py").unlink()  # the restarted worker has only the copy that Ray shipped
         run.descendants("ray::_Role")[0].kill()
         run.until(lambda: latest("actors/restarts") == 1)
         steps = latest("steps")
@@ -134,7 +143,7 @@ cluster = ray_cluster.RayCluster(run, run.ray_address)
 launcher = ray_launcher.RayLauncher(cluster, "127.0.0.1:1234", None, ["0"], run, lambda slot: 1)
 import ray
 played = ray.get(launcher._calls["0"], timeout=120)
-modules = ray.get_runtime_context().runtime_env["py_modules"]
+modules = ray.get_runtime_context().runtime_env.get("py_modules", [])
 launcher.close()
 cluster.close()
 assert signal.getsignal(signal.SIGTERM) is handler
@@ -160,7 +169,8 @@ def test_a_private_ray_inside_a_job_leaves_variables_and_the_sigterm_handler_as_
     with hosts(1) as (host,):
         done = launch_one_role(host, {}, TROUPE_CACHE="p[lr=3] *{a,b}\\'q\"", **job_with_modules())
     assert done.returncode == 0, done.stderr
-    assert json.loads(done.stdout)[:2] == ["127.0.0.1:1234", "127.0.0.1"]
+    address, host, _, uploads = json.loads(done.stdout)
+    assert (address, host, uploads) == ("127.0.0.1:1234", "127.0.0.1", 0)
 
 
 @pytest.mark.skipif("TROUPE_TEST_CLUSTER" not in os.environ, reason="slow; set TROUPE_TEST_CLUSTER=1")
