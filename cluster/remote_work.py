@@ -1,6 +1,7 @@
 """What an actor and an evaluator do in their own processes."""
 
 import contextlib
+import dataclasses
 import math
 import secrets
 import time
@@ -20,6 +21,7 @@ from ..replay.reverb import messages
 from ..replay.reverb.client import ServerUnreachableError
 from ..runtime.errors import TroupeError
 from ..runtime.seeds import Stream
+from ..runtime.typed_json import decode
 from ..runtime.xla import prepare_jax
 from . import control
 from .link import Link
@@ -68,7 +70,7 @@ def _act(link: Link, blueprint: Blueprint, index: int) -> None:
 def _calls_after(link: Link, made: int) -> list[Call]:
     """The calls of the environments' methods that callbacks have asked for, but for the first `made`."""
     latest = messages.receive(link.client, control.CALLS) if link.status["calls"] > made else []
-    return [Call(*call) for message in latest for call in message["calls"][made:]]
+    return [Call(*decode(call)) for message in latest for call in message["calls"][made:]]
 
 
 def _act_once(link: Link, actor: Actor, environment: Environments, table: Table) -> None:
@@ -91,7 +93,7 @@ def _act_once(link: Link, actor: Actor, environment: Environments, table: Table)
         link.allow_time(compiling=True)
     roll_out(actor, environment, max(actor.steps_until(items), 1), link.status["env_steps"], should_stop)
     if finished := environment.take_finished():
-        link.tell(episodes=[episode[1:] for episode in finished])
+        link.tell(episodes=[(each.score, each.length, each.info) for each in finished])
     actor.flush()
     while not link.is_over():
         with _waiting(link):
@@ -117,7 +119,7 @@ def _evaluate(link: Link, blueprint: Blueprint) -> None:
                 evaluated, seed = requests.version, (blueprint.run.seed, Stream.EVALUATION, requests.version)
                 result = evaluator(requests.held().vectors, seed, give_way)
                 link.env_steps += sum(result.lengths)
-                link.tell(evaluated=evaluated, returns=result.returns, lengths=result.lengths, info=result.episode_info)
+                link.tell(evaluated=evaluated, evaluation=dataclasses.asdict(result))
 
 
 @contextlib.contextmanager

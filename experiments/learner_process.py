@@ -19,20 +19,22 @@ from .storage.run_folder import RunFolder
 
 
 def learn(orders: dict[str, Any], tell: Callable[..., None]) -> None:
-    from ..cluster.following import follow  # these load JAX, so a signal must be handled by now
-    from .assembly import carry_out
-
-    run, config = load_config(orders["config"], "the run's config")
     seat = Seat(orders["index"], orders["coordinator"], orders["shares_host"], tell)
     key = orders["key"] and Key.from_pem(orders["key"])
     if seat.index:
-        tell(summary=follow(run, config, seat, key))
+        from ..cluster.following import follow  # loads JAX, so a signal must be handled by now
+
+        tell(summary=follow(*load_config(orders["config"], "the run's config"), seat, key))
         return
     invocation = Invocation(
         orders["quiet"], owns_process=True, seat=seat, key=key, ray_address=orders.get("ray_address")
     )
-    with Interrupts() as interrupts:
-        carry_out(RunFolder(orders["folder"]), run, config, interrupts, invocation)
+    with (folder := RunFolder(orders["folder"])).followed():  # first, since it may be moved while JAX loads
+        from .assembly import carry_out
+
+        run, config = load_config(orders["config"], "the run's config")
+        with Interrupts() as interrupts:
+            carry_out(folder, run, config, interrupts, invocation)
 
 
 def main() -> None:

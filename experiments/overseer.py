@@ -30,7 +30,7 @@ _SECONDS_TO_SAVE = 3600
 def oversee(folder: RunFolder, run: RunConfig, config: Any, interrupts: Interrupts, quiet: bool) -> Result:
     values = plain(values_of(run, config))
     key = key_of(run)
-    orders = {"config": values, "folder": str(folder.path.absolute()), "quiet": quiet, "key": key and key.pem}
+    orders = {"config": values, "quiet": quiet, "key": key and key.pem}
     with contextlib.ExitStack() as closing:
         cluster = None
         if run.launcher == "ray":
@@ -38,11 +38,10 @@ def oversee(folder: RunFolder, run: RunConfig, config: Any, interrupts: Interrup
                 import_module(reference.partition(":")[0])
             cluster = closing.enter_context(contextlib.closing(RayCluster(run, run.ray_address)))
             orders["ray_address"] = cluster.ray.get_runtime_context().gcs_address
-        else:
-            orders["folder"] = str(folder.path)
         in_a_row = 0
         while True:
-            began = time.monotonic()
+            began, path = time.monotonic(), folder.check()  # it may have been moved since the last start
+            orders["folder"] = str(path.absolute() if cluster else path)
             try:
                 with contextlib.closing(_Learners(folder, run, orders, cluster)) as learners:
                     learners.see_to_the_end(interrupts)

@@ -46,7 +46,7 @@ class Site:
             if run.key:
                 raise TroupeError("`memory` replay has no server for a key to guard. Add --replay reverb or --actors.")
             return None
-        root = self._folder.path / ".reverb"
+        root = self._folder.handle / ".reverb"
         host = OwnServers(self._server_starter(), run.replay_shards, run.timeout, self._key, root, CONTROL_TABLES)
         return self._closing.enter_context(contextlib.closing(host))
 

@@ -24,6 +24,7 @@ from ...replay.reverb.client import ServerUnreachableError
 from ...replay.table_specs import MAIN
 from ...runtime.errors import TroupeError
 from ...runtime.interrupts import Interrupts
+from ...runtime.typed_json import encode
 from ..revival import Revival
 from ..site import Site
 from .loop import Loop, Report
@@ -176,7 +177,7 @@ class Distributed(Loop):
             self._learner.publish()
             self._is_described = True
         if self._calls_sent < len(self._calls):
-            messages.send(self._client, control.CALLS, {"calls": self._calls})
+            messages.send(self._client, control.CALLS, {"calls": [encode(tuple(call)) for call in self._calls]})
             self._calls_sent = len(self._calls)
 
     def _watch(self) -> None:
@@ -219,8 +220,6 @@ class Distributed(Loop):
             if "error" in event:
                 self._supervisor.note_error(slot, event["error"])
             if self._evaluating and event.get("evaluated") == self._evaluating.version:
-                evaluations.append(
-                    (Evaluation(event["returns"], event["lengths"], event.get("info", ())), self._evaluating.vectors)
-                )
+                evaluations.append((Evaluation(**event["evaluation"]), self._evaluating.vectors))
                 self._evaluating = None
         return Report(self._env_steps - before, episodes, evaluations)

@@ -84,7 +84,7 @@ class OwnServers:
         for shard in shards:
             if self._processes[shard].death():
                 self._processes[shard].restart()
-        self._serve(tables, [_saved_folder(folder, shard).absolute() for shard in range(saved_shards)], shards)
+        self._serve(tables, [_saved_folder(folder, shard).resolve() for shard in range(saved_shards)], shards)
         for shard in shards:
             self.servers.reconnect(shard)
 
@@ -104,7 +104,7 @@ class OwnServers:
                 shutil.copytree(saved[shard], root, copy_function=link_or_copy)
             all_tables = [*tables, *self._more_tables, *marks(self._id, shard, self.count)]
             share = Share([] if is_same_split else saved, shard, self.count)
-            return self._processes[shard].serve(all_tables, root, share)
+            return self._processes[shard].serve(all_tables, root.resolve(), share)  # it may be on another host
 
         threads = ThreadPoolExecutor(self.count)
         try:
