@@ -77,17 +77,22 @@ def vmpo_loss(step: LossInputs[Trajectory], config: VMPOConfig, networks: ActorC
     counted = restarting / jnp.maximum(step.mean(restarting), 1e-8)
 
     temperature_loss, weights = advantage_weights(step, config, restarting)
-    policy_loss = -(weights * outputs.policy.log_prob(batch.action)).mean() / jnp.maximum(step.mean(weights), 1e-12)
+    weights /= jnp.maximum(step.mean(weights), 1e-12)
+    log_prob = outputs.policy.log_prob(batch.action)
+    misfit = -weights * log_prob
+    if config.center_weights:  # the mean weight only imitates the target's samples, which the KL does without noise
+        misfit += counted * (log_prob + batch.extras["policy"].kl_divergence(outputs.policy))
+    policy_loss, entropy = misfit.mean(), outputs.policy.entropy().mean()
     value_loss = 0.5 * jnp.square(outputs.value - batch.extras["return"]).mean()
     metrics = {
         "policy_loss": policy_loss,
         "value_loss": value_loss,
         "temperature_loss": temperature_loss,
         "temperature": duals["temperature"],
-        "entropy": outputs.policy.entropy().mean(),
+        "entropy": entropy,
     }
-    loss = Loss(policy_loss + temperature_loss + config.value_cost * value_loss, metrics)
-    return loss + trust_region_loss(batch.extras["policy"], outputs.policy, duals, config, counted)
+    total = policy_loss + temperature_loss + config.value_cost * value_loss - config.entropy_cost * entropy
+    return Loss(total, metrics) + trust_region_loss(batch.extras["policy"], outputs.policy, duals, config, counted)
 
 
 def _duals(config: VMPOConfig, spec: EnvironmentSpec) -> Group:

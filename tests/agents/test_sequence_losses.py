@@ -185,10 +185,12 @@ def vmpo_case(continuous, **settings):
 
 
 @pytest.mark.parametrize(
-    ("continuous", "per_dimension", "weighted"), [(False, False, True), (True, False, False), (True, True, True)]
+    ("continuous", "per_dimension", "weighted", "centered"),
+    [(False, False, True, False), (True, False, False, False), (True, True, True, False), (False, False, True, True)],
 )
-def test_vmpo_loss(continuous, per_dimension, weighted):
+def test_vmpo_loss(continuous, per_dimension, weighted, centered):
     options = {"per_dimension": per_dimension, "importance_weights": weighted, "mask_episode_starts": weighted}
+    options |= {"center_weights": True, "entropy_cost": 0.3} if centered else {}
     config, params, targets, prepared = vmpo_case(continuous, normalize_values=False, **options)
     old, counted = targets["network"], ~(BATCH.first & weighted)
     advantage = traced_sum(td_errors(params["network"]["value"]), GAMMA)
@@ -209,6 +211,9 @@ def test_vmpo_loss(continuous, per_dimension, weighted):
         network, eta = live["network"], live["duals"]["temperature"]
         weights = top * importance * np.exp(advantage / fixed["duals"]["temperature"])
         loss = -(weights / weights.sum() * policy_terms(network, continuous)[0]).sum()
+        if centered:
+            log_prob, entropy = policy_terms(network, continuous)
+            loss += log_prob[counted].mean() + kls(network)["kl"] - 0.3 * entropy.mean()
         loss += eta * 0.1 + eta * np.log((importance * np.exp(advantage / eta))[top].mean())
         loss += 0.25 * ((advantage + fixed["network"]["value"][NOW] - network["value"][NOW]) ** 2).mean()
         for name, kl in kls(network).items():
