@@ -7,11 +7,12 @@ from ..runtime.errors import TroupeError
 from .settings import setting
 
 Normalization = Literal["none", "layer", "batch", "renorm"]
+MOST_SUMMED_STEPS, LONGEST_SEQUENCE = 10_000, 100_000
 
 
 @dataclass(frozen=True, kw_only=True)
 class NetworkConfig:
-    hidden_sizes: tuple[int, ...] = setting((256, 256), "Widths of the dense layers.", at_least=1)
+    hidden_sizes: tuple[int, ...] = setting((256, 256), "Widths of the dense layers.", at_least=1, at_most=2**20)
     activation: Literal["relu", "tanh", "elu", "silu"] = setting("relu", "Activation of the dense layers.")
     normalization: Normalization = setting("none", "After each dense layer; renorm also takes the inputs.")
     image_torso: Literal["nature", "resnet", "flatten"] = setting(
@@ -39,7 +40,7 @@ class OptimizerConfig:
     )
     warmup_updates: int = setting(0, "Updates over which the rate first rises from zero.", at_least=0)
     max_gradient_norm: float | None = setting(None, "Clip each group's gradient to this global norm.", above=0)
-    accumulate: int = setting(1, "Batches whose gradients are averaged into one update.", at_least=1)
+    accumulate: int = setting(1, "Batches whose gradients are averaged into one update.", at_least=1, at_most=100_000)
     l1_penalty: float = setting(0.0, "Weight of a penalty on the sum of |weights|.", at_least=0)
     l2_penalty: float = setting(0.0, "Weight of a penalty on half the sum of squared weights.", at_least=0)
     average_decay: float | None = setting(
@@ -66,7 +67,7 @@ class AgentConfig(OptimizerConfig, NetworkConfig):
 class OnlineConfig(AgentConfig):
     """For agents that step environments."""
 
-    num_envs: int = setting(1, "Environments that each actor steps as one batch.", at_least=1)
+    num_envs: int = setting(1, "Environments that each actor steps as one batch.", at_least=1, at_most=2**20)
     discount: float = setting(0.99, "Discount factor γ.", at_least=0, at_most=1)
     reward_clip: float | None = setting(None, "Clip rewards to plus or minus this for learning.", above=0)
 
@@ -75,12 +76,14 @@ class OnlineConfig(AgentConfig):
 class OffPolicyConfig(OnlineConfig):
     """For agents that learn from a replay buffer."""
 
-    batch_size: int = setting(256, "Items in a batch, across all devices.", at_least=1)
-    n_step: int = setting(1, "Rewards summed before bootstrapping.", at_least=1)
-    replay_size: int = setting(1_000_000, "Items that replay holds.", at_least=1)
+    batch_size: int = setting(256, "Items in a batch, across all devices.", at_least=1, at_most=2**24)
+    n_step: int = setting(1, "Rewards summed before bootstrapping.", at_least=1, at_most=MOST_SUMMED_STEPS)
+    replay_size: int = setting(1_000_000, "Items that replay holds.", at_least=1, at_most=2**40)
     min_replay_size: int = setting(1000, "Items collected before learning starts.", at_least=1)
     samples_per_insert: float = setting(256.0, "Items sampled for each item inserted.", above=0)
-    updates_per_call: int = setting(16, "Updates in one device call; actors get parameters after each.", at_least=1)
+    updates_per_call: int = setting(
+        16, "Updates in one device call; actors get parameters after each.", at_least=1, at_most=100_000
+    )
     prioritized: bool = setting(False, "Sample items in proportion to their priority.")
     priority_exponent: float = setting(0.6, "How strongly priorities shape sampling (α).", at_least=0)
     importance_exponent: float = setting(0.4, "Exponent of importance weights (β) at the start.", at_least=0, at_most=1)
@@ -135,7 +138,7 @@ class ActorCriticConfig(OnlineConfig):
     num_envs: int = 8
     hidden_sizes: tuple[int, ...] = (64, 64)
     activation: Literal["relu", "tanh", "elu", "silu"] = "tanh"
-    sequence_length: int = setting(20, "Consecutive steps in each item.", at_least=1)
+    sequence_length: int = setting(20, "Consecutive steps in each item.", at_least=1, at_most=LONGEST_SEQUENCE)
     value_cost: float = setting(0.5, "Weight of the value (baseline) loss.", at_least=0)
     value_warmup: float = setting(
         0.0, "Share of the run in which only the value learns; the policy then eases in as long.", at_least=0, below=1
@@ -143,7 +146,7 @@ class ActorCriticConfig(OnlineConfig):
     policy_rate: float = setting(1.0, "Factor on the learning rate of all that the policy uses.", above=0)
     share_torso: bool | None = setting(None, "Policy and value share a torso; by default, only on images.")
     core: Literal["none", "lstm", "gru"] = setting("none", "Recurrent core after the torso.")
-    core_size: int = setting(64, "Width of the recurrent core.", at_least=1)
+    core_size: int = setting(64, "Width of the recurrent core.", at_least=1, at_most=2**16)
     initial_scale: float = setting(1.0, "Gaussian policy's first deviation, in half action ranges.", above=0)
     normalize_rewards: bool = setting(True, "Divide rewards by the running deviation of discounted returns.")
 
@@ -152,8 +155,8 @@ class ActorCriticConfig(OnlineConfig):
 class OfflineConfig(AgentConfig):
     """For agents that learn from a dataset alone."""
 
-    batch_size: int = setting(256, "Transitions in a batch, across all devices.", at_least=1)
-    updates_per_call: int = setting(50, "Updates in one device call.", at_least=1)
+    batch_size: int = setting(256, "Transitions in a batch, across all devices.", at_least=1, at_most=2**24)
+    updates_per_call: int = setting(50, "Updates in one device call.", at_least=1, at_most=100_000)
     validation_fraction: float = setting(0.1, "Share of episodes held out to validate on.", at_least=0, below=1)
 
 

@@ -13,7 +13,7 @@ from ..runtime.errors import TroupeError, nearest
 from ..runtime.files import PathLike
 from ..runtime.lending import lender_id
 from .catalog import BUILT_IN, built_in_base, canonical_name, config_type
-from .run import YIELDING_FIELDS, RunConfig
+from .run import RunConfig
 from .settings import Setting, settings_of
 from .typed_text import read_users_config
 from .yaml_text import read_mapping
@@ -99,7 +99,7 @@ def _fields_declared_below(kind: type, base: type) -> set[str]:
 
 
 def all_settings(kind: type) -> dict[str, Setting]:
-    if clashing := sorted(settings_of(RunConfig).keys() & settings_of(kind).keys() - set(YIELDING_FIELDS)):
+    if clashing := sorted(settings_of(RunConfig).keys() & settings_of(kind).keys()):
         raise TroupeError(f"{kind.__name__} has a field '{clashing[0]}', as every run does. Rename it.")
     return settings_of(RunConfig) | settings_of(kind)
 
@@ -128,9 +128,7 @@ def settle(agent: str, layers: Sequence[Layer]) -> tuple[RunConfig, Any]:
             merges = isinstance(value, dict) and isinstance(values.get(key), dict)
             values[key] = values[key] | value if merges else value
     values["agent"] = agent
-    run = RunConfig(
-        **{key: values.pop(key) for key in settings_of(RunConfig).keys() - settings_of(kind).keys() if key in values}
-    )
+    run = RunConfig(**{key: values.pop(key) for key in settings_of(RunConfig) if key in values})
     return run, kind(**values)
 
 

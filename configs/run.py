@@ -7,24 +7,6 @@ from ..runtime.addresses import addresses_in, check_key_file
 from ..runtime.errors import TroupeError, suggestion
 from .settings import setting
 
-# A user's agent may have a field of its own by one of these names, which no run had at first. It then keeps it.
-YIELDING_FIELDS = (
-    "observation_keys",
-    "action_masks",
-    "uint8",
-    "info",
-    "callbacks",
-    "eval_env_args",
-    "eval_sample",
-    "init_from",
-    "replay_shards",
-    "learners",
-    "key",
-    "parameter_period",
-    "hindsight",
-    "demonstrations",
-    "demonstration_share",
-)
 RAY_ROLES = ("actor", "evaluator", "learner", "server")
 EXPERIENCE_FIELDS = ("hindsight", "demonstrations", "demonstration_share")
 READING_FIELDS = ("observation_keys", "action_masks", "uint8", "info")  # they shape the networks or the items
@@ -43,10 +25,14 @@ class RunConfig:
         "auto", "What uint8 observations hold; auto tells by the first observation.", before="pixels"
     )
     info: tuple[str, ...] = setting((), "Keys of the environment's info to log, and to give losses as batch.info.")
-    env_workers: int = setting(0, "Subprocesses among which each actor spreads its environments.", at_least=0)
+    env_workers: int = setting(
+        0, "Subprocesses among which each actor spreads its environments.", at_least=0, at_most=1024
+    )
     env_timeout: float = setting(300.0, "Seconds before an environment in another process counts as hung.", above=0)
     dataset: str | None = setting(None, "Learn offline from this Minari id or folder, or .npz file.")
-    hindsight: int = setting(0, "Replay each step with this many goals that its episode went on to reach.", at_least=0)
+    hindsight: int = setting(
+        0, "Replay each step with this many goals that its episode went on to reach.", at_least=0, at_most=1000
+    )
     demonstrations: str | None = setting(None, "A dataset to learn from beside the agent's own steps.")
     demonstration_share: float = setting(0.5, "Share of each batch that demonstrations give.", above=0, below=1)
     steps: int = setting(100_000, "Environment steps in all; learner steps when offline.", at_least=1)
@@ -65,7 +51,9 @@ class RunConfig:
     eval_every: int | None = setting(
         None, "Steps between evaluations; by default 10% of the run; 0 for the end only.", at_least=0
     )
-    eval_episodes: int = setting(10, "Episodes in an evaluation; 0 for no evaluation at all.", at_least=0)
+    eval_episodes: int = setting(
+        10, "Episodes in an evaluation; 0 for no evaluation at all.", at_least=0, at_most=1_000_000
+    )
     eval_env_args: dict[str, Any] = setting({}, "Arguments of evaluation's environments, on top of env_args.")
     eval_sample: bool = setting(False, "Evaluate with actions drawn as actors do, in place of the best.")
     eval_max_steps: int = setting(10_000, "Cut an evaluation episode at this length.", at_least=1)
@@ -73,7 +61,7 @@ class RunConfig:
     checkpoint_seconds: float = setting(300.0, "Seconds of training between checkpoints.", above=0)
     keep_checkpoints: int = setting(3, "Checkpoints to keep; each also holds the best policy so far.", at_least=1)
 
-    actors: int = setting(0, "Actor processes; with 0, one process acts and learns.", at_least=0)
+    actors: int = setting(0, "Actor processes; with 0, one process acts and learns.", at_least=0, at_most=10_000)
     learners: int = setting(1, "Learner processes, which split each batch.", at_least=1, at_most=1024)
     parameter_period: float | None = setting(
         None, "Seconds between an actor's fetches of parameters; by default 0.001 for each actor.", at_least=0

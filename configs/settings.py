@@ -62,7 +62,7 @@ class Setting:
             for bound, holds in _BOUNDS.items():
                 limit = self.metadata.get(bound)
                 if limit is not None and number is not None and not holds(number, limit):
-                    raise TroupeError(f"{label} must be {bound.replace('_', ' ')} {limit}, not {number}.")
+                    raise TroupeError(f"{label} must be {bound.replace('_', ' ')} {limit:_}, not {number}.")
         return converted
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from ..configs.agent import NetworkConfig, check_batch_divides
 from ..configs.settings import settings_of
+from ..replay.footprint import check_room
 from ..replay.items import Item, select
 from ..runtime.errors import TroupeError
 from ..runtime.xla import FOR_UPDATES, RUN_ONCE, compile_for_cpu
@@ -42,6 +43,7 @@ class CompiledStep:
         self.devices = Devices(devices, peers, own_cpu)
         self.sgd_step = SGDStep(recipe, self.devices.axis_name)
         self.layouts = self.sgd_step.layouts
+        self.optional_groups = {name for name, group in recipe.groups.items() if group.optional}
         # Accumulation draws several batches for an update, or, within an epoch, several minibatches.
         schedule, accumulate = self.schedule, self._config.accumulate
         self.items_per_batch = schedule.batch_size // peers.count * (1 if schedule.shuffles else accumulate)
@@ -51,6 +53,7 @@ class CompiledStep:
         if schedule.shuffles and weighted:
             raise TroupeError("prioritised replay cannot be combined with epochs or minibatches.")
         self.shapes: LearnerState = jax.eval_shape(self.sgd_step.init, np.zeros(2, np.uint32))
+        self._check_fits(blank)
         self.examples = self._check_losses(blank)
         # A call that fails in another process must leave this one a state to save.
         self._uses_up_state = not self.devices.are_accelerators and peers.count == 1
@@ -126,6 +129,19 @@ class CompiledStep:
         """With metrics of the whole batch, since the host reads only its own devices'."""
         state, metrics, priorities = self.sgd_step(state, batches)
         return state, jax.lax.pmean(metrics, self.devices.axis_name), priorities
+
+    def _check_fits(self, blank: Item) -> None:
+        """Before anything is allocated. Both sizes are the least that an update needs."""
+        free = self.devices.free_bytes()
+        state = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self.shapes))
+        # Gradients and updates take about as much again.
+        check_room("training these networks", 2 * state, free, "Lower hidden_sizes, or use a smaller network.")
+        item = sum(leaf.nbytes for leaf in jax.tree.leaves(blank))
+        widths = 0 if self._config.network else sum(self._config.hidden_sizes)
+        activations = self.schedule.batch_size // self.schedule.minibatches * np.size(blank.reward) * widths * 4
+        needed = (self.items_per_call * item + activations) // self.devices.total
+        cure = "Lower batch_size or updates_per_call, or for an on-policy agent num_envs or sequence_length."
+        check_room(f"learning from {self.items_per_call:,} items at once", needed, free, cure)
 
     def _check_losses(self, blank: Item) -> int:
         """Return the number of examples on one device after `prepare`."""

@@ -188,6 +188,10 @@ class Learner:
         steps, skipped, _ = saved["counts"].tolist()
         fields = {name: saved[name] for name in LearnerState._fields}
         fields["counts"] = np.array([steps, skipped, 0], np.int32)
+        if lacking := self.compiled.optional_groups - fields["params"].keys():
+            fresh = self.compiled.devices.first_replica(self.compiled.initial_state(self._assignment.seed))
+            for copy in ("params", "targets"):
+                fields[copy] = fields[copy] | {n: each for n, each in getattr(fresh, copy).items() if n in lacking}
         state = self.compiled.place(LearnerState(**fields))
         self.feed.restore(saved["waiting"])
         with self._lock:
@@ -251,8 +255,6 @@ class Learner:
             if call.priorities is not None:
                 with self._stopwatch.timing("replay"):
                     self.feed.update_priorities(call.drawn, devices.join(call.priorities))
-            elif call.drawn.weights is not None:
-                self._warn_once("replay is prioritised, but no loss returns priorities, so sampling stays uniform.")
         finally:
             if self._assignment.publishes:
                 self._message = self._as_message(self._snapshot_of(call.state, steps))

@@ -57,8 +57,8 @@ class GroupOptimizer:
         update, state = self._optimizer.update(self._view(gradient), state, self._view(weights))
         update = flatten_leaves(update) * rate_factor(self._config, steps, progress)
         if self._rate_factors:  # on the update and not the gradient, so that the optimiser's moments stay true
-            tree = self._tree(update)
-            update = flatten_leaves(jax.tree.map(jnp.multiply, tree, self._rate_factors(tree, progress)))
+            factors = self._rate_factors(self._tree(weights), progress)
+            update = flatten_leaves(jax.tree.map(jnp.multiply, self._tree(update), factors))
         return update, state
 
     def _view(self, weights: jax.Array) -> Any:

@@ -85,6 +85,7 @@ class Group:
     optimizer: optax.GradientTransformation | None = None  # in place of all of the config's, as for duals
     project: Callable[[Params], Params] | None = None  # applied after each update
     rate_factors: Callable[[Params, jax.Array], Params] | None = None  # (params, progress) -> a factor for each array
+    optional: bool = False  # a save that lacks it still opens, and it starts from `init`
 
 
 @dataclass(frozen=True)

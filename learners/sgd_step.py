@@ -66,8 +66,7 @@ class SGDStep:
             targets=Vectors({name: params[name] for name in groups if groups[name].target}),
             averages=Vectors({name: params[name] for name in self._optimizers if self._recipe.config.average_decay}),
             optimizers={
-                name: optimizer.init(params[name][: self.layouts[name].trained_size])
-                for name, optimizer in self._optimizers.items()
+                name: each.init(self._weights(Vectors(params), name)) for name, each in self._optimizers.items()
             },
             key=jax.random.key_data(key),
             counts=jnp.zeros(3, jnp.int32),
@@ -86,9 +85,14 @@ class SGDStep:
             return state, (Metrics.join([metrics, updated.total()]), priorities)
 
         state, (metrics, priorities) = jax.lax.scan(learn_from, state, batches[:3])
+        if batches.weights is not None and priorities is None:
+            raise TroupeError(
+                "replay is prioritised, but no loss returns priorities, so it would be sampled uniformly. "
+                "Return Loss(value, priorities=...) with one for each item, or add --no-prioritized."
+            )
         config = self._recipe.config
         overall = {
-            "parameter_norm": optax.tree.norm([state.params[name] for name in self._optimizers]),
+            "parameter_norm": optax.tree.norm([self._weights(state.params, name) for name in self._optimizers]),
             "learning_rate": config.learning_rate * rate_factor(config, state.counts[0] - 1, batches.progress),
         }
         return state, Metrics.join([metrics.total(), Metrics.of(overall)]), priorities
@@ -121,6 +125,10 @@ class SGDStep:
         for objective in self._objectives:
             if not name_of(objective.objective.loss).startswith("troupe."):
                 objective.check(self._inputs(state, items, None, jnp.zeros(()), stream=0))
+
+    def _weights(self, params: Vectors, group: str) -> jax.Array:
+        """Without the network's state, such as batch norm's counters."""
+        return params[group][: self.layouts[group].trained_size]
 
     def _run_epochs(
         self, state: LearnerState, items: Any, order: jax.Array, progress: jax.Array

@@ -1,4 +1,4 @@
-"""Refuse tables that could not fit in memory once full."""
+"""Refuse what could not fit in memory, such as a table once it is full."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -54,6 +54,13 @@ def check_fits_devices(table: TableSpec, packer: Packer, capacity: int, devices:
             f"replay of {capacity * devices:,} items does not fit the device: it needs {readable_size(needed)}, "
             f"but {holder} {readable_size(room)}. {advice}"
         )
+
+
+def check_room(what: str, needed: int, free: int | None, cure: str) -> None:
+    """On a device that has `free` bytes, or else shares the machine's memory."""
+    room, holder = (_memory(), "this machine has") if free is None else (free, "a device has free")
+    if needed > room:
+        raise TroupeError(f"{what} needs over {readable_size(needed)}, but {holder} {readable_size(room)}. {cure}")
 
 
 def _memory() -> int:

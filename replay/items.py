@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from ..configs.agent import LONGEST_SEQUENCE, MOST_SUMMED_STEPS
 from ..environments.spaces import Nest
 from ..runtime.errors import TroupeError
 
@@ -73,6 +74,10 @@ class Transitions:
     discount: float = 0.99
     reward_clip: float | None = None
 
+    def __post_init__(self) -> None:
+        if not 0 < self.n_step <= MOST_SUMMED_STEPS:
+            raise TroupeError(f"a transition spans from 1 to {MOST_SUMMED_STEPS:,} steps, not {self.n_step:,}.")
+
     @property
     def length(self) -> int:
         return self.n_step
@@ -91,6 +96,8 @@ class Sequences:
     reward_clip: float | None = None
 
     def __post_init__(self) -> None:
+        if self.length > 3 * LONGEST_SEQUENCE:  # R2D2 adds its burn-in and its n steps
+            raise TroupeError(f"a sequence has at most {3 * LONGEST_SEQUENCE:,} steps, not {self.length:,}.")
         if not 0 < self.period <= self.length:
             raise TroupeError(f"a sequence period of {self.period} must be from 1 to the length, {self.length}.")
 

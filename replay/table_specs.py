@@ -63,6 +63,7 @@ class TableSpec:
     items: Transitions | Sequences
     sampling: Uniform | Queue
     adder: MakeAdder = WindowAdder
+    holds_dataset: bool = False  # it is sized for one, so an insert must not push any of that out
 
     @classmethod
     def off_policy(cls, config: OffPolicyConfig, items: Sequences | None = None) -> "TableSpec":

@@ -13,7 +13,7 @@ from ..runtime.files import PathLike
 from .checks import checked_items
 from .items import Item
 from .packing import Packer
-from .table_specs import MAIN, TableSpec
+from .table_specs import MAIN, TableSpec, Uniform
 
 SMALLEST_PRIORITY = 1e-6  # an item of priority 0 would never be sampled again
 BYTES_PER_PIECE = 4_000_000  # saving and restoring hold no more than this beside the table
@@ -61,6 +61,8 @@ class Table(abc.ABC):
         items = checked_items(items, self.packer.blank, self.packer.spec)
         if priority is not None:
             _check_priorities(np.asarray(priority))
+        if self.spec.holds_dataset:
+            self._refuse_overflow(items.size)
         self.insert_trusted(items, items.size * self.spec.items.period, priority)
 
     def insert_trusted(self, items: Item, env_steps: int, priority: float | None = None) -> None:
@@ -175,6 +177,16 @@ class Table(abc.ABC):
         size = self.size()
         if self.inserted is None or self.pace.consumes or not size:
             self.inserted, self.sampled = size, self.pace.samples_settled(size)
+
+    def _refuse_overflow(self, count: int) -> None:
+        assert isinstance(self.spec.sampling, Uniform)
+        is_sharded = "," in (self.address or "")  # shards fill unevenly, which takes up the spare room
+        room = 0 if is_sharded else self.spec.sampling.capacity - self.size()
+        if count > room:
+            raise TroupeError(
+                f"this table holds a dataset, and has room for {room:,} more items, so {count:,} would push some of "
+                "that out. Add these steps to the dataset's file, and build again. The table is unchanged."
+            )
 
     def _refuse_too_few(self, count: int, held: int) -> None:
         if held < (count if self.pace.consumes else 1):

@@ -30,9 +30,9 @@ class DQNConfig(OffPolicyConfig):
     exploration_fraction: float = setting(0.15, "Share of the run over which ε falls.", above=0, at_most=1)
     munchausen_temperature: float = setting(0.03, "Munchausen: entropy temperature (τ).", above=0)
     munchausen_scale: float = setting(0.9, "Munchausen: weight of the log-policy bonus (α).", at_least=0, at_most=1)
-    atoms: int = setting(51, "Categorical and quantile: points in a return distribution.", at_least=2)
-    min_value: float = setting(-100.0, "Categorical: the lowest return.")
-    max_value: float = setting(100.0, "Categorical: the highest return.")
+    atoms: int = setting(51, "Categorical and quantile: points in a return distribution.", at_least=2, at_most=10_000)
+    min_value: float = setting(-100.0, "Categorical: the lowest atom; rewards are scaled down if returns pass it.")
+    max_value: float = setting(100.0, "Categorical: the highest atom; rewards are scaled down if returns pass it.")
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from ..agent import ActorCriticConfig
+from ..agent import LONGEST_SEQUENCE, ActorCriticConfig
 from ..settings import setting
 
 
@@ -12,8 +12,10 @@ class IMPALAConfig(ActorCriticConfig):
     learning_rate: float = 2e-3
     learning_rate_schedule: Literal["constant", "linear", "cosine"] = "linear"
     num_envs: int = 16
-    batch_size: int = setting(8, "Sequences in a batch, across all devices.", at_least=1)
-    sequence_period: int | None = setting(None, "Steps between sequence starts; by default their length.", at_least=1)
+    batch_size: int = setting(8, "Sequences in a batch, across all devices.", at_least=1, at_most=2**24)
+    sequence_period: int | None = setting(
+        None, "Steps between sequence starts; by default their length.", at_least=1, at_most=LONGEST_SEQUENCE
+    )
     entropy_cost: float = setting(0.01, "Weight of the entropy bonus.", at_least=0)
     vtrace_lambda: float = setting(1.0, "λ of the V-trace return.", at_least=0, at_most=1)
     max_importance_weight: float = setting(1.0, "Truncation of importance weights (ρ̄).", above=0)

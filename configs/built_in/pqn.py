@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from ..agent import Normalization, OnlineConfig
+from ..agent import LONGEST_SEQUENCE, Normalization, OnlineConfig
 from ..settings import setting
 
 
@@ -15,9 +15,9 @@ class PQNConfig(OnlineConfig):
     learning_rate: float = 5e-4
     learning_rate_schedule: Literal["constant", "linear", "cosine"] = "linear"
     max_gradient_norm: float | None = 10.0
-    sequence_length: int = setting(32, "Steps of each environment in a batch.", at_least=1)
-    epochs: int = setting(4, "Passes over each batch.", at_least=1)
-    minibatches: int = setting(8, "Updates in each pass.", at_least=1)
+    sequence_length: int = setting(32, "Steps of each environment in a batch.", at_least=1, at_most=LONGEST_SEQUENCE)
+    epochs: int = setting(4, "Passes over each batch.", at_least=1, at_most=10_000)
+    minibatches: int = setting(8, "Updates in each pass.", at_least=1, at_most=2**24)
     trace_decay: float = setting(0.65, "λ of the returns; 0 gives one-step Q-learning.", at_least=0, at_most=1)
     epsilon_start: float = setting(1.0, "Chance of a random action at the start.", at_least=0, at_most=1)
     epsilon_end: float = setting(0.05, "Chance of a random action in the end.", at_least=0, at_most=1)

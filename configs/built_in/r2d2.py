@@ -2,7 +2,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ...runtime.errors import TroupeError
-from ..agent import OffPolicyConfig
+from ..agent import LONGEST_SEQUENCE, OffPolicyConfig
 from ..settings import setting
 
 
@@ -25,10 +25,14 @@ class R2D2Config(OffPolicyConfig):
     importance_exponent: float = 0.6
     anneal_importance: bool = False
     core: Literal["none", "lstm", "gru"] = setting("lstm", "Recurrent core after the torso.")
-    core_size: int = setting(64, "Width of the recurrent core.", at_least=1)
-    sequence_length: int = setting(20, "Steps of each sequence that are learned from.", at_least=1)
-    burn_in: int = setting(4, "Steps before those, which only warm up the stored state.", at_least=0)
-    sequence_period: int = setting(10, "Steps between sequence starts.", at_least=1)
+    core_size: int = setting(64, "Width of the recurrent core.", at_least=1, at_most=2**16)
+    sequence_length: int = setting(
+        20, "Steps of each sequence that are learned from.", at_least=1, at_most=LONGEST_SEQUENCE
+    )
+    burn_in: int = setting(
+        4, "Steps before those, which only warm up the stored state.", at_least=0, at_most=LONGEST_SEQUENCE
+    )
+    sequence_period: int = setting(10, "Steps between sequence starts.", at_least=1, at_most=LONGEST_SEQUENCE)
     target_period: int = setting(100, "Updates between copies to the target network.", at_least=1)
     dueling: bool = setting(True, "Split action values into a state value and advantages.")
     rescale_values: bool = setting(True, "Learn values squashed by a signed square root.")
