@@ -18,6 +18,7 @@ from ..networks.network import for_inference
 from ..networks.statistics import normalize_observation, observation_statistics
 from ..replay import Trajectory
 from .normalization import STATISTICS, normalize_observations
+from .running_returns import SequenceEnds, running_returns
 
 __all__ = ["ActorCriticNetworks", "lambda_returns"]
 
@@ -95,19 +96,14 @@ def normalize_batch(step: LossInputs[Trajectory], config: ActorCriticConfig, net
     normalized = normalize_observations(step) if config.normalize_observations else Prepared(step.batch)
     batch, params, metrics = normalized.batch, dict(normalized.params), dict(normalized.metrics)
     if config.normalize_rewards:
-        returns = params["returns"] = step.params["returns"].update(_returns_so_far(batch, config), step.axis_name)
+        period = getattr(config, "sequence_period", None) or batch.reward.shape[1]
+        sums, params["sequence_ends"] = running_returns(
+            step.batch, step.params["sequence_ends"], config.discount, config.num_envs, period, step.axis_name
+        )
+        returns = params["returns"] = step.params["returns"].update(sums, step.axis_name)
         batch = batch._replace(reward=jnp.clip(batch.reward / scale_of(returns), -10.0, 10.0))
         metrics |= {"return_mean": returns.mean, "return_std": returns.std}
     return Prepared(batch, params, metrics)
-
-
-def _returns_so_far(batch: Trajectory, config: ActorCriticConfig) -> jax.Array:
-    def add(total: jax.Array, step: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        reward, first = step
-        total = reward + config.discount * total * ~first
-        return total, total
-
-    return jax.lax.scan(add, jnp.zeros(batch.size), (batch.reward.T, batch.first.T))[1]
 
 
 def act(
@@ -149,4 +145,5 @@ def actor_critic_parts(
     policy = Policy(act, list(groups), initial_state(spec, config), uses_targets=target)
     if config.normalize_rewards:
         groups["returns"] = Group(lambda _: Statistics.start())
+        groups["sequence_ends"] = Group(lambda _: SequenceEnds.start(config.num_envs), optional=True)
     return networks, groups, policy

@@ -15,6 +15,7 @@ from ..learners import Group, Loss, LossInputs, Objective, Schedule
 from ..networks import Network, critics, deterministic_policy
 from ..replay import TableSpec, Transition
 from .agent import Agent
+from .return_range import return_scale, with_return_scale
 
 __all__ = ["D4PGConfig", "D4PGNetworks", "critic_loss", "make_d4pg", "policy_loss"]
 
@@ -31,14 +32,19 @@ class D4PGNetworks:
 def critic_loss(step: LossInputs[Transition], config: D4PGConfig, networks: D4PGNetworks) -> Loss:
     """Cross-entropy to the target's distribution, shifted by the reward and projected back on the atoms."""
     batch, atoms = step.batch, networks.atoms
-    a_t = networks.policy(step.targets["policy"], batch.next_observation)
-    logits_t = networks.critics(step.targets["critic"], batch.next_observation, a_t)[0]
+    logits_t = _next_logits(step, networks)
     logits_tm1 = networks.critics(step.params["critic"], batch.observation, batch.action)[0]
     losses = jax.vmap(functools.partial(rlax.categorical_td_learning, v_atoms_tm1=atoms, v_atoms_t=atoms))(
         v_logits_tm1=logits_tm1, r_t=batch.reward, discount_t=batch.discount, v_logits_t=logits_t
     )
     chex.assert_shape(losses, (batch.size,))
-    return Loss((step.weights * losses).mean(), {"q": (jax.nn.softmax(logits_tm1) @ atoms).mean()}, priorities=losses)
+    q = return_scale(step) * (jax.nn.softmax(logits_tm1) @ atoms).mean()
+    return Loss((step.weights * losses).mean(), {"q": q}, priorities=losses)
+
+
+def _next_logits(step: LossInputs[Transition], networks: D4PGNetworks) -> jax.Array:
+    a_t = networks.policy(step.targets["policy"], step.batch.next_observation)
+    return networks.critics(step.targets["critic"], step.batch.next_observation, a_t)[0]
 
 
 def policy_loss(step: LossInputs[Transition], config: D4PGConfig, networks: D4PGNetworks) -> Loss:
@@ -64,7 +70,7 @@ def make_d4pg(config: D4PGConfig, spec: EnvironmentSpec) -> Agent:
     networks = D4PGNetworks(
         deterministic_policy(spec, config), critics(spec, config, atoms=config.atoms), roots * jnp.abs(roots)
     )
-    return Agent(
+    agent = Agent(
         config=config,
         networks=networks,
         groups={
@@ -81,3 +87,8 @@ def make_d4pg(config: D4PGConfig, spec: EnvironmentSpec) -> Agent:
         ),
         table=TableSpec.off_policy(config),
     )
+
+    def next_value(step: LossInputs[Transition]) -> jax.Array:
+        return jax.nn.softmax(_next_logits(step, networks)) @ networks.atoms
+
+    return with_return_scale(agent, config.min_value, config.max_value, next_value)

@@ -19,8 +19,10 @@ from ..configs.built_in.dqn import DQNConfig
 from ..environments import EnvironmentSpec, Nest
 from ..learners import Group, Loss, LossInputs, Objective, Schedule
 from ..networks import Network, dueling_head, for_inference, mask_actions, noisy_layers, torso
+from ..networks.heads import FORBIDDEN
 from ..replay import TableSpec, Transition
 from .agent import Agent
+from .return_range import return_scale, with_return_scale
 
 __all__ = [
     "DQNConfig",
@@ -100,7 +102,8 @@ def _cross_entropy(
         q_logits_t=logits_t,
         q_t_selector=selector,
     )
-    return Loss((step.weights * losses).mean(), {"q": rlax.batched_index(q_tm1, batch.action).mean()}, losses)
+    q = return_scale(step) * rlax.batched_index(q_tm1, batch.action).mean()
+    return Loss((step.weights * losses).mean(), {"q": q}, losses)
 
 
 def quantile_loss(step: LossInputs[Transition], config: DQNConfig, networks: DQNNetworks) -> Loss:
@@ -131,7 +134,8 @@ _LOSSES = {
 
 def act(step: PolicyInputs, config: DQNConfig, networks: DQNNetworks) -> jax.Array | Decision:
     if step.evaluating:
-        return greedy(networks.q(step.params["q"], step.observation), step)
+        q = networks.q(step.params["q"], step.observation)
+        return greedy(jnp.where(q > FORBIDDEN, return_scale(step) * q, q), step)
     noise = {"noise_key": jax.random.fold_in(step.key, 1)} if config.noisy else {}
     q = networks.q(step.params["q"], step.observation, **noise)
     epsilon = falling_epsilon(step, config.epsilon_start, config.epsilon_end, config.exploration_fraction)
@@ -153,7 +157,7 @@ def make_dqn(config: DQNConfig, spec: EnvironmentSpec) -> Agent:
         return (values, outputs) if distribution else values
 
     networks = DQNNetworks(Network(q, spec.blank_observation(1)))
-    return Agent(
+    agent = Agent(
         config=config,
         networks=networks,
         groups={"q": Group(networks.q.init, target=True)},
@@ -162,3 +166,8 @@ def make_dqn(config: DQNConfig, spec: EnvironmentSpec) -> Agent:
         schedule=Schedule(config.batch_size, config.updates_per_call, target_period=config.target_period),
         table=TableSpec.off_policy(config),
     )
+
+    def next_value(step: LossInputs[Transition]) -> jax.Array:
+        return networks.q(step.targets["q"], step.batch.next_observation).max(axis=-1)
+
+    return with_return_scale(agent, config.min_value, config.max_value, next_value) if is_categorical else agent

@@ -11,7 +11,7 @@ from troupe.configs import AgentConfig, RunConfig
 from troupe.configs.catalog import BUILT_IN
 
 PACKAGES = ["experiments", "agents", "actors", "learners", "replay", "networks", "environments", "configs", "runtime"]
-AGENT_FILES = ["actor_critic", "trust_region", *BUILT_IN, "discrete_sac"]
+AGENT_FILES = ["actor_critic", "trust_region", "return_range", *BUILT_IN, "discrete_sac"]
 MODULES = [f"troupe.{name}" for name in [*PACKAGES, *(f"agents.{file}" for file in AGENT_FILES)]]
 ALIASES = {"Nest": "An array, or dicts and tuples of nests."}
 INTRODUCTION = """# API reference

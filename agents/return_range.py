@@ -1,0 +1,48 @@
+"""Keep returns within a categorical critic's atoms, by scaling rewards down once they outgrow them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ..actors import PolicyInputs
+from ..learners import Group, LossInputs, Prepared
+from ..replay import Transition
+from .agent import Agent
+
+__all__ = ["return_scale", "with_return_scale"]
+
+_SCALE = "return_scale"
+_FILL = 0.9  # of the range; a distribution needs room above its mean
+
+
+def with_return_scale(
+    agent: Agent, low: float, high: float, next_value: Callable[[LossInputs[Transition]], jax.Array]
+) -> Agent:
+    """`agent`, whose losses see rewards divided by `return_scale`, so that its returns stay from `low` to `high`.
+
+    `next_value(step)` is the mean that the target network gives each next observation, [B].
+    The scale starts at 1, and never falls.
+    """
+
+    def prepare(step: LossInputs[Transition], config: Any, networks: Any) -> Prepared:
+        batch, targets_scale = step.batch, step.targets[_SCALE]
+        target = batch.reward + batch.discount * targets_scale * next_value(step)
+        # At the state worth most, V ≤ r + d V. Without this bound, the critic's own errors could feed the scale.
+        limit = batch.reward / jnp.maximum(1 - batch.discount, 1e-6)
+        above = jnp.minimum(target, limit).max() / high if high > 0 else 0.0
+        below = jnp.maximum(target, limit).min() / low if low < 0 else 0.0
+        scale = jnp.maximum(step.params[_SCALE], jnp.maximum(above, below) / _FILL)
+        scale = jax.lax.pmax(scale, step.axis_name) if step.axis_name else scale
+        # The target network keeps the scale that it was copied at, and the discount converts its values.
+        scaled = batch._replace(reward=batch.reward / scale, discount=batch.discount * (targets_scale / scale))
+        return Prepared(scaled, {_SCALE: scale}, {_SCALE: scale})
+
+    scale = Group(lambda _: jnp.ones(()), target=True, optional=True)
+    return agent.extend(groups={_SCALE: scale}, prepare=prepare)
+
+
+def return_scale(step: LossInputs[Any] | PolicyInputs) -> jax.Array | float:
+    """The factor from a categorical critic's values to the units of reward."""
+    return step.params.get(_SCALE, 1.0)
