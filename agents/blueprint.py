@@ -29,8 +29,9 @@ from ..runtime.errors import TroupeError
 from ..runtime.seeds import Stream
 from ..runtime.stopwatch import Stopwatch
 from ..runtime.xla import cpu_for_learning
-from .extra_experience import demonstration_items, with_extra_experience
+from .extra_experience import DEMONSTRATIONS, demonstration_items, with_extra_experience
 from .factories import make_agent
+from .masks import check_heeds_masks, naming_masks
 from .users_losses import with_users_losses
 
 _PAST_ANY_WARM_UP = 1e12  # steps
@@ -51,9 +52,10 @@ class Blueprint:
         source = run.env or (f"dataset {run.dataset}" if run.dataset else "this environment")
         self._goals: Goals | None = None
         self._demonstrations = demonstrations
-        agent = make_agent(run.agent, config, spec, source)
+        with naming_masks(spec, run.agent):
+            agent = make_agent(run.agent, config, spec, source)
+            self.layouts = layouts_of({name: agent.groups[name] for name in agent.policy.groups})
         self.agent = with_extra_experience(agent, run, spec, self.goals, demonstrations)
-        self.layouts = layouts_of({name: self.agent.groups[name] for name in self.agent.policy.groups})
         self.unflatten = functools.partial(unflatten_all, self.layouts)
         self.data = self._offline_data(dataset) if dataset else None
         self.stopwatch = Stopwatch()
@@ -109,17 +111,23 @@ class Blueprint:
     @functools.cached_property
     def blank_step(self) -> Trajectory:
         shapes = Vectors({name: jax.ShapeDtypeStruct((each.size,), np.float32) for name, each in self.layouts.items()})
-        step = self.policy(np.zeros(1), [0], evaluating=False).blank_step(jax.eval_shape(self.unflatten, shapes))
+        policy, params = self.policy(np.zeros(1), [0], evaluating=False), jax.eval_shape(self.unflatten, shapes)
+        with naming_masks(self.spec, self.run.agent):
+            step = policy.blank_step(params)
+        if self.spec.adds_mask:
+            check_heeds_masks(policy, params, step.observation, self.run.agent)
         return step._replace(extras=with_info(step.extras, dict.fromkeys(self.run.info, step.reward)))
 
     @functools.cached_property
     def tables(self) -> TablePlan:
         main = self.agent.table
         sides = {name: TableSpec(main.items, side.sampling) for name, side in self.agent.side_tables.items()}
+        if self.run.demonstrations:
+            sides[DEMONSTRATIONS] = dataclasses.replace(sides[DEMONSTRATIONS], holds_dataset=True)
         if self.data is None:
             return TablePlan({MAIN: main, **sides}, blank_item(main.items, self.blank_step), self.spec)
         blank = jax.tree.map(np.zeros_like, select(self.data.training, 0))
-        return TablePlan({MAIN: TableSpec(main.items, self.data.sampling)}, blank, self.spec)
+        return TablePlan({MAIN: TableSpec(main.items, self.data.sampling, holds_dataset=True)}, blank, self.spec)
 
     @functools.cached_property
     def step(self) -> CompiledStep:
@@ -129,9 +137,10 @@ class Blueprint:
             schedule = dataclasses.replace(agent.schedule, batch_size=agent.schedule.batch_size * self.run.actors)
             agent = dataclasses.replace(agent, schedule=schedule)
         weighted = any(isinstance(table.sampling, Prioritized) for table in self.tables.specs.values())
-        return CompiledStep(
-            agent, self.tables.blank, self.run.devices, weighted, not self.is_compiled, self.peers, self._own_cpu()
-        )
+        with naming_masks(self.spec, self.run.agent):
+            return CompiledStep(
+                agent, self.tables.blank, self.run.devices, weighted, not self.is_compiled, self.peers, self._own_cpu()
+            )
 
     @property
     def has_small_updates(self) -> bool:

@@ -5,18 +5,17 @@ from collections.abc import Callable
 from typing import Any
 
 from ..configs.agent import OnlineConfig
-from ..configs.catalog import BUILT_IN, canonical_name
+from ..configs.catalog import canonical_name
 from ..configs.layers import Layer, file_layers, settle
 from ..configs.run import EXPERIENCE_FIELDS, READING_FIELDS, RunConfig
 from ..configs.settings import settings_of
 from ..environments.instances import spec_of_instance
 from ..environments.opening import probe_spec
 from ..environments.reading import Reading
-from ..environments.spaces import MASK
 from ..environments.spec import EnvironmentSpec
 from ..learners.peers import ALONE, Peers
 from ..replay.datasets.loading import load_dataset
-from ..runtime.errors import TroupeError, warn
+from ..runtime.errors import TroupeError
 from ..runtime.files import PathLike
 from ..runtime.lending import id_of_instance, is_instance
 from ..runtime.xla import prepare_jax
@@ -95,29 +94,9 @@ def make_blueprint(
 ) -> Blueprint:
     """Without a `spec`, it makes an environment to read one from, or to check the one `stored` with a run."""
     spec = spec or (probe_spec(run, stored) if run.env else stored)
-    if spec is None or stored or not spec.adds_mask or (run.agent in BUILT_IN and not config.loss):
-        return _blueprint(run, config, spec, peers)
-    # A user's agent or loss may expect the observation as the environment gives it.
-    try:
-        return _traced(_blueprint(run, config, spec, peers))
-    except (AttributeError, IndexError, KeyError, TypeError, ValueError, TroupeError) as error:
-        blueprint = _traced(_blueprint(run, config, dataclasses.replace(spec.declared(), masks="ignored"), peers))
-        warn(
-            f"action masks are ignored, since {run.agent} fails on an observation with '{MASK}' added to it "
-            f"({error!r:.200}). Take the rest with spec.without_mask(observation), or add --action-masks ignore."
-        )
-        return blueprint
-
-
-def _blueprint(run: RunConfig, config: Any, spec: EnvironmentSpec | None, peers: Peers) -> Blueprint:
     if run.dataset:
         dataset = load_dataset(run.dataset, spec, run.env, Reading.of(run))
         return Blueprint(run, config, dataset.spec, dataset)
     assert spec
     demonstrations = load_dataset(run.demonstrations, spec, run.env, Reading.of(run)) if run.demonstrations else None
     return Blueprint(run, config, spec, peers=peers, demonstrations=demonstrations)
-
-
-def _traced(blueprint: Blueprint) -> Blueprint:
-    _ = blueprint.blank_step, blueprint.step
-    return blueprint

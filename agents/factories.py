@@ -2,16 +2,14 @@
 
 import dataclasses
 import importlib
-from collections.abc import Callable
 
 from ..configs.agent import ActorCriticConfig, AgentConfig
 from ..configs.catalog import ANY, BOUNDED, BUILT_IN, DISCRETE, EITHER
-from ..configs.settings import settings_of
 from ..environments.spaces import describe
 from ..environments.spec import EnvironmentSpec
 from ..learners import Group
 from ..networks.statistics import observation_statistics
-from ..runtime.errors import TroupeError, suggestion, warn
+from ..runtime.errors import TroupeError, suggestion
 from ..runtime.references import resolve
 from .agent import Agent
 from .normalization import STATISTICS, normalizing_act, normalizing_prepare
@@ -32,13 +30,18 @@ def make_agent(name: str, config: AgentConfig, spec: EnvironmentSpec, source: st
         raise TroupeError(f"the policy asks for '{unknown[0]}', which is no group.{hint}")
     if config.per_pixel_statistics and not config.normalize_observations:
         raise TroupeError("per_pixel_statistics extends normalize_observations, which is off. Set both, or neither.")
-    if config.normalize_observations and not _normalizes_by_itself(agent, factory, config, spec):
+    normalizes_by_itself = isinstance(agent.config, ActorCriticConfig) and STATISTICS in agent.groups
+    if config.normalize_observations and not normalizes_by_itself:
         return _with_normalized_observations(agent, spec, config.per_pixel_statistics)
     return agent
 
 
 def _with_normalized_observations(agent: Agent, spec: EnvironmentSpec, pixels: bool) -> Agent:
     """The agent with the statistics in front of its policy, and of its `prepare` step, losses and targets."""
+    if STATISTICS in agent.groups:
+        raise TroupeError(
+            f"normalize_observations needs the name '{STATISTICS}' for its group. Rename the agent's own."
+        )
     policy, schedule = agent.policy, agent.schedule
     return dataclasses.replace(
         agent,
@@ -46,31 +49,6 @@ def _with_normalized_observations(agent: Agent, spec: EnvironmentSpec, pixels: b
         policy=dataclasses.replace(policy, act=normalizing_act(policy.act), groups=[*policy.groups, STATISTICS]),
         schedule=dataclasses.replace(schedule, prepare=normalizing_prepare(schedule.prepare)),
     )
-
-
-def _is_shared(name: str, config: AgentConfig) -> bool:
-    """Whether a field is the one that all agents have, and not an agent's own of the same name."""
-    return settings_of(type(config))[name].metadata == settings_of(AgentConfig)[name].metadata
-
-
-def _normalizes_by_itself(
-    agent: Agent, factory: Callable[..., Agent], config: AgentConfig, spec: EnvironmentSpec
-) -> bool:
-    """Whether the agent has statistics of its own for `normalize_observations`, or its own meaning for that name."""
-    if isinstance(config, ActorCriticConfig):  # its own policy and `prepare` step read this field
-        if STATISTICS not in agent.groups:
-            warn(
-                "this agent ignores normalize_observations. An actor-critic gets it by building on make_ppo or its kin."
-            )
-        return True
-    plain = factory(dataclasses.replace(config, normalize_observations=False), spec)
-    if not _is_shared("normalize_observations", config) or plain.groups.keys() != agent.groups.keys():
-        return True
-    if STATISTICS in agent.groups:
-        raise TroupeError(
-            f"normalize_observations needs the name '{STATISTICS}' for its group. Rename the agent's own."
-        )
-    return False
 
 
 def _check_actions(name: str, spec: EnvironmentSpec, source: str) -> None:

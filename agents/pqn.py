@@ -36,7 +36,7 @@ def prepare(step: LossInputs[Trajectory], config: PQNConfig, networks: PQNNetwor
     v_t = networks.q(for_inference(step.params["q"]), steps.next_observation).max(axis=-1)
     target = lambda_returns(batch, v_t.reshape(batch.reward.shape), config.discount, config.trace_decay)
     version = jnp.repeat(batch.version, config.sequence_length)
-    return Prepared(steps._replace(extras={"return": target.ravel()}, version=version))
+    return Prepared(steps._replace(extras=dict(steps.extras) | {"return": target.ravel()}, version=version))
 
 
 def pqn_loss(step: LossInputs[Trajectory], config: PQNConfig, networks: PQNNetworks) -> Loss:

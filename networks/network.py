@@ -9,6 +9,7 @@ import haiku as hk
 import jax
 
 from ..runtime.errors import TroupeError
+from .foreign_modules import refusing_untrained_modules
 
 Params = Any
 STATE = "~state"  # sorts after every Haiku module, so state follows weights when a group is flattened
@@ -76,7 +77,8 @@ class Network:
     """
 
     def __init__(self, function: Callable[..., Any], *example_inputs: Any) -> None:
-        self._transformed = hk.transform_with_state(function)
+        is_built_in = getattr(function, "__module__", "").startswith("troupe.")
+        self._transformed = hk.transform_with_state(function if is_built_in else refusing_untrained_modules()(function))
         self._example_inputs = example_inputs
 
     def init(self, key: jax.Array) -> Params:

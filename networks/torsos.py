@@ -17,6 +17,7 @@ from ..environments.spec import EnvironmentSpec
 from ..runtime.errors import TroupeError
 from ..runtime.references import resolve
 from .convolutions import Convolution, nature, resnet
+from .foreign_modules import refuse_foreign_network, refusing_untrained_modules
 from .linear import Linear
 from .network import is_training, note_features
 from .renormalization import BatchRenorm
@@ -94,10 +95,12 @@ def _users_torso(reference: str, observation: Nest, spec: EnvironmentSpec) -> ja
     function = resolve(reference)
     if not callable(function):
         raise TroupeError(f"network {reference} must be a function from observations to features.")
+    refuse_foreign_network(function, reference)
     if inspect.isclass(function):
         function = function()
     takes_mode = "is_training" in inspect.signature(function).parameters
-    features = function(observation, **({"is_training": is_training()} if takes_mode else {}))
+    with refusing_untrained_modules():
+        features = function(observation, **({"is_training": is_training()} if takes_mode else {}))
     batch_size = len(flatten(spec.observation, observation)[0])
     shape = getattr(features, "shape", None)
     if shape is None or len(shape) != 2 or shape[0] != batch_size:

@@ -11,7 +11,7 @@ from paper import inputs
 
 from troupe.agents import dqn, ppo
 from troupe.agents.actor_critic import normalize_batch
-from troupe.configs import setting
+from troupe.agents.running_returns import SequenceEnds
 from troupe.experiments import export_policy, load_policy, resume, train
 from troupe.learners import Group, Loss, Prepared
 from troupe.networks import Statistics
@@ -68,23 +68,12 @@ def test_an_agent_of_ones_own_is_normalised_before_its_prepare_step_and_resumes(
     assert row["learner/observation_std"] == pytest.approx(0.01, rel=0.1)
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class OwnMeaningConfig(dqn.DQNConfig):
-    normalize_observations: bool = setting(True, "Scale observations by their bounds.")
-
-
-def make_own_meaning(config: OwnMeaningConfig, spec):
-    return make_counting_dqn(config, spec)
-
-
 def make_name_taken(config: dqn.DQNConfig, spec):
     base = dqn.make_dqn(config, spec)
     return dataclasses.replace(base, groups={**base.groups, "statistics": Group(lambda _: 0.0)})
 
 
-def test_an_agent_that_uses_the_same_names_is_left_alone_or_refused(refused):
-    result = train(make_own_meaning, quiet=True, **small("dqn", env="tasks:FarCue", steps=60))
-    assert rows_of(result)[-1]["learner/seen"] == pytest.approx(0.01, rel=0.2)
+def test_an_agent_that_has_taken_the_name_of_the_statistics_is_refused(refused):
     with refused("normalize_observations", "'statistics'"):
         train(make_name_taken, quiet=True, **small("dqn", normalize_observations=True))
 
@@ -101,7 +90,9 @@ def test_rewards_are_divided_by_the_deviation_of_all_discounted_returns_so_far()
 
     def normalized(rewards, statistics):
         batch = Trajectory(blank, blank, np.array([rewards]), blank, first, first, blank, (), (), ())
-        prepared = normalize_batch(inputs({"returns": statistics}, {}, batch), config, None)
+        prepared = normalize_batch(
+            inputs({"returns": statistics, "sequence_ends": SequenceEnds.start(1)}, {}, batch), config, None
+        )
         return prepared.batch.reward[0], prepared.params["returns"]
 
     rewards, statistics = normalized([2.0, 4.0, -2.0, 1.0], Statistics.start())
