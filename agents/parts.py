@@ -24,6 +24,7 @@ from ..replay.table_specs import MAIN
 from ..replay.tables import Table
 from ..runtime.addresses import addresses_in
 from ..runtime.errors import TroupeError, suggestion
+from ..runtime.forks import refuse_if_forked
 from ..runtime.keys import Key
 from ..runtime.seeds import Stream
 from .blueprint import Blueprint
@@ -70,6 +71,7 @@ class Parts:
 
     def learner(self, table: Table, *, shared: bool = True) -> Learner:
         """A learner that samples `table`. If that has an address, parameters go there too, unless not `shared`."""
+        refuse_if_forked()
         self._check_table(table)
         run, policy, step = self._run, self.agent.policy, self.blueprint.step
         is_shared = shared and table.address is not None
@@ -124,6 +126,7 @@ class Parts:
         `index` is its place among the `actors` given to `build`, which sets R2D2's ε. By default no two actors
         share a seed. If not `automatic`, it waits for `actor.variables.update()` and `actor.flush()`.
         """
+        refuse_if_forked()
         count = None if num_envs is None else whole_number(num_envs, "num_envs", 1)
         adders = {}
         if table is not None:
@@ -149,6 +152,7 @@ class Parts:
 
     def policy(self, learner: Learner) -> TrainedPolicy:
         """The learner's policy as it is now, without exploration, like the one that `load_policy` gives."""
+        refuse_if_forked()
         if not isinstance(learner, Learner):
             raise TroupeError(f"a policy comes from a learner, not from {learner!r:.60}.")
         return self.blueprint.trained_policy(learner.evaluation_vectors(), self._run.seed)

@@ -72,7 +72,7 @@ def train(words: str, on_cpu: bool = False) -> dict[str, Any]:
     """The run's summary, its devices, and its steps a second from its second row with updates."""
     with tempfile.TemporaryDirectory() as scratch:
         out, began = Path(scratch, "run"), time.monotonic()
-        environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": scratch, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+        environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": scratch}
         command = [*TROUPE, "train", *shlex.split(words), "--eval-every", "0", "--loggers", "none", "--out", str(out)]
         environment |= {"JAX_PLATFORMS": "cpu"} if on_cpu else {}
         result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=_TIMEOUT)

@@ -13,6 +13,7 @@ from ..replay.items import Item
 from ..runtime.archives import open_saved, write_tree, writing
 from ..runtime.errors import TroupeError, suggestion, warn
 from ..runtime.files import PathLike
+from ..runtime.forks import refuse_if_forked
 from ..runtime.stopwatch import Stopwatch
 from .compiled_step import CompiledStep
 from .feed import Drawn, Feed
@@ -89,6 +90,7 @@ class Learner:
 
     def update(self, env_steps: int | None = None) -> None:
         """`step` without reading the metrics. Schedules follow `env_steps`, which by default the table counts."""
+        refuse_if_forked()
         if not self.feed.is_ready(self.steps):
             raise TroupeError(
                 f"the learner needs {self.inserts_missing():,} more items in its table before it can step. "
