@@ -29,6 +29,8 @@ class Evaluation:
     lengths: tuple[int, ...]
     episode_info: tuple[EpisodeInfo, ...] = field(default=(), repr=False, compare=False)
     cut_episodes: int = 0  # that had not ended when they reached `eval_max_steps`
+    checkpoint: str | None = field(default=None, compare=False)  # "last" or "best", from `evaluate`
+    checkpoint_steps: int | None = field(default=None, compare=False)  # when its parameters were taken, if known
 
     @property
     def mean_return(self) -> float:
@@ -55,8 +57,8 @@ class Evaluation:
     @classmethod
     def of(cls, episodes: Sequence[Finished]) -> "Evaluation":
         """From what a batch of environments reports."""
-        _, returns, lengths, info, *cut = zip(*episodes, strict=True)
-        return cls(returns, lengths, info, sum(cut[0]) if cut else 0)
+        _, returns, lengths, info, are_cut = zip(*episodes, strict=True)
+        return cls(returns, lengths, info, int(sum(are_cut)))
 
 
 class Evaluator:
@@ -98,7 +100,7 @@ class Evaluator:
 
 
 def limit_notice(evaluation: Evaluation, limit: int) -> str | None:
-    if cut := sum(length >= limit for length in evaluation.lengths):
+    if cut := evaluation.cut_episodes:
         return f"{cut} of {evaluation.episodes} episodes reached the limit of {limit:,} steps (eval_max_steps)."
     return None
 

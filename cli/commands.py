@@ -28,7 +28,9 @@ class _UsesPolicy(Command):
 class _Plays(_UsesPolicy):
     seed: int = setting(0, "Seed of the episodes.", at_least=0)
     env: str | None = setting(None, "Another environment with the same spaces.")
-    env_args: dict[str, Any] | None = setting(None, "Arguments of the environment, in place of the run's.")
+    env_args: dict[str, Any] | None = setting(
+        None, "Arguments of the environment, on top of the run's unless --env names another."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,10 +52,14 @@ class Eval(_Plays):
         with contextlib.redirect_stdout(sys.stderr):  # environments print too
             result = evaluate(words[0], **options)
         if self.json:
-            summary = {name: getattr(result, name) for name in ("mean_return", "std_return", "episodes")}
-            print(json.dumps(summary | result.info))
+            names = ("mean_return", "std_return", "episodes", "cut_episodes", "checkpoint", "checkpoint_steps")
+            print(json.dumps({name: getattr(result, name) for name in names} | result.info))
         else:
-            print(f"return {result.mean_return:.1f} ± {result.std_return:.1f} over {_count_episodes(result)}")
+            score = f"return {result.mean_return:.1f} ± {result.std_return:.1f} over {_count_episodes(result)}"
+            step = "" if result.checkpoint_steps is None else f" (step {result.checkpoint_steps:,})"
+            print(f"{score}, with the {self.checkpoint} checkpoint{step}")
+            if result.cut_episodes:
+                print(f"{result.cut_episodes} of them had not ended at the step limit, and were cut (--max-steps)")
             for name, mean in result.info.items():
                 print(f"{name} {mean:.4g}")
 

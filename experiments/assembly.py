@@ -44,7 +44,7 @@ from .sharing import Sharing
 from .site import Site
 from .storage.checkpoints import Checkpoint, newest_checkpoint, set_aside_newer
 from .storage.logs import Logs, check_loggers
-from .storage.run_folder import Result, RunFolder
+from .storage.run_folder import CHECKPOINTS, Result, RunFolder
 from .training import Training
 from .warm_start.starting import start_warm
 
@@ -119,17 +119,13 @@ class _Assembly:
         run, checkpoint, invocation = self._run, self._checkpoint, self._invocation
         stored = EnvironmentSpec.from_json(checkpoint.read("policy")["spec"]) if checkpoint else None
         needs_only_one = not (run.dataset or run.actors or run.eval_episodes or run.hindsight) and config.num_envs == 1
-        holding = self._closing.enter_context(contextlib.ExitStack())
-        self._only_environment = self._open_only_environment(stored, holding) if needs_only_one else None
+        self._only_environment = self._open_only_environment(stored) if needs_only_one else None
         self._shared = (invocation.sharing or Sharing()).among(run, config, stored and stored.to_json())
         pure = self._shared.once("environment", lambda: self._open_pure(stored))
         source = pure or self._only_environment
         self._parts = Parts(
             blueprint := make_blueprint(run, config, source.spec if source else None, stored, self._site.team or ALONE)
         )
-        if self._only_environment and self._only_environment.spec.has_mask != blueprint.spec.has_mask:
-            holding.close()  # the agent cannot take its masks, so it is read anew without them
-            self._only_environment = self._open_only_environment(blueprint.spec, holding)
         if run.hindsight:  # now, and not in each actor
             blueprint.goals()
         if run.eval_env_args and run.evaluates:  # now, and not at the first evaluation
@@ -146,26 +142,26 @@ class _Assembly:
             blueprint.tables.check_fits(run.uses_reverb)
         return pure
 
-    def _open_only_environment(self, spec: EnvironmentSpec | None, closing: contextlib.ExitStack) -> BatchedEnvironment:
+    def _open_only_environment(self, spec: EnvironmentSpec | None) -> BatchedEnvironment:
         """There may be only one robot, so the spec comes from the instance that will be trained on."""
         seed = (self._saved["loop"] or {}).get("seeded_at", self._saved["counters"]["env_steps"]) if self._saved else 0
-        return self._open_environment(1, seed, spec, closing)
+        return self._open_environment(1, seed, spec)
 
     def _train(self) -> None:
         run, folder, board, closing = self._run, self._folder, self._board, self._closing
         check_loggers(run.loggers)
         if self._checkpoint:
-            set_aside_newer(self._checkpoint)
+            set_aside_newer(folder.handle / CHECKPOINTS, self._checkpoint)
         folder.record_start(
             folder.manifest().get("id") or secrets.token_hex(8), self._learner.compiled.devices.describe()
         )
-        logs = closing.enter_context(contextlib.closing(Logs(folder, run.loggers, board.counters.logged_at)))
+        logs = closing.enter_context(Logs(folder, run.loggers, board.counters.logged_at if self._checkpoint else -1))
         loop = self._start_loop()
         folder.write_config(run, self._parts.config)
         folder.clear_outcome()
         display = closing.enter_context(contextlib.closing(Progress(board.steps, run.steps, self._invocation.quiet)))
         self._announce(display)
-        self._callbacks.attach(LiveRun(folder.path, self._parts, self._learner, loop.call_environments))
+        self._callbacks.attach(LiveRun(folder, self._parts, self._learner, loop.call_environments))
         parts = (self._parts.blueprint, self._learner, self._table, loop, board)
         training = Training(*parts, folder, logs, display, self._interrupts, self._callbacks, self._make_evaluator())
         try:
@@ -180,10 +176,11 @@ class _Assembly:
             table: Table = device_table(parts.blueprint, self._program)
         elif self._host:
             table = served = parts.table_on(self._host, rate_limited=is_distributed)
-            self._revival = Revival(self._host, served, self._run, self._folder.checkpoints, parts.fill)
+            self._revival = Revival(self._host, served, self._run, self._folder.handle / CHECKPOINTS, parts.fill)
         else:
             table = parts.table()
         if checkpoint and not (is_distributed and table.pace.consumes):  # too old by the time actors are up
+            checkpoint.path = self._folder.check() / CHECKPOINTS / checkpoint.path.name  # compiling has taken a while
             checkpoint.restore_replay(table, self._folder.manifest().get("id"))
         return parts.fill(table)
 
@@ -204,9 +201,7 @@ class _Assembly:
         saved = None if saved and "compiled" in saved else saved
 
         def environment(seed: int) -> BatchedEnvironment:
-            return self._only_environment or self._open_environment(
-                parts.config.num_envs, seed, parts.spec, self._closing
-            )
+            return self._only_environment or self._open_environment(parts.config.num_envs, seed, parts.spec)
 
         with self._starting("environment"):
             closing, revival = self._closing, self._revival
@@ -236,12 +231,10 @@ class _Assembly:
             return pool.env if isinstance(pool, PurePool) else None
         return None if self._run.dataset or self._run.actors else open_pure(self._run, stored)
 
-    def _open_environment(
-        self, count: int, seed: int, spec: EnvironmentSpec | None, closing: contextlib.ExitStack
-    ) -> BatchedEnvironment:
+    def _open_environment(self, count: int, seed: int, spec: EnvironmentSpec | None) -> BatchedEnvironment:
         seeds = (self._run.seed, seed, Stream.ENVIRONMENT)
         environment = open_environment(self._run, count, seeds, spec, calls=self._callbacks.calls)
-        return closing.enter_context(contextlib.closing(environment))
+        return self._closing.enter_context(contextlib.closing(environment))
 
     def _announce(self, display: Progress) -> None:
         run = self._run

@@ -1,7 +1,6 @@
 """Users' code that watches a run, and steers it."""
 
 import inspect
-import json
 import numbers
 import traceback
 from collections.abc import Callable, Mapping, Sequence
@@ -17,21 +16,30 @@ from ..learners import Learner
 from ..learners.layout import Trees
 from ..runtime.errors import TroupeError
 from ..runtime.references import resolve
+from ..runtime.typed_json import decode, encode
+from .storage.run_folder import RunFolder
+
+_FORMAT_VERSION = 2  # 1 had no number, and was plain JSON
 
 
 class LiveRun:
     """What `callback(run, row)` gets as `run`.
 
-    `folder` is the run folder, `evaluation` the one that this row reports or None, and `memory` a dict that is
-    saved with every checkpoint, for whatever a callback must know after a resume.
+    `evaluation` is the one that this row reports or None, and `memory` a dict that is saved with every checkpoint,
+    for whatever a callback must know after a resume.
     """
 
-    def __init__(self, folder: Path, parts: Parts, learner: Learner, call: Callable[[Call], None]) -> None:
-        self.folder, self._parts, self._learner, self._call = folder, parts, learner, call
+    def __init__(self, folder: RunFolder, parts: Parts, learner: Learner, call: Callable[[Call], None]) -> None:
+        self._folder, self._parts, self._learner, self._call = folder, parts, learner, call
         self.evaluation: Evaluation | None = None
-        self.memory: dict[str, Any] = {}
+        self.memory: dict[Any, Any] = {}
         self.calls: list[Call] = []
         self.is_stopping = False
+
+    @property
+    def folder(self) -> Path:
+        """The run folder, wherever it now is."""
+        return self._folder.path
 
     def params(self) -> Trees:
         """A copy of every group's parameters."""
@@ -43,9 +51,9 @@ class LiveRun:
 
     def call_environments(self, method: str, *args: Any, **kwargs: Any) -> None:
         """Call a method on every training environment. Those that start later, as on a resume, get every call too."""
-        call = Call(method, *_as_json([args, kwargs], f"the arguments of {method}"))
-        self._call(call)
-        self.calls.append(call)
+        encoded = _encode((method, list(args), kwargs), f"the arguments of {method}")
+        self._call(Call(*decode(encoded)))
+        self.calls.append(Call(*decode(encoded)))  # a copy of its own, which no environment can have changed
 
     def stop(self) -> None:
         """End the run after this row. It evaluates and saves, and `train` returns its `Result`."""
@@ -55,7 +63,7 @@ class LiveRun:
 class Callbacks:
     def __init__(self, references: Sequence[str]) -> None:
         self._callbacks = [(reference, _make(reference)) for reference in references]
-        self._memory: dict[str, Any] = {}
+        self._memory = encode({})  # as the last callback that succeeded left it
         self._calls: list[Call] = []
         self._run: LiveRun | None = None
 
@@ -68,7 +76,7 @@ class Callbacks:
         return self._calls
 
     def attach(self, run: LiveRun) -> None:
-        self._run, run.memory, run.calls = run, _as_json(self._memory, ""), self._calls
+        self._run, run.memory, run.calls = run, decode(self._memory), self._calls
 
     def see(self, row: dict[str, float], evaluation: Evaluation | None) -> None:
         """Add the callbacks' metrics to `row`."""
@@ -85,13 +93,16 @@ class Callbacks:
                 )
                 raise TroupeError(f"callback {reference} failed at step {row['steps']:,}: {cause}") from error
             row |= _metrics(seen, returned, row, reference)
-            self._memory = _as_json(self._run.memory, f"what callback {reference} keeps in run.memory")
+            self._memory = _encode(self._run.memory, f"what callback {reference} keeps in run.memory")
 
     def state(self) -> dict[str, Any]:
-        return {"memory": self._memory, "calls": self._calls}
+        calls = [encode(tuple(call)) for call in self._calls]
+        return {"format": _FORMAT_VERSION, "memory": self._memory, "calls": calls}
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        self._memory, self._calls = state["memory"], [Call(*call) for call in state["calls"]]
+        if "format" not in state:
+            state = {"memory": encode(state["memory"]), "calls": [encode(call) for call in state["calls"]]}
+        self._memory, self._calls = state["memory"], [Call(*decode(call)) for call in state["calls"]]
 
 
 def _make(reference: str) -> Callable[[LiveRun, dict[str, float]], Any]:
@@ -128,11 +139,11 @@ def _metrics(seen: dict[str, Any], returned: Any, row: Mapping[str, float], refe
     return {name: float(value) for name, value in added.items()}
 
 
-def _as_json(value: Any, what: str) -> Any:
-    """A copy, as it will come back from a checkpoint or reach an actor."""
+def _encode(value: Any, what: str) -> Any:
     try:
-        return json.loads(json.dumps(plain(value)))
-    except (TypeError, ValueError) as error:
+        return encode(value)
+    except (TypeError, RecursionError) as error:
         raise TroupeError(
-            f"{what} must be numbers, text, lists and dicts, since it is saved with the run: {error}."
+            f"{what} must be numbers, text and arrays, in plain lists, tuples, sets and dicts, since it is saved with "
+            f"the run: {error}."
         ) from None

@@ -20,11 +20,13 @@ from ..runtime.notebooks import in_a_notebook
 from ..runtime.references import references_in, refuse_while_importing
 from ..runtime.xla import collecting_rarely
 from .invocation import Invocation
+from .storage.data_records import DATA_FIELDS, record_data, with_data_found
 from .storage.logs import read_rows
 from .storage.run_folder import Result, RunFolder, saved_in, unused_path
 from .warm_start.settings import settle_warm_start
 
-FIXED_AT_START = ("agent", "env", "env_args", "dataset", "init_from", "seed", *EXPERIENCE_FIELDS, *READING_FIELDS)
+_SET_AT_START = ("agent", "env", "env_args", "init_from", "seed", *EXPERIENCE_FIELDS, *READING_FIELDS)
+FIXED_AT_START = tuple(field for field in _SET_AT_START if field not in DATA_FIELDS)  # data may move
 
 
 def train(
@@ -55,6 +57,7 @@ def train(
 def resume(folder: PathLike, *, quiet: bool = False, **settings: Any) -> Result:
     """Go on from a run's last checkpoint. `settings` may change how it runs, such as `steps` or `actors`.
 
+    `dataset` and `demonstrations` may name a new place of the same data.
     A run that was given an environment instance needs one again, as `env`.
     """
     with lending(settings.pop("env") if is_instance(settings.get("env")) else None) as name:
@@ -81,7 +84,7 @@ def settle_run(agent: str, layers: Sequence[Layer]) -> tuple[RunConfig, Any]:
         check_batch_divides(batch_size, run.learners, run.devices)
     if run.key:
         run = dataclasses.replace(run, key=os.path.abspath(run.key))
-    for field in ("dataset", "demonstrations"):  # so that the run resumes from any folder
+    for field in DATA_FIELDS:  # so that the run resumes from any folder
         if (name := getattr(run, field)) and Path(name).exists():
             run = dataclasses.replace(run, **{field: os.path.abspath(name)})
     return run, config
@@ -145,6 +148,11 @@ def restart(path: PathLike, changes: Layer, invocation: Invocation) -> Result:
     run, config = settle_resumed(folder, changes)
     with Interrupts() as interrupts, folder.locked():
         if not saved_in(folder.checkpoints):
+            if folder.summary_file.exists():
+                raise TroupeError(
+                    f"{folder.path} has finished, but its checkpoints are gone, so it cannot go on. Put them back, "
+                    f"or train it anew with `troupe train --config {folder.config_file}`."
+                )
             rows = sum(1 for _ in read_rows(folder.metrics_file))
             dropped = f", and its {rows} rows of metrics are dropped" if rows else ""
             warn(f"{folder.path} has no checkpoint, so it starts again from step 0{dropped}.")
@@ -167,6 +175,7 @@ def settle_resumed(folder: RunFolder, changes: Layer) -> tuple[RunConfig, Any]:
     if fixed := sorted(changed.keys() - (settings_of(RunConfig).keys() - set(FIXED_AT_START))):
         raise TroupeError(f"{changes.spell(fixed[0])} cannot change when a run resumes. Start a new run for that.")
     run, config = settle_run(agent, [stored, changes])
+    run = with_data_found(folder, before, run)
     if run.steps < before.steps and run.steps < (
         taken := max((row["steps"] for row in read_rows(folder.metrics_file)), default=0)
     ):
@@ -177,6 +186,7 @@ def settle_resumed(folder: RunFolder, changes: Layer) -> tuple[RunConfig, Any]:
 def _carry_out(
     folder: RunFolder, run: RunConfig, config: Any, interrupts: Interrupts, invocation: Invocation
 ) -> Result:
+    record_data(folder, run)
     # These load JAX, which mistakes in the config need not wait for.
     with collecting_rarely():
         if run.is_overseen and invocation.starts_actors:

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import json
 from collections.abc import Sequence
 from typing import Any, get_args
 
@@ -9,14 +10,17 @@ import numpy as np
 
 from ..actors.evaluator import Evaluation, limit_notice
 from ..configs.run import RunConfig
+from ..configs.yaml_text import plain
 from ..environments.info import EpisodeInfo, mean_info
 from ..learners import Learner
 from ..learners.layout import Vectors
-from ..runtime.errors import warn
+from ..runtime.errors import TroupeError, warn
 from ..runtime.stopwatch import Work
 from .loops.loop import Report
 from .storage.checkpoints import Checkpoint
 from .storage.run_folder import Result, RunFolder
+
+_SCORING_FIELDS = ("eval_episodes", "eval_env_args", "eval_sample", "eval_max_steps")
 
 
 @dataclasses.dataclass
@@ -27,7 +31,10 @@ class Counters:
     evaluated_at: int = 0
     train_seconds: float = 0.0
     eval_return: float | None = None
+    eval_cut_episodes: int | None = None
     best_eval_return: float | None = None
+    best_at: int | None = None
+    scored_with: str | None = None  # the settings of evaluation that are behind the best score
     reached_target: bool = False
     finished: bool = False
     reports_success: bool = False
@@ -46,6 +53,7 @@ class Scoreboard:
         self._logged_seconds, self._logged_updates = self.counters.train_seconds, learner.steps
         self._has_warned_of_limit = False
         self._spent_before = self.counters.spent
+        self._scoring = json.dumps(plain([getattr(run, name) for name in _SCORING_FIELDS]), sort_keys=True, default=str)
 
     @property
     def steps(self) -> int:
@@ -57,15 +65,32 @@ class Scoreboard:
         self._episodes += report.episodes
         self._weights += [report.episodes_each] * len(report.episodes)
         for evaluation, vectors in report.evaluations:
-            self.take_evaluation(evaluation, vectors)
+            self.take_evaluation(evaluation, vectors, evaluation.checkpoint_steps)
 
-    def take_evaluation(self, evaluation: Evaluation, vectors: Vectors) -> None:
+    @property
+    def has_new_scoring(self) -> bool:
+        """Whether a resume has changed how episodes are played, so that earlier scores cannot be compared."""
+        return self._run.evaluates and self.counters.scored_with not in (None, self._scoring)
+
+    def rescore_best(self, evaluation: Evaluation) -> None:
+        self.counters.best_eval_return, self.counters.scored_with = evaluation.mean_return, self._scoring
+
+    def forget_last_score(self) -> None:
+        """It is not that of the present parameters."""
+        self.counters.eval_return = self.counters.eval_cut_episodes = None
+
+    def take_evaluation(self, evaluation: Evaluation, vectors: Vectors, steps: int | None) -> None:
+        """`vectors` are the parameters as they were after `steps`."""
         run, counters, score = self._run, self.counters, evaluation.mean_return
         counters.eval_return, self.unlogged_evaluation = score, evaluation
+        counters.eval_cut_episodes, counters.scored_with = evaluation.cut_episodes, self._scoring
         self._evaluated = {"eval_return": score, "eval_return_std": evaluation.std_return}
+        self._evaluated["eval_cut_episodes"] = evaluation.cut_episodes
+        if self._run.actors and steps is not None:  # the run has gone on meanwhile
+            self._evaluated["eval_steps"] = steps
         self._evaluated |= {f"eval_{name}": mean for name, mean in self._mean_info(evaluation.episode_info).items()}
         if counters.best_eval_return is None or score >= counters.best_eval_return:
-            counters.best_eval_return, self.best = score, vectors
+            counters.best_eval_return, counters.best_at, self.best = score, steps, vectors
         counters.reached_target |= run.target_return is not None and score >= run.target_return
         if not self._has_warned_of_limit and (notice := limit_notice(evaluation, run.eval_max_steps)):
             self._has_warned_of_limit = True
@@ -78,12 +103,17 @@ class Scoreboard:
 
     def next_row(self, loops_own: dict[str, float]) -> dict[str, float]:
         """What has happened since the row before."""
-        row = self.row_so_far() | loops_own | self._evaluated
+        row = self.row_so_far() | loops_own | self.take_scores()
         self._learner.take_metrics()
-        self._episodes, self._weights, self._evaluated, self.unlogged_evaluation = [], [], {}, None
+        self._episodes, self._weights = [], []
         self.counters.logged_at = self.steps
         self._logged_seconds, self._logged_updates = self.counters.train_seconds, self._learner.steps
         return row
+
+    def take_scores(self) -> dict[str, float]:
+        """The part of a row that reports `unlogged_evaluation`."""
+        scores, self._evaluated, self.unlogged_evaluation = self._evaluated, {}, None
+        return scores
 
     def row_so_far(self) -> dict[str, float]:
         """It leaves the next row as that would have been."""
@@ -110,7 +140,13 @@ class Scoreboard:
         """Whether the run has ended and is not asked for more. If it is asked, it is made ready to go on."""
         counters, target = self.counters, self._run.target_return
         target_holds = counters.reached_target and target is not None and (counters.best_eval_return or 0.0) >= target
+        target_holds &= not self.has_new_scoring
         if counters.finished and (self.steps >= self._run.steps or target_holds):
+            if self.has_new_scoring or (self._run.evaluates and counters.eval_return is None):
+                raise TroupeError(
+                    f"this run has finished, at step {self.steps:,}, so new settings of evaluation would do nothing. "
+                    "Score it with `troupe eval`, or raise --steps."
+                )
             return True
         counters.finished, counters.reached_target = False, target_holds
         return False
@@ -128,6 +164,7 @@ class Scoreboard:
             train_seconds=round(counters.train_seconds, 3),
             params_sha256=learner.params_sha256(),
             reached_target=counters.reached_target,
+            eval_cut_episodes=counters.eval_cut_episodes,
         )
 
     def _mean_info(self, episodes: Sequence[EpisodeInfo], weights: Sequence[int] | None = None) -> EpisodeInfo:

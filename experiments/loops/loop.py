@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...actors.evaluator import Evaluation
+from ...configs.run import RunConfig
 from ...environments.calls import Call
 from ...learners.layout import Vectors
 from ...learners.snapshots import Snapshot
@@ -19,7 +20,11 @@ class Report:
     episodes: Sequence[Any] = ()  # the return and length of each that ended, and its `EpisodeInfo` if it has one
     evaluations: Sequence[tuple[Evaluation, Vectors]] = ()
     episodes_each: int = 1  # that an entry of `episodes` is the mean of
-    is_partial: bool = False  # the next report will finish this round
+
+
+def next_due(run: RunConfig, steps: int) -> int:
+    """The first step after `steps` at which a row or an evaluation is due."""
+    return min((steps // period + 1) * period for period in (run.log_period, run.eval_period) if period)
 
 
 class Loop:

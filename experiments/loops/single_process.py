@@ -2,6 +2,9 @@
 
 With overlap, a round's updates run on a second thread while the actor goes on with the parameters from
 before them. The two meet only between rounds, so the result does not depend on which is faster.
+
+A round pauses where a row or an evaluation is due, and at a signal. The actor keeps its parameters and the learner
+waits until the round is over, so a pause changes no result either.
 """
 
 import contextlib
@@ -22,7 +25,7 @@ from ...runtime.errors import warn
 from ...runtime.interrupts import Interrupts
 from ...runtime.lending import is_lent
 from ..revival import Revival
-from .loop import Loop, Report
+from .loop import Loop, Report, next_due
 
 _MOST_CALLS_IN_A_ROUND = 8
 _MOST_STEPS_IN_A_ROUND = 256
@@ -46,10 +49,10 @@ class SingleProcess(Loop):
         closing.callback(self._thread.shutdown, wait=False, cancel_futures=True)
         self._compiling = self._thread.submit(learner.warm_up)  # while the actor starts, and gathers the first batch
         run = parts.blueprint.run
-        self._learner, self._table, self._interrupts, self._total_steps = learner, table, interrupts, run.steps
+        self._learner, self._table, self._interrupts, self._run = learner, table, interrupts, run
         self._overlaps = run.overlap and not table.spec.on_policy
         self._is_mid_round = False
-        self._owed_steps = 0  # of a round that a signal cut short
+        self._owed_steps = 0  # of a round that has paused
         # After a fault or a distributed stretch there is no actor to restore, and its numbers must not repeat.
         self._seeded_at = seed = saved["seeded_at"] if saved else env_steps
         self._environment = open_environment(seed)
@@ -63,10 +66,11 @@ class SingleProcess(Loop):
 
     def round(self, env_steps: int) -> Report:
         calls, steps = self._plan(env_steps)
+        until_due = math.ceil((next_due(self._run, env_steps) - env_steps) / self._environment.count)
         self._is_mid_round = True
         learning = self._thread.submit(self._learn, calls, env_steps) if calls else None
         try:
-            taken = roll_out(self._actor, self._environment, steps, env_steps, self._should_pause)
+            taken = roll_out(self._actor, self._environment, min(steps, until_due), env_steps, self._should_pause)
         finally:
             self._await(learning)  # also after a fault: the checkpoint that follows needs the table at rest
         with self._reviving_servers():
@@ -78,8 +82,8 @@ class SingleProcess(Loop):
         if not self._owed_steps:
             self._actor.variables.update()
         self._is_mid_round = False
-        episodes = [each[1:] for each in self._environment.take_finished()]
-        return Report(taken * self._environment.count, episodes, is_partial=bool(self._owed_steps))
+        episodes = [(each.score, each.length, each.info) for each in self._environment.take_finished()]
+        return Report(taken * self._environment.count, episodes)
 
     def has_work_left(self) -> bool:
         return not self._learner.inserts_missing()
@@ -141,7 +145,7 @@ class SingleProcess(Loop):
             return calls, 0
         width = self._environment.count
         needed = max(self._actor.steps_until(math.ceil(missing / width)), 1)
-        left = math.ceil(max(self._total_steps - env_steps, 0) / width)
+        left = math.ceil(max(self._run.steps - env_steps, 0) / width)
         return calls, min(needed, left, _MOST_STEPS_IN_A_ROUND)
 
     def _learn(self, calls: int, env_steps: int) -> None:

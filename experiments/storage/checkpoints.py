@@ -1,6 +1,6 @@
 """Find a run's newest whole checkpoint, and the newest replay that goes with it. docs/runs.md has the layout."""
 
-import shutil
+import itertools
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from . import format_1
 from .run_folder import saved_in
 
 REPLAY = "replay"
+CONVERTING = ".converting-"
 
 
 class Checkpoint:
@@ -57,7 +58,7 @@ class Checkpoint:
 
     def _restore_old_replay(self, table: Table, run_id: str | None) -> bool:
         if old := self._parts["training"].pop(REPLAY, None):
-            with tempfile.TemporaryDirectory(dir=self.path.parent, prefix=".") as folder:
+            with tempfile.TemporaryDirectory(dir=self.path.parent, prefix=CONVERTING) as folder:
                 format_1.write_table(old, self.path, run_id, table.packer, Path(folder, REPLAY))
                 del old  # as large as replay itself
                 table.restore(Path(folder, REPLAY))
@@ -95,9 +96,13 @@ def newest_replay(folder: Path) -> tuple[dict[str, Any], Path] | None:
     return None
 
 
-def set_aside_newer(checkpoint: Checkpoint) -> None:
+def set_aside_newer(folder: Path, checkpoint: Checkpoint) -> None:
     """Keep damaged checkpoints from counting among the newest, once a run goes on from an older one."""
-    for path in saved_in(checkpoint.path.parent):
+    for path in saved_in(folder):
         if int(path.name) > int(checkpoint.path.name):
-            shutil.rmtree(path.with_suffix(".damaged"), ignore_errors=True)
-            path.rename(path.with_suffix(".damaged"))
+            path.rename(unused_name(path, "damaged"))
+
+
+def unused_name(path: Path, ending: str) -> Path:
+    names = (path.with_suffix(f".{ending}-{count}" if count > 1 else f".{ending}") for count in itertools.count(1))
+    return next(name for name in names if not name.exists())

@@ -5,7 +5,6 @@ import itertools
 import json
 import math
 import os
-import shutil
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -16,7 +15,7 @@ from ...runtime.environment_variables import environment_variables
 from ...runtime.errors import TroupeError, suggestion, warn
 from ...runtime.extras import import_extra
 from ...runtime.references import resolve
-from .run_folder import RunFolder
+from .run_folder import METRICS, TENSORBOARD, RunFolder, remove_events
 
 Row = Mapping[str, float]
 
@@ -60,17 +59,16 @@ def _warn_of_damage(path: Path, lines: Sequence[tuple[bytes, dict[str, Any] | No
 class _TensorBoard:
     """Rewritten from `metrics.jsonl` at each start, so that a resumed run shows each step once."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: RunFolder) -> None:
         with environment_variables({}):  # importing it sets one
             from tensorboardX.proto.event_pb2 import Event
             from tensorboardX.record_writer import RecordWriter
 
-        events = folder.absolute() / "tensorboard"
-        shutil.rmtree(events, ignore_errors=True)
-        events.mkdir()
+        remove_events(folder.handle)
+        (events := folder.handle.absolute() / TENSORBOARD).mkdir(exist_ok=True)
         self._event, self._file = (Event, RecordWriter(str(events / f"events.out.tfevents.{int(time.time())}.troupe")))
         self._file.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
-        for _, row in _read_lines(RunFolder(folder).metrics_file):
+        for _, row in _read_lines(folder.metrics_file):
             if row:
                 self.write(row)
 
@@ -80,57 +78,72 @@ class _TensorBoard:
         self._file.write(event.SerializeToString())
         self._file.flush()
 
-    def close(self) -> None:
+    def finish(self, error: BaseException | None) -> None:
         self._file.close()
 
 
 class _WeightsAndBiases:
-    """Set up by its own variables: WANDB_PROJECT, WANDB_MODE and so on."""
+    """Set up by its own variables: WANDB_PROJECT, WANDB_MODE and so on.
 
-    def __init__(self, folder: Path) -> None:
-        run = RunFolder(folder)
+    It cannot take rows back. So once a resume has dropped some, a new run there begins with the rows that are left.
+    """
+
+    def __init__(self, folder: RunFolder) -> None:
+        manifest = folder.manifest()
+        run_id = f"{manifest['id']}-{rewinds}" if (rewinds := manifest.get("rewinds")) else manifest["id"]
+        is_new = not any((folder.handle / "wandb").glob(f"*run-*-{run_id}"))
         with environment_variables({}):  # wandb sets some of its own
             wandb = import_extra("wandb", "wandb", "the wandb logger")
             try:
                 self._run = wandb.init(
                     project=os.environ.get("WANDB_PROJECT", "troupe"),
-                    name=folder.absolute().name,
-                    id=run.manifest()["id"],
+                    name=folder.path.absolute().name,
+                    id=run_id,
                     resume=None if os.environ.get("WANDB_MODE") == "offline" else "allow",
                     reinit="create_new",  # beside any run that the caller has open
-                    dir=folder.absolute(),
-                    config=plain(read_mapping(run.config_file)),
+                    dir=folder.handle.absolute(),
+                    config=plain(read_mapping(folder.config_file)),
                     settings=None if "WANDB_SILENT" in os.environ else wandb.Settings(silent=True),
                 )
             except wandb.Error as error:
                 raise TroupeError(f"wandb could not start: {error} Log in, or set WANDB_MODE=offline.") from None
+        if is_new or self._run.resumed:
+            first_missing = self._run.step
+            for _, row in _read_lines(folder.metrics_file):
+                if row and row["steps"] >= first_missing:
+                    self.write(row)
 
     def write(self, row: Row) -> None:
-        self._run.log(dict(row), step=int(row["steps"]))
+        self._run.log(dict(row), step=int(row["steps"]), commit=True)
 
-    def close(self) -> None:
-        self._run.finish()
+    def finish(self, error: BaseException | None) -> None:
+        """With the codes that wandb itself gives to a program that fails, and to one that is stopped."""
+        self._run.finish(exit_code=0 if error is None else 255 if isinstance(error, KeyboardInterrupt) else 1)
 
 
-_BUILT_IN = {"tensorboard": _TensorBoard, "wandb": _WeightsAndBiases}
+_BUILT_IN: dict[str, type[_TensorBoard | _WeightsAndBiases]] = {"tensorboard": _TensorBoard, "wandb": _WeightsAndBiases}
 
 
 class Logs:
+    """A context manager, so that loggers learn how the run ended."""
+
     def __init__(self, folder: RunFolder, names: Sequence[str], keep_until: int) -> None:
         """Rows after step `keep_until` go: the run is about to take those steps again."""
-        factories = [_find(name) for name in names if name != "none"]
-        _drop_rows_after(folder.metrics_file, keep_until)
+        self._folder = folder
+        _drop_rows_after(folder, keep_until)
         with contextlib.ExitStack() as closing:
-            self._file = closing.enter_context(folder.metrics_file.open("ab"))
-            self._loggers = []
-            for factory in factories:
-                self._loggers.append(logger := factory(folder.path))
-                closing.callback(getattr(logger, "close", lambda: None))
-                if not hasattr(logger, "write"):
-                    raise TroupeError(f"logger {type(logger).__name__} needs a method write(row).")
+            self._file = closing.enter_context((folder.handle / METRICS).open("ab"))
+            self._loggers = [_open(name, folder, closing) for name in names if name != "none"]
             self._closing = closing.pop_all()
 
+    def __enter__(self) -> "Logs":
+        return self
+
+    def __exit__(self, *raised: Any) -> None:
+        self._closing.__exit__(*raised)
+
     def write(self, row: Row) -> None:
+        self._folder.check()
         strict = {name: value if math.isfinite(value) else None for name, value in row.items()}
         self._file.write(json.dumps(strict).encode() + b"\n")
         self._file.flush()
@@ -140,26 +153,35 @@ class Logs:
     def sync(self) -> None:
         os.fsync(self._file.fileno())
 
-    def close(self) -> None:
-        self._closing.close()
-
 
 def check_loggers(names: Sequence[str]) -> None:
-    for name in set(names) - {"none"}:
-        _find(name)
+    for name in names:
+        if ":" in name:
+            resolve(name)
+        elif name not in (*_BUILT_IN, "none"):
+            raise TroupeError(f"there is no logger '{name}'.{suggestion(name, [*_BUILT_IN, 'MODULE:NAME'])}")
 
 
-def _find(name: str) -> Any:
-    if ":" not in name and name not in _BUILT_IN:
-        raise TroupeError(f"there is no logger '{name}'.{suggestion(name, [*_BUILT_IN, 'MODULE:NAME'])}")
-    return _BUILT_IN.get(name) or resolve(name)
+def _open(name: str, folder: RunFolder, closing: contextlib.ExitStack) -> Logger:
+    if name in _BUILT_IN:
+        built_in = _BUILT_IN[name](folder)
+        closing.push(lambda kind, error, traceback: built_in.finish(error))
+        return built_in
+    logger = resolve(name)(folder.path)
+    closing.callback(getattr(logger, "close", lambda: None))
+    if not hasattr(logger, "write"):
+        raise TroupeError(f"logger {type(logger).__name__} needs a method write(row).")
+    return logger
 
 
-def _drop_rows_after(path: Path, steps: int) -> None:
+def _drop_rows_after(folder: RunFolder, steps: int) -> None:
     """Damaged lines before that point stay, for a person to mend."""
-    kept = list(itertools.takewhile(lambda pair: not pair[1] or pair[1]["steps"] <= steps, _read_lines(path)))
-    _warn_of_damage(path, kept)
-    with path.open("ab") as file:
+    lines = _read_lines(folder.handle / METRICS)
+    kept = list(itertools.takewhile(lambda pair: not pair[1] or pair[1]["steps"] <= steps, lines))
+    _warn_of_damage(folder.metrics_file, kept)
+    if len(kept) < len(lines):
+        folder.record_rewind()
+    with (folder.handle / METRICS).open("ab") as file:
         file.truncate(sum(len(line) for line, _ in kept))
         if kept and not kept[-1][0].endswith(b"\n"):
             file.write(b"\n")

@@ -29,6 +29,7 @@ from .anchor import Anchor
 FORMAT_VERSION = 1
 CHECKPOINTS, TENSORBOARD, RESERVE = "checkpoints", "tensorboard", ".reserve"
 METRICS, SUMMARY, DATA = "metrics.jsonl", "summary.json", "data.json"
+NUMBER = "[0-9]{6}|[1-9][0-9]{6,}"  # the name of a checkpoint
 _OWN_FOLDERS = ("start", "wandb", ".reverb")
 _CONFIG, _MANIFEST, _FAILURE, _LOCK = "config.yaml", "run.json", "failure.json", ".lock"
 
@@ -181,7 +182,10 @@ class RunFolder:
             warn(f"the run that was in {self.path} is now in {aside}.")
 
     def discard(self, keep_folder: bool) -> None:
-        """Remove a run that failed with nothing logged or saved, so that the corrected command can use its folder."""
+        """Remove a run that failed with nothing logged or saved, so that the corrected command can use its folder.
+
+        A file that is not Troupe's stays, and the folder with it.
+        """
         handle = self.handle
         remove_events(handle)
         for name in _OWN_FOLDERS:
@@ -202,7 +206,12 @@ class RunFolder:
         manifest = self.manifest() or {"format": FORMAT_VERSION, "id": run_id, "starts": []}
         start = {"time": time.strftime("%Y-%m-%dT%H:%M:%S%z"), "python": platform.python_version()}
         manifest["starts"].append(start | {"devices": devices, "packages": _packages()})
-        write_atomically(self.handle / _MANIFEST, json.dumps(manifest, indent=1))
+        self._write_manifest(manifest)
+
+    def record_rewind(self) -> None:
+        """Note that rows of metrics are about to be dropped, since a logger elsewhere may not be able to drop them."""
+        if manifest := self.manifest():
+            self._write_manifest(manifest | {"rewinds": manifest.get("rewinds", 0) + 1})
 
     def count_starts(self) -> int:
         return len(self.manifest().get("starts", ()))
@@ -259,6 +268,9 @@ class RunFolder:
             return None
         return Result(self.path, **json.loads(self.summary_file.read_bytes()))
 
+    def _write_manifest(self, manifest: dict[str, Any]) -> None:
+        write_atomically(self.handle / _MANIFEST, json.dumps(manifest, indent=1))
+
     def _refuse_if_used(self) -> None:
         if self.path.exists() and (not self.path.is_dir() or {each.name for each in self.path.iterdir()} - {_LOCK}):
             resumable = f", or go on with `{self.resume_command}`" if self.config_file.exists() else ""
@@ -274,4 +286,4 @@ def remove_events(folder: Path) -> None:
 def saved_in(checkpoints: Path) -> list[Path]:
     """Oldest first."""
     entries = checkpoints.iterdir() if checkpoints.is_dir() else ()
-    return sorted((path for path in entries if path.name.isdecimal()), key=lambda path: int(path.name))
+    return sorted((path for path in entries if re.fullmatch(NUMBER, path.name)), key=lambda path: int(path.name))

@@ -1,6 +1,9 @@
 """Write a run's checkpoints. What was learned comes first and stands alone; replay follows if it can."""
 
+import contextlib
+import json
 import os
+import re
 import shutil
 import threading
 from collections.abc import Mapping
@@ -10,24 +13,33 @@ from typing import Any
 import jax
 
 from ...replay.tables import Table
-from ...runtime.archives import DamagedError, write_tree, writing
+from ...runtime.archives import INDEX, DamagedError, write_tree, writing
 from ...runtime.errors import DiskFullError, SaveError, TroupeError, warn
-from .checkpoints import REPLAY, Checkpoint
-from .run_folder import saved_in
+from .anchor import FolderLostError
+from .checkpoints import CONVERTING, REPLAY, Checkpoint, unused_name
+from .run_folder import CHECKPOINTS, NUMBER, RESERVE, RunFolder, saved_in
 
 _SPARE_BYTES = 1_000_000
+_LEFT_BY_A_KILL = re.compile(rf"\.({NUMBER})(\.partial|\.old)?|{re.escape(CONVERTING)}.*")
 
 
 class Saver:
     """It keeps room on the disk for one checkpoint without replay, so that a full disk costs no update."""
 
-    def __init__(self, folder: Path, keep: int) -> None:
-        self._folder, self._keep = folder, keep
-        self._reserve, self._lock = folder.parent / ".reserve", threading.Lock()
+    def __init__(self, run: RunFolder, keep: int) -> None:
+        self._run, self._keep, self._lock = run, keep, threading.Lock()
         self.has_used_reserve = False
-        for entry in folder.iterdir() if folder.is_dir() else ():
-            for partial in [entry] if entry.name.startswith(".") else entry.glob(".*"):  # what a kill has left
-                shutil.rmtree(partial, ignore_errors=True)
+        leftovers = [path for path in self._folder.glob(".*") if _LEFT_BY_A_KILL.fullmatch(path.name)]
+        for path in [*leftovers, *(saved / f".{REPLAY}.partial" for saved in saved_in(self._folder))]:
+            shutil.rmtree(path, ignore_errors=True)
+
+    @property
+    def _folder(self) -> Path:
+        return self._run.handle / CHECKPOINTS
+
+    @property
+    def _reserve(self) -> Path:
+        return self._run.handle / RESERVE
 
     def reserve(self, trees: Mapping[str, Any]) -> None:
         """Room for these, and for what they may yet grow by: the best policy, and unfinished episodes."""
@@ -38,7 +50,9 @@ class Saver:
                     file.write(os.urandom(min(_SPARE_BYTES, size - start)))
         except OSError as error:
             self.close()
-            raise DiskFullError(f"there is no room for a checkpoint in {self._folder}: {error.strerror}.") from None
+            raise DiskFullError(
+                f"there is no room for a checkpoint in {self._run.check()}: {error.strerror}."
+            ) from None
 
     def save(self, trees: Mapping[str, Any], table: Table | None) -> None:
         """It raises only if `trees` could not be written. Earlier checkpoints are whole either way."""
@@ -60,7 +74,8 @@ class Saver:
             self._remove_old()
 
     def close(self) -> None:
-        self._reserve.unlink(missing_ok=True)
+        with contextlib.suppress(FolderLostError):  # it has gone with the folder
+            self._reserve.unlink(missing_ok=True)
 
     def _write(self, path: Path, trees: Mapping[str, Any], table: Table | None) -> None:
         with writing(path, "training") as partial:
@@ -78,7 +93,8 @@ class Saver:
         try:
             table.save(path / REPLAY)
         except TroupeError as error:
-            warn(f"this checkpoint holds the learner's state, but not replay: {error}")
+            self._run.check()
+            warn(f"this checkpoint holds the learner's state, but not replay: {self._run.readable(error)}")
 
     def _remove_old(self) -> None:
         saved = saved_in(self._folder)
@@ -86,4 +102,17 @@ class Saver:
         newest_replay = [path for path in saved if (path / REPLAY).is_dir() or (path / "training").is_dir()][-1:]
         for path in saved[: -self._keep]:
             if path not in newest_replay:
+                _keep_users_files(path)
                 shutil.rmtree(path.rename(path.with_name(f".{path.name}")))  # so that a kill leaves no half of it
+
+
+def _keep_users_files(checkpoint: Path) -> None:
+    """Move whatever its indexes do not list to a folder beside it."""
+    own: set[Path] = set()
+    for folder in (checkpoint, checkpoint / REPLAY):
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # then nothing there is known to be ours
+            own |= {folder / name for name in (INDEX, *json.loads((folder / INDEX).read_bytes())["files"])}
+    kept = unused_name(checkpoint, "kept")
+    for path in [each for each in checkpoint.rglob("*") if each not in own and (each.is_symlink() or each.is_file())]:
+        (destination := kept / path.relative_to(checkpoint)).parent.mkdir(parents=True, exist_ok=True)
+        path.rename(destination)

@@ -1,13 +1,18 @@
 """Callbacks see every row, add metrics, steer environments and stop the run."""
 
+import collections
 from pathlib import Path
+from types import SimpleNamespace
+from typing import ClassVar
 
 import lessons
 import numpy as np
 import pytest
+import toys
 from kit import cue_dataset, latest, on_request, rows_of, train_small
 
 from troupe.experiments import resume
+from troupe.experiments.callbacks import Callbacks
 from troupe.experiments.storage.checkpoints import newest_checkpoint
 
 CORRIDOR = {"env": "lessons:Corridor", "steps": 60_000, "log_every": 256, "eval_every": 1024, "eval_episodes": 1}
@@ -29,6 +34,54 @@ def test_a_callback_sees_each_row_and_evaluation_adds_metrics_and_stops_the_run(
     assert seen == [(row["steps"], row.get("eval_return")) for row in rows]
     assert (result.env_steps, rows[-1]["in_place"], sum(score is not None for _, score in seen)) == (512, 2, 2)
     assert rows[0]["norm"] != rows[-1]["norm"]
+
+
+def test_the_last_evaluation_of_a_stopped_run_is_in_its_last_row():
+    seen = []
+
+    def stop(run, row):
+        run.stop()
+        seen.append(run.evaluation and run.evaluation.mean_return)
+        return {"calls": len(seen)}
+
+    result = train_small("ppo", log_every=64, callbacks=[stop])
+    assert [(row["steps"], row.get("eval_return"), row["calls"]) for row in rows_of(result)] == [
+        (64, result.eval_return, 2)
+    ]
+    assert seen == [None, result.eval_return]
+
+
+KEPT = {1: (2, 3.0), "1": [None, {(0, 1): True}], "array": np.ones((1, 2), np.int8), "scalar": np.float32(0.1)}
+KEPT |= {"counts": collections.Counter({3: 1}), "lists": collections.defaultdict(list, {0: [1]})}
+
+
+class Told(toys.Cue):
+    heard: ClassVar[list] = []
+
+    def tell(self, *args, **kwargs):
+        self.heard.append(repr((args, kwargs)))
+
+
+def test_memory_and_calls_keep_their_keys_and_types_across_a_resume(monkeypatch):
+    monkeypatch.setattr(Told, "heard", [])
+    seen = []
+
+    def keep(run, row):
+        run.memory.update(KEPT)
+        run.call_environments("tell", KEPT, levels=(1, 2))
+
+    train_small("ppo", env=Told, steps=64, log_every=64, callbacks=[keep], out="run")
+    resume("run", steps=128, callbacks=[lambda run, row: seen.append(repr(run.memory))], quiet=True)
+    assert seen == [repr(KEPT)]
+    assert Told.heard == [repr(((KEPT,), {"levels": (1, 2)}))] * 8
+
+
+def test_memory_and_calls_that_were_saved_as_plain_json_come_back():
+    memory, call = {"type": "tuple", "elements": [1]}, ["show", [{"a": 1}], {"b": [2]}]
+    (old := Callbacks([])).restore({"memory": memory, "calls": [call]})
+    (new := Callbacks([])).restore(old.state())
+    new.attach(run := SimpleNamespace())
+    assert (run.memory, run.calls) == (memory, [tuple(call)])
 
 
 @on_request

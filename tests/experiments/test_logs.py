@@ -1,11 +1,14 @@
-import contextlib
 import os
+import shutil
+import struct
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from kit import rows_of, train_small
 
+from troupe.experiments import resume
 from troupe.experiments.storage.logs import Logs, read_rows
 from troupe.experiments.storage.run_folder import RunFolder
 
@@ -18,7 +21,7 @@ def steps_in_file():
 
 
 def resume_at(steps):
-    with contextlib.closing(Logs(RunFolder("."), ["tensorboard"], steps)) as logs:
+    with Logs(RunFolder("."), ["tensorboard"], steps) as logs:
         logs.write({"steps": 9})
 
 
@@ -59,9 +62,8 @@ def log(name):
     folder.path.mkdir()
     folder.config_file.write_text("agent: ppo")
     folder.record_start(str(len(name)), "CPU")
-    logs = Logs(folder, ["wandb", "tensorboard"], 0)
-    logs.write({"steps": 1, "from_troupe": 1})
-    logs.close()
+    with Logs(folder, ["wandb", "tensorboard"], 0) as logs:
+        logs.write({"steps": 1, "from_troupe": 1})
     assert os.environ == before
 
 log("first")
@@ -82,3 +84,45 @@ def test_wandb_gets_a_run_of_its_own_beside_an_open_one_under_any_path(tmp_path,
     assert (b"from_troupe" in ours, b"from_user" in ours) == (True, False)
     assert (b"from_troupe" in theirs, b"from_user" in theirs) == (False, True)
     assert b"from_troupe" in next(Path(folder, "tensorboard").iterdir()).read_bytes()
+
+
+def wandb_records(path):
+    """The records of an offline run. Its file is in LevelDB's log format, which splits them at every 32 kB."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    data, place, pieces = path.read_bytes(), 7, b""
+    while place + 7 <= len(data):
+        if -place % 32768 in range(1, 7):
+            place += -place % 32768
+        _, size, kind = struct.unpack_from("<IHB", data, place)
+        pieces, place = pieces + data[place + 7 : place + 7 + size], place + 7 + size
+        if kind in (1, 4):
+            yield Record.FromString(pieces)
+            pieces = b""
+
+
+def wandb_runs(folder):
+    """By id: the steps of its rows, and the exit code of each start."""
+    runs = {}
+    for path in sorted(Path(folder).glob("wandb/offline-*/*.wandb"), key=os.path.getmtime):
+        steps, codes = runs.setdefault(path.stem, ([], []))
+        for record in wandb_records(path):
+            steps += [record.history.step.num] if record.HasField("history") else []
+            codes += [record.exit.exit_code] if record.HasField("exit") else []
+    return list(runs.values())
+
+
+def test_wandb_learns_of_a_crash_and_its_latest_run_has_no_abandoned_rows(monkeypatch, tmp_path, refused):
+    for name in ("CACHE", "CONFIG", "DATA"):
+        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path))
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    train_small("ppo", steps=128, log_every=64, loggers=["wandb"], out="run")
+    with refused("ZeroDivisionError"):
+        resume("run", steps=512, callbacks=[lambda run, row: {"x": 1 / (row["steps"] < 256)}], quiet=True)
+    crashed = ([64, 128, 192, 256], [0, 1])
+    assert wandb_runs("run") == [crashed]
+    shutil.rmtree("run/checkpoints/000002")  # as if it had been killed before that save
+    resume("run", steps=300, log_every=100, callbacks=[], quiet=True)
+    assert wandb_runs("run") == [crashed, ([64, 128, 200, 300], [0])]
+    assert [row["steps"] for row in rows_of("run")] == [64, 128, 200, 300]

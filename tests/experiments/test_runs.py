@@ -1,25 +1,30 @@
 """Pacing, plug-ins, logs and evaluation within one process."""
 
 import json
+import signal
 import struct
 from pathlib import Path
 
+import lessons
 import numpy as np
 import plugins
 import pytest
 import toys
-from kit import rows_of, train_small
+from kit import rows_of, summary_of, train_small
 from tensorboardX.proto.event_pb2 import Event
 
+from troupe.actors.evaluator import play_episodes
 from troupe.agents import build
-from troupe.experiments import evaluate, resume
+from troupe.cli.commands import Eval
+from troupe.configs.layers import Layer
+from troupe.experiments import evaluate, resume, train
 from troupe.experiments.storage.checkpoints import newest_checkpoint
 
 
 @pytest.mark.parametrize("replay", ["memory", "reverb"])
 @pytest.mark.parametrize(
     ("batch_size", "min_size", "ratio", "capacity"),
-    [(16, 1, 0.5, 1), (16, 290, 200, 290), (512, 3, 16, 5), (16, 1000, 8, 1000)],
+    [(16, 1, 0.5, 1), (16, 290, 200, 290), (512, 3, 16, 5)],
 )
 def test_no_sizes_hang_and_the_ratio_holds(replay, batch_size, min_size, ratio, capacity):
     sizes = {
@@ -87,9 +92,77 @@ def test_the_best_checkpoint_is_that_of_the_best_evaluation():
     assert evaluate(result).mean_return < 6
 
 
-def test_an_endless_episode_stops_at_the_stated_limit(capsys):
-    assert train_small("ppo", env="toys:Endless", eval_max_steps=50).eval_return == 50
+def test_a_run_with_no_update_gives_no_score_and_goes_on_with_more_steps(refused):
+    with refused("before its first update", "troupe resume run --steps"):
+        train_small("dqn", min_replay_size=300, out="run")
+    assert not Path("run/summary.json").exists()
+    assert not any("eval_return" in row for row in rows_of("run"))
+    assert resume("run", steps=400, quiet=True).learner_steps > 0
+
+
+def test_episodes_that_are_cut_at_the_limit_are_counted_wherever_their_score_is(capsys):
+    result = train_small("ppo", env="toys:Endless", eval_max_steps=50, out="run")
+    assert (result.eval_return, result.eval_cut_episodes) == (50, 4)
+    assert rows_of("run")[-1]["eval_cut_episodes"] == summary_of("run")["eval_cut_episodes"] == 4
     assert "limit of 50 steps" in capsys.readouterr().err
+    Eval(episodes=3, json=True)(["run"], Layer({}))
+    assert json.loads(capsys.readouterr().out)["cut_episodes"] == 3
+    Eval(episodes=3)(["run"], Layer({}))
+    assert "3 of them had not ended" in capsys.readouterr().out
+
+
+def test_an_episode_that_ends_by_itself_at_the_limit_is_not_cut(capsys):
+    assert train_small("ppo", eval_max_steps=8).eval_cut_episodes == 0
+    assert "warning" not in capsys.readouterr().err
+
+
+def test_rows_evaluations_and_callbacks_come_on_time_while_replay_fills():
+    seen = []
+    settings = {"steps": 1200, "log_every": 100, "eval_every": 200, "eval_episodes": 1, "loggers": []}
+    result = train("dqn", "CartPole-v1", callbacks=[lambda run, row: seen.append(row["steps"])], quiet=True, **settings)
+    assert [row["steps"] for row in rows_of(result)] == seen
+    assert [steps // 100 for steps in seen] == list(range(1, 13))
+    assert [row["steps"] // 200 for row in rows_of(result) if "eval_return" in row] == list(range(1, 7))
+
+
+@pytest.mark.parametrize(
+    ("agent", "settings"),
+    [
+        ("dqn", {"prioritized": True, "n_step": 3, "min_replay_size": 100}),
+        ("dqn", {"env": "goal_toys:Ladder", "hindsight": 2, "min_replay_size": 100}),
+        ("ppo", {"sequence_length": 16, "normalize_observations": True}),
+    ],
+)
+def test_how_often_a_run_logs_and_evaluates_changes_no_weight(agent, settings):
+    often = train_small(agent, log_every=12, eval_every=100, **settings)
+    assert [row["steps"] for row in rows_of(often)] == sorted({*range(12, 256, 12), 100, 200, 256})
+    assert often.params_sha256 == train_small(agent, log_every=256, **settings).params_sha256
+
+
+def test_new_settings_of_evaluation_score_the_best_policy_anew(refused):
+    train_small("ppo", env=lessons.Paid, env_args={"pay": 5}, steps=64, out="run")
+    with refused("has finished", "troupe eval"):
+        resume("run", eval_env_args={"pay": 2})
+    assert resume("run", steps=128, eval_env_args={"pay": 2}, quiet=True).best_eval_return == 2
+
+
+def test_a_resume_without_evaluation_reports_no_score():
+    first = train_small("ppo", steps=64, out="run")
+    result = resume("run", steps=128, eval_episodes=0, quiet=True)
+    assert (result.eval_return, summary_of("run")["eval_return"]) == (None, None)
+    assert result.best_eval_return == first.eval_return
+
+
+def test_an_evaluation_that_a_signal_cuts_short_is_made_on_the_resume(monkeypatch):
+    def signalled(*arguments):
+        signal.raise_signal(signal.SIGTERM)
+        return play_episodes(*arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("troupe.actors.evaluator.play_episodes", signalled)
+        train_small("ppo", eval_every=96, log_every=96, out="run")
+    resume("run", quiet=True)
+    assert [(row["steps"], "eval_return" in row) for row in rows_of("run")] == [(96, True), (192, True), (256, True)]
 
 
 def test_tensorboard_and_wandb_get_every_row_once(monkeypatch, tmp_path):

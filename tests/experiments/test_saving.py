@@ -23,7 +23,7 @@ from troupe.environments import EnvironmentSpec, Space
 from troupe.experiments import evaluate, load_policy, resume
 from troupe.experiments.storage import checkpoints
 from troupe.experiments.storage.checkpoints import newest_checkpoint
-from troupe.experiments.storage.run_folder import saved_in
+from troupe.experiments.storage.run_folder import RunFolder, saved_in
 from troupe.experiments.storage.saver import Saver
 from troupe.replay.memory import MemoryTable
 from troupe.replay.reverb.table import ReverbTable
@@ -96,7 +96,7 @@ def test_a_table_is_saved_and_restored_within_a_quarter_more_memory():
 
 
 def test_a_save_that_cannot_be_read_back_does_not_push_out_one_that_can(monkeypatch, refused):
-    trees, saver = {"policy": {"w": np.ones(3)}, "training": {}}, Saver(Path("checkpoints"), keep=1)
+    trees, saver = {"policy": {"w": np.ones(3)}, "training": {}}, Saver(RunFolder("."), keep=1)
     saver.save(trees, None)
     with monkeypatch.context() as patch, refused("could not be read back"):
         patch.setattr(np, "savez", lambda path, **_: path.write_bytes(b"PK"))
@@ -106,7 +106,7 @@ def test_a_save_that_cannot_be_read_back_does_not_push_out_one_that_can(monkeypa
 
 
 def test_a_reader_gets_a_whole_checkpoint_while_the_run_replaces_them(capsys):
-    saver, reading = Saver(Path("checkpoints"), keep=1), threading.Event()
+    saver, reading = Saver(RunFolder("."), keep=1), threading.Event()
 
     def keep_saving():
         while not reading.is_set():
@@ -189,9 +189,13 @@ def test_a_signal_during_a_long_reset_saves_what_was_learned(in_c, monkeypatch, 
     assert ("does not answer the signal" in capsys.readouterr().err) == in_c
 
 
-def test_resuming_without_a_checkpoint_says_that_it_starts_again(capsys):
-    first = train_small("ppo", out="run")
+def test_resuming_without_a_checkpoint_says_that_it_starts_again_unless_it_had_finished(capsys, refused):
+    first, rows = train_small("ppo", out="run"), rows_of("run")
     shutil.rmtree("run/checkpoints")
+    with refused("has finished", "checkpoints are gone"):
+        resume("run", steps=512)
+    assert rows_of("run") == rows
+    Path("run/summary.json").unlink()
     assert resume("run", quiet=True).params_sha256 == first.params_sha256
     assert re.search(r"no checkpoint, so it starts again from step 0, and its \d+ rows", capsys.readouterr().err)
     assert load_policy("run")([1.0]) in (5, 6)

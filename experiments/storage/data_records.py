@@ -1,0 +1,106 @@
+"""`data.json`: a run knows its dataset or demonstrations by their content, so they may move but not change."""
+
+import dataclasses
+import functools
+import hashlib
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from ...configs.run import RunConfig
+from ...runtime.errors import TroupeError
+from ...runtime.files import write_atomically
+from .run_folder import DATA, FORMAT_VERSION, RunFolder, check_format
+
+DATA_FIELDS = ("dataset", "demonstrations")
+
+
+def fingerprint(name: str) -> str | None:
+    """A hash of a dataset's bytes, or None if there is no such dataset."""
+    path = _path_of(name)
+    path = path / "data" if (path / "data").is_dir() else path
+    if path.is_file():
+        return _hash_of(path)
+    if not (path / "metadata.json").is_file():
+        return None
+    # Minari's description, with its author and id, may be edited. Its episodes may not.
+    inside = sorted(each.relative_to(path) for each in path.rglob("[!.]*") if each.is_file())
+    hashes = [(each.as_posix(), _hash_of(path / each)) for each in inside if each != Path("metadata.json")]
+    return hashlib.sha256(json.dumps(hashes).encode()).hexdigest()
+
+
+def fingerprints(folder: RunFolder) -> dict[str, str]:
+    """By field, for the data that a run learns from. Runs of earlier releases have none until they resume."""
+    return {field: record["sha256"] for field, record in _read(folder).items()}
+
+
+def record_data(folder: RunFolder, run: RunConfig) -> None:
+    records = {
+        field: {"sha256": found, "place": os.path.relpath(_path_of(name).resolve(), folder.path.resolve())}
+        for field in DATA_FIELDS
+        if (name := getattr(run, field)) and (found := fingerprint(name))
+    }
+    if records and records != _read(folder):
+        write_atomically(folder.handle / DATA, json.dumps({"format": FORMAT_VERSION, **records}, indent=1) + "\n")
+
+
+def with_data_found(folder: RunFolder, before: RunConfig, run: RunConfig) -> RunConfig:
+    """`run`, naming the data that `before` learned from: where the user says, where it was, or moved with the run."""
+    records = _read(folder)
+    for field in DATA_FIELDS:
+        old, new = getattr(before, field), getattr(run, field)
+        if bool(old) != bool(new):
+            raise TroupeError(f"{field} cannot change when a run resumes. Start a new run for that.")
+        if old:
+            found: dict[str, Any] = {field: _find(folder, field, old, new, records.get(field))}
+            run = dataclasses.replace(run, **found)
+    return run
+
+
+def _find(folder: RunFolder, field: str, old: str, new: str, record: dict[str, str] | None) -> str:
+    wanted = record["sha256"] if record else fingerprint(old)
+    names = [new]
+    if record and new == old:
+        names.append(os.path.normpath(folder.path.resolve() / record["place"]))
+    present = {name: found for name in names if (found := fingerprint(name))}
+    for name, found in present.items():
+        if wanted in (found, None):  # None: an earlier release kept no hash, and the file has left its place
+            return name
+    if present:
+        raise TroupeError(
+            f"{next(iter(present))} is not the {field} that this run has learned from: its content differs. "
+            f"Name the original with --{field}, or start a new run, with --init-from to keep what was learned."
+        )
+    raise TroupeError(f"{new} does not exist. If this run's {field} has moved, name the new place with --{field}.")
+
+
+def _read(folder: RunFolder) -> dict[str, dict[str, str]]:
+    path = folder.path / DATA
+    try:
+        stored = json.loads(path.read_bytes())
+        check_format(stored["format"], path)
+        fields = [field for field in DATA_FIELDS if field in stored]
+        return {field: {key: str(stored[field][key]) for key in ("sha256", "place")} for field in fields}
+    except FileNotFoundError:
+        return {}
+    except (ValueError, KeyError, TypeError):
+        raise TroupeError(f"{path} is damaged. If the run's data has not changed, delete this file.") from None
+
+
+def _path_of(name: str) -> Path:
+    from ...replay.datasets.loading import is_npz  # these bring JAX, which `--help` does without
+    from ...replay.datasets.minari_format import minari_folder
+
+    return Path(name) if is_npz(name) else minari_folder(name)
+
+
+def _hash_of(path: Path) -> str:
+    status = path.stat()
+    return _read_hash(path.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+@functools.lru_cache(maxsize=4096)  # a resume asks several times, and a sweep for every seed
+def _read_hash(path: Path, *unchanged: int) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
