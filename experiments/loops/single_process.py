@@ -25,7 +25,7 @@ from ...runtime.errors import warn
 from ...runtime.interrupts import Interrupts
 from ...runtime.lending import is_lent
 from ..revival import Revival
-from .loop import Loop, Report, next_due
+from .loop import Loop, Report
 
 _MOST_CALLS_IN_A_ROUND = 8
 _MOST_STEPS_IN_A_ROUND = 256
@@ -66,11 +66,11 @@ class SingleProcess(Loop):
 
     def round(self, env_steps: int) -> Report:
         calls, steps = self._plan(env_steps)
-        until_due = math.ceil((next_due(self._run, env_steps) - env_steps) / self._environment.count)
+        before_a_pause = self._steps_before_a_pause(steps, env_steps)
         self._is_mid_round = True
         learning = self._thread.submit(self._learn, calls, env_steps) if calls else None
         try:
-            taken = roll_out(self._actor, self._environment, min(steps, until_due), env_steps, self._should_pause)
+            taken = roll_out(self._actor, self._environment, before_a_pause, env_steps, self._should_pause)
         finally:
             self._await(learning)  # also after a fault: the checkpoint that follows needs the table at rest
         with self._reviving_servers():
@@ -130,6 +130,15 @@ class SingleProcess(Loop):
                 f"{self._environment.name} could not be rebuilt from its seeds and actions, so new episodes "
                 "begin. This run will differ from an unbroken one."
             )
+
+    def _steps_before_a_pause(self, steps: int, env_steps: int) -> int:
+        """Once replay has filled, a period that the user has not set waits for a round's end, for a fuller row."""
+        run = self._run
+        is_filling = not (self._learner.steps or self._table.pace.consumes)
+        log_period, eval_period = run.log_period, run.eval_period
+        periods = [log_period, eval_period] if is_filling else [run.log_every, run.eval_every and eval_period]
+        left = (math.ceil((period - env_steps % period) / self._environment.count) for period in periods if period)
+        return min([steps, *left])
 
     def _should_pause(self) -> bool:
         return bool(self._interrupts.received) or time.monotonic() > self.report_by

@@ -52,7 +52,7 @@ def test_a_derived_agent_takes_its_baselines_config_file_and_no_others(refused):
 
 
 def test_a_run_names_its_preset(capsys):
-    train(make_mine, **small("ppo", env="CartPole-v1", steps=4, eval_episodes=1))
+    train(make_mine, **small("ppo", env="CartPole-v1", steps=16, eval_episodes=1))
     assert "the ppo preset for CartPole-v1" in "".join(capsys.readouterr())
 
 

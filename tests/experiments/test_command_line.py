@@ -130,7 +130,7 @@ def test_small_updates_get_one_thread_before_jax_starts(width, threads):
         "xla_bridge.xla_client.make_cpu_client = make\n"
         "from toys import Cue\n"
     )
-    words = flags(small("dqn", env="spy:Cue", steps=16, hidden_sizes=[width, width]))
+    words = flags(small("dqn", env="spy:Cue", steps=64, hidden_sizes=[width, width]))
     environment = {name: value for name, value in os.environ.items() if name != "PJRT_NPROC"}
     printed = subprocess.check_output([*TROUPE, "train", "dqn", *words], env=environment, text=True, timeout=400)
     assert printed.startswith(f"threads {threads}\n")

@@ -125,6 +125,11 @@ def test_rows_evaluations_and_callbacks_come_on_time_while_replay_fills():
     assert [row["steps"] // 200 for row in rows_of(result) if "eval_return" in row] == list(range(1, 7))
 
 
+def test_by_default_rows_come_while_replay_fills_and_at_the_end_of_each_rollout():
+    assert [row["steps"] for row in rows_of(train_small("dqn", steps=400))][:4] == [4, 8, 12, 16]
+    assert [row["steps"] for row in rows_of(train_small("ppo", steps=64))] == [16, 32, 48, 64]
+
+
 @pytest.mark.parametrize(
     ("agent", "settings"),
     [
