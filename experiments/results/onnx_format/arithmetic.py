@@ -28,11 +28,11 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
 
 
 def _same(kind: str) -> Rule:
-    return lambda graph, _, *operands, **__: graph.op(kind, *operands)
+    return lambda graph, _, *operands: graph.op(kind, *operands)
 
 
 def _formula(function: Callable[..., Any]) -> Rule:
-    return lambda graph, _, *operands, **__: graph.call(function, *operands)[0]
+    return lambda graph, _, *operands: graph.call(function, *operands)[0]
 
 
 def _logical(kind: str) -> Rule:
@@ -40,7 +40,7 @@ def _logical(kind: str) -> Rule:
 
 
 def _reduction(kind: str) -> Rule:
-    def rule(graph: Graph, result: Any, x: Value, *, axes: Sequence[int], **_: Any) -> Operand:
+    def rule(graph: Graph, result: Any, x: Value, *, axes: Sequence[int]) -> Operand:
         numbers = graph.cast(x, np.int32) if x.dtype == bool else x
         reduced = graph.op(kind, numbers, graph.sizes(axes), keepdims=0, noop_with_empty_axes=1)
         return graph.cast(reduced, bool) if x.dtype == bool else reduced
@@ -49,7 +49,7 @@ def _reduction(kind: str) -> Rule:
 
 
 def _place_of(kind: str) -> Rule:
-    def rule(graph: Graph, result: Any, x: Value, *, axes: Sequence[int], **_: Any) -> Operand:
+    def rule(graph: Graph, result: Any, x: Value, *, axes: Sequence[int]) -> Operand:
         numbers = graph.cast(x, np.int32) if x.dtype == bool else x
         return graph.cast(graph.op(kind, numbers, axis=axes[0], keepdims=0), result.dtype)
 
@@ -76,7 +76,7 @@ def _round(graph: Graph, _: Any, x: Value, *, rounding_method: lax.RoundingMetho
     return graph.call(lambda x: lax.sign(x) * lax.floor(lax.abs(x) + 0.5), x)[0]
 
 
-def _dot(graph: Graph, result: Any, left: Value, right: Value, *, dimension_numbers: Any, **_: Any) -> Operand:
+def _dot(graph: Graph, result: Any, left: Value, right: Value, *, dimension_numbers: Any) -> Operand:
     def as_matrices(x: Value, summed: Sequence[int], shared: Sequence[int], summed_last: bool) -> Operand:
         free = [axis for axis in range(len(x.shape)) if axis not in (*summed, *shared)]
         rows, columns = (free, summed) if summed_last else (summed, free)
@@ -92,31 +92,54 @@ def _dot(graph: Graph, result: Any, left: Value, right: Value, *, dimension_numb
     return graph.reshape(graph.op("MatMul", *matrices), result.shape)
 
 
-def _convolution(graph: Graph, _: Any, x: Value, kernel: Value, *, dimension_numbers: Any, **options: Any) -> Operand:
-    if set(options["lhs_dilation"]) != {1} or options["batch_group_count"] != 1:
+def _convolution(
+    graph: Graph,
+    _: Any,
+    x: Value,
+    kernel: Value,
+    *,
+    dimension_numbers: Any,
+    window_strides: Sequence[int],
+    padding: Sequence[tuple[int, int]],
+    lhs_dilation: Sequence[int],
+    rhs_dilation: Sequence[int],
+    feature_group_count: int,
+    batch_group_count: int,
+) -> Operand:
+    if set(lhs_dilation) != {1} or batch_group_count != 1:
         raise unsupported("a transposed convolution")
     convolved = graph.op(
         "Conv",
         graph.transpose(x, dimension_numbers.lhs_spec),
         graph.call(lambda kernel: kernel.transpose(dimension_numbers.rhs_spec), kernel)[0],
-        strides=options["window_strides"],
-        dilations=options["rhs_dilation"],
-        pads=[int(amount) for side in zip(*options["padding"], strict=True) for amount in side],
-        group=options["feature_group_count"],
+        strides=window_strides,
+        dilations=rhs_dilation,
+        pads=[int(amount) for side in zip(*padding, strict=True) for amount in side],
+        group=feature_group_count,
     )
     return graph.transpose(convolved, np.argsort(dimension_numbers.out_spec).tolist())
 
 
 def _pooling(kind: str, padding_value: float) -> Rule:
-    def rule(graph: Graph, result: Any, x: Value, *, window_dimensions: Sequence[int], **options: Any) -> Operand:
-        if {*options["base_dilation"], *options["window_dilation"]} != {1}:
+    def rule(
+        graph: Graph,
+        result: Any,
+        x: Value,
+        *,
+        window_dimensions: Sequence[int],
+        window_strides: Sequence[int],
+        padding: Sequence[tuple[int, int]],
+        base_dilation: Sequence[int],
+        window_dilation: Sequence[int],
+    ) -> Operand:
+        if {*base_dilation, *window_dilation} != {1}:
             raise unsupported("dilated pooling")
-        strides, axes = options["window_strides"], range(len(x.shape))
+        strides, axes = window_strides, range(len(x.shape))
         pooled = [axis for axis in axes if (window_dimensions[axis], strides[axis]) != (1, 1)] or [axes[-1]]
         order = [*(axis for axis in axes if axis not in pooled), *pooled]
 
         def as_planes(x: Any) -> Any:
-            x = lax.pad(x, np.array(padding_value, x.dtype), [(low, high, 0) for low, high in options["padding"]])
+            x = lax.pad(x, np.array(padding_value, x.dtype), [(low, high, 0) for low, high in padding])
             return x.transpose(order).reshape(-1, 1, *(x.shape[axis] for axis in pooled))
 
         window, steps = ([sizes[axis] for axis in pooled] for sizes in (window_dimensions, strides))
@@ -139,7 +162,7 @@ RULES: dict[str, Rule] = {
     "reduce_and": _reduction("ReduceMin"),
     "argmax": _place_of("ArgMax"),
     "argmin": _place_of("ArgMin"),
-    "convert_element_type": lambda graph, result, x, **_: graph.cast(x, result.dtype),
+    "convert_element_type": lambda graph, result, x: graph.cast(x, result.dtype),
     "integer_pow": lambda graph, result, x, *, y: graph.op("Pow", x, np.array(y, result.dtype)),
     "rem": lambda graph, _, x, y: graph.op("Mod", x, y, fmod=1),
     "cumsum": lambda graph, _, x, *, axis, reverse: graph.op("CumSum", x, np.array(axis), reverse=int(reverse)),

@@ -1,10 +1,12 @@
 """Walk a traced JAX function, and collect the ONNX nodes that its primitives' rules make."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 from jax.interpreters.partial_eval import dce_jaxpr
@@ -15,9 +17,8 @@ from ....runtime.extras import import_extra
 onnx = import_extra("onnx", "onnx", "an .onnx file")
 
 BATCH = jax.export.symbolic_shape("batch")[0]
-# Primitives that only wrap a function, and the parameter that holds it.
-_WRAPPERS = {"jit": "jaxpr", "remat2": "jaxpr"}
-_WRAPPERS |= dict.fromkeys(("closed_call", "custom_jvp_call", "custom_vjp_call"), "call_jaxpr")
+# Primitives that only wrap a function.
+_WRAPPERS = {"jit", "remat2", "closed_call", "custom_jvp_call", "custom_vjp_call"}
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,8 @@ class Tensor:
 
 Value = Tensor | np.ndarray
 Operand = Value | str  # or a node's output by name
-# Called with the graph, the result's shape and dtype, the operands, and the primitive's parameters by keyword.
+# Called with the graph, the result's shape and dtype, the operands, and those parameters of the primitive that it
+# names as keyword-only arguments.
 Rule = Callable[..., Operand | Sequence[Operand]]
 
 
@@ -74,7 +76,8 @@ class Graph:
 
     def call(self, function: Callable[..., Any], *operands: Value) -> list[Value]:
         """Add what a JAX function computes, and return the leaves of its result."""
-        traced = jax.make_jaxpr(function)(*(jax.ShapeDtypeStruct(each.shape, each.dtype) for each in operands))
+        with jax.disable_jit():  # which unrolls every scan. A policy's own, over time, has one step
+            traced = jax.make_jaxpr(function)(*(jax.ShapeDtypeStruct(each.shape, each.dtype) for each in operands))
         needed, _ = dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals), instantiate=True)
         return self.inline(ClosedJaxpr(needed, traced.consts), operands)
 
@@ -105,7 +108,8 @@ class Graph:
     def _translate(self, equation: JaxprEqn, operands: list[Value]) -> list[Value]:
         primitive, parameters = equation.primitive, equation.params
         if primitive.name in _WRAPPERS:
-            return self.inline(parameters[_WRAPPERS[primitive.name]], operands)
+            (wrapped,) = (each for each in parameters.values() if isinstance(each, ClosedJaxpr | Jaxpr))
+            return self.inline(wrapped, operands)
         results: list[Any] = [variable.aval for variable in equation.outvars]
         is_fixed = not any(_is_symbolic(size) for result in results for size in result.shape)
         if is_fixed and not any(isinstance(operand, Tensor) for operand in operands):
@@ -113,7 +117,10 @@ class Graph:
             return [*map(_on_host, computed if primitive.multiple_results else [computed])]
         if primitive.name not in self._rules:
             raise unsupported(f"JAX's `{primitive.name}`")
-        made: Any = self._rules[primitive.name](self, results[0] if results else None, *operands, **parameters)
+        if any(result.dtype == jnp.bfloat16 for result in results):
+            raise unsupported("bfloat16")
+        rule = self._rules[primitive.name]
+        made: Any = rule(self, results[0] if results else None, *operands, **_parameters_for(rule, equation))
         return [
             Tensor(each, result.shape, result.dtype) if isinstance(each, str) else each
             for each, result in zip(made if primitive.multiple_results else [made], results, strict=True)
@@ -123,6 +130,14 @@ class Graph:
         if isinstance(operand, np.ndarray):
             return self._constants.setdefault(id(operand), (f"constant_{len(self._constants)}", operand))[0]
         return operand if isinstance(operand, str) else operand.name
+
+
+def _parameters_for(rule: Rule, equation: JaxprEqn) -> dict[str, Any]:
+    """Those that the rule names. A new JAX may add others, and the trial of each file shows whether they matter."""
+    wanted = [name for name, each in inspect.signature(rule).parameters.items() if each.kind == each.KEYWORD_ONLY]
+    if not all(name in equation.params for name in wanted):
+        raise unsupported(f"`{equation.primitive.name}` in the form that JAX {jax.__version__} gives it")
+    return {name: equation.params[name] for name in wanted}
 
 
 def _is_symbolic(size: Any) -> bool:

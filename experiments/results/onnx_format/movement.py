@@ -8,26 +8,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import jaxpr_as_fun
 
 from .graph import Graph, Operand, Rule, Tensor, Value, unsupported
 
 
-def _broadcast(graph: Graph, result: Any, x: Value, *, broadcast_dimensions: Sequence[int], **_: Any) -> Operand:
+def _broadcast(graph: Graph, result: Any, x: Value, *, broadcast_dimensions: Sequence[int]) -> Operand:
     sizes = dict(zip(broadcast_dimensions, x.shape, strict=True))
     aligned = tuple(sizes.get(axis, 1) for axis in range(len(result.shape)))
     reshaped = graph.reshape(x, aligned)
     return reshaped if aligned == result.shape else graph.op("Expand", reshaped, graph.sizes(result.shape))
 
 
-def _iota(graph: Graph, result: Any, *, dimension: int, **_: Any) -> Operand:
+def _iota(graph: Graph, result: Any, *, dimension: int) -> Operand:
     length = result.shape[dimension]
     counted = graph.op("Range", np.array(0, np.int64), graph.reshape(graph.sizes([length]), ()), np.array(1, np.int64))
     counts = Tensor(str(graph.cast(counted, result.dtype)), (length,), result.dtype)
     return _broadcast(graph, result, counts, broadcast_dimensions=[dimension])
 
 
-def _reshape(graph: Graph, result: Any, x: Value, *, dimensions: Sequence[int] | None, **_: Any) -> Operand:
+def _reshape(graph: Graph, result: Any, x: Value, *, dimensions: Sequence[int] | None) -> Operand:
     return graph.reshape(graph.transpose(x, dimensions or ()), result.shape)
 
 
@@ -99,38 +98,27 @@ def _coordinates(
     return jnp.stack(places, axis=-1), in_range
 
 
-def _gather(graph: Graph, result: Any, x: Value, indices: Value, *, dimension_numbers: Any, **options: Any) -> Operand:
+def _gather(
+    graph: Graph, result: Any, x: Value, indices: Value, *, dimension_numbers: Any, mode: Any, fill_value: Any
+) -> Operand:
     places, in_range = graph.call(lambda at: _coordinates(at, x.shape, result.shape, dimension_numbers), indices)
     picked = Tensor(graph.op("GatherND", x, graph.cast(places, np.int64)), result.shape, result.dtype)
-    if options["mode"] != lax.GatherScatterMode.FILL_OR_DROP:
+    if mode != lax.GatherScatterMode.FILL_OR_DROP:
         return picked
-    return graph.call(jnp.where, in_range, picked, np.array(options["fill_value"], result.dtype))[0]
+    return graph.call(jnp.where, in_range, picked, np.array(fill_value, result.dtype))[0]
 
 
-def _scatter_add(graph: Graph, _: Any, x: Value, indices: Value, updates: Value, **options: Any) -> Operand:
-    numbers = lax.GatherDimensionNumbers(*options["dimension_numbers"])  # the same five, under other names
+def _scatter_add(
+    graph: Graph, _: Any, x: Value, indices: Value, updates: Value, *, dimension_numbers: Any, mode: Any
+) -> Operand:
+    numbers = lax.GatherDimensionNumbers(*dimension_numbers)  # the same five, under other names
     places, in_range = graph.call(lambda at: _coordinates(at, x.shape, updates.shape, numbers), indices)
-    if options["mode"] != lax.GatherScatterMode.CLIP:
+    if mode != lax.GatherScatterMode.CLIP:
         (updates,) = graph.call(jnp.where, in_range, updates, np.zeros((), updates.dtype))
     return graph.op("ScatterND", x, graph.cast(places, np.int64), updates, reduction="add")
 
 
-def _scan(graph: Graph, _: Any, *operands: Value, jaxpr: Any, length: int, reverse: bool, **counts: Any) -> list[Value]:
-    """Unrolled. A policy's own scan, over time, has one step."""
-    fixed, carried = counts["num_consts"], counts["num_carry"]
-
-    def unrolled(*arrays: jax.Array) -> list[jax.Array]:
-        carry, rows = arrays[fixed : fixed + carried], {}
-        for time in range(length)[:: -1 if reverse else 1]:
-            inputs = [sequence[time] for sequence in arrays[fixed + carried :]]
-            results = jaxpr_as_fun(jaxpr)(*arrays[:fixed], *carry, *inputs)
-            carry, rows[time] = results[:carried], results[carried:]
-        return [*carry, *map(jnp.stack, zip(*(rows[time] for time in range(length)), strict=True))]
-
-    return graph.call(unrolled, *operands)
-
-
-def _choose_branch(graph: Graph, _: Any, which: Value, *operands: Value, branches: Any, **__: Any) -> list[Value]:
+def _choose_branch(graph: Graph, _: Any, which: Value, *operands: Value, branches: Any) -> list[Value]:
     """Under `vmap`, a choice that depends on the observation has become a `select_n`."""
     if isinstance(which, Tensor):
         raise unsupported("JAX's `cond`")
@@ -141,7 +129,7 @@ RULES: dict[str, Rule] = {
     "broadcast_in_dim": _broadcast,
     "iota": _iota,
     "reshape": _reshape,
-    "squeeze": lambda graph, result, x, **_: graph.reshape(x, result.shape),
+    "squeeze": lambda graph, result, x: graph.reshape(x, result.shape),
     "transpose": lambda graph, _, x, *, permutation: graph.transpose(x, permutation),
     "tile": lambda graph, _, x, *, reps: graph.op("Tile", x, graph.sizes(reps)),
     "concatenate": _concatenate,
@@ -154,6 +142,5 @@ RULES: dict[str, Rule] = {
     "pad": _pad,
     "gather": _gather,
     "scatter-add": _scatter_add,
-    "scan": _scan,
     "cond": _choose_branch,
 }
