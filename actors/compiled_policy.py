@@ -14,6 +14,7 @@ from ..environments.spec import EnvironmentSpec
 from ..learners.layout import Trees, Vectors
 from ..replay.items import Trajectory
 from ..runtime.errors import TroupeError
+from ..runtime.forks import refuse_if_forked
 from ..runtime.stopwatch import Stopwatch
 from ..runtime.xla import FOR_ACTING, KEY_KIND, ON_THE_CALLING_THREAD, compile_for_cpu, cpu_for_acting
 from .policy import Decision, PolicyInputs
@@ -36,6 +37,7 @@ class CompiledPolicy:
         evaluating: bool,
         stopwatch: Stopwatch,
     ) -> None:
+        refuse_if_forked()
         self.stopwatch = stopwatch
         self._act, self._spec, self._rank, self._evaluating = act, spec, rank.astype(np.float32), evaluating
         self.initial_state = jax.tree.map(lambda leaf: np.stack([jnp.asarray(leaf)] * len(rank)), initial_state)
@@ -66,6 +68,7 @@ class CompiledPolicy:
         )
 
     def use(self, params: Any) -> None:
+        refuse_if_forked()
         self._is_small = len(self._rank) * sum(map(np.size, jax.tree.leaves(params))) < _SMALL_POLICY
         self._is_small &= not self._spec.has_images
         self._host = cpu_for_acting(self._is_small)
@@ -82,6 +85,7 @@ class CompiledPolicy:
 
     def __call__(self, observation: Nest, env_steps: int = 0, progress: float = 1.0) -> tuple[Nest, Any]:
         """The actions and extras. Each call's key is its stream and number, which costs no hashing."""
+        refuse_if_forked()
         scalars = np.frombuffer(struct.pack("IIff", self._stream, self.calls % 2**32, env_steps, progress), np.uint32)
         self.calls += 1
         inputs = (self.params, observation, self.state, scalars)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ..environments.spaces import Nest, map_spaces
@@ -14,6 +15,8 @@ from ..networks.distributions import ActionDistribution, Categorical, Choice
 from ..networks.heads import FORBIDDEN
 from ..runtime.errors import TroupeError
 from .compiled_policy import CompiledPolicy, MakePolicy
+from .policy import Decision
+from .traced_policy import TracedPolicy, is_tracing
 
 
 class PolicyMakers(NamedTuple):
@@ -26,22 +29,43 @@ class TrainedPolicy:
     """`policy(observation)` gives an action, both in the environment's own form. Call `reset` between episodes.
 
     Every method also takes a batch, with a leading axis. If the environment's action mask is in its `info`, pass
-    that as the second argument. Only a call of the policy itself advances a recurrent state.
+    that as the second argument. Only a call of the policy itself advances a recurrent state. Under `jit`
+    and `vmap` the calls work as they are, except that a recurrent state and a random key go through `step`.
     """
 
     def __init__(self, spec: EnvironmentSpec, makers: PolicyMakers, params: Trees, seed: int = 0) -> None:
         self.spec, self._makers, self._params, self._seed = spec, makers, params, seed
         self._readers: dict[int | None, StepReader] = {}
         self._compiled: dict[tuple[str, int], CompiledPolicy] = {}
+        self._traced: dict[str, TracedPolicy] = {}
         self._state: Any = None  # None at the start of episodes
 
     def __call__(self, observation: Nest, info: Info | None = None, *, sample: bool = False) -> Nest:
         """The best action, or with `sample`, one drawn as the agent's actors would at the end of training."""
+        if is_tracing():
+            if sample:
+                raise TroupeError(
+                    "under jit or vmap, sample=True would repeat one draw. Pass a key: "
+                    "`action, _ = policy.step(observation, policy.initial_state, key=key)`."
+                )
+            return self._trace_without_state("greedy", observation, info).action
         reader, policy, (action, _) = self._run("sampling" if sample else "greedy", observation, info)
         self._state, action = policy.state, reader.action(action)
         if reader.is_batched:
             return action
         return map_spaces(lambda space, part: int(part) if space.kind == "Discrete" else part, self.spec.action, action)
+
+    @property
+    def initial_state(self) -> Any:
+        """The state that `step` takes at an episode's start: a tree of arrays, empty for a policy without memory."""
+        return jax.tree.map(np.array, self._pure("greedy").initial_state)
+
+    def step(
+        self, observation: Nest, state: Any, info: Info | None = None, *, key: jax.Array | None = None
+    ) -> tuple[Nest, Any]:
+        """The action and the next state, as a pure JAX function. With a `key`, the action is drawn as by `sample`."""
+        decision = self._pure("greedy" if key is None else "sampling")(observation, info, state, key)
+        return decision.action, decision.state
 
     def reset(self, rows: Any = None) -> None:
         """Clear the recurrent state: all of it, or in a batch, where the mask `rows` is true."""
@@ -58,7 +82,7 @@ class TrainedPolicy:
     def action_values(self, observation: Nest, info: Info | None = None) -> np.ndarray:
         """For an agent that acts by them, such as DQN: the value of each action, and -inf where it is masked."""
         values = self._explain("action_values", observation, info)
-        return np.where(values > FORBIDDEN, values, -np.inf)
+        return _arrays().where(values > FORBIDDEN, values, -np.inf)
 
     def probabilities(self, observation: Nest, info: Info | None = None) -> Nest:
         """The chance of each action: [actions] for a `Discrete` part, and [choices, categories] for other ones."""
@@ -66,7 +90,7 @@ class TrainedPolicy:
         def of(part: Any) -> np.ndarray:
             if not isinstance(part, Categorical):
                 raise TroupeError("continuous actions have no probabilities. Use policy.distribution.")
-            chances = np.asarray(jax.nn.softmax(part.logits))
+            chances = _arrays().asarray(jax.nn.softmax(part.logits))
             return chances[..., 0, :] if isinstance(part, Choice) else chances
 
         return map_spaces(lambda _, part: of(part), self.spec.action, self.distribution(observation, info).parts)
@@ -84,17 +108,33 @@ class TrainedPolicy:
         return jax.tree.map(np.array, self._params)
 
     def _explain(self, name: str, observation: Nest, info: Info | None) -> Any:
-        reader, _, (_, outputs) = self._run("explaining", observation, info)
+        if is_tracing():
+            outputs, has_extra_axis = self._trace_without_state("explaining", observation, info).extras, False
+        else:
+            reader, _, (_, outputs) = self._run("explaining", observation, info)
+            has_extra_axis = not reader.is_batched
         offered = [
             key for key in ("action_values", "distribution", "value") if isinstance(outputs, Mapping) and key in outputs
         ]
         if name not in offered:
             raise TroupeError(f"this policy has no {name}. It gives {' and '.join(offered) or 'actions alone'}.")
-        return outputs[name] if reader.is_batched else jax.tree.map(lambda leaf: leaf[0], outputs[name])
+        return jax.tree.map(lambda leaf: leaf[0], outputs[name]) if has_extra_axis else outputs[name]
+
+    def _pure(self, way: str) -> TracedPolicy:
+        if way not in self._traced:
+            self._traced[way] = TracedPolicy(self.spec, getattr(self._makers, way), self._params)
+        return self._traced[way]
+
+    def _trace_without_state(self, way: str, observation: Nest, info: Info | None) -> Decision:
+        policy = self._pure(way)
+        if jax.tree.leaves(policy.initial_state):
+            raise TroupeError(
+                "this policy is recurrent, and cannot keep its own state under jit or vmap. Start from "
+                "`policy.initial_state`, and carry it: `action, state = policy.step(observation, state)`."
+            )
+        return policy(observation, info, policy.initial_state)
 
     def _run(self, way: str, observation: Nest, info: Info | None) -> tuple[StepReader, CompiledPolicy, Any]:
-        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(observation)):
-            raise TroupeError("a loaded policy cannot be traced. Call it outside jit, or use `troupe export`.")
         count = batch_size_of(self.spec, observation)
         if count not in self._readers:
             self._readers[count] = StepReader(self.spec, count, "the policy")
@@ -115,3 +155,7 @@ class TrainedPolicy:
         policy = self._compiled[way, count]
         policy.state = self._state if held else policy.initial_state
         return policy
+
+
+def _arrays() -> Any:
+    return jnp if is_tracing() else np

@@ -3,6 +3,7 @@
 import io
 import json
 import math
+import os
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
@@ -13,13 +14,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ...actors.trained_policy import TrainedPolicy
 from ...environments.spaces import Nest, Space, by_path, flatten, map_spaces
 from ...environments.spec import EnvironmentSpec
 from ...learners.layout import flatten_leaves
 from ...runtime.errors import TroupeError
 from ...runtime.file_formats import format_in_name
 from ...runtime.files import PathLike, write_atomically
-from .loading import Loaded, Which, load
+from .loading import Which, load
 
 FORMAT_VERSION = 1
 _TRACEBACK_LIMIT = "jax_traceback_in_locations_limit"
@@ -33,41 +35,45 @@ class Acting(NamedTuple):
     state_size: int
 
 
-def export_policy(folder: PathLike, out: PathLike | None = None, *, checkpoint: Which = "last") -> Path:
+def export_policy(folder: PathLike | TrainedPolicy, out: PathLike | None = None, *, checkpoint: Which = "last") -> Path:
     """Write `(observation, state) -> (action, state)` to a file, and return its path.
 
+    `folder` is a run's, or a policy in its place, such as `parts.policy(learner)` from a loop of your own.
     A name that ends in `.onnx` gets an ONNX model, which takes batches; otherwise `jax.export` writes the file.
     Observation and action are in the environment's own form. The state is one vector, zeros at an episode's
     start; a policy without memory takes the observation alone and returns the action alone.
     """
-    path = Path(folder, "policy.jax") if out is None else Path(out)
+    default = Path(folder if isinstance(folder, str | os.PathLike) else "", "policy.jax")
+    path = default if out is None else Path(out)
     if (ending := format_in_name(path)) not in (None, ".jax", ".onnx"):
         raise TroupeError(f"Troupe does not export policies as {ending}. End the name in .jax or .onnx.")
-    acting = as_function(load(folder, checkpoint, {"products": "float32"}))  # which every runtime has
+    acting = as_function(_policy_of(folder, checkpoint))
     data = as_onnx(acting) if ending == ".onnx" else _as_jax(acting)
     path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(path, data)
     return path
 
 
-def as_function(loaded: Loaded) -> Acting:
-    blueprint, vectors = loaded
-    spec, params = blueprint.spec, blueprint.unflatten(vectors)
-    policy = blueprint.policy(np.zeros(1), [0], evaluating=True)
+def _policy_of(source: PathLike | TrainedPolicy, checkpoint: Which) -> TrainedPolicy:
+    if not isinstance(source, TrainedPolicy):
+        blueprint, vectors = load(source, checkpoint, {"products": "float32"})  # which every runtime has
+        return blueprint.trained_policy(vectors)
+    if checkpoint != "last":
+        raise TroupeError(f"checkpoint={checkpoint!r} needs a run's folder. A policy has only its own parameters.")
+    return source
+
+
+def as_function(policy: TrainedPolicy) -> Acting:
     starts, structure = jax.tree.flatten(policy.initial_state)
     origin = flatten_leaves(starts, np)
 
     def step(observation: Nest, state: jax.Array) -> tuple[Nest, jax.Array]:
         parts = jnp.split(origin + state, np.cumsum([math.prod(start.shape) for start in starts], dtype=int))
         leaves = [part.reshape(start.shape).astype(start.dtype) for part, start in zip(parts, starts, strict=False)]
-        batch = map_spaces(lambda space, value: space.observe(value, jnp)[None], spec.observation, observation)
-        decision = policy.decide(
-            params, batch, jax.tree.unflatten(structure, leaves), jnp.zeros(2, jnp.uint32), jnp.array([0.0, 1.0])
-        )
-        action = map_spaces(lambda space, value: space.to_raw_action(value, jnp)[0], spec.action, decision.action)
-        return action, flatten_leaves(decision.state) - origin
+        action, next_state = policy.step(observation, jax.tree.unflatten(structure, leaves))
+        return action, flatten_leaves(next_state) - origin
 
-    return Acting(step, spec, len(origin))
+    return Acting(step, policy.spec, len(origin))
 
 
 def as_onnx(acting: Acting) -> bytes:
@@ -92,7 +98,7 @@ def _as_jax(acting: Acting) -> bytes:
         return acting.step(observation, jnp.zeros(0))[0]
 
     def describe(space: Space) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(space.shape, jnp.result_type(space.dtype))
+        return jax.ShapeDtypeStruct(space.shape, jax.dtypes.canonicalize_dtype(space.dtype))
 
     function: Any = acting.step if acting.state_size else stateless
     function.__name__ = f"troupe_policy_v{FORMAT_VERSION}"

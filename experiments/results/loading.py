@@ -1,7 +1,11 @@
 """Load what a run has learned, to act with or to evaluate."""
 
+import dataclasses
+import os
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
+
+import jax
 
 from ...actors.evaluator import Evaluation, limit_notice
 from ...actors.trained_policy import TrainedPolicy
@@ -9,7 +13,6 @@ from ...agents.blueprint import Blueprint
 from ...configs.layers import load_config
 from ...configs.run import RunConfig
 from ...configs.settings import Setting, settings_of, whole_number
-from ...configs.yaml_text import plain
 from ...environments.opening import with_masks_of
 from ...environments.spec import EnvironmentSpec
 from ...learners.layout import Vectors
@@ -31,15 +34,26 @@ class Loaded(NamedTuple):
     vectors: Vectors
 
 
+class _Stored(NamedTuple):
+    blueprint: Blueprint
+    vectors: Vectors  # of every group that the checkpoint has
+    steps: int | None  # of the run when it had them; None if the checkpoint does not say
+
+
 def load(path: PathLike, checkpoint: Which, changes: Mapping[str, Any] | None = None) -> Loaded:
     """With the groups that the policy needs."""
-    blueprint, vectors = _load_all(path, checkpoint, changes)
+    blueprint, vectors, _ = _load_all(path, checkpoint, changes)
     return Loaded(blueprint, blueprint.for_policy(vectors))
 
 
-def _load_all(path: PathLike, checkpoint: Which, changes: Mapping[str, Any] | None = None) -> Loaded:
+def _load_all(path: PathLike, checkpoint: Which, changes: Mapping[str, Any] | None = None) -> _Stored:
     """This imports the run's agent and network, if they are the user's, but never its loss or optimiser."""
     checkpoint = Setting("checkpoint", Which, "last").convert(checkpoint, "checkpoint")
+    if not isinstance(path, str | os.PathLike):
+        raise TroupeError(
+            f"this takes a run's folder, or what `train` returned, and got {type(path).__name__}. In a loop of your "
+            "own, `parts.policy(learner)` gives a policy to call, or to pass to export_policy."
+        )
     folder = RunFolder(path)
     stored = folder.read_config()
     found = newest_checkpoint(folder.checkpoints, only="policy")
@@ -47,35 +61,35 @@ def _load_all(path: PathLike, checkpoint: Which, changes: Mapping[str, Any] | No
         raise TroupeError(f"{folder.path} has no checkpoint yet. Let it train longer, or `troupe resume` it.")
     prepare_jax()
     changes = {key: value for key, value in (changes or {}).items() if value is not None}
-    if "env" in changes:
-        changes.setdefault("env_args", {})
-    if "env_args" in changes:
-        _name_dropped_arguments(stored.values, changes)
-        changes["eval_env_args"] = {}
+    changes_environment = "env" in changes or "env_args" in changes
+    if changes_environment:
+        changes |= _environment_arguments(load_config(stored.values, str(stored.file))[0], changes)
     run, config = load_config({**stored.values, **changes}, str(stored.file))
     saved = found.read("policy")
     spec = EnvironmentSpec.from_json(saved["spec"])
-    blueprint = Blueprint(run, config, with_masks_of(run, spec) if "env_args" in changes and run.env else spec)
+    blueprint = Blueprint(run, config, with_masks_of(run, spec) if changes_environment and run.env else spec)
     if blueprint.describe_policy() != saved["layout"]:
         raise TroupeError(f"the checkpoint in {folder.path} does not fit the networks that its config now describes.")
     if saved[checkpoint] is None:
         raise TroupeError(f"{folder.path} has no best checkpoint, because it has not been evaluated.")
-    return Loaded(blueprint, saved[checkpoint])
+    return _Stored(blueprint, saved[checkpoint], saved.get("steps", {}).get(checkpoint))
 
 
-def _name_dropped_arguments(stored: Mapping[str, Any], changes: Mapping[str, Any]) -> None:
-    own = plain({**(stored.get("env_args") or {}), **(stored.get("eval_env_args") or {})})
-    given = settings_of(RunConfig)["env_args"].convert(changes["env_args"], "env_args")
-    if dropped := [f"{key}={value}" for key, value in own.items() if key not in given]:
-        warn(
-            f"this drops the run's environment arguments {' '.join(dropped)}. To keep them, repeat them in --env-args."
-        )
+def _environment_arguments(run: RunConfig, changes: Mapping[str, Any]) -> dict[str, Any]:
+    """The given arguments go on top of the run's. Another environment takes none of the run's."""
+    settings = settings_of(RunConfig)
+    given = settings["env_args"].convert(changes.get("env_args", {}), "env_args")
+    if settings["env"].convert(changes.get("env", run.env), "env") != run.env:
+        return {"env_args": given, "eval_env_args": {}}
+    kept = {key: value for key, value in run.eval_env_args.items() if key not in given}
+    return {"env_args": run.env_args | given, "eval_env_args": kept}
 
 
 def load_policy(folder: PathLike, *, checkpoint: Which = "last", seed: int = 0) -> TrainedPolicy:
     """The `last` or `best` policy of a run. `seed` is that of its sampled actions."""
-    blueprint, vectors = _load_all(folder, checkpoint)
-    return blueprint.trained_policy(vectors, whole_number(seed, "seed", 0))
+    with jax.core.eval_context():  # an environment in JAX may load it while it is traced
+        blueprint, vectors, _ = _load_all(folder, checkpoint)
+        return blueprint.trained_policy(vectors, whole_number(seed, "seed", 0))
 
 
 def evaluate(
@@ -92,14 +106,18 @@ def evaluate(
 ) -> Evaluation:
     """Play episodes with a run's policy. The result has `mean_return`, `std_return`, `episodes` and `returns`.
 
-    `env` is an id, a factory or an instance, in place of the run's. `sample` draws actions, by default if the run's
-    own evaluations did.
+    It also names its `checkpoint` and `checkpoint_steps`, and counts the `cut_episodes` that `max_steps` ended.
+
+    `env` is an id, a factory or an instance, in place of the run's. `env_args` go on top of the run's, unless `env`
+    is another environment. `sample` draws actions, by default if the run's own evaluations did.
     """
     episodes, seed = whole_number(episodes, "episodes", 1), whole_number(seed, "seed", 0)
     max_steps = None if max_steps is None else whole_number(max_steps, "max_steps", 1)
     with lending(env) as name, Interrupts():  # so that SIGTERM too closes the environments
         changes = {"env": name, "env_args": env_args, "eval_max_steps": max_steps, "eval_sample": sample}
-        blueprint, vectors = load(folder, checkpoint, changes | ({"env_workers": 0} if name is not env else {}))
+        changes |= {"env_workers": 0} if name is not env else {}
+        blueprint, vectors, steps = _load_all(folder, checkpoint, changes)
+        vectors = blueprint.for_policy(vectors)
         if video is None:
             is_alone = is_lent(blueprint.run.env) or blueprint.run.eval_episodes == 0  # there may be only one robot
             evaluation = blueprint.evaluator(episodes, 1 if is_alone else None)(vectors, (seed, Stream.EVALUATION))
@@ -109,4 +127,4 @@ def evaluate(
                 evaluation = evaluator(vectors, (seed, Stream.EVALUATION), film, render=True)
     if notice := limit_notice(evaluation, blueprint.run.eval_max_steps):
         warn(notice)
-    return evaluation
+    return dataclasses.replace(evaluation, checkpoint=checkpoint, checkpoint_steps=steps)

@@ -12,15 +12,16 @@ import jax.numpy as jnp
 import numpy as np
 import onnx
 import pytest
+import toys
 from kit import ROOT, blueprint_of, train_small
 
+from troupe.agents import build
 from troupe.cli.main import main
 from troupe.configs.catalog import BUILT_IN
 from troupe.environments.conversion import to_gymnasium
 from troupe.environments.spaces import Space, by_path, flatten
 from troupe.experiments import export_policy, load_policy
 from troupe.experiments.results.export import as_function, as_onnx
-from troupe.experiments.results.loading import Loaded
 from troupe.experiments.results.onnx_format import arithmetic
 from troupe.experiments.results.onnx_format.model import onnxruntime, to_onnx
 
@@ -76,7 +77,7 @@ def untrained(agent):
             values = random.normal(size=place.shape) * (2 / np.prod(place.shape[:-1])) ** 0.5
             values = values / 10 if place.ndim < 2 else values
             vector[np.asarray(place, int)] = 1 + abs(values) if "var" in jax.tree_util.keystr(path) else values
-    return Loaded(blueprint, vectors)
+    return blueprint.trained_policy(vectors)
 
 
 def assert_the_file_acts_as(policy):
@@ -105,10 +106,10 @@ def assert_the_file_acts_as(policy):
 
 @pytest.mark.parametrize("agent", BUILT_IN)
 def test_onnxruntime_gives_each_agents_actions_for_any_batch(agent):
-    loaded = untrained(agent)
-    Path("policy.onnx").write_bytes(as_onnx(as_function(loaded)))
+    policy = untrained(agent)
+    Path("policy.onnx").write_bytes(as_onnx(as_function(policy)))
     onnx.checker.check_model("policy.onnx", full_check=True)
-    found = assert_the_file_acts_as(loaded.blueprint.trained_policy(loaded.vectors))
+    found = assert_the_file_acts_as(policy)
     actions = {found[name][row].tobytes() for name in found if name[0] == "5" for row in range(ENVIRONMENTS)}
     assert len(actions) > len(found) // (2 * STEPS), "the policy always acts the same, which shows little"
 
@@ -130,6 +131,25 @@ def test_the_command_writes_onnx_with_its_version_and_leaves_jax_as_it_was():
     assert_the_file_acts_as(policy := load_policy(STORED / "r2d2"))
     notes = {each.key: each.value for each in onnx.load("policy.onnx").metadata_props}
     assert (notes["format_version"], json.loads(notes["spec"])) == ("1", policy.spec.to_json())
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("name", ["policy.onnx", "policy.jax"])
+def test_cartpole_is_exported_without_a_warning(name):
+    assert export_policy(train_small("ppo", env="CartPole-v1", steps=16, eval_episodes=0), name).is_file()
+
+
+def test_a_policy_from_ones_own_loop_is_exported():
+    parts = build("ppo", toys.Cue(continuous=True), hidden_sizes=[8], core="lstm", core_size=4)
+    export_policy(policy := parts.policy(parts.learner(parts.table())), "policy.onnx")
+    assert_the_file_acts_as(policy)
+
+
+def test_bfloat16_products_are_exported_as_float32_from_a_run_and_refused_from_a_policy(refused):
+    run = train_small("ppo", products="bfloat16", steps=16, eval_episodes=0)
+    assert export_policy(run, "policy.onnx").is_file()
+    with refused("bfloat16", ".jax instead"):
+        export_policy(load_policy(run), "other.onnx")
 
 
 def test_without_the_extra_it_is_named_and_nothing_is_written(monkeypatch, refused):
