@@ -23,13 +23,14 @@ class _Episodes(NamedTuple):
     environments: BatchState
     policy_state: Any
     ended: Any
+    is_cut: Any  # it reached the most steps before it ended by itself
     earlier_info: Any  # the sum over all steps but the latest
     latest_info: Any
 
 
 class PureEpisodes:
     def __init__(self, env: TracedEnvironment, policy: CompiledPolicy, count: int, max_steps: int) -> None:
-        self._batch, self._policy = PureBatch(env, count, max_steps), policy
+        self._batch, self._policy, self._max_steps = PureBatch(env, count), policy, min(max_steps, 2**31 - 1)
         start = jax.jit(lambda stream: self._batch.reset(counted_key(stream, 0)))
         self._start = compile_for_cpu(start.lower(np.uint32(0)), RUN_ONCE)
         self._go_on = jax.jit(self._take_steps)
@@ -49,7 +50,7 @@ class PureEpisodes:
         batch = self._batch
         no_info = np.zeros((batch.count, len(batch.env.info_keys) + 1), np.float32)
         unwanted = np.arange(batch.count) >= wanted
-        now = _Episodes(self._start(streams[0]), self._policy.initial_state, unwanted, no_info, no_info)
+        now = _Episodes(self._start(streams[0]), self._policy.initial_state, unwanted, unwanted, no_info, no_info)
         while not np.asarray(now.ended).all():
             now = self._go_on(params, streams, now)
             batch.check(now.environments)
@@ -58,8 +59,10 @@ class PureEpisodes:
         has_earlier = np.asarray(now.environments.lengths)[:, None] > 1
         tally.add(np.where(has_earlier, now.earlier_info, np.nan))
         tally.add(np.asarray(now.latest_info))
-        returns, lengths = (np.asarray(each).tolist() for each in (now.environments.returns, now.environments.lengths))
-        return [Finished(row, returns[row], lengths[row], tally.of(row)) for row in np.flatnonzero(~unwanted).tolist()]
+        columns = (now.environments.returns, now.environments.lengths, now.is_cut)
+        returns, lengths, is_cut = (np.asarray(each).tolist() for each in columns)
+        rows = np.flatnonzero(~unwanted).tolist()
+        return [Finished(row, returns[row], lengths[row], tally.of(row), is_cut[row]) for row in rows]
 
     def _take_steps(self, params: Any, streams: jax.Array, episodes: _Episodes) -> _Episodes:
         def step(now: _Episodes) -> _Episodes:
@@ -69,7 +72,9 @@ class PureEpisodes:
             action, _, policy_state = self._policy.decide(params, before.observation, now.policy_state, key_data, clock)
             after, result = self._batch.advance(counted_key(streams[2], number), before, action)
             info = jax.vmap(self._batch.env.info_row, axis_size=self._batch.count)(result.info)
-            stepped = _Episodes(after, policy_state, result.last, now.earlier_info + now.latest_info, info)
+            is_cut = ~result.last & (after.lengths >= self._max_steps)
+            earlier_info = now.earlier_info + now.latest_info
+            stepped = _Episodes(after, policy_state, result.last | is_cut, is_cut, earlier_info, info)
             return jax.tree.map(lambda old, new: jax.vmap(jnp.where)(now.ended, old, new), now, stepped)
 
         until = episodes.environments.lengths.max() + _STEPS_PER_CALL

@@ -10,7 +10,7 @@ import numpy as np
 from ..environments.batched import Finished
 from ..environments.calls import Call
 from ..environments.info import EpisodeTally
-from ..environments.pure.batch import BatchState, BatchStep, PureBatch, counted_key
+from ..environments.pure.batch import STEPS_IN_A_LAP, BatchState, BatchStep, PureBatch, counted_key, stream_in_lap
 from ..environments.pure.traced import TracedEnvironment
 from ..replay.items import Trajectory, with_info
 from .compiled_policy import CompiledPolicy
@@ -69,7 +69,8 @@ class PureRollouts:
         """The next steps [T, count]. All actors have taken `run_steps` of the run's `total_steps` before."""
         self._longest = max(self._longest, steps)
         playing = self._playing or jax.device_put(Playing(self._start, policy.initial_state, np.ones(self.count, bool)))
-        counts = np.array([self._environment_stream, self._policy_stream, self._taken % 2**32, steps], np.uint32)
+        lap, taken = divmod(self._taken, STEPS_IN_A_LAP)
+        counts = np.array([self._environment_stream, self._policy_stream, lap, taken, steps], np.uint32)
         clock = np.array([run_steps, total_steps], np.float32)
         self._playing, played = self._compiled(
             policy, self._longest, policy.params, np.int32(version), playing, counts, clock
@@ -107,7 +108,8 @@ class PureRollouts:
         counts: jax.Array,
         clock: jax.Array,
     ) -> tuple[Playing, Any]:
-        environment_stream, policy_stream, taken, steps = counts
+        lap, taken, steps = counts[2:]
+        environment_stream, policy_stream = stream_in_lap(counts[:2], lap)
 
         @jax.jit  # so that asking for its shapes does not trace it again
         def one_step(time: jax.Array, now: Playing) -> tuple[Playing, Any]:

@@ -8,12 +8,14 @@ import numpy as np
 
 from ...runtime.errors import TroupeError
 from ...runtime.xla import KEY_KIND
-from ..spaces import Nest, by_path, flatten
+from ..spaces import Nest
+from .faults import first_fault
 from .protocol import PureEnvironment
 from .state_layout import Leaves
 from .traced import TracedEnvironment
 
-_KEY_STRIDE = 0x9E3779B9  # odd, so that its multiples differ
+STEPS_IN_A_LAP = 2**32
+_KEY_STRIDE, _LAP_STRIDE = 0x9E3779B9, 0x85EBCA6B  # odd, so that their multiples differ
 
 
 class BatchState(NamedTuple):
@@ -24,7 +26,7 @@ class BatchState(NamedTuple):
     returns: jax.Array  # of the unfinished episodes
     lengths: jax.Array
     steps: jax.Array  # counted up to the first fault
-    fault: jax.Array  # 0 while all that the environment gave was finite
+    fault: jax.Array  # the code of the first, and until then 0
 
 
 class BatchStep(NamedTuple):
@@ -42,13 +44,17 @@ def counted_key(stream: Any, count: Any) -> jax.Array:
     return jax.random.wrap_key_data(jnp.stack([stream, jnp.asarray(count).astype(jnp.uint32)]), impl=KEY_KIND)
 
 
+def stream_in_lap(stream: Any, lap: Any) -> Any:
+    """A key's count has 32 bits. Each lap of it has a stream of its own, so that no key comes twice."""
+    return stream ^ (lap * np.uint32(_LAP_STRIDE))
+
+
 class PureBatch:
     """`count` environments, with observations and actions in the agent's form. Give each call a key of its own."""
 
-    def __init__(self, env: PureEnvironment, count: int, max_episode_steps: int | None = None) -> None:
+    def __init__(self, env: PureEnvironment, count: int) -> None:
         self.env = env if isinstance(env, TracedEnvironment) else TracedEnvironment(env)
         self.name, self.spec, self.count = self.env.name, self.env.spec, count
-        self._max_episode_steps = max_episode_steps
 
     def reset(self, key: jax.Array) -> BatchState:
         zeros = jnp.zeros(self.count, jnp.int32)
@@ -64,16 +70,13 @@ class PureBatch:
         return jax.vmap(self._advance)(self._keys(key, 0), state, action)
 
     def check(self, state: BatchState) -> None:
-        """On the host: raise if an environment has given NaN or infinity, naming the first step at which one did."""
+        """On the host: raise if an environment has had a fault, naming the first step at which one did."""
         fault = np.asarray(state.fault).ravel()
         if fault.any():
-            steps = np.asarray(state.steps).ravel()
+            steps = np.asarray(state.steps).ravel().view(np.uint32)
             row = min(np.flatnonzero(fault), key=lambda row: steps[row])
-            part, is_nan = divmod(fault[row] - 1, 2)
-            named = (f"info['{key}']" for key in self.env.info_keys)
-            name = [*by_path(self.spec.observation, "observation"), "the reward", *named][part]
-            found = "NaN" if is_nan else "infinite"
-            raise TroupeError(f"{self.name} (environment {row}, step {steps[row]}): {name} is {found}.")
+            problem = self.env.faults.explain(fault[row])
+            raise TroupeError(f"{self.name} (environment {row}, step {steps[row]}): {problem}.")
 
     def _keys(self, key: jax.Array, purpose: int) -> jax.Array:
         """Keys that differ give independent numbers, so these are counted out and cost no hashing."""
@@ -82,32 +85,20 @@ class PureBatch:
         return data[:2] + np.stack([offsets, np.zeros_like(offsets)], axis=1).astype(np.uint32)
 
     def _start(self, key_data: jax.Array, steps: jax.Array, fault: jax.Array) -> BatchState:
-        inner, observation = self.env.reset(jax.random.wrap_key_data(key_data, impl=KEY_KIND))
-        fault = self._first_fault(fault, observation)
+        inner, observation, found = self.env.reset(jax.random.wrap_key_data(key_data, impl=KEY_KIND))
+        fault = first_fault(fault, found)
         return BatchState(inner, observation, jnp.float32(0), jnp.int32(0), steps, fault)
 
     def _advance(self, key_data: jax.Array, state: BatchState, action: Nest) -> tuple[BatchState, BatchStep]:
-        inner, step = self.env.step(jax.random.wrap_key_data(key_data, impl=KEY_KIND), state.inner, action)
+        inner, step, fault = self.env.step(jax.random.wrap_key_data(key_data, impl=KEY_KIND), state.inner, action)
         reward = jnp.asarray(step.reward)
         returns, lengths = state.returns + reward, state.lengths + 1
         last = jnp.logical_or(step.terminated, step.truncated)
-        if self._max_episode_steps:
-            last |= lengths >= self._max_episode_steps
-        fault = self._first_fault(
-            state.fault, step.observation, reward, *(step.info[key] for key in self.env.info_keys)
-        )
+        fault = first_fault(state.fault, fault)
         following = BatchState(inner, step.observation, returns, lengths, state.steps + (state.fault == 0), fault)
         discount = jnp.where(step.terminated, jnp.float32(0), jnp.float32(1))
         finished = jnp.where(last, returns, 0), jnp.where(last, lengths, 0)
         return following, BatchStep(step.observation, reward, discount, last, *finished, step.info)
-
-    def _first_fault(self, fault: jax.Array, observation: Nest, *others: jax.Array) -> jax.Array:
-        """Part `i` gives 2i + 1 if it is infinite, and 2i + 2 if it is NaN."""
-        for index, part in enumerate([*flatten(self.spec.observation, observation), *others]):
-            if part.dtype.kind == "f":
-                code = jnp.where(jnp.isfinite(part), 0, 2 * index + 1 + jnp.isnan(part).astype(jnp.int32))
-                fault = jnp.where(fault == 0, code.max(), fault)
-        return fault
 
     def _restart_one_by_one(self, keys: jax.Array, state: BatchState, last: jax.Array) -> BatchState:
         """Few episodes end at any step, and a CPU pays for each reset that it computes."""

@@ -2,11 +2,14 @@
 
 import contextlib
 import io
+import sys
+import types
 import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ...runtime.errors import TroupeError, suggestion
@@ -14,6 +17,7 @@ from ...runtime.extras import import_extra
 from ..registry import check_arguments, hiding_mujoco_deprecations
 from ..spaces import Nest, Space
 from .protocol import PureStep
+from .wrappers import NO_LIMIT, usable_layers
 
 _EPISODE_LENGTH = 1000  # as in `brax.envs.create`
 
@@ -39,12 +43,13 @@ class BraxEnvironment:
     """A step's `info` holds the task's metrics."""
 
     def __init__(self, env: Any, limit: int | None, name: str) -> None:
-        if type(env).__name__ == "AutoResetWrapper":  # it would hide an episode's last observation
-            env = env.env
-        layers = _layers(env)
-        if unwanted := next((each for each in layers if "Vmap" in each or "AutoReset" in each), None):
-            raise TroupeError(f"{name}: Troupe batches and resets environments itself. Leave out {unwanted}.")
-        self.time_limit = limit or (None if "EpisodeWrapper" in layers else _EPISODE_LENGTH)
+        layers = usable_layers(env, name)
+        env, limiting = layers[0], [each for each in layers if type(each).__name__ == "EpisodeWrapper"]
+        self.time_limit = limit or (None if limiting else _EPISODE_LENGTH)
+        for wrapper in limiting if limit else []:  # it stays, since it may also repeat actions
+            wrapper.episode_length = NO_LIMIT
+        if getattr(getattr(env, "sys", None), "enable_fluid", False):
+            _mend_fluid_forces()
         self._env, self._reset = env, jax.jit(env.reset, inline=True)
         observation = jax.eval_shape(lambda: self._reset(jax.random.key(0))).obs
         self.observation_space = jax.tree.map(lambda part: Space.of("Box", part.shape, np.float32), observation)
@@ -60,5 +65,11 @@ class BraxEnvironment:
         return state, PureStep(state.obs, state.reward, (state.done > 0) ^ truncated, truncated, dict(state.metrics))
 
 
-def _layers(env: Any) -> list[str]:
-    return [type(env).__name__, *(_layers(env.env) if "env" in vars(env) else [])]
+def _mend_fluid_forces() -> None:
+    """Brax 0.14 passes `clip` an argument that JAX has since renamed. Only that module's view of JAX is changed."""
+
+    def clip(values: jax.Array, *bounds: Any, a_min: Any = None, **named: Any) -> jax.Array:
+        return jnp.clip(values, *bounds, **named | ({} if a_min is None else {"min": a_min}))
+
+    if fluid := sys.modules.get("brax.fluid"):
+        vars(fluid)["jp"] = types.SimpleNamespace(**vars(jnp) | {"clip": clip})

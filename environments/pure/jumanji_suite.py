@@ -14,9 +14,7 @@ from ...runtime.extras import import_extra
 from ..registry import check_arguments
 from ..spaces import MASK, Nest, Space
 from .protocol import PureStep
-
-_NO_LIMIT = 2**31 - 1
-_UNWANTED_WRAPPERS = ("AutoResetWrapper", "VmapWrapper", "VmapAutoResetWrapper")
+from .wrappers import NO_LIMIT, usable_layers
 
 
 def make_jumanji(task: str, arguments: Mapping[str, Any], name: str, limit: int | None = None) -> Any:
@@ -33,7 +31,9 @@ def make_jumanji(task: str, arguments: Mapping[str, Any], name: str, limit: int 
 
 
 class JumanjiEnvironment:
-    """Most of them report their time limit as a termination. So the environment is run without it, and cut here.
+    """Most of them report their time limit as a termination, and some scale their rewards by it. So each step is
+    taken with the limit, and again without it to see whether it ends the episode anyway. The compiler shares what the
+    two have in common.
 
     Where a mask has an entry for each combination of several choices, they become one choice among those.
     """
@@ -46,7 +46,9 @@ class JumanjiEnvironment:
             )
         self.time_limit = limit or getattr(env, "time_limit", None)
         self.observation_space, self.action_space = _observed(env.observation_spec), _chosen(env.action_spec)
-        self._env = _without_time_limit(env, name)
+        _check_room(env, limit, name)
+        self._env = _with_time_limit(env, limit, name)
+        self._unlimited = _with_time_limit(env, -1, name) if hasattr(env, "time_limit") else None
         self._combined: tuple[int, ...] = ()
         mask = self.observation_space.get(MASK) if isinstance(self.observation_space, dict) else None
         if isinstance(mask, Space) and self.action_space.kind == "MultiDiscrete":
@@ -59,8 +61,9 @@ class JumanjiEnvironment:
     def step(self, key: jax.Array, state: Any, action: Nest) -> tuple[Any, PureStep]:
         if self._combined:
             action = jnp.stack(jnp.unravel_index(action, self._combined))
-        state, step = self._env.step(state, action)
-        terminated = step.last() & (step.discount == 0)
+        before, (state, step) = state, self._env.step(state, action)
+        unlimited = self._unlimited.step(before, action)[1] if self._unlimited else step
+        terminated = step.last() & unlimited.last() & (unlimited.discount == 0)
         truncated = step.last() & ~terminated
         return state, PureStep(self._observation(step), step.reward, terminated, truncated, step.extras or {})
 
@@ -104,14 +107,18 @@ def _as_dicts(spaces: Nest, value: Any) -> Nest:
     }
 
 
-def _without_time_limit(env: Any, name: str) -> Any:
-    """A copy, through any wrappers. `copy.copy` would loop in a wrapper's `__getattr__`."""
-    if type(env).__name__ in _UNWANTED_WRAPPERS:
-        raise TroupeError(f"{name}: Troupe batches and resets environments itself. Leave out {type(env).__name__}.")
-    twin = object.__new__(type(env))
-    vars(twin).update(vars(env))
-    if "_env" in vars(env):
-        twin._env = _without_time_limit(env._env, name)
-    if "time_limit" in vars(env):
-        twin.time_limit = _NO_LIMIT
-    return twin
+def _check_room(env: Any, limit: int | None, name: str) -> None:
+    core = env.unwrapped
+    if type(core).__name__ == "MMST" and limit and not 0 < limit <= core.time_limit:
+        raise TroupeError(
+            f"{name} has a state that is sized by its time limit of {core.time_limit}, so max_episode_steps cannot "
+            "lift it. Make it with a larger time_limit."
+        )
+
+
+def _with_time_limit(env: Any, limit: int | None, name: str) -> Any:
+    layers = usable_layers(env, name)
+    for layer in layers:
+        if limit and "time_limit" in vars(layer):
+            layer.time_limit = NO_LIMIT if limit < 0 else limit
+    return layers[0]

@@ -1,12 +1,25 @@
 """Which interface an environment in JAX was written for. Importing this does not load JAX or those libraries."""
 
 import inspect
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from ...runtime.errors import TroupeError
+from ..wrappers import layers_of
 
-Library = Literal["gymnax", "pgx", "jumanji", "brax", "troupe"]
+Library = Literal["gymnax", "pgx", "jumanji", "brax", "craftax", "navix", "xminigrid", "troupe"]
 _BY_ID = ("gymnax", "pgx", "jumanji", "brax")
+_BY_BASE_CLASS: dict[str, Library] = {
+    "gymnax.Environment": "gymnax",
+    "gymnax.GymnaxWrapper": "gymnax",
+    "pgx.Env": "pgx",
+    "jumanji.Environment": "jumanji",
+    "brax.Env": "brax",
+    "craftax.EnvironmentAutoReset": "craftax",
+    "craftax.EnvironmentNoAutoReset": "craftax",
+    "navix.Environment": "navix",
+    "xminigrid.Environment": "xminigrid",
+}
+_WITH_PARAMETERS = ("gymnax", "craftax", "xminigrid")
 
 
 class NotOnHostError(TroupeError):
@@ -22,28 +35,34 @@ def is_pure_id(name: str) -> bool:
     return bool(slash) and suite in _BY_ID
 
 
+def is_library_function(factory: Any) -> bool:
+    """Such as `brax.envs.create`."""
+    return (getattr(factory, "__module__", None) or "").partition(".")[0] in set(get_args(Library)) - {"troupe"}
+
+
 def library_of(env: Any) -> Library | None:
     """None for anything that is not an environment in JAX."""
     if isinstance(env, tuple) and len(env) == 2:  # as `gymnax.make` returns it, with its parameters
-        return "gymnax" if library_of(env[0]) == "gymnax" else None
-    bases = {f"{kind.__module__.partition('.')[0]}.{kind.__name__}" for kind in type(env).__mro__}
-    if bases & {"gymnax.Environment", "gymnax.GymnaxWrapper"}:
-        return "gymnax"
-    if "pgx.Env" in bases:
-        return "pgx"
-    if "jumanji.Environment" in bases:
-        return "jumanji"
-    if "brax.Env" in bases:
-        return "brax"
-    return "troupe" if _follows_protocol(env) else None
+        return library if (library := library_of(env[0])) in _WITH_PARAMETERS else None
+    required = _required_by_step(env)
+    library = _by_base_class(env)
+    # Wrappers for gymnax and Craftax often have a base class of their own. Their spaces are methods.
+    if library is None and required in (3, 4) and callable(getattr(env, "observation_space", None)):
+        return "craftax" if "craftax" in map(_by_base_class, layers_of(env)) else "gymnax"
+    return library or ("troupe" if required == 3 else None)
 
 
-def _follows_protocol(env: Any) -> bool:
-    """Whether its `step` wants a key, a state and an action. A host environment's wants the action alone."""
+def _by_base_class(env: Any) -> Library | None:
+    bases = (f"{kind.__module__.partition('.')[0]}.{kind.__name__}" for kind in type(env).__mro__)
+    return next(filter(None, map(_BY_BASE_CLASS.get, bases)), None)
+
+
+def _required_by_step(env: Any) -> int:
+    """The arguments that its `step` needs: in JAX a key, a state and an action, and on the host the action alone."""
     if isinstance(env, type) or not callable(step := getattr(env, "step", None)):
-        return False
+        return 0
     try:
         parameters = inspect.signature(step).parameters.values()
     except ValueError:  # written in C
-        return False
-    return sum(each.default is each.empty and each.kind <= each.POSITIONAL_OR_KEYWORD for each in parameters) == 3
+        return 0
+    return sum(each.default is each.empty and each.kind <= each.POSITIONAL_OR_KEYWORD for each in parameters)

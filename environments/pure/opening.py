@@ -15,11 +15,15 @@ from ..registry import step_limit
 from ..spec import EnvironmentSpec
 from ..suites import EnvironmentSource
 from .brax_suite import BraxEnvironment, make_brax
+from .craftax_suite import CraftaxEnvironment
 from .gymnax_suite import GymnaxEnvironment, make_gymnax
 from .jumanji_suite import JumanjiEnvironment, make_jumanji
-from .libraries import is_pure_id, library_of, not_on_host
+from .libraries import is_library_function, is_pure_id, library_of, not_on_host
+from .navix_suite import NavixEnvironment
 from .pgx_suite import PgxEnvironment, make_pgx
 from .traced import TracedEnvironment
+from .wrappers import refuse_running_statistics
+from .xminigrid_suite import XMiniGridEnvironment
 
 LIMIT = "max_episode_steps"
 _ADAPTERS: dict[Any, Any] = {
@@ -27,6 +31,9 @@ _ADAPTERS: dict[Any, Any] = {
     "pgx": PgxEnvironment,
     "jumanji": JumanjiEnvironment,
     "brax": BraxEnvironment,
+    "craftax": CraftaxEnvironment,
+    "navix": NavixEnvironment,
+    "xminigrid": XMiniGridEnvironment,
 }
 
 
@@ -52,7 +59,8 @@ def make_pure(source: EnvironmentSource) -> TracedEnvironment | None:
     factory = source.factory
     if factory is None or (inspect.isclass(factory) and issubclass(factory, gymnasium.Env | dm_env.Environment)):
         return None
-    limit = None if _takes_limit(factory) else step_limit(arguments.pop(LIMIT, None))
+    takes_limit = source.takes(LIMIT) and not is_library_function(factory)  # those take any keyword, but not this
+    limit = None if takes_limit else step_limit(arguments.pop(LIMIT, None))
     # Its random numbers come from keys. A seed that varied would make it another environment in each place.
     env = dataclasses.replace(source, arguments=arguments, render=False).with_count(1).instantiate(seed=0)
     if library_of(env):
@@ -63,10 +71,14 @@ def make_pure(source: EnvironmentSource) -> TracedEnvironment | None:
 
 def adapt_pure(env: Any, name: str, reading: Reading, limit: int | None = None) -> TracedEnvironment:
     """`limit` replaces the library's time limit, and -1 removes it."""
+    adapted = env
     if adapter := _ADAPTERS.get(library_of(env)):
-        env = adapter(env, limit, name)
-        limit = env.time_limit
-    return TracedEnvironment(env, name, reading, limit if limit and limit > 0 else None)
+        adapted = adapter(env, limit, name)
+        limit = adapted.time_limit
+    traced = TracedEnvironment(adapted, name, reading, limit if limit and limit > 0 else None)
+    if not reading.spec:  # a run that has begun with such a wrapper can still be resumed and evaluated
+        refuse_running_statistics(env, traced.own_state, name)
+    return traced
 
 
 def _by_id(name: str, arguments: dict[str, Any], limit: int | None) -> Any:
@@ -74,8 +86,3 @@ def _by_id(name: str, arguments: dict[str, Any], limit: int | None) -> Any:
     if suite == "jumanji":
         return make_jumanji(task, arguments, name, limit)
     return {"gymnax": make_gymnax, "pgx": make_pgx, "brax": make_brax}[suite](task, arguments, name)
-
-
-def _takes_limit(factory: Any) -> bool:
-    parameters = inspect.signature(factory).parameters.values()
-    return any(each.name == LIMIT or each.kind is each.VAR_KEYWORD for each in parameters)

@@ -33,7 +33,8 @@ class PurePool:
         observations = []
         for index, seed in zip(indices, seeds, strict=True):
             self._keys[index] = seed, 0
-            state, observation = jax.tree.map(np.asarray, self._reset(self._keys[index].copy()))
+            state, observation, fault = jax.tree.map(np.asarray, self._reset(self._keys[index].copy()))
+            self._check([index], fault[None])
             self._store(index, state)
             observations.append(observation)
         return jax.tree.map(lambda *rows: np.array(rows), *observations)
@@ -48,13 +49,11 @@ class PurePool:
             tuple(leaf[rows] for leaf in self._states),
             jax.tree.map(lambda part: part[places], actions),
         )
-        states, observation, reward, terminated, last, info = jax.tree.map(
+        states, observation, reward, terminated, last, info, faults = jax.tree.map(
             lambda part: np.array(part)[: len(indices)], results
         )
+        self._check(indices, faults)
         self._store(indices, states)
-        for row, column in np.argwhere(~np.isfinite(info[:, :-1])):
-            if (key := self.env.info_keys[column]) in self.env.reported:
-                raise BadOutputError(indices[row], f"info['{key}'] is {info[row, column]}")
         reward = reward.astype(np.float64)
         return Outcome(observation, reward, (~terminated).astype(np.float32), last, reward, info)
 
@@ -67,14 +66,18 @@ class PurePool:
     def close(self) -> None:
         """It holds nothing but arrays."""
 
+    def _check(self, indices: Sequence[int], faults: np.ndarray) -> None:
+        for row in np.flatnonzero(faults):
+            raise BadOutputError(indices[row], self.env.faults.explain(faults[row]))
+
     def _store(self, rows: int | Sequence[int], state: Sequence[np.ndarray]) -> None:
         for kept, new in zip(self._states, state, strict=True):
             kept[rows] = new
 
-    def _reset_one(self, key_data: jax.Array) -> tuple[Leaves, Nest]:
+    def _reset_one(self, key_data: jax.Array) -> tuple[Leaves, Nest, jax.Array]:
         return self.env.reset(jax.random.wrap_key_data(key_data, impl=KEY_KIND))
 
     def _step_one(self, key_data: jax.Array, state: Leaves, action: Nest) -> tuple[Any, ...]:
-        state, step = self.env.step_raw(jax.random.wrap_key_data(key_data, impl=KEY_KIND), state, action)
+        state, step, fault = self.env.step_raw(jax.random.wrap_key_data(key_data, impl=KEY_KIND), state, action)
         last = jnp.logical_or(step.terminated, step.truncated)
-        return state, step.observation, step.reward, step.terminated, last, self.env.info_row(step.info)
+        return state, step.observation, step.reward, step.terminated, last, self.env.info_row(step.info), fault

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -12,11 +12,12 @@ import jax.numpy as jnp
 from ...runtime.errors import TroupeError, suggestion, warn
 from ...runtime.xla import KEY_KIND
 from ..conversion import make_spec
-from ..info import SUCCESS, look_up
+from ..info import SUCCESS, look_up, success_in
 from ..observations import pick_parts
 from ..reading import IGNORE_MASKS, Reading
 from ..spaces import MASK, Nest, Space, by_path, map_spaces, paths_of
 from ..spec import EnvironmentSpec
+from .faults import Faults
 from .protocol import PureEnvironment, PureStep
 from .state_layout import Leaves, StateLayout, Timed
 
@@ -24,7 +25,7 @@ from .state_layout import Leaves, StateLayout, Timed
 class TracedEnvironment:
     """Its state is a tuple of plain arrays whose types never change, which a scan can carry and a checkpoint hold.
 
-    Observations and actions are in the agent's form.
+    Observations and actions are in the agent's form. `reset` and `step` also return a code for `faults`.
     """
 
     def __init__(
@@ -39,14 +40,19 @@ class TracedEnvironment:
         self.spec = _declared_spec(env, self.name, reading)
         if reading.spec:
             reading.check_fit(self.spec, self.name)
+        self.faults = Faults(self.spec.observation, self.info_keys)
         # Jitted, so that the environment's Python runs once however often it is used.
-        self._reset, self._step = jax.jit(env.reset, inline=True), jax.jit(env.step, inline=True)
+        self._reset: Callable[..., Any] = jax.jit(env.reset, inline=True)
+        self._step: Callable[..., Any] = jax.jit(env.step, inline=True)
         key = jax.eval_shape(_any_key)
+        action = jax.eval_shape(lambda: map_spaces(_raw_action, self.spec.action, self.spec.blank_action()))
         with self._naming_failures("reset(key)"):
-            state, _ = jax.eval_shape(self._checked_reset, key)
+            state, *_ = jax.eval_shape(self._checked_reset, key)
         self._layout = StateLayout(state)
         with self._naming_failures("step(key, state, action)"):
-            info = self._settle_types(key)
+            info = self._settle_types(key, action)
+        self._reset = _batchable(self._reset, key)
+        self._step = _batchable(self._step, key, self.own_state, action)
         self.reported = self._reported_keys(info, reading.needs_info)  # of `info_keys`, and success
         self.spec = reading.spec or self._settle_spec(reading)
 
@@ -54,20 +60,29 @@ class TracedEnvironment:
     def state_shapes(self) -> tuple[jax.ShapeDtypeStruct, ...]:
         return jax.eval_shape(lambda: self.reset(_any_key()))[0]
 
-    def reset(self, key: jax.Array) -> tuple[Leaves, Nest]:
-        state, observation = self._checked_reset(key)
-        return self._layout.pack(state), observation
+    @property
+    def own_state(self) -> Any:
+        """The shapes of the state, in the environment's own structure."""
+        return self._layout.example.state
 
-    def step(self, key: jax.Array, leaves: Leaves, action: Nest) -> tuple[Leaves, PureStep]:
+    def reset(self, key: jax.Array) -> tuple[Leaves, Nest, jax.Array]:
+        state, observation = self._checked_reset(key)
+        return self._layout.pack(state), self._as_agents_see(observation), self.faults.find(observation)
+
+    def step(self, key: jax.Array, leaves: Leaves, action: Nest) -> tuple[Leaves, PureStep, jax.Array]:
         """The step's `info` also has each of `info_keys` as one float32."""
         return self.step_raw(key, leaves, map_spaces(_raw_action, self.spec.action, action))
 
-    def step_raw(self, key: jax.Array, leaves: Leaves, action: Nest) -> tuple[Leaves, PureStep]:
+    def step_raw(self, key: jax.Array, leaves: Leaves, action: Nest) -> tuple[Leaves, PureStep, jax.Array]:
         """With the action in the environment's own form."""
         state, step = self._checked_step(key, self._layout.unpack(leaves), action)
-        numbers = {name: _one_float(look_up(step.info, name)) for name in self.reported}
-        absent = {name: jnp.float32(0) for name in self.info_keys}
-        return self._layout.pack(state), step._replace(info=step.info | absent | numbers)
+        numbers = {name: jnp.float32(0) for name in self.info_keys}
+        numbers |= {name: _one_float(look_up(step.info, name)) for name in self.info_keys if name in self.reported}
+        fault = self.faults.find(step.observation, jnp.asarray(step.reward), *map(numbers.__getitem__, self.info_keys))
+        if SUCCESS in self.reported:  # as on the host, a flag that is no number is no success
+            numbers[SUCCESS] = jnp.nan_to_num(_one_float(success_in(step.info)), posinf=0, neginf=0)
+        step = step._replace(observation=self._as_agents_see(step.observation), info=step.info | numbers)
+        return self._layout.pack(state), step, fault
 
     def info_row(self, info: Mapping[str, jax.Array]) -> jax.Array:
         """Of one step's `info`, what `EpisodeTally` takes."""
@@ -77,7 +92,7 @@ class TracedEnvironment:
         result = self._reset(key)
         if not (isinstance(result, tuple) and len(result) == 2):
             raise TroupeError(f"{self.name}: reset must return (state, observation).")
-        observation = self._observe(result[1], "reset returns (state, observation), in that order")
+        observation = self._checked_observation(result[1], "reset returns (state, observation), in that order")
         return Timed(result[0], jnp.int32(0) if self._time_limit else None), observation
 
     def _checked_step(self, key: jax.Array, before: Timed, action: Nest) -> tuple[Timed, PureStep]:
@@ -94,21 +109,26 @@ class TracedEnvironment:
             time += 1
             truncated |= time >= self._time_limit
         return Timed(state, time), PureStep(
-            self._observe(step.observation, "a PureStep starts with the observation"),
+            self._checked_observation(step.observation, "a PureStep starts with the observation"),
             self._scalar("reward", step.reward, jnp.float32),
             self._scalar("terminated", step.terminated, bool),
             truncated,
             dict(step.info),
         )
 
-    def _observe(self, raw: Any, reminder: str) -> Nest:
+    def _as_agents_see(self, observation: Nest) -> Nest:
+        return map_spaces(lambda space, value: space.observe(value, jnp), self.spec.observation, observation)
+
+    def _checked_observation(self, raw: Any, reminder: str) -> Nest:
+        """The parts that the run keeps, with their values as they came."""
+
         def part(space: Space, path: str, value: Any) -> jax.Array:
             if not isinstance(value, jax.Array) or value.shape != space.shape:
                 found = f"has shape {value.shape}" if isinstance(value, jax.Array) else f"is a {type(value).__name__}"
                 raise TroupeError(f"{self.name}: {path} {found}, but its space is {space}. Note that {reminder}.")
-            if space.observed_dtype.kind == "u" and value.dtype.kind == "f":
+            if jnp.iscomplexobj(value):
                 raise TroupeError(f"{self.name}: {path} has {value.dtype} values, but its space is {space}.")
-            return space.observe(value, jnp)
+            return value
 
         spaces = self.spec.observation
         try:
@@ -123,9 +143,8 @@ class TracedEnvironment:
             raise TroupeError(f"{self.name}: {name} {found}, but must be one number.")
         return value.reshape(()).astype(dtype)
 
-    def _settle_types(self, key: jax.ShapeDtypeStruct) -> dict[str, Any]:
+    def _settle_types(self, key: jax.ShapeDtypeStruct, action: Nest) -> dict[str, Any]:
         """Give the state types that a step keeps, as where `reset` wrote 0 for 0.0. Return the shapes of its info."""
-        action = jax.eval_shape(lambda: map_spaces(_raw_action, self.spec.action, self.spec.blank_action()))
         while True:
             after, step = jax.eval_shape(self._checked_step, key, self._layout.example, action)
             if not self._layout.widen(after, self.name):
@@ -137,12 +156,14 @@ class TracedEnvironment:
                 f"{self.name} has '{MASK}' in its info, which a reset does not give. Make its observation a dict "
                 f"that holds '{MASK}'. {IGNORE_MASKS}"
             )
-        found = {name: value for name in (*self.info_keys, SUCCESS) if (value := look_up(info, name)) is not None}
+        found = {name: value for name in self.info_keys if (value := look_up(info, name)) is not None}
+        if (flag := success_in(info)) is not None and (SUCCESS in info or getattr(flag, "size", None) == 1):
+            found[SUCCESS] = flag
         for name in self.info_keys:
             if name not in found and is_needed:
                 raise TroupeError(f"{self.name}: info has no '{name}'.{suggestion(name, map(str, info))}")
             if name not in found:
-                warn(f"{self.name}: info has no '{name}', so it counts as 0.")
+                warn(f"{self.name}: info has no '{name}', so evaluation leaves it out.")
         for name, value in found.items():
             if getattr(value, "size", None) != 1:
                 raise TroupeError(f"{self.name}: info['{name}'] must be one number, not {value!r:.60}.")
@@ -175,6 +196,20 @@ def _declared_spec(env: Any, name: str, reading: Reading) -> EnvironmentSpec:
     if hasattr(env, "observation_space") and hasattr(env, "action_space"):
         return make_spec(env.observation_space, env.action_space, name, reading)
     raise TroupeError(f"{name} needs gymnasium's observation_space and action_space, or an EnvironmentSpec as `spec`.")
+
+
+def _batchable(function: Callable[..., Any], *arguments: Any) -> Callable[..., Any]:
+    """An exported function has no rule for `vmap`, so whatever calls one is mapped row by row."""
+
+    def calls_an_export(jaxpr: Any) -> bool:
+        for equation in getattr(jaxpr, "eqns", ()):
+            inner = (part for each in equation.params.values() for part in (each if type(each) is tuple else [each]))
+            if equation.primitive.name == "call_exported" or any(map(calls_an_export, inner)):
+                return True
+        return False
+
+    is_needed = calls_an_export(jax.make_jaxpr(function)(*arguments))
+    return jax.custom_batching.sequential_vmap(function) if is_needed else function
 
 
 def _raw_action(space: Space, action: jax.Array) -> jax.Array:

@@ -52,6 +52,22 @@ def test_nan_is_named_with_its_environment_and_first_step():
         batch.check(play(batch, [[1, 1], [1, 0]] + [[0, 0]] * 9)[0])
 
 
+def test_an_environment_may_call_an_exported_function():
+    double = jax.export.export(jax.jit(lambda x: 2 * x))(np.float32(1)).call
+
+    class Calls(Count):
+        def reset(self, key):
+            state, observation = super().reset(key)
+            return state, observation.at[0].set(double(jnp.float32(4)) + double(state[1]) * 0)
+
+        def step(self, key, state, action):
+            state, step = super().step(key, state, action)
+            return state, step._replace(reward=jax.jit(double)(action + 1.0))
+
+    _, (acted_on, result) = play(PureBatch(Calls(), 2), [[0, 1], [0, 0]])
+    assert (acted_on[..., 0].tolist(), result.reward.tolist()) == ([[8, 8], [1, 8]], [[2, 4], [2, 2]])
+
+
 def test_actions_arrive_in_the_environments_form_and_a_state_may_hold_keys_and_change_type():
     class Echo:
         action_space = gymnasium.spaces.Box(2, 6, (1,))

@@ -1,16 +1,17 @@
-"""gymnax, Pgx, Jumanji and Brax."""
+"""gymnax, Pgx, Jumanji, Brax, Craftax, Navix and XLand-MiniGrid."""
 
 import jax
 import numpy as np
 import pytest
-from kit import on_request, train_small
+from kit import on_request, rows_of, train_small
+from pure_libraries import search_and_rescue
 
 from troupe.configs.run import RunConfig
 from troupe.environments.pure.batch import PureBatch
 from troupe.environments.pure.opening import open_pure
 
 
-def opened(name, **arguments):
+def opened(name, /, **arguments):
     return open_pure(RunConfig(env=name, env_args=arguments))
 
 
@@ -43,6 +44,8 @@ def first_episode(env, choose, most=60):
         ("jumanji/Knapsack-v1", {"max_episode_steps": 3}, first_allowed),
         ("brax/fast", {"max_episode_steps": 3}, lambda _: 1),
         ("pure_envs:brax_created", {}, lambda _: 1),
+        ("pure_libraries:old_gymnax", {}, lambda _: 1),
+        ("pure_libraries:snake", {"max_episode_steps": 3}, first_allowed),
     ],
 )
 def test_a_time_limit_keeps_the_discount(name, arguments, choose):
@@ -67,6 +70,46 @@ def test_a_termination_has_no_discount(name, arguments, choose):
 def test_a_snake_that_dies_at_its_time_limit_has_terminated():
     length = len(first_episode(opened("jumanji/Snake-v1"), lambda _: 0))
     assert first_episode(opened("jumanji/Snake-v1", max_episode_steps=length), lambda _: 0)[-1][1].discount[0] == 0
+
+
+def test_a_gymnax_environment_of_the_old_kind_that_ends_at_its_time_limit_has_terminated():
+    steps = first_episode(opened("pure_libraries:old_gymnax", ends_at=3), lambda _: 0)
+    assert [result.discount[0] for _, result in steps] == [1, 1, 0]
+
+
+@pytest.mark.parametrize("five_values", [False, True])
+def test_a_gymnax_wrapper_changes_the_last_observation_as_it_does_the_others(five_values):
+    steps = first_episode(opened("pure_libraries:doubled", five_values=five_values), lambda _: 0)
+    assert [(result.observation[0, 0], result.discount[0]) for _, result in steps] == [(2, 1), (4, 1), (6, 1)]
+
+
+def test_jumanjis_rewards_stay_its_own_where_they_depend_on_the_time_limit():
+    own, key = search_and_rescue(), jax.random.key(0)
+    env, action = opened("pure_libraries:search_and_rescue"), np.zeros((2, 2), np.float32)
+
+    @jax.jit
+    def rewards():
+        theirs = jax.lax.scan(lambda state, _: own.step(state, action), own.reset(key)[0], length=4)[1]
+        ours = jax.lax.scan(lambda state, _: env.step_raw(key, state, action)[:2], env.reset(key)[0], length=4)[1]
+        return theirs.reward, ours
+
+    expected, steps = rewards()
+    assert expected[1:].sum() > 0
+    np.testing.assert_allclose(steps.reward, expected)
+    assert (steps.truncated.tolist(), steps.terminated.any()) == ([False, False, False, True], False)
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [("pure_envs:brax_created", {}), ("brax.envs:create", {"env_name": "fast", "episode_length": 3})],
+)
+def test_max_episode_steps_raises_the_limit_of_a_brax_factory(name, arguments):
+    steps = first_episode(opened(name, **arguments, max_episode_steps=5), lambda _: 1)
+    assert [result.discount[0] for _, result in steps] == [1] * 5
+
+
+def test_braxs_swimmer_can_be_traced():
+    assert opened("brax/swimmer").spec.action_size == 2
 
 
 @pytest.mark.parametrize("name", ["gymnax/CartPole-v1", "pure_envs:gymnax_wrapped"])
@@ -117,6 +160,8 @@ def test_a_jumanji_action_has_no_more_choices_than_its_mask():
         ("jumanji/LevelBasedForaging-v0", {}, ["2 agents"]),
         ("brax/hoper", {}, ["brax/hopper"]),
         ("brax/inverted_pendulum", {"backend": "rubber"}, ["backend", "positional"]),
+        ("jumanji/MMST-v0", {"max_episode_steps": -1}, ["sized by its time limit"]),
+        ("pure_libraries:own_five_values", {}, ["five values", "step_env"]),
     ],
 )
 def test_what_cannot_be_made_is_refused_by_name(name, arguments, words, refused):
@@ -139,6 +184,51 @@ def test_a_task_of_each_suite_trains(name, arguments):
     assert result.learner_steps == 64 and np.isfinite(result.eval_return)
 
 
+NAVIX = ("navix", "navix:make", {"name": "Navix-Empty-5x5-v0"})
+XMINIGRID = ("xminigrid", "xminigrid:make", {"id": "MiniGrid-Empty-5x5"})
+CRAFTAX = (
+    "craftax",
+    "craftax.craftax_env:make_craftax_env_from_name",
+    {"name": "Craftax-Classic-Symbolic-v1", "auto_reset": True},
+)
+
+
+@on_request
+@pytest.mark.parametrize(("package", "name", "arguments"), [NAVIX, XMINIGRID, CRAFTAX])
+def test_other_libraries_train_as_they_come(package, name, arguments):
+    pytest.importorskip(package)
+    result = train_small("ppo", env=name, env_args=arguments | {"max_episode_steps": 3}, steps=32, log_every=99)
+    assert (result.learner_steps, rows_of(result)[-1]["episode_length"]) == (8, 3)
+
+
+@pytest.mark.parametrize(("package", "name", "arguments"), [NAVIX, XMINIGRID])
+def test_a_gridworlds_goal_is_a_termination_and_its_time_limit_is_not(package, name, arguments):
+    pytest.importorskip(package)
+    env = opened(name, **arguments, max_episode_steps=5)
+    forward, right = {"navix": (2, 1), "xminigrid": (0, 1)}[package]
+    path = iter([forward, forward, right, forward, forward])
+    _, arrived = first_episode(env, lambda _: next(path))[-1]
+    assert (arrived.discount[0], arrived.episode_length[0]) == (0, 5) and arrived.reward[0] > 0
+    assert [result.discount[0] for _, result in first_episode(env, lambda _: right)] == [1] * 5
+
+
+@on_request
+def test_craftaxs_time_limit_keeps_the_discount():
+    pytest.importorskip("craftax")
+    steps = first_episode(opened(CRAFTAX[1], **CRAFTAX[2], max_episode_steps=3), lambda _: 0)
+    assert [result.discount[0] for _, result in steps] == [1, 1, 1]
+
+
+@on_request
+def test_xland_needs_a_ruleset_and_draws_one_of_several_for_each_episode(refused):
+    pytest.importorskip("xminigrid")
+    with refused("no goal", "params.replace(ruleset="):
+        opened("xminigrid:make", id="XLand-MiniGrid-R1-9x9")
+    for count in (1, 3):
+        start = jax.jit(PureBatch(opened("pure_libraries:xland", rulesets=count), 30).reset)(jax.random.key(0))
+        assert len(np.unique(start.observation["goal_encoding"], axis=0)) == count
+
+
 def every_id(suite):
     if suite == "gymnax":
         return pytest.importorskip("gymnax").registered_envs
@@ -153,11 +243,10 @@ def every_id(suite):
 @pytest.mark.parametrize("suite", ["gymnax", "pgx", "jumanji", "brax"])
 def test_every_id_gives_what_its_spaces_declare(suite):
     downloads, several_rewards = ("MNIST", "Sokoban"), ("Connector", "LevelBasedForaging", "SearchAndRescue")
-    broken_upstream = ("swimmer",)  # see docs/jax-environments.md
     failures = {}
     for task in every_id(suite):
         try:
-            if not task.startswith(downloads + several_rewards + broken_upstream):
+            if not task.startswith(downloads + several_rewards):
                 opened(f"{suite}/{task}")
         except Exception as error:
             failures[task] = repr(error)

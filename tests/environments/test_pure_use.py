@@ -106,7 +106,7 @@ def test_rollouts_of_any_length_are_one_program_and_join_into_whole_items():
     np.testing.assert_array_equal(items.reward, time + 1 + 0.5 * (time + 2) * (time < 4))
     np.testing.assert_array_equal(items.discount, 0.25 * (time < 3))
     finished = environments.take_finished()
-    assert [each[1:] for each in finished] == [(15, 5, {"success_rate": 1, "info/time": 15, "info_last/time": 5})] * 4
+    assert [each[1:4] for each in finished] == [(15, 5, {"success_rate": 1, "info/time": 15, "info_last/time": 5})] * 4
 
 
 def test_nan_in_a_rollout_is_named_with_its_step_and_never_reaches_the_table(refused):

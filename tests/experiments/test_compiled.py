@@ -20,6 +20,7 @@ from troupe.experiments import resume, train
 from troupe.experiments.loops.compiled import loop, plan
 from troupe.experiments.loops.compiled.choice import device_table
 from troupe.experiments.loops.compiled.program import Program, RunState, Streams
+from troupe.experiments.scoreboard import Counters
 from troupe.experiments.storage.checkpoints import newest_checkpoint
 from troupe.learners import Loss
 from troupe.replay.adders import WindowAdder
@@ -81,7 +82,36 @@ def test_success_and_info_reach_rows_losses_and_callbacks():
     result = train_compiled("dqn", "Clock", env_args={"length": 7}, **settings)
     row = rows_of(result)[-1]  # its first episodes began in an earlier call
     assert (row["info/time"], row["info_last/time"], row["success_rate"], row["learner/gap"]) == (28, 7, 1, 0)
-    assert (seen, result.episodes) == ([100, 200], 4 * 7)
+    assert (seen, result.episodes) == ([100, 200, 200], 4 * 7)  # the last row again, with its evaluation
+
+
+def test_rows_and_evaluations_come_on_time_while_replay_fills():
+    rows = rows_of(train("dqn", "pure_toys:Cue", steps=1200, num_envs=4, log_every=100, eval_every=200, quiet=True))
+    assert [(row["steps"], "eval_return" in row) for row in rows] == [(100 * n, n % 2 == 0) for n in range(1, 13)]
+
+
+def starting_at(monkeypatch, steps):
+    """A run whose counters say that it has taken these steps, which would take hours."""
+    counters = functools.partial(Counters, env_steps=steps, logged_at=steps, evaluated_at=steps)
+    monkeypatch.setattr("troupe.experiments.scoreboard.Counters", counters)
+
+
+def test_exploration_does_not_start_again_after_2_to_the_32_steps_of_each_environment(monkeypatch):
+    lap = 4 * 2**32
+    starting_at(monkeypatch, lap - 1604)
+    rows = rows_of(train_compiled("dqn", steps=lap + 1000, log_every=2000, eval_episodes=0))
+    assert rows[-1]["env_steps"] == lap + 1000
+    assert rows[-1]["episode_return"] > 7  # random play earns 4
+
+
+def test_random_numbers_do_not_repeat_after_2_to_the_32_steps_of_each_environment(monkeypatch):
+    monkeypatch.setattr(Streams, "of", functools.partial(lambda of, _, devices: of([0], devices), Streams.of))
+    returns = []
+    for start in (0, 0, 4 * 2**32):
+        starting_at(monkeypatch, start)
+        result = train_small("dqn", env="pure_faults:Dice", steps=start + 60, eval_episodes=0)
+        returns.append(rows_of(result)[-1]["episode_return"])
+    assert returns[0] == returns[1] != returns[2]
 
 
 def test_one_program_serves_every_seed_and_maps_over_them_with_replay_left_in_place():
@@ -103,9 +133,7 @@ def test_one_program_serves_every_seed_and_maps_over_them_with_replay_left_in_pl
         )
     both = jax.tree.map(lambda *leaves: np.concatenate(leaves), *states)
     planner = plan.Planner(program.window, program.width, step.items_per_call, 200)
-    rounds, _ = planner.plan(
-        table, plan.Position(np.uint32(0), np.int32(0), table.cursor), 0, 0, 999, plan.Budget(99, 99)
-    )
+    rounds, _ = planner.plan(table, plan.Position.after(0, 0, table.cursor), 0, 0, 999, plan.Budget(99, 99))
 
     alone = jax.jit(program)
     assert (

@@ -27,7 +27,7 @@ def add_step(sums: Sums, unfinished: Sums, step: BatchStep) -> tuple[Sums, Sums]
     for key, total in unfinished.items():
         values |= {f"info/{key}": total, f"info_last/{key}": step.info[key]}
     if "success_rate" in sums:
-        values["success_rate"] = jnp.nan_to_num(step.info[SUCCESS])
+        values["success_rate"] = step.info[SUCCESS]
     sums = {name: total + jnp.where(step.last, values[name], 0) for name, total in sums.items()}
     return sums, jax.tree.map(lambda total: jnp.where(step.last, 0, total), unfinished)
 

@@ -137,7 +137,7 @@ class Compiled(Loop):
         run = self._run
         due = [(env_steps // period + 1) * period for period in (run.log_period, run.eval_period) if period]
         stop_at = min((step for step in due if step < run.steps), default=sys.maxsize)
-        start = Position(np.uint32(env_steps // self._program.width), np.int32(self._filled), self._table.cursor)
+        start = Position.after(env_steps // self._program.width, self._filled, self._table.cursor)
         scheduled = self._learner.scheduled_steps
         return self._planner.plan(self._table, start, env_steps, scheduled, stop_at, self._budget)
 
@@ -151,10 +151,7 @@ class Compiled(Loop):
             return program(RunState(learner, *used_up), plan)
 
         plan = devices.replicate(self._plan(env_steps)[0])
-        lowered = self._lower(call, used_up, learner, plan)
-        if program.ring.is_prioritized and not program.makes_priorities:
-            warn("replay is prioritised, but no loss returns priorities, so sampling stays uniform.")
-        return lowered
+        return self._lower(call, used_up, learner, plan)
 
     def _lower(self, call: Callable[..., Any], used_up: Any, learner: Any, plan: Plan) -> Any:
         # The learner's state is not donated, so that it can be saved whatever becomes of a call.

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ....environments.pure.batch import STEPS_IN_A_LAP
 from ....replay import Table
 from ....replay.device.ring import Cursor
 from ....replay.device.window import Window
@@ -18,9 +19,15 @@ _MOST_GROWTH = 8
 class Position(NamedTuple):
     """The counts that the device needs as it goes."""
 
-    step: Any  # of each environment, in the whole run
+    lap: Any  # each environment has taken `lap * STEPS_IN_A_LAP + step` steps in the whole run
+    step: Any
     filled: Any  # steps in the window
     cursor: Cursor
+
+    @classmethod
+    def after(cls, steps: int, filled: int, cursor: Cursor) -> "Position":
+        lap, step = divmod(steps, STEPS_IN_A_LAP)
+        return cls(np.uint32(lap), np.uint32(step), np.int32(filled), cursor)
 
 
 class Plan(NamedTuple):
@@ -67,7 +74,7 @@ class Planner:
         """Up to the step that reaches `stop_at`. Also the learner's `scheduled_steps` before each round, and last."""
         inserted, sampled, filled = table.inserted, table.sampled, int(start.filled)
         left = min(math.ceil(max(min(stop_at, self.total_steps) - env_steps, 0) / self.width), budget.steps)
-        calls_left = budget.calls
+        left, calls_left = min(left, STEPS_IN_A_LAP - int(start.step)), budget.calls  # a plan stays in one lap
         rounds: list[tuple[int, int, float]] = []
         scheduled = [scheduled_steps]
         while calls_left and len(rounds) < MOST_ROUNDS:

@@ -13,7 +13,7 @@ import numpy as np
 
 from ....actors.pure_rollouts import Playing, take_step
 from ....agents.blueprint import Blueprint
-from ....environments.pure.batch import BatchState, BatchStep, PureBatch, counted_key
+from ....environments.pure.batch import STEPS_IN_A_LAP, BatchState, BatchStep, PureBatch, counted_key, stream_in_lap
 from ....environments.pure.traced import TracedEnvironment
 from ....learners.layout import Trees, Vectors
 from ....learners.metrics import Metrics
@@ -85,7 +85,6 @@ class Program:
         self.ring = Ring(blueprint.agent.table.sampling, share, batches, per_batch, devices.count, devices.axis_name)
         self._ranks = (np.arange(self.width, dtype=np.float32) / max(self.width - 1, 1)).reshape(devices.count, share)
         self._policy = blueprint.policy(self._ranks[0], [0], evaluating=False)
-        self.makes_priorities = False  # known once it has been traced
         self._learn = jax.jit(self._learn_once)  # so that asking for its metrics' names does not trace it again
 
     def start_environments(self, streams: Streams) -> BatchState:
@@ -130,12 +129,12 @@ class Program:
         def up_to_an_item(carry: _Carry) -> _Carry:
             def take(ahead: Any, pair: tuple[Acting, Sums]) -> tuple[Acting, Sums]:
                 (acting, episodes), number = pair, step + jnp.asarray(ahead).astype(jnp.uint32)
-                playing, taken, result = self._take_step(acting, params, learner.counts[0], number, total_steps)
+                playing, taken, result = self._take_step(acting, params, learner.counts[0], lap, number, total_steps)
                 episodes, info = add_step(episodes, acting.unfinished_info, result)
                 window = self.window.append(acting.window, filled + ahead, taken)
                 return Acting(acting.streams, playing, window, info), episodes
 
-            (step, filled, cursor), outcome = carry.position, carry.outcome
+            (lap, step, filled, cursor), outcome = carry.position, carry.outcome
             pair = (carry.state.acting, outcome.episodes)
             if length == 1:
                 count, (acting, episodes) = jnp.int32(1), take(0, pair)
@@ -149,7 +148,7 @@ class Program:
             )
             return _Carry(
                 RunState(carry.state.learner, acting._replace(window=window), replay),
-                Position(step + count.astype(jnp.uint32), filled, cursor),
+                Position(lap, step + count.astype(jnp.uint32), filled, cursor),
                 outcome._replace(steps=outcome.steps + count, episodes=episodes),
                 has_fault,
             )
@@ -157,21 +156,20 @@ class Program:
         return jax.lax.while_loop(lambda carry: (carry.outcome.steps < until) & ~carry.has_fault, up_to_an_item, carry)
 
     def _take_step(
-        self, acting: Acting, params: Trees, version: jax.Array, step: jax.Array, total_steps: jax.Array
+        self, acting: Acting, params: Trees, version: jax.Array, lap: jax.Array, step: jax.Array, total_steps: jax.Array
     ) -> tuple[Playing, Trajectory, BatchStep]:
         streams, now, axis = acting.streams, acting.playing, self._step.devices.axis_name
-        env_steps = step.astype(jnp.float32) * self.width
+        env_steps = (lap.astype(jnp.float32) * float(STEPS_IN_A_LAP) + step.astype(jnp.float32)) * self.width
         decision = self._policy.decide(
             params,
             now.environments.observation,
             now.policy_state,
-            key_data=jnp.stack([streams.policy, step]),
+            key_data=jnp.stack([stream_in_lap(streams.policy, lap), step]),
             clock=(env_steps, jnp.minimum(env_steps / total_steps, 1.0)),
             rank=jnp.asarray(self._ranks)[jax.lax.axis_index(axis)] if axis else None,
         )
-        return take_step(
-            self.environments, self._policy, counted_key(streams.environment, step), now, decision, version
-        )
+        key = counted_key(stream_in_lap(streams.environment, lap), step)
+        return take_step(self.environments, self._policy, key, now, decision, version)
 
     def _call(self, carry: _Carry, progress: jax.Array) -> _Carry:
         (learner, acting, replay), position, outcome, has_fault = carry
@@ -190,8 +188,7 @@ class Program:
             )
             order = order.reshape(schedule.batches_per_call, step.updates_per_batch, -1)
         learner, metrics, priorities = step.sgd_step(learner, Batches(drawn.items, drawn.weights, order, progress))
-        self.makes_priorities = priorities is not None
-        if self.ring.is_prioritized and self.makes_priorities:
+        if self.ring.is_prioritized and priorities is not None:
             replay = self.ring.update_priorities(replay, drawn.slots, priorities)
         return learner, replay, cursor, metrics
 
