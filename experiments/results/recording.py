@@ -53,7 +53,7 @@ def record(
     ):
         policies = (_policy_actions(loaded), _random_actions(spec, seed))
         played = [_play(environment, policies[index >= by_policy]) for index in range(episodes)]
-    recorded = Dataset(f"{run.agent} on {run.env}, recorded by Troupe", spec.declared(), played)
+    recorded = Dataset(f"{run.agent} on {run.env}, recorded by Troupe", spec, played)
     if is_npz(name):
         write_npz(destination, recorded)
     else:
@@ -110,7 +110,7 @@ def _play(environment: BatchedEnvironment, act: Any) -> Episode:
         return (np.concatenate(rows) + (0 if space.is_continuous else space.low)).astype(space.dtype)
 
     return Episode(
-        spec.without_mask(map_spaces(raw_observations, spec.observation, *observations)),
+        map_spaces(raw_observations, spec.observation, *observations),
         map_spaces(lambda space, *rows: space.to_raw_action(np.concatenate(rows)), spec.action, *actions),
         np.array(rewards, np.float64),
         terminated=bool(result.discount[0] == 0),

@@ -15,7 +15,10 @@ from ..items import Trajectory, Transition, Transitions, concatenate, select
 
 
 class Episode(NamedTuple):
-    """In the environment's own units. `observations` has one more row than the rest: the last observation."""
+    """In the environment's own units. `observations` has one more row than the rest: the last observation.
+
+    Where the dataset's spec adds a mask, `observations` holds it too.
+    """
 
     observations: Nest
     actions: Nest
@@ -28,6 +31,7 @@ class Dataset:
     name: str
     spec: EnvironmentSpec
     episodes: Sequence[Episode]
+    lacks_masks: bool = False  # the run has masks, and these observations have ones that allow everything
 
     def __post_init__(self) -> None:
         if not self.episodes:

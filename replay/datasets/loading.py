@@ -28,8 +28,15 @@ def unused_destination(name: str) -> Path:
 
 
 def load_dataset(name: str, spec: EnvironmentSpec | None, env: str | None, reading: Reading | None = None) -> Dataset:
+    """Its masks are read if `spec` has masks beside its observations, or without a `spec` if `reading` allows."""
     reading, declared = reading or Reading(), spec and spec.declared()
-    dataset = read_npz(Path(name), declared, reading.keys) if is_npz(name) else read_minari(name, reading.keys)
-    if declared and (difference := dataset.spec.difference(declared, "the dataset", env or "the run")):
-        raise TroupeError(f"dataset {name} does not match the environment, from episode 0 on: {difference}.")
+    masks = spec.adds_mask if spec else reading.masks
+    if is_npz(name):
+        dataset = read_npz(Path(name), declared, reading.keys, masks)
+    else:
+        dataset = read_minari(name, declared, reading.keys, masks)
+    pairs = [(dataset.spec.declared(), declared), *([(dataset.spec, spec)] if dataset.spec.adds_mask else [])]
+    for own, wanted in pairs:
+        if wanted and (difference := own.difference(wanted, "the dataset", env or "the run")):
+            raise TroupeError(f"dataset {name} does not match the environment, from episode 0 on: {difference}.")
     return fit_dataset(dataset, spec, reading)

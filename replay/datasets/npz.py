@@ -11,16 +11,18 @@ import jax
 import numpy as np
 
 from ...environments.conversion import keep_parts
-from ...environments.spaces import Nest, Space, by_path, flatten, map_spaces, paths_of
+from ...environments.spaces import MASK, Nest, Space, describe, flatten, map_spaces, paths_of
 from ...environments.spec import EnvironmentSpec
 from ...runtime.errors import TroupeError
 from ..items import concatenate, select
 from .episodes import Dataset, Episode
+from .masks import spec_with_masks, takes_masks
 from .npz_arrays import Arrays, open_arrays
 from .npz_ends import Ends, read_ends
 
 FORMAT_VERSION = 1
 _FLAGS = ("terminations", "truncations")
+_MASKS = "action_masks"
 _REWARD = Space.of("Box", (), np.float32)
 _ROWS_AT_ONCE = 1024  # comparing makes float copies, which for a whole file of images would not fit
 
@@ -32,35 +34,45 @@ def write_npz(path: Path, dataset: Dataset) -> None:
     arrays["terminations"][ends] = [episode.terminated for episode in episodes]
     arrays["truncations"][ends] = [not episode.terminated for episode in episodes]
     arrays["rewards"] = np.concatenate([episode.rewards for episode in episodes])
-    for name, spaces, parts in (
-        ("observations", spec.observation, [select(episode.observations, slice(-1)) for episode in episodes]),
-        ("next_observations", spec.observation, [select(each.observations, slice(1, None)) for each in episodes]),
-        ("actions", spec.action, [episode.actions for episode in episodes]),
+    for spaces, names, parts in (
+        (spec.observation, _observation_names(spec), [select(each.observations, slice(-1)) for each in episodes]),
+        (
+            spec.observation,
+            _observation_names(spec, "next_"),
+            [select(each.observations, slice(1, None)) for each in episodes],
+        ),
+        (spec.action, paths_of(spec.action, "actions"), [episode.actions for episode in episodes]),
     ):
-        arrays |= dict(zip(by_path(spaces, name), flatten(spaces, concatenate(parts)), strict=True))
+        arrays |= dict(zip(flatten(spaces, names), flatten(spaces, concatenate(parts)), strict=True))
+    stored_spec = json.dumps(spec.declared().to_json())
     partial = path.with_name(f".{path.name}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("wb") as file:
-            np.savez_compressed(file, format_version=FORMAT_VERSION, spec=json.dumps(spec.to_json()), **arrays)
+            np.savez_compressed(file, format_version=FORMAT_VERSION, spec=stored_spec, **arrays)
         os.replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)
 
 
-def read_npz(path: Path, spec: EnvironmentSpec | None, keys: tuple[str, ...] = ()) -> Dataset:
+def read_npz(path: Path, spec: EnvironmentSpec | None, keys: tuple[str, ...], masks: bool) -> Dataset:
     """The spaces are those stored in the file, else `spec`, else what the arrays suggest."""
     with open_arrays(path) as arrays:
         if stored := _stored_spec(arrays):
             spec = dataclasses.replace(stored, observation=keep_parts(stored.observation, keys, f"dataset {path}"))
         ends = read_ends(arrays)
         spec = spec or _inferred_spec(arrays, keys)
+        _check_no_part_is_left(arrays, spec.action, "actions")
+        if not keys:
+            _check_no_part_is_left(arrays, spec.observation, "observations")
+        if masks and takes_masks(spec) and arrays.has(_MASKS):
+            spec = spec_with_masks(spec, jax.tree.map(arrays.numbers, _names_under(arrays, _MASKS)), str(path))
         rewards = _gather(arrays, _REWARD, "rewards", ends)
-        actions = _gather(arrays, spec.action, "actions", ends)
+        actions = _gather(arrays, spec.action, paths_of(spec.action, "actions"), ends)
         if arrays.has("next_observations"):
-            observations, ends = _observations_from_pairs(arrays, spec.observation, ends)
+            observations, ends = _observations_from_pairs(arrays, spec, ends)
         else:
-            observations = _observations_from_rows(arrays, spec.observation, ends)
+            observations = _observations_from_rows(arrays, spec, ends)
     episodes = []
     for seen, rows, terminated in zip(observations, ends.slices(), ends.terminated, strict=True):
         if steps := len(flatten(spec.observation, seen)[0]) - 1:
@@ -80,7 +92,28 @@ def _stored_spec(arrays: Arrays) -> EnvironmentSpec | None:
         raise TroupeError(f"dataset {arrays.path}: spec does not describe spaces ({error!r}).") from None
 
 
-def _gather(arrays: Arrays, spaces: Nest, root: str, ends: Ends, spare_rows: int = 0) -> Nest:
+def _observation_names(spec: EnvironmentSpec, prefix: str = "") -> Nest:
+    """The name of the array for each space of the observation, and of a mask that is added to it."""
+    own = paths_of(spec.declared().observation, f"{prefix}observations")
+    return spec.with_mask(own, paths_of(spec.observation[MASK], prefix + _MASKS)) if spec.adds_mask else own
+
+
+def _check_no_part_is_left(arrays: Arrays, spaces: Nest, name: str) -> None:
+    """A named part of an observation may go unread. One part more of a tuple may have shifted the others."""
+    if isinstance(spaces, Space):
+        return
+    parts = spaces if isinstance(spaces, dict) else {str(place): part for place, part in enumerate(spaces)}
+    left = sorted(arrays.parts(name) - parts.keys())
+    if left and (isinstance(spaces, tuple) or name.startswith("actions")):
+        raise TroupeError(
+            f"dataset {arrays.path} has {arrays.stored_name(name)}/{left[0]}, but {describe(spaces)} has no such part. "
+            "Use the environment that the data came from, or remove the array."
+        )
+    for key, part in parts.items():
+        _check_no_part_is_left(arrays, part, f"{name}/{key}")
+
+
+def _gather(arrays: Arrays, spaces: Nest, names: Nest, ends: Ends, spare_rows: int = 0) -> Nest:
     """The arrays of `spaces`, each with a row for every step, or with `spare_rows` more."""
 
     def column(space: Space, name: str) -> np.ndarray:
@@ -93,13 +126,14 @@ def _gather(arrays: Arrays, spaces: Nest, root: str, ends: Ends, spare_rows: int
         is_one_number = space.size == 1 and values.size == len(values)
         return values.reshape(-1, *space.shape) if is_one_number else values
 
-    return map_spaces(column, spaces, paths_of(spaces, root))
+    return map_spaces(column, spaces, names)
 
 
-def _observations_from_pairs(arrays: Arrays, spaces: Nest, ends: Ends) -> tuple[list[Nest], Ends]:
+def _observations_from_pairs(arrays: Arrays, spec: EnvironmentSpec, ends: Ends) -> tuple[list[Nest], Ends]:
     """Each episode's observations. Without truncations, an episode also ends wherever the rows do not join."""
-    now, following = (_gather(arrays, spaces, root, ends) for root in ("observations", "next_observations"))
-    names = by_path(spaces, "observations")
+    spaces = spec.observation
+    now, following = (_gather(arrays, spaces, _observation_names(spec, prefix), ends) for prefix in ("", "next_"))
+    names = flatten(spaces, _observation_names(spec))
     for name, before, after in zip(names, flatten(spaces, now), flatten(spaces, following), strict=True):
         breaks = _breaks(arrays, name, before, after, ends)
         if len(breaks) and ends.has_truncations:
@@ -138,9 +172,10 @@ def _breaks(arrays: Arrays, name: str, before: np.ndarray, after: np.ndarray, en
     return np.setdiff1d(np.concatenate(breaks), ends.last_rows)
 
 
-def _observations_from_rows(arrays: Arrays, spaces: Nest, ends: Ends) -> list[Nest]:
+def _observations_from_rows(arrays: Arrays, spec: EnvironmentSpec, ends: Ends) -> list[Nest]:
     """Each episode's observations, from a file without `next_observations`."""
-    observations = _gather(arrays, spaces, "observations", ends, spare_rows=len(ends.terminated))
+    spaces = spec.observation
+    observations = _gather(arrays, spaces, _observation_names(spec), ends, spare_rows=len(ends.terminated))
     if all(len(part) > ends.steps for part in flatten(spaces, observations)):  # each episode has its last one
         return [
             select(observations, slice(rows.start + index, rows.stop + index + 1))

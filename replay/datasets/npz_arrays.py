@@ -14,6 +14,8 @@ _OTHER_NAMES = {
     "observations": ("observation", "obs", "states", "state"),
     "next_observations": ("next_observation", "next_obs", "next_states", "next_state"),
     "actions": ("action", "acts", "act"),
+    "action_masks": ("action_mask",),
+    "next_action_masks": ("next_action_mask",),
     "rewards": ("reward", "rews", "rew"),
     "terminations": ("terminals", "terminal", "terminated", "terminateds", "termination"),
     "truncations": ("timeouts", "timeout", "truncated", "truncateds", "truncation"),

@@ -58,7 +58,10 @@ def read_ends(arrays: Arrays) -> Ends:
             "if there were none, rename it to terminations."
         )
     if present == ["truncations"]:
-        arrays.warn(f"it has no terminations, so no episode counts as terminated. {arrays.listing()}")
+        raise TroupeError(
+            f"dataset {arrays.path} does not say which episodes terminated, and values are learned differently for "
+            f"those. Add terminations, which may be all false. {arrays.listing()}"
+        )
     never = np.zeros(steps, bool)
     terminations = flags.get("terminations", flags.get("dones", never) & ~flags.get("truncations", never))
     last_rows = np.flatnonzero(np.any(list(flags.values()), axis=0))

@@ -9,6 +9,7 @@ import gymnasium
 import minari
 import numpy as np
 import pytest
+import recorded_tasks
 from kit import ROOT
 from packaging.requirements import Requirement
 
@@ -107,6 +108,7 @@ def test_rows_that_do_not_join_are_found_anywhere_in_a_long_file(capsys):
     [
         (without("terminations", "truncations") | {"dones": DONES}, ["dones", "time limit", "Add truncations"]),
         (without("terminations", "truncations"), ["where its episodes end", "It has actions"]),
+        (without("terminations"), ["which episodes terminated", "Add terminations"]),
         (without("next_observations", "truncations"), ["neither next_observations nor truncations"]),
         (renamed(observations="obs") | {"states": CLEAN["observations"]}, ["both obs and states"]),
         (CLEAN | {"observations": np.array([{"a": 1}] * 8)}, ["holds objects", "observations/KEY"]),
@@ -161,3 +163,73 @@ def test_the_extra_can_download_and_excludes_the_minari_that_cannot_record():
     )
     assert "hf" in wanted.extras
     assert "0.5.3" not in wanted.specifier  # it has no `jpeg_encoding`
+
+
+def minari_episode(terminations, truncations):
+    steps = len(terminations)
+    buffer = minari.data_collector.EpisodeBuffer(
+        id=0,
+        observations=np.arange(steps + 1, dtype=np.float32)[:, None],
+        actions=np.zeros(steps, int),
+        rewards=list(range(steps)),
+        terminations=list(map(bool, terminations)),
+        truncations=list(map(bool, truncations)),
+    )
+    spaces = {"observation_space": gymnasium.spaces.Box(-99, 99, (1,)), "action_space": gymnasium.spaces.Discrete(3)}
+    minari.create_dataset_from_buffers("toy-v0", [buffer], **spaces)
+    return load_dataset("toy-v0", SPEC, "toy")
+
+
+def test_a_termination_inside_a_minari_episode_ends_an_episode():
+    assert as_lists(minari_episode([0, 1, 0], [0, 0, 1])) == [
+        ([0, 1, 2], [0, 0], [0, 1], True),
+        ([2, 3], [0], [2], False),
+    ]
+
+
+def test_a_truncation_inside_a_minari_episode_is_refused(refused):
+    with refused("episode 0", "truncated at step 1"):
+        minari_episode([0, 0, 1], [0, 1, 0])
+
+
+@pytest.mark.parametrize("lacking", ["observation_space", "action_space"])
+def test_reading_a_minari_dataset_without_spaces_calls_nothing_that_it_names(lacking, refused):
+    write_minari("folder", load(CLEAN), None)
+    file = Path("folder/data/metadata.json")
+    metadata = json.loads(file.read_text())
+    del metadata[lacking]
+    entry_point = f"{recorded_tasks.__name__}:leave_a_mark"
+    file.write_text(
+        json.dumps(metadata | {"env_spec": gymnasium.envs.registration.EnvSpec("T-v0", entry_point).to_json()})
+    )
+    with refused(lacking, "--env"):
+        load_dataset("folder", None, None)
+    assert as_lists(load_dataset("folder", SPEC, "toy")) == EPISODES
+    assert not Path("called").exists()
+
+
+def in_parts(root, *names):
+    roots = [root, f"next_{root}"] if root == "observations" else [root]
+    return without(*roots) | {f"{each}/{name}": CLEAN[each] + (name == "b") for each in roots for name in names}
+
+
+def test_parts_are_matched_by_name_and_none_that_counts_is_left_over(refused):
+    box, choice, spaces = gymnasium.spaces.Box(-99, 99, (1,)), gymnasium.spaces.Discrete(3), gymnasium.spaces
+    only_b = make_spec(spaces.Dict(b=box), choice, "toy")
+    assert load(in_parts("observations", "a", "b"), only_b).episodes[0].observations["b"][0] == 1
+    with refused("no array 'observations/b'"):
+        load(in_parts("observations", "a"), only_b)
+    write_minari("folder", load(in_parts("observations", "a"), make_spec(spaces.Dict(a=box), choice, "toy")), None)
+    with refused("observation/a", "missing in toy"):
+        load_dataset("folder", only_b, "toy")
+    with refused("actions/c", "no such part"):
+        load(in_parts("actions", "a", "c"), make_spec(box, spaces.Dict(a=choice), "toy"))
+    with refused("observations/2", "no such part"):
+        load(in_parts("observations", "0", "1", "2"), make_spec(spaces.Tuple([box, box]), choice, "toy"))
+
+
+def test_masks_need_as_many_rows_as_the_observations(refused):
+    masks = {"action_masks": np.ones((8, 3))}
+    with refused("no array 'next_action_masks'"):
+        load(CLEAN | masks, spec=None)
+    assert load(without("next_observations") | masks, spec=None).episodes[0].observations["action_mask"].shape == (4, 3)

@@ -2,10 +2,12 @@
 
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 import pytest
 from kit import ROOT, cue_dataset, rows_of, some_of, train_small
 from lessons import Corridor
+from recorded_tasks import Homing
 from toys import Cue
 
 from troupe.agents import build
@@ -13,15 +15,16 @@ from troupe.experiments import evaluate, resume, train
 from troupe.learners import Loss
 from troupe.replay.reverb.server import Server
 
-SHOWN = 7.0  # a reward that Cue never pays
+SHOWN = 0.5  # the strength of a cue that Cue never shows
 
 
 def marked_dataset():
-    np.savez("cue.npz", **cue_dataset() | {"rewards": np.full(320, SHOWN)})
+    arrays = cue_dataset()
+    np.savez("cue.npz", **arrays | {name: SHOWN * arrays[name] for name in ("observations", "next_observations")})
 
 
 def counting(step, config, networks, original):
-    return original(step, config, networks) + Loss(0.0, {"shown": (step.batch.reward >= SHOWN).mean()})
+    return original(step, config, networks) + Loss(0.0, {"shown": (abs(step.batch.observation) == SHOWN).mean()})
 
 
 def shares_of(folder):
@@ -88,7 +91,7 @@ def test_they_are_cut_into_the_agents_own_n_step_items():
     shown = build("dqn", Cue(), demonstrations="cue.npz", n_step=2, discount=0.5).table()["demonstrations"]
     items = shown.sample(200).items
     assert shown.size() == 320
-    assert set(zip(items.reward, items.discount, strict=True)) == {(1.5 * SHOWN, 0.25), (SHOWN, 0.5)}
+    assert set(zip(items.reward, items.discount, strict=True)) == {(1.5, 0.25), (1, 0.5)}
     assert set(items.action) == {0, 1}
 
 
@@ -113,3 +116,52 @@ def test_what_does_not_fit_is_named_at_the_start(refused):
     with refused("is a run", "troupe record"):
         train_small("dqn", demonstrations=str(ROOT / "tests" / "data" / "format-1" / "dqn"))
     assert not list(Path().glob("runs/*"))
+
+
+def demonstrate(env, policy, episodes, change=lambda reward: reward):
+    steps = []
+    for seed in range(episodes):
+        (observation, _), is_over = env.reset(seed=seed), False
+        while not is_over:
+            following, reward, terminated, truncated, _ = env.step(action := policy(observation))
+            steps.append((observation, action, change(reward), following, terminated, truncated))
+            observation, is_over = following, terminated or truncated
+    names = ("observations", "actions", "rewards", "next_observations", "terminations", "truncations")
+    np.savez("shown.npz", **dict(zip(names, map(np.array, zip(*steps, strict=True)), strict=True)))
+
+
+TASKS = {  # each with a policy
+    "Pendulum-v1": lambda state: np.float32([np.sign(state[2])]),
+    "CartPole-v1": lambda state: int(state[2] + state[3] > 0),
+    "MountainCarContinuous-v0": lambda state: np.float32([np.sign(state[1]) or 1]),
+}
+
+
+@pytest.mark.parametrize("env", TASKS)
+def test_demonstrations_with_rewards_on_another_scale_are_refused(env, refused):
+    agent = "dqn" if env == "CartPole-v1" else "td3"
+    for factor in (1000, 0.001):
+        demonstrate(gymnasium.make(env), TASKS[env], 6, lambda reward, factor=factor: factor * reward)
+        with refused("shown.npz", "times", f"those of {env}"):
+            train_small(agent, env=env, demonstrations="shown.npz", steps=8)
+    with refused("shown.npz", "times"):
+        build(agent, gymnasium.make(env), demonstrations="shown.npz")
+    demonstrate(gymnasium.make(env), TASKS[env], 6)
+    assert build(agent, env, demonstrations="shown.npz").table()["demonstrations"].size()
+
+
+def test_a_step_that_can_be_played_again_must_pay_what_it_paid(refused):
+    demonstrate(Corridor(), lambda cell: cell % 3 % 2, 1, lambda reward: 2 * reward)
+    with refused("episode 0", "step 23", "reward 2", "pays 1"):
+        build("dqn", "lessons:Corridor", demonstrations="shown.npz")
+
+
+def test_rewards_are_checked_against_the_instance_and_not_its_id():
+    env = gymnasium.wrappers.TransformReward(gymnasium.make("CartPole-v1"), lambda reward: 100 * reward)
+    demonstrate(env, TASKS["CartPole-v1"], 6)
+    assert build("dqn", env, demonstrations="shown.npz").table()["demonstrations"].size()
+
+
+def test_an_expert_may_earn_far_more_than_others_do():
+    demonstrate(Homing(), lambda offset: -offset, 8)
+    assert build("td3", "recorded_tasks:Homing", demonstrations="shown.npz").table()["demonstrations"].size() == 96
