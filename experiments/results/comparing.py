@@ -1,7 +1,5 @@
 """Rank groups of runs by their final scores."""
 
-import itertools
-import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -11,18 +9,17 @@ import numpy as np
 
 from ...configs.settings import Setting
 from ...runtime.errors import TroupeError, suggestion
-from ..storage.logs import read_rows
-from .comparison import Comparison, Contest, Ranking, Standing
-from .estimates import chance_of_beating, interquartile_mean
-from .groups import Folders, Group, Run, find_runs, group_runs
-
-_FEW_SEEDS = 5
+from .comparison import Comparison, Ranking, Standing
+from .estimates import FAILED, interquartile_mean, trimmed_mean
+from .groups import Folders, Group, Run, find_runs, groups_with_any
+from .scores import Ending, Scores, read_endings, scores_of
 
 
 class _Entry(NamedTuple):
     label: str
-    scores: list[np.ndarray]  # for each environment, of each seed
-    runs: list[Run]
+    scores: list[Scores]  # for each environment
+    runs: list[Run]  # that finished or failed
+    steps: list[int]  # of each finished run; empty across environments
 
 
 def compare(
@@ -32,7 +29,7 @@ def compare(
     labels: Sequence[str] = (),
     score_ranges: Mapping[str, Sequence[float]] | None = None,
 ) -> Comparison:
-    """Compare the finished runs in or under `folders`, by the last value of `metric`.
+    """Compare the runs in or under `folders`, by the last value of `metric`. A failed run loses to every score.
 
     Runs that differ only in their seed form a group. `labels`, one for each folder, name groups and keep folders
     apart. Across environments, scores are scaled so that each one's `score_ranges[env]` runs from 0 to 1; by
@@ -40,50 +37,27 @@ def compare(
     """
     ranges = Setting("score_ranges", dict[str, tuple[float, ...]], {}).convert(score_ranges or {}, "score_ranges")
     runs, notes = find_runs(folders, labels)
-    scores = _final_scores(runs, metric, notes)
-    by_task = defaultdict(list)
+    endings = read_endings(runs, metric, notes)
+    by_task: dict[str, list[Run]] = defaultdict(list)
     for run in runs:
-        if run.folder.path in scores:
-            by_task[_task_of(run, metric)].append(run)
+        by_task[_task_of(run, metric)].append(run)
+    by_task = {task: own for task, own in by_task.items() if any(run.folder.path in endings for run in own)}
     _check_ranges(ranges, by_task)
     entries: dict[str, list[_Entry]] = {}
     for task, members in sorted(by_task.items()):
-        groups = group_runs(members)
-        notes += _cautions(task, groups, len(by_task))
-        entries[task] = [
-            _Entry(group.label, [group.by_seed(lambda run: scores[run.folder.path])], group.runs) for group in groups
-        ]
-    if any(1 < len(entry.scores[0]) < _FEW_SEEDS for own in entries.values() for entry in own):
-        notes.append(f"with fewer than {_FEW_SEEDS} seeds, a bootstrap interval is much too narrow.")
+        groups = sorted(groups_with_any(members, endings), key=lambda group: group.label)
+        notes += _cautions(task, [group.among(endings) for group in groups], len(by_task))
+        entries[task] = [_entry_of(group, endings) for group in groups]
+    if any(entry.scores[0].missing for own in entries.values() for entry in own):
+        notes.append("a group with seeds that were left out is placed as if those had failed.")
     overall = _rank_overall(entries, ranges, notes) if len(entries) > 1 else None
     return Comparison(metric, [_rank(task, own) for task, own in entries.items()], overall, notes)
 
 
-def _final_scores(runs: Sequence[Run], metric: str, notes: list[str]) -> dict[Path, float]:
-    scores, logged = {}, set[str]()
-    for run in runs:
-        path = run.folder.path
-        try:
-            summary = run.folder.read_summary()
-        except (ValueError, TypeError) as error:
-            notes.append(f"left out {path}: its summary.json cannot be read ({error}).")
-            continue
-        last = {key: value for row in read_rows(run.folder.metrics_file) for key, value in row.items()}
-        last |= {key: value for key, value in vars(summary).items() if type(value) in (int, float)} if summary else {}
-        logged.update(last)
-        if summary is None:
-            notes.append(f"left out {path}: it has not finished.")
-        elif metric not in last:
-            notes.append(f"left out {path}: it has no {metric}.")
-        elif last[metric] is None or not math.isfinite(last[metric]):
-            notes.append(f"left out {path}: its last {metric} is not finite.")
-        else:
-            scores[path] = last[metric]
-    if metric not in logged:
-        raise TroupeError(f"none of these runs has logged '{metric}'.{suggestion(metric, sorted(logged))}")
-    if not scores:
-        raise TroupeError("\n".join(["there is nothing to compare.", *notes]))
-    return scores
+def _entry_of(group: Group, endings: Mapping[Path, Ending]) -> _Entry:
+    ended = group.among(endings).runs
+    steps = [endings[run.folder.path].steps for run in ended]
+    return _Entry(group.label, [scores_of(group, endings)], ended, [each for each in steps if each is not None])
 
 
 def _task_of(run: Run, metric: str) -> str:
@@ -122,15 +96,31 @@ def _cautions(task: str, groups: Sequence[Group], tasks: int) -> list[str]:
 
 
 def _rank(env: str, entries: Sequence[_Entry]) -> Ranking:
-    def standing(entry: _Entry) -> Standing:
-        steps = entry.runs[0].config.get("steps") if len(entry.scores) == 1 else None
-        scores, paths = np.concatenate(entry.scores).tolist(), [str(run.folder.path) for run in entry.runs]
-        return Standing(entry.label, interquartile_mean(entry.scores), scores, paths, steps)
+    ordered = sorted(entries, key=_place)
+    return Ranking(env, [_standing(entry) for entry in ordered], {entry.label: entry.scores for entry in ordered})
 
-    standings = sorted(map(standing, entries), key=lambda each: (-each.iqm.value, each.label))
-    scores = {entry.label: entry.scores for entry in entries}
-    pairs = itertools.combinations([each.label for each in standings], 2)
-    return Ranking(env, standings, [Contest(a, b, chance_of_beating(scores[a], scores[b])) for a, b in pairs])
+
+def _place(entry: _Entry) -> tuple[float, float, float, str]:
+    """A missing seed counts as failed, since it may have been killed: no group may lead on its survivors alone."""
+    scores = np.concatenate([each.filled(FAILED) for each in entry.scores])
+    finished = scores[scores != FAILED]
+    mean = float(finished.mean()) if len(finished) else FAILED
+    return -float(trimmed_mean(scores)), -len(finished) / len(scores), -mean, entry.label
+
+
+def _standing(entry: _Entry) -> Standing:
+    known = [each.known for each in entry.scores]
+    scores = np.concatenate(known).tolist()
+    return Standing(
+        label=entry.label,
+        iqm=interquartile_mean(known),
+        scores=scores,
+        runs=[str(run.folder.path) for run in entry.runs],
+        steps=max(entry.steps, default=None),
+        fewest_steps=min(entry.steps, default=None),
+        failed=scores.count(FAILED),
+        missing=sum(each.missing for each in entry.scores),
+    )
 
 
 def _rank_overall(
@@ -139,13 +129,14 @@ def _rank_overall(
     scaled: dict[str, list[_Entry]] = defaultdict(list)
     scales = []
     for task, own in entries.items():
-        seen = np.concatenate([entry.scores[0] for entry in own])
-        low, high = ranges.get(own[0].runs[0].source, (seen.min(), seen.max()))
+        seen = [score for entry in own for score in entry.scores[0].known if score != FAILED]
+        low, high = ranges.get(own[0].runs[0].source, (min(seen, default=0), max(seen, default=1)))
         scales.append(f"{low:g} to {high:g} on {task}")
         for entry in own:
-            scaled[entry.label].append(entry._replace(scores=[(entry.scores[0] - low) / ((high - low) or 1)]))
+            known, missing = entry.scores[0]
+            scaled[entry.label].append(entry._replace(scores=[Scores((known - low) / ((high - low) or 1), missing)]))
     everywhere = [
-        _Entry(label, [part.scores[0] for part in parts], [run for part in parts for run in part.runs])
+        _Entry(label, [part.scores[0] for part in parts], [run for part in parts for run in part.runs], [])
         for label, parts in scaled.items()
         if len(parts) == len(entries)
     ]
@@ -154,6 +145,6 @@ def _rank_overall(
     if partial := [label for label, parts in scaled.items() if len(parts) < len(entries)]:
         notes.append(f"not on every environment, and so not ranked across them: {'; '.join(partial)}.")
     notes.append(f"across environments, 0 to 1 stands for {'; '.join(scales)}.")
-    if len({len(scores) for entry in everywhere for scores in entry.scores}) > 1:
+    if len({len(scores.known) for entry in everywhere for scores in entry.scores}) > 1:
         notes.append("across environments, one with more seeds weighs more in the IQM.")
     return _rank(f"all {len(entries)} environments, scaled", everywhere)

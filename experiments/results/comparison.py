@@ -1,15 +1,18 @@
 """What `compare` found, as text, Markdown or JSON."""
 
+import functools
+import itertools
 import json
 import math
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from .estimates import Estimate
+from .estimates import FAILED, Estimate, chance_of_beating
+from .scores import Scores
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MOST_GROUPS_WITH_ALL_PAIRS = 4
 Cells = list[list[str]]
 
@@ -17,9 +20,12 @@ Cells = list[list[str]]
 class Standing(NamedTuple):
     label: str
     iqm: Estimate
-    scores: list[float]  # one for each seed
+    scores: list[float]  # one for each seed that ended; -inf if it failed
     runs: list[str]
-    steps: int | None  # that each run was given; None across environments
+    steps: int | None  # the most that a finished run took; None across environments
+    fewest_steps: int | None
+    failed: int  # seeds
+    missing: int  # seeds that have a run but no score, such as those still under way
 
 
 class Contest(NamedTuple):
@@ -28,10 +34,28 @@ class Contest(NamedTuple):
     chance: Estimate  # that a run of the first scores above one of the second
 
 
-class Ranking(NamedTuple):
+@dataclass(frozen=True)
+class Ranking:
     env: str
     groups: list[Standing]  # the highest first
-    pairs: list[Contest]
+    _scores: Mapping[str, Sequence[Scores]] = field(repr=False, compare=False)  # by label, for each environment
+
+    @functools.cached_property
+    def pairs(self) -> list[Contest]:
+        """Every group against each below it."""
+        return [self.contest(first.label, second.label) for first, second in itertools.combinations(self.groups, 2)]
+
+    def contest(self, first: str, second: str) -> Contest:
+        """Between the groups with these labels. Its interval holds however their missing seeds turn out."""
+        own, others = self._scores[first], self._scores[second]
+        chance = chance_of_beating([each.known for each in own], [each.known for each in others])
+        if chance.low is not None and any(each.missing for each in [*own, *others]):
+            worst, best = (
+                chance_of_beating([each.filled(luck) for each in own], [each.filled(-luck) for each in others])
+                for luck in (FAILED, math.inf)
+            )
+            chance = Estimate(chance.value, worst.low, best.high)
+        return Contest(first, second, chance)
 
 
 @dataclass(frozen=True)
@@ -41,7 +65,7 @@ class Comparison:
     metric: str
     environments: list[Ranking]
     overall: Ranking | None
-    notes: list[str]  # runs that were left out, and reasons for care
+    notes: list[str]  # runs that failed or were left out, and reasons for care
 
     def __str__(self) -> str:
         return self._render(str, text_table, "note: {}".format)
@@ -51,7 +75,7 @@ class Comparison:
         return self._render(lambda title: f"**{_escape(title)}**", _markdown_table, lambda note: f"- {_escape(note)}")
 
     def json(self) -> str:
-        """One JSON object with these fields, and every pair of groups."""
+        """One JSON object with these fields, and every pair of groups. A failure's -inf is null."""
         return json.dumps({"format": FORMAT_VERSION, **_as_plain(vars(self))}, allow_nan=False)
 
     def _repr_markdown_(self) -> str:
@@ -61,30 +85,47 @@ class Comparison:
         blocks = []
         for ranking in [*self.environments, *([self.overall] if self.overall else [])]:
             blocks += [title(f"{ranking.env}: {self.metric}"), table(_standings(ranking.groups))]
-            blocks += [table(_contests(ranking))] if ranking.pairs else []
+            blocks += [table(_contests(ranking))] if len(ranking.groups) > 1 else []
         return "\n\n".join([*blocks, *(["\n".join(map(note, self.notes))] if self.notes else [])])
 
 
 def _standings(groups: Sequence[Standing]) -> Cells:
-    largest = max(abs(group.iqm.value) for group in groups) or 1
+    largest = max((abs(group.iqm.value) for group in groups if group.iqm.value != FAILED), default=0) or 1
     decimals = max(3 - math.floor(math.log10(max(largest, 1e-9))), 0) if largest >= 1 or largest < 0.1 else 3
-    rows = [["group", "seeds", "runs", "steps", "IQM", "95% interval"]]
+    rows = [["group", "seeds", "runs", "failed", "steps", "IQM", "95% interval"]]
     for group in groups:
-        steps = "" if group.steps is None else f"{group.steps:,}"
-        rows.append([group.label, str(len(group.scores)), str(len(group.runs)), steps, *_show(group.iqm, decimals)])
-    return rows if groups[0].steps is not None else [[row[0], row[2], *row[4:]] for row in rows]
+        seeds = f"{len(group.scores)} of {len(group.scores) + group.missing}" if group.missing else len(group.scores)
+        counts = map(str, [seeds, len(group.runs), group.failed])
+        rows.append([group.label, *counts, _steps_taken(group), *_show(group.iqm, decimals)])
+    has_steps = any(group.steps is not None for group in groups)
+    is_shown = {
+        "seeds": has_steps or any(group.missing for group in groups),
+        "failed": any(group.failed for group in groups),
+        "steps": has_steps,
+    }
+    return [[cell for name, cell in zip(rows[0], row, strict=True) if is_shown.get(name, True)] for row in rows]
+
+
+def _steps_taken(group: Standing) -> str:
+    return " to ".join(f"{steps:,}" for steps in dict.fromkeys([group.fewest_steps, group.steps]) if steps is not None)
 
 
 def _contests(ranking: Ranking) -> Cells:
+    first, *others = (group.label for group in ranking.groups)
     is_few = len(ranking.groups) <= _MOST_GROUPS_WITH_ALL_PAIRS
-    shown = [pair for pair in ranking.pairs if is_few or pair.first == ranking.groups[0].label]
+    shown = ranking.pairs if is_few else [ranking.contest(first, other) for other in others]
     header = ["a run of", "beats one of", "chance", "95% interval"]
     return [header, *([pair.first, pair.second, *_show(pair.chance, 2)] for pair in shown)]
 
 
 def _show(estimate: Estimate, decimals: int) -> list[str]:
-    value, low, high = (None if number is None else f"{number:,.{decimals}f}" for number in estimate)
-    return [str(value), "needs 2 seeds" if low is None else f"{low} to {high}"]
+    def number(value: float) -> str:
+        return "failed" if value == FAILED else f"{value:,.{decimals}f}"
+
+    value, low, high = estimate
+    if low is None or high is None:
+        return [number(value), "" if value == FAILED else "needs 2 seeds"]
+    return [number(value), f"{number(low)} to {number(high)}"]
 
 
 def text_table(rows: Cells) -> str:
@@ -103,6 +144,10 @@ def _escape(text: str) -> str:
 
 
 def _as_plain(value: Any) -> Any:
+    if isinstance(value, Ranking):
+        value = {"env": value.env, "groups": value.groups, "pairs": value.pairs}
+    elif isinstance(value, float):
+        return None if value == FAILED else value
     value = value._asdict() if hasattr(value, "_asdict") else value
     if isinstance(value, dict):
         return {key: _as_plain(part) for key, part in value.items()}

@@ -9,7 +9,7 @@ import numpy as np
 
 from ...runtime.errors import TroupeError, suggestion, warn
 from ..storage.logs import read_rows
-from .groups import Folders, Group, find_runs, group_runs
+from .groups import Folders, Group, find_runs, groups_with_any
 
 Axis = Literal["steps", "time", "updates"]
 _KEYS = {"steps": "steps", "time": "seconds", "updates": "learner_steps"}
@@ -33,18 +33,20 @@ def curves(
         rows = list(read_rows(run.folder.metrics_file))
         logged.update(*rows)
         pairs = np.array([(row.get(_KEYS[x]), row.get(metric)) for row in rows], float).reshape(-1, 2)
+        by_source[run.source].append(run)
         if len(points := pairs[np.isfinite(pairs).all(axis=1)]):
             series[run.folder.path] = points
-            by_source[run.source].append(run)
         else:
             warnings.append(f"left out {run.folder.path}: it has logged no {metric}.")
+        if failure := run.failure():
+            warnings.append(f"{run.folder.path} failed: {failure}")
     if not series:
         raise TroupeError(f"none of these runs has logged '{metric}'.{suggestion(metric, sorted(logged - {metric}))}")
     panels: dict[str, dict[str, Curve]] = defaultdict(dict)
     for source, members in sorted(by_source.items()):
-        for group in group_runs(members):
+        for group in groups_with_any(members, series):
             panels[source][group.label] = _curve(group, series, smooth)
-            ends = {run.folder.path: series[run.folder.path][-1, 0] for run in group.runs}
+            ends = {run.folder.path: series[run.folder.path][-1, 0] for run in group.among(series).runs}
             if ends[shortest := min(ends, key=ends.__getitem__)] < _NEARLY_AS_FAR[x] * max(ends.values()):
                 warnings.append(
                     f"{shortest} cuts the line of {group.label} short, at {ends[shortest]:,.0f} {_KEYS[x]}."
@@ -55,12 +57,19 @@ def curves(
 
 
 def _curve(group: Group, series: dict[Path, np.ndarray], smooth: float) -> Curve:
-    own = [series[run.folder.path] for run in group.runs]
+    drawn = group.among(series)
+    own = [series[run.folder.path] for run in drawn.runs]
     start = max(points[0, 0] for points in own)
     end = max(min(points[-1, 0] for points in own), start)  # a run that was over by then counts with its last value
     grid = np.linspace(start, end, _POINTS if start < end else 1)
-    values = group.by_seed(lambda run: np.interp(grid, *_smoothed(series[run.folder.path], smooth * end)))
-    return Curve(grid, values, group.describe_size())
+    values = drawn.by_seed(lambda run: np.interp(grid, *_smoothed(series[run.folder.path], smooth * end)))
+    return Curve(grid, values, _describe_seeds(group, drawn))
+
+
+def _describe_seeds(group: Group, drawn: Group) -> str:
+    size = drawn.describe_size() if drawn.seeds == group.seeds else f"{len(drawn.seeds)} of {len(group.seeds)} seeds"
+    failed = sum(all(run.failure() for run in repeats) for repeats in group.runs_by_seed())
+    return f"{size}, {failed} failed" if failed else size
 
 
 def _smoothed(points: np.ndarray, width: float) -> tuple[np.ndarray, np.ndarray]:

@@ -1,59 +1,97 @@
-"""Statistics for few runs, after "Deep RL at the Edge of the Statistical Precipice" (Agarwal et al., 2021).
+"""Estimates from few runs, with 95% intervals.
 
-Scores come as one array for each environment, with an entry for each seed. An interval is the middle 95% of a
-stratified bootstrap: the seeds of each environment are drawn again, with replacement.
+The estimates are those of "Deep RL at the Edge of the Statistical Precipice" (Agarwal et al., 2021). Scores come as
+one array for each environment, with an entry for each seed.
 """
 
+import functools
+import math
+import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import scipy.special
 
-_RESAMPLES = 20_000
-_PERCENTILES = (2.5, 97.5)
+FAILED = -math.inf  # the score of a seed that failed, which loses to every other
+
+_RESAMPLES = 2000
+_TAIL = 0.025
+_Z = statistics.NormalDist().inv_cdf(1 - _TAIL)
 
 
 class Estimate(NamedTuple):
-    """`low` and `high` are None where there is only one seed to draw."""
+    """`low` and `high` are None where there is only one seed, or too many have failed."""
 
     value: float
     low: float | None
     high: float | None
 
 
+def trimmed_mean(scores: np.ndarray) -> np.ndarray:
+    """Over the last axis, without the lowest and the highest quarter, each rounded down to whole runs."""
+    cut = scores.shape[-1] // 4
+    return np.sort(scores)[..., cut : scores.shape[-1] - cut].mean(axis=-1)
+
+
 def interquartile_mean(scores: Sequence[np.ndarray]) -> Estimate:
-    """The mean of all scores but the lowest and the highest quarter, each rounded down to whole runs."""
+    """The trimmed mean of all scores. Each end of its interval is the farther of a t interval's and a bootstrap's.
 
-    def trimmed_mean(values: np.ndarray) -> np.ndarray:
-        cut = values.shape[-1] // 4
-        return np.sort(values)[..., cut : values.shape[-1] - cut].mean(axis=-1)
-
-    random = np.random.default_rng(0)
-    resampled = np.concatenate([random.choice(each, (_RESAMPLES, len(each))) for each in scores], axis=1)
-    return _estimate(trimmed_mean(np.concatenate(scores)), trimmed_mean(resampled), scores)
+    The bootstrap alone is much too narrow with few seeds. The t interval alone is blind to the trimmed scores, and so
+    too narrow where some seeds learn and others do not.
+    """
+    pooled = np.concatenate(scores)
+    value = float(trimmed_mean(pooled))
+    if min(map(len, scores)) < 2 or value == FAILED:
+        return Estimate(value, None, None)
+    resampled = trimmed_mean(pooled[_stratified_resamples(tuple(map(len, scores)))])
+    low, high = np.quantile(resampled, [_TAIL, 1 - _TAIL], method="nearest").tolist()
+    margin = _trimmed_t_margin(scores)
+    return Estimate(value, min(low, value - margin), max(high, value + margin))
 
 
 def chance_of_beating(scores: Sequence[np.ndarray], others: Sequence[np.ndarray]) -> Estimate:
-    """How often a run scores above one of the others, where a tie counts half, averaged over the environments."""
-    random, chances, resampled = np.random.default_rng(0), [], []
-    for own, other in zip(scores, others, strict=True):
-        wins = (np.sign(own[:, None] - other) + 1) / 2
-        chances.append(wins.mean())
-        resampled.append(((_shares(len(own), random) @ wins) * _shares(len(other), random)).sum(axis=1))
-    return _estimate(np.mean(chances), np.mean(resampled, axis=0), [*scores, *others])
+    """How often a run scores above one of the others, where a tie counts half, averaged over the environments.
+
+    However scores are distributed, its variance is at most that of a share among as many trials as the smaller group
+    has seeds. The interval is Wilson's for that many trials.
+    """
+    chance = statistics.fmean(
+        ((own[:, None] > other).sum() + (own[:, None] == other).sum() / 2) / (len(own) * len(other))
+        for own, other in zip(scores, others, strict=True)
+    )
+    if (seeds := min(map(len, [*scores, *others]))) < 2:
+        return Estimate(chance, None, None)
+    pull = _Z**2 / (seeds * len(scores))
+    middle, margin = chance + pull / 2, math.sqrt(pull * chance * (1 - chance) + pull**2 / 4)
+    return Estimate(chance, max((middle - margin) / (1 + pull), 0.0), min((middle + margin) / (1 + pull), 1.0))
 
 
 def interval_of_mean(curves: np.ndarray) -> np.ndarray:
-    """The low and the high end [2, T] for the mean of curves [seeds, T]."""
-    return np.percentile(_shares(len(curves), np.random.default_rng(0)) @ curves, _PERCENTILES, axis=0)
+    """The low and the high end [2, T] of Student's t interval for the mean of curves [seeds, T]."""
+    margin = _t_quantile(len(curves) - 1) * curves.std(axis=0, ddof=1) / math.sqrt(len(curves))
+    return curves.mean(axis=0) + np.stack([-margin, margin])
 
 
-def _shares(count: int, random: np.random.Generator) -> np.ndarray:
-    """[resamples, count]: the share of each resample that each seed makes up."""
-    return random.multinomial(count, np.full(count, 1 / count), _RESAMPLES) / count
+def _trimmed_t_margin(scores: Sequence[np.ndarray]) -> float:
+    """Half the width of Tukey and McLaughlin's interval, from the spread within each environment."""
+    ordered = np.sort(np.concatenate(scores))
+    count, cut = len(ordered), len(ordered) // 4
+    winsorized = [np.clip(each, ordered[cut], ordered[-1 - cut]) for each in scores]
+    squares, kept = sum(each.var() * len(each) for each in winsorized), count - 2 * cut
+    degrees = (kept - 1) * (count - len(scores)) / (count - 1)  # each environment's own mean uses some up
+    return _t_quantile(degrees) * math.sqrt(squares / (kept * degrees))
 
 
-def _estimate(value: np.ndarray | np.floating, resampled: np.ndarray, samples: Sequence[np.ndarray]) -> Estimate:
-    if min(map(len, samples)) < 2:
-        return Estimate(float(value), None, None)
-    return Estimate(float(value), *np.percentile(resampled, _PERCENTILES).tolist())
+def _t_quantile(degrees_of_freedom: float) -> float:
+    return float(scipy.special.stdtrit(degrees_of_freedom, 1 - _TAIL))
+
+
+@functools.lru_cache(maxsize=8)
+def _stratified_resamples(counts: tuple[int, ...]) -> np.ndarray:
+    """Indices [resamples, all seeds] that draw each environment's seeds again, with replacement."""
+    random, starts = np.random.default_rng(0), np.cumsum([0, *counts[:-1]])
+    draws = [
+        start + random.integers(count, size=(_RESAMPLES, count)) for start, count in zip(starts, counts, strict=True)
+    ]
+    return np.concatenate(draws, axis=1)

@@ -3,7 +3,7 @@
 import itertools
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from ...configs.settings import values_of
 from ...configs.yaml_text import plain
 from ...runtime.errors import TroupeError
 from ...runtime.files import PathLike
+from ..storage.data_records import fingerprints
 from ..storage.run_folder import RunFolder
 
 Folders = PathLike | Sequence[PathLike]
@@ -29,10 +30,16 @@ class Run:
     folder: RunFolder
     config: dict[str, Any]
     label: str | None  # the user's, for the folder under which it was found
+    data: dict[str, str]  # the fingerprint of its dataset or demonstrations, by field
 
     @property
     def source(self) -> str:
         return str(self.config.get("env") or self.config.get("dataset"))
+
+    def failure(self) -> str | None:
+        """The first line of the error that ended it, if one did."""
+        message = self.folder.read_failure()
+        return None if message is None else message.strip().partition("\n")[0] or "no reason was given."
 
 
 @dataclass(frozen=True)
@@ -48,10 +55,15 @@ class Group:
         seeds = f"{len(self.seeds)} seed" + ("s" if len(self.seeds) > 1 else "")
         return seeds if len(self.runs) == len(self.seeds) else f"{len(self.runs)} runs of {seeds}"
 
+    def runs_by_seed(self) -> list[list[Run]]:
+        return [[run for run in self.runs if run.config.get("seed", 0) == seed] for seed in self.seeds]
+
     def by_seed(self, measure: Callable[[Run], Any]) -> np.ndarray:
         """A row for each seed. Runs with one seed are no independent evidence, so they are averaged."""
-        runs = [[run for run in self.runs if run.config.get("seed", 0) == seed] for seed in self.seeds]
-        return np.array([np.mean([measure(run) for run in repeats], axis=0) for repeats in runs])
+        return np.array([np.mean([measure(run) for run in repeats], axis=0) for repeats in self.runs_by_seed()])
+
+    def among(self, folders: Container[Path]) -> "Group":
+        return Group(self.label, [run for run in self.runs if run.folder.path in folders])
 
 
 def find_runs(folders: Folders, labels: str | Sequence[str] = ()) -> tuple[list[Run], list[str]]:
@@ -69,7 +81,7 @@ def find_runs(folders: Folders, labels: str | Sequence[str] = ()) -> tuple[list[
             raise TroupeError(f"{path} {'holds no run' if path.exists() else 'does not exist'}.")
         for folder in inside:
             try:
-                run = Run(folder, _settings_of(folder), label)
+                run = Run(folder, _settings_of(folder), label, fingerprints(folder))
             except TroupeError as error:
                 unreadable.append(f"left out {folder.path}: {error}")
                 continue
@@ -77,7 +89,17 @@ def find_runs(folders: Folders, labels: str | Sequence[str] = ()) -> tuple[list[
                 raise TroupeError(f"{folder.path} is under the folders of both '{first.label}' and '{label}'.")
     if not runs:
         raise TroupeError(" ".join(["no run can be read:", *unreadable]))
-    return list(runs.values()), unreadable
+    return _naming_data_by_content(list(runs.values())), unreadable
+
+
+def _naming_data_by_content(runs: list[Run]) -> list[Run]:
+    """Data that has moved keeps one name, and other data that has had the same path gets another."""
+    names: dict[str, str] = {}  # by fingerprint
+    for run in runs:
+        for field, fingerprint in run.data.items():
+            path = str(run.config.get(field))
+            names.setdefault(fingerprint, f"{path}#{fingerprint[:8]}" if path in names.values() else path)
+    return [replace(run, config=run.config | {key: names[each] for key, each in run.data.items()}) for run in runs]
 
 
 def group_runs(runs: Sequence[Run]) -> list[Group]:
@@ -96,6 +118,13 @@ def group_runs(runs: Sequence[Run]) -> list[Group]:
                 differences = [f"{key}={texts[index]}" for key, texts in columns.items() if len(set(texts)) > 1]
                 groups[" ".join([name, *([agent] if len(agents) > 1 else []), *differences])].append(run)
     return [Group(label, members) for label, members in groups.items()]
+
+
+def groups_with_any(runs: Sequence[Run], folders: Container[Path]) -> list[Group]:
+    """The whole groups that have a run among `folders`. Their labels tell them only from one another."""
+    groups = group_runs(runs)
+    kept = [group for group in groups if any(run.folder.path in folders for run in group.runs)]
+    return groups if len(kept) == len(groups) else group_runs([run for group in kept for run in group.runs])
 
 
 def _tell_apart(values: Sequence[Any]) -> list[str]:
@@ -120,7 +149,7 @@ def _runs_under(path: Path) -> Iterator[RunFolder]:
     for parent, children, files in os.walk(path, followlinks=True):
         is_new = (real := os.path.realpath(parent)) not in visited
         visited.add(real)
-        is_run = "metrics.jsonl" in files or "run.json" in files
+        is_run = not {"metrics.jsonl", "run.json", "failure.json"}.isdisjoint(files)
         children[:] = (
             sorted(set(children) - {".earlier"} - ({"checkpoints", "wandb"} if is_run else set())) if is_new else []
         )

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 Band = Literal["interval", "range", "none"]
 _FORMATS = (".png", ".svg", ".pdf")
-_BANDS = {"interval": "its 95% bootstrap interval", "range": "the seeds' range"}
+_BANDS = {"interval": "its 95% confidence interval", "range": "the seeds' range"}
 _DASHES = ("-", "--", ":", "-.")
 _COLOURS = 10
 _TIME_UNITS = {"hours": 3600, "minutes": 60, "seconds": 1}
