@@ -9,7 +9,7 @@ import psutil
 from ...configs.run import RunConfig
 from ...configs.settings import values_of
 from ...runtime import xla
-from ...runtime.errors import TroupeError, warn
+from ...runtime.errors import TroupeError, readable_size, warn
 from ...runtime.references import is_local, texts_in
 from .jobs import InTurn, Runner
 from .processes import SideBySide
@@ -49,6 +49,11 @@ def choose_runner(
     count = min(jobs or (1 if has_accelerator else _jobs_that_fit(run, config)), runs)
     if count == 1:
         return InTurn(quiet)
+    if count * _BYTES_PER_PROCESS > (memory := psutil.virtual_memory().total):
+        raise TroupeError(
+            f"--jobs {jobs} starts {count:,} processes of about {readable_size(_BYTES_PER_PROCESS)} each, and this "
+            f"machine has {readable_size(memory)} of memory. Lower --jobs, or leave it out."
+        )
     return SideBySide(count, xla.for_one_of(count, splits_batches=run.devices > 1 or "devices" in searched))
 
 

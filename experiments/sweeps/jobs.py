@@ -1,5 +1,7 @@
 """One run of a sweep, and the ways to carry out several."""
 
+import dataclasses
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -7,8 +9,9 @@ from typing import NamedTuple, Protocol
 from ...configs.layers import Layer
 from ...runtime.errors import TroupeError
 from ..invocation import Invocation
-from ..launch import restart, start
+from ..launch import restart, settle_run, start
 from ..sharing import Sharing
+from ..storage.data_records import DATA_FIELDS
 from ..storage.run_folder import RunFolder
 
 Outcome = float | TroupeError  # the final return, or why there is none
@@ -23,15 +26,22 @@ class Job(NamedTuple):
 
     def carry_out(self, invocation: Invocation) -> Outcome:
         """From the start, or from where it stopped."""
-        run = RunFolder(self.folder)
+        run, invocation = RunFolder(self.folder), dataclasses.replace(invocation, keeps_failed=True)
         try:
             if run.config_file.exists():
-                result = run.read_summary() or restart(run.path, Layer({}), invocation)
+                result = run.read_summary() or restart(run.path, self._data(), invocation)
             else:
                 result = start(self.agent, [*self.layers, Layer({"seed": self.seed})], run.path, invocation)
         except TroupeError as error:
             return error
-        return result.eval_return or 0.0
+        if result.eval_return is None or not math.isfinite(result.eval_return):
+            return TroupeError(f"a sweep ranks runs by their final evaluation, and this one's is {result.eval_return}.")
+        return result.eval_return
+
+    def _data(self) -> Layer:
+        """Where its data lies now."""
+        run, _ = settle_run(self.agent, self.layers)
+        return Layer({field: getattr(run, field) for field in DATA_FIELDS if getattr(run, field)})
 
 
 class Runner(Protocol):

@@ -4,10 +4,10 @@ import statistics
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from ...configs.layers import Layer
 from ...runtime.errors import SaveError, TroupeError, warn
+from ..storage.run_folder import RunFolder
 from .jobs import Job, Outcome, Runner
 from .search_space import SearchSpace
 from .state import SweepState
@@ -18,26 +18,27 @@ class Schedule:
     state: SweepState
     space: SearchSpace
     agent: str
-    folder: Path
+    folder: RunFolder  # locked
     seeds: range
     most_trials: int
     quiet: bool
-    _returns: dict[int, dict[int, float]] = field(default_factory=dict)  # by trial and seed
+    _outcomes: dict[int, dict[int, Outcome]] = field(default_factory=dict)  # by trial and seed
 
     def carry_out(self, runner: Runner) -> None:
         if not (self.quiet or runner.shows_progress):
-            print(f"Training side by side, in {self.folder}", file=sys.stderr)
+            print(f"Training side by side, in {self.folder.path}", file=sys.stderr)
         upcoming, waiting = self._unscored_trials(), list[Job]()
         while True:
             while len(waiting) < runner.room and (number := next(upcoming, None)) is not None:
                 waiting += self._jobs_of(number)
+            place = self.folder.check()  # the sweep may have been moved since these were planned
+            waiting = [job._replace(folder=place.joinpath(*job.folder.parts[-2:])) for job in waiting]
             if not (ended := runner.advance(waiting)):
                 return
             for job, outcome in ended:
                 self._note(job, outcome)
                 if not (self.quiet or runner.shows_progress or isinstance(outcome, TroupeError)):
                     print(f"{job.folder}: return {outcome:.4g}", file=sys.stderr)
-            waiting = [job for job in waiting if "failure" not in self.state.trials[job.trial]]
 
     def _unscored_trials(self) -> Iterator[int]:
         """A new trial is suggested only when it is asked for, from the scores known by then."""
@@ -55,21 +56,24 @@ class Schedule:
 
     def _jobs_of(self, number: int) -> list[Job]:
         layers, folder = [*self.state.layers, Layer(self.state.trials[number]["values"])], f"trial-{number:03d}"
-        return [Job(number, seed, self.agent, layers, self.folder / folder / f"seed-{seed}") for seed in self.seeds]
+        return [
+            Job(number, seed, self.agent, layers, self.folder.path / folder / f"seed-{seed}") for seed in self.seeds
+        ]
 
     def _note(self, job: Job, outcome: Outcome) -> None:
-        trial = self.state.trials[job.trial]
-        if isinstance(outcome, TroupeError):
-            # Searched values may be refused, or break a run. A full disk is no fault of theirs.
-            if not trial["values"] or isinstance(outcome, SaveError):
-                raise outcome
-            if "failure" not in trial:
-                warn(f"{job.folder.parent.name} failed: {outcome}")
-                trial["failure"] = str(outcome)
+        """A seed that fails stops no other, so that the table shows how many do."""
+        if isinstance(outcome, SaveError):  # a full disk is no fault of the settings
+            raise outcome
+        outcomes = self._outcomes.setdefault(job.trial, {})
+        if isinstance(outcome, TroupeError) and not any(isinstance(each, TroupeError) for each in outcomes.values()):
+            warn(f"{job.folder} failed: {outcome}")
+        outcomes[job.seed] = outcome
+        if len(outcomes) < len(self.seeds):
+            return
+        trial, ordered = self.state.trials[job.trial], [outcomes[seed] for seed in self.seeds]
+        trial["returns"] = [None if isinstance(each, TroupeError) else each for each in ordered]
+        if None in trial["returns"]:
+            trial["failure"] = str(ordered[trial["returns"].index(None)])
         else:
-            returns = self._returns.setdefault(job.trial, {})
-            returns[job.seed] = outcome
-            if len(returns) == len(self.seeds):
-                trial["returns"] = [returns[seed] for seed in self.seeds]
-                trial["score"] = statistics.fmean(trial["returns"])
+            trial["score"] = statistics.fmean(trial["returns"])
         self.state.save()

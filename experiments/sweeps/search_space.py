@@ -13,6 +13,7 @@ from ...runtime.errors import TroupeError
 from ...runtime.extras import import_extra
 
 Values = dict[str, Any]
+_MOST_CHOICES = 10_000
 
 
 class _Range(NamedTuple):
@@ -91,6 +92,8 @@ def _read_choices(name: str, values: Any, convert: Callable[[Any], Any]) -> list
             check_no_thousands(values)
         except ValueError as error:
             raise TroupeError(f"search: the choices of {name} are ambiguous.{error}") from None
+    if isinstance(values, range | list | tuple) and values[_MOST_CHOICES:]:
+        raise TroupeError(f"search: {name} may have at most {_MOST_CHOICES:,} choices. Give a range, as LOW..HIGH.")
     options = list(values) if isinstance(values, range) else plain(values) if hasattr(values, "tolist") else values
     if not (choices := _distinct(list(map(convert, options if isinstance(options, list | tuple) else [options])))):
         raise TroupeError(f"search: {name} has no choices.")

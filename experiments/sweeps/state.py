@@ -12,7 +12,8 @@ from ...configs.yaml_text import plain
 from ...runtime.errors import TroupeError, warn
 from ...runtime.files import write_atomically
 from ..launch import settle_run
-from ..storage.run_folder import FORMAT_VERSION, check_format
+from ..storage.data_records import DATA_FIELDS, fingerprint
+from ..storage.run_folder import FORMAT_VERSION, RunFolder, check_format
 from .search_space import SearchSpace
 
 _FILE = "sweep.json"
@@ -29,7 +30,7 @@ class SweepState:
     """A sweep keeps the settings that it began with, even where Troupe's defaults have changed since."""
 
     def __init__(
-        self, folder: Path, agent: str, layers: Sequence[Layer], search: Mapping[str, Any], seeds: int
+        self, folder: RunFolder, agent: str, layers: Sequence[Layer], search: Mapping[str, Any], seeds: int
     ) -> None:
         self._folder, self._agent, self.layers = folder, agent, list(layers)
         settings = _as_mapping(*settle_run(agent, layers))
@@ -37,10 +38,13 @@ class SweepState:
         searched = {name: list(values) if isinstance(values, range) else values for name, values in search.items()}
         plan = {"search": plain(searched), "seeds": seeds, **settings}
         self._stored: dict[str, Any] = {"format": FORMAT_VERSION, "plan": plan, "given": given, "trials": []}
-        if (folder / _FILE).exists():
-            self._stored = _read(folder / _FILE)
+        data = {field: fingerprint(settings[field]) for field in DATA_FIELDS if settings[field]}
+        if (folder.path / _FILE).exists():
+            self._stored = _read(folder.path / _FILE)
             self._check_plan(plan)
+            self._follow_data(data, settings)
             self._keep_settings(settings, {*given, *self._stored.get("given", ())})
+        self._stored["data"] = self._stored.get("data", {}) | {field: each for field, each in data.items() if each}
         if all("failure" in trial for trial in self.trials):
             self.trials.clear()  # the fault lay outside the search, and may have been mended
 
@@ -49,7 +53,7 @@ class SweepState:
         return self._stored["trials"]
 
     def save(self) -> None:
-        write_atomically(self._folder / _FILE, json.dumps(self._stored, indent=1))
+        write_atomically(self._folder.handle / _FILE, json.dumps(self._stored, indent=1))
 
     def _check_plan(self, plan: Mapping[str, Any]) -> None:
         stored, known = self._stored["plan"], all_settings(config_type(self._agent))
@@ -60,20 +64,31 @@ class SweepState:
         if before != now:
             raise self._conflict("search", stored["search"], plan["search"])
 
+    def _follow_data(self, fingerprints: Mapping[str, str | None], settings: Mapping[str, Any]) -> None:
+        """Data is known by its content, so it may move but not change."""
+        for field, before in self._stored.get("data", {}).items():
+            if fingerprints.get(field) == before:
+                self._stored["plan"][field] = settings[field]
+            elif fingerprints.get(field):
+                raise TroupeError(
+                    f"{settings[field]} is not the {field} that the sweep in {self._folder.path} began with: its "
+                    "content differs. Name the original, or choose another --out."
+                )
+
     def _keep_settings(self, now: Mapping[str, Any], given: set[str]) -> None:
         stored = {key: value for key, value in self._stored["plan"].items() if key not in ("search", "seeds")}
-        before = _as_mapping(*load_config(stored, str(self._folder / _FILE)))
+        before = _as_mapping(*load_config(stored, str(self._folder.path / _FILE)))
         kept = {key: value for key, value in before.items() if value != now[key]}
         for key, value in kept.items():
             if key in given:
                 raise self._conflict(key, value, now[key])
         if kept:
             named = ", ".join(f"{key} {value} (not {now[key]})" for key, value in kept.items())
-            warn(f"the sweep in {self._folder} goes on as it began, with {named}.")
+            warn(f"the sweep in {self._folder.path} goes on as it began, with {named}.")
             self.layers.insert(0, Layer(kept))
 
     def _conflict(self, key: str, before: Any, now: Any) -> TroupeError:
-        return TroupeError(f"the sweep in {self._folder} has {key} {before}, not {now}. Choose another --out.")
+        return TroupeError(f"the sweep in {self._folder.path} has {key} {before}, not {now}. Choose another --out.")
 
 
 def _as_mapping(run: Any, config: Any) -> dict[str, Any]:

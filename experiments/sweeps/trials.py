@@ -1,6 +1,7 @@
 """Several seeds for each of several settings. Every run is an ordinary run folder, so a sweep resumes as they do."""
 
 import contextlib
+import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,25 +23,22 @@ from .schedule import Schedule
 from .search_space import SearchSpace
 from .state import SweepState, refuse_if_no_sweep
 
+MOST_SEEDS, MOST_TRIALS = 1_000, 10_000
+
 
 @dataclass(frozen=True)
 class SweepResult:
-    """Its text is a table of the trials, best first."""
+    """Its text is a table of the trials, best first.
 
-    trials: list[dict[str, Any]]  # each has `values`, the `returns` of its seeds, and their mean as `score`
+    Each trial has `values`, the `returns` of its seeds, and their mean as `score`. A seed that failed has None as its
+    return. Its trial has None as its score, and the first error as `failure`.
+    """
+
+    trials: list[dict[str, Any]]
     best_config: Path
 
     def __str__(self) -> str:
-        def show(value: Any) -> str:
-            return f"{value:.4g}" if isinstance(value, float) else str(value)
-
-        rows = [["trial", "return", "each seed", *self.trials[0]["values"]]]
-        for number, trial in sorted(enumerate(self.trials), key=lambda pair: -_rank(pair[1])):
-            score = "failed" if trial["score"] is None else show(trial["score"])
-            rows.append(
-                [str(number), score, " ".join(map(show, trial["returns"])), *map(show, trial["values"].values())]
-            )
-        return f"{text_table(rows)}\nBest config: {self.best_config}"
+        return f"{_table(self.trials)}\nBest config: {self.best_config}"
 
 
 def sweep(
@@ -81,6 +79,12 @@ def run_sweep(
     jobs: int | None,
     vectorize: bool | None,
 ) -> SweepResult:
+    for name, count, most in (("seeds", seeds, MOST_SEEDS), ("trials", trials, MOST_TRIALS)):
+        if count > most:
+            raise TroupeError(
+                f"a sweep has at most {most:,} {name}, not {count:,}. For more, run several sweeps, each with its own "
+                "--seed and --out."
+            )
     run, _ = settle_run(agent, layers)
     if run.env is None:
         raise TroupeError("a sweep ranks runs by their evaluation. Add --env.")
@@ -90,22 +94,25 @@ def run_sweep(
     folder = Path("sweeps", f"{slug(agent)}-{slug(run.env)}") if out is None else Path(out)
     refuse_if_no_sweep(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    with RunFolder(folder).locked():
-        state = SweepState(folder, agent, layers, search, seeds)
+    with (held := RunFolder(folder)).locked():
+        state = SweepState(held, agent, layers, search, seeds)
         layers, done = state.layers, state.trials
         run, config = settle_run(agent, layers)
         most_runs = seeds * (max(trials, len(done)) if search else 1)
         runner = choose_runner(run, config, space.fields, seeds, most_runs, jobs, vectorize, quiet)
-        schedule = Schedule(state, space, agent, folder, range(run.seed, run.seed + seeds), trials, quiet)
+        schedule = Schedule(state, space, agent, held, range(run.seed, run.seed + seeds), trials, quiet)
         signals = contextlib.nullcontext() if isinstance(runner, InTurn) else _saving_at_a_signal()
         with signals, contextlib.closing(runner):
             schedule.carry_out(runner)
-    best = max(done, key=_rank)
-    if best["score"] is None:
-        raise TroupeError(f"every trial failed. The first: {best['failure']}")
-    run, config = settle_run(agent, [*layers, Layer(best["values"])])
-    write_atomically(folder / "best.yaml", dump_yaml(values_of(run, config)))
-    return SweepResult(done, folder / "best.yaml")
+        best = max(done, key=_rank)
+        if best["score"] is None:
+            raise TroupeError(
+                f"no trial finished all of its seeds, so there is no best config.\n{_table(done)}\n"
+                f"The first failure: {done[0]['failure']}"
+            )
+        run, config = settle_run(agent, [*layers, Layer(best["values"])])
+        write_atomically(held.handle / "best.yaml", dump_yaml(values_of(run, config)))
+    return SweepResult(done, held.path / "best.yaml")
 
 
 @contextlib.contextmanager
@@ -120,5 +127,21 @@ def _saving_at_a_signal() -> Iterator[None]:
         raise Interrupted(interrupt.number, "the same command goes on from where each run was saved.") from None
 
 
-def _rank(trial: dict[str, Any]) -> float:
-    return -float("inf") if trial["score"] is None else trial["score"]
+def _rank(trial: Mapping[str, Any]) -> tuple[bool, int, float]:
+    """Higher is better. A trial that lost a seed comes after all that lost none, whatever its other seeds scored."""
+    finished = [each for each in trial["returns"] if each is not None]
+    return trial["score"] is not None, len(finished), statistics.fmean(finished or [0])
+
+
+def _table(trials: Sequence[Mapping[str, Any]]) -> str:
+    def show(value: Any) -> str:
+        return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+    rows = [["trial", "return", "each seed", *trials[0]["values"]]]
+    for number, trial in sorted(enumerate(trials), key=lambda pair: _rank(pair[1]), reverse=True):
+        returns = trial["returns"]
+        failed = f"{returns.count(None)} of {len(returns)} failed" if returns else "failed"
+        each_seed = " ".join("failed" if each is None else show(each) for each in returns)
+        score = failed if trial["score"] is None else show(trial["score"])
+        rows.append([str(number), score, each_seed, *map(show, trial["values"].values())])
+    return text_table(rows)

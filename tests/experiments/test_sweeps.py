@@ -5,13 +5,14 @@ from pathlib import Path
 
 import optuna
 import pytest
-from kit import ROOT, flags, small
+from kit import ROOT, cue_dataset, flags, small
 
 from troupe.cli.main import main
 from troupe.configs.catalog import config_type
-from troupe.configs.layers import all_settings
+from troupe.configs.layers import Layer, all_settings, settle
 from troupe.configs.yaml_text import plain, read_mapping
-from troupe.experiments import sweep
+from troupe.experiments import compare, sweep
+from troupe.experiments.sweeps.choice import choose_runner
 from troupe.experiments.sweeps.search_space import SearchSpace
 
 STORED = ROOT / "tests" / "data" / "format-1" / "sweep"
@@ -67,3 +68,62 @@ def test_a_stored_sweep_goes_on_with_its_own_settings_where_defaults_have_change
     assert [trial["values"]["gae_lambda"] for trial in result.trials] == [0.8, 0.8, 0.5]
     assert plain(read_mapping(Path("s/trial-002/seed-0/config.yaml")))["value_cost"] == 0.125
     assert "value_cost 0.125" in capsys.readouterr().err
+
+
+UNLUCKY = small("ppo", env="recorded_tasks:Unlucky", num_envs=1, minibatches=1, eval_episodes=1, steps=32)
+
+
+@pytest.mark.parametrize("lasts", [0, 20])
+def test_a_sweep_runs_every_seed_and_counts_those_that_fail(lasts, capsys):
+    settings = UNLUCKY | {"env_args": {"lasts": lasts}, "eval_env_args": {"lasts": 99}}
+    assert main(["sweep", "ppo", *flags(settings), "--out=s", "--seeds=5", "--jobs=1", "--quiet"]) == 1
+    finished = len(list(Path("s").glob("*/*/summary.json")))
+    assert 0 < finished < 5
+    said = capsys.readouterr().err
+    assert f"{5 - finished} of 5 failed" in said and "the reward is NaN" in said
+    (group,) = compare("s").environments[0].groups
+    assert (len(group.scores), group.failed) == (5, 5 - finished)
+    assert not Path("s/best.yaml").exists()
+
+
+def test_a_trial_without_an_evaluation_is_not_scored_as_zero():
+    settings = {key: value for key, value in small("ppo", steps=32).items() if key != "eval_episodes"}
+    trials = sweep("ppo", seeds=1, search={"eval_episodes": [0, 1]}, quiet=True, **settings).trials
+    assert {trial["values"]["eval_episodes"]: trial["score"] is None for trial in trials} == {0: True, 1: False}
+
+
+@pytest.mark.parametrize(("flag", "limit"), [("--seeds", "1,000"), ("--trials", "10,000")])
+def test_a_sweep_too_large_to_carry_out_is_refused_at_once(flag, limit, capsys):
+    # The unknown environment would end at once a sweep that got past the limit.
+    assert main(["sweep", "ppo", "--env", "Nowhere-v0", "--jobs=1", flag, "20000"]) == 1
+    assert f"at most {limit} " in capsys.readouterr().err
+    assert not Path("sweeps").exists()
+
+
+def test_too_many_choices_or_processes_are_refused(refused):
+    with refused("epochs", "at most 10,000 choices", "LOW..HIGH"):
+        suggested({"epochs": range(1, 10_002)}, 1)
+    run, config = settle("ppo", [Layer(small("ppo"))])
+    with refused("--jobs 100000", "memory"):
+        choose_runner(run, config, {}, seeds=1000, runs=10**6, jobs=10**5, vectorize=False, quiet=True)
+
+
+def test_a_sweep_that_is_renamed_goes_on_in_its_new_place():
+    def rename(run, row):
+        if Path("s").exists():
+            Path("s").rename("moved")
+
+    result = sweep("ppo", out="s", seeds=2, quiet=True, callbacks=[rename], **small("ppo", steps=32))
+    assert result.best_config.samefile("moved/best.yaml") and not Path("s").exists()
+    assert len(list(Path("moved").glob("*/*/summary.json"))) == 2
+
+
+def test_a_sweeps_dataset_may_move_but_not_change(refused):
+    cue_dataset()
+    settings = small("bc", steps=10) | {"out": "s", "seeds": 1, "quiet": True}
+    trials = sweep("bc", dataset="cue.npz", **settings).trials
+    Path("cue.npz").rename("moved.npz")
+    assert sweep("bc", dataset="moved.npz", **settings).trials == trials
+    cue_dataset(episodes=7)
+    with refused("cue.npz", "content differs"):
+        sweep("bc", dataset="cue.npz", **settings)
