@@ -1,7 +1,7 @@
 """Match two agents' parameters, layer by layer, by name and shape."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 import jax
 import numpy as np
@@ -16,13 +16,13 @@ _MOST_NAMED = 8
 class Fit:
     """`taken` and `misfits` map each of our modules that the source has too to its name there."""
 
-    def __init__(self, own: Trees, theirs: Trees, is_clone: bool) -> None:
+    def __init__(self, own: Trees, theirs: Trees, is_clone: bool, for_other_parts: Container[str]) -> None:
         self._own, self._theirs = _modules_of(own), _modules_of(theirs)
         self.taken: dict[str, str] = {}
         self.misfits: dict[str, str] = {}
         for name, module in self._own.items():
             if (there := _name_in_a_clone(name) if is_clone else name) in self._theirs:
-                fits = _shapes(module) == _shapes(self._theirs[there])
+                fits = _shapes(module) == _shapes(self._theirs[there]) and name not in for_other_parts
                 (self.taken if fits else self.misfits)[name] = there
 
     @property
@@ -52,14 +52,15 @@ class Fit:
         matched = {*self.taken.values(), *self.misfits.values()}
         lines = {
             "took": _by_group(self.taken, self._own),
-            "did not fit": [
-                f"{name} ({_shapes(self._own[name])} here, {_shapes(self._theirs[there])} there)"
-                for name, there in self.misfits.items()
-            ],
+            "did not fit": [f"{name} ({self._why_it_does_not_fit(name)})" for name in self.misfits],
             "left there": _by_group([name for name in self._theirs if name not in matched], self._theirs),
             "starts afresh": _by_group([name for name in self._own if name not in self.taken], self._own),
         }
         return [f"{title}: {name_some(names)}" for title, names in lines.items() if names]
+
+    def _why_it_does_not_fit(self, name: str) -> str:
+        here, there = _shapes(self._own[name]), _shapes(self._theirs[self.misfits[name]])
+        return "for other parts of the observation or action" if here == there else f"{here} here, {there} there"
 
 
 def name_some(names: Iterable[str]) -> str:

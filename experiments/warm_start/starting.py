@@ -16,28 +16,32 @@ from ..results.loading import load
 from ..storage.checkpoints import newest_checkpoint
 from ..storage.run_folder import RunFolder
 from .fitting import Fit, name_some
+from .parts import layers_for_other_parts
 from .settings import changed_settings, is_clone
 
 _START = "start"
+_OF_THE_ENVIRONMENTS = "sequence_ends"  # a group that follows the episodes under way, which a new run has not begun
 
 
 def start_warm(learner: Learner, blueprint: Blueprint, folder: RunFolder) -> str:
     """Return what was taken and what was left, in words."""
-    kept = folder.path / _START
+    kept = folder.handle / _START
     if not kept.exists():
         start = _take(learner, blueprint)
         with writing(kept, _START) as partial:
             write_tree(partial, _START, start)
     start, state = Archive(kept).read(_START), learner.state()
     copies = {"params": start["params"], "targets": start["targets"], "averages": start["params"]}
-    learner.load_state(state | {copy: {name: copies[copy][name] for name in state[copy]} for copy in copies})
+    taken = {copy: {name: copies[copy].get(name, own) for name, own in state[copy].items()} for copy in copies}
+    learner.load_state(state | taken)
     return start["report"]
 
 
 def _take(learner: Learner, blueprint: Blueprint) -> dict[str, Any]:
-    path, fresh = str(blueprint.run.init_from), learner.params()
+    path, fresh = str(blueprint.run.init_from), _learned(learner.params())
     source, params, targets = _read(path)
-    fit = Fit(fresh, params, clones := is_clone(source.config, blueprint.config))
+    clones = is_clone(source.config, blueprint.config)
+    fit = Fit(fresh, params, clones, layers_for_other_parts(source, blueprint))
     if not fit.takes_a_layer:
         raise TroupeError(
             f"nothing in {path} fits this run. {fit.describe_shapes()} Start from the same agent with the same "
@@ -59,10 +63,20 @@ def _read(path: str) -> tuple[Blueprint, Trees, Trees]:
     checkpoint = newest_checkpoint(RunFolder(path).checkpoints)
     assert checkpoint
     state, layouts = checkpoint.read("training")["learner"], layouts_of(source.agent.groups)
+    layouts = {
+        name: each
+        for name, each in layouts.items()
+        if name in state["params"] or not source.agent.groups[name].optional
+    }
     if {name: len(vector) for name, vector in state["params"].items()} != {n: each.size for n, each in layouts.items()}:
         raise TroupeError(f"the checkpoint in {path} does not fit the networks that its config now describes.")
-    params = state["params"] | evaluated
-    return source, unflatten_all(layouts, params), unflatten_all(layouts, params | state["targets"])
+    params = state["params"] | {name: vector for name, vector in evaluated.items() if name in layouts}
+    trees, targets = (_learned(unflatten_all(layouts, each)) for each in (params, params | state["targets"]))
+    return source, trees, targets
+
+
+def _learned(trees: Trees) -> Trees:
+    return Trees({name: tree for name, tree in trees.items() if name != _OF_THE_ENVIRONMENTS})
 
 
 def _uint8_reading(blueprint: Blueprint) -> str | None:

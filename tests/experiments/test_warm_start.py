@@ -41,7 +41,7 @@ def test_a_clone_scores_the_same_at_first_and_no_worse_after_training(source, ag
     first = next(row["eval_return"] for row in rows_of(result) if "eval_return" in row)
     assert first == pytest.approx(cloned.eval_return, abs=0.05)
     assert result.eval_return > cloned.eval_return - 0.3 > 7
-    assert rows_of(result)[1]["episode_return"] > 6  # the actor has it too; random play earns 4 or less
+    assert rows_of(result)[2]["episode_return"] > 6  # the actor has it too; random play earns 4 or less
     said = capsys.readouterr().err
     assert "took: network/" in said
     assert "network/value_head" in said.partition("starts afresh: ")[2]
@@ -135,3 +135,38 @@ def test_actors_in_other_processes_start_with_what_was_taken():
     result = train_from(clone(), "ppo", actors=1, steps=96, log_every=1, quiet=True)
     first = next(row["episode_return"] for row in rows_of(result) if "episode_return" in row)
     assert first > 6.5  # a few episodes of sampled actions, where a new policy earns 4
+
+
+def sensing(sizes, motors=None):
+    return {"env": "recorded_tasks:Sensors", "env_args": {"sizes": sizes, "motors": motors}}
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [({"left": 1}, {"right": 1}), ({"a": 1, "b": 1}, {"z": 1, "b": 1}), ({"a": 1, "b": 2}, {"a": 2, "b": 1})],
+    ids=["another key", "a renamed key that sorts elsewhere", "other widths of the same sum"],
+)
+def test_a_layer_that_read_other_parts_of_the_observation_starts_afresh(before, after, capsys):
+    source = train_small("dqn", **sensing(before), steps=64)
+    warm = train_from(source, "dqn", **sensing(after), steps=4)
+    theirs, taken = (load_policy(run).params()["q"] for run in (source, warm))
+    assert [name for name in taken if (taken[name]["w"] != theirs[name]["w"]).any()] == ["linear"]
+    assert "q/linear (for other parts" in capsys.readouterr().err.partition("did not fit: ")[2]
+
+
+def test_a_head_for_other_parts_of_the_action_starts_afresh(capsys):
+    source = train_small("ppo", **sensing({"a": 1}, ["left", "right"]), steps=16)
+    train_from(source, "ppo", **sensing({"a": 1}, ["right", "up"]), steps=16)
+    said = capsys.readouterr().err
+    assert "logits" in said.partition("starts afresh: ")[2].splitlines()[0]
+    assert "network/policy/~/torso/linear" in said.partition("took: ")[2].splitlines()[0]
+
+
+def test_the_same_parts_are_taken_whole(capsys):
+    train_from(train_small("dqn", **sensing({"a": 1, "b": 1}), steps=64), "dqn", **sensing({"b": 1, "a": 1}), steps=4)
+    assert "took: q\n" in capsys.readouterr().err
+
+
+def test_a_run_of_format_2_without_the_groups_added_since_is_a_source(capsys):
+    train_from(DATA.with_name("format-2") / "runs" / "d4pg", "d4pg", steps=4)
+    assert "took: critic, policy" in capsys.readouterr().err
