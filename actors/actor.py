@@ -51,7 +51,7 @@ class Actor:
         self._first, self._version = np.ones(reader.count, bool), np.zeros(reader.count, np.int32)
         self._using: Snapshot | None = None
         self._decided: _Decided | None = None
-        self._continuity = Continuity(reader.is_batched)
+        self._continuity = Continuity(reader.spec, reader.count, reader.is_batched)
 
     def select_action(self, observation: Any, info: Mapping[str, Any] | None = None) -> Any:
         """An action that explores, in the environment's own form. `observation` may be a dm_env `TimeStep`.
@@ -81,7 +81,7 @@ class Actor:
         acted_on = self._take_decision(keep=True).observation
         result = self._reader.step(observation, reward, terminated, truncated, info)
         named = self._reader.named_info(info, result.last())
-        self._continuity.note(acted_on, result.observation)
+        self._continuity.note(acted_on, result)
         self.record(result, named)
 
     def end_episodes(self) -> None:
@@ -120,7 +120,7 @@ class Actor:
         self._policy.start_episodes(last)
         self._first = last
         self.env_steps += len(last)
-        if self._is_automatic and self.steps_until(1) <= 0:
+        if self._is_automatic and self.steps_until(1) <= 0 and not self._continuity.is_in_doubt:
             self.flush()
 
     def _play(self, rollouts: PureRollouts, steps: int, run_steps: int) -> None:
@@ -164,7 +164,7 @@ class Actor:
             "first": self._first,
             "env_steps": self.env_steps,
             "snapshot": snapshot and {"version": snapshot.version, "vectors": jax.device_get(snapshot.vectors)},
-            "observed": self._continuity.observed,
+            **self._continuity.state(),
         }
 
     def load_state(self, saved: Mapping[str, Any]) -> None:
@@ -179,7 +179,7 @@ class Actor:
         self._writer.restore(saved["writer"])
         self._policy.state = jax.tree.unflatten(structure, saved["policy_state"])
         self._policy.calls, self._first, self.env_steps = saved["policy_calls"], saved["first"], saved["env_steps"]
-        self._continuity.restore(saved["observed"])
+        self._continuity.restore(saved)
         self._decided = None
 
     def _use(self, snapshot: Snapshot) -> None:

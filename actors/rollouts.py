@@ -39,6 +39,7 @@ def roll_out(
             actor._play(environment, steps, run_steps)
         should_stop()
         return steps
+    actor._writer.follow(environment.calls, environment.closing)
     taken = 0
     with stopwatch.timing("acting"):
         while taken < steps:

@@ -1,12 +1,15 @@
 """An actor's side of replay: it gathers steps, has adders cut them into items, and inserts those."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from ..environments.calls import Call
 from ..replay.adders import Adder
+from ..replay.hindsight import HindsightAdder
 from ..replay.items import Item, Trajectory
 from ..replay.table_specs import MAIN
 from ..replay.tables import Table
@@ -57,6 +60,12 @@ class StepWriter:
         self.make_items()
         for adder in self._adders.values():
             adder.end_episodes(rows)
+
+    def follow(self, calls: Sequence[Call], closing: contextlib.ExitStack) -> None:
+        """Hindsight judges goals on an instance of its own, which needs the calls that the environments have had."""
+        for adder in self._adders.values():
+            if isinstance(adder, HindsightAdder):
+                adder.follow(calls, closing)
 
     def state(self) -> dict[str, Any]:
         self.make_items()

@@ -9,17 +9,22 @@ import dm_env
 import gymnasium
 import numpy as np
 
-from ..runtime.errors import TroupeError, warn
+from ..runtime.errors import TroupeError
 from .conversion import check_mask_order, make_spec
-from .observations import BadObservationError, ObservationReader
+from .observations import BadObservationError, ExtraAxisError, ObservationReader
 from .pure.libraries import library_of, not_on_host
 from .reading import Reading
 from .seeding import Seeding
 from .spaces import MASK, map_spaces
 from .spec import EnvironmentSpec
-from .wrappers import ends_at_lost_life, layers_of, normalizer_warnings
+from .wrappers import ends_at_lost_life, method_of
 
 Info = Mapping[str, Any]
+_AS_A_VECTOR_ENV = (
+    "derive from gymnasium.vector.VectorEnv, with num_envs, single_observation_space, single_action_space and "
+    "metadata['autoreset_mode'], and give its factory an argument num_envs. Or step it in a loop of your own, with "
+    "troupe.agents.build"
+)
 
 
 class Environment(Protocol):
@@ -52,16 +57,32 @@ def adapt(env: Any, name: str, reading: Reading | None = None) -> Environment:
         )
     if hasattr(env, "observation_spec") and hasattr(env, "action_spec"):
         return DmEnvironment(env, name, reading)
-    if hasattr(env, "num_envs") and hasattr(env, "single_action_space"):
+    if isinstance(env, gymnasium.vector.VectorEnv):
         raise TroupeError(
-            f"{name} is a vector environment. For a gymnasium VectorEnv, give the factory an argument num_envs, and "
-            "leave that out of env_args and env_workers at 0. Or return a single environment."
+            f"{name} is a vector environment. Give the factory an argument num_envs, and leave that out of env_args "
+            "and env_workers at 0. Or return a single environment."
         )
+    if hasattr(env, "num_envs") and (hasattr(env, "single_action_space") or hasattr(env, "step_async")):
+        raise no_vector_env(name, env, "it has num_envs")
     if hasattr(env, "observation_space") and hasattr(env, "action_space"):
         return GymnasiumEnvironment(env, name, reading)
     raise TroupeError(
         f"{name} gave {type(env).__name__}, not an environment: that needs observation_space and "
         "action_space (gymnasium), or observation_spec() and action_spec() (dm_env)."
+    )
+
+
+def no_vector_env(name: str, env: Any, sign: str) -> TroupeError:
+    return TroupeError(
+        f"{name} steps a batch ({sign}), but {type(env).__name__} is no gymnasium VectorEnv, so Troupe cannot tell "
+        f"how it resets. It must {_AS_A_VECTOR_ENV}."
+    )
+
+
+def explained(error: BadObservationError) -> str:
+    """Of what one environment gave."""
+    return (
+        f"{error}. If it steps a batch, it must {_AS_A_VECTOR_ENV}" if isinstance(error, ExtraAxisError) else str(error)
     )
 
 
@@ -71,23 +92,20 @@ class _Adapter:
     def __init__(self, env: Any, name: str, reading: Reading, observation_space: Any, action_space: Any) -> None:
         self.instance, self._name, self._reading, self._action_space = env, name, reading, action_space
         self.spec = make_spec(observation_space, action_space, name, reading)
-        # By the method's name in Stable-Baselines3. gymnasium's wrappers do not pass it through.
-        methods = (getattr(layer, "action_masks", None) for layer in layers_of(env))
-        self._action_masks = next(filter(callable, methods), None) if self.spec.may_add_mask else None
+        # By the method's name in Stable-Baselines3.
+        self._action_masks = method_of(env, "action_masks") if self.spec.may_add_mask else None
         if reading.spec:
             reading.check_fit(self.spec, name)
             self.spec = reading.spec
 
     def settle_spec(self, is_borrowed: bool = False) -> EnvironmentSpec:
-        for warning in normalizer_warnings(self.instance, self._name):
-            warn(warning)
         if not self._reading.needs_first_observation(self.spec):
             return self._reading.settle(self.spec, self._name)
         raw, info = self._first_observation(is_borrowed)
         try:
             observation = ObservationReader(self.spec.observation).read(raw)
         except BadObservationError as error:
-            raise TroupeError(f"{self._name} (environment 0, step 0): {error}.") from None
+            raise TroupeError(f"{self._name} (environment 0, step 0): {explained(error)}.") from None
         spec = self._reading.settle(self.spec, self._name, observation, info.get(MASK))
         if spec.adds_mask:
             check_mask_order(self._action_space, spec.observation[MASK], f"{self._name}: its action mask")
@@ -132,7 +150,10 @@ class GymnasiumEnvironment(_Adapter):
             if "cannot unpack non-iterable NoneType" in str(error) and self._is_outside_the_environment(error):
                 raise TroupeError(f"{self._name}: step() returned None. Does it lack its `return`?") from None
             raise
-        last = bool(terminated or truncated)
+        try:
+            last = bool(terminated or truncated)
+        except ValueError:
+            raise no_vector_env(self._name, self.instance, "terminated or truncated is an array") from None
         if last and self._ale and self._ale.lives() < lives and not self._ale.game_over():
             last = bool(truncated)  # a lost life cuts the return that agents learn, but the game goes on
         if type(info) is not dict and not isinstance(info, Mapping):  # the first test is for speed

@@ -12,11 +12,13 @@ from gymnasium.vector import VectorEnv
 from ..runtime.closing import releasing
 from ..runtime.errors import TroupeError
 from ..runtime.lending import is_lent
+from .atari import is_atari_id
+from .atari_scores import with_true_score
 from .calls import Call
 from .cartpoles import CartPoles
 from .envpool_suite import EnvPool
 from .info import EpisodeInfo, EpisodeTally, by_key
-from .pools import BadOutputError, LocalPool, Pool
+from .pools import BadOutputError, LocalPool, Pool, check_count
 from .pure.libraries import NotOnHostError
 from .pure.opening import LIMIT, make_pure
 from .pure.pool import PurePool
@@ -24,6 +26,7 @@ from .spaces import Nest, Space, by_path, flatten, map_spaces
 from .suites import EnvironmentSource
 from .vector_pool import VectorPool
 from .workers import WorkerPool
+from .wrappers import is_atari
 
 _LONGEST_REBUILT_EPISODE = 20_000
 _STEP_TYPES = np.array([dm_env.StepType.MID, dm_env.StepType.LAST], np.int8)  # by whether the episode ended
@@ -42,7 +45,8 @@ class BatchedEnvironment:
 
     `observation` is what to act on next: in those rows it is already the first of a new episode, so no
     step is spent on a reset. Termination has discount 0; a time limit ends the episode and keeps it.
-    `info` holds the latest step's value of each key that the run names.
+    `info` holds the latest step's value of each key that the run names. `calls` lists those made so far, and what
+    is added to `closing` is closed with the environments.
     """
 
     def __init__(
@@ -63,6 +67,9 @@ class BatchedEnvironment:
         self._random = np.random.default_rng(list(seed))
         self.pool = make_pool(source, self._draw_seeds(count), workers, timeout)
         self.spec = self.pool.spec
+        self.calls: list[Call] = []
+        self.closing = contextlib.ExitStack()
+        self.closing.callback(self.pool.close)
         self._everyone = list(range(count))
         self._float_paths = [
             path if space.observed_dtype.kind == "f" else None
@@ -114,6 +121,7 @@ class BatchedEnvironment:
 
     def call(self, call: Call) -> None:
         self.pool.call(call)
+        self.calls.append(call)
 
     def take_finished(self) -> list[Finished]:
         """The episodes that have ended since the last call."""
@@ -122,7 +130,7 @@ class BatchedEnvironment:
 
     def close(self) -> None:
         with releasing():
-            self.pool.close()
+            self.closing.close()
 
     def state(self) -> dict[str, Any]:
         """Each unfinished episode as its seed and actions, from which `restore` plays it again."""
@@ -212,6 +220,8 @@ class BatchedEnvironment:
 
 
 def make_pool(source: EnvironmentSource, seeds: list[int], workers: int, timeout: float) -> Pool:
+    if workers or source.name.startswith("envpool/") or is_atari_id(source.name):
+        check_count(source.name, len(seeds))
     if source.name.startswith("envpool/"):
         return EnvPool(source, seeds)
     if workers and source.needs_count:
@@ -232,7 +242,10 @@ def _vector_pool(env: VectorEnv, source: EnvironmentSource) -> Pool:
     try:
         if type(env) is CartPoleVectorEnv and not (source.reading.info or source.render):
             return CartPoles(env, source.name, source.reading)
-        return VectorPool(env, source.name, source.reading, is_borrowed)
+        rules = None
+        if is_atari(env) and (is_borrowed or source.factory):
+            env, rules = with_true_score(env, source.name, is_borrowed)
+        return VectorPool(env, source.name, source.reading, is_borrowed, rules)
     except BaseException:
         if not is_borrowed:
             with releasing():

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from ..runtime.errors import TroupeError, suggestion
-from .wrappers import layers_of
+from .wrappers import layers_of, method_of
 
 
 class Call(NamedTuple):
@@ -13,13 +13,14 @@ class Call(NamedTuple):
 
     def make_on(self, env: Any) -> None:
         """On the outermost wrapper, or the environment itself, that has the method."""
-        layers = list(layers_of(env))
-        for layer in layers:
-            if callable(method := getattr(layer, self.method, None)):
-                method(*self.args, **self.kwargs)
-                return
-        hint = suggestion(self.method, [name for name in dir(layers[-1]) if not name.startswith("_")])
-        raise TroupeError(f"{type(layers[-1]).__name__} has no method '{self.method}'.{hint}")
+        if (method := method_of(env, self.method)) is None:
+            *_, core = layers_of(env)
+            hint = suggestion(self.method, [name for name in dir(core) if not name.startswith("_")])
+            raise TroupeError(f"{type(core).__name__} has no method '{self.method}'.{hint}")
+        method(*self.args, **self.kwargs)
+
+    def fits(self, env: Any) -> bool:
+        return method_of(env, self.method) is not None
 
     def refusal(self, where: str) -> TroupeError:
         return TroupeError(f"call_environments cannot call '{self.method}', since {where}.")

@@ -10,17 +10,20 @@ import numpy as np
 
 from ..runtime.errors import TroupeError, suggestion
 from ..runtime.extras import import_extra
+from .atari_scores import LearningRules
 from .calls import Call
 from .conversion import make_spec
-from .info import SUCCESS, InfoReader, row_of
+from .info import InfoReader, row_of, success_in
 from .observations import pick_parts
 from .pools import Outcome, read_info
+from .registry import step_limit
 from .spaces import MASK, Nest, Space, map_spaces
 from .spec import REVISION
 from .suites import EnvironmentSource
 
 _AS_IN_ALE = {"repeat_action_probability": 0.25, "use_fire_reset": False}
 _BY_LIFE = ("episodic_life", "zero_discount_on_life_loss", "terminal_on_life_loss")
+_NO_LIMIT = 2**31 - 1
 _DRAW = "import envpool, sys; e = envpool.make_gymnasium(sys.argv[1], render_mode='rgb_array'); e.reset(); e.render()"
 
 
@@ -34,12 +37,15 @@ class EnvPool:
         task = name.removeprefix("envpool/").removeprefix("ALE/")
         if task not in envpool.list_all_envs():
             raise TroupeError(f"EnvPool has no environment '{task}'.{suggestion(task, envpool.list_all_envs())}")
-        arguments = dict(source.arguments)
-        self._by_life = self._clips = False
-        if _family(envpool, task) == "atari":
-            # These are done here, since EnvPool's own would turn a game's score into one life's, clipped.
-            self._by_life = any([arguments.pop(key, False) for key in _BY_LIFE])  # noqa: C419
-            self._clips = bool(arguments.pop("reward_clip", False))
+        arguments, family = dict(source.arguments), _family(envpool, task)
+        if (limit := step_limit(arguments.pop("max_episode_steps", None))) == -1 and family == "minigrid":
+            raise TroupeError(f"{name} scales its rewards by its time limit, so max_episode_steps cannot be -1.")
+        if limit:
+            arguments["max_episode_steps"] = _NO_LIMIT if limit == -1 else min(limit, _NO_LIMIT)
+        self._rules = LearningRules(len(seeds))
+        if family == "atari":
+            by_life = any([arguments.pop(key, False) for key in _BY_LIFE])  # noqa: C419
+            self._rules = LearningRules(len(seeds), by_life, bool(arguments.pop("reward_clip", False)))
             if (reading.spec.revision if reading.spec else REVISION) > 1:
                 arguments = _AS_IN_ALE | arguments
         if source.render:
@@ -56,7 +62,6 @@ class EnvPool:
         if self._pool.config["max_num_players"] > 1:
             raise TroupeError(f"{name} is a game for several players, and Troupe trains one agent.")
         self._has_keys, self._info = bool(reading.info), InfoReader(reading.info, name, reading.needs_info)
-        self._lives = np.zeros(len(seeds), np.int32)
         self._declared = make_spec(self._pool.observation_space, self._pool.action_space, name, reading)
 
         def look() -> tuple[Any, Any]:
@@ -67,24 +72,15 @@ class EnvPool:
 
     def reset(self, indices: Sequence[int], seeds: Sequence[int]) -> Nest:
         observation, info = self._pool.reset(np.array(indices, np.int32))
-        if self._by_life:
-            self._lives[indices] = info["lives"]
+        self._rules.note_lives(indices, info)
         return self._observe(observation, info)
 
     def step(self, indices: Sequence[int], actions: Nest) -> Outcome:
         observation, reward, terminated, truncated, info = self._pool.step(actions, np.array(indices, np.int32))
-        goes_on, score = ~terminated, reward.astype(np.float64)
-        if self._by_life:
-            goes_on &= info["lives"] >= self._lives[indices]
-            self._lives[indices] = info["lives"]
-        return Outcome(
-            self._observe(observation, info),
-            np.sign(score) if self._clips else score,
-            goes_on.astype(np.float32),
-            terminated | truncated,
-            score,
-            self._read_info(indices, info, terminated | truncated),
-        )
+        score, last = reward.astype(np.float64), terminated | truncated
+        discount, reported = (~terminated).astype(np.float32), self._read_info(indices, info, last)
+        outcome = Outcome(self._observe(observation, info), score, discount, last, score, reported)
+        return self._rules.apply(indices, outcome, info)
 
     def call(self, call: Call) -> None:
         raise call.refusal("EnvPool's environments are in C++")
@@ -97,7 +93,8 @@ class EnvPool:
 
     def _read_info(self, indices: Sequence[int], info: dict[str, Any], last: np.ndarray) -> np.ndarray | None:
         if not self._has_keys:
-            return np.asarray(info[SUCCESS], np.float64).reshape(-1, 1) if SUCCESS in info else None
+            flags = success_in(info)
+            return None if flags is None or flags.size != len(last) else flags.astype(np.float64).reshape(-1, 1)
         return np.array(
             [read_info(self._info, index, row_of(info, row), last[row]) for row, index in enumerate(indices)]
         )

@@ -1,19 +1,28 @@
 """An environment's goals, by gymnasium-robotics' convention, and its own judgement of any other goal."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, NoReturn
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from ..configs.run import RunConfig
 from ..runtime.closing import release
 from ..runtime.errors import TroupeError
 from ..runtime.lending import borrow, is_lent
+from .calls import Call
+from .goal_methods import GoalMethod
+from .pure.libraries import is_pure_id
+from .pure.opening import LIMIT
 from .spaces import Nest, Space, by_path, describe, map_spaces
 from .spec import EnvironmentSpec
 from .suites import EnvironmentSource
-from .wrappers import layers_of
+from .vector_instances import one_instance
+from .wrappers import layers_of, method_of
 
+_ROUNDING = 1e-5  # relative; well above what float32 loses
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
 
 
@@ -23,17 +32,16 @@ class Verdicts(NamedTuple):
 
 
 class Goals:
-    """It never steps `env`, so the two methods must depend on their arguments alone."""
+    """It never steps an environment, so the two methods must depend on their arguments and on calls alone."""
 
     def __init__(self, env: Any, spec: EnvironmentSpec, name: str) -> None:
-        self.name, self._spaces = name, spec.observation
-        env = getattr(getattr(env, "unwrapped", env), "envs", [env])[0]  # of a vector environment, any one will do
-        self._compute_terminated = _method(env, "compute_terminated")
-        if not (compute_reward := _method(env, "compute_reward")):
-            raise TroupeError(
-                f"hindsight needs the method compute_reward({ACHIEVED}, {DESIRED}, info), which {name} lacks."
-            )
-        self._compute_reward = compute_reward
+        """`env` is the user's own environment, or an `EnvironmentSource` to make one from."""
+        self.name, self._spaces, self._calls_made = name, spec.observation, 0
+        self._open = functools.partial(_new_judge if isinstance(env, EnvironmentSource) else _judge_in, env)
+        # An environment that the run steps gets its calls from there.
+        self._needs_calls = isinstance(env, EnvironmentSource) or isinstance(_batch_in(env), AsyncVectorEnv)
+        with self._open() as judge:
+            self._use(judge)
 
     @classmethod
     def open(cls, run: RunConfig, spec: EnvironmentSpec) -> "Goals":
@@ -43,26 +51,55 @@ class Goals:
             return cls(borrow(run.env), spec, run.env)
         if run.env.startswith("envpool/"):
             raise TroupeError(f"hindsight needs compute_reward, which {run.env} lacks. Use gymnasium's own id.")
-        env = EnvironmentSource(run.env, run.env_args).with_count(1).instantiate(run.seed)
-        try:
-            return cls(env, spec, run.env)
-        finally:
-            release(env)
+        if is_pure_id(run.env):
+            raise _lacks_method(run.env)
+        source = EnvironmentSource(run.env, run.env_args)
+        if source.factory and not source.takes(LIMIT):  # then Troupe keeps the time, as for one in JAX
+            source = EnvironmentSource(run.env, {key: value for key, value in run.env_args.items() if key != LIMIT})
+        return cls(source.with_count(1), spec, run.env)
+
+    def follow(self, calls: Sequence[Call], closing: contextlib.ExitStack) -> None:
+        """Make the calls that the run's environments have had. From the first on, an instance stays open."""
+        if not self._needs_calls or len(calls) <= self._calls_made:
+            return
+        if not self._calls_made:
+            self._use(closing.enter_context(self._open()))
+        for call in calls[self._calls_made :]:
+            if call.fits(self._judge):  # otherwise it was for a batch as a whole
+                call.make_on(self._judge)
+        self._calls_made = len(calls)
 
     def judge(self, count: int, achieved: Nest, desired: Nest, info: Mapping[str, np.ndarray]) -> Verdicts:
         """Of `count` steps in the agent's form. They go one by one: given a batch, some methods mix up its rows."""
         achieved, desired = self._raw(ACHIEVED, achieved), self._raw(DESIRED, desired)
         verdicts = Verdicts(np.zeros(count, np.float32), np.zeros(count, bool))
         for row in range(count):
-            arguments = (self._row(achieved, row), self._row(desired, row), _Info({k: v[row] for k, v in info.items()}))
-            verdicts.reward[row] = self._number("compute_reward", self._compute_reward(*arguments))
+            arguments = (self._row(achieved, row), self._row(desired, row), {k: v[row] for k, v in info.items()})
+            verdicts.reward[row] = self._compute_reward(*arguments)
             verdicts.terminated[row] = self._terminates(arguments)
         return verdicts
+
+    def nudged(self, achieved: Nest, desired: Nest, direction: int) -> Nest:
+        """Moved towards the desired goals, or with -1 away from them, by more than rounding can have moved them."""
+
+        def nudge(space: Space, own: np.ndarray, goal: np.ndarray) -> np.ndarray:
+            if space.dtype.kind != "f":
+                return own
+            return own + direction * _ROUNDING * np.sign(goal - own) * np.maximum(abs(own), abs(goal))
+
+        return map_spaces(nudge, self._spaces[ACHIEVED], achieved, desired)
+
+    def _use(self, judge: Any) -> None:
+        if not (compute_reward := method_of(judge, "compute_reward")):
+            raise _lacks_method(self.name)
+        ends = method_of(judge, "compute_terminated") or _parking_rule(judge)
+        self._judge, self._compute_reward = judge, GoalMethod(compute_reward, f"{self.name}: compute_reward")
+        self._compute_terminated = GoalMethod(ends, f"{self.name}: compute_terminated") if ends else None
 
     def _terminates(self, arguments: tuple[Any, ...]) -> bool:
         if self._compute_terminated:
             try:
-                return bool(self._number("compute_terminated", self._compute_terminated(*arguments)))
+                return bool(self._compute_terminated(*arguments))
             except NotImplementedError:  # as GoalEnv leaves it
                 self._compute_terminated = None
         return False
@@ -75,12 +112,6 @@ class Goals:
 
     def _row(self, goals: Nest, row: int) -> Nest:
         return map_spaces(lambda _, values: values[row], self._spaces[ACHIEVED], goals)
-
-    def _number(self, method: str, result: Any) -> float:
-        value = np.asarray(result)
-        if value.size != 1 or value.dtype.kind not in "biuf" or not np.isfinite(value):
-            raise TroupeError(f"{self.name}: {method} gave {result!r:.60} for one pair of goals, not a finite number.")
-        return value.item()
 
 
 def check_has_goals(spec: EnvironmentSpec, name: str) -> None:
@@ -97,16 +128,39 @@ def check_has_goals(spec: EnvironmentSpec, name: str) -> None:
         )
 
 
-class _Info(dict[str, Any]):
-    def __missing__(self, key: str) -> NoReturn:
-        raise TroupeError(
-            f"compute_reward or compute_terminated reads info['{key}'], and hindsight has only the keys that the run "
-            f"names. Add --info {key}."
-        )
+@contextlib.contextmanager
+def _new_judge(source: EnvironmentSource) -> Iterator[Any]:
+    env = source.instantiate(seed=0)  # as an environment in JAX is always made
+    try:
+        with _judge_in(env) as judge:
+            yield judge
+    finally:
+        release(env)
 
 
-def _method(env: Any, name: str) -> Callable[..., Any] | None:
-    return next(filter(callable, (getattr(layer, name, None) for layer in layers_of(env))), None)
+@contextlib.contextmanager
+def _judge_in(env: Any) -> Iterator[Any]:
+    """What has the methods: the environment, or any instance of a batch that lacks them itself."""
+    with one_instance(batch) if (batch := _batch_in(env)) else contextlib.nullcontext(env) as judge:
+        yield judge[0] if isinstance(judge, tuple) else judge  # gymnax's come with their parameters
+
+
+def _batch_in(env: Any) -> SyncVectorEnv | AsyncVectorEnv | None:
+    batch = getattr(env, "unwrapped", env)
+    is_batch = isinstance(batch, SyncVectorEnv | AsyncVectorEnv)
+    return batch if is_batch and not method_of(env, "compute_reward") else None
+
+
+def _parking_rule(env: Any) -> Callable[..., Any] | None:
+    """highway-env's parking tasks end at the goal, and have no `compute_terminated` that says so."""
+    *_, core = layers_of(env)
+    if not any(kind.__module__ == "highway_env.envs.parking_env" for kind in type(core).__mro__):
+        return None
+    return lambda *arguments: core.compute_reward(*arguments) > -core.config["success_goal_reward"]
+
+
+def _lacks_method(name: str) -> TroupeError:
+    return TroupeError(f"hindsight needs the method compute_reward({ACHIEVED}, {DESIRED}, info), which {name} lacks.")
 
 
 def _form(spaces: Nest) -> dict[str, Any]:

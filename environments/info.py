@@ -1,5 +1,6 @@
 """Numbers from `info`: whether an episode succeeded, and the keys that a run names."""
 
+import difflib
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from ..runtime.errors import suggestion, warn
 
 SUCCESS = "is_success"
 _STEPS_UNTIL_A_WARNING = 1000
+_LIKE_A_MISSPELLING = 0.8
 _LARGEST = float(np.finfo(np.float32).max)
 
 EpisodeInfo = dict[str, float]  # by the names of their metrics
@@ -22,8 +24,8 @@ class BadInfoError(Exception):
 class InfoReader:
     """Reads the named keys, and then success, from the steps of a batch of environments. NaN stands for absent.
 
-    A key may come at every step or at an episode's last only. One that never comes is an error, or if not
-    `strict`, as in evaluation, a warning.
+    A key counts as 0 at the steps that lack it. One that never comes is an error, or if not `strict`, as in
+    evaluation, is left out of the metrics.
     """
 
     def __init__(self, keys: Sequence[str], name: str, strict: bool = True) -> None:
@@ -32,10 +34,10 @@ class InfoReader:
         self._seen_in_episode: set[tuple[int, str]] = set()
         self._warned: set[str] = set()
         self._steps_by_row: dict[int, int] = {}
+        self._has_read_success, self._unread_success = False, ""
 
     def read(self, row: int, info: Mapping[str, Any], last: bool) -> list[float]:
-        success = info.get(SUCCESS)
-        success = math.nan if success is None else self._success(success)
+        success = self._success(info)
         if not self._keys:
             return [success]
         self._steps_by_row[row] = self._steps_by_row.get(row, 0) + 1
@@ -58,14 +60,27 @@ class InfoReader:
                 self._warn(key, f"info has no '{key}' at some steps, where it counts as 0.")
         elif last or self._steps_by_row[row] == _STEPS_UNTIL_A_WARNING:
             known = (suggestion(key, map(str, info)) or " Check its name.") if info else " It is empty."
-            if last and self._is_strict:
-                raise BadInfoError(f"info had no '{key}' in a whole episode.{known} If it is rare, give 0 elsewhere")
-            self._warn(key, f"info has had no '{key}' so far, so it counts as 0.{known}")
+            if not self._is_strict:
+                self._warn(key, f"info has had no '{key}' so far, so evaluation leaves it out.{known}")
+            elif last or difflib.get_close_matches(key, list(map(str, info)), cutoff=_LIKE_A_MISSPELLING):
+                span = "a whole episode" if last else f"{_STEPS_UNTIL_A_WARNING:,} steps"
+                raise BadInfoError(f"info had no '{key}' in {span}.{known} If it is rare, give 0 elsewhere")
+            else:
+                self._warn(key, f"info has had no '{key}' so far. The run stops if an episode ends without it.{known}")
         return math.nan
 
-    def _success(self, raw: Any) -> float:
+    def _success(self, info: Mapping[str, Any]) -> float:
+        raw = success_in(info)
+        if raw is None or (isinstance(raw, float) and math.isnan(raw)):
+            return math.nan
         if (number := _as_number(raw)) is None:
-            self._warn(SUCCESS, f"info['{SUCCESS}'] is {raw!r:.60}, not true or false, so it is left out of the rate.")
+            self._unread_success = f"its success flag is {raw!r:.60}, not true or false"
+        else:
+            self._has_read_success = True
+        if self._has_read_success and self._unread_success:  # which would count as a failure
+            raise BadInfoError(self._unread_success)
+        if number is None and SUCCESS in info:
+            self._warn(SUCCESS, f"{self._unread_success}, so there is no success_rate.")
         return math.nan if number is None else number
 
     def _warn(self, key: str, message: str) -> None:
@@ -79,6 +94,7 @@ class EpisodeTally:
 
     def __init__(self, keys: Sequence[str], count: int) -> None:
         self._keys = keys
+        self._have_come: set[str] = set()
         self._sums, self._latest = np.zeros((count, len(keys))), np.full((count, len(keys) + 1), np.nan)
 
     def add(self, values: np.ndarray, rows: Sequence[int] | slice = slice(None)) -> None:
@@ -90,9 +106,11 @@ class EpisodeTally:
         *latest, success = self._latest[row].tolist()
         tally = {} if math.isnan(success) else {"success_rate": success}
         for key, total, final in zip(self._keys, self._sums[row].tolist(), latest, strict=True):
-            tally[f"info/{key}"] = total
             if not math.isnan(final):
-                tally[f"info_last/{key}"] = final
+                self._have_come.add(key)
+                tally |= {f"info/{key}": total, f"info_last/{key}": final}
+            elif key in self._have_come:
+                tally[f"info/{key}"] = total
         return tally
 
     def clear(self, rows: Sequence[int]) -> None:
@@ -113,10 +131,11 @@ def by_key(keys: Sequence[str], values: np.ndarray) -> dict[str, np.ndarray]:
 def mean_info(
     episodes: Sequence[EpisodeInfo], reports_success: bool = False, weights: Sequence[int] | None = None
 ) -> EpisodeInfo:
-    """Where success is reported at all, an episode that does not report it has failed."""
+    """Where a sum or success is reported at all, an episode that does not report it has 0."""
     means, weighted = {}, list(zip(episodes, weights or [1] * len(episodes), strict=True))
     for name in dict.fromkeys(name for episode in episodes for name in episode):
-        values, counts = zip(*((episode[name], count) for episode, count in weighted if name in episode), strict=True)
+        counted = [(each.get(name, 0.0), count) for each, count in weighted if name in each or name.startswith("info/")]
+        values, counts = zip(*counted, strict=True)
         means[name] = float(np.average(values, weights=counts))
     if episodes and (reports_success or "success_rate" in means):
         successes = [episode.get("success_rate", 0.0) for episode in episodes]

@@ -13,6 +13,10 @@ class BadObservationError(Exception):
     """Its message names the part, and what is wrong with it."""
 
 
+class ExtraAxisError(BadObservationError):
+    """A part has a leading axis that its space lacks, as in a batch."""
+
+
 class ObservationReader:
     """It always copies, since an environment may write its next observation into the same array."""
 
@@ -38,7 +42,7 @@ class MaskedObservationReader:
         self._expects_none = spec.may_add_mask
 
     def read(self, raw: Any, mask: Any, may_lack_mask: bool = False) -> Nest:
-        """Where a mask may be lacking, as after an episode's last step, all is allowed."""
+        """After a termination nothing is bootstrapped from, so the mask may be lacking, and all is allowed."""
         observation = self._own.read(raw)
         if self._mask is None:
             if mask is not None and self._expects_none:
@@ -76,7 +80,8 @@ def _read_part(space: Space, path: str, raw: Any) -> np.ndarray:
     if value.dtype.kind not in "biuf":
         raise _refusal(space, path, f"is {raw!r:.60}")
     if value.shape != space.shape:
-        raise _refusal(space, path, f"has shape {value.shape}")
+        refusal = _refusal(space, path, f"has shape {value.shape}")
+        raise ExtraAxisError(*refusal.args) if value.shape[1:] == space.shape else refusal
     if space.kind != "Box":
         if not _is_whole(value, space.low, space.high):
             raise _refusal(space, path, f"is {raw!r:.60}")

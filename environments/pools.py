@@ -8,15 +8,17 @@ import numpy as np
 
 from ..runtime.closing import releasing
 from ..runtime.errors import TroupeError
-from .adapters import Environment, Info
+from .adapters import Environment, Info, explained
 from .calls import Call
-from .info import SUCCESS, BadInfoError, InfoReader
+from .info import BadInfoError, InfoReader, success_in
 from .observations import BadObservationError, MaskedObservationReader
+from .running_statistics import StatisticsWatch
 from .spaces import MASK, Nest, Space, map_spaces
 from .spec import EnvironmentSpec
 from .suites import EnvironmentSource
 from .wrappers import layers_of
 
+MOST_INSTANCES = 65_536
 _in_use: dict[int, Any] = {}  # what open pools hold, by id. Holding it keeps its id from passing to another
 
 
@@ -61,9 +63,12 @@ class LocalPool:
         self._closing = contextlib.ExitStack()
         self._has_keys = bool(source.reading.info)
         self._info = InfoReader(source.reading.info, source.name, source.reading.needs_info)
+        self._statistics = StatisticsWatch(source.name, source.reading.spec)
         try:
             for seed in seeds:
                 self._take(source.make(seed), source.name)
+                check_count(source.name, len(seeds))  # only now is it known not to be written in JAX
+            self._statistics.add(self.environments[0].instance)
             self.spec = source.reading.spec or self.environments[0].settle_spec()
             self._reader, seen = MaskedObservationReader(self.spec), self.spec.observation
             is_plain = isinstance(seen, Space) and seen.observed_dtype == np.float32
@@ -80,10 +85,11 @@ class LocalPool:
         observations, scalars, reported = [], [], {}
         for index, action in zip(indices, self._unstack(actions, len(indices)), strict=True):
             observation, reward, discount, last, info = self.environments[index].step(action)
-            observations.append(self._observe(index, observation, info, last))
+            observations.append(self._observe(index, observation, info, last and not discount))
             scalars.append((reward if isinstance(reward, float) else _scalar(index, reward), discount, last))
-            if self._has_keys or SUCCESS in info:
+            if self._has_keys or success_in(info) is not None:
                 reported[index] = read_info(self._info, index, info, last)
+        self._statistics.after_step()
         reward, discount, last = np.array(scalars, np.float64).T
         rows = np.array([reported.get(index, [np.nan]) for index in indices]) if reported else None
         return Outcome(self._stack(observations), reward, discount.astype(np.float32), last.astype(bool), reward, rows)
@@ -114,13 +120,13 @@ class LocalPool:
         self._closing.callback(environment.close)
         self.environments.append(environment)
 
-    def _observe(self, index: int, raw: Any, info: Info, last: bool = False) -> Nest:
+    def _observe(self, index: int, raw: Any, info: Info, is_terminal: bool = False) -> Nest:
         if type(raw) is np.ndarray and (raw.shape, raw.dtype.kind) == self._plain_form and MASK not in info:
             return raw.astype(np.float32)  # all that the reader would do
         try:
-            return self._reader.read(raw, info.get(MASK), last)
+            return self._reader.read(raw, info.get(MASK), is_terminal)
         except BadObservationError as error:
-            raise BadOutputError(index, str(error)) from None
+            raise BadOutputError(index, explained(error)) from None
 
     def _stack(self, observations: list[Nest]) -> Nest:
         return map_spaces(lambda _, *rows: np.array(rows), self.spec.observation, *observations)
@@ -130,6 +136,14 @@ class LocalPool:
         if isinstance(self.spec.action, Space):
             return columns
         return [map_spaces(lambda _, each, row=row: each[row], self.spec.action, columns) for row in range(count)]
+
+
+def check_count(name: str, count: int) -> None:
+    if count > MOST_INSTANCES:
+        raise TroupeError(
+            f"num_envs is {count:,}, but a process makes at most {MOST_INSTANCES:,} instances of {name}. Lower it, "
+            "or use an environment written in JAX, which steps a batch as one array."
+        )
 
 
 def read_info(reader: InfoReader, index: int, info: Info, last: bool) -> list[float]:

@@ -147,11 +147,21 @@ def flatten(spaces: Nest, nest: Nest) -> list[Any]:
 
 
 def paths_of(spaces: Nest, root: str) -> Nest:
-    """The name of every space, such as `observation/arm/0`, in the shape of `spaces`."""
+    """The name of every space, such as `observation/arm/0`, in the shape of `spaces`.
+
+    If a slash in a key would give two spaces one name, such slashes are written `%2F`.
+    """
+    paths = _paths(spaces, root, str)
+    if len(names := flatten(spaces, paths)) == len(set(names)):
+        return paths
+    return _paths(spaces, root, lambda key: key.replace("%", "%25").replace("/", "%2F"))
+
+
+def _paths(spaces: Nest, root: str, written: Callable[[str], str]) -> Nest:
     if isinstance(spaces, dict):
-        return {key: paths_of(part, f"{root}/{key}") for key, part in spaces.items()}
+        return {key: _paths(part, f"{root}/{written(key)}", written) for key, part in spaces.items()}
     if isinstance(spaces, tuple):
-        return tuple(paths_of(part, f"{root}/{index}") for index, part in enumerate(spaces))
+        return tuple(_paths(part, f"{root}/{index}", written) for index, part in enumerate(spaces))
     return root
 
 

@@ -10,7 +10,7 @@ from ..runtime.errors import TroupeError
 from .spaces import MASK, Nest, Space, by_path, describe, flatten, has_choices, map_spaces, without_huge_bounds
 
 OWN = "observation"  # where an observation that is no dict goes when a mask is added to it
-REVISION = 2
+REVISION = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +25,8 @@ class EnvironmentSpec:
     observation: Nest
     action: Nest
     masks: Literal["observed", "added", "wrapped", "ignored"] = "observed"
-    revision: int = REVISION  # runs stored at 1 keep EnvPool's own Atari settings
+    # Runs stored at 1 keep EnvPool's own Atari settings, and up to 2, wrappers with running statistics.
+    revision: int = REVISION
 
     @property
     def is_discrete(self) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 import dm_env
 import numpy as np
 
-from ..runtime.errors import TroupeError, warn
+from ..runtime.errors import TroupeError
 from .info import BadInfoError, InfoReader, by_key, row_of
 from .masks import plain_mask
 from .observations import BadObservationError, ObservationReader, allow_all
@@ -17,30 +17,25 @@ Info = Mapping[str, Any]
 
 
 class StepReader:
-    """For `count` environments at a time, or with None for one that has no batch axis. `user` names the caller.
+    """For `count` environments at a time, or with None for one that has no batch axis. `user` names the caller."""
 
-    A reader that is not `strict` warns where a mask is missing or unexpected, and allows every action.
-    """
-
-    def __init__(
-        self, spec: EnvironmentSpec, count: int | None, user: str, strict: bool = True, info_keys: Sequence[str] = ()
-    ) -> None:
+    def __init__(self, spec: EnvironmentSpec, count: int | None, user: str, info_keys: Sequence[str] = ()) -> None:
         self._info_keys, self._info = info_keys, InfoReader(info_keys, user)
-        self._spec, self._spaces, self._user = spec, spec.declared().observation, user
+        self.spec, self._spaces, self._user = spec, spec.declared().observation, user
         self.count, self.is_batched = count or 1, count is not None
         self._shape = () if count is None else (count,)
         self._one = ObservationReader(self._spaces)
         self._all = ObservationReader(map_spaces(self._batched, self._spaces))
         self._mask = ObservationReader(spec.observation[MASK], MASK) if spec.adds_mask else None
-        self._expects_no_mask, self._is_strict, self._has_warned = spec.may_add_mask, strict, False
+        self._expects_no_mask = spec.may_add_mask
 
     def observation(self, raw: Any, info: Info | None = None, may_lack_mask: np.ndarray | None = None) -> Nest:
         raw = raw.observation if isinstance(raw, dm_env.TimeStep) else raw
         info = self._checked_info(info)
         if self._mask and isinstance(raw, Mapping) and MASK in raw:  # already joined, as the spec has it
-            raw, info = self._spec.without_mask(raw), {MASK: raw[MASK]}
+            raw, info = self.spec.without_mask(raw), {MASK: raw[MASK]}
         excused = np.zeros(self.count, bool) if may_lack_mask is None else may_lack_mask
-        return self._with_masks(self._own_part(raw), info, excused)
+        return self._with_masks(self._own_part(raw), info, np.zeros(self.count, bool), excused)
 
     def action(self, batch: Nest) -> Nest:
         def raw(space: Space, action: np.ndarray) -> Any:
@@ -51,7 +46,7 @@ class StepReader:
                 return action[0, ...]
             return int(action[0]) if space.dtype == np.int64 else action[0]  # a dm_env spec insists on its dtype
 
-        return map_spaces(raw, self._spec.action, batch)
+        return map_spaces(raw, self.spec.action, batch)
 
     def step(
         self, observation: Any, reward: Any, terminated: Any, truncated: Any, info: Info | None
@@ -78,9 +73,8 @@ class StepReader:
                 for part, value in zip(flatten(self._spaces, following), final, strict=True):
                     part[row] = value
         step_type = np.where(last, dm_env.StepType.LAST, dm_env.StepType.MID).astype(np.int8)
-        return dm_env.TimeStep(
-            step_type, self._numbers("reward", reward), discount, self._with_masks(following, info, last)
-        )
+        following = self._with_masks(following, info, last, excused=last & (discount == 0))
+        return dm_env.TimeStep(step_type, self._numbers("reward", reward), discount, following)
 
     def named_info(self, info: Info | None, last: np.ndarray) -> dict[str, np.ndarray]:
         """The step's value of each key that the run names."""
@@ -115,43 +109,39 @@ class StepReader:
             for own, ended in zip(rows, last, strict=True)
         ]
 
-    def _with_masks(self, observation: Nest, info: Info, last: np.ndarray) -> Nest:
+    def _with_masks(self, observation: Nest, info: Info, last: np.ndarray, excused: np.ndarray) -> Nest:
         if self._mask is None:
             if self._expects_no_mask and MASK in info:
-                self._complain(
-                    "got an action mask in info, but was made for an environment that gave none at its reset"
+                raise TroupeError(
+                    f"{self._user} got an action mask in info, but was made for an environment or dataset that gave "
+                    "none, and would take forbidden actions. Train where every reset gives the mask. To allow every "
+                    "action, leave the mask out of info, or set action_masks='ignore'."
                 )
             return observation
-        masks = [
-            self._read_mask(own.get(MASK), ended) for own, ended in zip(self.by_row(info, last), last, strict=True)
-        ]
-        return self._spec.with_mask(
-            observation, map_spaces(lambda _, *rows: np.array(rows), self._spec.observation[MASK], *masks)
+        masks = [self._read_mask(*each) for each in zip(self.by_row(info, last), last, excused, strict=True)]
+        return self.spec.with_mask(
+            observation, map_spaces(lambda _, *rows: np.array(rows), self.spec.observation[MASK], *masks)
         )
 
-    def _read_mask(self, raw: Any, has_ended: bool) -> Nest:
-        if raw is None:
-            if not has_ended:
-                calls = (
-                    "select_action(observation, info) and observe" if self._is_strict else "policy(observation, info)"
-                )
-                self._complain(
-                    f"masks its actions, and got no mask. Give {calls} the environment's info, or "
-                    f"{{'{MASK}': env.action_masks()}}"
-                )
-            return allow_all(self._spec)
+    def _read_mask(self, info: Info, has_ended: bool, is_excused: bool) -> Nest:
+        if (raw := info.get(MASK)) is None:
+            if is_excused:
+                return allow_all(self.spec)
+            cure = (
+                f"at a time limit, which is bootstrapped from. Put '{MASK}' in the info of that step too"
+                if has_ended
+                else "with this observation. Pass the environment's info, as in policy(observation, info) or "
+                f"select_action(observation, info) and observe, or {{'{MASK}': env.action_masks()}}"
+            )
+            raise TroupeError(
+                f"{self._user} masks its actions, and got no mask {cure}. To go without masks, train or build with "
+                "action_masks='ignore'."
+            )
         try:
             assert self._mask
             return self._mask.read(plain_mask(raw))
         except BadObservationError as error:
             raise TroupeError(f"{self._user} cannot use the mask in info: {error}.") from None
-
-    def _complain(self, problem: str) -> None:
-        if self._is_strict:
-            raise TroupeError(f"{self._user} {problem}. To go without masks, build with action_masks='ignore'.")
-        if not self._has_warned:
-            self._has_warned = True
-            warn(f"{self._user} {problem}. As it is, every action is allowed.")
 
     def _batched(self, space: Space) -> Space:
         return Space.of(space.kind, (*self._shape, *space.shape), space.dtype, space.low, space.high)

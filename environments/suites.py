@@ -21,9 +21,9 @@ from ..runtime.errors import TroupeError, suggestion
 from ..runtime.extras import import_extra
 from ..runtime.lending import borrow, is_lent
 from ..runtime.references import import_module, resolve
-from .adapters import Environment, adapt
+from .adapters import Environment, adapt, no_vector_env
 from .atari import is_atari_id, make_atari, refuse_other_atari_id
-from .pure.libraries import is_pure_id, not_on_host
+from .pure.libraries import is_pure_id, library_of, not_on_host
 from .reading import Reading
 from .registry import UnknownIdError, check_arguments, make_registered
 from .vector_forms import own_vector_form
@@ -65,6 +65,8 @@ class EnvironmentSource:
         release(env)
         if isinstance(env, VectorEnv):
             raise TroupeError(f"{self.name} was asked for num_envs={len(seeds)}, and made {env.num_envs}.")
+        if self.needs_count and not library_of(env):
+            raise no_vector_env(self.name, env, "its factory needs num_envs")
         return None
 
     def with_count(self, count: int) -> "EnvironmentSource":

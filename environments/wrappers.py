@@ -1,7 +1,7 @@
 """What the wrappers around an environment do that a run must know of."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 _MOMENT = re.compile(r"(^|_)(mean|var|variance|std|m2)$")
@@ -14,34 +14,19 @@ def layers_of(env: Any) -> Iterator[Any]:
     while env is not None and id(env) not in seen:
         seen.add(id(env))
         yield env
-        inner = (_attributes(env).get(name) for name in ("env", "_env", "_environment"))
+        inner = (attributes_of(env).get(name) for name in ("env", "_env", "_environment"))
         env = next((each for each in inner if hasattr(each, "step")), None)
 
 
-def normalizer_warnings(env: Any, name: str) -> list[str]:
-    warnings = []
-    for layer in list(layers_of(env))[:-1]:
-        if _keeps_statistics(layer):
-            kinds = [kind.__name__ for kind in type(layer).__mro__]
-            known = next((f" (a {kind})" for kind in kinds[1:] if kind.startswith("Normalize")), "")
-            names = " ".join([*kinds, *_attributes(layer)]).lower()
-            cure = (
-                "PPO, IMPALA and V-MPO have --normalize-rewards, and every agent --reward-clip"
-                if "reward" in names or "return" in names
-                else "Every agent has --normalize-observations"
-            )
-            warnings.append(
-                f"{name} is wrapped in {kinds[0]}{known}, whose running statistics no checkpoint holds. Each copy of "
-                "the environment starts them afresh, so evaluation, a resumed run and a loaded policy get other "
-                f"values than training did. Remove the wrapper. {cure}, which is stored with the run."
-            )
-    return warnings
+def method_of(env: Any, name: str) -> Callable[..., Any] | None:
+    """Of the outermost layer that has it. gymnasium's wrappers do not pass methods through."""
+    return next(filter(callable, (getattr(layer, name, None) for layer in layers_of(env))), None)
 
 
 def ends_at_lost_life(env: Any) -> bool:
     """Whether a wrapper reports each lost life of an Atari game as a termination."""
     return is_atari(env) and any(
-        _attributes(layer).get("terminal_on_life_loss") or "was_real_done" in _attributes(layer)
+        attributes_of(layer).get("terminal_on_life_loss") or "was_real_done" in attributes_of(layer)
         for layer in layers_of(env)
     )
 
@@ -50,19 +35,16 @@ def is_atari(env: Any) -> bool:
     return hasattr(getattr(env, "unwrapped", env), "ale")
 
 
-def _keeps_statistics(layer: Any) -> bool:
-    own = _attributes(layer)
-    if own.get("_update_running_mean") is False:  # gymnasium's wrappers, frozen
-        return False
-    held = [value for value in own.values() if not hasattr(value, "step")]
-    return any(map(names_statistics, map(_attributes, (layer, *held))))
+def moments_in(names: Iterable[str]) -> list[str]:
+    """Those that name a mean or variance, if another names the count or rate by which they run."""
+    names = list(names)
+    return list(filter(_MOMENT.search, names)) if any(map(_RUNNING.search, names)) else []
 
 
 def names_statistics(names: Iterable[str]) -> bool:
     """Whether these are the fields of a running mean or variance."""
-    names = list(names)
-    return any(map(_MOMENT.search, names)) and any(map(_RUNNING.search, names))
+    return bool(moments_in(names))
 
 
-def _attributes(thing: Any) -> dict[str, Any]:
+def attributes_of(thing: Any) -> dict[str, Any]:
     return getattr(thing, "__dict__", {})

@@ -96,6 +96,32 @@ def test_a_key_that_comes_and_goes_counts_as_zero_and_is_named_once(reporting, c
     assert capsys.readouterr().err.count("no 'early' at some steps") == 1
 
 
+def test_a_key_that_an_evaluation_lacks_is_not_shown_as_zero():
+    run = train_small("dqn", env="worlds:Reporting", info=["cost"], eval_episodes=0)
+    assert evaluate(run, env="worlds:World", episodes=2).info == {}
+
+
+def test_a_misspelt_key_is_refused_even_if_no_episode_ends(reporting, refused):
+    with refused("no 'costs'", "Did you mean cost?"):
+        play(reporting(["costs"], "awkward:Endless"), 1000)
+
+
+@pytest.mark.parametrize(
+    ("env", "arguments"),
+    [("Flagged", {}), ("batch", {"make": "Flagged"}), ("batch", {"make": "Flagged", "mode": "SameStep"})],
+)
+def test_a_flag_named_success_counts_too(env, arguments, reporting):
+    play(environment := reporting([], f"awkward:{env}", **arguments), 4)
+    assert [each.info for each in environment.take_finished()] == [{"success_rate": 1}] * 3
+
+
+def test_a_success_that_cannot_be_read_is_not_counted_as_a_failure(reporting, refused):
+    with refused("success", "'yes'"):
+        play(reporting([], "awkward:Flagged", key="is_success", flags=[False, False, False, "yes"]), 4)
+    play(environment := reporting([], "awkward:Flagged", flags="wxyz"), 4)
+    assert [each.info for each in environment.take_finished()] == [{}] * 3
+
+
 def test_info_is_refused_for_a_dataset_and_named_where_a_loss_lacks_it(refused):
     with refused("datasets", "'cost'"):
         train_small("bc", dataset="any.npz", info=["cost"])

@@ -82,7 +82,7 @@ def test_masks_reach_through_wrappers_workers_and_envpool():
             assert not environment.step(environment.observation["action_mask"].argmax(axis=1)).last().any()
 
 
-def test_a_mask_in_info_holds_from_training_to_export(capsys):
+def test_a_mask_in_info_holds_from_training_to_export(capsys, refused):
     run = train_small("dqn", env="worlds:Masked", env_args={"strict": True}, out="run", steps=128)
     assert resume(run, steps=192, quiet=True).eval_return == 0
     assert evaluate(run, env_args={"where": "method", "strict": True}).mean_return == 0
@@ -93,12 +93,18 @@ def test_a_mask_in_info_holds_from_training_to_export(capsys):
         assert policy(worlds.BLANK, {"action_mask": mask}) == allowed
         assert exported.call({"observation": worlds.BLANK, "action_mask": mask}) == allowed
     assert "warning" not in capsys.readouterr().err
-    assert policy(worlds.BLANK) in range(2, 6)
-    assert "policy(observation, info)" in capsys.readouterr().err
+    with refused("policy(observation, info)"):
+        policy(worlds.BLANK)
 
     cloned = train_small("bc", dataset="data.npz", env=None, steps=10, out="clone")
     assert evaluate(cloned, env="worlds:Masked").mean_return == 0
     assert train_small("bc", dataset="data.npz", env="worlds:Masked", steps=10).eval_return == 0
+
+
+def test_a_policy_that_never_saw_a_mask_does_not_play_past_one(refused):
+    parts = build("dqn", worlds.World(), **TINY)
+    with refused("action mask in info"):
+        parts.policy(parts.learner(parts.table()))(worlds.BLANK, {"action_mask": np.int8([0, 1])})
 
 
 def test_masks_can_be_ignored():
@@ -115,16 +121,6 @@ def test_a_users_network_gets_the_environments_own_observation():
 
     assert build("ppo", "worlds:Masked", network=network).spec.has_mask
     assert set(shapes) == {(1,)}
-
-
-def test_a_users_loss_that_needs_the_plain_observation_trains_without_masks_and_is_told(capsys):
-    def loss(step, config, networks):
-        return (step.batch.observation**2).mean() * step.params["q"]["linear"]["w"].sum()
-
-    assert not build("dqn", "worlds:Masked", loss=loss).spec.has_mask
-    assert "action masks are ignored" in capsys.readouterr().err
-    assert train_small("dqn", env="worlds:Masked", loss=loss, num_envs=1, eval_episodes=0).learner_steps
-    assert "action masks are ignored" in capsys.readouterr().err
 
 
 def test_an_actor_takes_masks_from_info_and_refuses_to_go_without(refused):

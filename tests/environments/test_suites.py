@@ -15,6 +15,7 @@ from troupe.configs.layers import preset_for
 from troupe.configs.run import RunConfig
 from troupe.environments import EnvironmentSpec
 from troupe.environments.opening import open_environment, probe_spec
+from troupe.experiments import record
 from troupe.runtime import TroupeError
 
 FIRE = np.ones(1, np.int32)
@@ -110,20 +111,27 @@ def test_stochastic_deep_sea_follows_its_seed():
     assert rewards(0) == rewards(0) != rewards(1)
 
 
-@pytest.mark.parametrize(
-    ("wrapper", "cure"),
-    [
-        ("NormalizeObservation", "--normalize-observations"),
-        ("RunningScale", "--normalize-observations"),
-        ("NormalizeReward", "--normalize-rewards"),
-        ("ClipAction", None),
-        ("RecordEpisodeStatistics", None),
-    ],
-)
-def test_a_wrapper_with_running_statistics_is_named_once(wrapper, cure, capsys):
-    with batch_of("worlds:wrapped", 3, wrapper=wrapper):
-        lines = capsys.readouterr().err.splitlines()
-    assert [wrapper in line and cure in line for line in lines] == ([True] if cure else [])
+@pytest.mark.parametrize(("name", "workers"), [("toys:Cue", 0), ("toys:Cue", 2), ("envpool/CartPole-v1", 0)])
+def test_more_instances_than_a_process_makes_are_refused(name, workers, refused):
+    with refused("65,537", "at most 65,536", "JAX"), batch_of(name, 65_537, workers=workers):
+        pass
+
+
+def test_envpool_takes_minus_one_for_no_time_limit(refused):
+    for name, steps in (("Pendulum-v1", 250), ("HalfCheetah-v4", 1010), ("Breakout-v5", 20)):
+        with batch_of(f"envpool/{name}", 1, max_episode_steps=-1) as environment:
+            assert not any(step.last()[0] for step in play(environment, steps))
+    with refused("whole number above 0"), batch_of("envpool/Pendulum-v1", max_episode_steps=0):
+        pass
+    with refused("rewards"), batch_of("envpool/MiniGrid-Empty-5x5-v0", max_episode_steps=-1):
+        pass
+
+
+def test_two_parts_with_one_path_are_kept_apart_in_training_and_in_a_dataset():
+    run = train_small("ppo", env="awkward:SlashedKeys", steps=1600)
+    assert run.eval_return == 8
+    record(run, "data.npz", episodes=10)
+    assert train_small("bc", dataset="data.npz", env="awkward:SlashedKeys", steps=200).eval_return == 8
 
 
 @pytest.mark.parametrize("where", [{"actors": 1}, {"env_workers": 1}])

@@ -3,7 +3,6 @@
 import contextlib
 
 import gymnasium
-import jax
 import numpy as np
 import pytest
 import vectors
@@ -15,7 +14,7 @@ from troupe.environments.calls import Call
 from troupe.environments.pools import LocalPool
 from troupe.environments.reading import Reading
 from troupe.environments.suites import EnvironmentSource
-from troupe.experiments import evaluate, load_policy, resume, train
+from troupe.experiments import evaluate, resume, train
 
 
 def opened(name, count, arguments=(), **source):
@@ -67,8 +66,6 @@ def test_an_instance_is_learned_from_stays_open_and_is_given_again_to_resume(ref
         resume("run", env=vectors.cues(2), steps=2000)
     with refused("pass one as env="):
         resume("run", steps=2000)
-    with refused("cannot be traced"):
-        jax.jit(load_policy("run"))(np.zeros(1))
 
 
 def test_a_factory_serves_training_and_evaluation(refused):
@@ -96,11 +93,6 @@ def test_what_would_give_false_steps_is_refused(name, words, refused):
     with refused(*words), opened(f"vectors:{name}", 2) as environment:
         for _ in range(30):
             environment.step(np.array([0, 1]))
-
-
-def test_ales_own_clipping_is_not_taken_for_the_score_in_silence(capsys):
-    with opened("vectors:invaders", 1):
-        assert "reward_clipping=False" in capsys.readouterr().err
 
 
 def test_cartpoles_give_the_very_steps_of_instances_and_take_up_their_episodes():

@@ -180,15 +180,6 @@ def test_an_environment_its_id_and_a_vector_of_it_get_the_preset_and_its_spec_th
     assert build("dqn", parts[0].spec).config.n_step == 3
 
 
-def test_a_vector_environments_first_observations_are_not_taken_for_last_ones_in_silence(counting, capsys):
-    envs = gymnasium.vector.SyncVectorEnv([copying_counter] * 3, autoreset_mode="SameStep")
-    actor, (observations, _) = counting.actor(counting.learner(counting.table()), num_envs=3), envs.reset()
-    for _ in range(30):
-        observations, *rest, _ = envs.step(actor.select_action(observations))
-        actor.observe(observations, *rest)
-    assert capsys.readouterr().err.count("its info passed to observe") == 1
-
-
 def test_a_new_learner_has_its_first_weights_and_actors_follow_changes_to_them(counting, refused):
     learner = counting.learner(counting.table())
     variables, weights = counting.variables(learner), learner.params()["q"]

@@ -3,13 +3,13 @@
 import gymnasium
 import numpy as np
 import pytest
-from goal_toys import EndingLadder, Ladder, TollLadder
+from goal_toys import BatchLadder, EdgeLadder, EndingLadder, ForgivingLadder, Ladder, PricedLadder, TollLadder
 from gymnasium import spaces
 from kit import assert_trees_close, rows_of, some_of, train_small
 from toys import box
 
 from troupe.agents import build
-from troupe.experiments import evaluate
+from troupe.experiments import evaluate, resume
 from troupe.replay import hindsight
 
 SMALL = {"hidden_sizes": [4], "discount": 0.5, "min_replay_size": 1, "batch_size": 10, "hindsight": 4}
@@ -99,9 +99,74 @@ def test_rewards_that_read_info_get_the_keys_that_the_run_names(refused):
         play(TollLadder(1), 1)
 
 
-def test_a_wrapper_that_changes_rewards_is_noticed(capsys):
-    play(gymnasium.wrappers.TransformReward(Ladder(), lambda reward: reward / 10), 12)
-    assert capsys.readouterr().err.count("paid -5.3 for a step where its compute_reward gives -53") == 1
+def test_a_default_for_a_key_of_info_does_not_stand_in_for_its_value(refused):
+    assert play(ForgivingLadder(1), 1, info=["toll"])[1].reward[0] == 9.75
+    with refused("info['toll']", "--info toll"):
+        play(ForgivingLadder(1), 1)
+
+
+def test_a_wrapper_that_changes_rewards_is_refused_at_the_first_episode(refused):
+    with refused("paid -5.3 for a step where its compute_reward gives -53"):
+        play(gymnasium.wrappers.TransformReward(Ladder(), lambda reward: reward / 10), 4)
+
+
+def test_a_reward_that_differs_by_rounding_alone_is_no_fault(capsys):
+    assert play(EdgeLadder(), 12)[0] == 4 * 12
+    assert capsys.readouterr().err == ""
+
+
+def test_methods_that_take_only_batches_give_the_same_items():
+    check_items(env := BatchLadder(5), play(env, 50, n_step=3, info=["toll"])[1], 3)
+
+
+def test_a_crash_while_parking_costs_its_penalty_under_every_goal_and_arriving_ends_the_episode():
+    env = gymnasium.make("highway_env:parking-v0")
+    parts = build("td3", env, **SMALL | {"n_step": 1, "random_steps": 0})
+    actor = parts.actor(parts.learner(table := parts.table()), table)
+    (observation, _), has_ended = env.reset(seed=0), False
+    while not has_ended:
+        actor.select_action(observation)
+        observation, reward, has_ended, truncated, info = env.step(np.float32([1, 0]))
+        actor.observe(observation, reward, has_ended, truncated)
+    assert info["crashed"]
+    actor.flush()
+    items = table["hindsight"].sample(2000).items
+    achieved, goal = (items.next_observation[key] for key in ("achieved_goal", "desired_goal"))
+    crashes = (achieved == observation["achieved_goal"].astype(np.float32)).all(axis=1)
+    nearness = env.unwrapped.compute_reward(achieved, goal, {})
+    assert 0 < crashes.mean() < (nearness > -0.12).mean() < 1
+    np.testing.assert_allclose(items.reward, nearness - 5 * crashes, atol=1e-4)
+    np.testing.assert_array_equal(items.discount == 0, crashes | (nearness > -0.12))
+
+
+@pytest.mark.parametrize(
+    ("env", "arguments"), [("goal_toys:ladders", {}), ("goal_toys:PureLadder", {"max_episode_steps": 4})]
+)
+def test_hindsight_works_on_a_batch_in_other_processes_and_in_jax_with_a_limit(env, arguments):
+    result = train_small("dqn", env=env, env_args=arguments, hindsight=4, eval_episodes=0)
+    assert result.episodes == result.env_steps // 4
+    assert result.learner_steps > 0
+
+
+@pytest.mark.parametrize("is_lent", [False, True])
+def test_a_callbacks_calls_reach_the_instance_that_relabels_also_after_a_resume(is_lent):
+    PricedLadder.open_instances = 0
+    env = {"env": PricedLadder() if is_lent else "goal_toys:PricedLadder"}
+    settings = {
+        "hindsight": 4,
+        "n_step": 1,
+        "replay_size": 40,
+        "steps": 512,
+        "log_every": 64,
+        "eval_episodes": 0,
+        "num_envs": 1,
+    }
+    own = {"callbacks": ["goal_toys:raises_the_price"], "loss": "goal_toys:reports_the_best_reward"}
+    train_small("dqn", **env, **settings, **own, out="run")
+    assert rows_of("run")[-1]["learner/best"] == -3
+    resume("run", **(env if is_lent else {}), steps=768, quiet=True)
+    assert rows_of("run")[-1]["learner/best"] == -3
+    assert PricedLadder.open_instances == is_lent
 
 
 def test_a_restored_actor_relabels_its_unfinished_episodes_as_the_first_would_have():
@@ -147,11 +212,11 @@ def test_with_hindsight_a_point_learns_to_reach_its_goal(agent, way):
     assert rows_of(result)[-1]["eval_success_rate"] > 0.8
 
 
-def test_gymnasium_robotics_is_found_by_id_and_agrees_with_its_own_rewards(capsys):
+def test_gymnasium_robotics_is_found_by_id_and_agrees_with_its_own_rewards():
     for env in ("FetchReach-v4", "PointMaze_UMaze-v3"):
         result = train_small("td3", env=env, env_args={"max_episode_steps": 8}, hindsight=2, eval_episodes=1)
-        assert evaluate(result.folder, episodes=1).episodes == 1 <= result.learner_steps
-    assert "compute_reward" not in capsys.readouterr().err
+        assert evaluate(result.folder, episodes=1).success_rate in (0, 1)
+        assert result.learner_steps > 0
 
 
 def test_what_is_missing_is_named_at_the_start(refused):

@@ -5,6 +5,9 @@ import numpy as np
 from gymnasium import spaces
 from toys import box
 
+from troupe.environments import PureStep
+from troupe.learners import Loss
+
 
 class Ladder(gymnasium.Env):
     """It climbs one rung a step, whatever the action. Rungs are numbered on across episodes, so no two are alike.
@@ -68,3 +71,87 @@ class Reach(gymnasium.Env):
 
     def compute_reward(self, achieved_goal, desired_goal, info):
         return -float(np.linalg.norm(achieved_goal - desired_goal) > 0.15)
+
+
+class BatchLadder(EndingLadder):
+    """Its methods take only batches, with an array of dicts as info, as Stable-Baselines3 calls them."""
+
+    def step(self, action):
+        self.rung += 1
+        shown, info = self.show(), {"toll": 0}
+        reward = self.compute_reward(shown["achieved_goal"][None], shown["desired_goal"][None], np.array([info]))
+        return shown, reward[0], False, self.rung == self.top, info
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        gap = (achieved_goal - desired_goal).sum(axis=1)
+        return np.where(gap == 0, 10, gap) - [each["toll"] for each in info]
+
+    def compute_terminated(self, achieved_goal, desired_goal, info):
+        return (achieved_goal == desired_goal).all(axis=1)
+
+
+class ForgivingLadder(Ladder):
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return super().compute_reward(achieved_goal, desired_goal, info) - info.get("toll", 0)
+
+
+class PricedLadder(Ladder):
+    price, open_instances = 0, 0
+
+    def __init__(self):
+        super().__init__(length=7)
+        self.is_open = True
+        PricedLadder.open_instances += 1
+
+    def set_price(self, price):
+        assert self.is_open
+        self.price = price
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return -float(self.price)
+
+    def close(self):
+        PricedLadder.open_instances -= self.is_open
+        self.is_open = False
+
+
+class EdgeLadder(Ladder):
+    """It is always just out of its goal's reach, and within it once rounded to float32."""
+
+    def show(self):
+        return {"achieved_goal": np.array([self.rung + 0.5 + 1e-9]), "desired_goal": np.array([float(self.rung)])}
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return -float(abs(achieved_goal - desired_goal)[0] > 0.5)
+
+
+class PureLadder:
+    """In JAX, with no end of its own."""
+
+    observation_space, action_space = Ladder.observation_space, Ladder.action_space
+
+    def reset(self, key):
+        return np.float32(0), self.show(np.float32(0))
+
+    def show(self, rung):
+        return {"achieved_goal": rung[None], "desired_goal": np.float32([50])}
+
+    def step(self, key, rung, action):
+        shown = self.show(rung + 1)
+        return rung + 1, PureStep(shown, self.compute_reward(*shown.values(), {}), False, False)
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return (achieved_goal - desired_goal)[0]
+
+
+def ladders(num_envs):
+    return gymnasium.vector.AsyncVectorEnv([Ladder] * num_envs)
+
+
+def raises_the_price(run, row):
+    if not run.memory:
+        run.call_environments("set_price", run.memory.setdefault("price", 3))
+
+
+def reports_the_best_reward(step, config, networks, original):
+    return original(step, config, networks) + Loss(0.0, {"best": step.batch.reward.max()})

@@ -66,7 +66,3 @@ def mislabelled(num_envs):
 
 def with_listed_info(num_envs):
     return gymnasium.wrappers.vector.DictInfoToList(cues(num_envs))
-
-
-def invaders(num_envs):
-    return gymnasium.make_vec("ale_py:ALE/SpaceInvaders-v5", num_envs)

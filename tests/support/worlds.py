@@ -180,23 +180,6 @@ class SlowToSeed(World):
         return self.np_random.random(1, np.float32)
 
 
-class RunningScale(gymnasium.ObservationWrapper):
-    def __init__(self, env):
-        super().__init__(env)
-        self.mean, self.count = 0.0, 0
-
-    def observation(self, observation):
-        self.count += 1
-        self.mean += (observation - self.mean) / self.count
-        return observation - self.mean
-
-
-def wrapped(wrapper):
-    env = gymnasium.make("Pendulum-v1")
-    wrap = {"RunningScale": RunningScale}.get(wrapper) or getattr(gymnasium.wrappers, wrapper)
-    return gymnasium.Wrapper(wrap(env))
-
-
 def own_breakout(by_life=False):
     import ale_py
 
