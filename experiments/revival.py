@@ -1,7 +1,8 @@
 """Restart the servers that a run has lost, from their last checkpoint or empty, and say what went with them."""
 
+import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from ..cluster.supervisor import SECONDS_THAT_CLEAR_A_RECORD
@@ -45,6 +46,14 @@ class Revival:
         size = self._table.size()
         warn(f"{causes}. It goes on {source}: replay holds {size:,} items, and has lost about {max(held - size, 0):,}.")
         return True
+
+    @contextlib.contextmanager
+    def recovering(self) -> Iterator[None]:
+        """A block that a lost server cuts short is left, once that server is back."""
+        try:
+            yield
+        except ServerUnreachableError as error:
+            self.recover_from(error)
 
     def recover_from(self, error: ServerUnreachableError) -> None:
         """For a loop that has no other watch on its servers. A call fails a moment before a death can be seen."""

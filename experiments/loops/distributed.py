@@ -220,6 +220,7 @@ class Distributed(Loop):
             if "error" in event:
                 self._supervisor.note_error(slot, event["error"])
             if self._evaluating and event.get("evaluated") == self._evaluating.version:
-                evaluations.append((Evaluation(**event["evaluation"]), self._evaluating.vectors))
+                evaluation = Evaluation(**event["evaluation"] | {"checkpoint_steps": self._evaluating.version})
+                evaluations.append((evaluation, self._evaluating.vectors))
                 self._evaluating = None
         return Report(self._env_steps - before, episodes, evaluations)
