@@ -165,6 +165,14 @@ def places(x):
     return (x[:, 0] * 9).astype(int)  # some are negative, and some out of range
 
 
+@jax.jit
+@jax.checkpoint
+def scans(x):
+    """JAX has kept a trace of this by the time that it is converted."""
+    doubled = jax.lax.fori_loop(0, 2, lambda _, x: 2 * x, x)
+    return jax.lax.scan(lambda total, row: (total + row, total), doubled[0], doubled)[1]
+
+
 LAYERS = {
     "convolution": lambda x: hk.Conv2D(4, (3, 2), (2, 1), feature_group_count=2)(x.reshape(1, 3, 4, 2)),
     "dilated": lambda x: hk.Conv1D(2, 2, rate=2, data_format="NCW")(x),
@@ -175,6 +183,7 @@ LAYERS = {
     "picking": lambda x: jnp.take_along_axis(x, x.argmin(axis=1)[:, None], axis=1) + x[1:6:2, 2:].sum(),
     "segments": lambda x: jax.ops.segment_sum(x, places(x), 4),
     "recurrent": lambda x: hk.dynamic_unroll(hk.GRU(3), x, jnp.zeros(3), reverse=True)[0],
+    "scans": scans,
     "activations": lambda x: jax.nn.softplus(x) + jax.nn.gelu(x, False) + jax.nn.silu(x) + jax.nn.log_softmax(x),
     "arithmetic": lambda x: jnp.round(3 * x) + x % 0.3 + x**3 + x.cumsum(1) + places(x)[:, None] // 2 + jnp.sin(x),
     "logic": lambda x: jax.lax.cond((x[0] > 0).any() & (x[1] != 0).all(), jnp.abs, jnp.square, jnp.tile(x, (1, 2))),
@@ -194,6 +203,12 @@ def test_the_layers_of_users_networks_are_translated(name):
     session, function = convert(LAYERS[name])
     batch = np.random.default_rng(1).uniform(-1, 1, (3, 6, 4)).astype(np.float32)
     np.testing.assert_allclose(session.run(None, {"x": batch})[0], [function(x) for x in batch], atol=1e-5)
+
+
+def test_a_parameter_that_jax_no_longer_gives_is_refused_by_name(monkeypatch, refused):
+    monkeypatch.setitem(arithmetic.RULES, "sin", lambda graph, _, x, *, removed: graph.op("Sin", x))
+    with refused("`sin`", f"JAX {jax.__version__}", ".jax instead"):
+        convert(lambda x: jnp.sin(x))
 
 
 def test_what_cannot_be_translated_or_comes_out_differently_is_refused(monkeypatch, refused):
