@@ -5,7 +5,7 @@ from pathlib import Path
 
 import optuna
 import pytest
-from kit import ROOT, cue_dataset, flags, small
+from kit import ROOT, cue_dataset, flags, small, some_of
 
 from troupe.cli.main import main
 from troupe.configs.catalog import config_type
@@ -73,7 +73,7 @@ def test_a_stored_sweep_goes_on_with_its_own_settings_where_defaults_have_change
 UNLUCKY = small("ppo", env="recorded_tasks:Unlucky", num_envs=1, minibatches=1, eval_episodes=1, steps=32)
 
 
-@pytest.mark.parametrize("lasts", [0, 20])
+@pytest.mark.parametrize("lasts", some_of([0, 20], lambda lasts: not lasts))
 def test_a_sweep_runs_every_seed_and_counts_those_that_fail(lasts, capsys):
     settings = UNLUCKY | {"env_args": {"lasts": lasts}, "eval_env_args": {"lasts": 99}}
     assert main(["sweep", "ppo", *flags(settings), "--out=s", "--seeds=5", "--jobs=1", "--quiet"]) == 1

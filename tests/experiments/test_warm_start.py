@@ -125,6 +125,7 @@ def test_a_resume_needs_no_source_with_or_without_a_checkpoint(refused):
     result = train_from("source", "ppo", env_args={"continuous": True}, steps=64, quiet=True)
     shutil.rmtree("source")
     shutil.rmtree(result.folder / "checkpoints")
+    (result.folder / "summary.json").unlink()
     assert resume(result, quiet=True).params_sha256 == result.params_sha256
     assert resume(result, steps=96, quiet=True).learner_steps == result.learner_steps * 3 / 2
     with refused("init_from", "cannot change"):
@@ -150,7 +151,8 @@ def test_a_layer_that_read_other_parts_of_the_observation_starts_afresh(before, 
     source = train_small("dqn", **sensing(before), steps=64)
     warm = train_from(source, "dqn", **sensing(after), steps=4)
     theirs, taken = (load_policy(run).params()["q"] for run in (source, warm))
-    assert [name for name in taken if (taken[name]["w"] != theirs[name]["w"]).any()] == ["linear"]
+    is_same = jax.tree.map(np.array_equal, taken, theirs)
+    assert [name for name in taken if not jax.tree.all(is_same[name])] == ["linear"]
     assert "q/linear (for other parts" in capsys.readouterr().err.partition("did not fit: ")[2]
 
 
