@@ -14,6 +14,7 @@ from ..environments.opening import probe_spec
 from ..environments.reading import Reading
 from ..environments.spec import EnvironmentSpec
 from ..learners.peers import ALONE, Peers
+from ..replay.datasets.checks import check_data
 from ..replay.datasets.loading import load_dataset
 from ..runtime.errors import TroupeError
 from ..runtime.files import PathLike
@@ -50,6 +51,7 @@ def build(
     `open_server`, `key`, `replay_shards`, `observation_keys`, `action_masks`, `uint8` and `info`. They override the
     YAML file `config`, which overrides the preset for the environment's id.
     An environment with discrete actions or uint8 observations is reset once, to see its masks and values.
+    With `demonstrations`, it is also stepped for a few episodes, to check their rewards.
     """
     if unused := sorted(settings.keys() & settings_of(RunConfig).keys() - {*_RUN_FIELDS, "init_from"}):
         instead = " Choose the back end with parts.table(...)." if unused[0] == "replay" else ""
@@ -70,7 +72,7 @@ def build(
     check_sources(run, agent_config, has_spec=instance is not None)
     spec = None if instance is None else spec_of_instance(instance, Reading.of(run))
     prepare_jax(run.devices)
-    blueprint = make_blueprint(run, agent_config, spec)
+    blueprint = make_blueprint(run, agent_config, spec, instance=instance)
     if run.hindsight:
         if instance is None and not run.env:
             raise TroupeError("hindsight needs compute_reward, which a spec lacks. Pass the environment.")
@@ -91,12 +93,17 @@ def make_blueprint(
     spec: EnvironmentSpec | None = None,
     stored: EnvironmentSpec | None = None,
     peers: Peers = ALONE,
+    instance: Any = None,
 ) -> Blueprint:
     """Without a `spec`, it makes an environment to read one from, or to check the one `stored` with a run."""
     spec = spec or (probe_spec(run, stored) if run.env else stored)
-    if run.dataset:
-        dataset = load_dataset(run.dataset, spec, run.env, Reading.of(run))
-        return Blueprint(run, config, dataset.spec, dataset)
-    assert spec
-    demonstrations = load_dataset(run.demonstrations, spec, run.env, Reading.of(run)) if run.demonstrations else None
-    return Blueprint(run, config, spec, peers=peers, demonstrations=demonstrations)
+    name = run.dataset or run.demonstrations
+    data = load_dataset(name, spec, run.env, Reading.of(run)) if name else None
+    if run.dataset and data:
+        blueprint = Blueprint(run, config, data.spec, data)
+    else:
+        assert spec
+        blueprint = Blueprint(run, config, spec, peers=peers, demonstrations=data)
+    if data and not stored:  # last, since it may step the environment
+        check_data(data, run, instance)
+    return blueprint
