@@ -118,7 +118,8 @@ class _Assembly:
         """Find the spec, make the agent's parts, and choose a kind of loop. Return the environment if it is in JAX."""
         run, checkpoint, invocation = self._run, self._checkpoint, self._invocation
         stored = EnvironmentSpec.from_json(checkpoint.read("policy")["spec"]) if checkpoint else None
-        needs_only_one = not (run.dataset or run.actors or run.eval_episodes or run.hindsight) and config.num_envs == 1
+        opens_others = run.actors or run.eval_episodes or run.hindsight or run.demonstrations
+        needs_only_one = not (run.dataset or opens_others) and config.num_envs == 1
         self._only_environment = self._open_only_environment(stored) if needs_only_one else None
         self._shared = (invocation.sharing or Sharing()).among(run, config, stored and stored.to_json())
         pure = self._shared.once("environment", lambda: self._open_pure(stored))

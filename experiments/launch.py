@@ -147,6 +147,7 @@ def restart(path: PathLike, changes: Layer, invocation: Invocation) -> Result:
     folder = RunFolder(path)
     run, config = settle_resumed(folder, changes)
     with Interrupts() as interrupts, folder.locked():
+        run = with_data_found(folder, run)
         if not saved_in(folder.checkpoints):
             if folder.summary_file.exists():
                 raise TroupeError(
@@ -175,7 +176,6 @@ def settle_resumed(folder: RunFolder, changes: Layer) -> tuple[RunConfig, Any]:
     if fixed := sorted(changed.keys() - (settings_of(RunConfig).keys() - set(FIXED_AT_START))):
         raise TroupeError(f"{changes.spell(fixed[0])} cannot change when a run resumes. Start a new run for that.")
     run, config = settle_run(agent, [stored, changes])
-    run = with_data_found(folder, before, run)
     if run.steps < before.steps and run.steps < (
         taken := max((row["steps"] for row in read_rows(folder.metrics_file)), default=0)
     ):

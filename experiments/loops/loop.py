@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...actors.evaluator import Evaluation
-from ...configs.run import RunConfig
 from ...environments.calls import Call
 from ...learners.layout import Vectors
 from ...learners.snapshots import Snapshot
@@ -20,11 +19,6 @@ class Report:
     episodes: Sequence[Any] = ()  # the return and length of each that ended, and its `EpisodeInfo` if it has one
     evaluations: Sequence[tuple[Evaluation, Vectors]] = ()
     episodes_each: int = 1  # that an entry of `episodes` is the mean of
-
-
-def next_due(run: RunConfig, steps: int) -> int:
-    """The first step after `steps` at which a row or an evaluation is due."""
-    return min((steps // period + 1) * period for period in (run.log_period, run.eval_period) if period)
 
 
 class Loop:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ...configs.run import RunConfig
+from ...configs.yaml_text import plain
 from ...runtime.errors import TroupeError
 from ...runtime.files import write_atomically
 from .run_folder import DATA, FORMAT_VERSION, RunFolder, check_format
@@ -45,15 +46,15 @@ def record_data(folder: RunFolder, run: RunConfig) -> None:
         write_atomically(folder.handle / DATA, json.dumps({"format": FORMAT_VERSION, **records}, indent=1) + "\n")
 
 
-def with_data_found(folder: RunFolder, before: RunConfig, run: RunConfig) -> RunConfig:
-    """`run`, naming the data that `before` learned from: where the user says, where it was, or moved with the run."""
-    records = _read(folder)
+def with_data_found(folder: RunFolder, run: RunConfig) -> RunConfig:
+    """`run`, naming the data that it has learned from: where the user says, where it was, or moved with the folder."""
+    records, stored = _read(folder), folder.read_config().values
     for field in DATA_FIELDS:
-        old, new = getattr(before, field), getattr(run, field)
+        old, new = plain(stored.get(field)), getattr(run, field)
         if bool(old) != bool(new):
             raise TroupeError(f"{field} cannot change when a run resumes. Start a new run for that.")
         if old:
-            found: dict[str, Any] = {field: _find(folder, field, old, new, records.get(field))}
+            found: dict[str, Any] = {field: _find(folder, field, str(old), new, records.get(field))}
             run = dataclasses.replace(run, **found)
     return run
 

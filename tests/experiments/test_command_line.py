@@ -34,7 +34,8 @@ def test_a_run_is_quiet_repeats_from_its_config_and_is_never_overwritten(capsys)
     assert "never overwritten" in capsys.readouterr().err
     assert rows_of("one") == before
     assert main(["eval", "one", "--json", "--episodes", "3"]) == 0
-    assert json.loads(capsys.readouterr().out) == {"mean_return": 8, "std_return": 0, "episodes": 3}
+    scores = {"mean_return": 8, "std_return": 0, "episodes": 3, "cut_episodes": 0}
+    assert json.loads(capsys.readouterr().out) == scores | {"checkpoint": "last", "checkpoint_steps": 1600}
 
 
 def test_a_terminal_gets_a_bar():

@@ -10,7 +10,7 @@ import numpy as np
 import plugins
 import pytest
 import toys
-from kit import rows_of, summary_of, train_small
+from kit import cue_dataset, rows_of, summary_of, train_small
 from tensorboardX.proto.event_pb2 import Event
 
 from troupe.actors.evaluator import play_episodes
@@ -123,6 +123,24 @@ def test_rows_evaluations_and_callbacks_come_on_time_while_replay_fills():
     assert [row["steps"] for row in rows_of(result)] == seen
     assert [steps // 100 for steps in seen] == list(range(1, 13))
     assert [row["steps"] // 200 for row in rows_of(result) if "eval_return" in row] == list(range(1, 7))
+
+
+def test_rows_and_evaluations_come_on_time_on_a_dataset():
+    cue_dataset()
+    rows = rows_of(train_small("bc", dataset="cue.npz", steps=60, log_every=20, eval_every=30))
+    assert [(row["steps"], "eval_return" in row) for row in rows] == [(20, False), (30, True), (40, False), (60, True)]
+
+
+def test_with_actors_rows_and_evaluations_come_while_replay_fills():
+    def stop_once_evaluated(run, row):
+        if run.evaluation:
+            run.stop()
+
+    sizes = {"steps": 10**8, "min_replay_size": 10**7, "replay_size": 10**7, "log_every": 100, "eval_every": 200}
+    settings = {"env": "toys:Endless", "eval_max_steps": 5, "callbacks": [stop_once_evaluated]}
+    first = next(row for row in rows_of(train_small("dqn", actors=1, **sizes, **settings)) if "eval_return" in row)
+    assert (first["learner_steps"], first["eval_cut_episodes"]) == (0, 4)
+    assert 200 <= first["eval_steps"] <= first["steps"]
 
 
 def test_by_default_rows_come_while_replay_fills_and_at_the_end_of_each_rollout():
