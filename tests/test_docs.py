@@ -1,9 +1,10 @@
-"""The code in the docs runs, and their links lead somewhere.
+"""The code in the docs runs as it is typed, but for its size, and their links lead somewhere.
 
-A Python block that starts with `# name.py` is saved under that name. Other Python and `console` blocks are run.
+Each page runs from top to bottom in one empty folder. Its commands go through the installed `troupe`.
 """
 
 import functools
+import os
 import re
 import shlex
 import subprocess
@@ -12,18 +13,29 @@ from pathlib import Path
 
 import pytest
 from kit import ROOT, rows_of
+from manual import PAGES, Command, size_flags, steps_of
 
 import troupe.experiments
-from troupe.cli.main import main
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-
-
-def blocks_of(page):
-    return re.findall(r"^```(python|console)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+EXECUTABLE = Path(sys.executable).with_name("troupe")
+SET_FOR_THE_TESTS = ("PYTHONPATH", "PJRT_NPROC")
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks_of(page)], ids=lambda page: page.name)
+def run_command(command):
+    words = [EXECUTABLE, *command.words, *size_flags(command.words)]
+    variables = {name: value for name, value in os.environ.items() if name not in SET_FOR_THE_TESTS}
+    done = subprocess.run(words, env=variables | command.variables, capture_output=True, text=True, timeout=900)
+    report = f"troupe {shlex.join(words[1:])}\n{done.stdout}{done.stderr}"
+    print(report)
+    assert done.returncode == 0 and "Traceback" not in done.stderr, report
+
+
+def has_code(page):
+    return re.search(r"(?m)^```(python|sh|console)$", page.read_text())
+
+
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("page", filter(has_code, PAGES), ids=lambda page: page.name)
 def test_the_code_on_a_page_runs(page, monkeypatch):
     def briefly(train, *arguments, **settings):
         return train(*arguments, **settings | {"steps": min(settings.get("steps", 1500), 1500), "eval_every": 0})
@@ -31,17 +43,40 @@ def test_the_code_on_a_page_runs(page, monkeypatch):
     monkeypatch.setattr(troupe.experiments, "train", functools.partial(briefly, troupe.experiments.train))
     monkeypatch.setattr(sys, "path", list(sys.path))
     names = {"__name__": "__main__"}
-    for language, code in blocks_of(page):
-        if language == "console":
-            for line in code.splitlines():
-                assert main(shlex.split(line.removeprefix("$ troupe "))) == 0
-        elif name := re.match(r"# (\w+\.py)\n", code):
-            Path(name[1]).write_text(code)
+    for step in steps_of(page):
+        if isinstance(step, Command):
+            run_command(step)
+        elif step.file:
+            Path(step.file).write_text(step.code)
         else:
-            exec(code.replace("30_000", "2000"), names)
-    runs = list(Path("runs").glob("*"))
+            exec(step.code.replace("30_000", "2000"), names)
+    runs = [file.parent for file in Path().rglob("run.json")]
     assert runs or names["learner"].steps > 0
-    assert all(rows_of(run)[-1]["learner_steps"] > 0 for run in runs)
+    assert [run for run in runs if not rows_of(run)[-1]["learner_steps"]] == []
+
+
+def test_every_block_is_of_a_known_kind():
+    assert sum(isinstance(step, Command) for page in PAGES for step in steps_of(page)) > 40
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        "```\ntroupe list\n```",
+        "```bash\ntroupe list\n```",
+        "- item\n  ```sh\n  troupe list\n  ```",
+        "```sh\npython train.py\n```",
+        "```sh\ntroupe list | head\n```",
+        '```sh\ntroupe eval "$RUN"\n```',
+        "```console\ntroupe list\n```",
+        "```sh\ntroupe train ppo --ray-address auto\n```",
+        "```sh\n#!/bin/bash\n#SBATCH --nodes=2\nsrun troupe list\n```",
+    ],
+)
+def test_a_line_that_would_not_be_run_is_an_error(block):
+    Path("page.md").write_text(block + "\n")
+    with pytest.raises(AssertionError):
+        steps_of(Path("page.md"))
 
 
 def test_links_lead_to_files_and_headings():
