@@ -68,7 +68,15 @@ class GymnaxEnvironment:
         return state, observation
 
     def step(self, key: jax.Array, state: Any, action: Nest) -> tuple[Any, PureStep]:
-        observation, state, reward, *endings, info = self._env.step(key, state, action, self._params)
+        try:
+            observation, state, reward, *endings, info = self._env.step(key, state, action, self._params)
+        except ValueError as error:
+            if "too many values to unpack (expected 5" not in str(error):
+                raise
+            raise TroupeError(
+                f"{self._name} has a wrapper that expects five values from step, as before gymnax 1.0. Put "
+                "gymnax.wrappers.compat.LegacyStepAPIWrapper inside it."
+            ) from None
         if len(endings) == 1:
             endings = self._split(endings[0], info)
         if not (self._inner and self._inner.has_stepped):  # a `step` of the environment's own, which has reset

@@ -9,6 +9,7 @@ import gymnasium
 
 from ...configs.run import RunConfig
 from ...runtime.closing import release
+from ...runtime.errors import TroupeError
 from ...runtime.lending import borrow, is_lent
 from ..reading import Reading
 from ..registry import step_limit
@@ -62,7 +63,12 @@ def make_pure(source: EnvironmentSource) -> TracedEnvironment | None:
     takes_limit = source.takes(LIMIT) and not is_library_function(factory)  # those take any keyword, but not this
     limit = None if takes_limit else step_limit(arguments.pop(LIMIT, None))
     # Its random numbers come from keys. A seed that varied would make it another environment in each place.
-    env = dataclasses.replace(source, arguments=arguments, render=False).with_count(1).instantiate(seed=0)
+    try:
+        env = dataclasses.replace(source, arguments=arguments, render=False).with_count(1).instantiate(seed=0)
+    except (KeyError, NotImplementedError, TypeError, ValueError) as error:
+        if not is_library_function(factory):  # an error in the user's own code keeps its traceback
+            raise
+        raise TroupeError(f"env_args do not fit {source.name}: {error}") from None
     if library_of(env):
         return adapt_pure(env, source.name, source.reading, limit)
     release(env)
