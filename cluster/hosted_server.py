@@ -1,7 +1,6 @@
 """`troupe replay`: a server that needs no config, because it builds the tables that a learner asks for."""
 
 import contextlib
-import shutil
 import tempfile
 import time
 from pathlib import Path
@@ -11,7 +10,6 @@ from ..replay.reverb import messages
 from ..replay.reverb.client import Client, ServerUnreachableError
 from ..replay.reverb.marks import marks
 from ..replay.reverb.running_servers import traffic
-from ..replay.reverb.saved_files import damage_in
 from ..replay.reverb.server import Server, Share, server_starter
 from ..replay.reverb.server_tables import ServerTable
 from ..runtime.clocks import AwakeClock
@@ -19,6 +17,7 @@ from ..runtime.errors import TroupeError, warn
 from ..runtime.interrupts import Interrupted, Interrupts
 from ..runtime.keys import Key
 from . import control
+from .hosted_checkpoints import HostedCheckpoints
 
 _SECONDS_FOR_ACTORS_TO_LEAVE = 2
 _SECONDS_FOR_A_LEARNER_TO_STOP = 10
@@ -37,8 +36,9 @@ def host_server(port: int, is_open: bool, key_file: str | None, out: str | None,
         client = closing.enter_context(contextlib.closing(Client(server.serve(_OWN_TABLES, scratch / "idle"), 20, key)))
         where = "every interface, port " if is_open or key else "127.0.0.1:"
         print(f"Reverb is listening on {where}{server.port}{', for holders of the key' if key else ''}", flush=True)
+        host = closing.enter_context(contextlib.closing(_Host(server, client, Path(out or scratch), scratch, wait)))
         with Interrupts() as interrupts, interrupts.patient():
-            status = _Host(server, client, Path(out or scratch), scratch, wait).serve_a_run(interrupts)
+            status = host.serve_a_run(interrupts)
             time.sleep(_SECONDS_FOR_ACTORS_TO_LEAVE + status["tick"])
         if status["state"] == "failed":
             raise TroupeError(f"the learner failed: {status['cause']}")
@@ -51,7 +51,7 @@ class _Host:
         self._clock = AwakeClock(messages.CALL_SECONDS)
         self._status: dict[str, Any] = {}
         self._heard_at, self._traffic = self._clock.now(), 0
-        self._root = scratch / "idle"
+        self._checkpoints: HostedCheckpoints | None = None
 
     def serve_a_run(self, interrupts: Interrupts) -> dict[str, Any]:
         """Return the run's last status. A signal, which a scheduler sends the learner too, waits for its save."""
@@ -74,6 +74,10 @@ class _Host:
             if self._status and now - self._heard_at > (limit := self._status["timeout"]):
                 raise TroupeError(f"the learner has been silent for {limit:g} s, so it has probably died.")
         return self._status
+
+    def close(self) -> None:
+        if self._checkpoints:
+            self._checkpoints.close()
 
     def _restart(self, death: str) -> None:
         """With no run's tables. Its learner sees that, and asks for them again."""
@@ -99,55 +103,53 @@ class _Host:
 
     def _answer(self, request: dict[str, Any], held: dict[str, Any]) -> None:
         if request.get("tidy"):
-            for entry in self._root.iterdir():
-                if not (entry / "DONE").exists():  # what a failed save has left
-                    shutil.rmtree(entry, ignore_errors=True)
+            if self._checkpoints:
+                self._checkpoints.tidy()
             return
         if "check" in request:
-            self._check_saved(request["check"])
+            self._keep_saved(request["check"])
             return
         if request.get("unless") in held:
             return
         receipt, id = str(request.get("receipt")), str(request.get("id"))
-        if request.get("version") != messages.version() or not id.isalnum():
-            self._refuse(
-                receipt, f"it is of version {messages.version()}, and the learner of {request.get('version')}."
-            )
-        elif cause := self._build(request, id, receipt):
+        cause: str | None = f"it is of version {messages.version()}, and the learner of {request.get('version')}."
+        if request.get("version") == messages.version() and id.isalnum():
+            cause = self._build(request, id, receipt)
+        if cause:
             self._refuse(receipt, cause)
         self._client.reconnect()
         self._status, self._heard_at = {}, self._clock.now()
+        if not cause:  # the server has answered for a moment already, but was still clearing a checkpoint's messages
+            self._client.put(receipt, b"built")
 
-    def _check_saved(self, name: Any) -> None:
-        found = next((entry for entry in self._root.iterdir() if entry.name == name), None)
-        damage = damage_in(found) if found else "its checkpoint has gone"
-        if found and damage:
-            shutil.rmtree(found)
+    def _keep_saved(self, name: Any) -> None:
+        damage = self._checkpoints.keep(name) if self._checkpoints else "its checkpoint has gone"
         messages.send(self._client, messages.VERDICTS, {"checked": name, "damage": damage})
         self._heard_at = self._clock.now()
 
     def _build(self, request: dict[str, Any], id: str, receipt: str) -> str | None:
-        """Or say why it would lose replay that has been saved."""
+        """Build the tables, or say why that fails or would lose replay that has been saved."""
         shard, shards, saved_shards = (int(request[name]) for name in ("shard", "shards", "saved_shards"))
-        saved = [self._root_of(id, each, saved_shards) for each in range(saved_shards)]
-        here = [each for each, root in enumerate(saved) if any(root.glob("*/DONE"))]
+        saved = [HostedCheckpoints(self._folder, id, each, saved_shards) for each in range(saved_shards)]
+        here = [each for each, checkpoints in enumerate(saved) if checkpoints.newest()]
         if here and saved_shards == shards and shard not in here:
             return f"it has saved shard {here[0]}, but was given as {shard}. Give the addresses in their earlier order."
         if here and saved_shards != shards and len(here) < saved_shards:
             return f"it has saved only {len(here)} of the run's {saved_shards} shards. Copy the rest into its --out."
-        self._root, sources = self._root_of(id, shard, shards), saved if saved_shards != shards else []
-        if sources:
-            shutil.rmtree(self._root, ignore_errors=True)
+        sources = [each.kept for each in saved if saved_shards != shards]
+        self.close()
+        self._checkpoints = HostedCheckpoints(self._folder, id, shard, shards)
         tables = [ServerTable(**table) for table in request["tables"]]
-        tables += [*_OWN_TABLES, ServerTable(receipt, 1), *marks(id, shard, shards)]
-        self._server.serve(tables, self._root, Share(sources, shard, shards))
+        tables += [*_OWN_TABLES, ServerTable(receipt, 1, queue=True), *marks(id, shard, shards)]
+        try:
+            self._checkpoints.prepare(restores=not sources)
+            self._server.serve(tables, self._checkpoints.working, Share(sources, shard, shards))
+        except (OSError, TroupeError) as error:  # the learner must hear of it, or it would wait for the tables
+            self._server.restart()
+            return str(error)
         return None
 
     def _refuse(self, receipt: str, cause: str) -> None:
         warn(f"refused a learner: {cause}")
         refusal = [ServerTable(f"refused-{receipt}", 1), ServerTable(messages.REFUSAL + cause, 1)]
         self._server.serve([*_OWN_TABLES, *refusal], self._scratch / "idle")
-
-    def _root_of(self, id: str, shard: int, shards: int) -> Path:
-        """Reverb empties its root at every save, so each shard of each run has its own."""
-        return self._folder.absolute() / (f"replay-{id}" + (f"-{shard}-of-{shards}" if shards > 1 else ""))

@@ -78,6 +78,8 @@ class Link:
         with contextlib.suppress(ServerUnreachableError):
             self._report(has_left=True)
         self.client.close()
+        if self.servers:
+            self.servers.close()
 
     def _report(self, has_left: bool = False) -> None:
         with self._lock:

@@ -64,7 +64,7 @@ def _start_private(ray: Any, cpus: float) -> None:
     runtime_env = _on_this_host()
     # A surrounding job's packages lie in its own cluster, where a private one cannot fetch them.
     with environment_variables(_without_cloud_lookup() | {_JOB_CONFIG: None}):
-        ray.init(
+        context = ray.init(
             "local",
             num_cpus=max(os.cpu_count() or 1, math.ceil(cpus)),
             include_dashboard=False,
@@ -73,6 +73,7 @@ def _start_private(ray: Any, cpus: float) -> None:
             runtime_env=runtime_env,
             **_QUIET,
         )
+    Path(context["session_dir"]).chmod(0o700)  # its logs and sockets, under /tmp
 
 
 def _on_this_host() -> dict[str, Any]:

@@ -8,5 +8,4 @@ from collections.abc import Callable
 class Seat:
     index: int
     coordinator: str  # HOST:PORT, at which the first listens for the rest; port 0 picks a free one
-    shares_host: bool = False  # with all the others, so it takes only its own share of the accelerators
     tell: Callable[..., None] = lambda **_: None  # whoever started the process

@@ -6,12 +6,15 @@ collective cannot tell a slow peer from a dead one.
 
 import contextlib
 import socket
+import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
 from typing import Any
 
 import jax
+import jaxlib
 
 from ..configs.run import RunConfig
 from ..configs.settings import values_of
@@ -21,7 +24,9 @@ from ..replay.reverb import messages
 from ..runtime import xla
 from ..runtime.addresses import is_loopback, split_address
 from ..runtime.errors import TroupeError, warn
+from ..runtime.gpus import own_gpus, view_of_gpus
 from ..runtime.keys import Key
+from ..runtime.own_user import admit_only_own_user, is_own_user
 from .control import TICK_SECONDS
 from .lines import Line
 from .seats import Seat
@@ -72,8 +77,10 @@ def joining(run: RunConfig, config: Any, seat: Seat, key: Key | None) -> Iterato
     team = Team(seat.index, run.learners, [])
     try:
         address = (_follow if seat.index else _lead)(team, run, settings, seat, key)
-        own_devices = range(seat.index * run.devices, (seat.index + 1) * run.devices) if seat.shares_host else None
-        xla.join_processes(address, team.lines[0].own_host, team.count, team.index, run.devices, own_devices)
+        gpus = own_gpus(team.gather(view_of_gpus()), team.index, run.devices)
+        if _is_on_one_host(split_address(address)[0]):
+            _close_jax_to_other_users()
+        xla.join_processes(address, team.lines[0].own_host, team.count, team.index, run.devices, gpus)
         seat.tell(has_joined=True)
         yield team
     except Exception as error:
@@ -84,6 +91,21 @@ def joining(run: RunConfig, config: Any, seat: Seat, key: Key | None) -> Iterato
             team.tell("order", is_over=True)
             for line in team.lines:
                 line.await_end(_SECONDS_TO_LEAVE)
+
+
+def _is_on_one_host(coordinator: str) -> bool:
+    """And under Linux, which says whose a local connection is."""
+    return is_loopback(coordinator) and sys.platform == "linux"
+
+
+def _close_jax_to_other_users() -> None:
+    """Its coordinator and Gloo have no authentication."""
+    try:
+        admit_only_own_user(Path(jaxlib.__file__).parent)
+    except OSError as error:
+        raise TroupeError(
+            f"cannot close JAX's ports to other users: {error}. Use one learner, with --devices."
+        ) from None
 
 
 def _lead(team: Team, run: RunConfig, settings: dict[str, Any], seat: Seat, key: Key | None) -> str:
@@ -117,7 +139,11 @@ def _lead(team: Team, run: RunConfig, settings: dict[str, Any], seat: Seat, key:
 def _accept(listener: socket.socket, key: Key | None, timeout: float) -> Line | None:
     listener.settimeout(1)
     try:
-        return Line(listener.accept()[0], key, timeout, is_listener=True)
+        connection = listener.accept()[0]
+        if _is_on_one_host(listener.getsockname()[0]) and not is_own_user(connection):
+            connection.close()
+            raise TroupeError("another user's process has tried to join the learners, and was turned away.")
+        return Line(connection, key, timeout, is_listener=True)
     except TimeoutError:
         return None
     except TroupeError as stranger:  # who must not be able to end the run

@@ -10,7 +10,7 @@ from gymnasium.vector import VectorEnv
 from ..runtime.errors import TroupeError
 from .pools import Outcome
 
-_PLAIN_RULES = {"reward_clipping": False, "episodic_life": False, "life_loss_info": False}
+_PLAIN_RULES: dict[str, Any] = {"reward_clipping": False, "episodic_life": False, "life_loss_info": False}
 
 
 class LearningRules:

@@ -23,7 +23,7 @@ _SECONDS_BETWEEN_LOOKS = 0.1
 
 def follow_by_hand(run: RunConfig, config: Any, seat: Seat) -> str:
     key = Key.read(run.key)
-    orders = {"config": plain(values_of(run, config)), "key": key and key.pem, "shares_host": False}
+    orders = {"config": plain(values_of(run, config)), "key": key and key.pem}
     orders |= {"index": seat.index, "coordinator": seat.coordinator}
     job = LocalJob(LEARNER, orders, {}, is_captured=False)
     with contextlib.closing(job), Interrupts() as interrupts, interrupts.deferred(), interrupts.patient():

@@ -19,7 +19,7 @@ from .storage.run_folder import RunFolder
 
 
 def learn(orders: dict[str, Any], tell: Callable[..., None]) -> None:
-    seat = Seat(orders["index"], orders["coordinator"], orders["shares_host"], tell)
+    seat = Seat(orders["index"], orders["coordinator"], tell)
     key = orders["key"] and Key.from_pem(orders["key"])
     if seat.index:
         from ..cluster.following import follow  # loads JAX, so a signal must be handled by now

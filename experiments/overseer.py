@@ -92,13 +92,13 @@ class _Learners:
     def _start(self, index: int, coordinator: str | None) -> None:
         run, orders = self._run, self._orders | {"index": index}
         if self._cluster is None:
-            orders |= {"coordinator": coordinator or "127.0.0.1:0", "shares_host": True}
+            orders["coordinator"] = coordinator or "127.0.0.1:0"
             share = xla.for_one_of(run.learners, splits_batches=True)
             self._jobs.append(LocalJob(LEARNER, orders, share, is_captured=index > 0))
             return
         job = RayJob(self._cluster, f"learner {index}", stays_here=not index and "learner" not in run.ray_resources)
         self._jobs.append(job)
-        orders |= {"coordinator": coordinator or f"{job.host}:0", "shares_host": False}
+        orders["coordinator"] = coordinator or f"{job.host}:0"
         job.start(LEARNER, orders, must_see=None if index else self._folder.config_file.absolute())
 
     def _hear(self, index: int) -> News:

@@ -13,9 +13,10 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes
 
-from .addresses import check_key_file, split_address
+from .addresses import check_key_file, is_loopback, split_address
 from .errors import TroupeError
 from .files import PathLike
+from .own_user import is_another_users
 
 SERVER_NAME = "troupe"  # in place of a host's, so that one key serves every host
 _VALID = (datetime.datetime(2000, 1, 1), datetime.datetime(9999, 12, 31))  # whatever a node's clock says
@@ -74,10 +75,15 @@ class Key:
         """To a new file that only its owner can read."""
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         try:
-            with open(path, "x", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-                file.write(self.pem)
+            descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         except FileExistsError:
             raise TroupeError(f"{path} already exists, and is never overwritten. Choose another name.") from None
+        try:
+            with open(descriptor, "w") as file:
+                file.write(self.pem)
+        except OSError as error:
+            os.unlink(path)
+            raise TroupeError(f"cannot write the key {path}: {error.strerror}.") from None
 
 
 def refuse_wrong_key(address: str, key: Key | None) -> None:
@@ -91,6 +97,13 @@ def refuse_wrong_key(address: str, key: Key | None) -> None:
     except ssl.SSLCertVerificationError:
         cause = "has another key" if key else "lets only holders of its key in"
         raise TroupeError(f"the server at {address} {cause}. Give --key the file that it was started with.") from None
+    except (ssl.SSLEOFError, ConnectionResetError, BrokenPipeError):  # it has closed the connection unanswered
+        host, port = split_address(address)
+        if is_loopback(host) and is_another_users(port):
+            raise TroupeError(
+                f"the server at {address} is another user's, and lets only that user in. To share one, start it with "
+                "--key, and give that file to every role."
+            ) from None
     except ssl.SSLError as error:
         if key and error.reason in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"):  # it answered, but not in TLS
             raise TroupeError(

@@ -52,7 +52,7 @@ def stream_in_lap(stream: Any, lap: Any) -> Any:
 class PureBatch:
     """`count` environments, with observations and actions in the agent's form. Give each call a key of its own."""
 
-    def __init__(self, env: PureEnvironment, count: int) -> None:
+    def __init__(self, env: PureEnvironment | TracedEnvironment, count: int) -> None:
         self.env = env if isinstance(env, TracedEnvironment) else TracedEnvironment(env)
         self.name, self.spec, self.count = self.env.name, self.env.spec, count
 

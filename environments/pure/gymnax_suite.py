@@ -88,7 +88,8 @@ class GymnaxEnvironment:
                 info["final_observation"],
                 observation,
             )
-        return state, PureStep(observation, reward, *endings, info)
+        terminated, truncated = endings
+        return state, PureStep(observation, reward, terminated, truncated, info)
 
     def convert(self, space: Any) -> gymnasium.Space:
         if isinstance(space, gymnasium.Space):

@@ -67,7 +67,7 @@ class PurePool:
         """It holds nothing but arrays."""
 
     def _check(self, indices: Sequence[int], faults: np.ndarray) -> None:
-        for row in np.flatnonzero(faults):
+        for row in np.flatnonzero(faults).tolist():
             raise BadOutputError(indices[row], self.env.faults.explain(faults[row]))
 
     def _store(self, rows: int | Sequence[int], state: Sequence[np.ndarray]) -> None:

@@ -1,11 +1,13 @@
 """A connection to a Reverb server. No call on it waits without a limit."""
 
+import atexit
 import contextlib
 import functools
 import os
 import queue
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -69,6 +71,7 @@ class Stream:
             raise client.unreachable(str(error)) from None
         self._reader = threading.Thread(target=self._read, args=(receive,), daemon=True)
         self._reader.start()
+        _STREAMS.add(self)
 
     def send(self, request: bytes) -> None:
         refuse_if_forked()
@@ -102,6 +105,16 @@ class Stream:
         with self.changed:
             self.error = error
             self.changed.notify_all()
+
+
+_STREAMS: weakref.WeakSet[Stream] = weakref.WeakSet()
+
+
+@atexit.register
+def _close_streams() -> None:
+    """Python would end their threads in the middle of gRPC's C++, which can abort the process."""
+    for stream in list(_STREAMS):
+        stream.close()
 
 
 class Client:

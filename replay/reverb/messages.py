@@ -11,7 +11,7 @@ from ...runtime.errors import TroupeError
 from .client import Client
 from .server_tables import ServerTable
 
-PROTOCOL = 4
+PROTOCOL = 5
 CALL_SECONDS = 3.0  # a message that takes longer is given up, and the connection made anew
 LONGEST_SECONDS_BETWEEN_BEATS = 0.5  # of a learner, on any of its servers
 

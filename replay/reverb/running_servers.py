@@ -113,7 +113,7 @@ class RunningServers:
         for shard in shards:
             client = self.servers.shards[shard]
             held = client.wait_for(
-                lambda held: held.keys() & {receipt, f"refused-{receipt}", unless},
+                lambda held: held.keys() & {f"refused-{receipt}", unless} or (receipt in held and held[receipt].size),
                 _SECONDS_TO_BUILD,
                 "it did not build this run's table. See the output of `troupe replay`.",
             )
@@ -121,6 +121,8 @@ class RunningServers:
                 causes = [name.removeprefix(messages.REFUSAL) for name in held if name.startswith(messages.REFUSAL)]
                 cause = causes[0] if causes else f"it is not of this version, {messages.version()}."
                 raise TroupeError(f"`troupe replay` at {client.address} has refused the run: {cause}")
+            if receipt in held:  # taken out, since a later server would not know its table from a checkpoint
+                client.get(receipt)
             self.servers.reconnect(shard)
 
 

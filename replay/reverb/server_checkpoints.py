@@ -2,6 +2,7 @@
 
 import collections
 import os
+import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -89,3 +90,5 @@ def _write(path: Path, records: Iterable[bytes]) -> None:
     with tf.io.TFRecordWriter(str(path), tf.io.TFRecordOptions("ZLIB", compression_level=1)) as writer:
         for record in records:
             writer.write(record)
+    if not shutil.disk_usage(path).free:  # TensorFlow ignores a failure to write the last block
+        raise OSError(f"the disk under {path.absolute().parent} is full")

@@ -1,9 +1,9 @@
-"""The server process. It runs in the server's environment, so it imports nothing of Troupe's.
+"""The server process. It runs in the server's environment, so it cannot import Troupe as a package.
 
 Each line of standard input describes a server, which replaces the one before. Each gets a line in reply.
 """
 
-import contextlib
+import functools
 import json
 import os
 import signal
@@ -16,10 +16,11 @@ from typing import Any
 for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
     signal.signal(number, signal.SIG_IGN)
 
-sys.path.append(str(Path(__file__).parent))
+sys.path += [str(Path(__file__).parent), str(Path(__file__).parents[2] / "runtime")]
 
 import reverb  # noqa: E402
 import tensorflow as tf  # noqa: E402
+from own_user import admit_only_own_user  # noqa: E402
 from server_checkpoints import deal, replace_settings  # noqa: E402
 from server_tls import Front  # noqa: E402
 
@@ -56,11 +57,17 @@ def close_to_other_hosts(port: int) -> None:
             if held.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
                 held.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
                 closed += 1
-            else:  # it connected in the moment since the socket opened
-                with contextlib.suppress(OSError):
-                    held.shutdown(socket.SHUT_RDWR)
     if not closed:
         raise OSError("its listening socket was not found")
+
+
+@functools.cache
+def close_to_other_users() -> None:
+    """Once, before the first server listens."""
+    try:
+        admit_only_own_user(Path(reverb.__file__).parent)
+    except OSError as error:
+        raise OSError(f"cannot close it to other users ({error})") from error
 
 
 def free_port(port: int) -> int:
@@ -81,13 +88,15 @@ def start(request: dict[str, Any], port: int, is_open: bool) -> reverb.Server:
         deal(list(map(Path, request["sources"])), request["shard"], request["shards"], capacities, root)
     replace_settings(root, tables)
     checkpointer = reverb.checkpointers.DefaultCheckpointer(str(root))
+    if not is_open:
+        close_to_other_users()
     server = reverb.Server(list(tables.values()), free_port(port), checkpointer)
     if not is_open:
         try:
             close_to_other_hosts(server.port)
         except OSError as error:
             raise OSError(f"cannot close it to other hosts ({error}); that needs Linux 5.7 or later") from error
-    for table in request["tables"]:
+    for table in request["tables"] if any(root.glob("*/DONE")) else ():  # a client may already have written
         if not table["restored"]:
             server.localhost_client().reset(table["name"])
     return server
@@ -98,6 +107,7 @@ def main() -> None:
     for request in map(json.loads, sys.stdin):
         if server is not None:
             server.stop()
+            server = None  # now: its destructor holds the GIL, which the next server needs to accept a connection
         try:
             if request["key"]:
                 front = front or Front(request["port"], request["key"], request["open"])

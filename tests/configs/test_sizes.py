@@ -26,13 +26,13 @@ def test_every_size_has_a_limit(agent, refused):
     ("words", "cause"),
     [
         ("dqn --env CartPole-v1 --num-envs 1e8", "--num-envs must be at most 1_048_576"),
-        ("ppo --env gymnax/CartPole-v1 --num-envs 1e9", "--num-envs must be at most"),
+        ("ppo --env pure_toys:Cue --num-envs 1e9", "--num-envs must be at most"),
         ("dqn --env CartPole-v1 --n-step 1e8", "--n-step must be at most 10_000"),
         ("dqn --env CartPole-v1 --batch-size 1e9", "--batch-size must be at most"),
         ("dqn --env CartPole-v1 --batch-size 1e7 --updates-per-call 1e5", "Lower batch_size"),
         ("dqn --env CartPole-v1 --hidden-sizes 1000000 1000000", "Lower hidden_sizes"),
-        ("ppo --env gymnax/CartPole-v1 --hidden-sizes 1000000 1000000", "Lower hidden_sizes"),
-        ("ppo --env gymnax/CartPole-v1 --num-envs 1e6 --sequence-length 1e5", "num_envs or sequence_length"),
+        ("ppo --env pure_toys:Cue --hidden-sizes 1000000 1000000", "Lower hidden_sizes"),
+        ("ppo --env pure_toys:Cue --num-envs 1e6 --sequence-length 1e5", "num_envs or sequence_length"),
     ],
 )
 def test_a_size_that_cannot_fit_is_refused_by_name(words, cause, capsys):

@@ -5,6 +5,7 @@ import threading
 from pathlib import Path
 
 import pytest
+from disks import fill, small_disk
 
 from troupe.cli.main import main
 from troupe.cluster.lines import Line
@@ -20,6 +21,16 @@ def test_a_key_is_private_new_and_never_overwritten(capsys):
     key = Key.read("b")
     assert key != Key.read("keys/a [1]")
     assert key.secret.splitlines()[1] not in repr(key) + "".join(capsys.readouterr())
+
+
+def test_a_key_on_a_full_disk_leaves_nothing_to_block_the_retry(capsys):
+    with small_disk("disk", 1) as disk:
+        filler = fill(disk)
+        assert main(["key", "disk/key"]) == 1
+        assert list(disk.iterdir()) == [filler]
+        assert "disk/key: No space left" in capsys.readouterr().err
+        filler.unlink()
+        assert main(["key", "disk/key"]) == 0
 
 
 def test_a_key_as_an_editor_saves_it_reads_like_a_clean_one():

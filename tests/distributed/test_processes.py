@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 
@@ -66,3 +67,55 @@ def test_a_forked_child_is_refused_a_table_and_its_parent_goes_on():
     joined, inherited, size = python(FORKED).splitlines()
     assert "get_context('spawn')" in joined and "get_context('spawn')" in inherited
     assert size == "0"
+
+
+LEFT_OPEN = """
+import atexit, threading
+
+@atexit.register  # the first runs last
+def show_threads():
+    for thread in threading.enumerate()[1:]:
+        thread.join(10)
+    print([thread.name for thread in threading.enumerate()])
+
+from troupe.agents import build
+from troupe.experiments import train
+
+train("dqn", "CartPole-v1", hidden_sizes=[4], steps=200, min_replay_size=50, eval_episodes=1, quiet=True)
+parts = build("dqn", "CartPole-v1", hidden_sizes=[4])
+table = parts.table("reverb")
+parts.learner(table)
+parts.variables(table.address).update()
+table.prefetch(8)
+"""
+
+
+def test_no_thread_is_left_in_grpc_when_python_ends():
+    """Python ends such a thread in the middle of C++ code, which can abort the process."""
+    assert python(LEFT_OPEN) == "['MainThread']\n"
+
+
+LEARNER = """
+import os, sys, jax
+from troupe.cluster.seats import Seat
+from troupe.cluster.team import joining
+from troupe.configs.layers import Layer, settle
+
+run, config = settle("dqn", [Layer({"env": "CartPole-v1", "actors": 1, "learners": 2, "timeout": 120})])
+with joining(run, config, Seat(int(sys.argv[2]), sys.argv[1]), None) as team:
+    print(jax.config.values["jax_cuda_visible_devices"], flush=True)
+    team.gather(None)
+    os._exit(0)
+"""
+
+
+def test_learners_that_are_started_by_hand_on_one_host_each_take_their_own_gpu():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    commands = [[sys.executable, "-c", LEARNER, address, str(index)] for index in range(2)]
+    learners = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for command in commands]
+    try:
+        assert [each.communicate(timeout=300)[0] for each in learners] == ["0\n", "1\n"]
+    finally:
+        for each in learners:
+            each.kill()

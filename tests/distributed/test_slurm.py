@@ -73,11 +73,21 @@ def test_the_script_saves_when_its_steps_are_signalled():
             assert sum(each.cmdline()[-2:] == ["--index", "0"] for each in steps) == 2
             for step in steps:
                 step.terminate()
-            job.wait(60)
+            assert job.wait(60) == 143
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(job.pid, signal.SIGKILL)
     assert saved_updates() >= latest("learner_steps")
+
+
+@pytest.mark.parametrize("code", [0, 1, 143])
+def test_the_script_ends_as_its_learners_do(code):
+    stand_ins = (
+        f"scontrol() {{ echo node; }}\ntroupe() {{ :; }}\nsrun() {{ [[ $* != *--coordinator* ]] || return {code}; }}\n"
+    )
+    assert (
+        subprocess.run(["bash", "-c", stand_ins + small_script()], env=job_variables(), timeout=60).returncode == code
+    )
 
 
 @contextlib.contextmanager

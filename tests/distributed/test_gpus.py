@@ -1,0 +1,38 @@
+"""Which GPUs each of several learners takes."""
+
+from pathlib import Path
+
+import pytest
+
+from troupe.runtime.gpus import own_gpus, view_of_gpus
+
+
+@pytest.fixture
+def seeing(monkeypatch):
+    def view(visible):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+        return view_of_gpus()
+
+    return view
+
+
+def test_each_host_deals_its_gpus_among_its_own_learners(seeing):
+    here = seeing("0,1,2,3")
+    views = [here, here | {"host": "another"}] * 2
+    assert [own_gpus(views, index, devices=2) for index in range(4)] == [[0, 1], [0, 1], [2, 3], [2, 3]]
+
+
+def test_learners_that_a_scheduler_has_given_their_gpus_keep_them(seeing):
+    by_ray = [seeing("2"), seeing("3")]
+    by_slurm = [seeing("0") | {"files": [name]} for name in ("nvidia2", "nvidia3")]
+    assert [own_gpus(views, 1, devices=1) for views in (by_ray, by_slurm)] == [None, None]
+
+
+def test_more_learners_than_gpus_are_refused_unless_they_are_on_the_cpu(seeing, monkeypatch, refused):
+    Path("jax_plugins").mkdir()
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.delenv("JAX_PLATFORMS", raising=False)
+    with refused("need 2 GPUs, and can see 1", "JAX_PLATFORMS=cpu"):
+        own_gpus([seeing("0")] * 2, 0, devices=1)
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    assert own_gpus([seeing("0")] * 2, 1, devices=1) == [1]
