@@ -20,7 +20,6 @@ from troupe.runtime.extras import import_extra
 class Workload(NamedTuple):
     file: str
     seeds: int
-    target: float
 
     @property
     def path(self) -> Path:
@@ -28,10 +27,10 @@ class Workload(NamedTuple):
 
 
 WORKLOADS = {
-    "ppo-cartpole": Workload("ppo-cartpole", 1, 1.3),
-    "ppo-breakout": Workload("ppo-breakout", 1, 1.5),
-    "ppo-cartpole-8-seeds": Workload("ppo-cartpole", 8, 2),
-    "dqn-cartpole": Workload("dqn-cartpole", 1, 1.3),
+    "ppo-cartpole": Workload("ppo-cartpole", 1),
+    "ppo-breakout": Workload("ppo-breakout", 1),
+    "ppo-cartpole-8-seeds": Workload("ppo-cartpole", 8),
+    "dqn-cartpole": Workload("dqn-cartpole", 1),
 }
 REJAX = {"turns": "Rejax", "vmap": "Rejax under vmap"}
 
@@ -81,10 +80,9 @@ def report(results: dict[str, dict[str, list[Figures]]]) -> None:
             sides.append([name, REJAX.get(side, "Troupe"), *spreads, f"{median(done, 'megabytes'):,.0f}", returns])
         ratio = min(median(runs[side], measured) for side in runs if side in REJAX) / median(runs["troupe"], measured)
         work = " / ".join(f"{runs['troupe'][0][key]:,}" for key in SAME_WORK)
-        verdict = f"{workload.target:g}" + ("" if ratio >= workload.target else ", missed")
-        ratios.append([name, work, "whole process" if workload.seeds > 1 else "training", f"{ratio:.2f}", verdict])
+        ratios.append([name, work, "whole process" if workload.seeds > 1 else "training", f"{ratio:.2f}"])
     print_table("workload | side | compiling and training, s | whole process, s | peak MB | final returns", sides)
-    print_table("workload | steps / updates / parameters | compared | times as fast as Rejax | target", ratios)
+    print_table("workload | steps / updates / parameters | compared | times as fast as Rejax", ratios)
 
 
 def spread(runs: list[Figures], key: str) -> str:

@@ -35,7 +35,7 @@ TASKS = {
 
 def rows_of(agent: str, env: str) -> list[Row]:
     settings = TASKS[agent][1] | _PLAIN
-    return [Row(agent, env, "", name, settings | change, seeds=3) for name, change in _CHANGES.items()]
+    return [Row(agent, env, name, settings | change, seeds=3) for name, change in _CHANGES.items()]
 
 
 def main() -> None:

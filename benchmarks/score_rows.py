@@ -23,7 +23,6 @@ NO_VELOCITY = "troupe/CartPoleNoVelocity-v1"
 class Row:
     agent: str
     env: str
-    target: str
     variant: str = ""
     settings: dict[str, Any] = field(default_factory=dict)
     teacher: str | None = None  # the row whose first seed records the dataset
@@ -50,85 +49,57 @@ def huber_critic_loss(step: LossInputs, config: Any, networks: Any) -> jax.Array
 
 SUCCESS, LAKE, CAR = "eval_success_rate", "FrozenLake8x8-v1", "MountainCarContinuous-v0"
 RECURRENT = ("r2d2", "ppo", "impala", "vmpo")
+BREAKOUT = "gymnax/Breakout-MinAtar"
 ROWS = [
-    Row("dqn", "CartPole-v1", "475", seeds=10),
-    Row("dqn", "Acrobot-v1", "-90"),
-    Row("dqn", "LunarLander-v3", "200"),
-    Row("ppo", "CartPole-v1", "495", seeds=10),
-    Row("ppo", "Pendulum-v1", "-180"),
-    Row("ppo", "LunarLander-v3", "240"),
-    Row("dqn", "CartPole-v1", "475", "on reverb", {"replay": "reverb"}),
-    Row("ppo", "CartPole-v1", "495", "on reverb", {"replay": "reverb"}),
-    *(Row(agent, "Pendulum-v1", "-170") for agent in ("ddpg", "td3", "sac", "d4pg")),
-    Row("mpo", "Pendulum-v1", "-170", seeds=3),
-    Row("sac", "Acrobot-v1", "-90", seeds=3),
+    Row("dqn", "CartPole-v1", seeds=10),
+    Row("dqn", "Acrobot-v1"),
+    Row("dqn", "LunarLander-v3"),
+    Row("ppo", "CartPole-v1", seeds=10),
+    Row("ppo", "Pendulum-v1"),
+    Row("ppo", "LunarLander-v3"),
+    *(Row(agent, "CartPole-v1", "on reverb", {"replay": "reverb"}) for agent in ("dqn", "ppo")),
+    *(Row(agent, "Pendulum-v1") for agent in ("ddpg", "td3", "sac", "d4pg")),
+    Row("mpo", "Pendulum-v1", seeds=3),
+    Row("sac", "Acrobot-v1", seeds=3),
     *(
-        Row(agent, env, target, seeds=10 if env == "CartPole-v1" else 5)
-        for env, target in (("CartPole-v1", "475"), ("Acrobot-v1", "-100"), ("Pendulum-v1", "-200"))
+        Row(agent, env, seeds=10 if env == "CartPole-v1" else 5)
+        for env in ("CartPole-v1", "Acrobot-v1", "Pendulum-v1")
         for agent in ("impala", "vmpo")
     ),
-    Row("bc", "CartPole-v1", "within 5% of the data", teacher="ppo-CartPole-v1"),
-    Row("bc", "Pendulum-v1", "within 5% of the data", teacher="td3-Pendulum-v1"),
-    Row("bc", "Pendulum-v1", "none", "half random", teacher="td3-Pendulum-v1", random_fraction=0.5),
-    Row("crr", "Pendulum-v1", "above BC", "half random", teacher="td3-Pendulum-v1", random_fraction=0.5),
-    *(
-        Row(agent, env, target, "2 actors", {"actors": 2}, seeds=1)
-        for agent, env, target in (
-            ("ddpg", "Pendulum-v1", "-170"),
-            ("td3", "Pendulum-v1", "-170"),
-            ("impala", "Acrobot-v1", "-100"),
-            ("vmpo", "Acrobot-v1", "-100"),
-        )
-    ),
-    Row("dqn", "CartPole-v1", "475", "2 actors", {"actors": 2, "steps": 100_000}),  # unsteady, so on all seeds
+    Row("bc", "CartPole-v1", teacher="ppo-CartPole-v1"),
+    Row("bc", "Pendulum-v1", teacher="td3-Pendulum-v1"),
+    Row("bc", "Pendulum-v1", "half random", teacher="td3-Pendulum-v1", random_fraction=0.5),
+    Row("crr", "Pendulum-v1", "half random", teacher="td3-Pendulum-v1", random_fraction=0.5),
+    *(Row(agent, "Pendulum-v1", "2 actors", {"actors": 2}, seeds=1) for agent in ("ddpg", "td3")),
+    *(Row(agent, "Acrobot-v1", "2 actors", {"actors": 2}, seeds=1) for agent in ("impala", "vmpo")),
+    Row("dqn", "CartPole-v1", "2 actors", {"actors": 2, "steps": 100_000}),  # unsteady, so on all seeds
     # Twice the batch for each update, so twice the steps.
-    Row("ppo", "CartPole-v1", "495", "2 actors", {"actors": 2, "steps": 200_000}, seeds=1),
-    Row(
-        "td3",
-        "Pendulum-v1",
-        "-170",
-        "2 actors with own loss",
-        {"actors": 2, "loss": {"critic": huber_critic_loss}},
-        seeds=1,
-    ),
-    *(Row(agent, NO_VELOCITY, "475") for agent in RECURRENT),
-    *(Row(agent, NO_VELOCITY, "fails", "no core", {"core": "none"}, seeds=3) for agent in RECURRENT),
-    Row("d4pg", "dm_control/cartpole-balance", "learns", seeds=1),
-    Row("dqn", "bsuite/catch", "learns", seeds=1),
-    Row("ppo", "HalfCheetah-v5", "1,443", seeds=3),
-    Row("ppo", "Hopper-v5", "2,383", seeds=3),
-    Row("ppo", "Walker2d-v5", "2,288", seeds=3),
-    Row("td3", "HalfCheetah-v5", "9,346", seeds=3),
-    Row("crossq", "HalfCheetah-v5", "7,300", seeds=3),
-    Row("crossq", "Walker2d-v5", "2,300", seeds=3),
-    Row("mpo", "dm_control/cartpole-swingup", "750", seeds=3),
+    Row("ppo", "CartPole-v1", "2 actors", {"actors": 2, "steps": 200_000}, seeds=1),
+    Row("td3", "Pendulum-v1", "2 actors with own loss", {"actors": 2, "loss": {"critic": huber_critic_loss}}, seeds=1),
+    *(Row(agent, NO_VELOCITY) for agent in RECURRENT),
+    *(Row(agent, NO_VELOCITY, "no core", {"core": "none"}, seeds=3) for agent in RECURRENT),
+    Row("d4pg", "dm_control/cartpole-balance", seeds=1),
+    Row("dqn", "bsuite/catch", seeds=1),
+    *(Row("ppo", env, seeds=3) for env in ("HalfCheetah-v5", "Hopper-v5", "Walker2d-v5")),
+    Row("td3", "HalfCheetah-v5", seeds=3),
+    *(Row("crossq", env, seeds=3) for env in ("HalfCheetah-v5", "Walker2d-v5")),
+    Row("mpo", "dm_control/cartpole-swingup", seeds=3),
+    *(Row("ppo", f"gymnax/{game}-MinAtar", seeds=3) for game in ("Breakout", "Asterix", "Freeway", "SpaceInvaders")),
+    *(Row(agent, BREAKOUT, seeds=3) for agent in ("pqn", "impala", "vmpo")),
+    Row("dqn", BREAKOUT, "as Rainbow", seeds=3),
+    Row("dqn", "PongNoFrameskip-v4", "1 actor", {"actors": 1, "env_args": {"screen_size": 44}}, seeds=1),
     *(
-        Row("ppo", f"gymnax/{game}-MinAtar", target, seeds=3)
-        for game, target in (("Breakout", "40"), ("Asterix", "15"), ("Freeway", "58"), ("SpaceInvaders", "131"))
-    ),
-    *(Row(agent, "gymnax/Breakout-MinAtar", "28", seeds=3) for agent in ("pqn", "impala", "vmpo")),
-    Row("dqn", "gymnax/Breakout-MinAtar", "15", "as Rainbow", seeds=3),
-    Row("dqn", "PongNoFrameskip-v4", "15", "1 actor", {"actors": 1, "env_args": {"screen_size": 44}}, seeds=1),
-    *(
-        Row(agent, env, target, variant, settings | {"hindsight": goals}, metric=SUCCESS, seeds=3)
-        for agent, env, settings, aim, without in (
-            ("dqn", "bit_flipping:BitFlipping", bit_flipping.SETTINGS, "success 0.9", "fails"),
-            ("sac", "FetchReach-v4", {}, "success 0.95", "none"),
+        Row(agent, env, variant, settings | {"hindsight": goals}, metric=SUCCESS, seeds=3)
+        for agent, env, settings in (
+            ("dqn", "bit_flipping:BitFlipping", bit_flipping.SETTINGS),
+            ("sac", "FetchReach-v4", {}),
         )
-        for variant, goals, target in (("hindsight", 4, aim), ("no hindsight", 0, without))
+        for variant, goals in (("hindsight", 4), ("no hindsight", 0))
     ),
-    Row(
-        "sac",
-        CAR,
-        "90",
-        "20 demonstrations",
-        make_data=mountain_car_demonstrations,
-        data_field="demonstrations",
-        seeds=3,
-    ),
-    Row("sac", CAR, "fails", "alone", seeds=3),
+    Row("sac", CAR, "20 demonstrations", make_data=mountain_car_demonstrations, data_field="demonstrations", seeds=3),
+    Row("sac", CAR, "alone", seeds=3),
     *(
-        Row(agent, LAKE, target, "short walks", {"env_args": {"is_slippery": False}}, make_data=lake_errands, seeds=3)
-        for agent, target in (("iql", "1"), ("bc", "fails"))
+        Row(agent, LAKE, "short walks", {"env_args": {"is_slippery": False}}, make_data=lake_errands, seeds=3)
+        for agent in ("iql", "bc")
     ),
 ]

@@ -19,6 +19,8 @@ from troupe.configs import RunConfig
 from troupe.environments.opening import probe_spec
 from troupe.experiments import compare, plot, record, resume, train
 from troupe.experiments.results.comparison import Standing
+from troupe.experiments.results.estimates import FAILED
+from troupe.experiments.storage.run_folder import RunFolder
 from troupe.runtime.errors import TroupeError, suggestion
 from troupe.runtime.extras import import_extra
 from troupe.runtime.xla import use_one_thread
@@ -63,17 +65,22 @@ def group_of(row: Row, out: Path) -> Standing:
     return group
 
 
+def steps_of(row: Row, out: Path) -> int:
+    """The budget, which a run overshoots by part of a round."""
+    return RunFolder(out / row.name / "seed-0").read_config().values["steps"]
+
+
 def cells_of(row: Row, out: Path) -> list[str]:
     group = group_of(row, out)
     digits = 2 if max(map(abs, group.scores)) <= 1 else 0
 
     def show(value: float | None) -> str:
-        return f"{value:,.{digits}f}"
+        return "failed" if value in (None, FAILED) else f"{value:,.{digits}f}"
 
     interval = f"{show(group.iqm.value)} ({show(group.iqm.low)} to {show(group.iqm.high)})" if row.seeds > 1 else ""
-    label, steps = ", ".join(filter(None, [row.agent, row.variant])), f"{(group.steps or 0) // 1000:,}k"
+    label, steps = ", ".join(filter(None, [row.agent, row.variant])), f"{steps_of(row, out) // 1000:,}k"
     median, each = f"**{show(statistics.median(group.scores))}**", "; ".join(map(show, group.scores))
-    return [label, row.env, steps, row.target, median, interval, each]
+    return [label, row.env, steps, median, interval, each]
 
 
 def rows_matching(patterns: list[str]) -> list[Row]:
@@ -97,7 +104,7 @@ def main() -> None:
     use_one_thread()  # so that a seed's result does not depend on the number of cores
     rows = rows_matching(arguments.patterns)
     measure_rows(rows, arguments.out)
-    heading = "agent | environment | steps | target | median | IQM (95% interval) | each seed"
+    heading = "agent | environment | steps | median | IQM (95% interval) | each seed"
     print_table(heading, [cells_of(row, arguments.out) for row in rows])
     if online := [arguments.out / row.name for row in rows if not (row.variant or row.teacher or row.make_data)]:
         print("Curves:", plot(online, arguments.out / "curves.png"))

@@ -22,7 +22,7 @@ ENV, SOLVED = "CartPole-v1", 475
 def row_of(agent: str) -> Row:
     steps = 10 * int(presets_of(agent)[ENV]["steps"])
     settings = {"steps": steps, "eval_every": steps // 20, "eval_episodes": 20}
-    return Row(agent, ENV, str(SOLVED), "ten times as long", settings, seeds=3)
+    return Row(agent, ENV, "ten times as long", settings, seeds=3)
 
 
 def cell_of(run: Path) -> str:

@@ -35,7 +35,7 @@ def has_code(page):
 
 
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize("page", filter(has_code, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(has_code, PAGES)), ids=lambda page: page.name)
 def test_the_code_on_a_page_runs(page, monkeypatch):
     def briefly(train, *arguments, **settings):
         return train(*arguments, **settings | {"steps": min(settings.get("steps", 1500), 1500), "eval_every": 0})
