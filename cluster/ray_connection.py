@@ -73,7 +73,7 @@ def _start_private(ray: Any, cpus: float) -> None:
             runtime_env=runtime_env,
             **_QUIET,
         )
-    Path(context["session_dir"]).chmod(0o700)  # its logs and sockets, under /tmp
+    Path(context.address_info["session_dir"]).chmod(0o700)  # its logs and sockets, under /tmp
 
 
 def _on_this_host() -> dict[str, Any]:

@@ -11,9 +11,10 @@ import gc
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-from .cache import cache_folder
+from .cache import cache_folder, trim
 from .environment_variables import environment_variables
 from .errors import TroupeError
 from .forks import jax_has_started, refuse_if_forked
@@ -45,7 +46,7 @@ ON_THE_CALLING_THREAD = FOR_ACTING | {"xla_cpu_multi_thread_eigen": False}
 RUN_ONCE = {"xla_backend_optimization_level": 0}  # optimising would cost more than it saves
 KEY_KIND = "threefry2x32"  # whatever the caller's default, since checkpoints hold keys as raw data
 
-_CACHE_SETTINGS = {"jax_compilation_cache_max_size": 1_000_000_000, "jax_persistent_cache_min_compile_time_secs": 0.1}
+_CACHE_BYTES = 1_000_000_000
 _SECONDS_FOR_A_HEARTBEAT = 10**7  # JAX would abort a process before it could save, so Troupe keeps its own watch
 _GARBAGE_THRESHOLDS = (50_000, 20, 100)  # by default, collecting takes a quarter of the time to import and trace
 _process_is_ours = False
@@ -237,10 +238,18 @@ def _cache_settings() -> dict[str, Any]:
     if jax.config.values["jax_compilation_cache_dir"] is not None:
         return {}
     try:
-        (folder := cache_folder() / "compiled").mkdir(parents=True, exist_ok=True)
+        folder = _trimmed(cache_folder() / "compiled")
     except OSError:  # as on a node with a read-only home; it only costs time
         return {}
-    return {"jax_compilation_cache_dir": str(folder), **_CACHE_SETTINGS}
+    return {"jax_compilation_cache_dir": str(folder), "jax_persistent_cache_min_compile_time_secs": 0.1}
+
+
+@functools.cache
+def _trimmed(folder: Path) -> Path:
+    """Once in a process. JAX's own limit opens a file for every entry at every write, which comes to take seconds."""
+    folder.mkdir(parents=True, exist_ok=True)
+    trim(folder, _CACHE_BYTES)
+    return folder
 
 
 def _set(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -41,10 +41,14 @@ gymnax/*-MinAtar: &minatar
   normalization: layer
   share_torso: true
   num_envs: 32
-  batch_size: 32
-  vtrace_lambda: 0.8
-  entropy_cost: 0.01
-  learning_rate: 3e-3
+  batch_size: 16
+  sequence_length: 32
+  discount: 0.999
+  vtrace_lambda: 0.97
+  entropy_cost: 0.03
+  optimizer: adamw
+  weight_decay: 0.05
+  learning_rate: 4e-3
   max_gradient_norm: 0.5
 pgx/minatar-*: *minatar
 ALE/*: &atari

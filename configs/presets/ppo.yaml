@@ -51,6 +51,23 @@ troupe/CartPoleNoVelocity-v1:
   gae_lambda: 0.9
   learning_rate: 2e-3
   learning_rate_schedule: linear
+gymnax/Breakout-MinAtar: &breakout
+  steps: 10_000_000
+  image_torso: flatten
+  hidden_sizes: [128, 64]
+  activation: relu
+  normalization: layer
+  share_torso: true
+  num_envs: 64
+  epochs: 2
+  minibatches: 16
+  gae_lambda: 0.9
+  entropy_cost: 0.08
+  optimizer: adamw
+  weight_decay: 0.02
+  learning_rate: 3e-3
+  learning_rate_schedule: linear
+pgx/minatar-breakout: *breakout
 gymnax/*-MinAtar: &minatar
   steps: 10_000_000
   image_torso: flatten  # on a CPU, convolutions take several times as long

@@ -60,7 +60,8 @@ def choose_runner(
 def _against_vectorizing(run: RunConfig, searched: Collection[str]) -> str | None:
     from ...environments.pure.opening import open_pure
 
-    if name := next((name for name in ("actors", "dataset", "env_workers") if getattr(run, name)), None):
+    on_the_host = ("actors", "dataset", "env_workers", "hindsight", "demonstrations")
+    if name := next((name for name in on_the_host if getattr(run, name) or name in searched), None):
         return f"this one has {name}"
     if run.uses_reverb or run.devices > 1 or "devices" in searched:
         return "this one has Reverb, or several devices"
