@@ -154,7 +154,7 @@ class RunFolder:
             error.args = (anchor.readable(str(error)),)
             raise
         except OSError as error:
-            anchor.handle()  # its loss says more than the call that failed on it
+            self.check()  # its loss says more than the call that failed on it
             error.filename = anchor.readable(error.filename) if isinstance(error.filename, str) else error.filename
             raise
         finally:
@@ -197,6 +197,7 @@ class RunFolder:
             (handle / name).unlink(missing_ok=True)
         if not keep_folder and not any(handle.iterdir()):
             self.path.rmdir()
+        self._anchor = None  # it has not been lost, so no later error is blamed on that
 
     def write_config(self, run: RunConfig, config: Any) -> None:
         write_atomically(self.handle / _CONFIG, dump_yaml(values_of(run, config)))

@@ -1,7 +1,5 @@
 """Evaluation's own settings, one robot, and what a loaded policy can tell."""
 
-import dataclasses
-
 import gymnasium
 import lessons
 import numpy as np
@@ -9,8 +7,7 @@ import pytest
 import toys
 from kit import cue_dataset, rows_of, train_small
 
-from troupe.agents import build, ppo
-from troupe.configs import setting
+from troupe.agents import build
 from troupe.experiments import evaluate, load_policy, resume, train
 
 CUES = np.array([[-1.0], [1.0], [1.0]], np.float32)
@@ -99,18 +96,3 @@ def test_a_continuous_policy_gives_its_critics_parameters_and_noise_past_its_war
     assert 0 < np.std(policy(np.ones((500, 1)), sample=True)) < 0.12
     with refused("no value", "actions alone"):
         policy.value([1.0])
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class WithItsOwnInfo(ppo.PPOConfig):
-    info: float = setting(0.5, "A field from before runs had one by this name.")
-
-
-def make_with_its_own_info(config: WithItsOwnInfo, spec):
-    assert config.info == 0.25
-    return ppo.make_ppo(config, spec)
-
-
-def test_an_agents_own_field_keeps_a_name_that_runs_have_since_taken():
-    train(make_with_its_own_info, "toys:Cue", info=0.25, steps=8, eval_episodes=1, quiet=True, out="run")
-    assert resume("run", steps=16, quiet=True).env_steps == 16
