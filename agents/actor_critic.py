@@ -17,7 +17,7 @@ from ..networks.actor_critic import initial_state, is_for_value
 from ..networks.network import for_inference
 from ..networks.statistics import normalize_observation, observation_statistics
 from ..replay import Trajectory
-from .normalization import STATISTICS, normalize_observations
+from .normalization import STATISTICS, normalize_observations, with_raw_observations
 from .running_returns import SequenceEnds, running_returns
 
 __all__ = ["ActorCriticNetworks", "lambda_returns"]
@@ -92,13 +92,16 @@ def lambda_returns(batch: Trajectory, next_value: jax.Array, discount: float, tr
 
 
 def normalize_batch(step: LossInputs[Trajectory], config: ActorCriticConfig, networks: Any) -> Prepared:
-    """Normalise observations and rewards, as far as the config asks."""
+    """Normalise observations and rewards, and add the reward for entropy, as far as the config asks."""
     normalized = normalize_observations(step) if config.normalize_observations else Prepared(step.batch)
     batch, params, metrics = normalized.batch, dict(normalized.params), dict(normalized.metrics)
+    if config.entropy_reward:
+        batch = batch._replace(reward=batch.reward - config.entropy_reward * batch.extras["log_prob"])
     if config.normalize_rewards:
         period = getattr(config, "sequence_period", None) or batch.reward.shape[1]
+        raw = with_raw_observations(step)._replace(reward=batch.reward)  # the statistics move between two sequences
         sums, params["sequence_ends"] = running_returns(
-            step.batch, step.params["sequence_ends"], config.discount, config.num_envs, period, step.axis_name
+            raw, step.params["sequence_ends"], config.discount, config.num_envs, period, step.axis_name
         )
         returns = params["returns"] = step.params["returns"].update(sums, step.axis_name)
         batch = batch._replace(reward=jnp.clip(batch.reward / scale_of(returns), -10.0, 10.0))

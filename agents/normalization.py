@@ -21,8 +21,17 @@ from ..replay import Trajectory, Transition
 STATISTICS = "statistics"
 
 
+@dataclasses.dataclass(frozen=True)
 class _NormalizedInputs(LossInputs[Any]):
     """Its type tells a later `prepare` step not to normalise the batch again."""
+
+    raw: Any = None  # the batch before
+
+
+def with_raw_observations(step: LossInputs[Any]) -> Any:
+    """The step's batch, with its observations as they were before anything normalised them."""
+    raw = step.raw if isinstance(step, _NormalizedInputs) and step.raw.size == step.batch.size else step.batch
+    return step.batch._replace(observation=raw.observation, next_observation=raw.next_observation)
 
 
 def normalize_observations(step: LossInputs[Any]) -> Prepared:
@@ -72,6 +81,6 @@ def _prepare(
     normalized = normalize_observations(step)
     if prepare is None:
         return normalized
-    step = _NormalizedInputs(**vars(step) | {"batch": normalized.batch})
+    step = _NormalizedInputs(**vars(step) | {"batch": normalized.batch, "raw": with_raw_observations(step)})
     own = checked_prepared(prepare(step, config, networks), prepare)
     return Prepared(own.batch, {**normalized.params, **own.params}, {**normalized.metrics, **own.metrics})

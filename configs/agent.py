@@ -140,6 +140,7 @@ class ActorCriticConfig(OnlineConfig):
     activation: Literal["relu", "tanh", "elu", "silu"] = "tanh"
     sequence_length: int = setting(20, "Consecutive steps in each item.", at_least=1, at_most=LONGEST_SEQUENCE)
     value_cost: float = setting(0.5, "Weight of the value (baseline) loss.", at_least=0)
+    entropy_reward: float = setting(0.0, "Add this times -log π(a|s) to each reward, as SAC does.", at_least=0)
     value_warmup: float = setting(
         0.0, "Share of the run in which only the value learns; the policy then eases in as long.", at_least=0, below=1
     )

@@ -43,9 +43,9 @@ gymnax/*-MinAtar: &minatar
   num_envs: 32
   batch_size: 16
   sequence_length: 32
-  discount: 0.999
-  vtrace_lambda: 0.97
-  entropy_cost: 0.03
+  vtrace_lambda: 0.9
+  entropy_cost: 0.005
+  entropy_reward: 0.03
   optimizer: adamw
   weight_decay: 0.05
   learning_rate: 4e-3

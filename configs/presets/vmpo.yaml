@@ -49,7 +49,12 @@ gymnax/*-MinAtar: &minatar
   num_envs: 32
   batch_size: 32
   sequence_length: 20
-  gae_lambda: 0.8
+  gae_lambda: 0.9
+  center_weights: true
+  entropy_cost: 0.005
+  entropy_reward: 0.03
+  optimizer: adamw
+  weight_decay: 0.03
   top_fraction: 1
   temperature_bound: 0.01
   kl_bound: 1e-3

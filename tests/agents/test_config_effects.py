@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import os
 import re
 
 import jax
@@ -115,6 +116,8 @@ def test_every_field_has_an_effect(agent):
     cue_dataset()
     fields = settings_of(config_type(agent))
     loss = {next(iter(blueprint_of(agent).agent.objectives)): "plugins:scaled"}
+    if agent not in ("dqn", "td3", "ppo", "bc") and not os.environ.get("TROUPE_TEST_LONG"):  # those try the shared ones
+        fields = {name: fields[name] for name in fields if name in vars(config_type(agent))["__annotations__"]}
     special, idle = set().union(*(names for _, names in CONTEXTS)), []
     for context, names in CONTEXTS:
         names = [name for name in fields if name in names or (not context and name not in special)]
@@ -123,7 +126,7 @@ def test_every_field_has_an_effect(agent):
         context = {
             key: loss if key == "loss" else value
             for key, value in context.items()
-            if key in fields or key.startswith("env")
+            if key in settings_of(config_type(agent)) or key.startswith("env")
         }
         if agent in CONTINUOUS and context.get("env"):
             context["env_args"] = context["env_args"] | {"action": "box"}

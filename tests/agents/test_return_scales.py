@@ -68,3 +68,11 @@ def test_the_range_follows_a_sum_of_rewards_that_each_fit_it():
     row = rows_of(train_small("dqn", env="payers:Rent", q_loss="categorical", steps=2400, **settings))[-1]
     assert row["learner/q"] == pytest.approx(-250, rel=0.05)
     assert row["learner/return_scale"] <= 250 / 90 + 1e-3
+
+
+@pytest.mark.parametrize("agent", ["impala", "vmpo"])
+def test_the_reward_for_entropy_is_in_the_values(agent):
+    """Both actions pay 1, so the policy stays uniform, and earns log 2 more at every step."""
+    settings = {"env": "toys:Constant", "discount": 0.8, "normalize_rewards": False, "learning_rate": 0.02}
+    row = rows_of(train_small(agent, **settings, entropy_reward=1, entropy_cost=1, steps=3200, log_every=400))[-1]
+    assert row["learner/value"] == pytest.approx((1 + np.log(2)) / (1 - 0.8), abs=0.3)

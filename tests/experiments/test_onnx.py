@@ -183,7 +183,7 @@ LAYERS = {
     "picking": lambda x: jnp.take_along_axis(x, x.argmin(axis=1)[:, None], axis=1) + x[1:6:2, 2:].sum(),
     "segments": lambda x: jax.ops.segment_sum(x, places(x), 4),
     "recurrent": lambda x: hk.dynamic_unroll(hk.GRU(3), x, jnp.zeros(3), reverse=True)[0],
-    "scans": scans,
+    "scans": lambda x: scans(x),
     "activations": lambda x: jax.nn.softplus(x) + jax.nn.gelu(x, False) + jax.nn.silu(x) + jax.nn.log_softmax(x),
     "arithmetic": lambda x: jnp.round(3 * x) + x % 0.3 + x**3 + x.cumsum(1) + places(x)[:, None] // 2 + jnp.sin(x),
     "logic": lambda x: jax.lax.cond((x[0] > 0).any() & (x[1] != 0).all(), jnp.abs, jnp.square, jnp.tile(x, (1, 2))),

@@ -83,11 +83,11 @@ def test_a_run_stops_at_its_target_and_keeps_its_best_policy():
 def test_the_best_checkpoint_is_that_of_the_best_evaluation():
     Path("spoiler.py").write_text(
         "def loss(step, config, networks, original):\n"
-        "    return original(step, config, networks) * (1.0 - 2 * (step.progress > 0.4))\n"
+        "    policy = networks.unroll(step.params['network'], step.batch).policy\n"
+        "    wrong = policy.log_prob(1 * (step.batch.observation[..., 0] < 0))\n"
+        "    return original(step, config, networks) - 100 * (step.progress > 0.4) * wrong.mean()\n"
     )
-    result = train_small(
-        "ppo", steps=3200, eval_every=160, eval_episodes=20, loss="spoiler:loss", value_cost=0, gae_lambda=0
-    )
+    result = train_small("ppo", steps=1600, eval_every=160, eval_episodes=20, loss="spoiler:loss")
     assert evaluate(result, checkpoint="best").mean_return == result.best_eval_return == 8
     assert evaluate(result).mean_return < 6
 
