@@ -96,7 +96,7 @@ class StepReader:
 
     def _checked_info(self, info: Any) -> Info:
         if info is not None and not isinstance(info, Mapping):
-            raise TroupeError(f"{self._user} takes a dict as info, not {info!r:.60}.")
+            raise TroupeError(f"{self._user} takes a dict as info, not {info!r:.60}. A mask goes under '{MASK}'.")
         return info or {}
 
     def by_row(self, info: Info, last: np.ndarray) -> list[Info]:
@@ -141,7 +141,8 @@ class StepReader:
             assert self._mask
             return self._mask.read(plain_mask(raw))
         except BadObservationError as error:
-            raise TroupeError(f"{self._user} cannot use the mask in info: {error}.") from None
+            which = f"each of the {self.count} rows of the mask" if self.is_batched else "the mask"
+            raise TroupeError(f"{self._user} cannot use {which} in info: {error}.") from None
 
     def _batched(self, space: Space) -> Space:
         return Space.of(space.kind, (*self._shape, *space.shape), space.dtype, space.low, space.high)
@@ -153,9 +154,16 @@ class StepReader:
                 raise BadObservationError("it holds NaN or infinity")
         except BadObservationError as error:
             many = f"a batch of {self.count} observations" if self.is_batched else "one observation"
-            is_pair = isinstance(raw, tuple) and len(raw) == 2 and isinstance(raw[1], dict)
-            hint = " reset returns (observation, info): pass the first." if is_pair else ""
-            raise TroupeError(f"{self._user} takes {many} of {describe(self._spaces)}: {error}.{hint}") from None
+            if (
+                isinstance(raw, tuple)
+                and len(raw) == 2
+                and isinstance(raw[1], dict)
+                and not isinstance(self._spaces, tuple)
+            ):
+                raise TroupeError(
+                    f"{self._user} got a pair. reset returns (observation, info): pass the first."
+                ) from None
+            raise TroupeError(f"{self._user} takes {many} of {describe(self._spaces)}: {error}.") from None
         return seen
 
     def _numbers(self, name: str, raw: Any) -> np.ndarray:

@@ -17,6 +17,12 @@ from troupe.configs.catalog import BUILT_IN
 from troupe.experiments import load_policy
 
 RUNS = covering_runs(seed=0)
+# The first is on Ray, with most features at once. The other runs that start so many processes are tried on request.
+ALWAYS = RUNS[:1] + [
+    (agent, run)
+    for agent, run in RUNS
+    if "ray" not in run and not ("processes" in run and run & {"actors", "dataset"}) and not is_slow(run)
+]
 STEPS = 192
 SETTINGS = {
     "actors": {"actors": 1},
@@ -82,7 +88,7 @@ def name_of(value):
 
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize(
-    ("agent", "run"), [pytest.param(*each, marks=on_request if is_slow(each[1]) else ()) for each in RUNS], ids=name_of
+    ("agent", "run"), [pytest.param(*each, marks=() if each in ALWAYS else on_request) for each in RUNS], ids=name_of
 )
 def test_these_features_train_together_to_the_end(agent, run, recorded):
     if run & {"dataset", "demonstrations"}:

@@ -91,7 +91,7 @@ def _cautions(task: str, groups: Sequence[Group], tasks: int) -> list[str]:
     for key in ("steps", "eval_max_steps", "eval_sample", "target_return"):
         if len({group.runs[0].config.get(key) or None for group in groups}) > 1:
             values = "; ".join(f"{group.runs[0].config.get(key)} for {group.label}" for group in groups)
-            notes.append(f"on {task}, the groups differ in {key}: {values}.")
+            notes.append(f"on {task}, the groups were given different {key}: {values}.")
     return notes
 
 

@@ -231,6 +231,8 @@ class RunFolder:
         self.manifest()
         if not self.config_file.is_file():
             problem = "has no config.yaml" if self.path.exists() else "does not exist"
+            if seed := min(self.path.glob("trial-*/seed-*"), default=None):
+                problem = f"is a sweep. Name one of its runs, such as {seed}"
             raise TroupeError(f"{self.path} is not a run folder: it {problem}.")
         values = read_mapping(self.config_file)
         if not isinstance(values.get("agent"), str):

@@ -9,12 +9,13 @@ from typing import NamedTuple, Protocol
 from ...configs.layers import Layer
 from ...runtime.errors import TroupeError
 from ..invocation import Invocation
-from ..launch import restart, settle_run, start
+from ..launch import restart, settle_resumed, settle_run, start
 from ..sharing import Sharing
 from ..storage.data_records import DATA_FIELDS
 from ..storage.run_folder import RunFolder
 
 Outcome = float | TroupeError  # the final return, or why there is none
+_SHAPING_A_SCORE = ("steps", "target_return", "eval_env_args", "eval_max_steps", "eval_sample")
 
 
 class Job(NamedTuple):
@@ -29,6 +30,7 @@ class Job(NamedTuple):
         run, invocation = RunFolder(self.folder), dataclasses.replace(invocation, keeps_failed=True)
         try:
             if run.config_file.exists():
+                self._refuse_if_changed(run)
                 result = run.read_summary() or restart(run.path, self._data(), invocation)
             else:
                 result = start(self.agent, [*self.layers, Layer({"seed": self.seed})], run.path, invocation)
@@ -37,6 +39,16 @@ class Job(NamedTuple):
         if result.eval_return is None or not math.isfinite(result.eval_return):
             return TroupeError(f"a sweep ranks runs by their final evaluation, and this one's is {result.eval_return}.")
         return result.eval_return
+
+    def _refuse_if_changed(self, folder: RunFolder) -> None:
+        """`troupe resume` can change a seed's settings, and its score is then not the trial's."""
+        (wanted, _), (found, _) = settle_run(self.agent, self.layers), settle_resumed(folder, self._data())
+        for name in _SHAPING_A_SCORE:
+            if getattr(found, name) != getattr(wanted, name):
+                raise TroupeError(
+                    f"it was resumed with {name} {getattr(found, name)}, and the sweep has {getattr(wanted, name)}. "
+                    "Move it out of the sweep to run that seed again, or start a sweep with other settings."
+                )
 
     def _data(self) -> Layer:
         """Where its data lies now."""

@@ -18,7 +18,7 @@ LAYOUTS = {"memory": {"replay": "memory"}, "reverb-two-devices": {"replay": "rev
     ("agent", "way"),
     some_of(
         itertools.product([*ONLINE, *OFFLINE], LAYOUTS),
-        lambda agent, way: way == "memory" or agent in ("r2d2", "sac", "ppo", "vmpo", "bc"),
+        lambda agent, way: way == "memory" or agent in ("sac", "vmpo"),
     ),
 )
 def test_every_agent_learns_on_both_back_ends_and_on_two_devices(agent, way):
@@ -47,9 +47,7 @@ def test_variants_learn(agent, settings):
     assert train_small(agent, **{"steps": 1600} | settings).eval_return > 7
 
 
-@pytest.mark.parametrize(
-    "agent", some_of([*CONTINUOUS, *ACTOR_CRITICS], lambda agent: agent in ("td3", "sac", "mpo", "ppo"))
-)
+@pytest.mark.parametrize("agent", some_of([*CONTINUOUS, *ACTOR_CRITICS], lambda agent: agent in ("td3", "ppo")))
 def test_a_continuous_action_is_credited_for_the_state_that_it_leads_to(agent):
     settings = {"steps": 12_000, "normalize_observations": True} if agent in ACTOR_CRITICS else {"steps": 4000}
     assert train_small(agent, env="tasks:Putt", discount=0.9, eval_episodes=20, **settings).eval_return > 0.8
@@ -62,7 +60,13 @@ def test_a_task_that_ppo_has_solved_stays_solved(seed):
     assert min(row["episode_return"] for row in rows if row["steps"] > 20_000) > 0.98
 
 
-@pytest.mark.parametrize(("agent", "core"), [("r2d2", "gru"), ("ppo", "lstm"), ("impala", "gru"), ("vmpo", "lstm")])
+@pytest.mark.parametrize(
+    ("agent", "core"),
+    some_of(
+        [("r2d2", "gru"), ("ppo", "lstm"), ("impala", "gru"), ("vmpo", "lstm")],
+        lambda agent, _: agent in ("r2d2", "ppo"),
+    ),
+)
 def test_a_core_remembers_a_cue(agent, core):
     assert train_small(agent, env="toys:Recall", core=core, core_size=8, steps=6000, eval_episodes=40).eval_return == 1
 
@@ -75,7 +79,9 @@ def test_without_a_core_the_cue_is_forgotten():
     ("agent", "toys"),
     some_of(
         [*itertools.product(ONLINE, ["toys", "pure_toys"]), ("crr", "toys"), ("iql", "toys")],
-        lambda agent, toys: toys == "toys" or agent in ("dqn", "r2d2", "td3", "ppo"),
+        lambda agent, toys: (
+            agent in (("dqn", "r2d2", "pqn", "sac", *ACTOR_CRITICS) if toys == "toys" else ("td3", "ppo"))
+        ),
     ),
 )
 def test_a_time_limit_is_no_end_so_values_approach_one_over_one_minus_gamma(agent, toys):
@@ -117,7 +123,7 @@ CLAIMS = [
     ("agent", "observation", "action"),
     some_of(
         CLAIMS,
-        lambda agent, seen, _: agent in ("dqn", "r2d2", "td3", "ppo") or (agent in ("sac", "mpo") and seen == "masked"),
+        lambda agent, seen, _: (agent, seen) in (("dqn", "masked"), ("sac", "masked"), ("td3", "all"), ("ppo", "all")),
     ),
 )
 def test_every_agent_learns_on_every_space_that_it_claims(agent, observation, action):

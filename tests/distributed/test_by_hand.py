@@ -151,6 +151,7 @@ def test_a_default_server_refuses_other_hosts_and_ends_when_unused(start):
         assert "no run has used this server" in server.output
 
 
+@on_request
 @pytest.mark.parametrize("victim", [pytest.param("server", marks=on_request), "learner"])
 def test_when_the_server_or_learner_dies_the_rest_end_with_the_cause(start, replay, victim):
     roles = {"server": replay, "learner": start(*learner_words("impala", replay.address))}
@@ -163,6 +164,7 @@ def test_when_the_server_or_learner_dies_the_rest_end_with_the_cause(start, repl
         assert "Traceback" not in role.output
 
 
+@on_request
 def test_actors_and_items_that_do_not_fit_are_refused(start, replay):
     learner = start(*learner_words("impala", replay.address, env="toys:DependsOnTheProcess"))
     unlisted = start("actor", "--replay", replay.address)
@@ -189,6 +191,7 @@ def test_an_allowed_module_is_no_way_into_those_that_it_imports(monkeypatch, ref
         references.resolve("toys:os.getcwd")
 
 
+@on_request
 def test_one_process_trains_and_resumes_on_a_server_run_by_hand(replay):
     train_small("dqn", replay=replay.address, n_step=1, out="run")
     resume("run", steps=1600, quiet=True)

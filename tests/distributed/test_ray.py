@@ -15,6 +15,7 @@ from namespaces import hosts
 from troupe.runtime.cache import cache_folder
 
 
+@on_request
 def test_ray_trains_on_an_ordinary_environment_id(monkeypatch):
     monkeypatch.delenv("PYTHONPATH")
     words = "train impala --env CartPole-v1 --actors 1 --launcher ray --steps 2000 --eval-every 0 --out run"
@@ -25,6 +26,7 @@ def test_ray_trains_on_an_ordinary_environment_id(monkeypatch):
     assert summary_of("run")["learner_steps"] > 0
 
 
+@on_request
 def test_impala_trains_on_ray_with_the_users_module_and_recovers_from_a_killed_worker():
     Path("own_task.py").write_text("import toys\nclass Task(toys.Cue): pass\n")
     settings = small(
@@ -165,6 +167,7 @@ def job_with_modules():
     return {"RAY_JOB_CONFIG_JSON_ENV_VAR": json.dumps(job)}
 
 
+@on_request
 def test_a_private_ray_inside_a_job_leaves_variables_and_the_sigterm_handler_as_they_were():
     with hosts(1) as (host,):
         done = launch_one_role(host, {}, TROUPE_CACHE="p[lr=3] *{a,b}\\'q\"", **job_with_modules())

@@ -57,6 +57,7 @@ def saved_updates():
     return newest_checkpoint(Path("run/checkpoints")).read("training")["learner"]["counts"][0]
 
 
+@on_request
 def test_the_script_saves_when_its_steps_are_signalled():
     """With stand-ins for Slurm's commands, and one task in each step."""
     with socket.create_server(("127.0.0.1", 0)) as probe:

@@ -220,7 +220,7 @@ def test_runs_that_cannot_be_compared_are_named(refused):
         "left out runs/broken",
         "runs/torn: its summary.json",
         "alone on Toy length=1",
-        "differ in steps: 500 for dqn; 100000 for ppo",
+        "given different steps: 500 for dqn; 100000 for ppo",
     ):
         assert words in str(found)
     with refused("nothing to compare", "runs/live"):

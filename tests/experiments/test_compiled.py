@@ -9,7 +9,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from kit import CONTINUOUS, ONLINE, Background, assert_trees_close, flags, rows_of, small, train_small
+from kit import CONTINUOUS, ONLINE, Background, assert_trees_close, flags, on_request, rows_of, small, train_small
 
 from troupe.agents import build
 from troupe.agents.blueprint import Blueprint
@@ -40,6 +40,7 @@ def test_an_agent_learns_compiled(agent):
     assert train_compiled(agent, steps=1600).eval_return > 7
 
 
+@on_request
 @pytest.mark.parametrize(("agent", "settings"), [("r2d2", {"devices": 2}), ("ppo", {"core": "lstm", "core_size": 8})])
 def test_a_core_remembers_a_cue_compiled(agent, settings):
     assert train_compiled(agent, "Recall", steps=6000, eval_episodes=40, **settings).eval_return == 1

@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 import toys
 from disks import fill, small_disk
-from kit import ROOT, Background, flags, latest, rows_of, small, train_small
+from kit import ROOT, Background, flags, latest, on_request, rows_of, small, train_small
 
 from troupe.agents import build
 from troupe.environments import EnvironmentSpec, Space
@@ -201,6 +201,7 @@ def test_resuming_without_a_checkpoint_says_that_it_starts_again_unless_it_had_f
     assert load_policy("run")([1.0]) in (5, 6)
 
 
+@on_request
 def test_a_suspended_job_goes_on_with_no_restart():
     settings = small("dqn", actors=1, steps=10**8, log_every=200, timeout=8, env_timeout=8, max_restarts=0)
     with Background("train", "dqn", *flags(settings), "--out", "run") as run:

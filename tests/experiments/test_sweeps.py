@@ -5,13 +5,13 @@ from pathlib import Path
 
 import optuna
 import pytest
-from kit import ROOT, cue_dataset, flags, small, some_of
+from kit import ROOT, cue_dataset, flags, on_request, small, some_of
 
 from troupe.cli.main import main
 from troupe.configs.catalog import config_type
 from troupe.configs.layers import Layer, all_settings, settle
 from troupe.configs.yaml_text import plain, read_mapping
-from troupe.experiments import compare, sweep
+from troupe.experiments import compare, resume, sweep
 from troupe.experiments.sweeps.choice import choose_runner
 from troupe.experiments.sweeps.search_space import SearchSpace
 
@@ -43,6 +43,7 @@ def test_choices_read_as_they_were_meant(refused):
         suggested({"learning_rate": "0,001"}, 1)
 
 
+@on_request
 def test_a_sweep_ends_when_all_is_tried_and_goes_on_only_with_the_same_settings(capsys, refused):
     settings = small("ppo", steps=32)
     assert main(["sweep", "ppo", *flags(settings), "--out=s", "--seeds=1", "--search", "gae_lambda=0.5,0.8,0.5"]) == 0
@@ -83,6 +84,15 @@ def test_a_sweep_runs_every_seed_and_counts_those_that_fail(lasts, capsys):
     assert f"{5 - finished} of 5 failed" in said and "the reward is NaN" in said
     (group,) = compare("s").environments[0].groups
     assert (len(group.scores), group.failed) == (5, 5 - finished)
+    assert not Path("s/best.yaml").exists()
+
+
+def test_a_seed_that_was_resumed_for_more_steps_does_not_score_for_its_trial(capsys):
+    command = ["sweep", "dqn", *flags(small("dqn", steps=16)), "--out=s", "--seeds=1", "--jobs=1", "--quiet"]
+    assert main(command) == 1  # it ends before its first update
+    resume("s/trial-000/seed-0", steps=64, quiet=True)
+    assert main(command) == 1
+    assert "resumed with steps 64, and the sweep has 16" in capsys.readouterr().err
     assert not Path("s/best.yaml").exists()
 
 

@@ -31,6 +31,7 @@ def traces(monkeypatch):
     return calls
 
 
+@on_request
 def test_processes_give_each_seed_its_own_result_and_go_on_past_a_refused_trial():
     settings = small("ppo") | {"seeds": 2, "search": {"minibatches": [2, 7]}, "quiet": True}
     del settings["minibatches"]
@@ -40,6 +41,7 @@ def test_processes_give_each_seed_its_own_result_and_go_on_past_a_refused_trial(
     assert hashes("jobs-2") == hashes("jobs-1") and len(set(hashes("jobs-1").values())) == 2
 
 
+@on_request
 def test_a_signal_saves_every_run_and_a_killed_sweep_leaves_no_process():
     words = ["sweep", "ppo", *flags(small("ppo", steps=10**8, log_every=64)), "--out=s", "--seeds=2", "--jobs=2"]
     folders = [Path(f"s/trial-000/seed-{seed}") for seed in (0, 1)]
@@ -54,6 +56,7 @@ def test_a_signal_saves_every_run_and_a_killed_sweep_leaves_no_process():
     wait_until(lambda: not any(map(is_running, children)))
 
 
+@on_request
 def test_compiled_seeds_are_traced_once_and_end_as_they_would_alone(traces, capsys):
     sweep("ppo", out="s", seeds=3, jobs=2, quiet=True, **small("ppo", env=lambda: pure_toys.Cue()))
     assert "the runs take turns" in capsys.readouterr().err

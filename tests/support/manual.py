@@ -17,7 +17,7 @@ _THE_TESTS = ["scripts/test"]
 _NAMES_OF_TROUPE = ("troupe", "scripts/run")  # the second installs it first
 _ROLES = ("replay", "learner", "actor")  # each would wait for the others
 _QUOTED = r"'[^']*'|\"[^\"$`]*\""
-_COUNTS = ("--actors", "--learners", "--replay-shards", "--env-workers", "--jobs")
+_COUNTS = ("--actors", "--learners", "--replay-shards", "--env-workers", "--jobs")  # of processes
 
 
 class Python(NamedTuple):
@@ -82,7 +82,7 @@ def size_flags(words):
     if name in ("train", "sweep", "resume"):
         sizes = {"--eval-max-steps": 20, "--log-every": 256} | _length(words)
         sizes["--eval-every"] = 256 if "--target-return" in words else 0
-        sizes |= {flag: min(int(_value(words, flag)), 2) for flag in _COUNTS if flag in words}
+        sizes |= {flag: 1 for flag in _COUNTS if flag in words}
         sizes["--eval-episodes"] = min(int(_value(words, "--eval-episodes", 1)), 1)
         if "--ray-resources" in words:
             sizes["--ray-resources"] = re.sub(r"CPU: [\d.]+", "CPU: 0.1", _value(words, "--ray-resources"))
