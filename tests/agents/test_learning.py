@@ -160,4 +160,5 @@ def test_ppos_ratio_is_one_before_its_first_update_while_statistics_change():
     rows = [row for row in rows_of(result) if "learner/kl" in row]
     assert len({row["learner/observation_std"] for row in rows}) == len(rows) > 5
     assert max(abs(row["learner/kl"]) for row in rows) < 1e-6
-    assert {row["episode_length"] for row in rows} == {3}  # so episodes start inside sequences, from stored states
+    # So episodes start inside sequences, from stored states.
+    assert {row["episode_length"] for row in rows_of(result) if "episode_length" in row} == {3}
