@@ -102,7 +102,7 @@ def test_the_test_extra_holds_every_other_that_needs_no_gpu():
 @pytest.mark.parametrize(
     ("source", "fault"),
     [
-        ("import numpy, scipy", "scipy"),  # installed, but only because JAX needs it
+        ("import numpy, opt_einsum", "opt_einsum"),  # installed, but only because JAX needs it
         ("import tree", "tree"),
         ("import env", "env"),  # a part of the name `dm-env`
         ("from google import cloud", "google.cloud"),

@@ -134,9 +134,11 @@ def test_wrong_calls_say_what_to_do_and_lose_nothing(counting, refused):
         learner.step()
     with refused("Call select_action"):
         actor.observe([1], 1, False, False)
-    for observation, words in (([0, 0], "shape (2,)"), ([np.nan], "NaN"), (([0], {}), "pass the first")):
+    for observation, words in (([0, 0], "shape (2,)"), ([np.nan], "NaN")):
         with refused("the actor takes one observation", words):
             actor.select_action(observation)
+    with refused("the actor got a pair", "pass the first"):
+        actor.select_action(([0], {}))
     actor.select_action([0])
     with refused("Call observe"):
         actor.select_action([0])
