@@ -113,6 +113,7 @@ def test_a_callback_finds_its_memory_and_calls_of_format_2(monkeypatch):
 
 def test_a_warm_start_of_format_2_begins_again_without_its_source():
     shutil.rmtree(Path(copy_of_run("ppo-warm"), "checkpoints"))
+    Path("run/summary.json").unlink()  # as if it had been killed before its first checkpoint
     assert resume("run", quiet=True).learner_steps == summary_of(FORMAT_2 / "runs/ppo-warm")["learner_steps"]
 
 
