@@ -1,6 +1,7 @@
 """The actor: it selects actions, observes what follows, and fills a table. It owns no environment."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import dm_env
@@ -16,7 +17,9 @@ from ..runtime.errors import TroupeError
 from ..runtime.files import PathLike
 from .compiled_policy import CompiledPolicy
 from .continuity import Continuity
-from .pure_rollouts import PureRollouts
+from .rollouts import Environments
+from .scanned_rollouts import ScannedRollouts
+from .stepped import play_steps
 from .variables import VariableClient
 from .writer import StepWriter
 
@@ -97,8 +100,7 @@ class Actor:
         self._refuse_if_decided()
         if self._is_automatic:
             self.variables.update_if_due()
-        if self._using is None or self.variables.snapshot is not self._using:
-            self._use(self.variables.held())
+        self._use_latest()
         steps, state = self._writer.run_steps if run_steps is None else run_steps, self._policy.state
         action, extras = self._policy(observation, steps, min(steps / self._total_steps, 1.0))
         self._decided = _Decided(observation, action, extras, state)
@@ -123,13 +125,33 @@ class Actor:
         if self._is_automatic and self.steps_until(1) <= 0 and not self._continuity.is_in_doubt:
             self.flush()
 
-    def _play(self, rollouts: PureRollouts, steps: int, run_steps: int) -> None:
-        """`act` and `record` for many steps at once, on environments that keep the recurrent state themselves."""
-        if self._using is None or self.variables.snapshot is not self._using:
-            self._use(self.variables.held())
-        played = rollouts.play(self._policy, int(self._version[0]), steps, run_steps, self._total_steps)
-        self._writer.extend(played)
-        self.env_steps += played.reward.size
+    def roll_out(
+        self, environments: Environments, steps: int, run_steps: int, should_stop: Callable[[], object] = lambda: False
+    ) -> int:
+        # For Troupe's own loops: step every environment `steps` times, or until `should_stop`, and return how often.
+        # All actors have taken `run_steps` before. The items are made, and wait for `flush`.
+        policy, taken = self._policy, 0
+        if isinstance(environments, ScannedRollouts):
+            with policy.stopwatch.timing("program"):
+                self._use_latest()
+                clock = (int(self._version[0]), steps, run_steps, self._total_steps)
+                self._writer.extend(environments.play(policy, self._writer.blank_step, *clock))
+            self.env_steps += steps * environments.count
+            should_stop()
+            return steps
+
+        def act(observation: Nest) -> Nest:
+            return self.act(observation, run_steps + taken * environments.count)
+
+        self._writer.follow(environments.calls, environments.closing)
+        with policy.stopwatch.timing("acting"):
+            for *_, result in itertools.islice(play_steps(environments, act, policy.stopwatch), steps):
+                self.record(result, environments.info)
+                taken += 1
+                if should_stop():
+                    break
+        self.make_items()
+        return taken
 
     def steps_until(self, items: int) -> int:
         """The steps after which each environment will have given this many more items."""
@@ -182,7 +204,10 @@ class Actor:
         self._continuity.restore(saved)
         self._decided = None
 
-    def _use(self, snapshot: Snapshot) -> None:
+    def _use_latest(self) -> None:
+        if self._using is not None and self.variables.snapshot is self._using:
+            return
+        snapshot = self.variables.held()
         self._policy.use_vectors(snapshot.vectors, self.variables.unflatten)
         self._using, self._version = snapshot, np.full(self._reader.count, snapshot.version, np.int32)
         if table := self._writer.table:

@@ -40,7 +40,9 @@ class CompiledPolicy:
         refuse_if_forked()
         self.stopwatch = stopwatch
         self._act, self._spec, self._rank, self._evaluating = act, spec, rank.astype(np.float32), evaluating
-        self.initial_state = jax.tree.map(lambda leaf: np.stack([jnp.asarray(leaf)] * len(rank)), initial_state)
+        self.initial_state = jax.tree.map(
+            lambda leaf: np.array([leaf] * len(rank), jnp.result_type(leaf)), initial_state
+        )
         self.state = self.initial_state
         self._is_recurrent = bool(jax.tree.leaves(initial_state))
         self._jitted = jax.jit(self._decide_from_scalars)
@@ -98,11 +100,13 @@ class CompiledPolicy:
 
     def start_episodes(self, rows: np.ndarray) -> None:
         if self._is_recurrent and rows.any():
-            self.state = jax.tree.map(
-                lambda start, now: np.where(rows.reshape(-1, *[1] * (now.ndim - 1)), start, now),
-                self.initial_state,
-                self.state,
-            )
+            self.state = self.restarted(self.state, rows)
+
+    def restarted(self, state: Any, rows: Any, xp: Any = np) -> Any:
+        """`state`, but as at an episode's start where `rows` is true."""
+        return jax.tree.map(
+            lambda start, now: xp.where(rows.reshape(-1, *[1] * (now.ndim - 1)), start, now), self.initial_state, state
+        )
 
     def blank_step(self, params: Any) -> Trajectory:
         """A step of zeros, in the shapes that tracing the policy gives."""

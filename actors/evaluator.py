@@ -10,15 +10,17 @@ import dm_env
 import numpy as np
 
 from ..configs.run import RunConfig
-from ..environments.batched import BatchedEnvironment, Finished
+from ..environments.batched import BatchedEnvironment
 from ..environments.info import EpisodeInfo, mean_info
 from ..environments.opening import open_environment
 from ..environments.pure.opening import open_pure
 from ..environments.spec import EnvironmentSpec
+from ..environments.tally import Finished
 from ..learners.layout import Layout, Vectors, unflatten_all
 from ..runtime.lending import lent_instance, width_of
 from .compiled_policy import CompiledPolicy, MakePolicy
-from .pure_evaluation import PureEpisodes
+from .scanned_episodes import ScannedEpisodes
+from .stepped import play_steps
 
 _MOST_ENVIRONMENTS = 20
 
@@ -58,7 +60,7 @@ class Evaluation:
     def of(cls, episodes: Sequence[Finished]) -> "Evaluation":
         """From what a batch of environments reports."""
         _, returns, lengths, info, are_cut = zip(*episodes, strict=True)
-        return cls(returns, lengths, info, int(sum(are_cut)))
+        return cls(returns, tuple(map(int, lengths)), info, int(sum(are_cut)))
 
 
 class Evaluator:
@@ -94,9 +96,9 @@ class Evaluator:
             return play_episodes(environment, self._policy, self._episodes, seed, watcher)
 
     @functools.cached_property
-    def _compiled(self) -> PureEpisodes | None:
+    def _compiled(self) -> ScannedEpisodes | None:
         pure = open_pure(self._run, self._spec, needs_info=False)
-        return PureEpisodes(pure, self._policy, self._count, self._run.eval_max_steps) if pure else None
+        return ScannedEpisodes(pure, self._policy, self._count, self._run.eval_max_steps) if pure else None
 
 
 def limit_notice(evaluation: Evaluation, limit: int) -> str | None:
@@ -120,10 +122,7 @@ def play_episodes(
     policy.seed(seed)
     policy.state = policy.initial_state
     counted = []
-    while remaining.any():
-        observation = environment.observation
-        action, _ = policy(observation)
-        result = environment.step(action)
+    for observation, action, result in play_steps(environment, lambda observation: policy(observation)[0]):
         policy.start_episodes(result.last())
         if watch:
             watch(observation, action, result)
@@ -131,4 +130,6 @@ def play_episodes(
             if remaining[episode.row]:
                 remaining[episode.row] -= 1
                 counted.append(episode)
+        if not remaining.any():
+            break
     return Evaluation.of(counted)

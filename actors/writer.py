@@ -20,7 +20,7 @@ class StepWriter:
     """`adders` is by table. Without a table it only counts steps."""
 
     def __init__(self, table: Table | None, adders: Mapping[str, Adder], blank_step: Trajectory) -> None:
-        self.table, self._adders, self._blank_step = table, adders, blank_step
+        self.table, self._adders, self.blank_step = table, adders, blank_step
         self._steps: list[Trajectory] = []
         self._items: list[tuple[str, Item]] = []
         self._unreported = 0
@@ -81,7 +81,7 @@ class StepWriter:
                 f"the saved actor wrote to {list(state['adders'])}, and this one to {list(self._adders)}."
             )
         for name, adder in self._adders.items():
-            adder.restore(state["adders"][name], self._blank_step)
+            adder.restore(state["adders"][name], self.blank_step)
         structure = jax.tree.structure(self.table.packer.blank if self.table else ())
         self._items = [(name, jax.tree.unflatten(structure, leaves)) for name, leaves in state["items"]]
         self._steps, self._unreported = [], state["unreported"]

@@ -17,6 +17,7 @@ from ..networks.actor_critic import initial_state, is_for_value
 from ..networks.network import for_inference
 from ..networks.statistics import normalize_observation, observation_statistics
 from ..replay import Trajectory
+from ..runtime.fixed_loops import can_end_early
 from .normalization import STATISTICS, normalize_observations, with_raw_observations
 from .running_returns import SequenceEnds, running_returns
 
@@ -36,7 +37,7 @@ class ActorCriticNetworks:
 
         Unless a step is `last`, its next observation must be the following step's observation.
         """
-        if look_ahead and self.has_one_mode and jax.default_backend() == "cpu":
+        if look_ahead and self.has_one_mode and can_end_early():
             outputs = self.unroll(params, batch)
             return outputs._replace(next_value=next_values(self.network, params, batch, outputs.value, outputs.states))
         next_observation = batch.next_observation if look_ahead else None
@@ -58,7 +59,7 @@ class ActorCriticNetworks:
 def next_values(network: Network, params: Any, batch: Trajectory, values: jax.Array, states: Any) -> jax.Array:
     """A next observation is the following step's, except where an episode or the sequence ends.
 
-    Only those go through the network, one of each sequence at a time. An accelerator would wait at each turn.
+    Only those go through the network, one of each sequence at a time, in a loop that only a CPU is fit for.
     """
     params, observations, values, states = jax.lax.stop_gradient(
         (for_inference(params), batch.next_observation, values, states)

@@ -1,8 +1,9 @@
 """What follows from an agent, its configs and its environment's spec, before anything holds state."""
 
+import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -19,6 +20,7 @@ from ..environments.spec import EnvironmentSpec
 from ..learners.compiled_step import CompiledStep
 from ..learners.layout import Vectors, layouts_of, unflatten_all
 from ..learners.peers import ALONE, Peers
+from ..learners.sgd_step import SGDStep
 from ..replay.adders import blank_item
 from ..replay.back_ends import TablePlan
 from ..replay.datasets.episodes import Dataset
@@ -49,17 +51,28 @@ class Blueprint:
         demonstrations: Dataset | None = None,
     ) -> None:
         self.run, self.config, self.spec, self.peers = run, config, spec, peers
-        source = run.env or (f"dataset {run.dataset}" if run.dataset else "this environment")
+        self._source = run.env or (f"dataset {run.dataset}" if run.dataset else "this environment")
         self._goals: Goals | None = None
         self._demonstrations = demonstrations
         with naming_masks(spec, run.agent):
-            agent = make_agent(run.agent, config, spec, source)
+            agent = make_agent(run.agent, config, spec, self._source)
             self.layouts = layouts_of({name: agent.groups[name] for name in agent.policy.groups})
         self.agent = with_extra_experience(agent, run, spec, self.goals, demonstrations)
         self.unflatten = functools.partial(unflatten_all, self.layouts)
         self.data = self._offline_data(dataset) if dataset else None
         self.stopwatch = Stopwatch()
         self.is_compiled = False  # a run sets it, before `step` is used
+
+    def with_numbers(self, numbers: Mapping[str, Any]) -> "Blueprint":
+        """For tracing: its agent and `sgd_step` have these arrays in the place of those fields of the config."""
+        twin, config = copy.copy(self), copy.copy(self.config)
+        vars(config).update(numbers)
+        agent = make_agent(self.run.agent, config, self.spec, self._source)
+        agent = with_extra_experience(agent, self.run, self.spec, self.goals, self._demonstrations)
+        policy = dataclasses.replace(agent.policy, initial_state=self.agent.policy.initial_state)
+        twin.config, twin.agent, twin.step = config, dataclasses.replace(agent, policy=policy), copy.copy(self.step)
+        twin.step.sgd_step = SGDStep(with_users_losses(twin.agent), self.step.devices.axis_name)
+        return twin
 
     def policy(self, rank: np.ndarray, seed: Sequence[int], evaluating: bool) -> CompiledPolicy:
         return self._policy(rank, seed, evaluating, lambda step: step)
@@ -91,6 +104,12 @@ class Blueprint:
         make_policy = self.sampling_policy if self.run.eval_sample else self.policy
         return Evaluator(self.run.for_evaluation(), self.spec, make_policy, self.layouts, episodes, environments)
 
+    def evaluation_text(self) -> str:
+        """The evaluation policy's program, which is the same for settings that it does not use."""
+        policy = (self.sampling_policy if self.run.eval_sample else self.policy)(np.zeros(1), [0], evaluating=True)
+        inputs = (self.spec.blank_observation(1), policy.initial_state, np.zeros(2, np.uint32), np.zeros(2, np.float32))
+        return jax.jit(policy.decide).lower(self._policy_shapes, *inputs).as_text()
+
     def for_policy(self, vectors: Vectors) -> Vectors:
         """The groups that the policy needs."""
         return Vectors({name: vectors[name] for name in self.layouts})
@@ -110,8 +129,7 @@ class Blueprint:
 
     @functools.cached_property
     def blank_step(self) -> Trajectory:
-        shapes = Vectors({name: jax.ShapeDtypeStruct((each.size,), np.float32) for name, each in self.layouts.items()})
-        policy, params = self.policy(np.zeros(1), [0], evaluating=False), jax.eval_shape(self.unflatten, shapes)
+        policy, params = self.policy(np.zeros(1), [0], evaluating=False), self._policy_shapes
         with naming_masks(self.spec, self.run.agent):
             step = policy.blank_step(params)
         if self.spec.adds_mask:
@@ -152,6 +170,10 @@ class Blueprint:
     def describe_policy(self) -> dict[str, Any]:
         """The names and shapes that a snapshot's vectors stand for."""
         return {name: layout.describe() for name, layout in self.layouts.items()}
+
+    @property
+    def _policy_shapes(self) -> dict[str, Any]:
+        return {name: each.shapes for name, each in self.layouts.items()}
 
     def _own_cpu(self) -> Any:
         """A compiled run makes few calls, and its environment's arrays are on the caller's device."""

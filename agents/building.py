@@ -29,6 +29,7 @@ _RUN_FIELDS = (
     "steps",
     "seed",
     "devices",
+    "deterministic",
     "actors",
     "max_policy_lag",
     "timeout",
@@ -48,8 +49,8 @@ def build(
     `agent` is a name or a factory, and `env` an environment, its id or factory, or an `EnvironmentSpec`.
     `settings` are the agent's fields, and these of a run: `steps`, which schedules follow, `seed`, `env_args`,
     `dataset`, `hindsight`, `demonstrations`, `demonstration_share`, `devices`, `actors`, `max_policy_lag`, `timeout`,
-    `open_server`, `key`, `replay_shards`, `observation_keys`, `action_masks`, `uint8` and `info`. They override the
-    YAML file `config`, which overrides the preset for the environment's id.
+    `deterministic`, `open_server`, `key`, `replay_shards`, `observation_keys`, `action_masks`, `uint8` and `info`.
+    They override the YAML file `config`, which overrides the preset for the environment's id.
     An environment with discrete actions or uint8 observations is reset once, to see its masks and values.
     With `demonstrations`, it is also stepped for a few episodes, to check their rewards.
     """
@@ -71,7 +72,7 @@ def build(
         )
     check_sources(run, agent_config, has_spec=instance is not None)
     spec = None if instance is None else spec_of_instance(instance, Reading.of(run))
-    prepare_jax(run.devices)
+    prepare_jax(run.devices, run.deterministic)
     blueprint = make_blueprint(run, agent_config, spec, instance=instance)
     if run.hindsight:
         if instance is None and not run.env:

@@ -12,6 +12,7 @@ from ..configs.built_in.ppo import PPOConfig
 from ..environments import EnvironmentSpec
 from ..learners import Loss, LossInputs, Objective, Prepared, Schedule
 from ..replay import Queue, Sequences, TableSpec, Trajectory
+from ..runtime.fixed_loops import can_end_early
 from .actor_critic import ActorCriticNetworks, act, actor_critic_parts, lambda_returns, next_values, normalize_batch
 from .agent import Agent
 from .normalization import is_first_batch
@@ -23,7 +24,7 @@ def prepare(step: LossInputs[Trajectory], config: PPOConfig, networks: ActorCrit
     """Add `value`, `advantage` and `return` to the batch's extras."""
     normalized = normalize_batch(step, config, networks)
     batch = normalized.batch
-    if "value" in batch.extras and _keeps_values(config, networks):
+    if "value" in batch.extras and _keeps_values(config, networks) and can_end_early():
         value = batch.extras["value"]
         next_value = next_values(networks.network, step.params["network"], batch, value, batch.state)
     else:

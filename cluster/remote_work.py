@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..actors import Actor, VariableClient
-from ..actors.rollouts import Environments, open_for_rollouts, roll_out
+from ..actors.rollouts import Environments, open_for_rollouts
 from ..actors.variables import RemoteVariables
 from ..agents import Parts
 from ..agents.blueprint import Blueprint
@@ -91,7 +91,7 @@ def _act_once(link: Link, actor: Actor, environment: Environments, table: Table)
     items = math.ceil(_TRANSITIONS_PER_WRITE / environment.count) if isinstance(table.spec.items, Transitions) else 1
     if not actor.env_steps:
         link.allow_time(compiling=True)
-    roll_out(actor, environment, max(actor.steps_until(items), 1), link.status["env_steps"], should_stop)
+    actor.roll_out(environment, max(actor.steps_until(items), 1), link.status["env_steps"], should_stop)
     if finished := environment.take_finished():
         link.tell(episodes=[(each.score, each.length, each.info) for each in finished])
     actor.flush()

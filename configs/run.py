@@ -37,6 +37,7 @@ class RunConfig:
     demonstration_share: float = setting(0.5, "Share of each batch that demonstrations give.", above=0, below=1)
     steps: int = setting(100_000, "Environment steps in all; learner steps when offline.", at_least=1)
     seed: int = setting(0, "Seed of everything random.", at_least=0)
+    deterministic: bool = setting(False, "Make the seed fix the result on a GPU too, which can be slower.")
     init_from: str | None = setting(None, "Start from all that fits of this run's networks and statistics.")
     devices: int = setting(1, "Devices across which the learner splits each batch.", at_least=1, at_most=1024)
     replay: str | tuple[str, ...] | None = setting(
@@ -83,6 +84,10 @@ class RunConfig:
         self._check_servers()
         if self.learners > 1 and not self.actors:
             raise TroupeError("several learners need actors: add --actors N. In one process, use --devices.")
+        if self.deterministic and self.uses_reverb:
+            raise TroupeError(
+                "--deterministic cannot hold with Reverb, whose sampling has no seed. Leave out --actors and --replay."
+            )
         if self.actors and self.dataset:
             raise TroupeError("a run on a dataset has no actors. Leave out --actors.")
         if self.dataset and (self.hindsight or self.demonstrations):

@@ -2,11 +2,10 @@
 
 import contextlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import dm_env
 import numpy as np
-from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 from gymnasium.vector import VectorEnv
 
 from ..runtime.closing import releasing
@@ -15,29 +14,22 @@ from ..runtime.lending import is_lent
 from .atari import is_atari_id
 from .atari_scores import with_true_score
 from .calls import Call
-from .cartpoles import CartPoles
+from .checks import explain, find_problem
 from .envpool_suite import EnvPool
-from .info import EpisodeInfo, EpisodeTally, by_key
+from .info import by_key
 from .pools import BadOutputError, LocalPool, Pool, check_count
 from .pure.libraries import NotOnHostError
 from .pure.opening import LIMIT, make_pure
 from .pure.pool import PurePool
 from .spaces import Nest, Space, by_path, flatten, map_spaces
 from .suites import EnvironmentSource
+from .tally import EpisodeLog, Finished, Tally
 from .vector_pool import VectorPool
 from .workers import WorkerPool
 from .wrappers import is_atari
 
 _LONGEST_REBUILT_EPISODE = 20_000
 _STEP_TYPES = np.array([dm_env.StepType.MID, dm_env.StepType.LAST], np.int8)  # by whether the episode ended
-
-
-class Finished(NamedTuple):
-    row: int
-    score: float
-    length: int
-    info: EpisodeInfo
-    is_cut: bool = False  # by max_episode_steps, before it had ended by itself
 
 
 class BatchedEnvironment:
@@ -77,10 +69,9 @@ class BatchedEnvironment:
         ]
         self._steps = 0
         self._seeds = np.zeros(count, np.int64)
-        self._returns, self._lengths = np.zeros(count), np.zeros(count, np.int64)
         self._actions: list[Nest] = []  # enough of the latest to replay every unfinished episode
-        self._finished: list[Finished] = []
-        self._info_keys, self._tally = source.reading.info, EpisodeTally(source.reading.info, count)
+        self._info_keys = keys = source.reading.info
+        self._tally, self._episodes = Tally.start(keys, count), EpisodeLog(keys)
         self.info: dict[str, np.ndarray] = {}
         self.observation = self.spec.blank_observation(count)
         try:
@@ -97,26 +88,20 @@ class BatchedEnvironment:
         observation, reward, discount, last, score, info = self._checked(self.pool.step, self._everyone, raw_actions)
         reward = reward.astype(np.float32)  # before the check, since it may overflow
         self._check_finite(self._everyone, observation, reward)
-        self._returns += score
-        self._lengths += 1
+        self._tally = self._tally.add(score, info)
         if info is not None:
-            self._tally.add(info)
             self.info = by_key(self._info_keys, info)
         self._actions.append(actions)
         has_ended = last
         if self._max_episode_steps:
-            last = last | (self._lengths >= self._max_episode_steps)
+            last = last | (self._tally.length >= self._max_episode_steps)
         self.observation = observation
         if ended := last.nonzero()[0].tolist():
-            self._finished += [
-                Finished(
-                    row, float(self._returns[row]), int(self._lengths[row]), self._tally.of(row), not has_ended[row]
-                )
-                for row in ended
-            ]
+            for row in ended:
+                self._episodes.add(self._tally, row, not has_ended[row])
             self._reset(ended)
         if self._steps % 256 == 0:
-            del self._actions[: -min(int(self._lengths.max()) + 1, _LONGEST_REBUILT_EPISODE)]
+            del self._actions[: -min(int(self._tally.length.max()) + 1, _LONGEST_REBUILT_EPISODE)]
         return dm_env.TimeStep(_STEP_TYPES.take(last), reward, discount, observation)
 
     def call(self, call: Call) -> None:
@@ -125,8 +110,7 @@ class BatchedEnvironment:
 
     def take_finished(self) -> list[Finished]:
         """The episodes that have ended since the last call."""
-        finished, self._finished = self._finished, []
-        return finished
+        return self._episodes.take()
 
     def close(self) -> None:
         with releasing():
@@ -139,8 +123,8 @@ class BatchedEnvironment:
             "random": self._random.bit_generator.state,
             "steps": self._steps,
             "seeds": self._seeds,
-            "returns": self._returns,
-            "lengths": self._lengths,
+            "returns": self._tally.score,
+            "lengths": self._tally.length,
             "actions": map_spaces(lambda _, *rows: np.array(rows), self.spec.action, *actions),
             "observation": self.observation,
         }
@@ -154,19 +138,18 @@ class BatchedEnvironment:
             map_spaces(lambda _, actions, time=time: actions[time], self.spec.action, state["actions"])
             for time in range(recorded)
         ]
-        self._seeds, self._returns, self._lengths = (np.array(state[key]) for key in ("seeds", "returns", "lengths"))
-        can_replay = self._lengths.max() <= recorded and (self.pool.steps_rows_alone or not np.ptp(self._lengths))
-        if can_replay and self._replay_episodes(state["observation"]):
+        self._seeds, lengths = np.array(state["seeds"]), state["lengths"]
+        can_replay = lengths.max() <= recorded and (self.pool.steps_rows_alone or not np.ptp(lengths))
+        if can_replay and self._replay_episodes(lengths, state["observation"], state["returns"]):
             return True
         self._reset(self._everyone)
         return False
 
-    def _replay_episodes(self, expected: Nest) -> bool:
+    def _replay_episodes(self, lengths: np.ndarray, expected: Nest, returns: np.ndarray) -> bool:
         self._place(self._everyone, self._checked(self.pool.reset, self._everyone, self._seeds.tolist()))
-        returns = np.zeros(self.count)
         self._tally.clear(self._everyone)
-        for remaining in range(self._lengths.max(), 0, -1):
-            rows = np.flatnonzero(self._lengths >= remaining).tolist()
+        for remaining in range(lengths.max(), 0, -1):
+            rows = np.flatnonzero(lengths >= remaining).tolist()
             actions = map_spaces(
                 lambda space, batch, rows=rows: space.to_raw_action(batch[rows]),
                 self.spec.action,
@@ -175,16 +158,15 @@ class BatchedEnvironment:
             outcome = self._checked(self.pool.step, rows, actions)
             if outcome.last.any():
                 return False
-            returns[rows] += outcome.score
-            if outcome.info is not None:
-                self._tally.add(outcome.info, rows)
+            added = Tally(*(column[rows] for column in self._tally)).add(outcome.score, outcome.info)
+            for column, values in zip(self._tally, added, strict=True):
+                column[rows] = values
             self._place(rows, outcome.observation)
         same = map_spaces(lambda _, *pair: np.array_equal(*pair), self.spec.observation, self.observation, expected)
-        return all(flatten(self.spec.observation, same)) and np.array_equal(returns, self._returns)
+        return all(flatten(self.spec.observation, same)) and np.array_equal(returns, self._tally.score)
 
     def _reset(self, rows: list[int]) -> None:
         self._seeds[rows] = seeds = self._draw_seeds(len(rows))
-        self._returns[rows] = self._lengths[rows] = 0
         self._tally.clear(rows)
         observation = self._checked(self.pool.reset, rows, seeds)
         self._check_finite(rows, observation, np.zeros(len(rows)))
@@ -211,9 +193,8 @@ class BatchedEnvironment:
         leaves = zip(self._float_paths, flatten(self.spec.observation, observation), strict=True)
         for name, values in (*leaves, ("the reward", reward)):
             if name and np.count_nonzero(np.isfinite(values)) < values.size:  # quicker than `all`
-                where = np.argwhere(~np.isfinite(values))[0]
-                found = "NaN" if np.isnan(values[tuple(where)]) else "infinite"
-                raise self._error(rows[where[0]], f"{name} is {found}")
+                place = np.argwhere(~np.isfinite(values))[0, 0]
+                raise self._error(rows[place], explain(find_problem(values[place]), name))
 
     def _error(self, row: int, problem: str) -> TroupeError:
         return TroupeError(f"{self.name} (environment {row}, step {self._steps}): {problem}.")
@@ -240,8 +221,6 @@ def make_pool(source: EnvironmentSource, seeds: list[int], workers: int, timeout
 def _vector_pool(env: VectorEnv, source: EnvironmentSource) -> Pool:
     is_borrowed = is_lent(source.name)
     try:
-        if type(env) is CartPoleVectorEnv and not (source.reading.info or source.render):
-            return CartPoles(env, source.name, source.reading)
         rules = None
         if is_atari(env) and (is_borrowed or source.factory):
             env, rules = with_true_score(env, source.name, is_borrowed)

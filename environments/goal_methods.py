@@ -59,7 +59,7 @@ def _with_dict_of_arrays(achieved: Nest, desired: Nest, info: Mapping[str, Any])
 
 
 def _batch(nest: Nest) -> Nest:
-    return jax.tree.map(lambda leaf: np.asarray(leaf)[None], nest)
+    return jax.tree.map(lambda leaf: (leaf if isinstance(leaf, jax.Array) else np.asarray(leaf))[None], nest)
 
 
 class GoalMethod:
@@ -69,7 +69,7 @@ class GoalMethod:
         self._method, self._name = method, name
         self._forms = [_as_one, _with_array_of_dicts, _with_dict_of_arrays]
 
-    def __call__(self, achieved: Nest, desired: Nest, info: Mapping[str, Any]) -> float:
+    def __call__(self, achieved: Nest, desired: Nest, info: Mapping[str, Any]) -> Any:
         """The first call finds the form. If none works, the plainest one's error is raised."""
         errors = []
         for form in self._forms:
@@ -84,7 +84,9 @@ class GoalMethod:
                 return number
         raise errors[0]
 
-    def _number(self, result: Any) -> float:
+    def _number(self, result: Any) -> Any:
+        if isinstance(result, jax.core.Tracer):
+            return result.reshape(())
         value = np.asarray(result)
         if value.size != 1 or value.dtype.kind not in "biuf" or not np.isfinite(value):
             raise TroupeError(f"{self._name} gave {result!r:.60} for one pair of goals, not a finite number.")

@@ -5,6 +5,8 @@ import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
@@ -27,8 +29,8 @@ ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
 
 
 class Verdicts(NamedTuple):
-    reward: np.ndarray
-    terminated: np.ndarray  # all false without `compute_terminated`
+    reward: Any
+    terminated: Any  # all false without `compute_terminated`
 
 
 class Goals:
@@ -72,12 +74,27 @@ class Goals:
     def judge(self, count: int, achieved: Nest, desired: Nest, info: Mapping[str, np.ndarray]) -> Verdicts:
         """Of `count` steps in the agent's form. They go one by one: given a batch, some methods mix up its rows."""
         achieved, desired = self._raw(ACHIEVED, achieved), self._raw(DESIRED, desired)
+
+        def judge_one(*arguments: Any) -> tuple[Any, Any]:
+            return self._compute_reward(*arguments), self._terminates(arguments)
+
+        if isinstance(jax.tree.leaves(achieved)[0], jax.Array):
+            reward, terminated = jax.vmap(judge_one)(achieved, desired, dict(info))
+            return Verdicts(reward.astype(jnp.float32), terminated)
         verdicts = Verdicts(np.zeros(count, np.float32), np.zeros(count, bool))
         for row in range(count):
             arguments = (self._row(achieved, row), self._row(desired, row), {k: v[row] for k, v in info.items()})
-            verdicts.reward[row] = self._compute_reward(*arguments)
-            verdicts.terminated[row] = self._terminates(arguments)
+            verdicts.reward[row], verdicts.terminated[row] = judge_one(*arguments)
         return verdicts
+
+    def can_be_traced(self, observation: Nest, info_keys: Sequence[str]) -> bool:
+        """`observation` is a batch of one."""
+        info = dict.fromkeys(info_keys, np.zeros(1, np.float32))
+        try:
+            jax.eval_shape(functools.partial(self.judge, 1), observation[ACHIEVED], observation[DESIRED], info)
+        except (TypeError, AttributeError, IndexError):  # JAX's own are these; a true fault comes again on the host
+            return False
+        return True
 
     def nudged(self, achieved: Nest, desired: Nest, direction: int) -> Nest:
         """Moved towards the desired goals, or with -1 away from them, by more than rounding can have moved them."""
@@ -85,7 +102,8 @@ class Goals:
         def nudge(space: Space, own: np.ndarray, goal: np.ndarray) -> np.ndarray:
             if space.dtype.kind != "f":
                 return own
-            return own + direction * _ROUNDING * np.sign(goal - own) * np.maximum(abs(own), abs(goal))
+            xp: Any = own.__array_namespace__()
+            return own + direction * _ROUNDING * xp.sign(goal - own) * xp.maximum(abs(own), abs(goal))
 
         return map_spaces(nudge, self._spaces[ACHIEVED], achieved, desired)
 
@@ -96,17 +114,18 @@ class Goals:
         self._judge, self._compute_reward = judge, GoalMethod(compute_reward, f"{self.name}: compute_reward")
         self._compute_terminated = GoalMethod(ends, f"{self.name}: compute_terminated") if ends else None
 
-    def _terminates(self, arguments: tuple[Any, ...]) -> bool:
+    def _terminates(self, arguments: tuple[Any, ...]) -> Any:
         if self._compute_terminated:
             try:
-                return bool(self._compute_terminated(*arguments))
+                return self._compute_terminated(*arguments) != 0
             except NotImplementedError:  # as GoalEnv leaves it
                 self._compute_terminated = None
         return False
 
     def _raw(self, key: str, goals: Nest) -> Nest:
         def raw(space: Space, values: np.ndarray) -> np.ndarray:
-            return (values if space.is_continuous else values + space.low).astype(space.dtype)
+            dtype = space.dtype if isinstance(values, np.ndarray) else jax.dtypes.canonicalize_dtype(space.dtype)
+            return (values if space.is_continuous else values + space.low).astype(dtype)
 
         return map_spaces(raw, self._spaces[key], goals)
 

@@ -89,34 +89,6 @@ class InfoReader:
             warn(f"{self._name}: {message}")
 
 
-class EpisodeTally:
-    """What `InfoReader` read, over each environment's current episode."""
-
-    def __init__(self, keys: Sequence[str], count: int) -> None:
-        self._keys = keys
-        self._have_come: set[str] = set()
-        self._sums, self._latest = np.zeros((count, len(keys))), np.full((count, len(keys) + 1), np.nan)
-
-    def add(self, values: np.ndarray, rows: Sequence[int] | slice = slice(None)) -> None:
-        if self._keys:
-            self._sums[rows] += np.nan_to_num(values[:, :-1])
-        self._latest[rows] = np.where(np.isnan(values), self._latest[rows], values)
-
-    def of(self, row: int) -> EpisodeInfo:
-        *latest, success = self._latest[row].tolist()
-        tally = {} if math.isnan(success) else {"success_rate": success}
-        for key, total, final in zip(self._keys, self._sums[row].tolist(), latest, strict=True):
-            if not math.isnan(final):
-                self._have_come.add(key)
-                tally |= {f"info/{key}": total, f"info_last/{key}": final}
-            elif key in self._have_come:
-                tally[f"info/{key}"] = total
-        return tally
-
-    def clear(self, rows: Sequence[int]) -> None:
-        self._sums[rows], self._latest[rows] = 0.0, np.nan
-
-
 def success_in(info: Mapping[str, Any]) -> Any:
     """The flag as the environment gave it, or None. The mazes and Adroit of gymnasium-robotics call it `success`."""
     flag = info.get(SUCCESS)

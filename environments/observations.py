@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from .checks import find_problem
 from .masks import plain_mask
 from .spaces import MASK, Nest, Space, by_path, map_spaces, paths_of
 from .spec import EnvironmentSpec
@@ -83,18 +84,14 @@ def _read_part(space: Space, path: str, raw: Any) -> np.ndarray:
         refusal = _refusal(space, path, f"has shape {value.shape}")
         raise ExtraAxisError(*refusal.args) if value.shape[1:] == space.shape else refusal
     if space.kind != "Box":
-        if not _is_whole(value, space.low, space.high):
+        if find_problem(value, space):
             raise _refusal(space, path, f"is {raw!r:.60}")
         return space.observe(value)
-    if value.dtype != space.dtype and (whole := space.whole_range) and not _is_whole(value, *whole):
+    if value.dtype != space.dtype and space.whole_range and find_problem(value, space):
         raise _refusal(
             space, path, f"has {value.dtype} values from {value.min():g} to {value.max():g}, which uint8 cannot hold"
         )
     return value.astype(space.observed_dtype)
-
-
-def _is_whole(value: np.ndarray, low: Any, high: Any) -> bool:
-    return bool(((value >= low) & (value <= high) & (value % 1 == 0)).all())
 
 
 def _refusal(space: Space, path: str, problem: str) -> BadObservationError:

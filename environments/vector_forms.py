@@ -1,31 +1,24 @@
-"""Environments whose own vector form steps a batch faster than its instances would, to the same results."""
+"""ALE's own batch of Atari games, which steps on all cores, and gives the frames that instances would."""
 
 from typing import Any
 
 import numpy as np
-from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 from gymnasium.vector import VectorEnv, VectorWrapper
 
 from ..runtime.extras import import_extra
 from .atari import import_ale, is_atari_id
 from .registry import find_registered
 
-_CARTPOLE = "gymnasium.envs.classic_control.cartpole:CartPoleEnv"
-_FEWEST_CARTPOLES = 6  # with fewer, NumPy's calls take longer than the instances' own arithmetic
-_NO_LIMIT = 2**31 - 1
 _ATARI_RULES = ("game", "repeat_action_probability", "full_action_space", "max_num_frames_per_episode")
 
 
 def own_vector_form(name: str, count: int) -> VectorEnv | None:
     """Of an id without arguments."""
-    if is_atari_id(name) and count > 1:
-        import_ale(name)
-        spec = find_registered(name)
-        return _Atari(spec.kwargs, count) if spec and spec.entry_point == "ale_py.env:AtariEnv" else None
+    if not is_atari_id(name) or count == 1:
+        return None
+    import_ale(name)
     spec = find_registered(name)
-    if spec and spec.id in ("CartPole-v0", "CartPole-v1") and spec.entry_point == _CARTPOLE:
-        return CartPoleVectorEnv(count, spec.max_episode_steps or _NO_LIMIT) if count >= _FEWEST_CARTPOLES else None
-    return None
+    return _Atari(spec.kwargs, count) if spec and spec.entry_point == "ale_py.env:AtariEnv" else None
 
 
 class _Atari(VectorWrapper):

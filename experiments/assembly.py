@@ -5,12 +5,13 @@ import dataclasses
 import functools
 import secrets
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from ..actors.evaluator import Evaluator
 from ..agents import Parts
 from ..agents.building import make_blueprint
+from ..agents.extra_experience import HINDSIGHT
 from ..configs.layers import preset_for
 from ..configs.run import RunConfig
 from ..environments import EnvironmentSpec
@@ -29,10 +30,9 @@ from ..runtime.seeds import Stream
 from ..runtime.stopwatch import Work
 from .callbacks import Callbacks, LiveRun
 from .invocation import Invocation
-from .loops.compiled.choice import device_table, needs_the_host
-from .loops.compiled.loop import Compiled
-from .loops.compiled.program import Program
-from .loops.compiled.vectorized import SEEDS, Vectorized
+from .loops.compiled.cohort import Cohort
+from .loops.compiled.design import device_table, needs_the_host
+from .loops.compiled.loop import Compiled, check_population_fits
 from .loops.distributed import Distributed
 from .loops.loop import Loop
 from .loops.offline import Offline
@@ -40,16 +40,18 @@ from .loops.single_process import SingleProcess
 from .progress import Progress
 from .revival import Revival
 from .scoreboard import Scoreboard
-from .sharing import Sharing
 from .site import Site
 from .storage.checkpoints import Checkpoint, newest_checkpoint, set_aside_newer
 from .storage.logs import Logs, check_loggers
 from .storage.run_folder import CHECKPOINTS, Result, RunFolder
 from .training import Training
+from .turns import Turns
 from .warm_start.starting import start_warm
 
 
-def carry_out(folder: RunFolder, run: RunConfig, config: Any, interrupts: Interrupts, invocation: Invocation) -> Result:
+def carry_out(
+    folder: RunFolder, run: RunConfig, config: Any, interrupts: Interrupts, invocation: Invocation
+) -> Turns[Result]:
     with contextlib.ExitStack() as closing:
         closing.enter_context(folder.followed())
         site = Site(folder, run, config, invocation, closing)
@@ -62,9 +64,9 @@ def carry_out(folder: RunFolder, run: RunConfig, config: Any, interrupts: Interr
             and not run.ray_address
         ):
             xla.leave_cores(run.actors)
-        xla.prepare_jax(run.devices)
+        xla.prepare_jax(run.devices, run.deterministic)
         closing.enter_context(xla.caching_compilations())
-        return _Assembly(folder, run, config, interrupts, invocation, site, closing).carry_out()
+        return (yield from _Assembly(folder, run, config, interrupts, invocation, site, closing).carry_out())
 
 
 class _Assembly:
@@ -89,15 +91,16 @@ class _Assembly:
         self._saved = checkpoint.read("training") if checkpoint else None
         if self._saved:
             self._callbacks.restore(self._saved["callbacks"])
-        if invocation.lockstep:
-            invocation.lockstep.pass_signals_to(interrupts)
-        pure = self._build(config)
+        self._cohort = invocation.cohort or Cohort()
+        self._pure = self._build(config)
         blueprint = self._parts.blueprint
 
         self._host = site.start_host(run)  # its server loads while the step is traced
         self._starting_seconds = 0.0
         with self._starting("compiling"):
-            self._program = self._share_program(pure) if pure and blueprint.is_compiled else None
+            if blueprint.is_compiled:  # the step holds no seed
+                key = (dataclasses.replace(run, seed=0), config, blueprint.spec.to_json())
+                blueprint.step = self._cohort.once("step", repr(key), lambda: blueprint.step)
             _ = blueprint.step
         self._revival: Revival | None = None
         self._table = closing.enter_context(self._open_table(checkpoint))
@@ -107,9 +110,9 @@ class _Assembly:
         self._warm_start = start_warm(self._learner, blueprint, folder) if run.init_from and not checkpoint else None
         self._board = Scoreboard(run, self._learner, checkpoint)
 
-    def carry_out(self) -> Result:
+    def carry_out(self) -> Turns[Result]:
         if not self._board.is_over():
-            self._train()
+            yield from self._train()
         result = self._board.result(self._folder)
         self._folder.write_summary(result)
         return result
@@ -121,8 +124,8 @@ class _Assembly:
         opens_others = run.actors or run.eval_episodes or run.hindsight or run.demonstrations
         needs_only_one = not (run.dataset or opens_others) and config.num_envs == 1
         self._only_environment = self._open_only_environment(stored) if needs_only_one else None
-        self._shared = (invocation.sharing or Sharing()).among(run, config, stored and stored.to_json())
-        pure = self._shared.once("environment", lambda: self._open_pure(stored))
+        key = (self._cohort.key_of(run, config), stored and stored.to_json())
+        pure = self._cohort.once("environment", key, lambda: self._open_pure(stored))
         source = pure or self._only_environment
         self._parts = Parts(
             blueprint := make_blueprint(run, config, source.spec if source else None, stored, self._site.team or ALONE)
@@ -135,10 +138,12 @@ class _Assembly:
             except TroupeError as error:
                 raise TroupeError(f"with eval_env_args, {error}") from None
 
-        self._obstacle = needs_the_host(blueprint) if pure else None
-        blueprint.is_compiled = bool(pure) and not self._obstacle
         if invocation.owns_process and run.devices == 1 and blueprint.has_small_updates:
             xla.use_one_thread()
+        self._obstacle = needs_the_host(blueprint) if pure or run.dataset else None
+        if pure and checkpoint and checkpoint.has_items_in(HINDSIGHT):
+            self._obstacle = self._obstacle or "the relabelled items in its checkpoint"
+        blueprint.is_compiled = bool(pure or run.dataset) and not self._obstacle
         if not blueprint.is_compiled:
             blueprint.tables.check_fits(run.uses_reverb)
         return pure
@@ -148,7 +153,7 @@ class _Assembly:
         seed = (self._saved["loop"] or {}).get("seeded_at", self._saved["counters"]["env_steps"]) if self._saved else 0
         return self._open_environment(1, seed, spec)
 
-    def _train(self) -> None:
+    def _train(self) -> Turns[None]:
         run, folder, board, closing = self._run, self._folder, self._board, self._closing
         check_loggers(run.loggers)
         if self._checkpoint:
@@ -166,15 +171,16 @@ class _Assembly:
         parts = (self._parts.blueprint, self._learner, self._table, loop, board)
         training = Training(*parts, folder, logs, display, self._interrupts, self._callbacks, self._make_evaluator())
         try:
-            training.drive(self._starting_seconds)
+            yield from training.drive(self._starting_seconds)
         except TroupeError as error:
             self._explain(error)
             raise
 
     def _open_table(self, checkpoint: Checkpoint | None) -> Table:
         parts, is_distributed = self._parts, self._run.actors > 0
-        if self._program:
-            table: Table = device_table(parts.blueprint, self._program)
+        if parts.blueprint.is_compiled:
+            table: Table = (on_devices := device_table(parts.blueprint, self._pure))
+            check_population_fits(parts.blueprint, on_devices, self._cohort.size)
         elif self._host:
             table = served = parts.table_on(self._host, rate_limited=is_distributed)
             self._revival = Revival(self._host, served, self._run, self._folder.handle / CHECKPOINTS, parts.fill)
@@ -188,18 +194,17 @@ class _Assembly:
     def _start_loop(self) -> Loop:
         parts, learner, table, interrupts = self._parts, self._learner, self._table, self._interrupts
         steps = self._board.counters.env_steps
+        saved = self._saved["loop"] if self._saved else None
+        if isinstance(table, DeviceTable):
+            with self._starting("compiling"):
+                compiled = Compiled(parts.blueprint, self._pure, learner, table, interrupts, self._cohort, steps, saved)
+            return self._closing.enter_context(contextlib.closing(compiled))
         if parts.blueprint.data:
             return Offline(learner, parts.blueprint.data.validation, interrupts)
         if self._revival and self._run.actors:
             loop = Distributed(parts, learner, self._revival, self._site, interrupts, steps, self._callbacks.calls)
             return self._closing.enter_context(loop)
-        saved = self._saved["loop"] if self._saved else None
-        if self._program and isinstance(table, DeviceTable):
-            lockstep, closing, shared = self._invocation.lockstep, self._closing, self._shared
-            kind: Callable[..., Compiled] = functools.partial(Vectorized, lockstep) if lockstep else Compiled
-            with self._starting("compiling"):
-                return kind(parts.blueprint, self._program, learner, table, interrupts, closing, shared, steps, saved)
-        saved = None if saved and "compiled" in saved else saved
+        saved = saved if saved and "actor" in saved else None
 
         def environment(seed: int) -> BatchedEnvironment:
             return self._only_environment or self._open_environment(parts.config.num_envs, seed, parts.spec)
@@ -216,15 +221,15 @@ class _Assembly:
             yield
         self._starting_seconds += time.monotonic() - began
 
-    def _share_program(self, pure: TracedEnvironment) -> Program:
-        """Neither it nor the learner's step holds a seed."""
-        blueprint, axis = self._parts.blueprint, SEEDS if self._invocation.lockstep else None
-        blueprint.step = self._shared.once("step", lambda: blueprint.step)
-        return self._shared.once("rounds", lambda: Program(blueprint, pure, axis))
-
     def _make_evaluator(self) -> Evaluator:
-        make = functools.partial(self._parts.blueprint.evaluator, max(self._run.eval_episodes, 1))
-        return self._shared.once("evaluator", make) if self._program else make()
+        blueprint, cohort = self._parts.blueprint, self._cohort
+        make = functools.partial(blueprint.evaluator, max(self._run.eval_episodes, 1))
+        if not self._pure:
+            return make()
+        policy = blueprint.evaluation_text() if cohort.numbers_of(blueprint.config) else None
+        return cohort.once(
+            "evaluator", (cohort.key_of(self._run, blueprint.config), blueprint.spec.to_json(), policy), make
+        )
 
     def _open_pure(self, stored: EnvironmentSpec | None) -> TracedEnvironment | None:
         if self._only_environment:  # asking again would make a second one
@@ -244,9 +249,9 @@ class _Assembly:
         display.say(f"The learner runs on {self._learner.compiled.devices.describe()}")
         if not self._checkpoint and (preset := preset_for(run.agent, run.env).file):
             display.say(f"Defaults are from {preset}")
-        if self._program:
+        if self._pure and not self._obstacle:
             display.say("Compiling the environment, replay and the learner into one program")
-        elif self._obstacle:
+        elif self._pure:
             warn(f"{run.env} is written in JAX, but {self._obstacle} needs the host loop, which is slower.")
         if self._warm_start:
             display.say(self._warm_start)

@@ -1,11 +1,12 @@
 """How a run was called, as opposed to what it does."""
 
+import contextlib
 import dataclasses
 from typing import TYPE_CHECKING
 
 from ..cluster.seats import Seat
-from .lockstep import Lockstep
-from .sharing import Sharing
+from ..runtime.interrupts import Interrupts
+from .loops.compiled.cohort import Cohort
 
 if TYPE_CHECKING:  # `--help` does without its cryptography
     from ..runtime.keys import Key
@@ -17,8 +18,11 @@ class Invocation:
     starts_actors: bool = True
     owns_process: bool = False  # so it may make choices that outlast it
     keeps_failed: bool = False  # even a run that has logged nothing, so that a sweep's seed is still counted
-    sharing: Sharing | None = None  # with the other runs of a sweep
-    lockstep: Lockstep | None = None  # of the seeds that it is vectorised with
+    cohort: Cohort | None = None  # of the other runs of a sweep
+    interrupts: Interrupts | None = None  # to which the caller passes signals on, if it takes them itself
     seat: Seat | None = None  # of a learner that the overseer or the user has started as one of several
     key: "Key | None" = None  # the overseer's, in place of the run's file
     ray_address: str | None = None  # of the overseer's Ray
+
+    def taking_signals(self) -> contextlib.AbstractContextManager[Interrupts]:
+        return contextlib.nullcontext(self.interrupts) if self.interrupts else Interrupts()

@@ -20,9 +20,11 @@ from ..runtime.notebooks import in_a_notebook
 from ..runtime.references import references_in, refuse_while_importing
 from ..runtime.xla import collecting_rarely
 from .invocation import Invocation
+from .loops.compiled.cohort import PopulationTooLargeError
 from .storage.data_records import DATA_FIELDS, record_data, with_data_found
 from .storage.logs import read_rows
 from .storage.run_folder import Result, RunFolder, saved_in, unused_path
+from .turns import Turns, to_the_end
 from .warm_start.settings import settle_warm_start
 
 _SET_AT_START = ("agent", "env", "env_args", "init_from", "seed", *EXPERIENCE_FIELDS, *READING_FIELDS)
@@ -124,29 +126,38 @@ def _check_reach(run: RunConfig, config: Any) -> None:
 
 
 def start(agent: str, layers: Sequence[Layer], out: PathLike | None, invocation: Invocation) -> Result:
+    return to_the_end(start_in_turns(agent, layers, out, invocation))
+
+
+def restart(path: PathLike, changes: Layer, invocation: Invocation) -> Result:
+    return to_the_end(restart_in_turns(path, changes, invocation))
+
+
+def start_in_turns(agent: str, layers: Sequence[Layer], out: PathLike | None, invocation: Invocation) -> Turns[Result]:
     refuse_while_importing()
     run, config = settle_run(agent, layers)
     folder = RunFolder(unused_path("runs", run) if out is None else out)
     if in_a_notebook():  # where running a cell again is the way to work
         folder.move_aside_if_used()
     was_there = out is not None and folder.path.exists()
-    with Interrupts() as interrupts, folder.created(run, config):
+    with invocation.taking_signals() as interrupts, folder.created(run, config):
         try:
-            return _carry_out(folder, run, config, interrupts, invocation)
+            return (yield from _carry_out(folder, run, config, interrupts, invocation))
         except Exception as error:
             with contextlib.suppress(OSError, TroupeError):  # no disk or no folder: the first error says so
-                if invocation.keeps_failed or saved_in(folder.checkpoints) or any(read_rows(folder.metrics_file)):
+                is_counted = invocation.keeps_failed and not isinstance(error, PopulationTooLargeError)
+                if is_counted or saved_in(folder.checkpoints) or any(read_rows(folder.metrics_file)):
                     folder.write_failure(error)
                 else:
                     folder.discard(keep_folder=was_there)
             raise
 
 
-def restart(path: PathLike, changes: Layer, invocation: Invocation) -> Result:
+def restart_in_turns(path: PathLike, changes: Layer, invocation: Invocation) -> Turns[Result]:
     refuse_while_importing()
     folder = RunFolder(path)
     run, config = settle_resumed(folder, changes)
-    with Interrupts() as interrupts, folder.locked():
+    with invocation.taking_signals() as interrupts, folder.locked():
         run = with_data_found(folder, run)
         if not saved_in(folder.checkpoints):
             if folder.summary_file.exists():
@@ -159,7 +170,7 @@ def restart(path: PathLike, changes: Layer, invocation: Invocation) -> Result:
             warn(f"{folder.path} has no checkpoint, so it starts again from step 0{dropped}.")
         starts = folder.count_starts()
         try:
-            return _carry_out(folder, run, config, interrupts, invocation)
+            return (yield from _carry_out(folder, run, config, interrupts, invocation))
         except Exception as error:
             with contextlib.suppress(OSError, TroupeError):  # no disk or no folder: the first error says so
                 # A resume that is refused before it begins leaves the run as it was.
@@ -185,7 +196,7 @@ def settle_resumed(folder: RunFolder, changes: Layer) -> tuple[RunConfig, Any]:
 
 def _carry_out(
     folder: RunFolder, run: RunConfig, config: Any, interrupts: Interrupts, invocation: Invocation
-) -> Result:
+) -> Turns[Result]:
     record_data(folder, run)
     # These load JAX, which mistakes in the config need not wait for.
     with collecting_rarely():
@@ -195,4 +206,4 @@ def _carry_out(
             return oversee(folder, run, config, interrupts, invocation.quiet)
         from .assembly import carry_out
 
-        return carry_out(folder, run, config, interrupts, invocation)
+        return (yield from carry_out(folder, run, config, interrupts, invocation))

@@ -16,6 +16,7 @@ from ..runtime.noise import quieten_libraries
 from ..runtime.xla import claim_process
 from .invocation import Invocation
 from .storage.run_folder import RunFolder
+from .turns import to_the_end
 
 
 def learn(orders: dict[str, Any], tell: Callable[..., None]) -> None:
@@ -34,7 +35,7 @@ def learn(orders: dict[str, Any], tell: Callable[..., None]) -> None:
 
         run, config = load_config(orders["config"], "the run's config")
         with Interrupts() as interrupts:
-            carry_out(folder, run, config, interrupts, invocation)
+            to_the_end(carry_out(folder, run, config, interrupts, invocation))
 
 
 def main() -> None:

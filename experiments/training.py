@@ -18,13 +18,14 @@ from ..runtime.errors import DiskFullError, SaveError, TroupeError, warn
 from ..runtime.interrupts import Interrupted, Interrupts
 from ..runtime.seeds import Stream
 from .callbacks import Callbacks
-from .loops.loop import Loop
+from .loops.loop import Loop, Report
 from .progress import Progress
 from .scoreboard import Scoreboard
 from .storage.anchor import FolderLostError
 from .storage.logs import Logs
 from .storage.run_folder import RunFolder
 from .storage.saver import Saver
+from .turns import Turns
 
 _SECONDS_UNTIL_A_FIRST_ROW = 20.0  # which leaves room for a slow round to end within the minute
 
@@ -57,26 +58,33 @@ class Training:
         self._evaluated_when: tuple[int, int] | None = None  # steps and updates
         self._held_row: _HeldRow | None = None
 
-    def drive(self, starting_seconds: float) -> None:
+    def drive(self, starting_seconds: float) -> Turns[None]:
         """`starting_seconds`, spent earlier, counts as training."""
-        board, counters, interrupts = self.board, self.board.counters, self.interrupts
+        counters, interrupts = self.board.counters, self.interrupts
         self._saver.reserve(self._trees())
         saved_at = time.monotonic()
-        started = saved_at - counters.train_seconds - starting_seconds
+        self._started = saved_at - counters.train_seconds - starting_seconds
         with contextlib.closing(self._saver), interrupts.deferred(self._rescue), self._saving_whatever_fails():
             self._catch_up()
             self.loop.report_by = time.monotonic() + _SECONDS_UNTIL_A_FIRST_ROW
             while not self._should_end():
-                board.take(self.loop.round(counters.env_steps))
-                counters.train_seconds = time.monotonic() - started
-                if board.steps < self._run.steps:  # the last row waits for the last evaluation
-                    self._evaluate_and_log_if_due()
-                    self._log_early_if_due()
-                self.display.show(board.steps)
+                yield
+                self._take(self.loop.round(counters.env_steps))
                 if time.monotonic() - saved_at >= self._run.checkpoint_seconds and not interrupts.received:
+                    for report in self.loop.settle():
+                        self._take(report)
                     self._save_and_go_on()
                     saved_at = time.monotonic()
             self._finish()
+
+    def _take(self, report: Report) -> None:
+        board = self.board
+        board.take(report)
+        board.counters.train_seconds = time.monotonic() - self._started
+        if board.steps < self._run.steps:  # the last row waits for the last evaluation
+            self._evaluate_and_log_if_due()
+            self._log_early_if_due()
+        self.display.show(board.steps)
 
     def _catch_up(self) -> None:
         """Evaluate and log what is due before the first round."""
@@ -260,6 +268,8 @@ class Training:
             warn(f"the run does not answer the signal. What it has learned is {self._where_saved()}")
 
     def _save(self, with_replay: bool = True) -> None:
+        for report in self.loop.settle():
+            self.board.take(report)
         self._read_stopwatches()
         with self.interrupts.patient():
             try:

@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -15,11 +15,13 @@ from ..replay.items import Item, select
 from ..runtime.errors import TroupeError
 from ..runtime.xla import FOR_UPDATES, RUN_ONCE, compile_for_cpu
 from .devices import Devices
+from .layout import Variables, flatten_leaves, is_whole, unflatten_leaves
 from .metrics import Metrics, MetricTotals
 from .peers import ALONE, Peers
 from .recipe import Recipe
-from .sgd_step import Batches, LearnerState, SGDStep
+from .sgd_step import Batches, Counts, LearnerState, SGDStep
 
+COPIES = ("params", "targets", "averages")
 _ROWS_PER_MEASUREMENT = 1024
 
 
@@ -49,6 +51,7 @@ class CompiledStep:
         self.items_per_batch = schedule.batch_size // peers.count * (1 if schedule.shuffles else accumulate)
         self.items_per_call = self.items_per_batch * schedule.batches_per_call
         self.updates_per_batch = schedule.epochs * schedule.minibatches // accumulate if schedule.shuffles else 1
+        self.updates_per_call = schedule.batches_per_call * self.updates_per_batch
         check_batch_divides(schedule.batch_size, peers.count, devices)
         if schedule.shuffles and weighted:
             raise TroupeError("prioritised replay cannot be combined with epochs or minibatches.")
@@ -73,15 +76,36 @@ class CompiledStep:
         return {name: getattr(self._config, name) for name in settings_of(NetworkConfig)}
 
     def initial_state(self, seed: Sequence[int]) -> LearnerState:
-        return self.place(jax.device_get(self._init(np.random.SeedSequence(list(seed)).generate_state(2))))
+        """On the host."""
+        return jax.device_get(self._init(np.random.SeedSequence(list(seed)).generate_state(2)))
 
-    def place(self, state: LearnerState) -> LearnerState:
-        """A state from the host, on every device. Its optimisers may be lists of leaves."""
-        leaves, structure = jax.tree.flatten(self.shapes)
-        fits = [leaf.shape for leaf in jax.tree.leaves(state)] == [leaf.shape for leaf in leaves]
-        if not fits or state.params.keys() != self.shapes.params.keys():
+    def stored_form(self, state: LearnerState) -> dict[str, Any]:
+        """A state on the host, as dicts and lists of arrays. Each group is a vector, of a type that rounds nothing."""
+
+        def vectors(groups: dict[str, Variables]) -> dict[str, np.ndarray]:
+            wide = {name for name in groups if any(map(is_whole, jax.tree.leaves(groups[name])))}
+            return {n: flatten_leaves(groups[n], np, np.float64 if n in wide else np.float32) for n in groups}
+
+        return {copy: vectors(getattr(state, copy)) for copy in COPIES} | {
+            "optimizers": {name: jax.tree.leaves(each) for name, each in state.optimizers.items()},
+            "key": state.key,
+            "counts": np.array(state.counts, np.int32),
+        }
+
+    def from_stored_form(self, stored: Mapping[str, Any]) -> LearnerState:
+        """On the host."""
+        shapes = self.shapes
+        found = [jax.tree.map(np.shape, {copy: stored[copy] for copy in COPIES})]
+        needed = [{copy: {name: (self.layouts[name].size,) for name in getattr(shapes, copy)} for copy in COPIES}]
+        found += map(np.shape, optimizers := jax.tree.leaves(stored["optimizers"]))
+        if found != [*needed, *(leaf.shape for leaf in jax.tree.leaves(shapes.optimizers))]:
             raise TroupeError("the checkpoint does not fit the networks or optimiser that the config now describes.")
-        return self.devices.replicate(jax.tree.unflatten(structure, jax.tree.leaves(state)))
+        return LearnerState(
+            *(jax.tree.map(unflatten_leaves, dict(stored[copy]), getattr(shapes, copy)) for copy in COPIES),
+            optimizers=jax.tree.unflatten(jax.tree.structure(shapes.optimizers), optimizers),
+            key=stored["key"],
+            counts=Counts(*np.asarray(stored["counts"], np.int32)),
+        )
 
     def compile(self) -> None:
         with self._compiling:
@@ -122,7 +146,7 @@ class CompiledStep:
     def _trace(self, blank: Item, weighted: bool) -> Any:
         zeros = jax.tree.map(lambda leaf: np.zeros((self.items_per_call, *leaf.shape), leaf.dtype), blank)
         batches = self._batches(zeros, np.ones(self.items_per_call, np.float32) if weighted else None, 0.0, [0])
-        state = self.place(jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), self.shapes))
+        state = self.devices.replicate(jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), self.shapes))
         return self._pmapped.lower(state, batches)
 
     def _step_everywhere(self, state: LearnerState, batches: Batches) -> tuple[LearnerState, Metrics, Any]:
@@ -139,7 +163,7 @@ class CompiledStep:
         item = sum(leaf.nbytes for leaf in jax.tree.leaves(blank))
         widths = 0 if self._config.network else sum(self._config.hidden_sizes)
         activations = self.schedule.batch_size // self.schedule.minibatches * np.size(blank.reward) * widths * 4
-        needed = (self.items_per_call * item + activations) // self.devices.total
+        self.bytes_for_batches = needed = (self.items_per_call * item + activations) // self.devices.total
         cure = "Lower batch_size or updates_per_call, or for an on-policy agent num_envs or sequence_length."
         check_room(f"learning from {self.items_per_call:,} items at once", needed, free, cure)
 

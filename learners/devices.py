@@ -48,6 +48,13 @@ class Devices:
         """Arrays that start with [devices]."""
         return jax.device_put(tree, self._sharding)
 
+    def shapes_of(self, tree: Any, *axes: int) -> Any:
+        """What `replicate` would give, with these further leading axes."""
+        return jax.tree.map(
+            lambda leaf: jax.ShapeDtypeStruct((self.count, *axes, *leaf.shape), leaf.dtype, sharding=self._sharding),
+            tree,
+        )
+
     def free_bytes(self) -> int | None:
         """On the fullest device, or None where devices share the host's memory."""
         stats = [device.memory_stats() for device in self._devices if device.platform != "cpu"]
@@ -58,8 +65,8 @@ class Devices:
         return jax.tree.map(lambda leaf: np.array(leaf if self.count == 1 else leaf.addressable_data(0))[0, ...], tree)
 
     def on_first(self, tree: Any) -> Any:
-        """A copy that stays on the first device."""
-        return jax.tree.map(lambda leaf: leaf.addressable_data(0)[0], tree)
+        """The first device's arrays, each with a leading axis of 1."""
+        return jax.tree.map(lambda leaf: leaf.addressable_data(0), tree)
 
     def split(self, tree: Any, batches: int) -> Any:
         """[batches * B, ...] as [devices, batches, B / devices, ...]."""

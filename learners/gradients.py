@@ -62,18 +62,25 @@ def update_part(
         output = loss({**params, **chosen}, batch)
         return output if has_aux else (output, None)
 
-    differentiate = value_and_grad(loss_of_part, axis_name, has_aux=True)
-    if accumulate:
-
-        def add(total: Any, batch: Any) -> tuple[Any, Any]:
-            output, gradients = differentiate(chosen, batch)
-            return jax.tree.map(jnp.add, total, gradients), output
-
-        total, (values, aux) = jax.lax.scan(add, jax.tree.map(jnp.zeros_like, chosen), batch)
-        value, gradients = values.mean(), jax.tree.map(lambda leaf: leaf / len(values), total)
-    else:
-        (value, aux), gradients = differentiate(chosen, batch)
+    value, aux, gradients = mean_gradient(loss_of_part, chosen, batch, axis_name, accumulate)
     updates, optimizer_state = optimizer.update(gradients, optimizer_state, chosen)
     return PartUpdate(
         {**params, **optax.apply_updates(chosen, updates)}, optimizer_state, value, aux, gradients, updates
     )
+
+
+def mean_gradient(
+    loss: Callable[[Any, Any], tuple[Any, Any]], params: Any, batch: Any, axis_name: str | None, accumulate: bool
+) -> tuple[jax.Array, Any, Any]:
+    """The value, auxiliary output and gradient of `loss(params, batch)`, as `update_part` describes them."""
+    differentiate = value_and_grad(loss, axis_name, has_aux=True)
+    if not accumulate:
+        (value, aux), gradients = differentiate(params, batch)
+        return value, aux, gradients
+
+    def add(total: Any, batch: Any) -> tuple[Any, Any]:
+        output, gradients = differentiate(params, batch)
+        return jax.tree.map(jnp.add, total, gradients), output
+
+    total, (values, aux) = jax.lax.scan(add, jax.tree.map(jnp.zeros_like, params), batch)
+    return values.mean(), aux, jax.tree.map(lambda leaf: leaf / len(values), total)

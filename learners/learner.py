@@ -2,11 +2,12 @@
 
 import hashlib
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ..replay.items import Item
@@ -15,11 +16,11 @@ from ..runtime.errors import TroupeError, suggestion, warn
 from ..runtime.files import PathLike
 from ..runtime.forks import refuse_if_forked
 from ..runtime.stopwatch import Stopwatch
-from .compiled_step import CompiledStep
+from .compiled_step import COPIES, CompiledStep
 from .feed import Drawn, Feed
-from .layout import Trees, Vectors, unflatten_all
+from .layout import Trees, Variables, Vectors, flatten_leaves, join_all
 from .metrics import Metrics, MetricTotals
-from .sgd_step import LearnerState
+from .sgd_step import Counts, LearnerState
 from .snapshots import Snapshot
 
 Copy = Literal["params", "targets", "averages"]
@@ -58,12 +59,12 @@ class Learner:
         self.steps = self.skipped = 0
         self._scheduled_steps = 0
         self._totals = MetricTotals()
-        self._held: LearnerState | None = None
+        self._held: LearnerState | None = None  # on the devices
+        self._fetch: Callable[[], LearnerState] = lambda: step.initial_state(assignment.seed)  # where that is None
         self._lock = threading.RLock()  # an update donates the state, and another thread may want to save it
         self._snapshot: Snapshot | None = None
         self._message: bytes | None = None
         self._unread: _Call | None = None
-        self._updates_per_call = step.schedule.batches_per_call * step.updates_per_batch
         self._runs_ahead = step.devices.are_accelerators and not feed.table.spec.on_policy
         self._runs_ahead &= step.devices.peers.count == 1
         self._warned: set[str] = set()
@@ -103,7 +104,7 @@ class Learner:
         with self._stopwatch.timing("updates"), self._lock:
             seed = [*self._assignment.seed, self.steps]
             self._held, metrics, priorities = self.compiled(self._state, drawn.items, drawn.weights, progress, seed)
-            self.steps += self._updates_per_call  # until the call is read: it may end its epochs early
+            self.steps += self.compiled.updates_per_call  # until the call is read: it may end its epochs early
             self._snapshot = None
             self._advance_schedule(env_steps)
             before, self._unread = self._unread, _Call(self._held, drawn, priorities)
@@ -143,9 +144,9 @@ class Learner:
 
     def params(self, copy: Copy = "params") -> Trees:
         """Every group's parameters by name, as trees of NumPy arrays; or its `targets` or `averages`, where kept."""
-        if copy not in (copies := ("params", "targets", "averages")):
-            raise TroupeError(f"a learner has no copy '{copy}'.{suggestion(copy, copies)}")
-        return unflatten_all(self.compiled.layouts, self.vectors(self.compiled.layouts, copy))
+        if copy not in COPIES:
+            raise TroupeError(f"a learner has no copy '{copy}'.{suggestion(copy, COPIES)}")
+        return join_all(self.compiled.layouts, self._groups(self.compiled.layouts, copy))
 
     def set_params(self, params: Mapping[str, Any]) -> None:
         """Replace these groups, with their targets and averages. Optimisers keep their state."""
@@ -155,9 +156,9 @@ class Learner:
                 raise TroupeError(f"this agent has no group '{name}'.{suggestion(name, self.compiled.layouts)}")
             if difference := layout.difference(tree):
                 raise TroupeError(f"these parameters do not fit the group '{name}': {difference}.")
-            vectors[name] = layout.flatten(tree, np)
+            vectors[name] = layout.flatten(tree, np, np.float64)
         state = self.state()
-        for copy in ("params", "targets", "averages"):
+        for copy in COPIES:
             state[copy] = {name: vectors.get(name, old) for name, old in state[copy].items()}
         self.load_state(state)
 
@@ -176,53 +177,49 @@ class Learner:
 
     def state(self) -> dict[str, Any]:
         """What `save` writes, as dicts and lists of arrays, for a checkpoint of your own."""
-        with self._lock:
-            state = self.compiled.devices.first_replica(self._state)
-        optimizers = {name: jax.tree.leaves(optimizer) for name, optimizer in state.optimizers.items()}
-        return state._asdict() | {
-            "optimizers": optimizers,
-            "waiting": self.feed.state(),
-            "scheduled_steps": self._scheduled_steps,
-        }
+        stored = self.compiled.stored_form(self.on_host())
+        return stored | {"waiting": self.feed.state(), "scheduled_steps": self._scheduled_steps}
 
     def load_state(self, saved: Mapping[str, Any]) -> None:
         """The inverse of `state`."""
         steps, skipped, _ = saved["counts"].tolist()
-        fields = {name: saved[name] for name in LearnerState._fields}
-        fields["counts"] = np.array([steps, skipped, 0], np.int32)
-        if lacking := self.compiled.optional_groups - fields["params"].keys():
-            fresh = self.compiled.devices.first_replica(self.compiled.initial_state(self._assignment.seed))
+        stored = {**saved, "counts": [steps, skipped, 0]}
+        if lacking := self.compiled.optional_groups - stored["params"].keys():
+            fresh = self.compiled.stored_form(self.compiled.initial_state(self._assignment.seed))
             for copy in ("params", "targets"):
-                fields[copy] = fields[copy] | {n: each for n, each in getattr(fresh, copy).items() if n in lacking}
-        state = self.compiled.place(LearnerState(**fields))
+                stored[copy] = stored[copy] | {name: each for name, each in fresh[copy].items() if name in lacking}
+        state = self.compiled.from_stored_form(stored)
         self.feed.restore(saved["waiting"])
-        with self._lock:
-            self._held, self.steps, self.skipped = state, steps, skipped
-            self._scheduled_steps, self._unread = saved["scheduled_steps"], None
-            self._snapshot = self._message = None
+        self.take_over(lambda: state, state.counts, saved["scheduled_steps"])
         self.publish()
 
     @property
     def scheduled_steps(self) -> int:
         return self._scheduled_steps
 
-    def on_devices(self) -> LearnerState:
-        # For the compiled loop, which calls `sgd_step` itself.
+    def on_host(self, part: Callable[[LearnerState], Any] = lambda state: state) -> Any:
+        # A copy of the state, or of a part of it, which outlives the next update.
         with self._lock:
-            return self._state
+            if self._held is not None:
+                return self.compiled.devices.first_replica(part(self._held))
+            with self._stopwatch.timing(None if self.steps else "compiling"):
+                state = self._fetch()
+            self._fetch = lambda: state
+            return jax.tree.map(np.array, part(state))
 
-    def take_over(self, state: LearnerState, counts: np.ndarray, metrics: Metrics, scheduled_steps: int) -> None:
-        # What the compiled loop has made of `on_devices`.
+    def take_over(
+        self, fetch: Callable[[], LearnerState], counts: Counts, scheduled_steps: int, metrics: Metrics | None = None
+    ) -> None:
+        # A state from a save, or from the compiled loop, which calls `sgd_step` itself. It is fetched when needed.
         with self._lock:
-            self._held, self._scheduled_steps = state, scheduled_steps
-            self.steps, self.skipped, _ = counts.tolist()
-            self._snapshot = self._message = None
-        self._totals.add(metrics)
+            self._held, self._fetch, self._scheduled_steps = None, fetch, scheduled_steps
+            self.steps, self.skipped = int(counts.updates), int(counts.skipped)
+            self._snapshot = self._message = self._unread = None
+        if metrics:
+            self._totals.add(metrics)
 
     def vectors(self, groups: Iterable[str], copy: Copy = "params") -> Vectors:
-        with self._lock:
-            vectors = self._state.params | getattr(self._state, copy)
-            return self.compiled.devices.first_replica({name: vectors[name] for name in groups})
+        return _flattened(self._groups(groups, copy), np)
 
     def evaluation_vectors(self) -> Vectors:
         return self.vectors(self.compiled.layouts, "averages")
@@ -241,7 +238,7 @@ class Learner:
 
     def publish(self) -> None:
         if self._assignment.publishes:
-            if self._unread and self._unread.state.counts.is_ready():  # type: ignore[attr-defined]
+            if self._unread and self._unread.state.counts.updates.is_ready():
                 self.settle()
             if self._message is None:
                 self._message = self._as_message(self.snapshot())
@@ -250,8 +247,8 @@ class Learner:
     def _read(self, call: _Call) -> None:
         devices = self.compiled.devices
         with self._stopwatch.timing("updates"):  # unless JAX computes on the calling thread, this waits for them
-            steps, self.skipped, streak = devices.first_replica(call.state.counts).tolist()
-        self.steps = steps + (self._updates_per_call if self._unread else 0)
+            steps, self.skipped, streak = map(int, devices.first_replica(call.state.counts))
+        self.steps = steps + (self.compiled.updates_per_call if self._unread else 0)
         self.compiled.refuse_streak(streak)
         try:
             if call.priorities is not None:
@@ -261,12 +258,16 @@ class Learner:
             if self._assignment.publishes:
                 self._message = self._as_message(self._snapshot_of(call.state, steps))
 
+    def _groups(self, names: Iterable[str], copy: Copy) -> dict[str, Variables]:
+        return self.on_host(lambda state: state.groups(names, copy))
+
     def _snapshot_of(self, state: LearnerState, steps: int) -> Snapshot:
         """On an accelerator, for an actor in this process, the parameters stay where they are."""
-        vectors, devices = state.params | getattr(state, self._assignment.acting_copy), self.compiled.devices
-        stays = devices.are_accelerators and not self._assignment.publishes
-        copy = devices.on_first if stays else devices.first_replica
-        return Snapshot(steps, copy({name: vectors[name] for name in self._assignment.acting_groups}))
+        groups = state.groups(self._assignment.acting_groups, self._assignment.acting_copy)
+        devices = self.compiled.devices
+        if devices.are_accelerators and not self._assignment.publishes:
+            return Snapshot(steps, _flattened_on_device(devices.on_first(groups)))
+        return Snapshot(steps, _flattened(devices.first_replica(groups), np))
 
     def _as_message(self, snapshot: Snapshot) -> bytes:
         priorities = {name: table.max_priority for name, table in self.feed.table.by_name.items()}
@@ -274,10 +275,9 @@ class Learner:
 
     @property
     def _state(self) -> LearnerState:
-        """Initialised on first use, so a learner that is restored first never pays for that."""
+        """Placed on first use, so a learner that is restored first never pays for initialising."""
         if self._held is None:
-            with self._stopwatch.timing("compiling"):
-                self._held = self.compiled.initial_state(self._assignment.seed)
+            self._held = self.compiled.devices.replicate(self.on_host())
         return self._held
 
     @property
@@ -300,3 +300,10 @@ class Learner:
         if message not in self._warned:
             self._warned.add(message)
             warn(message)
+
+
+def _flattened(groups: dict[str, Variables], xp: Any = jnp) -> Vectors:
+    return Vectors({name: flatten_leaves(each, xp) for name, each in groups.items()})
+
+
+_flattened_on_device = jax.jit(_flattened)

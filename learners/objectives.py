@@ -1,7 +1,7 @@
 """Apply one objective: differentiate its loss, step its groups, and keep the result only if it is sound."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -10,9 +10,10 @@ import optax
 
 from ..networks.network import STATE, Training
 from ..runtime.errors import TroupeError
+from ..runtime.fixed_loops import keep_if
 from .checks import check_has_gradient, checked_loss, name_of, naming_untraceable
-from .gradients import PartUpdate, update_part
-from .layout import Layout, Trees, Vectors, flatten_leaves, unflatten_all
+from .gradients import mean_gradient
+from .layout import Layout, Trees, Variables, is_whole, join_all
 from .metrics import Metrics
 from .optimizers import GroupOptimizer
 from .recipe import LossInputs, Recipe
@@ -20,9 +21,9 @@ from .recipe import LossInputs, Recipe
 
 @dataclasses.dataclass(frozen=True)
 class UpdateInputs:
-    """`LossInputs`, but with the parameters still as the flat vectors that are differentiated."""
+    """`LossInputs`, but with weights and state still apart."""
 
-    vectors: Vectors
+    params: dict[str, Variables]
     targets: Trees
     batch: Any
     weights: jax.Array
@@ -38,7 +39,7 @@ class UpdateInputs:
 
 
 class Applied(NamedTuple):
-    vectors: Vectors
+    params: dict[str, Variables]
     optimizers: dict[str, optax.OptState]
     sound: jax.Array
     within_limits: jax.Array
@@ -49,7 +50,7 @@ class Applied(NamedTuple):
 class _Byproducts(NamedTuple):
     metrics: Metrics
     priorities: Any
-    states: dict[str, jax.Array]  # by group: the end of its vector, or all of it if no optimiser trains it
+    states: dict[str, Any]  # by group
 
 
 class ObjectiveStep:
@@ -64,66 +65,63 @@ class ObjectiveStep:
         self, step: UpdateInputs, optimizer_states: dict[str, Any], sound: jax.Array, within_limits: jax.Array
     ) -> Applied:
         """The last two are false if an earlier objective of this update was left out; then this one is too."""
-        groups, config = self.objective.groups, self._recipe.config
-        weights, old_states = self._weights(step), {name: optimizer_states[name] for name in groups}
-        result = self._descend(step, weights, old_states)
-        metrics, priorities, states = result.aux
+        groups, config, weights = self.objective.groups, self._recipe.config, self._weights(step)
+        loss, (metrics, priorities, states), gradients = self._differentiate(step, weights)
         if config.accumulate > 1:
-            states = {name: state.mean(axis=0) for name, state in states.items()}
-        if step.axis_name:
-            states = jax.lax.pmean(states, step.axis_name)
+            states = average(states, config.accumulate, lambda leaf: leaf.sum(axis=0))
+        states = average_over_devices(states, step.axis_name)
+        gradients = {name: self._optimizers[name].penalized(gradients[name], weights[name]) for name in groups}
 
-        norms = {n: jnp.linalg.norm(self._optimizers[n].penalized(result.gradients[n], weights[n])) for n in groups}
+        norms = {name: jnp.linalg.norm(gradient) for name, gradient in gradients.items()}
         norm = jnp.sqrt(sum(each**2 for each in norms.values()))
-        sound &= jnp.isfinite(norm) & jnp.isfinite(result.loss) & all_finite(states)
+        sound &= jnp.isfinite(norm) & jnp.isfinite(loss) & all_finite(states)
         if config.skip_gradient_norm is not None:
             sound &= norm <= config.skip_gradient_norm
-
         within_limits &= self._is_within_limits(metrics.total(), step.axis_name)
-        kept = sound & within_limits
 
-        own = {"loss": result.loss, "gradient_norm": norm, "update_norm": optax.tree.norm(result.updates)}
+        params = step.params | {name: step.params[name]._replace(state=state) for name, state in states.items()}
+        updates, new_states = {}, dict(optimizer_states)
+        for name in groups:
+            optimizer = self._optimizers[name]
+            updates[name], new_states[name] = optimizer.update(
+                gradients[name], optimizer_states[name], weights[name], step.learner_steps, step.progress
+            )
+            params[name] = self._project(
+                name, Variables(optimizer.apply(weights[name], updates[name]), params[name].state)
+            )
+
+        own = {"loss": loss, "gradient_norm": norm, "update_norm": optax.tree.norm(updates)}
         limits = {name: limit for name in groups if (limit := self._optimizers[name].max_norm) is not None}
         if limits:
             own["clipped_share"] = jnp.array([norms[name] > limit for name, limit in limits.items()]).any()
-        metrics = Metrics.join([Metrics.of(own), metrics.total()])
-        changed = states | {name: self._finish(name, result.params[name], states.get(name)) for name in groups}
         return Applied(
-            vectors=Vectors(step.vectors | keep_if(kept, changed, step.vectors)),
-            optimizers=optimizer_states | keep_if(kept, result.optimizer_state, old_states),  # type: ignore[arg-type]
+            *keep_if(sound & within_limits, (params, new_states), (step.params, optimizer_states)),
             sound=sound,
             within_limits=within_limits,
-            metrics=self._named(metrics, counted=sound),
+            metrics=self._named(Metrics.join([Metrics.of(own), metrics.total()]), counted=sound),
             priorities=None if priorities is None else jnp.where(sound, jnp.abs(priorities).reshape(-1), jnp.nan),
         )
 
     def measure(self, step: UpdateInputs) -> Metrics:
         """The loss and its metrics, with every network in inference mode."""
-        loss = self._call(step.for_loss(unflatten_all(self._layouts, step.vectors)))
+        loss = self._call(step.for_loss(join_all(self._layouts, step.params)))
         return self._named(Metrics.of({"loss": loss.value, **loss.metrics}), counted=True)
 
     def check(self, step: UpdateInputs) -> None:
         check_has_gradient(lambda weights: self._loss(weights, step)[0], self._weights(step), self.objective.loss)
 
-    def _descend(self, step: UpdateInputs, weights: dict[str, jax.Array], states: dict[str, Any]) -> PartUpdate:
-        """One step of each group's optimiser, on the gradient averaged over accumulated batches and devices."""
-        groups, accumulate = self.objective.groups, self._recipe.config.accumulate
+    def _differentiate(self, step: UpdateInputs, weights: dict[str, Any]) -> tuple[jax.Array, _Byproducts, Any]:
+        """The loss and its gradient are means over accumulated batches and devices."""
+        accumulate = self._recipe.config.accumulate
         batch: tuple[Any, ...] = (step.batch, step.weights, step.key)
         if accumulate > 1:
             split = jax.tree.map(lambda leaf: leaf.reshape(accumulate, -1, *leaf.shape[1:]), batch[:2])
             batch = (*split, jax.random.split(step.key, accumulate))
 
-        def loss(weights: dict[str, jax.Array], batch: Any) -> tuple[jax.Array, _Byproducts]:
+        def loss(weights: dict[str, Any], batch: Any) -> tuple[jax.Array, _Byproducts]:
             return self._loss(weights, dataclasses.replace(step, batch=batch[0], weights=batch[1], key=batch[2]))
 
-        def optimize(gradients: Any, states: Any, weights: Any) -> tuple[Any, Any]:
-            clock = (step.learner_steps, step.progress)
-            results = {n: self._optimizers[n].update(gradients[n], states[n], weights[n], *clock) for n in groups}
-            return {name: results[name][0] for name in groups}, {name: results[name][1] for name in groups}
-
-        optimizer = optax.GradientTransformation(lambda _: states, optimize)  # type: ignore[arg-type]
-        options: dict[str, Any] = {"axis_name": step.axis_name, "has_aux": True, "accumulate": accumulate > 1}
-        return update_part(loss, weights, groups, optimizer, states, batch, **options)
+        return mean_gradient(loss, weights, batch, step.axis_name, accumulate > 1)
 
     def _is_within_limits(self, metrics: Metrics, axis_name: str | None) -> jax.Array:
         within = jnp.array(True)
@@ -138,28 +136,28 @@ class ObjectiveStep:
             within &= ~(numerator > limit * denominator)
         return within
 
-    def _weights(self, step: UpdateInputs) -> dict[str, jax.Array]:
-        return {name: step.vectors[name][: self._layouts[name].trained_size] for name in self.objective.groups}
+    def _weights(self, step: UpdateInputs) -> dict[str, Any]:
+        return {name: step.params[name].weights for name in self.objective.groups}
 
-    def _loss(self, weights: Mapping[str, jax.Array], step: UpdateInputs) -> tuple[jax.Array, _Byproducts]:
-        vectors, training = Vectors(dict(step.vectors)), {}
-        for name, trained in weights.items():
-            has_state = len(trained) < len(vectors[name])
-            vectors[name] = jnp.concatenate([trained, vectors[name][len(trained) :]]) if has_state else trained
-        params = unflatten_all(self._layouts, vectors)
+    def _loss(self, weights: Mapping[str, Any], step: UpdateInputs) -> tuple[jax.Array, _Byproducts]:
+        trained = {name: Variables(each, step.params[name].state) for name, each in weights.items()}
+        params, training = join_all(self._layouts, step.params | trained), {}
         for index, name in enumerate(weights):
             if self._layouts[name].is_network:
                 training[name] = Training(params[name][STATE], jax.random.fold_in(step.key, 2**20 + index))
                 params[name] = {**params[name], STATE: training[name]}
         loss = self._call(step.for_loss(params))
-        states = {name: flatten_leaves(held.state) for name, held in training.items() if jax.tree.leaves(held.state)}
+        states = {
+            name: self._layouts[name].split({**weights[name], STATE: held.state}).state
+            for name, held in training.items()
+        }
         for name, value in loss.state.items():
             if name not in self._layouts or name in self._optimizers:
                 raise TroupeError(
                     f"loss {name_of(self.objective.loss)} returned state for '{name}', "
                     "which must be a group that no objective trains."
                 )
-            states[name] = self._layouts[name].flatten(value)
+            states[name] = self._layouts[name].split(value).state
         priorities = None if loss.priorities is None else jnp.asarray(loss.priorities, jnp.float32)
         return jnp.asarray(loss.value, jnp.float32), _Byproducts(Metrics.of(loss.metrics), priorities, states)
 
@@ -168,19 +166,31 @@ class ObjectiveStep:
             output = self.objective.loss(step, self._recipe.config, self._recipe.networks)
         return checked_loss(output, self.objective.loss, len(step.weights))
 
-    def _finish(self, name: str, weights: jax.Array, state: jax.Array | None) -> jax.Array:
-        vector = weights if state is None else jnp.concatenate([weights, state])
+    def _project(self, name: str, variables: Variables) -> Variables:
         project, layout = self._recipe.groups[name].project, self._layouts[name]
-        return vector if project is None else layout.flatten(project(layout.unflatten(vector)))
+        return variables if project is None else layout.split(project(layout.join(variables)))
 
     def _named(self, metrics: Metrics, counted: Any) -> Metrics:
         return Metrics(tuple(self._prefix + name for name in metrics.names), jnp.where(counted, metrics.sums, 0.0))
 
 
-def all_finite(vectors: Mapping[str, jax.Array]) -> jax.Array:
-    return jnp.array([jnp.isfinite(vector).all() for vector in vectors.values()], bool).all()
+def all_finite(tree: Any) -> jax.Array:
+    return jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)], bool).all()
 
 
-def keep_if(condition: jax.Array, new: Mapping[str, Any], old: Mapping[str, Any]) -> dict[str, Any]:
-    """The entries of `new` where the condition holds, else the same entries of `old`."""
-    return {name: jax.tree.map(lambda *pair: jnp.where(condition, *pair), new[name], old[name]) for name in new}
+def average(tree: Any, count: int, total: Callable[[jax.Array], jax.Array]) -> Any:
+    """The mean of the `count` values that `total` adds up. Whole numbers stay whole, and cannot overflow."""
+
+    def mean(leaf: jax.Array) -> jax.Array:
+        if not is_whole(leaf):
+            return total(leaf) / count
+        return (total(leaf // count) + total(leaf % count) // count).astype(leaf.dtype)
+
+    return jax.tree.map(mean, tree)
+
+
+def average_over_devices(tree: Any, axis_name: str | None) -> Any:
+    """Each device has seen only its share of a batch, and the replicas must stay equal."""
+    if axis_name is None:
+        return tree
+    return average(tree, jax.lax.axis_size(axis_name), lambda leaf: jax.lax.psum(leaf, axis_name))

@@ -1,19 +1,20 @@
-"""The optimiser of each group, from the config. It works on the group's flat vector of weights."""
+"""The optimiser of each group, from the config.
+
+It works on the group's weights as one flat vector, so a step is a few operations, and not a few for each array.
+"""
 
 import inspect
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from ..configs.agent import OptimizerConfig
-from ..networks.network import STATE
 from ..runtime.errors import TroupeError, suggestion
 from ..runtime.references import resolve
-from .layout import Layout, flatten_leaves
-from .recipe import Group
+from .layout import Layout, flatten_leaves, unflatten_leaves
+from .recipe import Group, Params
 
 _BUILT_IN: dict[str, Callable[[float, OptimizerConfig], optax.GradientTransformation]] = {
     "adam": lambda rate, config: optax.adam(rate, b1=config.momentum, eps=config.optimizer_epsilon),
@@ -27,7 +28,7 @@ _BUILT_IN: dict[str, Callable[[float, OptimizerConfig], optax.GradientTransforma
 
 class GroupOptimizer:
     def __init__(self, group: Group, layout: Layout, config: OptimizerConfig) -> None:
-        self._layout, self._rate_factors = layout, group.rate_factors
+        self._shapes, self._rate_factors = layout.held.weights, group.rate_factors
         self._config = config if group.optimizer is None else OptimizerConfig()
         self.max_norm = self._config.max_gradient_norm
         rate = config.learning_rate if group.learning_rate is None else group.learning_rate
@@ -38,35 +39,39 @@ class GroupOptimizer:
         else:
             self._optimizer = _BUILT_IN[config.optimizer.lower()](rate, config)
 
-    def init(self, weights: jax.Array) -> optax.OptState:
-        return self._optimizer.init(self._view(weights))
+    def init(self, weights: Params) -> optax.OptState:
+        return self._optimizer.init(weights if self._sees_tree else flatten_leaves(weights))
 
-    def penalized(self, gradient: jax.Array, weights: jax.Array) -> jax.Array:
+    def penalized(self, gradients: Params, weights: Params) -> jax.Array:
+        """The gradient with that of the penalties, as a vector."""
+        gradient = flatten_leaves(gradients)
         if self._config.l1_penalty:
-            gradient += self._config.l1_penalty * jnp.sign(weights)
+            gradient += self._config.l1_penalty * jnp.sign(flatten_leaves(weights))
         if self._config.l2_penalty:
-            gradient += self._config.l2_penalty * weights
+            gradient += self._config.l2_penalty * flatten_leaves(weights)
         return gradient
 
     def update(
-        self, gradient: jax.Array, state: optax.OptState, weights: jax.Array, steps: jax.Array, progress: jax.Array
+        self, gradient: jax.Array, state: optax.OptState, weights: Params, steps: jax.Array, progress: jax.Array
     ) -> tuple[jax.Array, optax.OptState]:
-        gradient = self.penalized(gradient, weights)
+        """From the vector that `penalized` gives to the vector that `apply` takes."""
         if self.max_norm is not None:
             gradient *= self.max_norm / jnp.maximum(jnp.linalg.norm(gradient), self.max_norm)
-        update, state = self._optimizer.update(self._view(gradient), state, self._view(weights))
+        if self._sees_tree:
+            update, state = self._optimizer.update(self._as_tree(gradient), state, weights)
+        else:
+            update, state = self._optimizer.update(gradient, state, flatten_leaves(weights))
         update = flatten_leaves(update) * rate_factor(self._config, steps, progress)
         if self._rate_factors:  # on the update and not the gradient, so that the optimiser's moments stay true
-            factors = self._rate_factors(self._tree(weights), progress)
-            update = flatten_leaves(jax.tree.map(jnp.multiply, self._tree(update), factors))
+            factors = self._rate_factors(weights, progress)
+            update = flatten_leaves(jax.tree.map(jnp.multiply, self._as_tree(update), factors))
         return update, state
 
-    def _view(self, weights: jax.Array) -> Any:
-        return self._tree(weights) if self._sees_tree else weights
+    def apply(self, weights: Params, update: jax.Array) -> Params:
+        return jax.tree.map(jnp.add, weights, self._as_tree(update))
 
-    def _tree(self, weights: jax.Array) -> Any:
-        tree = self._layout.unflatten(jnp.pad(weights, (0, self._layout.size - len(weights))))
-        return {name: tree[name] for name in tree if name != STATE} if self._layout.is_network else tree
+    def _as_tree(self, vector: jax.Array) -> Params:
+        return unflatten_leaves(vector, self._shapes)
 
 
 def rate_factor(config: OptimizerConfig, steps: jax.Array, progress: jax.Array) -> jax.Array | float:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -10,23 +10,35 @@ import jax.numpy as jnp
 import optax
 
 from ..runtime.errors import TroupeError, suggestion
+from ..runtime.fixed_loops import Flag, change_if, keep_if, repeat
 from ..runtime.xla import KEY_KIND
 from .checks import check_recipe, checked_prepared, name_of
 from .gradients import key_per_device
-from .layout import Vectors, layouts_of, unflatten_all
+from .layout import Variables, is_whole, join_all, layouts_of
 from .metrics import Metrics
-from .objectives import Applied, ObjectiveStep, UpdateInputs, all_finite, keep_if
+from .objectives import Applied, ObjectiveStep, UpdateInputs, all_finite, average_over_devices
 from .optimizers import GroupOptimizer, rate_factor
 from .recipe import Recipe
 
 
+class Counts(NamedTuple):
+    updates: Any
+    skipped: Any
+    skipped_in_a_row: Any
+
+
 class LearnerState(NamedTuple):
-    params: Vectors
-    targets: Vectors
-    averages: Vectors
+    params: dict[str, Variables]
+    targets: dict[str, Variables]
+    averages: dict[str, Variables]
     optimizers: dict[str, optax.OptState]
     key: jax.Array  # raw key data; each update folds in its number
-    counts: jax.Array  # updates, skipped updates, and the longest run of skipped ones that is not yet over
+    counts: Counts
+
+    def groups(self, names: Iterable[str], copy: str) -> dict[str, Variables]:
+        """Of `params`, `targets` or `averages`. A group that has no such copy gives its parameters."""
+        groups = self.params | getattr(self, copy)
+        return {name: groups[name] for name in names}
 
 
 class Batches(NamedTuple):
@@ -48,8 +60,8 @@ class SGDStep:
     def __init__(self, recipe: Recipe, axis_name: str | None) -> None:
         check_recipe(recipe)
         self._recipe, self._axis_name = recipe, axis_name
-        self.layouts = layouts_of(recipe.groups)
         trained = {name for objective in recipe.objectives.values() for name in objective.groups}
+        self.layouts = layouts_of(recipe.groups, trained)
         self._optimizers = {
             name: GroupOptimizer(recipe.groups[name], self.layouts[name], recipe.config) for name in sorted(trained)
         }
@@ -59,17 +71,15 @@ class SGDStep:
         groups = self._recipe.groups
         key, *keys = jax.random.split(jax.random.wrap_key_data(key_data, impl=KEY_KIND), len(groups) + 1)
         params = {
-            name: self.layouts[name].flatten(groups[name].init(key)) for name, key in zip(groups, keys, strict=True)
+            name: self.layouts[name].split(groups[name].init(key)) for name, key in zip(groups, keys, strict=True)
         }
         return LearnerState(
-            params=Vectors(params),
-            targets=Vectors({name: params[name] for name in groups if groups[name].target}),
-            averages=Vectors({name: params[name] for name in self._optimizers if self._recipe.config.average_decay}),
-            optimizers={
-                name: each.init(self._weights(Vectors(params), name)) for name, each in self._optimizers.items()
-            },
+            params=params,
+            targets={name: params[name] for name in groups if groups[name].target},
+            averages={name: params[name] for name in self._optimizers if self._recipe.config.average_decay},
+            optimizers={name: each.init(params[name].weights) for name, each in self._optimizers.items()},
             key=jax.random.key_data(key),
-            counts=jnp.zeros(3, jnp.int32),
+            counts=Counts(*jnp.zeros(3, jnp.int32)),
         )
 
     def __call__(self, state: LearnerState, batches: Batches) -> tuple[LearnerState, Metrics, Any]:
@@ -92,8 +102,8 @@ class SGDStep:
             )
         config = self._recipe.config
         overall = {
-            "parameter_norm": optax.tree.norm([self._weights(state.params, name) for name in self._optimizers]),
-            "learning_rate": config.learning_rate * rate_factor(config, state.counts[0] - 1, batches.progress),
+            "parameter_norm": optax.tree.norm([each.weights for each in state.params.values()]),
+            "learning_rate": config.learning_rate * rate_factor(config, state.counts.updates - 1, batches.progress),
         }
         return state, Metrics.join([metrics.total(), Metrics.of(overall)]), priorities
 
@@ -102,16 +112,15 @@ class SGDStep:
         if prepare is None:
             return state, items, Metrics.of({})
         inputs = self._inputs(state, items, None, progress, stream=len(self._objectives))
-        step = inputs.for_loss(unflatten_all(self.layouts, state.params))
+        step = inputs.for_loss(join_all(self.layouts, state.params))
         prepared = checked_prepared(prepare(step, self._recipe.config, self._recipe.networks), prepare)
         if unknown := sorted(prepared.params.keys() - self.layouts.keys()):
             hint = suggestion(unknown[0], self.layouts)
             raise TroupeError(f"{name_of(prepare)} changes '{unknown[0]}', which is no group.{hint}")
-        changed = {name: self.layouts[name].flatten(value) for name, value in prepared.params.items()}
-        if self._axis_name:  # each device saw only its share, and the replicas must stay equal
-            changed = jax.lax.pmean(changed, self._axis_name)
+        changed = {name: self.layouts[name].split(value) for name, value in prepared.params.items()}
+        changed = average_over_devices(changed, self._axis_name)
         sound = all_finite(changed) & self._is_finite_everywhere(items)
-        params = Vectors(state.params | keep_if(sound, changed, state.params))
+        params = keep_if(sound, state.params | changed, state.params)
         return state._replace(params=params), prepared.batch, Metrics.of(prepared.metrics, counted=sound)
 
     def measure(self, state: LearnerState, items: Any, progress: jax.Array) -> Metrics:
@@ -125,10 +134,6 @@ class SGDStep:
         for objective in self._objectives:
             if not name_of(objective.objective.loss).startswith("troupe."):
                 objective.check(self._inputs(state, items, None, jnp.zeros(()), stream=0))
-
-    def _weights(self, params: Vectors, group: str) -> jax.Array:
-        """Without the network's state, such as batch norm's counters."""
-        return params[group][: self.layouts[group].trained_size]
 
     def _run_epochs(
         self, state: LearnerState, items: Any, order: jax.Array, progress: jax.Array
@@ -149,13 +154,12 @@ class SGDStep:
             state, updates = jax.lax.scan(update, state, order)
             return state, updates.metrics
 
-        def next_update(loop: tuple[LearnerState, Metrics, Any, Any]) -> tuple[LearnerState, Metrics, Any, Any]:
-            state, total, index, _ = loop
-            state, (metrics, _, within_limits) = update(state, order[index])
-            return state, jax.tree.map(jnp.add, total, metrics), index + 1, within_limits & (index + 1 < len(order))
+        def next_update(index: jax.Array, before: tuple[LearnerState, Metrics, Any], due: Flag) -> Any:
+            state, (metrics, _, within_limits) = update(before[0], order[index])
+            return keep_if(due, (state, jax.tree.map(jnp.add, before[1], metrics), within_limits), before)
 
         no_metrics = jax.tree.map(jnp.zeros_like, jax.eval_shape(update, state, order[0])[1].metrics)
-        return jax.lax.while_loop(lambda loop: loop[3], next_update, (state, no_metrics, 0, True))[:2]
+        return repeat(next_update, (state, no_metrics, jnp.array(True)), len(order), lambda _, loop: loop[2])[:2]
 
     def _update(
         self, state: LearnerState, items: Any, weights: Any, progress: jax.Array
@@ -166,7 +170,7 @@ class SGDStep:
         for stream, objective in enumerate(self._objectives):
             step = self._inputs(state, items, weights, progress, stream)
             applied = self._apply_if_due(objective, step, state.optimizers, sound, within_limits)
-            state = state._replace(params=applied.vectors, optimizers=applied.optimizers)
+            state = state._replace(params=applied.params, optimizers=applied.optimizers)
             sound, within_limits = applied.sound, applied.within_limits
             metrics.append(applied.metrics)
             if applied.priorities is not None:
@@ -183,15 +187,15 @@ class SGDStep:
         state = state._replace(
             targets=self._follow(state, targets_are_due),
             averages=_blend(state.averages, state.params, sound * average_rate),
-            counts=jnp.stack([steps + 1, skipped + ~sound, jnp.where(streak_ends, 0, streak + ~sound)]),
+            counts=Counts(steps + 1, skipped + ~sound, jnp.where(streak_ends, 0, streak + ~sound)),
         )
         return state, _Update(Metrics.join(metrics), priorities, within_limits)
 
-    def _follow(self, state: LearnerState, is_due: jax.Array) -> Vectors:
+    def _follow(self, state: LearnerState, is_due: jax.Array) -> dict[str, Variables]:
         rate, period = self._recipe.schedule.target_rate, self._recipe.schedule.target_period
         if period == 1:
             return _blend(state.targets, state.params, is_due * rate)
-        return _if(is_due, functools.partial(_blend, params=state.params, rate=rate), state.targets)
+        return change_if(is_due, functools.partial(_blend, params=state.params, rate=rate), state.targets)
 
     def _apply_if_due(
         self, objective: ObjectiveStep, step: UpdateInputs, optimizers: Any, sound: Any, within_limits: Any
@@ -200,35 +204,33 @@ class SGDStep:
             return objective.apply(step, optimizers, sound, within_limits)
 
         def apply(before: Applied) -> Applied:
-            inputs = dataclasses.replace(step, vectors=before.vectors)
+            inputs = dataclasses.replace(step, params=before.params)
             return objective.apply(inputs, before.optimizers, before.sound, before.within_limits)
 
         # The optimiser is skipped too: a zero gradient would still move Adam.
         shapes = jax.eval_shape(lambda: objective.apply(step, optimizers, sound, within_limits))
         no_metrics = Metrics(shapes.metrics.names, jnp.zeros(shapes.metrics.sums.shape))
         no_priorities = shapes.priorities and jnp.full(len(step.weights), jnp.nan)
-        unchanged = Applied(step.vectors, optimizers, sound, within_limits, no_metrics, no_priorities)
-        return _if((step.learner_steps + 1) % objective.objective.every == 0, apply, unchanged)
+        unchanged = Applied(step.params, optimizers, sound, within_limits, no_metrics, no_priorities)
+        return change_if((step.learner_steps + 1) % objective.objective.every == 0, apply, unchanged)
 
     def _inputs(self, state: LearnerState, items: Any, weights: Any, progress: Any, stream: int) -> UpdateInputs:
-        steps = state.counts[0]
+        steps = state.counts.updates
         number = steps.astype(jnp.uint32) * (len(self._objectives) + 1) + stream
         key = key_per_device(
             jax.random.fold_in(jax.random.wrap_key_data(state.key, impl=KEY_KIND), number), self._axis_name
         )
         weights = jnp.ones(len(jax.tree.leaves(items)[0])) if weights is None else weights
-        targets = unflatten_all(self.layouts, state.targets)
+        targets = join_all(self.layouts, state.targets)
         return UpdateInputs(state.params, targets, items, weights, key, steps, progress, self._axis_name)
 
     def _is_finite_everywhere(self, items: Any) -> jax.Array:
-        finite = all_finite(dict(enumerate(jax.tree.leaves(items))))  # type: ignore[arg-type]
+        finite = all_finite(items)
         return jax.lax.pmin(finite.astype(jnp.int32), self._axis_name) > 0 if self._axis_name else finite
 
 
-def _if(condition: jax.Array, change: Callable[[Any], Any], value: Any) -> Any:
-    """A loop of one turn or none: it works in place, where `lax.cond` would copy `value`."""
-    return jax.lax.while_loop(lambda pair: pair[0], lambda pair: (~pair[0], change(pair[1])), (condition, value))[1]
+def _blend(old: dict[str, Variables], params: dict[str, Variables], rate: Any) -> dict[str, Variables]:
+    def blend(new: jax.Array, old: jax.Array) -> Any:
+        return jnp.where(rate > 0, new, old) if is_whole(new) else optax.incremental_update(new, old, rate)
 
-
-def _blend(old: Vectors, params: Vectors, rate: jax.Array | float) -> Vectors:
-    return Vectors({name: optax.incremental_update(params[name], old[name], rate) for name in old})
+    return jax.tree.map(blend, {name: params[name] for name in old}, old)

@@ -97,9 +97,11 @@ def _transitions(steps: Trajectory, count: int, spec: Transitions) -> Transition
 
 def _sequences(steps: Trajectory, count: int, spec: Sequences) -> Trajectory:
     start = np.arange(count) * spec.period
-    time = start[:, None, None] + np.arange(spec.length)
-    environment = np.arange(steps.reward.shape[1])[:, None]
-    windows = select(steps._replace(state=None, version=None), (time, environment))
+    xp = steps.reward.__array_namespace__()
+    windows = jax.tree.map(
+        lambda leaf: xp.stack([xp.moveaxis(leaf[each : each + spec.length], 0, 1) for each in start]),
+        steps._replace(state=None, version=None),
+    )
     return windows._replace(state=select(steps.state, start), version=steps.version[start])
 
 

@@ -3,16 +3,14 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-import jax
 import psutil
 
 from ..runtime.errors import TroupeError, readable_size
 from .packing import Packer
-from .table_specs import Prioritized, TableSpec, Uniform
+from .table_specs import Prioritized, Queue, TableSpec, Uniform
 
 _REVERB_BYTES_PER_ITEM = 1000
 _SUM_TREE_BYTES_PER_ITEM = 32
-_DEVICE_WEIGHT_BYTES_PER_ITEM = 5
 _ROOM_TO_SAVE = 1.25
 _ROOM_TO_SAVE_FROM_DEVICES = 2.25  # a checkpoint is written from a copy
 _ROOM_TO_LEARN = 1.1
@@ -35,32 +33,40 @@ def check_fits(tables: Iterable[TableSpec], packer: Packer, on_reverb: bool) -> 
         )
 
 
-def check_fits_devices(table: TableSpec, packer: Packer, capacity: int, devices: int, free: int | None) -> None:
-    """For `capacity` items on each device, which has `free` bytes, or else shares the machine's memory."""
-    item = sum(leaf.nbytes for leaf in jax.tree.leaves(packer.blank))
-    item += _DEVICE_WEIGHT_BYTES_PER_ITEM * isinstance(table.sampling, Prioritized)
-    if free is None:
-        needed, room, holder = _ROOM_TO_SAVE_FROM_DEVICES * item * capacity * devices, _memory(), "this machine has"
-    else:
-        needed, room, holder = _ROOM_TO_LEARN * item * capacity, free, "a device has free"
+def check_fits_devices(sampling: Uniform | Queue, devices: int, free: int | None, size: int) -> None:
+    """For a store of `size` bytes on each device, which has `free` bytes, or else shares the machine's memory."""
+    needed, (room, holder) = bytes_for_store(size, devices, free), _room(free)
     if needed > room:
-        advice = "Lower num_envs, or the length of sequences."
-        if isinstance(table.sampling, Uniform):
+        held, advice = "", "Lower num_envs, or the length of sequences."
+        if isinstance(sampling, Uniform):
+            held = f" of {sampling.capacity:,} items"
             advice = (
-                f"Lower replay_size to under {int(capacity * devices * room / needed):,}, or add --replay reverb, "
+                f"Lower replay_size to under {int(sampling.capacity * room / needed):,}, or add --replay reverb, "
                 "which trains in the host loop and compresses images."
             )
         raise TroupeError(
-            f"replay of {capacity * devices:,} items does not fit the device: it needs {readable_size(needed)}, "
+            f"replay{held} does not fit the device: it needs {readable_size(needed)}, "
             f"but {holder} {readable_size(room)}. {advice}"
         )
 
 
+def bytes_for_store(size: int, devices: int, free: int | None) -> float:
+    return size * (_ROOM_TO_SAVE_FROM_DEVICES * devices if free is None else _ROOM_TO_LEARN)
+
+
+def how_many_fit(needed: float, free: int | None) -> int:
+    return int(_room(free)[0] // needed)
+
+
 def check_room(what: str, needed: int, free: int | None, cure: str) -> None:
     """On a device that has `free` bytes, or else shares the machine's memory."""
-    room, holder = (_memory(), "this machine has") if free is None else (free, "a device has free")
+    room, holder = _room(free)
     if needed > room:
         raise TroupeError(f"{what} needs over {readable_size(needed)}, but {holder} {readable_size(room)}. {cure}")
+
+
+def _room(free: int | None) -> tuple[int, str]:
+    return (_memory(), "this machine has") if free is None else (free, "a device has free")
 
 
 def _memory() -> int:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -18,6 +18,63 @@ _LONGEST_STRETCH = 1000  # a longer episode is relabelled in parts, so that it n
 _STEPS_PER_EXCUSE = 100_000  # so that one freak reward does not end a long run
 
 
+class Audit(NamedTuple):
+    """Of each real step, what holds under any goal, and whether `compute_reward` explains its reward."""
+
+    penalty: Any  # a crash ends the episode under any goal, and costs what it cost
+    discount: Any
+    computed: Any
+    is_unexplained: Any
+
+
+def audit(steps: Trajectory, goals: Goals) -> Audit:
+    """On the host or in compiled code, as `relabel` is."""
+    xp, paid, achieved = steps.reward.__array_namespace__(), steps.reward, steps.next_observation[ACHIEVED]
+    real = _judge(steps, achieved, steps.observation[DESIRED], goals)
+    differs = ~_is_close(real.reward, paid)
+    if xp is not np or differs.any():
+        # An environment may move its goal first and then pay, and rounding can move a goal across a threshold.
+        for goal in (steps.observation[DESIRED], steps.next_observation[DESIRED]):
+            nearby = [_judge(steps, goals.nudged(achieved, goal, way), goal, goals).reward for way in (-1, 0, 1)]
+            differs &= ~_is_close(paid.clip(xp.stack(nearby).min(axis=0), xp.stack(nearby).max(axis=0)), paid)
+    is_penalised = differs & (steps.discount == 0) & (paid < real.reward)
+    penalty = xp.where(is_penalised, paid - real.reward, np.float32(0))
+    discount = xp.where(real.terminated & ~is_penalised, np.float32(1), steps.discount)
+    return Audit(penalty, discount, real.reward, differs & ~is_penalised)
+
+
+def relabel(steps: Trajectory, penalty: Any, achieved: Nest, goal: Nest, goals: Goals) -> Trajectory:
+    """Steps [T, N] that have an audit's discounts, with the rewards and endings that each column's `goal` gives."""
+    xp = steps.reward.__array_namespace__()
+    goal = jax.tree.map(lambda own, each: xp.broadcast_to(own, each.shape), goal, achieved)
+    reward, terminated = _judge(steps, achieved, goal, goals)
+    return steps._replace(reward=reward + penalty, discount=steps.discount * ~terminated, last=steps.last | terminated)
+
+
+def with_goal(items: Item, goal: Nest) -> Item:
+    return items._replace(
+        observation=items.observation | {DESIRED: goal}, next_observation=items.next_observation | {DESIRED: goal}
+    )
+
+
+class RewardCheck:
+    """Refuses an environment that pays other rewards than its `compute_reward` gives."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._steps, self._unexplained = name, 0, 0
+
+    def add(self, steps: int, unexplained: int, paid: float, computed: float) -> None:
+        """The last two are those of any step that is unexplained."""
+        self._steps, self._unexplained = self._steps + steps, self._unexplained + unexplained
+        if unexplained and self._unexplained > self._steps // _STEPS_PER_EXCUSE:
+            raise TroupeError(
+                f"{self._name} paid {paid:g} for a step where its compute_reward gives {computed:g}, "
+                "so hindsight would teach another task than the real one. Make them agree: "
+                "a wrapper that changes rewards or goals needs its own compute_reward, and a term that no goal "
+                "decides can reach it through info, with --info KEY."
+            )
+
+
 class HindsightAdder:
     """An `Adder` that holds each episode until it ends, and then makes `goals_per_step` transitions of each step.
 
@@ -29,7 +86,8 @@ class HindsightAdder:
         self._pending: list[Trajectory] = []
         self._waiting: Any = 0  # for each environment: how many of the latest steps are not yet relabelled
         self._outdated: Any = 0  # and how many of those were paid before the latest call, perhaps by other rules
-        self._stretches = self._calls_seen = self._steps_checked = self._disagreements = 0
+        self._stretches = self._calls_seen = 0
+        self._check = RewardCheck(goals.name)
 
     def follow(self, calls: Sequence[Call], closing: contextlib.ExitStack) -> None:
         """Judge from now on as the environments do after these calls. `closing` ends with the environments."""
@@ -85,55 +143,22 @@ class HindsightAdder:
         length, random = len(stretch.reward), np.random.default_rng([*self._seed, self._stretches])
         start = np.repeat(np.arange(length), self._goals_per_step)
         time = np.minimum(start + np.arange(self._spec.n_step)[:, None], length - 1)
-        later = np.broadcast_to(random.integers(start, length), time.shape)
-        steps, goal = select(stretch, time), select(stretch.next_observation[ACHIEVED], later)
-        reward, terminated = self._judge(steps, goal)
-
-        real = self._judge(stretch, stretch.observation[DESIRED])
-        differs = self._disagrees(stretch, real.reward)
-        # A crash ends the episode under any goal, and costs what it cost.
-        is_penalised = differs & (stretch.discount == 0) & (stretch.reward < real.reward)
-        penalty = np.where(is_penalised, stretch.reward - real.reward, np.float32(0))
-        discount = np.where(real.terminated & ~is_penalised, np.float32(1), stretch.discount)
-        self._check(stretch.reward, real.reward, differs & ~is_penalised & (np.arange(length) >= outdated))
-        relabelled = steps._replace(
-            observation=steps.observation | {DESIRED: goal},
-            next_observation=steps.next_observation | {DESIRED: goal},
-            reward=reward + penalty[time],
-            discount=discount[time] * ~terminated,
-            last=terminated | (time == length - 1),
-        )
-        return cut_items(relabelled, self._spec)
-
-    def _judge(self, steps: Trajectory, goal: Nest, nudge: int = 0) -> Verdicts:
-        """By what each step has achieved once it is over."""
-        shape, achieved = steps.reward.shape, steps.next_observation[ACHIEVED]
-        achieved = self._goals.nudged(achieved, goal, nudge) if nudge else achieved
-        arguments = (achieved, goal, steps.info if has_info(steps.extras) else {})
-        rows = jax.tree.map(lambda leaf: leaf.reshape(steps.reward.size, *leaf.shape[len(shape) :]), arguments)
-        return Verdicts(*(each.reshape(shape) for each in self._goals.judge(steps.reward.size, *rows)))
-
-    def _disagrees(self, stretch: Trajectory, computed: np.ndarray) -> np.ndarray:
-        """The steps whose real reward `compute_reward` does not explain."""
-        differs = ~_is_close(computed, stretch.reward)
-        if differs.any():
-            # An environment may move its goal first and then pay, and rounding can move a goal across a threshold.
-            for goal in (stretch.observation[DESIRED], stretch.next_observation[DESIRED]):
-                nearby = np.array([self._judge(stretch, goal, nudge).reward for nudge in (-1, 0, 1)])
-                differs &= ~_is_close(stretch.reward.clip(nearby.min(axis=0), nearby.max(axis=0)), stretch.reward)
-        return differs
-
-    def _check(self, paid: np.ndarray, computed: np.ndarray, differs: np.ndarray) -> None:
-        self._steps_checked += len(differs)
-        self._disagreements += int(differs.sum())
-        if differs.any() and self._disagreements > self._steps_checked // _STEPS_PER_EXCUSE:
-            raise TroupeError(
-                f"{self._goals.name} paid {paid[differs][0]:g} for a step where its compute_reward gives "
-                f"{computed[differs][0]:g}, so hindsight would teach another task than the real one. Make them agree: "
-                "a wrapper that changes rewards or goals needs its own compute_reward, and a term that no goal "
-                "decides can reach it through info, with --info KEY."
-            )
+        goal = select(stretch.next_observation[ACHIEVED], random.integers(start, length))
+        found = audit(stretch, self._goals)
+        is_wrong = found.is_unexplained & (np.arange(length) >= outdated)
+        first = is_wrong.argmax()
+        self._check.add(length, int(is_wrong.sum()), stretch.reward[first], found.computed[first])
+        steps = select(stretch._replace(discount=found.discount), time)._replace(last=time == length - 1)
+        steps = relabel(steps, found.penalty[time], steps.next_observation[ACHIEVED], goal, self._goals)
+        return with_goal(cut_items(steps, self._spec), goal)
 
 
-def _is_close(computed: np.ndarray, paid: np.ndarray) -> np.ndarray:
-    return np.isclose(computed, paid, rtol=1e-3, atol=1e-4)
+def _judge(steps: Trajectory, achieved: Nest, goal: Nest, goals: Goals) -> Verdicts:
+    shape, count = steps.reward.shape, steps.reward.size
+    arguments = (achieved, goal, steps.info if has_info(steps.extras) else {})
+    rows = jax.tree.map(lambda leaf: leaf.reshape(count, *leaf.shape[len(shape) :]), arguments)
+    return Verdicts(*(each.reshape(shape) for each in goals.judge(count, *rows)))
+
+
+def _is_close(computed: Any, paid: Any) -> Any:
+    return abs(computed - paid) <= 1e-4 + 1e-3 * abs(paid)

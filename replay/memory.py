@@ -1,6 +1,6 @@
 """Replay in NumPy arrays, inside the process, with seeded sampling."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +9,10 @@ import numpy as np
 from ..runtime.errors import TroupeError
 from .items import Item
 from .packing import Packed, Packer, distinct_frames
+from .saved import items_per_piece, record_type, saved_items
 from .sum_tree import SumTree
-from .table_specs import Prioritized, TableSpec, Uniform
-from .tables import BYTES_PER_PIECE, BYTES_SAVED_QUICKLY, SMALLEST_PRIORITY, Sample, Table
+from .table_specs import SMALLEST_PRIORITY, Prioritized, TableSpec, Uniform
+from .tables import BYTES_SAVED_QUICKLY, Sample, Table
 
 
 class MemoryTable(Table):
@@ -35,11 +36,6 @@ class MemoryTable(Table):
 
     def _insert(self, items: Item, priority: float) -> None:
         self.append(self.packer.pack(items), priority ** (self._exponent or 0))
-
-    def start_at(self, key: int) -> None:
-        """Hold nothing, and give the next item this key."""
-        self._oldest = self._next = key
-        self._allocate(self._capacity)
 
     def append(self, packed: Packed, weights: np.ndarray | float) -> None:
         """Hold these too, with no count towards the pace."""
@@ -78,12 +74,13 @@ class MemoryTable(Table):
             self._tree.set(keys[held].astype(np.int64) % self._capacity, weights)
 
     def _save(self, folder: Path) -> dict[str, Any]:
-        rings = [ring._save_ring(folder / f"items-{index}") for index, ring in enumerate(self._rings)]
+        rings = [ring.save_ring(folder, index) for index, ring in enumerate(self._rings)]
         return {"back_end": "memory", "rings": rings}
 
-    def _save_ring(self, stem: Path) -> dict[str, Any]:
+    def save_ring(self, folder: Path, index: int) -> dict[str, Any]:
+        stem = folder / f"items-{index}"
         positions: dict[bytes, int] = {}
-        step = _items_per_piece(self.packer)
+        step = items_per_piece(self.packer)
         with stem.with_suffix(".rows").open("wb") as file:
             for start in range(self._oldest, self._next, step):
                 keys = np.arange(start, min(start + step, self._next))
@@ -101,8 +98,9 @@ class MemoryTable(Table):
             raise TroupeError("this replay is in a Reverb checkpoint, which `memory` cannot read. Use `reverb`.")
         for index, (ring, saved) in enumerate(zip(self._rings, state["rings"], strict=True)):
             ring._random.bit_generator.state = saved["random"]
-            ring.start_at(saved["oldest"])
-            for packed, weights in saved_items(state, folder, index, ring.packer):
+            ring._oldest = ring._next = saved["oldest"]
+            ring._allocate(ring._capacity)
+            for packed, weights in saved_items(state, folder, index, ring):
                 ring.append(packed, weights)
 
     def _close(self) -> None:
@@ -121,22 +119,3 @@ class MemoryTable(Table):
 
     def _write(self, keys: np.ndarray, packed: Packed) -> None:
         self._rows[keys % self._capacity], self._frames[keys % self._capacity] = packed
-
-
-def record_type(packer: Packer) -> np.dtype:
-    """One item in a saved `.rows` file: its row, its frames' places in the `.frames` file, and its weight."""
-    return np.dtype([("row", "u1", (packer.row_bytes,)), ("frames", "<u4", (packer.frame_count,)), ("weight", "<f8")])
-
-
-def saved_items(state: dict[str, Any], folder: Path, index: int, packer: Packer) -> Iterator[tuple[Packed, np.ndarray]]:
-    """The items and sampling weights of a saved table, or of a side table by its place, oldest first, in pieces."""
-    sizes = state["rings"][index]["frame_sizes"]
-    with (folder / f"items-{index}.frames").open("rb") as file:
-        frames = np.fromiter(map(file.read, sizes), object, len(sizes))
-    with (folder / f"items-{index}.rows").open("rb") as file:
-        while len(records := np.fromfile(file, record_type(packer), _items_per_piece(packer))):
-            yield Packed(records["row"], frames[records["frames"]]), records["weight"]
-
-
-def _items_per_piece(packer: Packer) -> int:
-    return max(BYTES_PER_PIECE // packer.stored_bytes, 1)

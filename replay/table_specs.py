@@ -14,6 +14,7 @@ from .items import Sequences, Transitions
 from .pacing import Pace
 
 MAIN = "items"  # the name of an agent's main table
+SMALLEST_PRIORITY = 1e-6  # an item of priority 0 would never be sampled again
 Array = TypeVar("Array", np.ndarray, jax.Array)
 MakeAdder = Callable[[Transitions | Sequences], Adder]
 

@@ -13,9 +13,8 @@ from ..runtime.files import PathLike
 from .checks import checked_items
 from .items import Item
 from .packing import Packer
-from .table_specs import MAIN, TableSpec, Uniform
+from .table_specs import MAIN, SMALLEST_PRIORITY, TableSpec, Uniform
 
-SMALLEST_PRIORITY = 1e-6  # an item of priority 0 would never be sampled again
 BYTES_PER_PIECE = 4_000_000  # saving and restoring hold no more than this beside the table
 BYTES_SAVED_QUICKLY = 64_000_000
 _COUNTS = ("inserted", "sampled", "env_steps", "max_priority")

@@ -16,7 +16,7 @@ import numpy as np
 from .errors import DiskFullError, SaveError, TroupeError
 from .files import PathLike
 
-FORMAT_VERSION = 3  # 3 added groups to a learner's state, which `Group.optional` supplies for older saves
+FORMAT_VERSION = 3  # 3 added a device's steps to replay, and groups to the learner, which `Group.optional` supplies
 INDEX = "checkpoint.json"
 
 

@@ -49,7 +49,9 @@ KEY_KIND = "threefry2x32"  # whatever the caller's default, since checkpoints ho
 _CACHE_BYTES = 1_000_000_000
 _SECONDS_FOR_A_HEARTBEAT = 10**7  # JAX would abort a process before it could save, so Troupe keeps its own watch
 _GARBAGE_THRESHOLDS = (50_000, 20, 100)  # by default, collecting takes a quarter of the time to import and trace
-_process_is_ours = False
+# Sums and scatters in a fixed order, and no kernels chosen by timing them.
+_DETERMINISTIC = "--xla_gpu_deterministic_ops=true --xla_gpu_autotune_level=0"
+_process_is_ours = _is_deterministic = False
 
 
 def claim_process() -> None:
@@ -141,8 +143,9 @@ def for_one_of(processes: int, splits_batches: bool) -> dict[str, str]:
     return {name: value for name, value in share.items() if name not in os.environ}
 
 
-def prepare_jax(devices: int = 1) -> None:
+def prepare_jax(devices: int = 1, deterministic: bool = False) -> None:
     """Call before JAX first computes."""
+    global _is_deterministic
     refuse_if_forked()
     import jax
 
@@ -150,9 +153,17 @@ def prepare_jax(devices: int = 1) -> None:
         # Computing on the calling thread spares each action a hand-over, and lets acting overlap with learning.
         jax.config.update("jax_cpu_enable_async_dispatch", False)
         _set(_cache_settings())
+    flags = os.environ.get("XLA_FLAGS", "")
     if jax_has_started():
+        if deterministic and jax.default_backend() == "gpu" and not (_is_deterministic or _DETERMINISTIC in flags):
+            raise TroupeError(
+                "deterministic must be set before JAX first computes. Train first, or start Python with "
+                f"XLA_FLAGS='{_DETERMINISTIC}'."
+            )
         return
     variables = memory_on_demand()
+    if deterministic:
+        variables["XLA_FLAGS"], _is_deterministic = f"{flags} {_DETERMINISTIC}", True
     if devices > 1:
         jax.config.update("jax_num_cpu_devices", max(devices, jax.config.values["jax_num_cpu_devices"]))
         # With fewer threads than it wants, the CPU's all-reduce hangs.

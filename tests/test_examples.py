@@ -77,3 +77,8 @@ def test_hindsight_learns_to_flip_bits_and_dqn_alone_does_not(run):
     settings = {"bits": 10, "steps": 16_000, "hidden_sizes": [64], "eval_episodes": 20, "eval_every": 0}
     assert run("bit_flipping", **settings)[1]("eval_success_rate")[-1] > 0.8
     assert run("bit_flipping", **settings, hindsight=0)[1]("eval_success_rate")[-1] < 0.2
+
+
+def test_compiled_hindsight_flips_twenty_bits(run):
+    _, series = run("bit_flipping_in_jax", eval_episodes=100, eval_every=0)
+    assert series("eval_success_rate")[-1] > 0.9 and series("time/program")

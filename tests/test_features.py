@@ -118,8 +118,9 @@ def assert_trained(folder, run, steps):
     assert rows[-1]["steps"] >= steps and summary["learner_steps"] > 0 == summary["skipped_updates"]
     assert math.isfinite(summary["eval_return"])
     keys = {key for row in rows for key in row}
+    is_compiled = "compiled" in run or {"dataset", "memory"} <= run
     has_compiled_actors = "in_jax" in run and bool(run & {"actors", "ray"})
-    assert any(row.get("time/program") for row in rows) == ("compiled" in run or has_compiled_actors)
+    assert any(row.get("time/program") for row in rows) == (is_compiled or has_compiled_actors)
     assert ("actors/steps_per_second" in keys) == bool(run & {"actors", "ray"})
     assert ("info/cost" in keys) == ("info" in run)
     assert any(key.endswith("/mine") for key in keys) == ("loss" in run)

@@ -7,15 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...runtime.errors import TroupeError
+from ...runtime.fixed_loops import can_end_early
 from ...runtime.xla import KEY_KIND
 from ..spaces import Nest
+from ..tally import Tally
 from .faults import first_fault
 from .protocol import PureEnvironment
 from .state_layout import Leaves
 from .traced import TracedEnvironment
 
-STEPS_IN_A_LAP = 2**32
-_KEY_STRIDE, _LAP_STRIDE = 0x9E3779B9, 0x85EBCA6B  # odd, so that their multiples differ
+_KEY_STRIDE = 0x9E3779B9  # odd, so that its multiples differ
 
 
 class BatchState(NamedTuple):
@@ -23,8 +24,7 @@ class BatchState(NamedTuple):
 
     inner: Leaves  # the environments' own states
     observation: Nest  # what to act on next
-    returns: jax.Array  # of the unfinished episodes
-    lengths: jax.Array
+    tally: Tally
     steps: jax.Array  # counted up to the first fault
     fault: jax.Array  # the code of the first, and until then 0
 
@@ -34,8 +34,7 @@ class BatchStep(NamedTuple):
     reward: jax.Array
     discount: jax.Array  # 0 at termination; a time limit keeps it
     last: jax.Array
-    episode_return: jax.Array  # of the episode that this step ended, and otherwise 0
-    episode_length: jax.Array
+    tally: Tally  # of the episode, with this step
     info: dict[str, Any]
 
 
@@ -44,15 +43,14 @@ def counted_key(stream: Any, count: Any) -> jax.Array:
     return jax.random.wrap_key_data(jnp.stack([stream, jnp.asarray(count).astype(jnp.uint32)]), impl=KEY_KIND)
 
 
-def stream_in_lap(stream: Any, lap: Any) -> Any:
-    """A key's count has 32 bits. Each lap of it has a stream of its own, so that no key comes twice."""
-    return stream ^ (lap * np.uint32(_LAP_STRIDE))
-
-
 class PureBatch:
-    """`count` environments, with observations and actions in the agent's form. Give each call a key of its own."""
+    """`count` environments, with observations and actions in the agent's form. Give each call a key of its own.
 
-    def __init__(self, env: PureEnvironment | TracedEnvironment, count: int) -> None:
+    Unless it `restarts`, an episode that has ended stays before its last step, which spares compiling the resets.
+    """
+
+    def __init__(self, env: PureEnvironment | TracedEnvironment, count: int, restarts: bool = True) -> None:
+        self._restarts = restarts
         self.env = env if isinstance(env, TracedEnvironment) else TracedEnvironment(env)
         self.name, self.spec, self.count = self.env.name, self.env.spec, count
 
@@ -61,19 +59,18 @@ class PureBatch:
         return jax.vmap(self._start)(self._keys(key, 1), zeros, zeros)
 
     def step(self, key: jax.Array, state: BatchState, action: Nest) -> tuple[BatchState, BatchStep]:
-        state, result = self.advance(key, state, action)
-        restart = self._restart_one_by_one if jax.default_backend() == "cpu" else self._restart_all_at_once
-        return restart(self._keys(key, 1), state, result.last), result
+        after, result = jax.vmap(self._advance)(self._keys(key, 0), state, action)
+        if not self._restarts:
+            stayed = state._replace(steps=after.steps, fault=after.fault)
+            return jax.tree.map(lambda *pair: jax.vmap(jnp.where)(result.last, *pair), stayed, after), result
+        restart = self._restart_one_by_one if can_end_early() else self._restart_all_at_once
+        return restart(self._keys(key, 1), after, result.last), result
 
-    def advance(self, key: jax.Array, state: BatchState, action: Nest) -> tuple[BatchState, BatchStep]:
-        """`step` without the resets."""
-        return jax.vmap(self._advance)(self._keys(key, 0), state, action)
-
-    def check(self, state: BatchState) -> None:
-        """On the host: raise if an environment has had a fault, naming the first step at which one did."""
-        fault = np.asarray(state.fault).ravel()
+    def check(self, faults: Any, steps: Any) -> None:
+        """On the host, with these fields of a state: raise at any fault, and name the first step that had one."""
+        fault = np.asarray(faults).ravel()
         if fault.any():
-            steps = np.asarray(state.steps).ravel().view(np.uint32)
+            steps = np.asarray(steps).ravel().view(np.uint32)
             row = min(np.flatnonzero(fault), key=lambda row: steps[row])
             problem = self.env.faults.explain(fault[row])
             raise TroupeError(f"{self.name} (environment {row}, step {steps[row]}): {problem}.")
@@ -87,18 +84,17 @@ class PureBatch:
     def _start(self, key_data: jax.Array, steps: jax.Array, fault: jax.Array) -> BatchState:
         inner, observation, found = self.env.reset(jax.random.wrap_key_data(key_data, impl=KEY_KIND))
         fault = first_fault(fault, found)
-        return BatchState(inner, observation, jnp.float32(0), jnp.int32(0), steps, fault)
+        return BatchState(inner, observation, Tally.start(self.env.info_keys, xp=jnp), steps, fault)
 
     def _advance(self, key_data: jax.Array, state: BatchState, action: Nest) -> tuple[BatchState, BatchStep]:
         inner, step, fault = self.env.step(jax.random.wrap_key_data(key_data, impl=KEY_KIND), state.inner, action)
         reward = jnp.asarray(step.reward)
-        returns, lengths = state.returns + reward, state.lengths + 1
+        tally = state.tally.add(reward, self.env.info_row(step.info) if self.env.reported else None)
         last = jnp.logical_or(step.terminated, step.truncated)
         fault = first_fault(state.fault, fault)
-        following = BatchState(inner, step.observation, returns, lengths, state.steps + (state.fault == 0), fault)
+        following = BatchState(inner, step.observation, tally, state.steps + (state.fault == 0), fault)
         discount = jnp.where(step.terminated, jnp.float32(0), jnp.float32(1))
-        finished = jnp.where(last, returns, 0), jnp.where(last, lengths, 0)
-        return following, BatchStep(step.observation, reward, discount, last, *finished, step.info)
+        return following, BatchStep(step.observation, reward, discount, last, tally, step.info)
 
     def _restart_one_by_one(self, keys: jax.Array, state: BatchState, last: jax.Array) -> BatchState:
         """Few episodes end at any step, and a CPU pays for each reset that it computes."""

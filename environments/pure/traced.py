@@ -85,7 +85,7 @@ class TracedEnvironment:
         return self._layout.pack(state), step, fault
 
     def info_row(self, info: Mapping[str, jax.Array]) -> jax.Array:
-        """Of one step's `info`, what `EpisodeTally` takes."""
+        """Of one step's `info`, what `Tally.add` takes."""
         return jnp.array([info[name] if name in self.reported else jnp.nan for name in (*self.info_keys, SUCCESS)])
 
     def _checked_reset(self, key: jax.Array) -> tuple[Timed, Nest]:

@@ -50,7 +50,6 @@ class Distributed(Loop):
         self._learner, self._table, self._interrupts = learner, learner.feed.table, interrupts
         self._revival, self._site, self._servers, self._client = revival, site, revival.servers, revival.servers.control
         self._followers = Followers(site.team, learner)
-        self.saves_replay = not self._table.pace.consumes  # a queue's items would be too old by the time actors are up
         self._steps_before = self._env_steps = env_steps
         self._evaluating: Snapshot | None = None
         self._waited, self._totals = 0.0, dict[str, float]()
@@ -90,6 +89,11 @@ class Distributed(Loop):
         is_fault = isinstance(error, Exception)
         self._coordinator.announce("failed" if is_fault else "stopped", str(error) if is_fault else "")
         self._closing.close()
+
+    @property
+    def saves_replay(self) -> bool:
+        """A queue's items would be too old by the time actors are up."""
+        return not self._table.pace.consumes
 
     def round(self, env_steps: int) -> Report:
         learner, began, wait = self._learner, time.monotonic(), 2 * control.TICK_SECONDS

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ...actors.evaluator import Evaluation
@@ -24,12 +24,19 @@ class Report:
 class Loop:
     """A way to alternate acting and learning. Between rounds, all state is consistent."""
 
-    saves_replay = True
     report_by = math.inf  # on the monotonic clock; a slow round should pause there, if it can
+
+    @property
+    def saves_replay(self) -> bool:
+        return True
 
     def round(self, env_steps: int) -> Report:
         """`env_steps` of the run have been taken before."""
         raise NotImplementedError
+
+    def settle(self) -> Iterator[Report]:
+        """The reports of rounds that it has begun ahead. Only after them can it be saved."""
+        yield from ()
 
     def has_work_left(self) -> bool:
         """Whether it needs more rounds although the run has all its steps."""

@@ -1,4 +1,4 @@
-"""Learn from a dataset, through a table like any other."""
+"""Learn from a dataset that is not on the device: in Reverb, or too large to be held there."""
 
 from ...learners import Learner
 from ...replay import Transition
@@ -16,5 +16,9 @@ class Offline(Loop):
         return Report()
 
     def metrics(self) -> dict[str, float]:
-        measured = {} if self._validation is None else self._learner.measure(self._validation)
-        return {f"validation/{name}": value for name, value in measured.items()}
+        return validation_metrics(self._learner, self._validation)
+
+
+def validation_metrics(learner: Learner, held_out: Transition | None) -> dict[str, float]:
+    measured = {} if held_out is None else learner.measure(held_out)
+    return {f"validation/{name}": value for name, value in measured.items()}

@@ -14,7 +14,6 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
-from ...actors.rollouts import roll_out
 from ...agents import Parts
 from ...environments.batched import BatchedEnvironment
 from ...environments.calls import Call
@@ -70,7 +69,7 @@ class SingleProcess(Loop):
         self._is_mid_round = True
         learning = self._thread.submit(self._learn, calls, env_steps) if calls else None
         try:
-            taken = roll_out(self._actor, self._environment, before_a_pause, env_steps, self._should_pause)
+            taken = self._actor.roll_out(self._environment, before_a_pause, env_steps, self._should_pause)
         finally:
             self._await(learning)  # also after a fault: the checkpoint that follows needs the table at rest
         with self._reviving_servers():

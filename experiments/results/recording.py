@@ -8,6 +8,7 @@ import gymnasium
 import numpy as np
 
 from ...actors.evaluator import Evaluation
+from ...actors.stepped import play_steps
 from ...configs.settings import Setting, whole_number
 from ...environments.atari import is_atari_id
 from ...environments.batched import BatchedEnvironment
@@ -98,9 +99,8 @@ def _random_actions(spec: EnvironmentSpec, seed: int) -> Any:
 def _play(environment: BatchedEnvironment, act: Any) -> Episode:
     spec, observations, rewards = environment.spec, [environment.observation], []
     actions: list[Nest] = []
-    while True:
-        actions.append(act(observations[-1], not actions))
-        result = environment.step(actions[-1])
+    for _, action, result in play_steps(environment, lambda observation: act(observation, not actions)):
+        actions.append(action)
         observations.append(result.observation)
         rewards.append(result.reward[0])
         if result.last()[0]:

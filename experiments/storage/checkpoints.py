@@ -27,15 +27,21 @@ class Checkpoint:
         return self._parts[part]
 
     def replay_back_end(self) -> str | None:
+        return self._replay_state().get("back_end")
+
+    def has_items_in(self, side_table: str) -> bool:
+        return bool(self._replay_state().get("counts", {}).get(side_table, {}).get("inserted"))
+
+    def _replay_state(self) -> dict[str, Any]:
         """Of the replay that `restore_replay` will try first."""
         if old := self._parts["training"].get(REPLAY):
-            return old["back_end"]
+            return old
         for path in self._with_replay():
             try:
-                return Archive(path / REPLAY, "table").read("table")["back_end"]
+                return Archive(path / REPLAY, "table").read("table")
             except DamagedError:  # `restore_replay` says so
                 continue
-        return None
+        return {}
 
     def restore_replay(self, table: Table, run_id: str | None) -> None:
         """From this checkpoint, or else from the newest before it, unless it is a queue's, which goes stale."""

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ...replay.memory import record_type
 from ...replay.packing import Packer
 from ...replay.reverb.hosts import SAVED_FOLDER, link_or_copy
+from ...replay.saved import record_type
 from ...replay.table_specs import MAIN
 from ...runtime.archives import Archive, write_tree, writing
 

@@ -13,7 +13,7 @@ from ...runtime.errors import TroupeError, readable_size, warn
 from ...runtime.references import is_local, texts_in
 from .jobs import InTurn, Runner
 from .processes import SideBySide
-from .threads import Together
+from .together import Together
 
 _BYTES_PER_PROCESS = 600e6
 
@@ -30,42 +30,42 @@ def choose_runner(
 ) -> Runner:
     """`searched` has each field's range or choices, and `runs` is the most that the sweep will have."""
     if jobs == 1 and not vectorize:
-        return InTurn(quiet)
+        return InTurn(quiet, searched)
     if run.server_address and (jobs or vectorize):
         raise TroupeError(f"runs cannot share the server at {run.replay}. Use --jobs 1, or --replay reverb.")
     import jax
 
-    xla.prepare_jax(run.devices)
+    xla.prepare_jax(run.devices, run.deterministic)
     has_accelerator = jax.default_backend() != "cpu"
     if vectorize or (vectorize is None and has_accelerator and seeds > 1):
         if not (obstacle := _against_vectorizing(run, searched)):
-            return Together(jobs if jobs and jobs > 1 else seeds)
+            only_numbers = all(isinstance(getattr(config, name, None), float) for name in searched)
+            return Together(min(jobs, runs) if jobs and jobs > 1 else seeds, searched, across_trials=only_numbers)
         if vectorize:
             raise TroupeError(f"--vectorize needs runs that are compiled for one device, but {obstacle}.")
     if local := next(filter(is_local, texts_in([values_of(run), values_of(config), searched])), None):
         if jobs:
             warn(f"other processes cannot import {local}, so the runs take turns.")
-        return InTurn(quiet)
+        return InTurn(quiet, searched)
     count = min(jobs or (1 if has_accelerator else _jobs_that_fit(run, config)), runs)
     if count == 1:
-        return InTurn(quiet)
+        return InTurn(quiet, searched)
     if count * _BYTES_PER_PROCESS > (memory := psutil.virtual_memory().total):
         raise TroupeError(
             f"--jobs {jobs} starts {count:,} processes of about {readable_size(_BYTES_PER_PROCESS)} each, and this "
             f"machine has {readable_size(memory)} of memory. Lower --jobs, or leave it out."
         )
-    return SideBySide(count, xla.for_one_of(count, splits_batches=run.devices > 1 or "devices" in searched))
+    return SideBySide(count, xla.for_one_of(count, splits_batches=run.devices > 1 or "devices" in searched), searched)
 
 
 def _against_vectorizing(run: RunConfig, searched: Collection[str]) -> str | None:
     from ...environments.pure.opening import open_pure
 
-    on_the_host = ("actors", "dataset", "env_workers", "hindsight", "demonstrations")
-    if name := next((name for name in on_the_host if getattr(run, name) or name in searched), None):
+    if name := next((name for name in ("actors", "env_workers") if getattr(run, name) or name in searched), None):
         return f"this one has {name}"
     if run.uses_reverb or run.devices > 1 or "devices" in searched:
         return "this one has Reverb, or several devices"
-    return None if open_pure(run) else f"{run.env} is not written in JAX"
+    return None if run.dataset or open_pure(run) else f"{run.env} is not written in JAX"
 
 
 def _jobs_that_fit(run: RunConfig, config: Any) -> int:

@@ -2,17 +2,18 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from ...configs.layers import Layer
 from ...runtime.errors import TroupeError
 from ..invocation import Invocation
-from ..launch import restart, settle_resumed, settle_run, start
-from ..sharing import Sharing
+from ..launch import restart_in_turns, settle_resumed, settle_run, start_in_turns
+from ..loops.compiled.cohort import Cohort
 from ..storage.data_records import DATA_FIELDS
 from ..storage.run_folder import RunFolder
+from ..turns import Turns, to_the_end
 
 Outcome = float | TroupeError  # the final return, or why there is none
 _SHAPING_A_SCORE = ("steps", "target_return", "eval_env_args", "eval_max_steps", "eval_sample")
@@ -26,14 +27,18 @@ class Job(NamedTuple):
     folder: Path
 
     def carry_out(self, invocation: Invocation) -> Outcome:
+        return to_the_end(self.turns(invocation))
+
+    def turns(self, invocation: Invocation) -> Turns[Outcome]:
         """From the start, or from where it stopped."""
         run, invocation = RunFolder(self.folder), dataclasses.replace(invocation, keeps_failed=True)
         try:
             if run.config_file.exists():
                 self._refuse_if_changed(run)
-                result = run.read_summary() or restart(run.path, self._data(), invocation)
+                result = run.read_summary() or (yield from restart_in_turns(run.path, self._data(), invocation))
             else:
-                result = start(self.agent, [*self.layers, Layer({"seed": self.seed})], run.path, invocation)
+                layers = [*self.layers, Layer({"seed": self.seed})]
+                result = yield from start_in_turns(self.agent, layers, run.path, invocation)
         except TroupeError as error:
             return error
         if result.eval_return is None or not math.isfinite(result.eval_return):
@@ -74,8 +79,8 @@ class InTurn:
 
     room, shows_progress = 1, True
 
-    def __init__(self, quiet: bool) -> None:
-        self._invocation = Invocation(quiet, sharing=Sharing())
+    def __init__(self, quiet: bool, searched: Collection[str]) -> None:
+        self._invocation = Invocation(quiet, cohort=Cohort(searched))
 
     def advance(self, waiting: list[Job]) -> list[tuple[Job, Outcome]]:
         return [(job := waiting.pop(0), job.carry_out(self._invocation))] if waiting else []

@@ -6,7 +6,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from ...runtime.noise import quieten_libraries
 from ...runtime.processes import describe_exit, end_child, start_module
 from ...runtime.xla import claim_process
 from ..invocation import Invocation
-from ..sharing import Sharing
+from ..loops.compiled.cohort import Cohort
 from .jobs import Job, Outcome
 
 _SECONDS_TO_SAVE = 600
@@ -28,8 +28,8 @@ _SECONDS_TO_SAVE = 600
 class SideBySide:
     shows_progress = False
 
-    def __init__(self, count: int, environment: Mapping[str, str]) -> None:
-        self._count, self._environment = count, environment
+    def __init__(self, count: int, environment: Mapping[str, str], searched: Collection[str]) -> None:
+        self._count, self._environment, self._searched = count, environment, searched
         self._processes: dict[Any, subprocess.Popen[bytes]] = {}  # by their connections
         self._busy: dict[Any, Job] = {}
 
@@ -71,7 +71,9 @@ class SideBySide:
         ours, theirs = socket.socketpair()
         with theirs:
             number = theirs.fileno()
-            process = start_module(__name__, str(number), environment=self._environment, pass_fds=[number])
+            process = start_module(
+                __name__, str(number), *self._searched, environment=self._environment, pass_fds=[number]
+            )
         connection = Connection(ours.detach())
         self._processes[connection] = process
         return connection
@@ -101,10 +103,10 @@ def _as_message(job: Job) -> bytes:
     return json.dumps([job.trial, job.seed, job.agent, layers, str(job.folder)]).encode()
 
 
-def _work(connection: Connection) -> None:
+def _work(connection: Connection, searched: Collection[str]) -> None:
     quieten_libraries()
     claim_process()
-    invocation = Invocation(quiet=True, sharing=Sharing())
+    invocation = Invocation(quiet=True, cohort=Cohort(searched))
     while True:
         trial, seed, agent, described, folder = json.loads(connection.recv_bytes())
         layers = [Layer(values, file, is_stored=is_stored) for values, file, is_stored in described]
@@ -119,4 +121,4 @@ def _work(connection: Connection) -> None:
 
 if __name__ == "__main__":
     with Connection(int(sys.argv[1])) as to_parent, contextlib.suppress(KeyboardInterrupt):
-        _work(to_parent)
+        _work(to_parent, sys.argv[2:])

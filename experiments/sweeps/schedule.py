@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from ...configs.layers import Layer
 from ...runtime.errors import SaveError, TroupeError, warn
+from ..loops.compiled.cohort import PopulationTooLargeError
 from ..storage.run_folder import RunFolder
 from .jobs import Job, Outcome, Runner
 from .search_space import SearchSpace
@@ -62,7 +63,7 @@ class Schedule:
 
     def _note(self, job: Job, outcome: Outcome) -> None:
         """A seed that fails stops no other, so that the table shows how many do."""
-        if isinstance(outcome, SaveError):  # a full disk is no fault of the settings
+        if isinstance(outcome, SaveError | PopulationTooLargeError):  # no fault of the settings
             raise outcome
         outcomes = self._outcomes.setdefault(job.trial, {})
         if isinstance(outcome, TroupeError) and not any(isinstance(each, TroupeError) for each in outcomes.values()):

@@ -117,7 +117,7 @@ def run_sweep(
 
 @contextlib.contextmanager
 def _saving_at_a_signal() -> Iterator[None]:
-    """Runs in other processes or threads get no signal, so the sweep takes it for them."""
+    """Runs in other processes, or in a population, get no signal, so the sweep takes it for them."""
     try:
         with Interrupts():
             yield

@@ -78,7 +78,7 @@ def _name_in_a_clone(name: str) -> str:
 
 def _places(trees: Trees) -> list[tuple[str, str]]:
     """The module and the name of each array, in the order of the leaves."""
-    paths = [f"{group}/{name}" for group in sorted(trees) for name in Layout(trees[group]).names]
+    paths = [f"{group}/{name}" for group in sorted(trees) for name, _ in Layout(trees[group]).describe()]
     return [path.rpartition("/")[::2] for path in paths]
 
 

@@ -1,6 +1,8 @@
-"""The table of a compiled run. It holds the devices' rings, and saves them in the format of `memory` replay."""
+"""The host's side of a compiled run's table: its counts, and its stores on their way to and from the devices."""
 
-from collections.abc import Callable, Sequence
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -9,107 +11,147 @@ import numpy as np
 
 from ...runtime.errors import TroupeError
 from ..items import Item, select
-from ..memory import MemoryTable, saved_items
+from ..memory import MemoryTable
 from ..packing import Packer
-from ..table_specs import TableSpec
-from ..tables import BYTES_PER_PIECE, BYTES_SAVED_QUICKLY, Table
-from .ring import Contents, Cursor, Ring
+from ..saved import Pieces, finished_items, held_items, read_arrays, saved_items, saved_shape, write_arrays
+from ..table_specs import MAIN, TableSpec
+from ..tables import BYTES_SAVED_QUICKLY, Table
+from . import weights as tree
+from .store import Contents, Store, StoreShape
 
 
 class DeviceTable(Table):
-    """With N devices, the item whose key is k is number k // N on device k % N.
+    """Each device has the items of its own environments, but the whole of a dataset.
 
-    `place` puts arrays that start with [devices] on the devices.
+    `check_room(bytes)` refuses a store that one device cannot hold.
     """
 
     def __init__(
         self,
         spec: TableSpec,
         packer: Packer,
-        ring: Ring,
+        shape: StoreShape,
         devices: int,
-        place: Callable[[Any], Any],
         seed: Sequence[int],
+        check_room: Callable[[int], None] = lambda _: None,
+        sides: Mapping[str, "DeviceTable"] | None = None,
     ) -> None:
-        super().__init__(spec, packer)
-        self._ring, self._devices, self._place, self._seed = ring, devices, place, seed
-        self._contents: Contents | None = None
-        self._oldest = self._next = 0  # numbers on each device
+        super().__init__(spec, packer, sides)
+        self.tables = {MAIN: self, **(sides or {})}
+        self._devices, self._seed, self._check_room = devices, seed, check_room
+        self._reshape(shape)
 
-    @property
     def contents(self) -> Contents:
-        """Made on first use, so a table that is restored first never holds two."""
-        if self._contents is None:
-            empty = self._ring.empty(self.packer.blank)
-            self._contents = self._place(
-                jax.tree.map(lambda leaf: np.broadcast_to(leaf, (self._devices, *leaf.shape)), empty)
-            )
-        return self._contents
+        """On the host. Every array starts with [devices]."""
+        return self._fetch()
 
-    @property
-    def cursor(self) -> Cursor:
-        return Cursor(np.int32(self._next % self._ring.capacity), np.int32(self._next - self._oldest))
+    def hold(self, contents: Contents) -> None:
+        self._fetch = lambda: contents
+        self.note(contents.size, float(contents.max_priority[0]))
 
-    def advance(self, contents: Contents, inserted: int, sampled: int, env_steps: int, max_priority: float) -> None:
-        """Hold what a compiled call has made of `contents`, and count what it did on all devices."""
-        self._contents, self.max_priority = contents, max_priority
-        self.inserted += inserted
-        self.sampled += sampled
-        self.env_steps += env_steps
-        self._next += inserted // self._devices
-        consumed = sampled // self._devices if self.pace.consumes else 0
-        self._oldest = max(self._oldest + consumed, self._next - self._ring.capacity)
+    def follow(self, fetch: Callable[[], Contents]) -> None:
+        """Its contents are now on the devices."""
+        self._fetch = fetch
+
+    def note(self, sizes: np.ndarray, max_priority: float) -> None:
+        self._size, self.max_priority = int(sizes[: self._shares].sum()), max_priority
 
     def size(self) -> int:
-        return (self._next - self._oldest) * self._devices
+        return self._size
 
     def saves_quickly(self) -> bool:
-        return self.size() * self.packer.stored_bytes < BYTES_SAVED_QUICKLY
+        """A queue's unfinished items must never be parted from their episodes."""
+        return (
+            self.pace.consumes
+            or sum(t.size() * t.packer.stored_bytes for t in self.tables.values()) < BYTES_SAVED_QUICKLY
+        )
+
+    def _reshape(self, shape: StoreShape) -> None:
+        self.store = Store(shape, self.spec, self.packer.blank)
+        empty = self.store.empty()
+        self.bytes_on_a_device = sum(leaf.nbytes for leaf in jax.tree.leaves(empty))
+        self._check_room(self.bytes_on_a_device)
+        self.hold(self._on_each_device(empty))
+
+    def _on_each_device(self, tree: Any) -> Any:
+        return jax.tree.map(lambda leaf: np.broadcast_to(leaf, (self._devices, *leaf.shape)), tree)
 
     def _save(self, folder: Path) -> dict[str, Any]:
-        copy = MemoryTable(self.spec, self.packer, self._seed)
-        copy.start_at(self._oldest * self._devices)
-        if self.size():
-            items, levels, _ = jax.device_get(self.contents)
-            keys = np.arange(self._oldest * self._devices, self._next * self._devices)
-            item_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(self.packer.blank))
-            for piece in np.array_split(keys, min(len(keys) * item_bytes // BYTES_PER_PIECE + 1, len(keys))):
-                place = self._place_of(piece)
-                weights = levels[0].reshape(self._devices, -1)[place] if levels else 1.0
-                copy.append(self.packer.pack(select(items, place)), weights)
-        return copy._save(folder)
+        return {
+            "back_end": "memory",
+            "rings": [each._save_one(folder, n) for n, each in enumerate(self.tables.values())],
+        }
+
+    def _save_one(self, folder: Path, index: int) -> dict[str, Any]:
+        contents, shape = self.contents(), self.store.shape
+        write_arrays(contents, folder, index)
+        finished = MemoryTable(self.spec, self.packer, self._seed)
+        distinct = select(contents, slice(1)) if self.spec.holds_dataset else contents
+        for piece in held_items(self.store, distinct, contents.fresh[0], contents.size[0], self.packer):
+            finished.append(*piece)
+        if shape.ring and not finished.size():  # they have aged out
+            shape = dataclasses.replace(shape, ready_made=0)
+        return finished.save_ring(folder, index) | {"device_shape": dataclasses.asdict(shape), "devices": self._devices}
 
     def _restore(self, state: dict[str, Any], folder: Path) -> None:
         if state["back_end"] != "memory":
             raise TroupeError("this replay is in a Reverb checkpoint, which a compiled run cannot read. Use `reverb`.")
-        ring, devices, self._contents = self._ring, self._devices, None
-        count = sum(len(weights) for _, weights in saved_items(state, folder, 0, self.packer))
-        # What another loop or number of devices saved may not divide evenly. Its oldest items then go.
-        kept = min(count // (devices * ring.granule) * ring.granule, ring.capacity)
-        self._oldest = 0 if self.pace.consumes else state["rings"][0]["oldest"] // devices
-        self._next = self._oldest + kept
-        items = jax.tree.map(
-            lambda leaf: np.zeros((devices, ring.capacity, *leaf.shape), leaf.dtype), self.packer.blank
-        )
-        weights, key = np.zeros((devices, ring.capacity), np.float32), self._next * devices - count
-        for packed, saved_weights in saved_items(state, folder, 0, self.packer):
-            keys = key + np.arange(len(saved_weights))
-            is_kept, key = keys >= self._oldest * devices, key + len(keys)
-            place, piece = self._place_of(keys[is_kept]), (self.packer.unpack(packed), saved_weights)
-            for held, new in zip(jax.tree.leaves((items, weights)), jax.tree.leaves(piece), strict=True):
-                held[place] = new[is_kept]
-        max_priority = next(iter(state["counts"].values()))["max_priority"]
-        shares = [ring.holding(items, own, max_priority)[1:] for own in weights]
-        self._contents = self._place(Contents(items, *jax.tree.map(lambda *leaves: np.stack(leaves), *shares)))
+        for index, each in enumerate(self.tables.values()):
+            each._restore_one(state, folder, index)
 
-    def _place_of(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return keys % self._devices, keys // self._devices % self._ring.capacity
+    def _restore_one(self, state: dict[str, Any], folder: Path, index: int) -> None:
+        shape, saved = self.store.shape, saved_shape(state["rings"][index])
+        if saved and state["rings"][index]["devices"] == self._devices and saved.inheriting() == shape.inheriting():
+            self._reshape(saved)
+            contents = read_arrays(self.store, folder, index)
+            count = sum(len(weights) for _, weights in finished_items(state, folder, index, self.packer))
+            items, _ = self._deal(finished_items(state, folder, index, self.packer), count, count // self._shares)
+            self.hold(contents._replace(ready_made=items))
+        elif count := sum(len(weights) for _, weights in saved_items(state, folder, index, self)):
+            self._reshape(shape.inheriting())
+            # A queue's size stays a multiple of this. What does not divide evenly loses its oldest items.
+            unit = math.gcd(shape.ring.width, shape.capacity) if shape.ring and self.pace.consumes else 1
+            kept = min(count // (self._shares * unit) * unit, shape.capacity)
+            items, weights = self._deal(saved_items(state, folder, index, self), count, kept)
+            max_priority = list(state["counts"].values())[index]["max_priority"]
+            self._hold_ready_made(items, weights[:, weights.shape[1] - kept :], max_priority)
+
+    @property
+    def _shares(self) -> int:
+        return 1 if self.spec.holds_dataset else self._devices
+
+    def _deal(self, pieces: Pieces, count: int, kept: int) -> tuple[Item | None, np.ndarray]:
+        """The newest of `count` items and their weights, `kept` for each device, at the end of its ready-made ones."""
+        room, shares = self.store.shape.ready_made, self._shares
+        blank = (self.packer.blank, np.float32(0))
+        dealt, start = jax.tree.map(lambda leaf: np.zeros((shares, room, *leaf.shape), leaf.dtype), blank), -count
+        for packed, weights in pieces:
+            places, start = start + np.arange(len(weights)), start + len(weights)  # counted from the end
+            is_kept = places >= -kept * shares
+            piece = select((self.packer.unpack(packed), weights), is_kept)
+            for held, new in zip(jax.tree.leaves(dealt), jax.tree.leaves(piece), strict=True):
+                held[places[is_kept] % shares, places[is_kept] // shares] = new
+        items, weights = jax.tree.map(lambda leaf: np.broadcast_to(leaf, (self._devices, *leaf.shape[1:])), dealt)
+        return items if room else None, weights
+
+    def _hold_ready_made(self, items: Any, weights: np.ndarray, max_priority: float) -> None:
+        count, capacity, empty = weights.shape[1], self.store.shape.capacity, self.store.empty()
+        counts = {"size": np.int32(count), "slot": np.int32(count % capacity), "max_priority": np.float32(max_priority)}
+        contents = self._on_each_device(empty._replace(**counts))._replace(ready_made=items)
+        if self.store.is_prioritized:
+            trees = [tree.build(np.pad(own, (0, capacity - count))) for own in weights]
+            contents = contents._replace(weights=jax.tree.map(lambda *levels: np.stack(levels), *trees))
+        self.hold(contents)
+
+    def _insert(self, items: Item, priority: float) -> None:
+        """Only a whole dataset, before the run."""
+        if not (self.spec.holds_dataset and items.size == self.store.shape.ready_made):
+            _refuse_the_host()
+        typed = jax.tree.map(lambda leaf, like: np.asarray(leaf, like.dtype), items, self.packer.blank)
+        self._hold_ready_made(self._on_each_device(typed), np.ones((self._devices, items.size), np.float32), 1.0)
 
     def _close(self) -> None:
-        self._contents, self._oldest = None, self._next
-
-    def _insert(self, items: Item, priority: float) -> NoReturn:
-        _refuse_the_host()
+        self._fetch, self._size = _refuse_the_host, 0
 
     def _sample(self, count: int) -> NoReturn:
         _refuse_the_host()

@@ -14,6 +14,12 @@ _WIDTH = 32
 Levels = tuple[Any, ...]  # each [nodes / width, width], from the weights themselves up to the root's children
 
 
+def empty(count: int) -> Levels:
+    """They take no memory."""
+    rows = -(-count // _WIDTH)
+    return (np.broadcast_to(np.float32(0), (rows, _WIDTH)), *(empty(rows) if rows > 1 else ()))
+
+
 def build(weights: np.ndarray) -> Levels:
     levels: list[np.ndarray] = []
     while not levels or len(weights) > 1:

@@ -12,10 +12,10 @@ import numpy as np
 
 from ...runtime.errors import warn
 from ..items import Item, select
-from ..memory import saved_items
 from ..packing import Packer
-from ..table_specs import MAIN, Prioritized, TableSpec, Uniform
-from ..tables import SMALLEST_PRIORITY, Sample, Table
+from ..saved import saved_items
+from ..table_specs import MAIN, SMALLEST_PRIORITY, Prioritized, TableSpec, Uniform
+from ..tables import Sample, Table
 from . import messages
 from .client import ServerUnreachableError
 from .hosts import NOTHING_SAVED, Host
@@ -155,7 +155,7 @@ class ReverbTable(Table):
                 self._start_anew(self._served, self._host.save(Path(staging)), Path(staging))
 
     def _copy_from_memory(self, state: dict[str, Any], folder: Path, index: int) -> None:
-        for packed, weights in saved_items(state, folder, index, self.packer):
+        for packed, weights in saved_items(state, folder, index, self):
             with self._writing() as writer:
                 writer.write(packed, weights ** (1 / self._exponent if self._exponent else 0))
             self._settle()

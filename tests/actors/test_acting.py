@@ -5,7 +5,6 @@ import numpy as np
 from kit import assert_trees_close, blueprint_of
 
 from troupe.actors import VariableClient
-from troupe.actors.rollouts import roll_out
 from troupe.actors.variables import RemoteVariables
 from troupe.agents import Parts
 from troupe.environments.opening import open_environment
@@ -30,7 +29,7 @@ def actor_of(agent, index=0, **settings):
     actor = parts.actor(variables, table, num_envs=environment.count, index=index, automatic=False)
 
     def run(steps, run_steps=0):
-        roll_out(actor, environment, steps, run_steps)
+        actor.roll_out(environment, steps, run_steps)
         actor.flush()
         return made.pop()
 

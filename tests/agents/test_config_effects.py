@@ -98,7 +98,7 @@ def parts_of(blueprint):
     items = jax.tree.map(lambda leaf: np.zeros((1, 4, *leaf.shape), leaf.dtype), blueprint.tables.blank)
     yield "learner", digest(step, state, Batches(items, None, None, np.float32(0)))
     policy, blank = blueprint.policy(np.zeros(1), [0], evaluating=False), blueprint.blank_step
-    params = jax.eval_shape(blueprint.unflatten, {name: state.params[name] for name in blueprint.layouts})
+    params = {name: layout.shapes for name, layout in blueprint.layouts.items()}
     yield (
         "policy",
         digest(policy.decide, params, blank.observation, blank.state, np.zeros(2, np.uint32), np.zeros(2, np.float32)),

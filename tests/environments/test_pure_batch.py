@@ -32,7 +32,7 @@ def test_a_batch_resets_without_a_false_step_and_keeps_time_limits_apart():
         assert result.observation[index, :, 0].tolist() == result.info["time"][index].tolist() == time.tolist()
         assert result.last[index].tolist() == last.tolist()
         assert result.discount[index].tolist() == (1 - action).tolist()
-        assert result.episode_return[index].tolist() == result.episode_length[index].tolist() == (time * last).tolist()
+        assert result.tally.score[index].tolist() == result.tally.length[index].tolist() == time.tolist()
         time[last] = 0
     draws = result.observation[..., 1][result.last]
     assert len(set(draws)) == len(draws) > 80
@@ -47,9 +47,14 @@ def test_an_accelerator_gets_the_same_episodes_as_a_cpu(monkeypatch):
 
 def test_nan_is_named_with_its_environment_and_first_step():
     batch = PureBatch(Count(nan_at=3), 2)
-    batch.check(play(batch, [[1, 1]] * 4)[0])
+
+    def faults_after(actions):
+        state, _ = play(batch, actions)
+        return state.fault, state.steps
+
+    batch.check(*faults_after([[1, 1]] * 4))
     with pytest.raises(TroupeError, match=r"Count \(environment 1, step 4\): observation is NaN"):
-        batch.check(play(batch, [[1, 1], [1, 0]] + [[0, 0]] * 9)[0])
+        batch.check(*faults_after([[1, 1], [1, 0]] + [[0, 0]] * 9))
 
 
 def test_an_environment_may_call_an_exported_function():

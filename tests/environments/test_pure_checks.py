@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from kit import rows_of, train_small
 
-from troupe.actors.rollouts import open_for_rollouts, roll_out
+from troupe.actors.rollouts import open_for_rollouts
 from troupe.agents import build
 from troupe.configs.run import RunConfig
 from troupe.environments.opening import open_environment
@@ -32,7 +32,7 @@ def in_an_actor(arguments):
     parts = build("dqn", "pure_faults:Strays", env_args=arguments, hidden_sizes=[], replay_size=2000)
     with parts.table() as table:
         actor = parts.actor(parts.learner(table), table, num_envs=2, automatic=False)
-        roll_out(actor, open_for_rollouts(parts.blueprint.run, 2, [0], parts.spec), 5, 0)
+        actor.roll_out(open_for_rollouts(parts.blueprint.run, 2, [0], parts.spec), 5, 0)
 
 
 @pytest.mark.parametrize("play", [in_training, in_evaluation, in_a_pool, in_an_actor])

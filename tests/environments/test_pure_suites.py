@@ -210,7 +210,7 @@ def test_a_gridworlds_goal_is_a_termination_and_its_time_limit_is_not(package, n
     forward, right = {"navix": (2, 1), "xminigrid": (0, 1)}[package]
     path = iter([forward, forward, right, forward, forward])
     _, arrived = first_episode(env, lambda _: next(path))[-1]
-    assert (arrived.discount[0], arrived.episode_length[0]) == (0, 5) and arrived.reward[0] > 0
+    assert (arrived.discount[0], arrived.tally.length[0]) == (0, 5) and arrived.reward[0] > 0
     assert [result.discount[0] for _, result in first_episode(env, lambda _: right)] == [1] * 5
 
 

@@ -8,7 +8,7 @@ from kit import rows_of, small, train_small
 from pure_envs import Count
 from pure_toys import Cue
 
-from troupe.actors.rollouts import open_for_rollouts, roll_out
+from troupe.actors.rollouts import open_for_rollouts
 from troupe.agents import build
 from troupe.configs.run import RunConfig
 from troupe.environments.opening import open_environment
@@ -96,7 +96,7 @@ def test_rollouts_of_any_length_are_one_program_and_join_into_whole_items():
     settings = {"env": "pure_toys:Clock", "info": ["time"], "n_step": 2, "min_replay_size": 1}
     with acting("dqn", **settings) as (actor, environments, table):
         for steps in (4, 1, 3, 3):
-            roll_out(actor, environments, steps, actor.env_steps)
+            actor.roll_out(environments, steps, actor.env_steps)
         actor.flush()
         assert environments._compiled._cache_size() == 1
         assert (table.env_steps, table.size()) == (22, 20)
@@ -112,7 +112,7 @@ def test_rollouts_of_any_length_are_one_program_and_join_into_whole_items():
 def test_nan_in_a_rollout_is_named_with_its_step_and_never_reaches_the_table(refused):
     with acting("dqn", env="pure_toys:Clock", env_args={"nan_at": 4}) as (actor, environments, table):
         with refused("pure_toys:Clock (environment 0, step 4): the reward is NaN"):
-            roll_out(actor, environments, 9, 0)
+            actor.roll_out(environments, 9, 0)
         actor.flush()
         assert table.size() == 0
 

@@ -95,25 +95,6 @@ def test_what_would_give_false_steps_is_refused(name, words, refused):
             environment.step(np.array([0, 1]))
 
 
-def test_cartpoles_give_the_very_steps_of_instances_and_take_up_their_episodes():
-    actions = np.random.default_rng(0).integers(2, size=(90, 8))
-    with opened("CartPole-v1", 8) as instances, opened("CartPole-v1", 8, needs_instances=False) as batch:
-        assert type(batch.pool) is not type(instances.pool)
-        for step, action in enumerate(actions):
-            np.testing.assert_equal(tuple(batch.step(action)), tuple(instances.step(action)))
-            if step == 50:
-                assert batch.restore(instances.state())
-        assert batch.take_finished() == instances.take_finished()
-
-
-def test_cartpoles_keep_the_time_limit():
-    with opened("CartPole-v1", 8, needs_instances=False) as batch:
-        for _ in range(500):
-            result = batch.step((batch.observation @ [0.1, 0.5, 10, 2] > 0).astype(np.int32))
-    assert result.last().all()
-    assert result.discount.all()
-
-
 def test_ataris_threads_show_the_frames_of_instances_also_after_a_reset(monkeypatch):
     with opened("BreakoutNoFrameskip-v4", 2, {"noop_max": 0}) as instances:
         monkeypatch.setitem(gymnasium.spec("BreakoutNoFrameskip-v4").kwargs, "noop_max", 0)

@@ -6,20 +6,19 @@ import os
 import signal
 from pathlib import Path
 
-import jax
 import numpy as np
 import pytest
-from kit import CONTINUOUS, ONLINE, Background, assert_trees_close, flags, on_request, rows_of, small, train_small
+from goal_toys import PureLadder
+from kit import CONTINUOUS, ONLINE, Background, cue_dataset, flags, on_request, rows_of, small, train_small
 
 from troupe.agents import build
-from troupe.agents.blueprint import Blueprint
 from troupe.agents.dqn import DQNConfig, make_dqn
 from troupe.configs.layers import Layer, preset_for, settle
 from troupe.environments.pure.opening import open_pure
+from troupe.environments.pure.stacks import find_stack_axes
 from troupe.experiments import resume, train
-from troupe.experiments.loops.compiled import loop, plan
-from troupe.experiments.loops.compiled.choice import device_table
-from troupe.experiments.loops.compiled.program import Program, RunState, Streams
+from troupe.experiments.loops.compiled.population import Population
+from troupe.experiments.loops.compiled.round import RunStreams
 from troupe.experiments.scoreboard import Counters
 from troupe.experiments.storage.checkpoints import newest_checkpoint
 from troupe.learners import Loss
@@ -106,52 +105,13 @@ def test_exploration_does_not_start_again_after_2_to_the_32_steps_of_each_enviro
 
 
 def test_random_numbers_do_not_repeat_after_2_to_the_32_steps_of_each_environment(monkeypatch):
-    monkeypatch.setattr(Streams, "of", functools.partial(lambda of, _, devices: of([0], devices), Streams.of))
+    monkeypatch.setattr(RunStreams, "of", functools.partial(lambda of, _, devices: of([0], devices), RunStreams.of))
     returns = []
     for start in (0, 0, 4 * 2**32):
         starting_at(monkeypatch, start)
         result = train_small("dqn", env="pure_faults:Dice", steps=start + 60, eval_episodes=0)
         returns.append(rows_of(result)[-1]["episode_return"])
     assert returns[0] == returns[1] != returns[2]
-
-
-def test_one_program_serves_every_seed_and_maps_over_them_with_replay_left_in_place():
-    def pieces(seed):
-        run, config = settle("dqn", [Layer(small("dqn", env="pure_toys:Cue", seed=seed, replay_size=77))])
-        env = open_pure(run)
-        blueprint = Blueprint(run, config, env.spec)
-        blueprint.is_compiled = True
-        return blueprint, env
-
-    blueprint, env = pieces(seed=0)
-    program, step = Program(blueprint, env), blueprint.step
-    table, start = device_table(blueprint, program), jax.jit(jax.vmap(program.start_environments))
-    states = []
-    for seed in (0, 1):
-        streams = Streams.of([seed], 1)
-        states.append(
-            RunState(step.initial_state([seed]), program.blank_acting(streams, start(streams)), table.contents)
-        )
-    both = jax.tree.map(lambda *leaves: np.concatenate(leaves), *states)
-    planner = plan.Planner(program.window, program.width, step.items_per_call, 200)
-    rounds, _ = planner.plan(table, plan.Position.after(0, 0, table.cursor), 0, 0, 999, plan.Budget(99, 99))
-
-    alone = jax.jit(program)
-    assert (
-        alone.lower(select(both, 0), rounds).as_text()
-        == jax.jit(Program(*pieces(seed=1))).lower(select(both, 1), rounds).as_text()
-    )
-    mapped = jax.jit(jax.vmap(Program(blueprint, env, seed_axis="seeds"), (0, None), axis_name="seeds")).lower(
-        both, rounds
-    )
-    assert not [line for line in mapped.as_text().splitlines() if "stablehlo.select" in line and "2x77x" in line]
-    together = jax.device_get(mapped.compile()(both, rounds)[0].learner)
-    assert together.counts[:, 0].tolist() == [80, 80]
-    assert not np.allclose(*together.params["q"], atol=0.01)
-    for seed in (0, 1):
-        assert_trees_close(
-            select(together.params, seed), alone(select(both, seed), rounds)[0].learner.params, atol=1e-4
-        )
 
 
 def test_a_compiled_policy_takes_only_allowed_actions():
@@ -176,7 +136,7 @@ def test_a_killed_and_an_interrupted_run_end_like_an_unbroken_one_however_rounds
     assert "troupe resume" in run.output
     assert "warning" not in run.output
     resumed = resume("run", checkpoint_seconds=100, quiet=True)
-    monkeypatch.setattr(plan.Budget, "adapt", lambda *_: None)
+    monkeypatch.setattr(Population, "_adapt", lambda *_: None)
     unbroken = train("dqn", **settings, log_every=777, quiet=True)
     assert (resumed.params_sha256, resumed.episodes) == (unbroken.params_sha256, unbroken.episodes)
 
@@ -188,32 +148,59 @@ def test_a_run_goes_on_with_other_devices_and_keeps_its_replay(capsys):
     assert "new ones begin" in capsys.readouterr().err
 
 
-def test_a_steady_call_sends_its_plan_and_fetches_its_counts_and_nothing_else_travels(monkeypatch):
-    """The guard refuses every implicit transfer. The explicit ones are counted."""
-    moved, carry_out = [], loop.Compiled.round
+def items_of(run, agent="dqn", **settings):
+    """As the host reads them from the run's last checkpoint, in no order."""
+    table = build(agent, **{"env": "pure_toys:Clock", "discount": 0.5} | settings).table()
+    table.restore(newest_checkpoint(Path(run, "checkpoints")).path / "replay")
+    items, keys, _ = table.sample(50 * table.size())
+    return select(items, np.unique(keys, return_index=True)[1])
 
-    def counting(transfer, tree, *arguments):
-        moved[-1] += sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
-        return transfer(tree, *arguments)
 
-    def guarded(self, env_steps):
-        if env_steps < 256:
-            return carry_out(self, env_steps)
-        moved.append(0)
-        with monkeypatch.context() as patch:
-            for name in ("device_put", "device_get"):
-                patch.setattr(jax, name, functools.partial(counting, getattr(jax, name)))
-            jax.config.update("jax_transfer_guard", "disallow")  # for every thread
-            try:
-                return carry_out(self, env_steps)
-            finally:
-                jax.config.update("jax_transfer_guard", "allow")
+def test_replay_goes_from_the_device_to_other_devices_and_ages_out_there():
+    """Each step pays its time, and an episode has 5."""
+    settings = {"n_step": 2, "prioritized": True, "replay_size": 200}
+    train_compiled("dqn", "Clock", steps=120, out="run", **settings)
+    for steps, devices, oldest_version in ((160, 2, 0), (168, 2, 0), (400, 2, 1)):
+        resume("run", steps=steps, devices=devices, quiet=True)
+        items = items_of("run", **settings)
+        time = items.observation[:, 0] + 1
+        assert items.size == min(steps - 8, 200) and (items.version.min() > 0) == oldest_version
+        assert items.reward.tolist() == np.where(time < 5, time + 0.5 * (time + 1), 5).tolist()
+        assert items.next_observation[:, 0].tolist() == np.minimum(time + 1, 5).tolist()
 
-    monkeypatch.setattr(loop.Compiled, "round", guarded)
-    train_compiled("ppo", devices=2, steps=512, hidden_sizes=[64, 64])
-    plans = 2 * 3 * 4 * plan.MOST_ROUNDS
-    assert len(moved) > 10
-    assert all(plans < count < plans + 1000 for count in moved)  # the parameters alone would be 70,000 bytes
+
+def test_stacked_frames_are_found_and_stored_once():
+    env = open_pure(settle("dqn", [Layer({"env": "pure_toys:Film"})])[0])
+    assert find_stack_axes(env) == [None, 0]
+    train_compiled("dqn", "Film", steps=64, n_step=1, image_torso="flatten", out="run")
+    items = items_of("run", env="pure_toys:Film", n_step=1)
+    times = items.reward[:, None] + np.arange(-3, 1)
+    assert (items.next_observation["stack"][..., 0, 0] == np.maximum(times, 0)).all()
+    assert (items.observation["stack"][..., 0, 0] == np.maximum(times - 1, 0)).all()
+
+
+def test_demonstrations_take_their_share_of_each_compiled_batch(capsys):
+    cue_dataset()
+    settings = {"demonstrations": "cue.npz", "demonstration_share": 0.25, "n_step": 1, "epsilon_end": 1, "steps": 400}
+    result = train_compiled("dqn", loss=reporting, log_every=1000, **settings)
+    assert rows_of(result)[-1]["learner/reward"] == pytest.approx(0.25 * 1 + 0.75 * 0.5, abs=0.05)
+    assert rows_of(result)[-1]["time/program"] and not capsys.readouterr().err
+
+
+class Overpays(PureLadder):
+    def step(self, key, rung, action):
+        rung, step = super().step(key, rung, action)
+        return rung, step._replace(reward=step.reward + 7 * (rung == 3))
+
+
+def test_compiled_hindsight_refuses_rewards_that_compute_reward_does_not_give(refused):
+    with refused("paid -40 for a step where its compute_reward gives -47"):
+        train_small("dqn", env=lambda: Overpays(), hindsight=1, eval_episodes=0)
+
+
+class JudgesInPython(PureLadder):
+    def compute_terminated(self, achieved_goal, desired_goal, info):
+        return bool(achieved_goal > 99)
 
 
 def test_nan_from_an_environment_is_named_with_its_step_and_the_last_good_state_is_kept(refused):
@@ -247,11 +234,17 @@ def with_own_adder(config: DQNConfig, spec):
 
 @pytest.mark.parametrize(
     ("agent", "settings", "cause"),
-    [(with_own_adder, {}, "own adder"), ("dqn", {"num_envs": 3, "devices": 2}, "num_envs 3")],
-    ids=["adder", "devices"],
+    [
+        (with_own_adder, {}, "own adder"),
+        ("dqn", {"num_envs": 3, "devices": 2}, "num_envs 3"),
+        ("dqn", {"env": lambda: JudgesInPython(), "hindsight": 1, "eval_episodes": 0}, "JAX cannot trace"),
+    ],
+    ids=["adder", "devices", "goals"],
 )
 def test_what_cannot_be_compiled_trains_in_the_host_loop_and_says_why(agent, settings, cause, capsys):
-    assert train(agent, quiet=True, **small("dqn", env="pure_toys:Cue", steps=96, **settings)).learner_steps > 0
+    assert (
+        train(agent, quiet=True, **small("dqn", **{"env": "pure_toys:Cue", "steps": 96} | settings)).learner_steps > 0
+    )
     warning = capsys.readouterr().err
     assert cause in warning
     assert "host loop" in warning

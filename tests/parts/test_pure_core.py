@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from kit import blueprint_of
 
+from troupe.learners.layout import join_all
 from troupe.learners.sgd_step import Batches
 from troupe.replay import Trajectory
 from troupe.replay.adders import cut_items
@@ -15,7 +16,7 @@ def test_a_whole_round_traces_and_learns_inside_one_scan():
     policy, sgd_step = blueprint.policy(np.zeros(width), [0], evaluating=False), blueprint.step.sgd_step
 
     def one_round(state, key):
-        params = blueprint.unflatten({"q": state.params["q"]})
+        params = join_all(sgd_step.layouts, state.params)
         cues = jnp.sign(jax.random.normal(key, (3, width, 1)))
 
         def act(time):
@@ -28,5 +29,5 @@ def test_a_whole_round_traces_and_learns_inside_one_scan():
         return sgd_step(state, Batches(jax.tree.map(lambda leaf: leaf[None], items), None, None, jnp.zeros(())))[0], ()
 
     state, _ = jax.lax.scan(one_round, sgd_step.init(np.zeros(2, np.uint32)), jax.random.split(jax.random.key(0), 300))
-    values = blueprint.agent.networks.q(blueprint.unflatten({"q": state.params["q"]})["q"], np.array([[-1.0], [1.0]]))
+    values = blueprint.agent.networks.q(join_all(sgd_step.layouts, state.params)["q"], np.array([[-1.0], [1.0]]))
     assert values.argmax(axis=-1).tolist() == [0, 1]

@@ -70,11 +70,11 @@ REFUSED = {
     **_pairs("learners", "host compiled dataset memory", "actors"),
     **_pairs("actors ray", "memory", "`memory` replay"),
     **_pairs("workers", "compiled", "workers"),
-    **_pairs("host dataset actors ray reverb shards", "vectorised", "--vectorize"),
-    **_pairs("offline workers devices learners hindsight demonstrations", "vectorised", "--vectorize"),
+    **_pairs("host actors ray reverb shards", "vectorised", "--vectorize"),
+    **_pairs("workers devices learners", "vectorised", "--vectorize"),
 }
 # With one of these, an environment in JAX is stepped by the host loop.
-NEED_THE_HOST = {"reverb", "shards", "hindsight", "demonstrations"}
+NEED_THE_HOST = {"reverb", "shards"}
 # Features that exclude each other, whatever the way of running.
 _APART = (
     _pairs("masks", "continuous", None) | _pairs("info", "demonstrations", None) | _pairs("workers", "in_jax", None)
@@ -105,7 +105,7 @@ def suits(agent, run):
 
 
 def _tried_by(run):
-    causes = (run & {"reverb", "shards"} or run & NEED_THE_HOST) if {"host", "in_jax"} <= run else ()
+    causes = run & NEED_THE_HOST if {"host", "in_jax"} <= run else ()
     return pairs_in(run) | {frozenset(("compiled", cause)) for cause in causes}
 
 

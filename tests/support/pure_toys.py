@@ -75,3 +75,22 @@ class Clock:
         time += 1
         reward, info = jnp.where(time == self.nan_at, jnp.nan, time), {"is_success": time == self.length, "time": time}
         return time, PureStep(jnp.full(1, time, jnp.float32), reward, time == self.length, False, info)
+
+
+class Film(Clock):
+    """It shows its last four times as a stack of frames, and its time in three colours."""
+
+    observation_space = spaces.Dict(
+        {"stack": spaces.Box(0, 255, (4, 8, 8), "uint8"), "colours": spaces.Box(0, 255, (8, 8, 3), "uint8")}
+    )
+
+    def show(self, time):
+        stack = jnp.maximum(time + jnp.arange(-3, 1), 0)[:, None, None] + jnp.zeros((8, 8), int)
+        return {"stack": stack.astype(jnp.uint8), "colours": jnp.full((8, 8, 3), time, jnp.uint8)}
+
+    def reset(self, key):
+        return 0, self.show(0)
+
+    def step(self, key, time, action):
+        time, step = super().step(key, time, action)
+        return time, step._replace(observation=self.show(time))

@@ -1,4 +1,4 @@
-"""The host plans a call's rounds from the table's pace. A plan depends on no seed and on nothing that is learned."""
+"""The host works out from the table's pace how much of each round is used. That depends on nothing that is learned."""
 
 import dataclasses
 import math
@@ -6,93 +6,124 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ....environments.pure.batch import STEPS_IN_A_LAP
-from ....replay import Table
-from ....replay.device.ring import Cursor
-from ....replay.device.window import Window
+from ....configs.run import RunConfig
+from ....replay.device.steps import items_completed
+from ....replay.pacing import Pace
+from ....runtime.fixed_loops import can_end_early
 
-MOST_ROUNDS = 4096
-_SECONDS_PER_CALL = 0.5
-_MOST_GROWTH = 8
+_MOST_STEPS = 1024  # in a round, unless one item takes more
+_MOST_ROUNDS = 1024
+_TURNS_IN_A_CALL = 512  # steps and updates: enough to hide the host's work, and few enough to answer Ctrl-C
+_FEWEST_ROUNDS = 16  # between rows, for rounds to be grouped; then at most one in so many is idle
 
 
-class Position(NamedTuple):
-    """The counts that the device needs as it goes."""
+@dataclasses.dataclass(frozen=True)
+class RoundShape:
+    """A round steps `width` environments `steps` times, and then makes `calls` calls of the learner."""
 
-    lap: Any  # each environment has taken `lap * STEPS_IN_A_LAP + step` steps in the whole run
-    step: Any
-    filled: Any  # steps in the window
-    cursor: Cursor
+    width: int  # 0 on a dataset
+    steps: int
+    calls: int
+    rounds: int  # in one call to the device
 
     @classmethod
-    def after(cls, steps: int, filled: int, cursor: Cursor) -> "Position":
-        lap, step = divmod(steps, STEPS_IN_A_LAP)
-        return cls(np.uint32(lap), np.uint32(step), np.int32(filled), cursor)
+    def of(cls, run: RunConfig, pace: Pace, width: int, period: int, items_per_call: int, updates: int) -> "RoundShape":
+        """The smallest that a steady run fills. One call of the learner makes `updates`."""
+        steps, calls = 0, 1
+        if width:
+            inserts_per_call = items_per_call / pace.samples_per_insert / width  # of each environment
+            steps = period * max(min(math.ceil(inserts_per_call - 1e-9), _MOST_STEPS // period), 1)
+            calls = max(math.floor(1 / inserts_per_call + 1e-9), 1)
+        if can_end_early():
+            return cls(width, steps, calls, _MOST_ROUNDS)
+        between_rows = min(filter(None, (run.log_period, run.eval_period))) / (steps * width or updates)
+        most = _TURNS_IN_A_CALL // (steps + calls * updates)
+        if min(between_rows, most) < _FEWEST_ROUNDS:
+            return cls(width, steps, calls, 1)
+        return cls(width, steps, calls, math.ceil(between_rows / math.ceil(between_rows / most)))
 
 
 class Plan(NamedTuple):
-    """In each of the first `rounds` rounds, act for `steps`, and then make `calls` calls of the learner: 0 or 1."""
+    """Of each round: how many of its steps and calls are due, and the run's progress at each call."""
 
-    start: Position
-    total_steps: Any
     rounds: Any
     steps: Any
     calls: Any
     progress: Any
+    total_steps: Any
 
 
 @dataclasses.dataclass
-class Budget:
-    """The most steps and learner's calls in a plan. They follow the clock, so that Ctrl-C is answered soon.
+class Planner:
+    """As in the host loop without overlap: act until a call is due, and make every call that is due.
 
-    How rounds are grouped into plans changes no result.
+    Its counts are those after all that it has planned, which may be more than the device has done.
     """
 
-    steps: int = 32
-    calls: int = 1
-
-    def adapt(self, steps: int, calls: int, seconds: float) -> None:
-        def adapted(limit: int, made: int) -> int:
-            return max(int(min(made * _SECONDS_PER_CALL / max(seconds, 1e-9), _MOST_GROWTH * limit, 2**30)), 1)
-
-        self.steps = adapted(self.steps, steps) if steps else self.steps
-        self.calls = adapted(self.calls, calls) if calls else self.calls
-
-
-@dataclasses.dataclass(frozen=True)
-class Planner:
-    """As in the host loop without overlap: act until a call is due, and make every call that is due."""
-
-    window: Window
-    width: int  # environments on all devices
+    run: RunConfig
+    shape: RoundShape
+    pace: Pace
+    period: int
     items_per_call: int
-    total_steps: int
+    updates_per_call: int
+    steps: int  # of all environments; on a dataset, updates
+    inserted: int
+    sampled: int
+    until_item: int
+    scheduled_steps: int
 
-    def plan(
-        self, table: Table, start: Position, env_steps: int, scheduled_steps: int, stop_at: int, budget: Budget
-    ) -> tuple[Plan, list[int]]:
-        """Up to the step that reaches `stop_at`. Also the learner's `scheduled_steps` before each round, and last."""
-        inserted, sampled, filled = table.inserted, table.sampled, int(start.filled)
-        left = min(math.ceil(max(min(stop_at, self.total_steps) - env_steps, 0) / self.width), budget.steps)
-        left, calls_left = min(left, STEPS_IN_A_LAP - int(start.step)), budget.calls  # a plan stays in one lap
-        rounds: list[tuple[int, int, float]] = []
-        scheduled = [scheduled_steps]
-        while calls_left and len(rounds) < MOST_ROUNDS:
-            needed, steps = table.pace.inserts_needed(sampled + self.items_per_call), 0
-            if needed > inserted:
-                steps = min(self.window.steps_until(math.ceil((needed - inserted) / self.width), filled), left)
-                items, filled = self.window.after(steps, filled)
-                inserted, env_steps, left = inserted + items * self.width, env_steps + steps * self.width, left - steps
-            learns = needed <= inserted and env_steps < stop_at
-            if not (steps or learns):
-                break
-            rounds.append((steps, learns, min(scheduled_steps / self.total_steps, 1.0)))
-            if learns:
-                sampled, calls_left = sampled + self.items_per_call, calls_left - 1
-                scheduled_steps = env_steps if env_steps < self.total_steps else scheduled_steps
-            scheduled.append(scheduled_steps)
-        columns = np.zeros((3, MOST_ROUNDS))
-        columns[:, : len(rounds)] = np.reshape(rounds, (-1, 3)).T
-        (acts, calls), progress = columns[:2].astype(np.int32), columns[2].astype(np.float32)
-        plan = Plan(start, np.float32(self.total_steps), np.int32(len(rounds)), acts, calls, progress)
-        return plan, scheduled
+    @property
+    def position(self) -> tuple[Any, ...]:
+        """Planners of runs that are alike give the same plan from the same position."""
+        return self.pace, self.steps, self.inserted, self.sampled, self.until_item, self.scheduled_steps
+
+    @property
+    def has_work_left(self) -> bool:
+        return self.steps < self.run.steps or (self.shape.width > 0 and self._inserts_missing() <= 0)
+
+    def plan(self, most_rounds: int) -> tuple[Plan, list[int]]:
+        """Up to the round after which a row or an evaluation is due, so that those do not depend on `most_rounds`.
+
+        Also return `scheduled_steps` before each call of the learner, and after the last.
+        """
+        run, shape = self.run, self.shape
+        report_at = self._next_multiple(run.log_period, run.eval_period)
+        # A period that the user has set is kept exactly. Any other waits for the end of a round.
+        pause_at = min(self._next_multiple(run.log_every, run.eval_every and run.eval_period), run.steps)
+        steps, calls = np.zeros((2, shape.rounds), np.int32)
+        progress, scheduled, rounds = np.zeros((shape.rounds, shape.calls), np.float32), [self.scheduled_steps], 0
+        while rounds < min(most_rounds, shape.rounds) and self.steps < report_at and self.has_work_left:
+            steps[rounds], made = self._act(pause_at), 0
+            while made < shape.calls and self._inserts_missing() <= 0:
+                progress[rounds, made], made = self._learn(), made + 1
+                scheduled.append(self.scheduled_steps)
+            calls[rounds], rounds = made, rounds + 1
+        return Plan(np.int32(rounds), steps, calls, progress, np.float32(run.steps)), scheduled
+
+    def _act(self, pause_at: float) -> int:
+        width = self.shape.width
+        if (missing := self._inserts_missing()) <= 0:
+            return 0
+        needed = self.until_item + (math.ceil(missing / width) - 1) * self.period
+        steps = min(needed, self.shape.steps, math.ceil((pause_at - self.steps) / width))
+        items, self.until_item = items_completed(steps, self.until_item, self.period)
+        self.inserted, self.steps = self.inserted + items * width, self.steps + steps * width
+        return steps
+
+    def _learn(self) -> float:
+        """Return the progress for this call: that of the steps before its batch, as in `Learner`."""
+        progress = (self.scheduled_steps if self.shape.width else self.steps) / self.run.steps
+        self.sampled += self.items_per_call
+        if not self.shape.width:
+            self.steps += self.updates_per_call
+        elif self.steps < self.run.steps:
+            self.scheduled_steps = self.steps
+        return min(progress, 1.0)
+
+    def _inserts_missing(self) -> int:
+        return self.pace.inserts_needed(self.sampled + self.items_per_call) - self.inserted
+
+    def _next_multiple(self, *periods: int | None) -> float:
+        """Before the run's end, whose row waits for all the updates."""
+        multiples = ((self.steps // period + 1) * period for period in periods if period)
+        return min((each for each in multiples if each < self.run.steps), default=math.inf)

@@ -1,201 +1,88 @@
-"""The rounds of a plan as one pure function, on one device's share of the environments and of replay.
+"""The rounds of a population on all devices, traced and compiled."""
 
-Whatever differs between seeds is in `RunState`, so one compiled program serves them all, and `vmap` can map over
-states while they share a plan.
-"""
-
-from collections.abc import Sequence
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from ....actors.pure_rollouts import Playing, take_step
+from ....actors.scanned import Acting, StepCount, Streams
 from ....agents.blueprint import Blueprint
-from ....environments.pure.batch import STEPS_IN_A_LAP, BatchState, BatchStep, PureBatch, counted_key, stream_in_lap
 from ....environments.pure.traced import TracedEnvironment
-from ....learners.layout import Trees, Vectors
-from ....learners.metrics import Metrics
-from ....learners.sgd_step import Batches, LearnerState
-from ....learners.shuffle import random_orders
-from ....replay.device.ring import Contents, Cursor, Ring
-from ....replay.device.window import Window
-from ....replay.items import Trajectory
-from .episodes import Sums, add_step, no_episodes
-from .plan import Plan, Position
+from ....learners.sgd_step import Counts, LearnerState
+from ....replay.device.table import DeviceTable
+from ....runtime.xla import FOR_COMPILED_RUNS, RUN_ONCE, compile_for_cpu
+from .plan import Plan, RoundShape
+from .round import Round, RoundsDone, RunState, RunStreams
 
-
-class Streams(NamedTuple):
-    """A key is one of these numbers joined to a count, which costs no hashing."""
-
-    start: Any
-    environment: Any
-    policy: Any
-    replay: Any
-    order: Any
-
-    @classmethod
-    def of(cls, seed: Sequence[int], devices: int) -> "Streams":
-        numbers = np.random.SeedSequence(list(seed)).generate_state(len(cls._fields) * devices)
-        return cls(*numbers.reshape(devices, -1).T)
-
-
-class Acting(NamedTuple):
-    streams: Streams
-    playing: Playing
-    window: Trajectory
-    unfinished_info: Sums
-
-
-class RunState(NamedTuple):
-    learner: LearnerState
-    acting: Acting
-    replay: Contents
+_POPULATION = "population"
 
 
 class Outcome(NamedTuple):
-    """What a call did. It stops early at a fault in an environment, or once too many updates were skipped."""
+    """All that the host reads of a call. It has copies of the state's numbers, since the next call uses that up."""
 
-    rounds: Any
-    steps: Any
-    calls: Any
-    episodes: Sums
-    metrics: Metrics
-
-
-class _Carry(NamedTuple):
-    state: RunState
-    position: Position
-    outcome: Outcome
-    has_fault: jax.Array
+    done: RoundsDone
+    counts: Counts
+    sizes: dict[str, Any]  # these two are by table
+    max_priorities: dict[str, Any]
+    faults: Any  # for `PureBatch.check`
 
 
 class Program:
-    """Under `vmap`, name the axis in `seed_axis`: all seeds then stop together, and no loop has to copy replay."""
+    """`size` runs like this one, which may differ in their state, and in the config's `numbers`."""
 
-    def __init__(self, blueprint: Blueprint, env: TracedEnvironment, seed_axis: str | None = None) -> None:
-        self._blueprint, self._step = blueprint, blueprint.step
-        devices, self.width = self._step.devices, blueprint.config.num_envs
-        self._share = share = self.width // devices.count
-        self._axes = tuple(name for name in (devices.axis_name, seed_axis) if name)
-        self.environments = PureBatch(env, share)
-        self.window = Window(blueprint.agent.table.items)
-        batches, per_batch = self._step.schedule.batches_per_call, self._step.items_per_batch // devices.count
-        self.ring = Ring(blueprint.agent.table.sampling, share, batches, per_batch, devices.count, devices.axis_name)
-        self._ranks = (np.arange(self.width, dtype=np.float32) / max(self.width - 1, 1)).reshape(devices.count, share)
-        self._policy = blueprint.policy(self._ranks[0], [0], evaluating=False)
-        self._learn = jax.jit(self._learn_once)  # so that asking for its metrics' names does not trace it again
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        env: TracedEnvironment | None,
+        shape: RoundShape,
+        table: DeviceTable,
+        numbers: Mapping[str, np.float32],
+        size: int,
+    ) -> None:
+        self._blueprint, self._env, self._shape, self._size = blueprint, env, shape, size
+        self._stores = {name: each.store.shape for name, each in table.tables.items()}
+        plain = Round(blueprint, env, shape, self._stores)
+        self._start = jax.jit(jax.vmap(plain.actor.start), compiler_options=RUN_ONCE) if env else None
+        streams = jax.tree.map(np.squeeze, RunStreams.of([0], 1))
+        acting = jax.eval_shape(plain.actor.start, streams.acting, StepCount.of(0)) if env else None
+        stores = {name: each.store.empty() for name, each in table.tables.items()}
+        rounds = np.zeros(shape.rounds, np.int32)
+        plan = Plan(np.int32(0), rounds, rounds, np.zeros((shape.rounds, shape.calls), np.float32), np.float32(0))
+        inputs = ((streams, acting, stores), blueprint.step.shapes, plan, dict(numbers))
+        self.input_shapes = blueprint.step.devices.shapes_of(inputs, *([size] if size > 1 else []))
 
-    def start_environments(self, streams: Streams) -> BatchState:
-        return self.environments.reset(counted_key(streams.start, 0))
+    def start_compiling(self) -> "Program":
+        """Trace it, which checks the losses, and then compile it on a thread of its own."""
+        # The learner's state is not donated, so that it can be saved whatever becomes of a call.
+        lowered = self._blueprint.step.devices.pmap(self.play, donate_first=True).lower(*self.input_shapes)
+        thread = ThreadPoolExecutor(1, "compiling")
+        self._compiling = thread.submit(compile_for_cpu, lowered, FOR_COMPILED_RUNS)
+        thread.shutdown(wait=False)
+        return self
 
-    def blank_acting(self, streams: Streams, environments: Any) -> Acting:
-        """On the host: the rest of a run's start, for all devices."""
-        rest = (
-            self._policy.initial_state,
-            np.ones(self._share, bool),
-            self.window.empty(self._blueprint.blank_step, self._share),
-            dict.fromkeys(self.environments.env.info_keys, np.zeros(self._share, np.float32)),
-        )
-        count = self._step.devices.count
-        policy_state, first, window, info = jax.tree.map(lambda leaf: np.stack([leaf] * count), rest)
-        return Acting(streams, Playing(environments, policy_state, first), window, info)
+    def start(self, streams: Streams, count: StepCount) -> Acting:
+        """New episodes for one run, on the host."""
+        assert self._start
+        return jax.device_get(self._start(streams, count))
 
-    def __call__(self, state: RunState, plan: Plan) -> tuple[RunState, Outcome]:
-        def goes_on(carry: _Carry) -> jax.Array:
-            streak = self._anywhere(carry.state.learner.counts[2] >= self._blueprint.config.max_skipped_updates)
-            return (carry.outcome.rounds < plan.rounds) & ~carry.has_fault & ~streak
+    def wait_until_compiled(self) -> None:
+        self._compiling.result()
 
-        def one_round(carry: _Carry) -> _Carry:
-            index = carry.outcome.rounds
-            carry = self._act(carry, plan.steps[index], plan.total_steps)
-            calls = jnp.where(carry.has_fault, 0, plan.calls[index])
-            carry = jax.lax.fori_loop(0, calls, lambda _, carry: self._call(carry, plan.progress[index]), carry)
-            return carry._replace(outcome=carry.outcome._replace(rounds=index + 1))
+    def __call__(self, state: RunState, plan: Plan, numbers: Any) -> tuple[RunState, Outcome]:
+        """It uses up all of `state` but the learner's."""
+        return self._compiling.result()(tuple(state[1:]), state.learner, plan, numbers)
 
-        streams, zero = state.acting.streams, jnp.int32(0)
-        *_, metrics = self._learn.eval_shape(state.learner, state.replay, plan.start.cursor, streams, plan.progress[0])
-        episodes = no_episodes(self.environments.env, self._share)
-        outcome = Outcome(zero, zero, zero, episodes, jax.tree.map(jnp.zeros_like, metrics))
-        end = jax.lax.while_loop(goes_on, one_round, _Carry(state, plan.start, outcome, jnp.array(False)))
-        return end.state, end.outcome
+    def play(self, *inputs: Any) -> tuple[RunState, Outcome]:
+        """On one device."""
+        return (jax.vmap(self._play, axis_name=_POPULATION) if self._size > 1 else self._play)(*inputs)
 
-    def _act(self, carry: _Carry, steps: jax.Array, total_steps: jax.Array) -> _Carry:
-        """Take these steps, and insert the items that they complete. Nothing is inserted after a fault."""
-        learner, until = carry.state.learner, carry.outcome.steps + steps
-        params, length = self._acting_params(learner), self.window.spec.length
-
-        def up_to_an_item(carry: _Carry) -> _Carry:
-            def take(ahead: Any, pair: tuple[Acting, Sums]) -> tuple[Acting, Sums]:
-                (acting, episodes), number = pair, step + jnp.asarray(ahead).astype(jnp.uint32)
-                playing, taken, result = self._take_step(acting, params, learner.counts[0], lap, number, total_steps)
-                episodes, info = add_step(episodes, acting.unfinished_info, result)
-                window = self.window.append(acting.window, filled + ahead, taken)
-                return Acting(acting.streams, playing, window, info), episodes
-
-            (lap, step, filled, cursor), outcome = carry.position, carry.outcome
-            pair = (carry.state.acting, outcome.episodes)
-            if length == 1:
-                count, (acting, episodes) = jnp.int32(1), take(0, pair)
-            else:
-                count = jnp.minimum(until - outcome.steps, length - filled)
-                acting, episodes = jax.lax.fori_loop(0, count, take, pair)
-            has_fault = self._anywhere(acting.playing.environments.fault.any())
-            count = jnp.where(has_fault, 0, count)
-            window, filled, (replay, cursor) = self.window.hand_over(
-                acting.window, filled + count, self.ring.insert, (carry.state.replay, cursor)
-            )
-            return _Carry(
-                RunState(carry.state.learner, acting._replace(window=window), replay),
-                Position(lap, step + count.astype(jnp.uint32), filled, cursor),
-                outcome._replace(steps=outcome.steps + count, episodes=episodes),
-                has_fault,
-            )
-
-        return jax.lax.while_loop(lambda carry: (carry.outcome.steps < until) & ~carry.has_fault, up_to_an_item, carry)
-
-    def _take_step(
-        self, acting: Acting, params: Trees, version: jax.Array, lap: jax.Array, step: jax.Array, total_steps: jax.Array
-    ) -> tuple[Playing, Trajectory, BatchStep]:
-        streams, now, axis = acting.streams, acting.playing, self._step.devices.axis_name
-        env_steps = (lap.astype(jnp.float32) * float(STEPS_IN_A_LAP) + step.astype(jnp.float32)) * self.width
-        decision = self._policy.decide(
-            params,
-            now.environments.observation,
-            now.policy_state,
-            key_data=jnp.stack([stream_in_lap(streams.policy, lap), step]),
-            clock=(env_steps, jnp.minimum(env_steps / total_steps, 1.0)),
-            rank=jnp.asarray(self._ranks)[jax.lax.axis_index(axis)] if axis else None,
-        )
-        key = counted_key(stream_in_lap(streams.environment, lap), step)
-        return take_step(self.environments, self._policy, key, now, decision, version)
-
-    def _call(self, carry: _Carry, progress: jax.Array) -> _Carry:
-        (learner, acting, replay), position, outcome, has_fault = carry
-        learner, replay, cursor, metrics = self._learn(learner, replay, position.cursor, acting.streams, progress)
-        outcome = outcome._replace(calls=outcome.calls + 1, metrics=jax.tree.map(jnp.add, outcome.metrics, metrics))
-        return _Carry(RunState(learner, acting, replay), position._replace(cursor=cursor), outcome, has_fault)
-
-    def _learn_once(
-        self, learner: LearnerState, replay: Contents, cursor: Cursor, streams: Streams, progress: jax.Array
-    ) -> tuple[LearnerState, Contents, Cursor, Metrics]:
-        step, schedule, updates, order = self._step, self._step.schedule, learner.counts[0], None
-        drawn, cursor = self.ring.draw(replay, cursor, counted_key(streams.replay, updates), progress)
-        if schedule.shuffles:
-            order = random_orders(
-                counted_key(streams.order, updates), schedule.batches_per_call * schedule.epochs, step.examples
-            )
-            order = order.reshape(schedule.batches_per_call, step.updates_per_batch, -1)
-        learner, metrics, priorities = step.sgd_step(learner, Batches(drawn.items, drawn.weights, order, progress))
-        if self.ring.is_prioritized and priorities is not None:
-            replay = self.ring.update_priorities(replay, drawn.slots, priorities)
-        return learner, replay, cursor, metrics
-
-    def _acting_params(self, learner: LearnerState) -> Trees:
-        policy = self._blueprint.agent.policy
-        vectors = learner.params | (learner.targets if policy.uses_targets else {})
-        return self._blueprint.unflatten(Vectors({name: vectors[name] for name in policy.groups}))
-
-    def _anywhere(self, flag: jax.Array) -> jax.Array:
-        return jax.lax.pmax(flag.astype(jnp.int32), self._axes) > 0 if self._axes else flag
+    def _play(self, rest: Any, learner: LearnerState, plan: Plan, numbers: dict[str, Any]) -> tuple[RunState, Outcome]:
+        blueprint = self._blueprint.with_numbers(numbers) if numbers else self._blueprint
+        round = Round(blueprint, self._env, self._shape, self._stores, _POPULATION if self._size > 1 else None)
+        state, done = round.play(RunState(learner, *rest), plan)
+        sizes = {name: each.size for name, each in state.stores.items()}
+        max_priorities = {name: each.max_priority for name, each in state.stores.items()}
+        faults = state.acting and (state.acting.environments.fault, state.acting.environments.steps)
+        return state, Outcome(done, state.learner.counts, sizes, max_priorities, faults)

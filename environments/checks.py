@@ -1,0 +1,38 @@
+"""Values that a run must not learn from, found by one rule on the host and in compiled code."""
+
+from typing import Any
+
+import numpy as np
+
+from .spaces import Space
+
+PROBLEMS = ("is not whole", "is too small", "is too large", "is infinite", "is NaN")  # the last that holds is named
+_NOT_WHOLE, _TOO_SMALL, _TOO_LARGE, _INFINITE, _NAN = range(1, len(PROBLEMS) + 1)
+
+
+def find_problem(value: Any, space: Space | None = None, xp: Any = np) -> Any:
+    """The number of what is wrong with it, counted from 1 in `PROBLEMS`, or 0."""
+    whole, is_float = space.whole_range if space else None, value.dtype.kind not in "biu"
+    found = {}
+    if whole and is_float:
+        found[_NOT_WHOLE] = xp.floor(value) != value
+    if whole and (is_float or not _always_within(value.dtype, *whole)):
+        low, high = (bound if xp is np else np.clip(bound, -(2**31), 2**31 - 1).astype(np.int32) for bound in whole)
+        found |= {_TOO_SMALL: value < low, _TOO_LARGE: value > high}
+    if is_float:
+        found |= {_INFINITE: xp.abs(value) > np.finfo(np.float32).max, _NAN: xp.isnan(value)}
+    problems = xp.zeros((), xp.int32)
+    for problem, is_there in found.items():
+        problems = xp.where(is_there, problem, problems)
+    return problems.max(initial=0)
+
+
+def explain(problem: int, name: str, space: Space | None = None) -> str:
+    if problem >= _INFINITE:
+        return f"{name} {PROBLEMS[problem - 1]}"
+    return f"{name} has a value that {PROBLEMS[problem - 1]} for its space, {space}"
+
+
+def _always_within(dtype: np.dtype, low: np.ndarray, high: np.ndarray) -> bool:
+    least, most = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return bool((low <= least).all() and (high >= most).all())

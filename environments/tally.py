@@ -1,0 +1,71 @@
+"""Add up each environment's episode as it goes: on the host, or in compiled code."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .info import EpisodeInfo
+
+
+class Tally(NamedTuple):
+    """Of the episode so far, with a row for each environment."""
+
+    score: Any
+    length: Any
+    info_sums: Any  # a column for each key that the run names
+    latest_info: Any  # the same and then success; NaN where none has come
+
+    @classmethod
+    def start(cls, keys: Sequence[str], *rows: int, xp: Any = np) -> "Tally":
+        zeros = xp.zeros(rows, float)
+        return cls(zeros, zeros.astype(int), xp.zeros((*rows, len(keys))), xp.zeros((*rows, len(keys) + 1)) + np.nan)
+
+    def add(self, reward: Any, info: Any) -> "Tally":
+        """`info` is in the form of `latest_info`, or None if nothing was read."""
+        score, length, sums, latest = self
+        if info is not None:
+            xp = latest.__array_namespace__()
+            is_absent = xp.isnan(info)
+            latest = xp.where(is_absent, latest, info)
+            sums = sums + xp.where(is_absent, 0, info)[..., :-1] if sums.size else sums
+        return Tally(score + reward, length + 1, sums, latest)
+
+    def clear(self, rows: Sequence[int]) -> None:
+        """On the host."""
+        self.score[rows] = self.length[rows] = self.info_sums[rows] = 0
+        self.latest_info[rows] = np.nan
+
+
+class Finished(NamedTuple):
+    row: int
+    score: float
+    length: float
+    info: EpisodeInfo
+    is_cut: bool = False  # by max_episode_steps, before it had ended by itself
+
+
+class EpisodeLog:
+    """The episodes that have ended, with their info under the names of its metrics."""
+
+    def __init__(self, keys: Sequence[str]) -> None:
+        self._keys = keys
+        self._have_come: set[str] = set()
+        self._finished: list[Finished] = []
+
+    def add(self, tally: Tally, row: int, is_cut: bool = False) -> None:
+        *latest, success = tally.latest_info[row].tolist()
+        info = {} if math.isnan(success) else {"success_rate": success}
+        for key, total, final in zip(self._keys, tally.info_sums[row].tolist(), latest, strict=True):
+            if not math.isnan(final):
+                self._have_come.add(key)
+                info |= {f"info/{key}": total, f"info_last/{key}": final}
+            elif key in self._have_come:
+                info[f"info/{key}"] = total
+        self._finished.append(Finished(row, tally.score[row].item(), tally.length[row].item(), info, is_cut))
+
+    def take(self) -> list[Finished]:
+        """Those since the last call."""
+        finished, self._finished = self._finished, []
+        return finished

@@ -1,0 +1,69 @@
+"""The compiled runs of one process. Those that are alike share what is made for them, and a population if they meet."""
+
+import dataclasses
+from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from ....configs.run import RunConfig
+from ....configs.settings import values_of
+from ....runtime.errors import TroupeError
+
+if TYPE_CHECKING:  # these load JAX
+    from .population import Member, Population
+
+Made = TypeVar("Made")
+
+
+class PopulationTooLargeError(TroupeError):
+    """It is no fault of any one run."""
+
+
+class Cohort:
+    """Runs are alike if they differ only in their seed, and in those of the `varied` fields that hold floats.
+
+    Up to `size` are open at once.
+    """
+
+    def __init__(self, varied: Collection[str] = (), size: int = 1) -> None:
+        self._varied, self.size = varied, size
+        self._made: dict[str, tuple[Any, Any]] = {}
+        self.waiting: list[Member] = []  # for their first round
+
+    def once(self, name: str, key: Any, make: Callable[[], Made]) -> Made:
+        """It keeps the latest of each name, since a sweep goes through its trials in order."""
+        if name not in self._made or self._made[name][0] != key:
+            self._made[name] = key, make()
+        return self._made[name][1]
+
+    def numbers_of(self, config: Any) -> dict[str, float]:
+        return {name: value for name in self._varied if isinstance(value := getattr(config, name, None), float)}
+
+    def key_of(self, run: RunConfig, config: Any) -> str:
+        """Equal for runs that are alike."""
+        return repr(values_of(dataclasses.replace(run, seed=0), config) | dict.fromkeys(self.numbers_of(config), float))
+
+    def populate(self, first: "Member") -> "Population":
+        """With every waiting member that the same program can run."""
+        import numpy as np
+
+        from .population import Population
+        from .program import Program
+
+        def program_key(member: "Member") -> tuple[Any, ...]:
+            blueprint, stores = member.blueprint, [each.store.shape for each in member.table.tables.values()]
+            return self.key_of(blueprint.run, blueprint.config), blueprint.spec.to_json(), member.planner.shape, stores
+
+        key = program_key(first)
+        members = [each for each in self.waiting if program_key(each) == key]
+        numbers = [{n: np.float32(x) for n, x in self.numbers_of(each.blueprint.config).items()} for each in members]
+        parts = (first.blueprint, first.env, first.planner.shape, first.table, numbers[0], len(members))
+        try:
+            program = self.once("program", (key, len(members)), lambda: Program(*parts).start_compiling())
+        except Exception:
+            if not numbers[0]:
+                raise
+            self._varied = ()  # the agent's Python needs their values; any other error comes again
+            return self.populate(first)
+        population = Population(members, program, numbers)
+        self.waiting = [each for each in self.waiting if each not in members]
+        return population

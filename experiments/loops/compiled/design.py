@@ -1,0 +1,108 @@
+"""Whether a run can be compiled, and the shapes of its round and its stores if so."""
+
+import functools
+
+import jax
+import numpy as np
+
+from ....agents.blueprint import Blueprint
+from ....agents.extra_experience import DEMONSTRATIONS, HINDSIGHT
+from ....environments.pure.stacks import find_stack_axes
+from ....environments.pure.traced import TracedEnvironment
+from ....learners.devices import Devices
+from ....replay.device.sizing import shape_for_steps
+from ....replay.device.store import StoreShape
+from ....replay.device.table import DeviceTable
+from ....replay.footprint import bytes_for_store, check_fits_devices, how_many_fit
+from ....replay.table_specs import MAIN, side_rows
+from ....runtime.errors import TroupeError
+from ....runtime.seeds import Stream
+from .plan import RoundShape
+
+_MOST_FRAMES = 2**30  # a frame's place is an int32
+
+
+def needs_the_host(blueprint: Blueprint) -> str | None:
+    """What keeps this run, on a dataset or an environment in JAX, from being compiled."""
+    run, agent = blueprint.run, blueprint.agent
+    table, schedule = agent.table, agent.schedule
+    if run.uses_reverb:
+        return f"--replay {run.replay}"
+    if blueprint.data:
+        if any(objective.limits for objective in agent.objectives.values()):  # the plan counts on every update
+            return "an objective with limits"
+        size = sum(leaf.nbytes for leaf in jax.tree.leaves(blueprint.data.training))
+        free = Devices(run.devices).free_bytes()
+        return None if how_many_fit(bytes_for_store(size, run.devices, free), free) else "a dataset of this size"
+    added = {DEMONSTRATIONS: run.demonstrations, HINDSIGHT: run.hindsight}
+    if own := next((name for name in agent.side_tables if not added.get(name)), None):
+        return f"the side table '{own}'"
+    if table.has_own_adder:
+        return "the agent's own adder"
+    width = blueprint.config.num_envs
+    batches = schedule.batches_per_call * (1 if schedule.shuffles else blueprint.config.accumulate)
+    if table.on_policy and (table.items.period < table.items.length or batches * schedule.batch_size % width):
+        return "an on-policy queue that has to drop stale items"
+    if width % run.devices:
+        return f"num_envs {width}, which does not divide among {run.devices} devices,"
+    if agent.side_tables and batch_rows(blueprint)[MAIN] < 1:
+        return f"a batch that is too small to share out on {run.devices} devices"
+    if run.hindsight and not blueprint.goals().can_be_traced(blueprint.spec.blank_observation(1), run.info):
+        return "a compute_reward or compute_terminated that JAX cannot trace"
+    return None
+
+
+def batch_rows(blueprint: Blueprint) -> dict[str, int]:
+    """How many rows of one device's batch each table gives."""
+    schedule = blueprint.agent.schedule
+    size = schedule.batch_size * (1 if schedule.shuffles else blueprint.config.accumulate) // blueprint.run.devices
+    sides = {name: side_rows(side, size) for name, side in blueprint.agent.side_tables.items()}
+    return {MAIN: size - sum(sides.values()), **sides}
+
+
+def items_per_call(blueprint: Blueprint) -> int:
+    """Of the main table, on all devices."""
+    return batch_rows(blueprint)[MAIN] * blueprint.run.devices * blueprint.agent.schedule.batches_per_call
+
+
+def round_shape(blueprint: Blueprint) -> RoundShape:
+    table, width = blueprint.tables.specs[MAIN], 0 if blueprint.data else blueprint.config.num_envs
+    per_call = items_per_call(blueprint), blueprint.step.updates_per_call
+    return RoundShape.of(blueprint.run, table.sampling.pace, width, table.items.period, *per_call)
+
+
+def device_table(blueprint: Blueprint, env: TracedEnvironment | None) -> DeviceTable:
+    """It allocates nothing, and is refused if it would not fit."""
+    specs, devices, shape = blueprint.tables.specs, blueprint.step.devices, round_shape(blueprint)
+    shapes = dict.fromkeys(specs, StoreShape(1))  # hindsight's stays empty, since it draws from the main one
+    for name, items in ((MAIN, blueprint.data and blueprint.data.training), (DEMONSTRATIONS, blueprint.demonstrations)):
+        shapes |= {name: StoreShape(items.size, items.size)} if items else {}
+    if env:
+        shapes[MAIN] = shape_for_steps(
+            specs[MAIN],
+            blueprint.tables.blank,
+            find_stack_axes(env),
+            devices=devices.count,
+            width=shape.width // devices.count,
+            most_steps=shape.steps,
+            per_draw=items_per_call(blueprint) // devices.count,
+            has_goals=blueprint.run.hindsight > 0,
+        )
+
+    def table(name: str, sides: dict[str, DeviceTable] | None = None) -> DeviceTable:
+        check = functools.partial(check_fits_devices, specs[name].sampling, devices.count, devices.free_bytes())
+        seed = (blueprint.run.seed, Stream.REPLAY)
+        return DeviceTable(specs[name], blueprint.tables.packer(), shapes[name], devices.count, seed, check, sides)
+
+    main = table(MAIN, {name: table(name) for name in specs if name != MAIN})
+    if (ring := shapes[MAIN].ring) and ring.frame_rows * ring.width > _MOST_FRAMES:
+        raise TroupeError(f"a device holds at most {_MOST_FRAMES:,} observations. Lower replay_size.")
+    return main
+
+
+def bytes_for_a_run(blueprint: Blueprint, table: DeviceTable) -> float:
+    """On a device: its stores, the learner's state before and after a call, and the least that an update needs."""
+    step = blueprint.step
+    stores = sum(each.bytes_on_a_device for each in table.tables.values())
+    state = sum(leaf.size * np.dtype(leaf.dtype).itemsize for leaf in jax.tree.leaves(step.shapes))
+    return bytes_for_store(stores, step.devices.count, step.devices.free_bytes()) + 3 * state + step.bytes_for_batches

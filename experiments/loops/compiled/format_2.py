@@ -1,0 +1,58 @@
+"""The compiled loop's state as release 0.1 saved it, with a window of the steps that were not yet items."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from ....actors.scanned import Acting, StepCount
+from ....agents.blueprint import Blueprint
+from ....environments.tally import Tally
+from ....replay.device.table import DeviceTable
+from ....replay.items import Sequences, Trajectory, select
+from .round import RunStreams
+
+
+def holds_episodes(saved: dict[str, Any]) -> bool:
+    return "compiled" in saved
+
+
+def migrate(
+    saved: dict[str, Any],
+    shapes: tuple[RunStreams, Acting],
+    count: StepCount,
+    blueprint: Blueprint,
+    table: DeviceTable,
+    env_steps: int,
+) -> list[np.ndarray]:
+    """The leaves of the streams and episodes, or none if they do not fit. The window's steps go into `table`."""
+    streams, (_, environments, policy_state, first) = shapes
+    tally, keys, blank_step = environments.tally, blueprint.run.info, blueprint.blank_step
+    old = (streams, environments._replace(tally=tally[:2]), policy_state, first, blank_step, dict.fromkeys(keys, 0))  # type: ignore[arg-type]
+    if len(saved["compiled"]) != len(jax.tree.leaves(old)) or saved["compiled"][0].shape != streams.start.shape:
+        return []
+    streams, environments, policy_state, first, window, sums = jax.tree.unflatten(
+        jax.tree.structure(old), saved["compiled"]
+    )
+    info_sums = np.zeros(tally.info_sums.shape, np.float32)
+    for column, key in enumerate(keys):
+        info_sums[..., column] = sums[key]
+    tally = Tally(*environments.tally, info_sums, np.full(tally.latest_info.shape, np.nan, np.float32))
+    if saved["filled"] and table.env_steps == env_steps:
+        _write_window(table, window, saved["filled"])
+    return jax.tree.leaves((streams, Acting(count, environments._replace(tally=tally), policy_state, first)))
+
+
+def _write_window(table: DeviceTable, window: Trajectory, filled: int) -> None:
+    """They are too few to complete an item."""
+    ring = table.store.ring
+
+    def write(steps: Any, window: Trajectory) -> Any:
+        def write_one(time: jax.Array, steps: Any) -> Any:
+            step = select(window, (slice(None), time) if isinstance(ring.spec, Sequences) else time)
+            return ring.write(steps, time, step, True)
+
+        return ring.commit(jax.lax.fori_loop(0, filled, write_one, steps), np.int32(filled))[0]  # type: ignore[arg-type]
+
+    contents = table.contents()
+    table.hold(contents._replace(steps=jax.device_get(jax.jit(jax.vmap(write))(contents.steps, window))))

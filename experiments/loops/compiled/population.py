@@ -1,0 +1,173 @@
+"""Runs that share one state on the device, and so each call to it. A run alone is a population of one."""
+
+import collections
+import dataclasses
+import functools
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from ....actors.scanned import StepCount
+from ....agents.blueprint import Blueprint
+from ....environments.pure.traced import TracedEnvironment
+from ....learners import Learner
+from ....learners.sgd_step import LearnerState
+from ....replay.device.table import DeviceTable
+from ....replay.items import select
+from ....runtime.fixed_loops import can_end_early
+from .plan import Plan, Planner
+from .program import Outcome, Program
+from .round import RunState, RunStreams
+
+_SECONDS_PER_CALL = 0.25
+_MOST_GROWTH = 8
+
+
+class Called(NamedTuple):
+    """One member's part of a call that has ended."""
+
+    outcome: Outcome
+    learner: Callable[[], LearnerState]  # fetches it as the call left it
+    scheduled_steps: list[int]
+
+
+@dataclasses.dataclass(eq=False)
+class Member:
+    blueprint: Blueprint
+    env: TracedEnvironment | None
+    learner: Learner
+    table: DeviceTable
+    planner: Planner
+    streams: RunStreams
+    acting: Any  # to start from, on the host; None for new episodes
+    pause_periods: Sequence[int]  # at which the host may change the run's course, so that no call may go past them
+    population: "Population | None" = None
+    unread: collections.deque[Called] = dataclasses.field(default_factory=collections.deque)
+    is_present: bool = True
+
+
+class _Sent(NamedTuple):
+    result: Future[tuple[LearnerState, Outcome]]
+    scheduled_steps: list[list[int]]  # these two are by member
+    rounds: list[int]
+    ends_at_a_pause: bool
+
+
+class Population:
+    """It sends the next call before it reads the last, so the device never waits for the host between pauses."""
+
+    def __init__(self, members: Sequence[Member], program: Program, numbers: Sequence[dict[str, np.float32]]) -> None:
+        self._members, self._program = members, program
+        self._devices = devices = members[0].blueprint.step.devices
+        self._numbers = devices.replicate(self._stacked(numbers, axis=0))
+        self._state: RunState = devices.place(self._stacked([self._first_state(each) for each in members], axis=1))
+        self._thread = ThreadPoolExecutor(1, "compiled")  # a CPU computes on it, and the main one takes signals
+        self._sent: collections.deque[_Sent] = collections.deque()
+        self._most_rounds, self._read_at = 1 if can_end_early() else members[0].planner.shape.rounds, 0.0
+        self.error: Exception | None = None  # of a call, which has used up the state
+        for member in members:
+            member.population, member.acting = self, None
+            for name, table in member.table.tables.items():
+                table.follow(functools.partial(self.fetch, member, lambda state, name=name: state.stores[name]))
+
+    def wait_until_compiled(self) -> None:
+        self._program.wait_until_compiled()
+
+    def is_working_for(self, member: Member) -> bool:
+        return any(sent.rounds[self._members.index(member)] for sent in self._sent)
+
+    def advance(self) -> None:
+        """Give every member one more call to read, unless some have yet to read the last."""
+        if self.error:
+            raise self.error
+        if any(each.unread for each in self._members if each.is_present):
+            return
+        if not self._sent:
+            self._read_at = time.monotonic()
+            self._send()
+        if not self._sent[-1].ends_at_a_pause:
+            self._send()
+        self._read()
+
+    def settle(self) -> None:
+        while self._sent:
+            self._read()
+
+    def fetch(self, member: Member, part: Callable[[RunState], Any]) -> Any:
+        """A part of its state, as arrays on the host that start with [devices]. No call may be under way."""
+        arrays = part(self._state)
+        return jax.device_get(_take(arrays, self._members.index(member)) if len(self._members) > 1 else arrays)
+
+    def leave(self, member: Member) -> None:
+        member.is_present = False
+        if not any(each.is_present for each in self._members):
+            self._thread.shutdown(wait=False, cancel_futures=True)
+            for each in self._members:  # or the state would stay on the device until Python looks for circles
+                each.population = None
+
+    def _first_state(self, member: Member) -> RunState:
+        acting, count = member.acting, self._devices.count
+        if member.env and not acting:
+            steps = jax.tree.map(
+                lambda word: np.full(count, word), StepCount.of(member.planner.steps // member.planner.shape.width)
+            )
+            acting = self._program.start(member.streams.acting, steps)
+        learner = jax.tree.map(lambda leaf: np.stack([leaf] * count), member.learner.on_host())
+        return RunState(
+            learner, member.streams, acting, {n: each.contents() for n, each in member.table.tables.items()}
+        )
+
+    def _stacked(self, trees: Sequence[Any], axis: int) -> Any:
+        return trees[0] if len(trees) == 1 else jax.tree.map(lambda *leaves: np.stack(leaves, axis), *trees)
+
+    def _send(self) -> None:
+        plans, scheduled, pauses = [], [], False
+        planned: dict[tuple[Any, ...], tuple[Planner, Plan, list[int]]] = {}  # members are nearly always in step
+        for member in self._members:
+            before = member.planner
+            if (key := (member.is_present, before.position)) not in planned:
+                planner = dataclasses.replace(before)
+                planned[key] = planner, *planner.plan(self._most_rounds if member.is_present else 0)
+            member.planner, plan, own = planned[key]
+            plans, scheduled = [*plans, plan], [*scheduled, own]
+            crossed = (member.planner.steps // period > before.steps // period for period in member.pause_periods)
+            pauses |= member.is_present and (any(crossed) or not member.planner.has_work_left)
+        result = self._thread.submit(self._call, self._stacked(plans, axis=0))
+        self._sent.append(_Sent(result, scheduled, [int(plan.rounds) for plan in plans], pauses))
+
+    def _call(self, plan: Plan) -> tuple[LearnerState, Outcome]:
+        """A plan goes to the devices, and a few numbers will come back. Nothing else travels."""
+        self._state, outcome = self._program(self._state, self._devices.replicate(plan), self._numbers)
+        return self._state.learner, outcome
+
+    def _read(self) -> None:
+        sent = self._sent[0]
+        try:
+            learner, outcome = sent.result.result()
+            outcome = jax.device_get(outcome)
+        except Exception as error:
+            self.error = error
+            self._sent.clear()
+            raise
+        self._sent.popleft()
+        self._adapt(max(sent.rounds))
+        on_host = functools.cache(lambda: self._devices.first_replica(learner))
+        for index, member in enumerate(self._members):
+            own = index if len(self._members) > 1 else ...
+            part = outcome if own is ... else select(outcome, np.s_[:, index])
+            if member.is_present:
+                member.unread.append(Called(part, lambda own=own: select(on_host(), own), sent.scheduled_steps[index]))  # type: ignore[misc]
+
+    def _adapt(self, rounds: int) -> None:
+        """On a CPU, calls follow the clock, so that Ctrl-C is answered soon. Their length changes no result."""
+        before, self._read_at = self._read_at, time.monotonic()
+        if can_end_early() and rounds:
+            in_time = rounds * _SECONDS_PER_CALL / max(self._read_at - before, 1e-9)
+            self._most_rounds = max(int(min(in_time, _MOST_GROWTH * self._most_rounds)), 1)
+
+
+_take = jax.jit(lambda tree, member: jax.tree.map(lambda leaf: leaf[:, member], tree))

@@ -1,0 +1,233 @@
+"""One round of a run as a pure function of fixed shape: act, and then learn.
+
+It is written for one member of a population on one device. `vmap` adds the other members, and `pmap` the devices.
+What is not due changes nothing, and after a fault nothing is due.
+"""
+
+import functools
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ....actors.scanned import Acting, ScannedActor, StepCount, Streams
+from ....agents.blueprint import Blueprint
+from ....agents.extra_experience import HINDSIGHT
+from ....environments.pure.batch import PureBatch, counted_key
+from ....environments.pure.traced import TracedEnvironment
+from ....environments.tally import Tally
+from ....learners.layout import join_all
+from ....learners.metrics import Metrics
+from ....learners.sgd_step import Batches, LearnerState
+from ....learners.shuffle import random_orders
+from ....replay.device.hindsight import note_step, relabelled
+from ....replay.device.store import Contents, Store, StoreShape, in_batches
+from ....replay.hindsight import audit
+from ....replay.items import Trajectory
+from ....replay.table_specs import MAIN, TableSpec
+from ....runtime.fixed_loops import Flag, keep_if, repeat
+from .design import batch_rows
+from .plan import Plan, RoundShape
+
+
+class RunStreams(NamedTuple):
+    """All that a seed decides, but for the learner's state. So one program serves every seed."""
+
+    start: Any
+    environment: Any
+    policy: Any
+    replay: Any
+    order: Any
+
+    @classmethod
+    def of(cls, seed: Sequence[int], devices: int) -> "RunStreams":
+        numbers = np.random.SeedSequence(list(seed)).generate_state(len(cls._fields) * devices)
+        return cls(*numbers.reshape(devices, -1).T)
+
+    @property
+    def acting(self) -> Streams:
+        return Streams(self.start, self.policy, self.environment)
+
+
+class RunState(NamedTuple):
+    learner: LearnerState
+    streams: RunStreams
+    acting: Any  # `Acting`, or None on a dataset
+    stores: dict[str, Contents]
+
+
+class Seen(NamedTuple):
+    """Sums for each environment, so that the host reads a few numbers however many episodes there were."""
+
+    episodes: Any
+    tally: Tally  # of those that ended
+    unexplained: Any  # rewards that differ from `compute_reward`'s
+    example: Any  # of such a reward, and of what was computed for it
+
+
+class RoundsDone(NamedTuple):
+    """What the rounds of one call did."""
+
+    steps: Any
+    calls: Any
+    has_fault: Any  # an environment's, on any device
+    seen: Any
+    metrics: Metrics
+
+
+Carry = tuple[RunState, RoundsDone]
+
+
+class Round:
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        env: TracedEnvironment | None,
+        shape: RoundShape,
+        stores: Mapping[str, StoreShape],
+        population_axis: str | None = None,
+    ) -> None:
+        self._blueprint, self._shape, self._population_axis = blueprint, shape, population_axis
+        agent, devices = blueprint.agent, blueprint.step.devices
+        self._device_axis, self._rows = devices.axis_name, batch_rows(blueprint)
+        specs = {MAIN: agent.table} | {
+            n: TableSpec(agent.table.items, s.sampling) for n, s in agent.side_tables.items()
+        }
+        self._stores = {
+            n: Store(each, specs[n], blueprint.tables.blank, devices.axis_name) for n, each in stores.items()
+        }
+        self._sgd_step = jax.jit(blueprint.step.sgd_step.__call__)  # so that asking for its metrics traces it only once
+        if env:
+            self._ranks = (np.arange(shape.width, dtype=np.float32) / max(shape.width - 1, 1)).reshape(
+                devices.count, -1
+            )
+            policy = blueprint.policy(self._ranks[0], [0], evaluating=False)
+            self.actor = ScannedActor(PureBatch(env, len(self._ranks[0])), policy, population_axis)
+
+    def play(self, state: RunState, plan: Plan) -> Carry:
+        """The rounds of a plan."""
+
+        def one_round(index: jax.Array, carry: Carry, due: Flag) -> Carry:
+            if state.acting:
+                carry = self._act(carry, plan.steps[index] * due, plan.total_steps)
+            return repeat(
+                lambda call, carry, due: self._learn(carry, plan.progress[index, call], due),
+                carry,
+                self._shape.calls,
+                lambda call, carry: (call < plan.calls[index]) & self._is_sound(carry),
+                self._population_axis,
+            )
+
+        return repeat(
+            one_round,
+            (state, self._nothing_done(state)),
+            self._shape.rounds,
+            lambda index, carry: (index < plan.rounds) & self._is_sound(carry),
+            self._population_axis,
+        )
+
+    def _act(self, carry: Carry, steps: jax.Array, total_steps: jax.Array) -> Carry:
+        """Only the steps before a fault reach replay."""
+        (state, done), policy, axis = carry, self._blueprint.agent.policy, self._device_axis
+
+        def clock(_: jax.Array, count: StepCount) -> tuple[jax.Array, jax.Array]:
+            env_steps = count.as_float() * self._shape.width
+            return env_steps, jnp.minimum(env_steps / total_steps, 1.0)
+
+        groups = state.learner.groups(policy.groups, "targets" if policy.uses_targets else "params")
+        acting, (contents, seen) = self.actor.play(
+            join_all(self._blueprint.step.layouts, groups),
+            state.streams.acting,
+            (state.acting, (state.stores[MAIN], done.seen)),
+            most=self._shape.steps,
+            is_due=lambda index, _: index < steps,
+            keep=self._keep,
+            clock=clock,
+            version=state.learner.counts.updates,
+            rank=jnp.asarray(self._ranks)[jax.lax.axis_index(axis)] if axis else None,
+        )
+        before_a_fault = self._steps_before_a_fault(state.acting, acting)
+        steps = jnp.minimum(steps, before_a_fault)
+        stores = state.stores | {MAIN: self._stores[MAIN].commit(contents, steps, self._shape.steps)}
+        done = done._replace(steps=done.steps + steps, has_fault=before_a_fault < self._shape.steps, seen=seen)
+        return state._replace(acting=acting, stores=stores), done
+
+    def _keep(
+        self, index: jax.Array, kept: tuple[Contents, Seen], step: Trajectory, tally: Tally, due: Flag
+    ) -> tuple[Contents, Seen]:
+        (contents, seen), ring, ended = kept, self._stores[MAIN].ring, step.last & due
+        totals = jax.tree.map(lambda total, new: total + jnp.where(ended, new.T, 0).T, seen.tally, tally)
+        seen = seen._replace(episodes=seen.episodes + ended, tally=totals)
+        if contents.episodes:
+            found = audit(step, self._blueprint.goals())
+            contents = contents._replace(episodes=note_step(ring, contents.steps, contents.episodes, index, found, due))
+            is_wrong = found.is_unexplained & due
+            example = keep_if(is_wrong, (step.reward, found.computed), seen.example)
+            seen = seen._replace(unexplained=seen.unexplained + is_wrong, example=example)
+        return contents._replace(steps=ring.write(contents.steps, index, step, due)), seen
+
+    def _learn(self, carry: Carry, progress: jax.Array, due: Flag) -> Carry:
+        (state, done), step = carry, self._blueprint.step
+        schedule, updates, order = step.schedule, state.learner.counts.updates, None
+        stores, items, weights, slots = dict(state.stores), [], [], {}
+        for place, (name, rows) in enumerate(self._rows.items()):
+            key, shape = counted_key(state.streams.replay + place, updates), (schedule.batches_per_call, rows)
+            if name == HINDSIGHT:
+                items.append(in_batches(self._relabelled(stores[MAIN], key, shape[0] * rows), shape))
+                weights.append(jnp.ones(shape))
+            else:
+                drawn, stores[name] = self._stores[name].draw(stores[name], key, shape, progress, due)
+                items, weights, slots[name] = [*items, drawn.items], [*weights, drawn.weights], drawn.slots
+        if schedule.shuffles:
+            key = counted_key(state.streams.order, updates)
+            order = random_orders(key, schedule.batches_per_call * schedule.epochs, step.examples)
+            order = order.reshape(schedule.batches_per_call, step.updates_per_batch, -1)
+        is_weighted = self._stores[MAIN].is_prioritized
+        batches = Batches(_side_by_side(items), _side_by_side(weights) if is_weighted else None, order, progress)
+        learner, metrics, priorities = self._sgd_step(state.learner, batches)
+
+        start = 0
+        for name, own in slots.items() if is_weighted else ():
+            part, start = priorities[:, start : start + own.shape[1]], start + own.shape[1]
+            stores[name] = self._stores[name].update_priorities(stores[name], own, part, due)
+        if done.metrics:
+            metrics = keep_if(due, jax.tree.map(operator.add, done.metrics, metrics), done.metrics)
+        state = state._replace(learner=keep_if(due, learner, state.learner), stores=stores)
+        return state, done._replace(calls=done.calls + due, metrics=metrics)
+
+    def _relabelled(self, contents: Contents, key: jax.Array, count: int) -> Any:
+        """They are drawn evenly, since a priority belongs to a step with its goal, and the goal is new each time."""
+        store, (for_ages, for_goals) = self._stores[MAIN], jax.random.split(key)
+        ages, goals = store.any_ages(contents, for_ages, count), self._blueprint.goals()
+        return store.items_at(
+            contents, ages, relabelled(store.ring, contents.steps, contents.episodes, ages, for_goals, goals)
+        )
+
+    def _steps_before_a_fault(self, before: Acting, after: Acting) -> jax.Array:
+        """All of a round's, if there is none."""
+        taken = after.environments.steps - before.environments.steps
+        least = jnp.where(after.environments.fault > 0, jnp.maximum(taken - 1, 0), self._shape.steps).min()
+        return jax.lax.pmin(least, self._device_axis) if self._device_axis else least
+
+    def _is_sound(self, carry: Carry) -> jax.Array:
+        state, done = carry
+        return ~done.has_fault & (state.learner.counts.skipped_in_a_row < self._blueprint.config.max_skipped_updates)
+
+    def _nothing_done(self, state: RunState) -> RoundsDone:
+        zero, has_fault, seen = jnp.int32(0), jnp.array(False), None
+        if state.acting:
+            has_fault = self._steps_before_a_fault(state.acting, state.acting) < self._shape.steps
+            tally = jax.tree.map(jnp.zeros_like, state.acting.environments.tally)
+            counts, rewards = jnp.zeros_like(tally.length), jnp.zeros(len(tally.length), jnp.float32)
+            seen = Seen(counts, tally, counts, (rewards, rewards))
+        done = RoundsDone(zero, zero, has_fault, seen, None)  # type: ignore[arg-type]
+        _, learned = jax.eval_shape(functools.partial(self._learn, due=True), (state, done), jnp.float32(0))
+        return done._replace(metrics=jax.tree.map(jnp.zeros_like, learned.metrics))
+
+
+def _side_by_side(parts: Sequence[Any]) -> Any:
+    """Each batch has its rows from every table, the main one's first."""
+    return parts[0] if len(parts) == 1 else jax.tree.map(lambda *leaves: jnp.concatenate(leaves, axis=1), *parts)

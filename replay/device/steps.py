@@ -1,0 +1,187 @@
+"""A ring of steps, [time, environment], from which items are cut when they are drawn.
+
+Observations lie in a ring of frames, and a step holds the numbers of its two. So a next observation is stored once,
+for this step and the following one, and a stack of frames adds only its newest. An episode's first takes more rows.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ...environments.spaces import Nest
+from ...runtime.fixed_loops import Flag, keep_if
+from ..items import Item, Sequences, Trajectory, Transitions, select
+
+
+@dataclasses.dataclass(frozen=True)
+class RingShape:
+    width: int  # environments
+    rows: int  # of steps; a multiple of the items' period
+    frame_rows: int
+    stack_axes: tuple[int | None, ...]  # for each array of an observation: along which it is a stack of frames
+    depth: int  # frames in the deepest stack
+
+    @property
+    def most_frame_rows(self) -> int:
+        """What episodes of one step would fill. With fewer, steps may have to leave before their row is needed."""
+        return 2 * self.depth * self.rows
+
+
+class Steps(NamedTuple):
+    trajectory: Trajectory  # with frames' numbers for observations, and `state` only where an item starts
+    frames: list[Any]  # for each array of an observation: [frame_rows * width, numbers in a frame]
+    heads: Any  # for each environment: the number of its next frame
+    ended: Any  # for each: whether its next step has an observation that is not held yet
+    row: Any  # of the next step
+    until_item: Any  # the steps that will complete the next item
+
+
+def items_completed(steps: Any, until_item: Any, period: int) -> tuple[Any, Any]:
+    """How many items of each environment this many more steps complete, and the new `until_item`."""
+    items = (steps >= until_item) * ((steps - until_item) // period + 1)
+    return items, until_item + items * period - steps
+
+
+def zeros(*shape: int, like: Any) -> np.ndarray:
+    """They take no memory, so a store's size can be read from an empty one."""
+    return np.broadcast_to(np.zeros((), like.dtype), (*shape, *np.shape(like)))
+
+
+def put_row(held: Any, new: Any, row: jax.Array, due: Any) -> Any:
+    """Each array's last row is a spare, which takes what is not due. That costs less than a branch."""
+
+    def put(rows: jax.Array, value: jax.Array) -> jax.Array:
+        place = keep_if(due, row, jnp.int32(len(rows) - 1))
+        return jax.lax.dynamic_update_index_in_dim(rows, value, place, 0, allow_negative_indices=False)
+
+    return jax.tree.map(put, held, new)
+
+
+class StepRing:
+    """Its functions are pure, and those that only read also take NumPy's arrays."""
+
+    def __init__(self, shape: RingShape, spec: Transitions | Sequences, blank: Item) -> None:
+        self.shape, self.spec, self._blank = shape, spec, _blank_step(blank)
+        self._observation: list[np.ndarray] = jax.tree.leaves(self._blank.observation)
+        self._numbers = 2**30 // shape.frame_rows * shape.frame_rows  # frames' numbers start again after this many
+
+    def empty(self) -> Steps:
+        shape, number = self.shape, np.int32(0)
+        step = self._blank._replace(observation=number, next_observation=number)
+        trajectory = jax.tree.map(lambda leaf: zeros(shape.rows + 1, shape.width, like=leaf), step)
+        state = jax.tree.map(lambda leaf: zeros(shape.rows // self.spec.period + 1, shape.width, like=leaf), step.state)
+        pairs = zip(self._observation, shape.stack_axes, strict=True)
+        frames = [
+            zeros(shape.frame_rows * shape.width, like=_as_frames(each[None], axis)[0, 0]) for each, axis in pairs
+        ]
+        heads, ended = np.zeros(shape.width, np.int32), np.ones(shape.width, bool)
+        return Steps(trajectory._replace(state=state), frames, heads, ended, number, np.int32(self.spec.length))
+
+    def write(self, steps: Steps, index: jax.Array, step: Trajectory, due: Flag) -> Steps:
+        """The step that comes `index` after those that were committed. No item has it until it is committed too."""
+        depth, period, row = self.shape.depth, self.spec.period, self.row_of(steps, index)
+        before, after = self._split(step.observation), self._split(step.next_observation)
+        is_shifted = jnp.ones(self.shape.width, bool)
+        for old, new in zip(before, after, strict=True):
+            is_shifted &= (old[:, 1:] == new[:, :-1]).all(axis=(1, 2)) if old.shape[1] > 1 else True
+        observed = (steps.heads + depth * steps.ended) % self._numbers
+        heads = (observed + jnp.where(is_shifted, 1, depth)) % self._numbers
+        frames = self._put_frames(steps.frames, before, observed, steps.ended & due)
+        frames = self._put_frames(frames, after, heads, due)
+
+        held, is_sequence = steps.trajectory, isinstance(self.spec, Sequences)
+        small = step._replace(observation=observed, next_observation=heads, first=step.first if is_sequence else ())
+        trajectory = put_row(held._replace(state=()), small._replace(state=()), row, due)
+        if is_sequence:
+            trajectory = trajectory._replace(
+                state=put_row(held.state, step.state, row // period, (row % period == 0) & due)
+            )
+        heads, ended = keep_if(due, (heads, step.last), (steps.heads, steps.ended))
+        return steps._replace(trajectory=trajectory, frames=frames, heads=heads, ended=ended)
+
+    def commit(self, steps: Steps, count: jax.Array) -> tuple[Steps, jax.Array]:
+        """Take in the first `count` of the steps that were written. Also return the number of new items."""
+        items, until_item = items_completed(count, steps.until_item, self.spec.period)
+        return steps._replace(row=self.row_of(steps, count), until_item=until_item), items * self.shape.width
+
+    def row_of(self, steps: Steps, index: Any) -> Any:
+        return (steps.row + index) % self.shape.rows
+
+    def locate(self, steps: Steps, ages: Any) -> tuple[Any, Any]:
+        """The first row and the environment of the items that have `ages` newer ones."""
+        width, period = self.shape.width, self.spec.period
+        start = steps.until_item - self.spec.length - (ages // width + 1) * period
+        return self.row_of(steps, start), width - 1 - ages % width
+
+    def windows(self, steps: Steps, start: Any, column: Any) -> Trajectory:
+        """The steps [length, N] of these items, for `cut_items`. Their observations are places, for `observe`."""
+        held = steps.trajectory
+        window = select(held._replace(state=()), (self.rows_from(start), column))
+        return window._replace(
+            observation=self.place_of(window.observation, column),
+            next_observation=self.place_of(window.next_observation, column),
+            state=select(held.state, ((start // self.spec.period)[None], column)),
+        )
+
+    def rows_from(self, start: Any) -> Any:
+        return (start + np.arange(self.spec.length, dtype=np.int32)[:, None]) % self.shape.rows
+
+    def place_of(self, number: Any, column: Any) -> Any:
+        return number % self.shape.frame_rows * self.shape.width + column
+
+    def observe(self, steps: Steps, places: Any) -> Nest:
+        arrays = []
+        for frames, like, axis in zip(steps.frames, self._observation, self.shape.stack_axes, strict=True):
+            stacked = like[None] if axis is None else np.moveaxis(like, axis, 0)
+            back = np.arange(len(stacked), 0, -1, dtype=np.int32) * self.shape.width
+            stacks = frames[(places[..., None] - back) % len(frames)].reshape(*places.shape, *stacked.shape)
+            stacks = stacks.__array_namespace__().moveaxis(stacks, places.ndim, places.ndim + (axis or 0))
+            arrays.append(stacks.reshape(*places.shape, *like.shape))
+        return jax.tree.unflatten(jax.tree.structure(self._blank.observation), arrays)
+
+    def with_observations(self, steps: Steps, items: Item) -> Item:
+        return items._replace(
+            observation=self.observe(steps, items.observation),
+            next_observation=self.observe(steps, items.next_observation),
+        )
+
+    def has_lost_frames(self, steps: Steps, ages: jax.Array) -> jax.Array:
+        start, column = self.locate(steps, ages)
+        since = (steps.heads[column] - steps.trajectory.observation[start, column]) % self._numbers
+        return since > self.shape.frame_rows - self.shape.depth
+
+    def end_episodes(self, steps: Steps) -> Steps:
+        """On the host, for any leading axes: treat the latest step as a time limit."""
+        last = np.array(steps.trajectory.last)
+        last[..., self.row_of(steps, -1).flat[0], :] = True
+        return steps._replace(trajectory=steps.trajectory._replace(last=last), ended=np.ones_like(steps.ended))
+
+    def _split(self, observation: Nest) -> list[jax.Array]:
+        return list(map(_as_frames, jax.tree.leaves(observation), self.shape.stack_axes))
+
+    def _put_frames(self, held: list[Any], stacks: list[Any], heads: jax.Array, wanted: Any) -> list[Any]:
+        """So that each stack ends just before its head."""
+        width, written = self.shape.width, []
+        for frames, stack in zip(held, stacks, strict=True):
+            numbers = heads[:, None] - np.arange(stack.shape[1], 0, -1, dtype=np.int32)
+            places = self.place_of(numbers, np.arange(width, dtype=np.int32)[:, None])
+            places = places if wanted is True else jnp.where(jnp.reshape(wanted, (-1, 1)), places, len(frames))
+            written.append(frames.at[places].set(stack, mode="drop", wrap_negative_indices=False))
+        return written
+
+
+def _as_frames(batch: Any, axis: int | None) -> Any:
+    """[B, frames, numbers in a frame]. A CPU copies a flat row whole, but an image a few numbers at a time."""
+    stacks = batch[:, None] if axis is None else batch.__array_namespace__().moveaxis(batch, axis + 1, 1)
+    return stacks.reshape(*stacks.shape[:2], int(np.prod(stacks.shape[2:])))
+
+
+def _blank_step(blank: Item) -> Trajectory:
+    """With only the fields that this kind of item is cut from."""
+    if isinstance(blank, Trajectory):
+        return select(blank._replace(state=(), version=()), 0)._replace(state=blank.state, version=blank.version)
+    observation, action, reward, discount, _, extras, version = blank
+    return Trajectory(observation, action, reward, discount, (), np.False_, observation, extras, (), version)
