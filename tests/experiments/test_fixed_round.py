@@ -178,11 +178,12 @@ def test_deterministic_gives_xla_its_flags_and_leaves_the_callers_as_they_were()
         kit.train_small("ppo", env="pure_toys:Cue", steps=16, eval_episodes=0, deterministic=True)
         assert os.environ["XLA_FLAGS"] == before
     """
-    flags = f"{os.environ['XLA_FLAGS']} --xla_dump_to=dump --xla_dump_hlo_module_re=play"
+    flags = f"{os.environ['XLA_FLAGS']} --xla_dump_to=dump --xla_dump_hlo_as_text"
     variables = {"XLA_FLAGS": flags, "JAX_ENABLE_COMPILATION_CACHE": "false"}
     subprocess.run([sys.executable, "-c", script], check=True, timeout=300, env=os.environ | variables)
-    (options,) = (path.read_text() for path in Path("dump").glob("*.debug_options"))
-    assert "xla_gpu_deterministic_ops: true" in options and "xla_gpu_autotune_level: 0" in options
+    programs = [path.read_text() for path in Path("dump").glob("*.debug_options")]
+    assert len(programs) > 2
+    assert all("xla_gpu_deterministic_ops: true" in each and "xla_gpu_autotune_level: 0" in each for each in programs)
 
 
 def test_deterministic_is_refused_where_it_could_not_hold(refused, gpu):

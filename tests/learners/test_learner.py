@@ -97,10 +97,11 @@ def w_after(learner, steps=1, items=ITEMS, thirds_done=0, kind="params"):
 def test_devices_and_accumulation_give_the_update_of_one_whole_batch(devices, accumulate):
     learner = learner_of(devices=devices, accumulate=accumulate, schedule=Schedule(8 // accumulate), weighted=True)
     weights = np.linspace(0.1, 1, 8, dtype=np.float32)
-    state, metrics, priorities = learner.compiled(learner.compiled.initial_state([0]), ITEMS, weights, 0.0, [0])
+    start = learner.compiled.devices.replicate(learner.compiled.initial_state([0]))
+    state, metrics, priorities = learner.compiled(start, ITEMS, weights, 0.0, [0])
     assert_trees_close(learner.compiled.devices.join(priorities), np.abs(X @ START - Y))
     step = 0.1 * gradient(START, weights)
-    assert_trees_close(np.asarray(state.params["w"])[0], START - step)
+    assert_trees_close(np.asarray(state.params["w"].weights)[0], START - step)
     expected = {
         "loss": (weights * (X @ START - Y) ** 2).mean() / 2,
         "gradient_norm": np.linalg.norm(step) / 0.1,
@@ -242,8 +243,21 @@ def test_replicas_get_the_mean_of_what_prepare_and_a_loss_set_on_each():
 
     groups = {name: Group(lambda _: jnp.zeros(())) for name in ("prepared", "lost")}
     step = learner_of(note_in_loss, schedule=Schedule(8, prepare=note_in_prepare), groups=groups, devices=2).compiled
-    state, *_ = step(step.initial_state([0]), ITEMS, None, 0.0, [0])
-    assert [np.ravel(state.params[name]).tolist() for name in groups] == [[3.5, 3.5]] * 2
+    state, *_ = step(step.devices.replicate(step.initial_state([0])), ITEMS, None, 0.0, [0])
+    assert [np.ravel(state.params[name].state).tolist() for name in groups] == [[3.5, 3.5]] * 2
+
+
+@pytest.mark.parametrize(("devices", "accumulate"), [(1, 1), (2, 2)])
+def test_a_counter_stays_exact_above_2_to_the_24_also_in_a_save(devices, accumulate):
+    def counting(step, config, networks):
+        return regression(step, config, networks) + Loss(0.0, state={"count": step.params["count"] + 1})
+
+    settings = {"groups": {"count": Group(lambda _: jnp.int32(2**30))}, "devices": devices, "accumulate": accumulate}
+    learner, restored = (learner_of(counting, schedule=Schedule(8 // accumulate), **settings) for _ in range(2))
+    w_after(learner)
+    learner.save("saved")
+    restored.restore("saved")
+    assert restored.params()["count"] == 2**30 + 1
 
 
 def test_batch_norm_state_follows_the_data_across_devices_and_is_used_outside_training():

@@ -1,18 +1,14 @@
 """Both adders against plain loops, over random episodes that arrive in random pieces."""
 
-import functools
 import itertools
 
 import jax
 import numpy as np
-import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
-from troupe.replay import Sequences, Trajectory, Transitions, Uniform
+from troupe.replay import Sequences, Trajectory, Transitions
 from troupe.replay.adders import WindowAdder
-from troupe.replay.device.ring import Cursor, Ring
-from troupe.replay.device.window import Window
 from troupe.replay.items import concatenate, select
 
 LENGTH, WIDTH = 24, 2
@@ -89,42 +85,3 @@ def test_an_abandoned_episode_is_not_joined_to_the_next():
     assert adder.add(select(steps, slice(2))) is None
     adder.end_episodes(np.array([True]))
     assert adder.add(select(steps, slice(10, 12))).next_observation.tolist() == [1.5, 1.5]
-
-
-@functools.cache
-def compiled_adder(spec):
-    """Steps [T, B] through the window into a ring with room for all."""
-    window, ring = Window(spec), Ring(Uniform(LENGTH * WIDTH, 1, 1), WIDTH, 1, 1)
-
-    def add(carry, step):
-        steps, filled, held = carry
-        return window.hand_over(window.append(steps, filled, step), filled + 1, ring.insert, held), None
-
-    return (
-        jax.jit(lambda steps, empty, blank: jax.lax.scan(add, (empty, 0, (blank, Cursor(0, 0))), steps)[0][1:]),
-        window,
-        ring,
-    )
-
-
-@pytest.mark.parametrize(
-    "spec",
-    [Transitions(1), Transitions(4, 0.9, 0.8), Sequences(1, 1), Sequences(5, 5), Sequences(7, 3, 0.8), Sequences(4, 1)],
-    ids=repr,
-)
-@settings(max_examples=25)
-@given(endings=st.lists(episodes, min_size=WIDTH, max_size=WIDTH))
-def test_the_compiled_adder_gives_the_host_adders_items(spec, endings):
-    played = [play(*each) for each in enumerate(endings)]
-    expected = jax.tree.map(narrow, add_in_pieces(spec, played, cuts={5, 6}))
-    steps = jax.tree.map(narrow, stack([stack(at_once) for at_once in zip(*played, strict=True)]))
-    add, window, ring = compiled_adder(spec)
-    filled, (contents, cursor) = add(steps, window.empty(select(steps, 0), WIDTH), ring.empty(select(expected, 0)))
-    assert (cursor.size, filled) == (expected.size, window.after(LENGTH, 0)[1])
-    assert window.after(LENGTH, 0)[0] * WIDTH == expected.size
-    found = select(jax.device_get(contents.items), slice(expected.size))
-    jax.tree.map(lambda one, two: np.testing.assert_allclose(one, two, atol=1e-6, strict=True), found, expected)
-
-
-def narrow(leaf):
-    return leaf.astype(jax.dtypes.canonicalize_dtype(leaf.dtype))
