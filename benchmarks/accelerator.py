@@ -1,4 +1,4 @@
-"""Check and time Troupe on this machine's accelerator, beside its CPU: `python benchmarks/accelerator.py`.
+"""Check and time Troupe on this machine's accelerator, beside its CPU and its peers: `python benchmarks/accelerator.py`.
 
 Every run is a new process with a cold compilation cache. Workloads whose extra is not installed are named and left out.
 """
@@ -16,13 +16,16 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from accelerator_peers import race_peers
 from console import print_table, run_main
 
 from troupe.experiments.storage.logs import read_rows
+from troupe.runtime.cache import cache_folder
 
 _WORKLOADS = shlex.quote(str(Path(__file__).with_name("workloads")))
 TROUPE = [sys.executable, "-m", "troupe.cli.main"]
 _TIMEOUT = 1800
+_REPEATED = "dqn --env CartPole-v1 --steps 5000 --deterministic"
 _PONG = "--env ALE/Pong-v5 --eval-episodes 0"
 
 
@@ -51,6 +54,7 @@ CHECKS = [
     *(Check(f"{agent} --env Pendulum-v1", -400) for agent in ("ddpg", "td3", "sac", "d4pg")),
     Check("ppo --env gymnax/CartPole-v1 --steps 100000", 150, "gymnax"),
     Check("dqn --env gymnax/CartPole-v1 --steps 50000 --prioritized", 100, "gymnax"),
+    Check("td3 --env gymnax/Pendulum-v1", -400, "gymnax"),
 ]
 TIMINGS = {
     "td3-pendulum": Timing(f"--config {_WORKLOADS}/td3-pendulum.yaml", 10_000, 4000),
@@ -106,8 +110,10 @@ def row_of(check: Check) -> list[str]:
 def check(jobs: int) -> bool:
     with ThreadPoolExecutor(jobs) as threads:
         rows = list(threads.map(row_of, [each for each in CHECKS if is_installed(each.words, each.needs)]))
+        hashes = {run["params_sha256"] for run in threads.map(train, [_REPEATED] * 2)}
     print_table("run | on | return | learns", rows)
-    return all(row[-1] == "yes" for row in rows)
+    print(f"Two runs of `{_REPEATED}` end {'alike' if len(hashes) == 1 else 'DIFFERENTLY'}.")
+    return len(hashes) == 1 and all(row[-1] == "yes" for row in rows)
 
 
 def time_workloads() -> None:
@@ -124,17 +130,22 @@ def time_workloads() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["checks", "timings"])
+    parser.add_argument("--only", choices=["checks", "timings", "peers"])
+    parser.add_argument(
+        "--rejax", type=Path, default=cache_folder() / "rejax", help="where Rejax is, or is to be installed"
+    )
     parser.add_argument("--jobs", type=int, default=4, help="checks to run side by side; timings run alone")
     arguments = parser.parse_args()
     probe = [sys.executable, "-c", "import jax; print(jax.default_backend())"]
     if subprocess.run(probe, capture_output=True, text=True, timeout=_TIMEOUT).stdout.strip() in ("cpu", ""):
         raise SystemExit("JAX finds no accelerator here. For an NVIDIA GPU, install the `cuda` extra.")
-    learns = arguments.only == "timings" or check(max(arguments.jobs, 1))
-    if arguments.only != "checks":
+    learns = arguments.only not in (None, "checks") or check(max(arguments.jobs, 1))
+    if arguments.only in (None, "timings"):
         time_workloads()
+    if arguments.only in (None, "peers"):
+        race_peers(arguments.rejax)
     if not learns:
-        raise SystemExit("some runs did not learn.")
+        raise SystemExit("some checks failed.")
 
 
 if __name__ == "__main__":

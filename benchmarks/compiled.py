@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from console import print_table, run_main
-from peers import HERE, SAME_WORK, argument_parser, median, parse, peers_python, run_script
+from peers import HERE, SAME_WORK, argument_parser, median, parse, rejax_variables, run_script
 from processes import TROUPE, Figures, run_process, run_troupe, trained_parameters
 
 from troupe.runtime.extras import import_extra
@@ -49,14 +49,18 @@ def run_sweep(workload: Workload, first_seed: int) -> Figures:
         }
 
 
-def measure(name: str, python: Path, repeats: int) -> dict[str, list[Figures]]:
+def measure(name: str, variables: dict[str, str], repeats: int) -> dict[str, list[Figures]]:
     workload = WORKLOADS[name]
     runs: dict[str, list[Figures]] = {side: [] for side in ["troupe", *(REJAX if workload.seeds > 1 else ["turns"])]}
     for seed in range(0, repeats * workload.seeds, workload.seeds):
         for side, done in runs.items():
             if side in REJAX:
                 arguments = (side, str(workload.seeds))
-                done.append(run_script(python, "rejax_peer.py", *arguments, workload=workload.path, seed=seed))
+                done.append(
+                    run_script(
+                        sys.executable, "rejax_peer.py", *arguments, workload=workload.path, seed=seed, **variables
+                    )
+                )
             elif workload.seeds > 1:
                 done.append(run_sweep(workload, seed))
             else:
@@ -95,8 +99,8 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parse(parser)
     import_extra("gymnax", "gymnax", "this benchmark")
-    python = peers_python(arguments.peers, "rejax-requirements.txt")
-    report({name: measure(name, python, arguments.repeats) for name in arguments.workloads})
+    variables = rejax_variables(arguments.peers)
+    report({name: measure(name, variables, arguments.repeats) for name in arguments.workloads})
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import argparse
 import json
 import statistics
 import subprocess
+import sys
 import venv
 from pathlib import Path
 from typing import Any
@@ -20,12 +21,20 @@ PEERS = {"sb3": "Stable-Baselines3", "sbx": "SBX"}
 SAME_WORK = ("env_steps", "learner_steps", "parameters")
 
 
-def peers_python(folder: Path, requirements: str = "peer-requirements.txt") -> Path:
-    python = folder / "bin" / "python"
+def peers_python(folder: Path) -> Path:
+    python, requirements = folder / "bin" / "python", "peer-requirements.txt"
     if not python.exists():
         venv.create(folder, with_pip=True)
     subprocess.run([python, "-m", "pip", "install", "-qq", "-r", HERE / requirements], check=True, timeout=3600)
     return python
+
+
+def rejax_variables(folder: Path) -> dict[str, str]:
+    """Rejax needs an older gymnax, so the two have a folder of their own."""
+    if not (folder / "rejax").exists():
+        command = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--no-deps", "--python", sys.executable]
+        subprocess.run([*command, "--target", folder, "-r", HERE / "rejax-requirements.txt"], check=True, timeout=600)
+    return {"PYTHONPATH": str(folder.absolute())}
 
 
 def settings_in(workload: Path) -> dict[str, Any]:
@@ -33,9 +42,11 @@ def settings_in(workload: Path) -> dict[str, Any]:
     return values_of(run, config)
 
 
-def run_script(python: Path | str, script: str, *arguments: Any, workload: Path, seed: int) -> Figures:
+def run_script(
+    python: Path | str, script: str, *arguments: Any, workload: Path, seed: int, **variables: str
+) -> Figures:
     settings = settings_in(workload) | {"seed": seed}
-    text, figures = run_process(python, HERE / script, *arguments, json.dumps(settings))
+    text, figures = run_process(python, HERE / script, *arguments, json.dumps(settings), variables=variables)
     return figures | json_in(text)
 
 
@@ -46,7 +57,7 @@ def median(runs: list[Figures], key: str) -> float:
 def argument_parser(description: str | None, workloads: list[str], peers: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("workloads", nargs="*", default=workloads, help=", ".join(workloads))
-    parser.add_argument("--peers", type=Path, default=cache_folder() / peers, help="the peers' virtual environment")
+    parser.add_argument("--peers", type=Path, default=cache_folder() / peers, help="where the peers are installed")
     return parser
 
 

@@ -29,11 +29,11 @@ def json_in(output: str) -> Figures:
     return json.loads(next(line for line in output.splitlines() if line.startswith("{")))
 
 
-def run_process(*command: Any, limit: float = math.inf) -> tuple[str, Figures]:
+def run_process(*command: Any, limit: float = math.inf, variables: dict[str, str] | None = None) -> tuple[str, Figures]:
     """Its output, its whole time, and the peak memory of it and its children."""
     started, peak = time.monotonic(), 0
     with tempfile.TemporaryDirectory() as cache, tempfile.TemporaryFile("w+") as output:
-        environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": cache, "PYTHONUNBUFFERED": "1"}
+        environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": cache, "PYTHONUNBUFFERED": "1"} | (variables or {})
         process = psutil.Popen(list(map(str, command)), env=environment, stdout=output, stderr=output)
         while process.poll() is None:
             if time.monotonic() - started > min(limit, _TIMEOUT):

@@ -1,6 +1,6 @@
-"""Run one workload in Rejax, and print its figures as JSON. compiled.py calls this.
+"""Run one workload in Rejax, and print its figures as JSON. compiled.py and accelerator.py call this.
 
-It runs in Rejax's own environment, so it cannot import Troupe: `rejax_peer.py vmap|turns SEEDS CONFIG_AS_JSON`.
+It runs with Rejax's own gymnax, and does not import Troupe: `rejax_peer.py vmap|turns SEEDS CONFIG_AS_JSON`.
 """
 
 import json
@@ -78,7 +78,7 @@ def main(way: str, seeds: int, config: SimpleNamespace) -> None:
         "env_steps": sum(int(state.global_step) for state in states),
         "learner_steps": seeds * int(networks[0].step),
         "parameters": sum(leaf.size for network in networks for leaf in jax.tree.leaves(network.params)),
-        "eval_return": float(np.mean([score(state) for state in states])),
+        "eval_return": float(np.mean([score(state) for state in states])) if config.eval_episodes else None,
     }
     print(json.dumps(figures))
 

@@ -96,6 +96,14 @@ ROWS = [
         )
         for variant, goals in (("hindsight", 4), ("no hindsight", 0))
     ),
+    Row(
+        "dqn",
+        "bit_flipping_in_jax:BitFlipping",
+        "compiled hindsight",
+        bit_flipping.SETTINGS | {"hindsight": 4},
+        metric=SUCCESS,
+        seeds=3,
+    ),
     Row("sac", CAR, "20 demonstrations", make_data=mountain_car_demonstrations, data_field="demonstrations", seeds=3),
     Row("sac", CAR, "alone", seeds=3),
     *(

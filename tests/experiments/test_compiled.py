@@ -158,7 +158,7 @@ def items_of(run, agent="dqn", **settings):
 
 def test_replay_goes_from_the_device_to_other_devices_and_ages_out_there():
     """Each step pays its time, and an episode has 5."""
-    settings = {"n_step": 2, "prioritized": True, "replay_size": 200}
+    settings = {"n_step": 2, "prioritized": True, "replay_size": 200, "min_replay_size": 32}
     train_compiled("dqn", "Clock", steps=120, out="run", **settings)
     for steps, devices, oldest_version in ((160, 2, 0), (168, 2, 0), (400, 2, 1)):
         resume("run", steps=steps, devices=devices, quiet=True)
