@@ -8,8 +8,8 @@ import dm_env
 import jax
 import numpy as np
 
-from ..environments.spaces import Nest
-from ..environments.steps import StepReader
+from ..environments.host.step_reader import StepReader
+from ..environments.specs.spaces import Nest
 from ..learners.snapshots import Snapshot
 from ..replay.items import Trajectory, with_info
 from ..runtime.archives import open_saved, write_tree, writing

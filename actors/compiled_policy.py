@@ -9,14 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..environments.spaces import Nest
-from ..environments.spec import EnvironmentSpec
+from ..environments.specs.spaces import Nest
+from ..environments.specs.spec import EnvironmentSpec
 from ..learners.layout import Trees, Vectors
 from ..replay.items import Trajectory
 from ..runtime.errors import TroupeError
 from ..runtime.forks import refuse_if_forked
+from ..runtime.seeds import KEY_KIND
 from ..runtime.stopwatch import Stopwatch
-from ..runtime.xla import FOR_ACTING, KEY_KIND, ON_THE_CALLING_THREAD, compile_for_cpu, cpu_for_acting
+from ..runtime.xla.compiling import FOR_ACTING, ON_THE_CALLING_THREAD, compile_for_cpu
+from ..runtime.xla.threads import cpu_for_acting
 from .policy import Decision, PolicyInputs
 
 # Below this many multiply-adds, handing work to another thread takes longer than doing it.

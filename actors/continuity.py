@@ -7,9 +7,9 @@ import dm_env
 import jax
 import numpy as np
 
-from ..environments.endings import EndingCheck
-from ..environments.spaces import Nest
-from ..environments.spec import EnvironmentSpec
+from ..environments.episodes.endings import EndingCheck
+from ..environments.specs.spaces import Nest
+from ..environments.specs.spec import EnvironmentSpec
 from ..runtime.errors import TroupeError
 
 

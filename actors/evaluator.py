@@ -10,12 +10,12 @@ import dm_env
 import numpy as np
 
 from ..configs.run import RunConfig
-from ..environments.batched import BatchedEnvironment
-from ..environments.info import EpisodeInfo, mean_info
+from ..environments.episodes.info import EpisodeInfo, mean_info
+from ..environments.episodes.tally import Finished
+from ..environments.host.batched import BatchedEnvironment
 from ..environments.opening import open_environment
 from ..environments.pure.opening import open_pure
-from ..environments.spec import EnvironmentSpec
-from ..environments.tally import Finished
+from ..environments.specs.spec import EnvironmentSpec
 from ..learners.layout import Layout, Vectors, unflatten_all
 from ..runtime.lending import lent_instance, width_of
 from .compiled_policy import CompiledPolicy, MakePolicy

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from ..environments.spaces import Nest
+from ..environments.specs.spaces import Nest
 from ..networks.distributions import ActionDistribution
 from ..networks.heads import FORBIDDEN
 from .policy import Decision, PolicyInputs

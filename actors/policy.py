@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from ..environments.spaces import Nest
+from ..environments.specs.spaces import Nest
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from ..configs.run import RunConfig
-from ..environments.batched import BatchedEnvironment
-from ..environments.calls import Call
+from ..environments.host.batched import BatchedEnvironment
+from ..environments.host.calls import Call
 from ..environments.opening import open_environment
 from ..environments.pure.opening import open_pure
-from ..environments.spec import EnvironmentSpec
+from ..environments.specs.spec import EnvironmentSpec
 from .scanned_rollouts import ScannedRollouts
 
 Environments = BatchedEnvironment | ScannedRollouts

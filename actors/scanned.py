@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..environments.episodes.tally import Tally
 from ..environments.pure.batch import BatchState, PureBatch, counted_key
-from ..environments.tally import Tally
 from ..replay.items import Trajectory, with_info
 from ..runtime.fixed_loops import Flag, keep_if, repeat
 from .compiled_policy import CompiledPolicy
@@ -49,7 +49,7 @@ class StepCount(NamedTuple):
 class Acting(NamedTuple):
     """What one step leaves for the next."""
 
-    count: StepCount
+    taken: StepCount
     environments: BatchState
     policy_state: Any
     first: Any
@@ -84,12 +84,12 @@ class ScannedActor:
 
         def one_step(index: jax.Array, carry: tuple[Acting, Kept], due: Flag) -> tuple[Acting, Kept]:
             now, kept = carry
-            observation, lap = now.environments.observation, now.count.laps * _LAP_STRIDE
-            key_data = jnp.stack([streams.policy ^ lap, now.count.steps])
+            observation, lap = now.environments.observation, now.taken.laps * _LAP_STRIDE
+            key_data = jnp.stack([streams.policy ^ lap, now.taken.steps])
             action, extras, policy_state = policy.decide(
-                params, observation, now.policy_state, key_data, clock(index, now.count), rank
+                params, observation, now.policy_state, key_data, clock(index, now.taken), rank
             )
-            key = counted_key(streams.environment ^ lap, now.count.steps)
+            key = counted_key(streams.environment ^ lap, now.taken.steps)
             environments, result = batch.step(key, now.environments, action)
             step = Trajectory(
                 observation=observation,
@@ -104,7 +104,7 @@ class ScannedActor:
                 version=jnp.full(batch.count, version, jnp.int32),
             )
             policy_state = policy.restarted(policy_state, result.last, jnp)
-            following = Acting(now.count.following(), environments, policy_state, result.last)
+            following = Acting(now.taken.following(), environments, policy_state, result.last)
             return keep_if(due, following, now), keep(index, kept, step, result.tally, due)
 
         return repeat(one_step, start, most, lambda index, carry: is_due(index, carry[1]), self._vmap_axis)

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..environments.episodes.tally import EpisodeLog, Finished, Tally
 from ..environments.pure.batch import PureBatch
 from ..environments.pure.traced import TracedEnvironment
-from ..environments.tally import EpisodeLog, Finished, Tally
 from ..replay.items import Trajectory
 from ..runtime.fixed_loops import Flag
-from ..runtime.xla import RUN_ONCE, compile_for_cpu
+from ..runtime.xla.compiling import RUN_ONCE, compile_for_cpu
 from .compiled_policy import CompiledPolicy
 from .scanned import Acting, ScannedActor, StepCount, Streams
 

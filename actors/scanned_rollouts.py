@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..environments.calls import Call
+from ..environments.episodes.tally import EpisodeLog, Finished, Tally
+from ..environments.host.calls import Call
 from ..environments.pure.batch import PureBatch
 from ..environments.pure.traced import TracedEnvironment
-from ..environments.tally import EpisodeLog, Finished, Tally
 from ..replay.items import Trajectory, select
 from ..runtime.fixed_loops import Flag
 from .compiled_policy import CompiledPolicy

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 
 import dm_env
 
-from ..environments.batched import BatchedEnvironment
-from ..environments.spaces import Nest
+from ..environments.host.batched import BatchedEnvironment
+from ..environments.specs.spaces import Nest
 from ..runtime.stopwatch import Stopwatch
 
 

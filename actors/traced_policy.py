@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
-from ..environments.observations import pick_parts
-from ..environments.spaces import MASK, Nest, Space, describe, map_spaces, paths_of
-from ..environments.spec import EnvironmentSpec
-from ..environments.steps import Info, batch_size_of
+from ..environments.host.step_reader import Info, batch_size_of
+from ..environments.specs.observations import pick_parts
+from ..environments.specs.spaces import MASK, Nest, Space, describe, map_spaces, paths_of
+from ..environments.specs.spec import EnvironmentSpec
 from ..learners.layout import Trees
 from ..runtime.errors import TroupeError
 from ..runtime.forks import refuse_if_forked

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..environments.spaces import Nest, map_spaces
-from ..environments.spec import EnvironmentSpec
-from ..environments.steps import Info, StepReader, batch_size_of
+from ..environments.host.step_reader import Info, StepReader, batch_size_of
+from ..environments.specs.spaces import Nest, map_spaces
+from ..environments.specs.spec import EnvironmentSpec
 from ..learners.layout import Trees
 from ..networks.distributions import ActionDistribution, Categorical, Choice
 from ..networks.heads import FORBIDDEN

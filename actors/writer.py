@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..environments.calls import Call
+from ..environments.host.calls import Call
 from ..replay.adders import Adder
 from ..replay.hindsight import HindsightAdder
 from ..replay.items import Item, Trajectory

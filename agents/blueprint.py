@@ -15,10 +15,10 @@ from ..actors.evaluator import Evaluator
 from ..actors.policy import PolicyInputs
 from ..actors.trained_policy import PolicyMakers, TrainedPolicy
 from ..configs.run import RunConfig
-from ..environments.goals import Goals
-from ..environments.spec import EnvironmentSpec
+from ..environments.goals.judge import Goals
+from ..environments.specs.spec import EnvironmentSpec
 from ..learners.compiled_step import CompiledStep
-from ..learners.layout import Vectors, layouts_of, unflatten_all
+from ..learners.layout import Trees, Vectors, layouts_of, unflatten_all
 from ..learners.peers import ALONE, Peers
 from ..learners.sgd_step import SGDStep
 from ..replay.adders import blank_item
@@ -30,7 +30,7 @@ from ..replay.table_specs import MAIN, Prioritized, TableSpec
 from ..runtime.errors import TroupeError
 from ..runtime.seeds import Stream
 from ..runtime.stopwatch import Stopwatch
-from ..runtime.xla import cpu_for_learning
+from ..runtime.xla.threads import cpu_for_learning
 from .extra_experience import DEMONSTRATIONS, demonstration_items, with_extra_experience
 from .factories import make_agent
 from .masks import check_heeds_masks, naming_masks
@@ -172,8 +172,8 @@ class Blueprint:
         return {name: layout.describe() for name, layout in self.layouts.items()}
 
     @property
-    def _policy_shapes(self) -> dict[str, Any]:
-        return {name: each.shapes for name, each in self.layouts.items()}
+    def _policy_shapes(self) -> Trees:
+        return Trees({name: each.shapes for name, each in self.layouts.items()})
 
     def _own_cpu(self) -> Any:
         """A compiled run makes few calls, and its environment's arrays are on the caller's device."""

@@ -9,17 +9,17 @@ from ..configs.catalog import canonical_name
 from ..configs.layers import Layer, file_layers, settle
 from ..configs.run import EXPERIENCE_FIELDS, READING_FIELDS, RunConfig
 from ..configs.settings import settings_of
-from ..environments.instances import spec_of_instance
+from ..environments.host.instances import spec_of_instance
 from ..environments.opening import probe_spec
-from ..environments.reading import Reading
-from ..environments.spec import EnvironmentSpec
+from ..environments.specs.reading import Reading
+from ..environments.specs.spec import EnvironmentSpec
 from ..learners.peers import ALONE, Peers
 from ..replay.datasets.checks import check_data
 from ..replay.datasets.loading import load_dataset
 from ..runtime.errors import TroupeError
 from ..runtime.files import PathLike
 from ..runtime.lending import id_of_instance, is_instance
-from ..runtime.xla import prepare_jax
+from ..runtime.xla.process import prepare_jax
 from .blueprint import Blueprint
 from .parts import Parts
 

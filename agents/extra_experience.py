@@ -6,8 +6,8 @@ from collections.abc import Callable
 import jax
 
 from ..configs.run import RunConfig
-from ..environments.goals import Goals, check_has_goals
-from ..environments.spec import EnvironmentSpec
+from ..environments.goals.judge import Goals, check_has_goals
+from ..environments.specs.spec import EnvironmentSpec
 from ..replay.datasets.episodes import Dataset, to_transitions
 from ..replay.hindsight import HindsightAdder
 from ..replay.items import Item, Transition, Transitions

@@ -5,8 +5,8 @@ import importlib
 
 from ..configs.agent import ActorCriticConfig, AgentConfig
 from ..configs.catalog import ANY, BOUNDED, BUILT_IN, DISCRETE, EITHER
-from ..environments.spaces import describe
-from ..environments.spec import EnvironmentSpec
+from ..environments.specs.spaces import describe
+from ..environments.specs.spec import EnvironmentSpec
 from ..learners import Group
 from ..networks.statistics import observation_statistics
 from ..runtime.errors import TroupeError, suggestion

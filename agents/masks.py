@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from ..actors.compiled_policy import CompiledPolicy
-from ..environments.spaces import MASK, Nest
-from ..environments.spec import EnvironmentSpec
+from ..environments.specs.spaces import MASK, Nest
+from ..environments.specs.spec import EnvironmentSpec
 from ..learners.layout import Trees
 from ..runtime.errors import TroupeError
 

@@ -11,9 +11,9 @@ from ..actors.trained_policy import TrainedPolicy
 from ..actors.variables import RemoteVariables, VariableClient
 from ..actors.writer import StepWriter
 from ..configs.settings import whole_number
-from ..environments.steps import StepReader
+from ..environments.host.step_reader import StepReader
 from ..learners.feed import Feed
-from ..learners.learner import Assignment, Learner
+from ..learners.learner import Learner, LearnerSettings
 from ..replay.reverb import messages
 from ..replay.reverb.client import Client
 from ..replay.reverb.hosts import Host, OwnServers
@@ -77,7 +77,7 @@ class Parts:
         is_shared = shared and table.address is not None
         max_lag = 0 if table.spec.on_policy else run.max_policy_lag if is_shared and table.pace.consumes else None
         sides = self.agent.side_tables
-        assignment = Assignment(
+        settings = LearnerSettings(
             seed=(run.seed, Stream.LEARNER),
             total_steps=run.steps,
             is_offline=self.blueprint.data is not None,
@@ -86,7 +86,7 @@ class Parts:
             publishes=is_shared and not self.blueprint.peers.index,
         )
         feed = Feed(table, step.schedule.batches_per_call, step.items_per_batch, sides, max_lag, self.blueprint.peers)
-        learner = Learner(step, feed, assignment, self.blueprint.stopwatch)
+        learner = Learner(step, feed, settings, self.blueprint.stopwatch)
         learner.publish()
         return learner
 

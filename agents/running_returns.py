@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..environments.spaces import Nest
+from ..environments.specs.spaces import Nest
 from ..replay import Trajectory
 
 _HASH_BITS = 20  # a float32 holds these exactly

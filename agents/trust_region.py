@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from ..configs.agent import TrustRegionConfig
 from ..environments import EnvironmentSpec
-from ..environments.spaces import flatten
+from ..environments.specs.spaces import flatten
 from ..learners import Loss
 from ..networks import ActionDistribution, Gaussian
 

@@ -1,4 +1,4 @@
-"""Check and time Troupe on this machine's accelerator, beside its CPU and its peers: `python benchmarks/accelerator.py`.
+"""Check and time Troupe on an accelerator, beside the CPU and other frameworks: `python benchmarks/accelerator.py`.
 
 Every run is a new process with a cold compilation cache. Workloads whose extra is not installed are named and left out.
 """

@@ -1,6 +1,6 @@
 """What idle actors cost the server and the learner: `python benchmarks/control.py [ACTORS]`.
 
-Each stand-in is a real actor's link, which reports and follows the run, on a thread of this process. The other roles
+Each stand-in is an actor's real connection, which reports and follows the run on a thread here. The other roles
 are `troupe replay` and `troupe learner`. A busy actor also asks whether there are new parameters, which is timed apart.
 """
 
@@ -18,7 +18,7 @@ from console import run_main
 from processes import TROUPE
 
 from troupe.actors.variables import RemoteVariables
-from troupe.cluster.link import Link
+from troupe.cluster.run_connection import RunConnection
 from troupe.replay.reverb import messages
 from troupe.runtime.interrupts import Interrupts
 from troupe.runtime.processes import end_child, start_child
@@ -47,15 +47,15 @@ def main() -> None:
         address = re.findall(r"[\d.]+:\d+", server.stdout.readline().decode())[0]
         words = f"learner dqn --env CartPole-v1 --eval-every 0 --quiet --actors {actors} --replay {address} --out"
         closing.callback(end_child, learner := start_child([TROUPE, *words.split(), folder]))
-        pids, links = [server.pid, learner.pid], []
+        pids, connections = [server.pid, learner.pid], []
         for count in (1, actors):
-            while len(links) < count:
-                link = Link([address], None, str(len(links)), 600, Interrupts())
-                links.append(closing.enter_context(contextlib.closing(link)))
+            while len(connections) < count:
+                connection = RunConnection([address], None, str(len(connections)), 600, Interrupts())
+                connections.append(closing.enter_context(contextlib.closing(connection)))
             time.sleep(SECONDS / 2)  # the learner compiles
             on_server, on_learner = cores_used(pids, lambda: time.sleep(SECONDS))
             print(f"{count} idle: {on_server:.2f} of a core on the server, and {on_learner:.2f} on the learner")
-        variables, before = RemoteVariables(link.client, messages.PARAMETERS), cpu_seconds(server.pid)
+        variables, before = RemoteVariables(connection.client, messages.PARAMETERS), cpu_seconds(server.pid)
         for _ in range(CHECKS):
             variables.snapshot()
         print(f"asking for new parameters: {1e6 * (cpu_seconds(server.pid) - before) / CHECKS:.0f} µs on the server")

@@ -13,7 +13,7 @@ from score_rows import Row
 from scores import group_of, measure_rows
 
 from troupe.runtime.errors import TroupeError
-from troupe.runtime.xla import use_one_thread
+from troupe.runtime.xla.threads import use_one_thread
 
 _SMALL = {"steps": 40_000, "num_envs": 8, "hidden_sizes": [64, 64], "eval_episodes": 30}
 _CONTINUOUS = _SMALL | {"batch_size": 128, "samples_per_insert": 48}

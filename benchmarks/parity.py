@@ -13,7 +13,7 @@ from console import print_table, run_main
 from peers import PEERS, argument_parser, parse, peers_python
 from speed import SIDES, WORKLOADS, run_side
 
-from troupe.runtime.xla import usable_cores
+from troupe.runtime.xla.threads import usable_cores
 
 
 def main() -> None:

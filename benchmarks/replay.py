@@ -19,9 +19,9 @@ import numpy as np
 import psutil
 from console import print_table, run_main
 
-from troupe.environments.batched import BatchedEnvironment
-from troupe.environments.spec import EnvironmentSpec
-from troupe.environments.suites import EnvironmentSource
+from troupe.environments.host.batched import BatchedEnvironment
+from troupe.environments.specs.spec import EnvironmentSpec
+from troupe.environments.suites.sources import EnvironmentSource
 from troupe.replay import Sequences, Table, TableSpec, Trajectory, Transitions, Uniform
 from troupe.replay.adders import WindowAdder
 from troupe.replay.back_ends import TablePlan

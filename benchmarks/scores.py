@@ -23,7 +23,7 @@ from troupe.experiments.results.estimates import FAILED
 from troupe.experiments.storage.run_folder import RunFolder
 from troupe.runtime.errors import TroupeError, suggestion
 from troupe.runtime.extras import import_extra
-from troupe.runtime.xla import use_one_thread
+from troupe.runtime.xla.threads import use_one_thread
 
 
 def measure(row: Row, seed: int, out: Path, wait: bool) -> None:

@@ -14,7 +14,7 @@ from scores import measure_rows
 
 from troupe.configs.layers import presets_of
 from troupe.experiments.storage.logs import read_rows
-from troupe.runtime.xla import use_one_thread
+from troupe.runtime.xla.threads import use_one_thread
 
 ENV, SOLVED = "CartPole-v1", 475
 

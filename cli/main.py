@@ -16,11 +16,12 @@ from ..configs.layers import Layer, all_settings
 from ..configs.run import RunConfig
 from ..configs.settings import Setting, settings_of
 from ..configs.yaml_text import read_mapping
-from ..experiments.launch import FIXED_AT_START
+from ..experiments.training.launch import FIXED_AT_START
 from ..runtime.errors import TroupeError, suggestion
+from ..runtime.forks import has_joined_processes
 from ..runtime.interrupts import Interrupts
-from ..runtime.noise import quieten_libraries
-from ..runtime.xla import claim_process, has_joined_processes, leave_accelerators_free
+from ..runtime.library_logs import quieten_libraries
+from ..runtime.xla.process import claim_process, leave_accelerators_free
 from .command import Command
 from .commands import COMMANDS
 from .flags import HELP_FLAGS, describe_flags, parse_flags

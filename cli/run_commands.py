@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ..cluster.seats import Seat
+from ..cluster.learner_rank import LearnerRank
 from ..configs.layers import Layer, file_layers
 from ..configs.run import RunConfig
 from ..configs.settings import setting
-from ..experiments.invocation import Invocation
-from ..experiments.launch import restart, settle_resumed, settle_run, start
 from ..experiments.storage.run_folder import RunFolder
+from ..experiments.training.invocation import Invocation
+from ..experiments.training.launch import restart, settle_resumed, settle_run, start
 from ..runtime.addresses import addresses_in
 from ..runtime.errors import TroupeError
 from .command import Command
@@ -44,7 +44,7 @@ class _MayBeOneOfSeveral(Command):
     index: int = setting(0, "This process's place among --learners that are started by hand.", at_least=0)
     coordinator: str | None = setting(None, "HOST:PORT at which the one with --index 0 listens for the others.")
 
-    def seat(self, run: RunConfig) -> Seat | None:
+    def rank(self, run: RunConfig) -> LearnerRank | None:
         if self.index >= run.learners:
             raise TroupeError(f"--index counts from 0, so it must be below --learners, which is {run.learners}.")
         if run.learners == 1:
@@ -53,12 +53,12 @@ class _MayBeOneOfSeveral(Command):
             raise TroupeError(
                 "several learners must find each other. Add --coordinator HOST:PORT, on the first's host."
             )
-        return Seat(self.index, addresses_in(self.coordinator, name="--coordinator")[0])
+        return LearnerRank(self.index, addresses_in(self.coordinator, name="--coordinator")[0])
 
-    def follow(self, run: RunConfig, config: Any, seat: Seat) -> None:
-        from ..experiments.follower_process import follow_by_hand
+    def follow(self, run: RunConfig, config: Any, rank: LearnerRank) -> None:
+        from ..experiments.distributed.follower_process import follow_by_hand
 
-        print(follow_by_hand(run, config, seat))
+        print(follow_by_hand(run, config, rank))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,11 +76,11 @@ class Resume(_MayBeOneOfSeveral):
                 "--index and --coordinator are for learners that are started by hand. Add --learner-only."
             )
         run, config = settle_resumed(RunFolder(words[0]), settings)
-        seat = self.seat(run) if self.learner_only else None
-        if seat and seat.index:
-            return self.follow(run, config, seat)
+        rank = self.rank(run) if self.learner_only else None
+        if rank and rank.index:
+            return self.follow(run, config, rank)
         _report(
-            restart(words[0], settings, Invocation(self.quiet, not self.learner_only, owns_process=True, seat=seat))
+            restart(words[0], settings, Invocation(self.quiet, not self.learner_only, owns_process=True, rank=rank))
         )
 
 
@@ -113,9 +113,9 @@ class Learner(Train, _MayBeOneOfSeveral):
         if run.server_address is None:
             raise TroupeError("a learner needs the address of `troupe replay`: add --replay HOST:PORT.")
         layers.append(Layer({"actors": max(run.actors, 1)}))
-        if (seat := self.seat(run)) and seat.index:
-            return self.follow(run, config, seat)
-        _report(start(words[0], layers, self.out, Invocation(self.quiet, False, owns_process=True, seat=seat)))
+        if (rank := self.rank(run)) and rank.index:
+            return self.follow(run, config, rank)
+        _report(start(words[0], layers, self.out, Invocation(self.quiet, False, owns_process=True, rank=rank)))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,11 +10,11 @@ RUN = "run"  # the config and specs
 EVALUATING = "evaluating"  # the snapshot to evaluate next, with the run's step count as its version
 CALLS = "calls"  # every call so far of the environments' methods
 REPORTS = "reports"  # from actors and the evaluator
-TICKETS = "tickets"  # each asks for one on-policy rollout
+ROLLOUT_REQUESTS = "rollout_requests"  # each asks for one on-policy rollout
 
 CONTROL_TABLES = [
     *(ServerTable(name, capacity=1) for name in (RUN, EVALUATING, CALLS)),
-    *(ServerTable(name, capacity=100_000, queue=True) for name in (REPORTS, TICKETS)),
+    *(ServerTable(name, capacity=100_000, queue=True) for name in (REPORTS, ROLLOUT_REQUESTS)),
 ]
 
 

@@ -1,4 +1,4 @@
-"""The learner's tie to the other roles: a thread that beats its heart on every server, and gathers their reports."""
+"""A thread of the learner that sends a heartbeat to every server, and gathers the other roles' reports."""
 
 import collections
 import dataclasses
@@ -44,7 +44,7 @@ class Coordinator:
         self._by_slot: dict[str, dict[str, Member]] = collections.defaultdict(dict)
         self.events: queue.SimpleQueue[tuple[str, dict[str, Any]]] = queue.SimpleQueue()
         self.shards = [client.table(MAIN) for client in self._clients]
-        self.actors_steps = self.tickets_waiting = 0
+        self.actors_steps = self.requests_waiting = 0
         self.tick = control.tick_for(actors, servers.timeout)
         self._answered_at = [0.0] * len(servers)
         self._silent: set[int] = set()
@@ -117,7 +117,7 @@ class Coordinator:
                 raise client.table_lost()
             self.shards[shard] = tables[MAIN]
             if not shard:
-                self.tickets_waiting = tables[control.TICKETS].size
+                self.requests_waiting = tables[control.ROLLOUT_REQUESTS].size
                 self._gather(tables[control.REPORTS].size)
             self._answered_at[shard] = self.clock.now()
             self._silent.discard(shard)

@@ -10,24 +10,24 @@ import numpy as np
 from ..learners import Learner
 from ..replay.reverb.client import ServerUnreachableError
 from ..runtime.errors import RoleLostError
-from .team import Team
+from .learner_group import LearnerGroup
 
 
 class Followers:
-    """Without a team there are none, and the learner goes at its own pace."""
+    """Without a group there are none, and the learner goes at its own pace."""
 
-    def __init__(self, team: Team | None, learner: Learner) -> None:
-        self._learner, self._lines = learner, team.lines if team else []
-        self._latest: list[dict[str, Any]] = [{"steps": -1, "dropped": 0} for _ in self._lines]
+    def __init__(self, group: LearnerGroup | None, learner: Learner) -> None:
+        self._learner, self._connections = learner, group.connections if group else []
+        self._latest: list[dict[str, Any]] = [{"steps": -1, "dropped": 0} for _ in self._connections]
 
     def start(self, description: dict[str, Any]) -> None:
-        for line in self._lines:
-            line.send("run", **description)
-            line.send_bytes(shared_state(self._learner))
+        for connection in self._connections:
+            connection.send("run", **description)
+            connection.send_bytes(shared_state(self._learner))
 
     def check(self) -> None:
-        for line in self._lines:
-            if line.take("signal", wait=0):
+        for connection in self._connections:
+            if connection.take("signal", wait=0):
                 signal.raise_signal(signal.SIGTERM)
 
     @property
@@ -42,16 +42,16 @@ class Followers:
         return sum(status["missing"] for status in self._latest)
 
     def are_ready(self, wait: float) -> bool:
-        return all(self._is_ready(self._hear(place, wait)) for place in range(len(self._lines)))
+        return all(self._is_ready(self._hear(place, wait)) for place in range(len(self._connections)))
 
     def update(self, env_steps: int) -> None:
-        for line in self._lines:
-            line.send("order", env_steps=env_steps)
-        update_together(self._learner, env_steps) if self._lines else self._learner.update(env_steps)
+        for connection in self._connections:
+            connection.send("order", env_steps=env_steps)
+        update_together(self._learner, env_steps) if self._connections else self._learner.update(env_steps)
 
     def _hear(self, place: int, wait: float) -> dict[str, Any]:
         tables = self._learner.feed.table.by_name
-        while not self._is_ready(self._latest[place]) and (status := self._lines[place].take("status", wait)):
+        while not self._is_ready(self._latest[place]) and (status := self._connections[place].take("status", wait)):
             self._latest[place], wait = status, 0
             for name, priority in status["max_priorities"].items():
                 tables[name].max_priority = max(tables[name].max_priority, priority)

@@ -9,7 +9,7 @@ from ..agents import Parts
 from ..agents.blueprint import Blueprint
 from ..configs.layers import load_config
 from ..configs.run import RunConfig
-from ..environments.spec import EnvironmentSpec
+from ..environments.specs.spec import EnvironmentSpec
 from ..learners import Learner
 from ..replay.reverb.client import ServerUnreachableError
 from ..runtime.errors import RoleLostError, RoleSilentError
@@ -17,17 +17,17 @@ from ..runtime.interrupts import Interrupts
 from ..runtime.keys import Key
 from .control import TICK_SECONDS
 from .followers import take_shared_state, update_together
-from .lines import Line
-from .reaching import reach_servers
-from .seats import Seat
-from .team import joining
+from .learner_group import joining
+from .learner_rank import LearnerRank
+from .peer_connection import PeerConnection
+from .server_discovery import reach_servers
 
 
-def follow(run: RunConfig, config: Any, seat: Seat, key: Key | None) -> str:
+def follow(run: RunConfig, config: Any, rank: LearnerRank, key: Key | None) -> str:
     """Until the leader ends the run. The two have checked that they name the same agent, network and loss."""
-    with Interrupts() as interrupts, joining(run, config, seat, key) as team:
-        (leader,) = team.lines
-        leader.on_loss = lambda loss: _leave(seat, loss)
+    with Interrupts() as interrupts, joining(run, config, rank, key) as group:
+        (leader,) = group.connections
+        leader.on_loss = lambda loss: _leave(rank, loss)
         with interrupts.deferred(), interrupts.patient():
             while not (description := leader.take("run", TICK_SECONDS)):
                 if leader.take("order", 0):
@@ -35,7 +35,7 @@ def follow(run: RunConfig, config: Any, seat: Seat, key: Key | None) -> str:
             blueprint = Blueprint(
                 *load_config(description["config"], "the run's config"),
                 EnvironmentSpec.from_json(description["spec"]),
-                peers=team,
+                peers=group,
             )
             addresses = run.server_addresses or [f"{leader.other_host}:0"]
             servers = reach_servers(addresses, description["shards"], blueprint.run.timeout, key)
@@ -47,7 +47,7 @@ def follow(run: RunConfig, config: Any, seat: Seat, key: Key | None) -> str:
         return f"The run has ended, after {learner.steps:,} updates."
 
 
-def _learn(learner: Learner, leader: Line, interrupts: Interrupts) -> None:
+def _learn(learner: Learner, leader: PeerConnection, interrupts: Interrupts) -> None:
     is_ready, said_at = False, -1
     while True:
         if interrupts.received:  # the leader stops the run, and needs this process until it has
@@ -77,7 +77,7 @@ def _status(learner: Learner) -> dict[str, Any]:
     }
 
 
-def _leave(seat: Seat, loss: RoleLostError) -> None:
+def _leave(rank: LearnerRank, loss: RoleLostError) -> None:
     """At once: JAX would abort this process in a moment, and name no cause."""
-    seat.tell(lost_leader=str(loss), leader_is_silent=isinstance(loss, RoleSilentError))
+    rank.tell(lost_leader=str(loss), leader_is_silent=isinstance(loss, RoleSilentError))
     os._exit(1)

@@ -11,14 +11,14 @@ from typing import IO, Any, NamedTuple, Protocol
 from ..runtime.processes import describe_exit, end_child, start_module
 
 
-class News(NamedTuple):
+class JobStatus(NamedTuple):
     notes: dict[str, Any]  # all that it has told so far
     output: str  # since the last time, if it is captured
     end: str | None  # how it has ended, if it has
 
 
 class Job(Protocol):
-    def news(self) -> News: ...
+    def status(self) -> JobStatus: ...
 
     def terminate(self) -> None: ...
 
@@ -34,13 +34,13 @@ class LocalJob:
             module, str(number), environment=environment, pass_fds=[number], orders=json.dumps(orders), **streams
         )
 
-    def news(self) -> News:
+    def status(self) -> JobStatus:
         code = self._process.poll()
         notes = [json.loads(line) for line in _read(self._notes, 0).split(b"\n")[:-1]]
         output = _read(self._output, self._shown)
         self._shown += len(output)
         merged = {name: value for note in notes for name, value in note.items()}
-        return News(merged, output.decode(errors="replace"), None if code is None else describe_exit(code))
+        return JobStatus(merged, output.decode(errors="replace"), None if code is None else describe_exit(code))
 
     def terminate(self) -> None:
         self._process.terminate()

@@ -9,7 +9,7 @@ from typing import Protocol
 from ..runtime.clocks import wait_awake
 from ..runtime.keys import Key
 from ..runtime.processes import describe_exit, end_child, start_module
-from ..runtime.xla import ROLE_ENVIRONMENT
+from ..runtime.xla.process import ROLE_ENVIRONMENT
 from . import roles
 
 

@@ -18,7 +18,10 @@ class RayCluster:
         """No `address` starts a private Ray, unless the program has one already."""
         self._run = run
         counts = {"actor": run.actors, "evaluator": int(bool(run.eval_period))}
-        counts |= {"learner": run.learners * run.is_overseen, "server": run.shards * ("server" in run.ray_resources)}
+        counts |= {
+            "learner": run.learners * run.has_learner_processes,
+            "server": run.shards * ("server" in run.ray_resources),
+        }
         self.total: dict[str, float] = {}
         for role, count in counts.items():
             for name, amount in self._needs(role).items():

@@ -50,7 +50,7 @@ def connect(address: str | None, cpus: float) -> tuple[Any, bool]:
 
 
 def _join(ray: Any, address: str) -> None:
-    if _IS_PRIVATE in os.environ:  # a learner, in the Ray that its overseer has started
+    if _IS_PRIVATE in os.environ:  # a learner, in the Ray that its supervisor has started
         ray.init(address, runtime_env=_on_this_host(), **_QUIET)
         return
     job = json.loads(os.environ.get(_JOB_CONFIG, "{}")).get("runtime_env") or {}

@@ -7,11 +7,11 @@ from ..configs.run import RunConfig
 from ..runtime.addresses import is_loopback, split_address
 from ..runtime.errors import TroupeError
 from ..runtime.keys import Key
-from ..runtime.xla import ROLE_ENVIRONMENT
+from ..runtime.xla.process import ROLE_ENVIRONMENT
 from . import roles
 from .control import EVALUATOR
 from .ray_cluster import RayCluster
-from .reaching import seen_from_afar
+from .server_discovery import seen_from_afar
 
 _SHARE_OF_HOST = 0.001  # Ray gives each node one unit of a resource named for its address
 

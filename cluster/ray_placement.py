@@ -9,9 +9,9 @@ from ..replay.reverb.server import Server, Share
 from ..replay.reverb.server_tables import ServerTable
 from ..runtime.errors import RoleLostError, TroupeError
 from ..runtime.keys import Key
-from .jobs import LocalJob, News
+from .jobs import JobStatus, LocalJob
 from .ray_cluster import RayCluster, answering
-from .reaching import seen_from_afar
+from .server_discovery import seen_from_afar
 
 
 class _Holder:
@@ -68,15 +68,15 @@ class RayJob(_Placed):
         making = self._holder.make.remote(LocalJob, (module, orders, {}, True), self._title, must_see)
         self._cluster.ask(making, self._title)
 
-    def news(self) -> News:
+    def status(self) -> JobStatus:
         try:
-            self._notes, output, end = self._call("news")
+            self._notes, output, end = self._call("status")
         except RoleLostError:
             output, end = "", "has lost its Ray worker"
-        return News(self._notes, output, end)
+        return JobStatus(self._notes, output, end)
 
     def terminate(self) -> None:
-        with contextlib.suppress(RoleLostError):  # `news` says so
+        with contextlib.suppress(RoleLostError):  # `status` says so
             self._call("terminate")
 
 

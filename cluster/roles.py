@@ -10,35 +10,38 @@ from collections.abc import Sequence
 from ..runtime.errors import RunLostError, TroupeError
 from ..runtime.interrupts import Interrupted, Interrupts
 from ..runtime.keys import Key
-from ..runtime.noise import quieten_libraries
+from ..runtime.library_logs import quieten_libraries
 from ..runtime.references import allow_only
-from ..runtime.xla import ROLE_ENVIRONMENT, claim_process, leave_accelerators_free
+from ..runtime.xla.process import ROLE_ENVIRONMENT, claim_process, leave_accelerators_free
 
 _SECONDS_TO_FIND_THE_RUN = 60
 
 
 def play_role(addresses: Sequence[str], slot: str, key: Key | None, wait: float = _SECONDS_TO_FIND_THE_RUN) -> str:
     """Act, or evaluate, until the run ends or a signal comes. `slot` is an actor's index, or `EVALUATOR`."""
-    from .link import Link  # loads JAX, which reads this role's variables as it does
+    from .run_connection import RunConnection  # loads JAX, which reads this role's variables as it does
 
     claim_process()
-    with Interrupts() as interrupts, contextlib.closing(Link(addresses, key, slot, wait, interrupts)) as link:
+    with (
+        Interrupts() as interrupts,
+        contextlib.closing(RunConnection(addresses, key, slot, wait, interrupts)) as connection,
+    ):
         try:
             from .remote_work import work  # slow to load, so only once the run knows of this process
 
             with interrupts.deferred():
-                work(link, slot)
+                work(connection, slot)
         except Interrupted as interrupt:
             if interrupt.is_urgent:
                 raise
         except Exception as error:
-            link.tell(error=str(error) if isinstance(error, TroupeError) else traceback.format_exc().rstrip())
+            connection.tell(error=str(error) if isinstance(error, TroupeError) else traceback.format_exc().rstrip())
             raise
-        if link.failure:
-            raise link.failure
-        if link.status["state"] == "running":
-            raise Interrupted(interrupts.received or 0, f"this actor took {link.env_steps:,} steps.")
-        return f"The run has {link.status['state']}. This actor took {link.env_steps:,} steps."
+        if connection.failure:
+            raise connection.failure
+        if connection.status["state"] == "running":
+            raise Interrupted(interrupts.received or 0, f"this actor took {connection.env_steps:,} steps.")
+        return f"The run has {connection.status['state']}. This actor took {connection.env_steps:,} steps."
 
 
 def act_by_hand(

@@ -160,7 +160,7 @@ class RunConfig:
         return len(self.server_addresses) or self.replay_shards
 
     @property
-    def is_overseen(self) -> bool:
+    def has_learner_processes(self) -> bool:
         """Whether its learners are processes of their own, which can be started again."""
         return self.learners > 1 or (self.launcher == "ray" and not self.ray_resources.keys() <= {"actor", "evaluator"})
 

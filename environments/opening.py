@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 from ..configs.run import RunConfig
 from ..runtime.errors import TroupeError
-from .atari import is_atari_id
-from .batched import BatchedEnvironment, make_pool
-from .calls import Call
-from .reading import Reading
-from .registry import UnknownIdError, find_registered
-from .spaces import MASK
-from .spec import EnvironmentSpec
-from .suites import EnvironmentSource
+from .host.batched import BatchedEnvironment, make_pool
+from .host.calls import Call
+from .specs.reading import Reading
+from .specs.spaces import MASK
+from .specs.spec import EnvironmentSpec
+from .suites.atari import is_atari_id
+from .suites.registry import UnknownIdError, find_registered
+from .suites.sources import EnvironmentSource
 
 
 def open_environment(

@@ -5,8 +5,6 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ..actors.trained_policy import TrainedPolicy
-    from .callbacks import LiveRun
-    from .launch import resume, train
     from .results.comparing import compare
     from .results.comparison import Comparison
     from .results.export import export_policy
@@ -16,6 +14,8 @@ if TYPE_CHECKING:
     from .storage.logs import Logger
     from .storage.run_folder import Result
     from .sweeps.trials import sweep
+    from .training.callbacks import LiveRun
+    from .training.launch import resume, train
 
 __all__ = [
     "Comparison",
@@ -38,7 +38,7 @@ __all__ = [
 # Imported on first use, so that the command line answers before JAX has loaded.
 _MODULES = {
     "Comparison": "results.comparison",
-    "LiveRun": "callbacks",
+    "LiveRun": "training.callbacks",
     "Logger": "storage.logs",
     "Result": "storage.run_folder",
     "TrainedPolicy": "results.loading",
@@ -49,9 +49,9 @@ _MODULES = {
     "plot": "results.plotting",
     "plot_figure": "results.plotting",
     "record": "results.recording",
-    "resume": "launch",
+    "resume": "training.launch",
     "sweep": "sweeps.trials",
-    "train": "launch",
+    "train": "training.launch",
 }
 
 

@@ -13,7 +13,7 @@ from ..configs.settings import settings_of
 from ..replay.footprint import check_room
 from ..replay.items import Item, select
 from ..runtime.errors import TroupeError
-from ..runtime.xla import FOR_UPDATES, RUN_ONCE, compile_for_cpu
+from ..runtime.xla.compiling import FOR_UPDATES, RUN_ONCE, compile_for_cpu
 from .devices import Devices
 from .layout import Variables, flatten_leaves, is_whole, unflatten_leaves
 from .metrics import Metrics, MetricTotals
@@ -100,12 +100,12 @@ class CompiledStep:
         found += map(np.shape, optimizers := jax.tree.leaves(stored["optimizers"]))
         if found != [*needed, *(leaf.shape for leaf in jax.tree.leaves(shapes.optimizers))]:
             raise TroupeError("the checkpoint does not fit the networks or optimiser that the config now describes.")
-        return LearnerState(
-            *(jax.tree.map(unflatten_leaves, dict(stored[copy]), getattr(shapes, copy)) for copy in COPIES),
-            optimizers=jax.tree.unflatten(jax.tree.structure(shapes.optimizers), optimizers),
-            key=stored["key"],
-            counts=Counts(*np.asarray(stored["counts"], np.int32)),
+        params, targets, averages = (
+            jax.tree.map(unflatten_leaves, dict(stored[copy]), getattr(shapes, copy)) for copy in COPIES
         )
+        optimizers = jax.tree.unflatten(jax.tree.structure(shapes.optimizers), optimizers)
+        counts = Counts(*np.asarray(stored["counts"], np.int32))
+        return LearnerState(params, targets, averages, optimizers, stored["key"], counts)
 
     def compile(self) -> None:
         with self._compiling:

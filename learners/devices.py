@@ -8,10 +8,13 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ..runtime.errors import TroupeError
-from ..runtime.xla import is_accelerator
 from .peers import ALONE, Peers
 
 AXIS = "devices"
+
+
+def is_accelerator(device: Any) -> bool:
+    return device.platform != "cpu"
 
 
 class Devices:

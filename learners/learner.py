@@ -27,7 +27,7 @@ Copy = Literal["params", "targets", "averages"]
 
 
 @dataclass(frozen=True)
-class Assignment:
+class LearnerSettings:
     """What a learner needs to know of its run."""
 
     seed: Sequence[int]
@@ -53,14 +53,14 @@ class Learner:
     items that were too old to learn from.
     """
 
-    def __init__(self, step: CompiledStep, feed: Feed, assignment: Assignment, stopwatch: Stopwatch) -> None:
+    def __init__(self, step: CompiledStep, feed: Feed, settings: LearnerSettings, stopwatch: Stopwatch) -> None:
         self._stopwatch = stopwatch
-        self.compiled, self.feed, self._assignment = step, feed, assignment
+        self.compiled, self.feed, self._settings = step, feed, settings
         self.steps = self.skipped = 0
         self._scheduled_steps = 0
         self._totals = MetricTotals()
         self._held: LearnerState | None = None  # on the devices
-        self._fetch: Callable[[], LearnerState] = lambda: step.initial_state(assignment.seed)  # where that is None
+        self._fetch: Callable[[], LearnerState] = lambda: step.initial_state(settings.seed)  # where that is None
         self._lock = threading.RLock()  # an update donates the state, and another thread may want to save it
         self._snapshot: Snapshot | None = None
         self._message: bytes | None = None
@@ -76,7 +76,7 @@ class Learner:
     def can_step(self, wait: float = 0.0) -> bool:
         """Whether the table has enough for `step`. It waits only if told to, for actors in other processes."""
         self.publish()
-        if self._assignment.is_offline and self.steps >= self._assignment.total_steps:
+        if self._settings.is_offline and self.steps >= self._settings.total_steps:
             return False
         return self.feed.is_ready(self.steps, wait)
 
@@ -102,7 +102,7 @@ class Learner:
             drawn = self.feed.draw(self.steps, progress)
         self.warm_up()
         with self._stopwatch.timing("updates"), self._lock:
-            seed = [*self._assignment.seed, self.steps]
+            seed = [*self._settings.seed, self.steps]
             self._held, metrics, priorities = self.compiled(self._state, drawn.items, drawn.weights, progress, seed)
             self.steps += self.compiled.updates_per_call  # until the call is read: it may end its epochs early
             self._snapshot = None
@@ -185,7 +185,7 @@ class Learner:
         steps, skipped, _ = saved["counts"].tolist()
         stored = {**saved, "counts": [steps, skipped, 0]}
         if lacking := self.compiled.optional_groups - stored["params"].keys():
-            fresh = self.compiled.stored_form(self.compiled.initial_state(self._assignment.seed))
+            fresh = self.compiled.stored_form(self.compiled.initial_state(self._settings.seed))
             for copy in ("params", "targets"):
                 stored[copy] = stored[copy] | {name: each for name, each in fresh[copy].items() if name in lacking}
         state = self.compiled.from_stored_form(stored)
@@ -237,7 +237,7 @@ class Learner:
         return self._snapshot
 
     def publish(self) -> None:
-        if self._assignment.publishes:
+        if self._settings.publishes:
             if self._unread and self._unread.state.counts.updates.is_ready():
                 self.settle()
             if self._message is None:
@@ -255,7 +255,7 @@ class Learner:
                 with self._stopwatch.timing("replay"):
                     self.feed.update_priorities(call.drawn, devices.join(call.priorities))
         finally:
-            if self._assignment.publishes:
+            if self._settings.publishes:
                 self._message = self._as_message(self._snapshot_of(call.state, steps))
 
     def _groups(self, names: Iterable[str], copy: Copy) -> dict[str, Variables]:
@@ -263,9 +263,9 @@ class Learner:
 
     def _snapshot_of(self, state: LearnerState, steps: int) -> Snapshot:
         """On an accelerator, for an actor in this process, the parameters stay where they are."""
-        groups = state.groups(self._assignment.acting_groups, self._assignment.acting_copy)
+        groups = state.groups(self._settings.acting_groups, self._settings.acting_copy)
         devices = self.compiled.devices
-        if devices.are_accelerators and not self._assignment.publishes:
+        if devices.are_accelerators and not self._settings.publishes:
             return Snapshot(steps, _flattened_on_device(devices.on_first(groups)))
         return Snapshot(steps, _flattened(devices.first_replica(groups), np))
 
@@ -282,12 +282,12 @@ class Learner:
 
     @property
     def _progress(self) -> float:
-        done = self.steps if self._assignment.is_offline else self._scheduled_steps
-        return min(done / self._assignment.total_steps, 1.0)
+        done = self.steps if self._settings.is_offline else self._scheduled_steps
+        return min(done / self._settings.total_steps, 1.0)
 
     def _advance_schedule(self, env_steps: int | None) -> None:
         """A call is scheduled by the steps before its batch: the first is at a rate's peak, and none at its end."""
-        total, is_own_count = self._assignment.total_steps, env_steps is None and not self._assignment.is_offline
+        total, is_own_count = self._settings.total_steps, env_steps is None and not self._settings.is_offline
         env_steps = self.feed.table.env_steps if env_steps is None else env_steps
         if env_steps < total:
             self._scheduled_steps = env_steps

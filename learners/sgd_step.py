@@ -11,7 +11,7 @@ import optax
 
 from ..runtime.errors import TroupeError, suggestion
 from ..runtime.fixed_loops import Flag, change_if, keep_if, repeat
-from ..runtime.xla import KEY_KIND
+from ..runtime.seeds import KEY_KIND
 from .checks import check_recipe, checked_prepared, name_of
 from .gradients import key_per_device
 from .layout import Variables, is_whole, join_all, layouts_of

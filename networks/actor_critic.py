@@ -7,8 +7,8 @@ import jax
 import numpy as np
 
 from ..configs.agent import ActorCriticConfig
-from ..environments.spaces import Nest
-from ..environments.spec import EnvironmentSpec
+from ..environments.specs.spaces import Nest
+from ..environments.specs.spec import EnvironmentSpec
 from .cores import Tower, initial_core_state
 from .distributions import ActionDistribution
 from .heads import distribution_head

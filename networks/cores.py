@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..configs.agent import NetworkConfig
-from ..environments.spaces import Nest
-from ..environments.spec import EnvironmentSpec
+from ..environments.specs.spaces import Nest
+from ..environments.specs.spec import EnvironmentSpec
 from .network import leaving_state_alone, note_features, noting_features
 from .torsos import KEEP_VARIANCE, torso
 

@@ -6,7 +6,7 @@ import distrax
 import jax
 import jax.numpy as jnp
 
-from ..environments.spaces import Nest
+from ..environments.specs.spaces import Nest
 
 
 class _Categorical(distrax.Categorical):

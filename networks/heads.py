@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..configs.agent import NetworkConfig
-from ..environments.masks import allowed_choices, mask_places
-from ..environments.spaces import MASK, Nest, Space, describe, map_spaces
-from ..environments.spec import EnvironmentSpec
+from ..environments.specs.masks import allowed_choices, mask_places
+from ..environments.specs.spaces import MASK, Nest, Space, describe, map_spaces
+from ..environments.specs.spec import EnvironmentSpec
 from ..runtime.errors import TroupeError
 from .distributions import ActionDistribution, Categorical, Choice, Gaussian
 from .linear import Linear

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from ..environments.spaces import MASK, Nest, Space, map_spaces
-from ..environments.spec import EnvironmentSpec
+from ..environments.specs.spaces import MASK, Nest, Space, map_spaces
+from ..environments.specs.spec import EnvironmentSpec
 
 _CLIP = 10.0
 _BARELY_ALLOWED = 1e-6

@@ -12,8 +12,8 @@ import jmp
 import numpy as np
 
 from ..configs.agent import NetworkConfig
-from ..environments.spaces import Nest, Space, flatten, map_spaces
-from ..environments.spec import EnvironmentSpec
+from ..environments.specs.spaces import Nest, Space, flatten, map_spaces
+from ..environments.specs.spec import EnvironmentSpec
 from ..runtime.errors import TroupeError
 from ..runtime.references import resolve
 from .convolutions import Convolution, nature, resnet

@@ -5,17 +5,17 @@ import functools
 import hashlib
 from collections.abc import Mapping, Sequence
 
-from ..environments.spec import EnvironmentSpec
+from ..environments.specs.spec import EnvironmentSpec
 from .footprint import check_fits
 from .items import Item
 from .memory import MemoryTable
 from .packing import Packer
 from .reverb.hosts import Host
 from .reverb.paced_tables import PacedShards, RateLimitedTable
+from .reverb.rate_limiter import tokens_table
 from .reverb.server_tables import ServerTable, columns_of, items_table
 from .reverb.servers import Servers
 from .reverb.table import ReverbTable
-from .reverb.turnstile import tokens_table
 from .table_specs import MAIN, TableSpec
 from .tables import Table
 

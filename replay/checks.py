@@ -5,8 +5,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..environments.spaces import finite_as_float32, flatten
-from ..environments.spec import EnvironmentSpec
+from ..environments.specs.spaces import finite_as_float32, flatten
+from ..environments.specs.spec import EnvironmentSpec
 from ..runtime.errors import TroupeError
 from .items import Item
 

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from ..environments.calls import Call
-from ..environments.goals import ACHIEVED, DESIRED, Goals, Verdicts
-from ..environments.spaces import Nest
+from ..environments.goals.judge import ACHIEVED, DESIRED, Goals, Verdicts
+from ..environments.host.calls import Call
+from ..environments.specs.spaces import Nest
 from ..runtime.errors import TroupeError
 from .adders import cut_items, end_latest_step
 from .items import Item, Trajectory, Transitions, concatenate, has_info, select

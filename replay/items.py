@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from ..configs.agent import LONGEST_SEQUENCE, MOST_SUMMED_STEPS
-from ..environments.spaces import Nest
+from ..environments.specs.spaces import Nest
 from ..runtime.errors import TroupeError
 
 INFO = "~info"  # where `extras` holds the environment's info, in a run that names keys of it

@@ -6,8 +6,8 @@ import cramjam
 import jax
 import numpy as np
 
-from ..environments.spaces import Space, map_spaces
-from ..environments.spec import EnvironmentSpec
+from ..environments.specs.spaces import Space, map_spaces
+from ..environments.specs.spec import EnvironmentSpec
 from ..runtime.errors import TroupeError
 from .items import Item
 

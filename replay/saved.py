@@ -74,7 +74,7 @@ def write_arrays(contents: Contents, folder: Path, index: int) -> None:
         if array.ndim < 2 or not array.size:
             return array
         is_used = np.ascontiguousarray(array).reshape(*array.shape[:2], -1).view(np.uint8).any(axis=(0, 2))
-        return array[:, : len(np.trim_zeros(is_used, "b"))]
+        return array[:, : np.flatnonzero(is_used).max(initial=-1) + 1]
 
     write_tree(folder, f"device-{index}", list(map(trimmed, jax.tree.leaves(contents._replace(ready_made=None)))))
 

@@ -38,3 +38,7 @@ def _note_fork() -> None:
 
 
 os.register_at_fork(after_in_child=_note_fork)
+
+
+def has_joined_processes() -> bool:
+    return jax_has_started() and sys.modules["jax"].distributed.is_initialized()

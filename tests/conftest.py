@@ -18,7 +18,7 @@ import pytest
 
 from troupe.replay.reverb.server import Server
 from troupe.runtime import TroupeError
-from troupe.runtime.xla import claim_process, prepare_jax
+from troupe.runtime.xla.process import claim_process, prepare_jax
 
 claim_process()
 prepare_jax(devices=2)
@@ -59,4 +59,4 @@ def refused():
 @pytest.fixture(autouse=True)
 def no_early_rows(monkeypatch):
     """Which rows a test finds must not depend on how busy the machine is."""
-    monkeypatch.setattr("troupe.experiments.training._SECONDS_UNTIL_A_FIRST_ROW", 3600)
+    monkeypatch.setattr("troupe.experiments.training.trainer._SECONDS_UNTIL_A_FIRST_ROW", 3600)

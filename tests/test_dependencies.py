@@ -11,7 +11,7 @@ from kit import ROOT
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from troupe.environments.registry import _EXTRAS_BY_ENTRY_POINT, _PACKAGES_BY_ID
+from troupe.environments.suites.registry import _EXTRAS_BY_ENTRY_POINT, _PACKAGES_BY_ID
 
 PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 PROJECT, EXTRAS = PYPROJECT["project"], PYPROJECT["project"]["optional-dependencies"]

@@ -8,9 +8,9 @@ import numpy as np
 
 from ...runtime.errors import TroupeError
 from ...runtime.fixed_loops import can_end_early
-from ...runtime.xla import KEY_KIND
-from ..spaces import Nest
-from ..tally import Tally
+from ...runtime.seeds import KEY_KIND
+from ..episodes.tally import Tally
+from ..specs.spaces import Nest
 from .faults import first_fault
 from .protocol import PureEnvironment
 from .state_layout import Leaves

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from ..checks import PROBLEMS, explain, find_problem
-from ..spaces import Nest, Space, by_path, flatten
+from ..specs.checks import PROBLEMS, explain, find_problem
+from ..specs.spaces import Nest, Space, by_path, flatten
 
 
 class Faults:

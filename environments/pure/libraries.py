@@ -4,7 +4,7 @@ import inspect
 from typing import Any, Literal, get_args
 
 from ...runtime.errors import TroupeError
-from ..wrappers import layers_of
+from ..host.wrappers import layers_of
 
 Library = Literal["gymnax", "pgx", "jumanji", "brax", "craftax", "navix", "xminigrid", "troupe"]
 _BY_ID = ("gymnax", "pgx", "jumanji", "brax")

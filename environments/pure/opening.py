@@ -11,20 +11,20 @@ from ...configs.run import RunConfig
 from ...runtime.closing import release
 from ...runtime.errors import TroupeError
 from ...runtime.lending import borrow, is_lent
-from ..reading import Reading
-from ..registry import step_limit
-from ..spec import EnvironmentSpec
-from ..suites import EnvironmentSource
-from .brax_suite import BraxEnvironment, make_brax
-from .craftax_suite import CraftaxEnvironment
-from .gymnax_suite import GymnaxEnvironment, make_gymnax
-from .jumanji_suite import JumanjiEnvironment, make_jumanji
+from ..specs.reading import Reading
+from ..specs.spec import EnvironmentSpec
+from ..suites.registry import step_limit
+from ..suites.sources import EnvironmentSource
 from .libraries import is_library_function, is_pure_id, library_of, not_on_host
-from .navix_suite import NavixEnvironment
-from .pgx_suite import PgxEnvironment, make_pgx
+from .suites.brax_suite import BraxEnvironment, make_brax
+from .suites.craftax_suite import CraftaxEnvironment
+from .suites.gymnax_suite import GymnaxEnvironment, make_gymnax
+from .suites.jumanji_suite import JumanjiEnvironment, make_jumanji
+from .suites.navix_suite import NavixEnvironment
+from .suites.pgx_suite import PgxEnvironment, make_pgx
+from .suites.wrappers import refuse_running_statistics
+from .suites.xminigrid_suite import XMiniGridEnvironment
 from .traced import TracedEnvironment
-from .wrappers import refuse_running_statistics
-from .xminigrid_suite import XMiniGridEnvironment
 
 LIMIT = "max_episode_steps"
 _ADAPTERS: dict[Any, Any] = {

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...runtime.errors import TroupeError
-from ...runtime.xla import KEY_KIND
-from ..calls import Call
-from ..pools import BadOutputError, Outcome
-from ..spaces import Nest
+from ...runtime.seeds import KEY_KIND
+from ..host.calls import Call
+from ..host.pools import BadOutputError, Outcome
+from ..specs.spaces import Nest
 from .state_layout import Leaves
 from .traced import TracedEnvironment
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from ..spaces import Nest
-from ..spec import EnvironmentSpec
+from ..specs.spaces import Nest
+from ..specs.spec import EnvironmentSpec
 
 if TYPE_CHECKING:
     import jax

@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from ..spaces import flatten
+from ..specs.spaces import flatten
 from .batch import PureBatch, counted_key
 from .traced import TracedEnvironment
 

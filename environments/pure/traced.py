@@ -10,13 +10,13 @@ import jax
 import jax.numpy as jnp
 
 from ...runtime.errors import TroupeError, suggestion, warn
-from ...runtime.xla import KEY_KIND
-from ..conversion import make_spec
-from ..info import SUCCESS, look_up, success_in
-from ..observations import pick_parts
-from ..reading import IGNORE_MASKS, Reading
-from ..spaces import MASK, Nest, Space, by_path, map_spaces, paths_of
-from ..spec import EnvironmentSpec
+from ...runtime.seeds import KEY_KIND
+from ..episodes.info import SUCCESS, look_up, success_in
+from ..specs.conversion import make_spec
+from ..specs.observations import pick_parts
+from ..specs.reading import IGNORE_MASKS, Reading
+from ..specs.spaces import MASK, Nest, Space, by_path, map_spaces, paths_of
+from ..specs.spec import EnvironmentSpec
 from .faults import Faults
 from .protocol import PureEnvironment, PureStep
 from .state_layout import Leaves, StateLayout, Timed

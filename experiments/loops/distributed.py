@@ -10,12 +10,12 @@ from ...agents import Parts
 from ...cluster import control
 from ...cluster.coordinator import Coordinator
 from ...cluster.followers import Followers
+from ...cluster.rollout_requests import RolloutRequests
 from ...cluster.supervisor import Supervisor
-from ...cluster.tickets import Tickets
 from ...configs.settings import values_of
 from ...configs.yaml_text import plain
-from ...environments.batched import BatchedEnvironment
-from ...environments.calls import Call
+from ...environments.host.batched import BatchedEnvironment
+from ...environments.host.calls import Call
 from ...environments.opening import open_environment
 from ...learners import Learner
 from ...learners.snapshots import Snapshot
@@ -25,8 +25,8 @@ from ...replay.table_specs import MAIN
 from ...runtime.errors import TroupeError
 from ...runtime.interrupts import Interrupts
 from ...runtime.typed_json import encode
-from ..revival import Revival
-from ..site import Site
+from ..distributed.server_restarter import ServerRestarter
+from ..distributed.services import Services
 from .loop import Loop, Report
 
 _SECONDS_FOR_LAST_REPORTS = 1.5
@@ -38,8 +38,8 @@ class Distributed(Loop):
         self,
         parts: Parts,
         learner: Learner,
-        revival: Revival,
-        site: Site,
+        restarter: ServerRestarter,
+        services: Services,
         interrupts: Interrupts,
         env_steps: int,
         calls: Sequence[Call],
@@ -48,8 +48,13 @@ class Distributed(Loop):
         self._rehearsal: BatchedEnvironment | None = None
         self._blueprint, self._run = parts.blueprint, parts.blueprint.run
         self._learner, self._table, self._interrupts = learner, learner.feed.table, interrupts
-        self._revival, self._site, self._servers, self._client = revival, site, revival.servers, revival.servers.control
-        self._followers = Followers(site.team, learner)
+        self._restarter, self._services, self._servers, self._client = (
+            restarter,
+            services,
+            restarter.servers,
+            restarter.servers.control,
+        )
+        self._followers = Followers(services.learner_group, learner)
         self._steps_before = self._env_steps = env_steps
         self._evaluating: Snapshot | None = None
         self._waited, self._totals = 0.0, dict[str, float]()
@@ -75,10 +80,12 @@ class Distributed(Loop):
                 self._servers, run.actors, lambda: {"env_steps": self._env_steps, "calls": self._calls_sent}
             )
             closing.callback(self._coordinator.close)
-            self._tickets = Tickets(self._client, self._coordinator, blueprint.config.num_envs)
-            slots = [str(index) for index in range(run.actors)] if self._site.starts_actors else []
+            self._requests = RolloutRequests(self._client, self._coordinator, blueprint.config.num_envs)
+            slots = [str(index) for index in range(run.actors)] if self._services.starts_actors else []
             slots += [control.EVALUATOR] if run.eval_period else []
-            launcher = self._site.launch(self._client.address, slots, lambda slot: len(self._coordinator.in_slot(slot)))
+            launcher = self._services.launch(
+                self._client.address, slots, lambda slot: len(self._coordinator.in_slot(slot))
+            )
             closing.callback(launcher.close)
             self._supervisor = Supervisor(launcher, slots, run, self._coordinator)
             self._learner.warm_up()  # while the others start
@@ -103,7 +110,7 @@ class Distributed(Loop):
             if self._table.spec.on_policy:
                 learner.publish()
                 if (missing := self._followers.inserts_missing(wait)) is not None:
-                    self._tickets.issue(learner.steps, learner.inserts_missing() + missing)
+                    self._requests.issue(learner.steps, learner.inserts_missing() + missing)
             is_ready = learner.can_step(wait) and self._followers.are_ready(wait)
             self._waited += time.monotonic() - began
             if is_ready:
@@ -156,7 +163,7 @@ class Distributed(Loop):
         }
         return {name: above / below for name, (above, below) in ratios.items() if below > 0} | {
             "replay/size": sum(shard.size for shard in shards),
-            "replay/restarts": self._revival.restarts,
+            "replay/restarts": self._restarter.restarts,
             "replay/dropped_items": self._learner.dropped_items + self._followers.dropped_items,
             "actors/connected": len(coordinator.present(self._client.timeout, evaluator=False)),
             "actors/restarts": self._supervisor.restarts,
@@ -201,7 +208,7 @@ class Distributed(Loop):
 
     def _revive_servers(self) -> None:
         with contextlib.suppress(ServerUnreachableError):  # it has gone again, which the next look finds
-            if self._revival.mend(held=sum(shard.size for shard in self._coordinator.shards)):
+            if self._restarter.restart_lost(held=sum(shard.size for shard in self._coordinator.shards)):
                 self._is_described, self._calls_sent, self._evaluating = False, 0, None
                 self._level = self._counts_when_level()
                 self._coordinator.expect_servers_again()

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ...actors.evaluator import Evaluation
-from ...environments.calls import Call
+from ...environments.host.calls import Call
 from ...learners.layout import Vectors
 from ...learners.snapshots import Snapshot
 

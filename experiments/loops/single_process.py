@@ -15,15 +15,15 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 from ...agents import Parts
-from ...environments.batched import BatchedEnvironment
-from ...environments.calls import Call
+from ...environments.host.batched import BatchedEnvironment
+from ...environments.host.calls import Call
 from ...learners import Learner
 from ...replay import Table
 from ...replay.reverb.client import ServerUnreachableError
 from ...runtime.errors import warn
 from ...runtime.interrupts import Interrupts
 from ...runtime.lending import is_lent
-from ..revival import Revival
+from ..distributed.server_restarter import ServerRestarter
 from .loop import Loop, Report
 
 _MOST_CALLS_IN_A_ROUND = 8
@@ -41,9 +41,9 @@ class SingleProcess(Loop):
         closing: contextlib.ExitStack,
         env_steps: int = 0,
         saved: dict[str, Any] | None = None,
-        revival: Revival | None = None,
+        restarter: ServerRestarter | None = None,
     ) -> None:
-        self._revival = revival
+        self._restarter = restarter
         self._thread = ThreadPoolExecutor(1, "learner")
         closing.callback(self._thread.shutdown, wait=False, cancel_futures=True)
         self._compiling = self._thread.submit(learner.warm_up)  # while the actor starts, and gathers the first batch
@@ -72,10 +72,10 @@ class SingleProcess(Loop):
             taken = self._actor.roll_out(self._environment, before_a_pause, env_steps, self._should_pause)
         finally:
             self._await(learning)  # also after a fault: the checkpoint that follows needs the table at rest
-        with self._reviving_servers():
+        with self._restarting_servers():
             if learning:
                 learning.result()
-        with self._interrupts.patient(), self._reviving_servers():
+        with self._interrupts.patient(), self._restarting_servers():
             self._actor.flush()
         self._owed_steps = steps - taken
         if not self._owed_steps:
@@ -93,9 +93,9 @@ class SingleProcess(Loop):
     def metrics(self) -> dict[str, float]:
         dropped = {"replay/dropped_items": self._learner.dropped_items} if self._learner.dropped_items else {}
         size = {}
-        with self._reviving_servers():
+        with self._restarting_servers():
             size = {"replay/size": self._table.size()}
-        restarts = {"replay/restarts": self._revival.restarts} if self._revival else {}
+        restarts = {"replay/restarts": self._restarter.restarts} if self._restarter else {}
         return {**size, **dropped, **restarts}
 
     def state(self) -> dict[str, Any] | None:
@@ -109,14 +109,14 @@ class SingleProcess(Loop):
         }
 
     @contextlib.contextmanager
-    def _reviving_servers(self) -> Iterator[None]:
+    def _restarting_servers(self) -> Iterator[None]:
         """What was left to do with a server that has died is given up."""
         try:
             yield
         except ServerUnreachableError as error:
-            if self._revival is None:
+            if self._restarter is None:
                 raise
-            self._revival.recover_from(error)
+            self._restarter.recover_from(error)
 
     def _restore(self, saved: dict[str, Any]) -> None:
         self._actor.load_state(saved["actor"])

@@ -15,8 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...actors.trained_policy import TrainedPolicy
-from ...environments.spaces import Nest, Space, by_path, flatten, map_spaces
-from ...environments.spec import EnvironmentSpec
+from ...environments.specs.spaces import Nest, Space, by_path, flatten, map_spaces
+from ...environments.specs.spec import EnvironmentSpec
 from ...learners.layout import flatten_leaves
 from ...runtime.errors import TroupeError
 from ...runtime.file_formats import format_in_name

@@ -14,14 +14,14 @@ from ...configs.layers import load_config
 from ...configs.run import RunConfig
 from ...configs.settings import Setting, settings_of, whole_number
 from ...environments.opening import with_masks_of
-from ...environments.spec import EnvironmentSpec
+from ...environments.specs.spec import EnvironmentSpec
 from ...learners.layout import Vectors
 from ...runtime.errors import TroupeError, warn
 from ...runtime.files import PathLike
 from ...runtime.interrupts import Interrupts
 from ...runtime.lending import is_lent, lending
 from ...runtime.seeds import Stream
-from ...runtime.xla import prepare_jax
+from ...runtime.xla.process import prepare_jax
 from ..storage.checkpoints import newest_checkpoint
 from ..storage.run_folder import RunFolder
 from .video import video_writer

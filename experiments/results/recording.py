@@ -10,12 +10,12 @@ import numpy as np
 from ...actors.evaluator import Evaluation
 from ...actors.stepped import play_steps
 from ...configs.settings import Setting, whole_number
-from ...environments.atari import is_atari_id
-from ...environments.batched import BatchedEnvironment
-from ...environments.masks import allowed_choices, mask_places
+from ...environments.host.batched import BatchedEnvironment
 from ...environments.opening import open_environment
-from ...environments.spaces import MASK, Nest, Space, map_spaces
-from ...environments.spec import EnvironmentSpec
+from ...environments.specs.masks import allowed_choices, mask_places
+from ...environments.specs.spaces import MASK, Nest, Space, map_spaces
+from ...environments.specs.spec import EnvironmentSpec
+from ...environments.suites.atari import is_atari_id
 from ...replay.datasets.episodes import Dataset, Episode
 from ...replay.datasets.loading import is_npz, unused_destination
 from ...replay.datasets.minari_format import write_minari

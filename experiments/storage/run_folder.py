@@ -24,7 +24,7 @@ from ...configs.settings import values_of
 from ...configs.yaml_text import dump_yaml, read_mapping
 from ...runtime.errors import TroupeError, warn
 from ...runtime.files import write_atomically
-from .anchor import Anchor
+from .folder_handle import FolderHandle
 
 FORMAT_VERSION = 1
 CHECKPOINTS, TENSORBOARD, RESERVE = "checkpoints", "tensorboard", ".reserve"
@@ -88,16 +88,16 @@ class RunFolder:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = Path(path)
-        self._anchor: Anchor | None = None
+        self._held: FolderHandle | None = None
 
     @property
     def path(self) -> Path:
-        return self._anchor.location() if self._anchor else self._path
+        return self._held.location() if self._held else self._path
 
     @property
     def handle(self) -> Path:
         """A path that leads to no other folder, valid on this host. It raises `FolderLostError` if this one is gone."""
-        return self._anchor.handle() if self._anchor else self._path
+        return self._held.handle() if self._held else self._path
 
     def check(self) -> Path:
         """`path`, once it is known to be the folder that was locked."""
@@ -106,7 +106,7 @@ class RunFolder:
 
     def readable(self, message: object) -> str:
         """`message`, with the folder's name in place of its handle."""
-        return self._anchor.readable(str(message)) if self._anchor else str(message)
+        return self._held.readable(str(message)) if self._held else str(message)
 
     @property
     def config_file(self) -> Path:
@@ -144,22 +144,22 @@ class RunFolder:
     @contextlib.contextmanager
     def followed(self) -> Iterator[None]:
         """For a process that writes under a lock which it holds, or which its parent does."""
-        if self._anchor:
+        if self._held:
             yield
             return
-        self._anchor = anchor = Anchor(self._path, _LOCK)
+        self._held = held = FolderHandle(self._path, _LOCK)
         try:
             yield
         except TroupeError as error:
-            error.args = (anchor.readable(str(error)),)
+            error.args = (held.readable(str(error)),)
             raise
         except OSError as error:
             self.check()  # its loss says more than the call that failed on it
-            error.filename = anchor.readable(error.filename) if isinstance(error.filename, str) else error.filename
+            error.filename = held.readable(error.filename) if isinstance(error.filename, str) else error.filename
             raise
         finally:
-            self._path, self._anchor = anchor.location(), None
-            anchor.close()
+            self._path, self._held = held.location(), None
+            held.close()
 
     @contextlib.contextmanager
     def created(self, run: RunConfig, config: Any) -> Iterator[None]:
@@ -197,7 +197,7 @@ class RunFolder:
             (handle / name).unlink(missing_ok=True)
         if not keep_folder and not any(handle.iterdir()):
             self.path.rmdir()
-        self._anchor = None  # it has not been lost, so no later error is blamed on that
+        self._held = None  # it has not been lost, so no later error is blamed on that
 
     def write_config(self, run: RunConfig, config: Any) -> None:
         write_atomically(self.handle / _CONFIG, dump_yaml(values_of(run, config)))

@@ -15,8 +15,8 @@ import jax
 from ...replay.tables import Table
 from ...runtime.archives import INDEX, DamagedError, write_tree, writing
 from ...runtime.errors import DiskFullError, SaveError, TroupeError, warn
-from .anchor import FolderLostError
 from .checkpoints import CONVERTING, REPLAY, Checkpoint, unused_name
+from .folder_handle import FolderLostError
 from .run_folder import CHECKPOINTS, NUMBER, RESERVE, RunFolder, saved_in
 
 _SPARE_BYTES = 1_000_000

@@ -8,9 +8,10 @@ import psutil
 
 from ...configs.run import RunConfig
 from ...configs.settings import values_of
-from ...runtime import xla
 from ...runtime.errors import TroupeError, readable_size, warn
 from ...runtime.references import is_local, texts_in
+from ...runtime.xla.process import prepare_jax
+from ...runtime.xla.threads import for_one_of, usable_cores
 from .jobs import InTurn, Runner
 from .processes import SideBySide
 from .together import Together
@@ -35,7 +36,7 @@ def choose_runner(
         raise TroupeError(f"runs cannot share the server at {run.replay}. Use --jobs 1, or --replay reverb.")
     import jax
 
-    xla.prepare_jax(run.devices, run.deterministic)
+    prepare_jax(run.devices, run.deterministic)
     has_accelerator = jax.default_backend() != "cpu"
     if vectorize or (vectorize is None and has_accelerator and seeds > 1):
         if not (obstacle := _against_vectorizing(run, searched)):
@@ -55,7 +56,7 @@ def choose_runner(
             f"--jobs {jobs} starts {count:,} processes of about {readable_size(_BYTES_PER_PROCESS)} each, and this "
             f"machine has {readable_size(memory)} of memory. Lower --jobs, or leave it out."
         )
-    return SideBySide(count, xla.for_one_of(count, splits_batches=run.devices > 1 or "devices" in searched), searched)
+    return SideBySide(count, for_one_of(count, splits_batches=run.devices > 1 or "devices" in searched), searched)
 
 
 def _against_vectorizing(run: RunConfig, searched: Collection[str]) -> str | None:
@@ -71,7 +72,7 @@ def _against_vectorizing(run: RunConfig, searched: Collection[str]) -> str | Non
 def _jobs_that_fit(run: RunConfig, config: Any) -> int:
     """A core for each process, and memory for each replay, reckoned without any packing."""
     from ...environments.opening import probe_spec
-    from ...environments.spaces import flatten
+    from ...environments.specs.spaces import flatten
 
     if run.server_address or run.launcher == "ray" or run.devices > 1 or run.dataset:
         return 1
@@ -81,4 +82,4 @@ def _jobs_that_fit(run: RunConfig, config: Any) -> int:
         step = 2 * sum(part.nbytes for part in flatten(spec.observation, spec.blank_observation(1)))
         replay = min(config.replay_size, run.steps) * getattr(config, "sequence_length", 1) * step
     by_memory = psutil.virtual_memory().available / (processes * _BYTES_PER_PROCESS + 1.25 * replay)
-    return max(min(xla.usable_cores() // processes, math.floor(by_memory)), 1)
+    return max(min(usable_cores() // processes, math.floor(by_memory)), 1)

@@ -8,12 +8,12 @@ from typing import NamedTuple, Protocol
 
 from ...configs.layers import Layer
 from ...runtime.errors import TroupeError
-from ..invocation import Invocation
-from ..launch import restart_in_turns, settle_resumed, settle_run, start_in_turns
 from ..loops.compiled.cohort import Cohort
 from ..storage.data_records import DATA_FIELDS
 from ..storage.run_folder import RunFolder
-from ..turns import Turns, to_the_end
+from ..training.invocation import Invocation
+from ..training.launch import restart_in_turns, settle_resumed, settle_run, start_in_turns
+from ..training.turns import Turns, to_the_end
 
 Outcome = float | TroupeError  # the final return, or why there is none
 _SHAPING_A_SCORE = ("steps", "target_return", "eval_env_args", "eval_max_steps", "eval_sample")

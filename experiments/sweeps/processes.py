@@ -15,11 +15,11 @@ from ...configs.catalog import config_type
 from ...configs.layers import Layer, all_settings
 from ...configs.yaml_text import plain
 from ...runtime.errors import SaveError, TroupeError, warn
-from ...runtime.noise import quieten_libraries
+from ...runtime.library_logs import quieten_libraries
 from ...runtime.processes import describe_exit, end_child, start_module
-from ...runtime.xla import claim_process
-from ..invocation import Invocation
+from ...runtime.xla.process import claim_process
 from ..loops.compiled.cohort import Cohort
+from ..training.invocation import Invocation
 from .jobs import Job, Outcome
 
 _SECONDS_TO_SAVE = 600

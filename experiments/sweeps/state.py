@@ -11,9 +11,9 @@ from ...configs.settings import values_of
 from ...configs.yaml_text import plain
 from ...runtime.errors import TroupeError, warn
 from ...runtime.files import write_atomically
-from ..launch import settle_run
 from ..storage.data_records import DATA_FIELDS, fingerprint
 from ..storage.run_folder import FORMAT_VERSION, RunFolder, check_format
+from ..training.launch import settle_run
 from .search_space import SearchSpace
 
 _FILE = "sweep.json"

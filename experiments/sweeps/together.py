@@ -3,11 +3,12 @@
 import contextlib
 from collections.abc import Collection
 
-from ...runtime import xla
+from ...runtime.garbage import collecting_rarely
 from ...runtime.interrupts import Interrupted, Interrupts
-from ..invocation import Invocation
+from ...runtime.xla.compilation_cache import caching_compilations
 from ..loops.compiled.cohort import Cohort
-from ..turns import Turns
+from ..training.invocation import Invocation
+from ..training.turns import Turns
 from .jobs import Job, Outcome
 
 
@@ -25,7 +26,7 @@ class Together:
         del waiting[: len(jobs)]
         self._cohort.size, passed_on = len(jobs), Interrupts()
         invocation = Invocation(quiet=True, cohort=self._cohort, interrupts=passed_on)
-        with xla.caching_compilations(), xla.collecting_rarely(), Interrupts() as own, own.deferred(), own.patient():
+        with caching_compilations(), collecting_rarely(), Interrupts() as own, own.deferred(), own.patient():
             outcomes = _take_turns([job.turns(invocation) for job in jobs], own, passed_on)
         return list(zip(jobs, outcomes, strict=True))
 

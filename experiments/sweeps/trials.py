@@ -14,9 +14,9 @@ from ...configs.yaml_text import dump_yaml
 from ...runtime.errors import TroupeError
 from ...runtime.files import PathLike, write_atomically
 from ...runtime.interrupts import Interrupted, Interrupts
-from ..launch import settle_run
 from ..results.comparison import text_table
 from ..storage.run_folder import RunFolder, slug
+from ..training.launch import settle_run
 from .choice import choose_runner
 from .jobs import InTurn
 from .schedule import Schedule

@@ -7,8 +7,8 @@ import numpy as np
 
 from ...agents.blueprint import Blueprint
 from ...agents.factories import make_agent
-from ...environments.spaces import Nest, Space, by_path, describe, map_spaces, paths_of
-from ...environments.spec import EnvironmentSpec
+from ...environments.specs.spaces import Nest, Space, by_path, describe, map_spaces, paths_of
+from ...environments.specs.spec import EnvironmentSpec
 from ...learners.layout import layouts_of
 from ...runtime.errors import TroupeError
 

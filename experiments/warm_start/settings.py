@@ -1,4 +1,7 @@
-"""The settings that a run gets from the one that it starts from. They override the preset, and the user's do them."""
+"""The settings that a run gets from the one that it starts from.
+
+Order of precedence: the user's settings, the source run's, the preset.
+"""
 
 import dataclasses
 import os

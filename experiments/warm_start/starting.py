@@ -6,7 +6,7 @@ import numpy as np
 
 from ...agents.blueprint import Blueprint
 from ...configs.yaml_text import plain
-from ...environments.spaces import describe, flatten
+from ...environments.specs.spaces import describe, flatten
 from ...learners import Learner
 from ...learners.layout import Trees, flatten_leaves, layouts_of, unflatten_all
 from ...networks.actor_critic import is_for_value

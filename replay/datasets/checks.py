@@ -5,8 +5,8 @@ from typing import Any
 
 from ...configs.catalog import built_in_base
 from ...configs.run import RunConfig
-from ...environments.reading import IGNORE_MASKS
-from ...environments.spec import EnvironmentSpec
+from ...environments.specs.reading import IGNORE_MASKS
+from ...environments.specs.spec import EnvironmentSpec
 from ...runtime.errors import TroupeError
 from ...runtime.lending import lending
 from .episodes import Dataset

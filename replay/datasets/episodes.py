@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...environments.spaces import Nest, Space, finite_as_float32, map_spaces, paths_of
-from ...environments.spec import EnvironmentSpec
+from ...environments.specs.spaces import Nest, Space, finite_as_float32, map_spaces, paths_of
+from ...environments.specs.spec import EnvironmentSpec
 from ...runtime.errors import TroupeError
 from ..adders import cut_items
 from ..items import Trajectory, Transition, Transitions, concatenate, select

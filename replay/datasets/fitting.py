@@ -2,11 +2,11 @@
 
 import dataclasses
 
-from ...environments.conversion import make_spec
-from ...environments.observations import allow_all
-from ...environments.reading import Reading
-from ...environments.spaces import MASK
-from ...environments.spec import EnvironmentSpec
+from ...environments.specs.conversion import make_spec
+from ...environments.specs.observations import allow_all
+from ...environments.specs.reading import Reading
+from ...environments.specs.spaces import MASK
+from ...environments.specs.spec import EnvironmentSpec
 from .episodes import Dataset
 
 

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from ...environments.reading import Reading
-from ...environments.spec import EnvironmentSpec
+from ...environments.specs.reading import Reading
+from ...environments.specs.spec import EnvironmentSpec
 from ...runtime.errors import TroupeError
 from ...runtime.file_formats import format_in_name
 from .episodes import Dataset

@@ -5,10 +5,10 @@ import dataclasses
 import jax
 import numpy as np
 
-from ...environments.masks import allowed_choices, mask_places, spaces_of_mask
-from ...environments.reading import IGNORE_MASKS, checked_mask
-from ...environments.spaces import MASK, Nest, Space, flatten, map_spaces
-from ...environments.spec import EnvironmentSpec
+from ...environments.specs.masks import allowed_choices, mask_places, spaces_of_mask
+from ...environments.specs.reading import IGNORE_MASKS, checked_mask
+from ...environments.specs.spaces import MASK, Nest, Space, flatten, map_spaces
+from ...environments.specs.spec import EnvironmentSpec
 from ...runtime.errors import TroupeError
 from ..items import concatenate, select
 from .episodes import Dataset

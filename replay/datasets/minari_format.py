@@ -16,11 +16,11 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from ...environments.conversion import make_spec, to_gymnasium
-from ...environments.observations import pick_parts
-from ...environments.reading import IGNORE_MASKS, Reading
-from ...environments.spaces import MASK, Nest
-from ...environments.spec import EnvironmentSpec
+from ...environments.specs.conversion import make_spec, to_gymnasium
+from ...environments.specs.observations import pick_parts
+from ...environments.specs.reading import IGNORE_MASKS, Reading
+from ...environments.specs.spaces import MASK, Nest
+from ...environments.specs.spec import EnvironmentSpec
 from ...runtime.environment_variables import environment_variables
 from ...runtime.errors import TroupeError, suggestion
 from ...runtime.extras import import_extra

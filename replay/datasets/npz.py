@@ -10,9 +10,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from ...environments.conversion import keep_parts
-from ...environments.spaces import MASK, Nest, Space, describe, flatten, map_spaces, paths_of
-from ...environments.spec import EnvironmentSpec
+from ...environments.specs.conversion import keep_parts
+from ...environments.specs.spaces import MASK, Nest, Space, describe, flatten, map_spaces, paths_of
+from ...environments.specs.spec import EnvironmentSpec
 from ...runtime.errors import TroupeError
 from ..items import concatenate, select
 from .episodes import Dataset, Episode

@@ -14,7 +14,7 @@ import numpy as np
 
 from ...configs.run import RunConfig
 from ...environments.opening import open_environment
-from ...environments.spaces import MASK, Nest, Space, flatten, map_spaces
+from ...environments.specs.spaces import MASK, Nest, Space, flatten, map_spaces
 from ...runtime.errors import TroupeError
 from ...runtime.lending import lender_id, lent_instance, width_of
 from ..items import concatenate, select

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ...environments.goals import ACHIEVED, Goals
+from ...environments.goals.judge import ACHIEVED, Goals
 from ...runtime.fixed_loops import Flag, keep_if
 from ..adders import cut_items
 from ..hindsight import Audit, relabel, with_goal
@@ -34,7 +34,8 @@ def note_step(ring: StepRing, steps: Steps, episodes: Episodes, index: jax.Array
     row, (rows, width) = ring.row_of(steps, index), (ring.shape.rows, ring.shape.width)
     current = keep_if(due, (episodes.current + steps.ended) % rows, episodes.current)
     latest_row = episodes.latest_row.at[keep_if(due, current, jnp.full(width, rows)), np.arange(width)].set(row)
-    return Episodes(*put_row(episodes[:3], (found.penalty, found.discount, current), row, due), latest_row, current)
+    penalty, discount, number = put_row(episodes[:3], (found.penalty, found.discount, current), row, due)
+    return Episodes(penalty, discount, number, latest_row, current)
 
 
 def relabelled(ring: StepRing, steps: Steps, episodes: Episodes, ages: jax.Array, key: jax.Array, goals: Goals) -> Item:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ...environments.spaces import Nest
+from ...environments.specs.spaces import Nest
 from ...runtime.fixed_loops import Flag, keep_if
 from ..items import Item, Sequences, Trajectory, Transitions, select
 

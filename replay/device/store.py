@@ -15,7 +15,7 @@ from ..adders import cut_items
 from ..items import Item, select
 from ..table_specs import SMALLEST_PRIORITY, Prioritized, Queue, TableSpec
 from . import weights as tree
-from .hindsight import Episodes, no_episodes
+from .hindsight import no_episodes
 from .steps import RingShape, StepRing, Steps, zeros
 
 
@@ -34,7 +34,7 @@ class StoreShape:
 
 class Contents(NamedTuple):
     steps: Any  # `Steps`, or None
-    episodes: Episodes | None
+    episodes: Any  # hindsight's `Episodes`, or None
     ready_made: Any  # items, with the newest last; or None
     weights: tree.Levels  # empty unless prioritised
     max_priority: Any
@@ -84,7 +84,7 @@ class Store:
         if self.is_prioritized:
             new = np.arange(-(-most_steps // ring.spec.period) * ring.shape.width, dtype=np.int32)
             weight = jnp.full(len(new), self._weight(contents.max_priority))
-            weights = tree.assign(weights, (contents.slot + new) % capacity, weight, new < added)
+            weights = tree.assign(weights, (contents.slot + new) % capacity, weight, added > new)
         size, fresh = (jnp.minimum(each + added, capacity) for each in (contents.size, contents.fresh))
         slot = (contents.slot + added) % capacity
         contents = contents._replace(steps=steps, weights=weights, size=size, fresh=fresh, slot=slot)
@@ -106,8 +106,8 @@ class Store:
             contents = contents._replace(size=contents.size - count * due)
         else:
             ages = self.any_ages(contents, key, count)
-        drawn = (self.items_at(contents, ages), self.slots_of(contents, ages))
-        return Drawn(*in_batches(drawn, shape), weights), contents
+        items, slots = in_batches((self.items_at(contents, ages), self.slots_of(contents, ages)), shape)
+        return Drawn(items, slots, weights), contents
 
     def any_ages(self, contents: Contents, key: jax.Array, count: int) -> jax.Array:
         size = jnp.maximum(contents.size, 1).astype(jnp.uint32)

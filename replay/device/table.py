@@ -136,10 +136,12 @@ class DeviceTable(Table):
 
     def _hold_ready_made(self, items: Any, weights: np.ndarray, max_priority: float) -> None:
         count, capacity, empty = weights.shape[1], self.store.shape.capacity, self.store.empty()
-        counts = {"size": np.int32(count), "slot": np.int32(count % capacity), "max_priority": np.float32(max_priority)}
-        contents = self._on_each_device(empty._replace(**counts))._replace(ready_made=items)
+        own = empty._replace(
+            size=np.int32(count), slot=np.int32(count % capacity), max_priority=np.float32(max_priority)
+        )
+        contents = self._on_each_device(own)._replace(ready_made=items)
         if self.store.is_prioritized:
-            trees = [tree.build(np.pad(own, (0, capacity - count))) for own in weights]
+            trees = [tree.build(np.pad(each, (0, capacity - count))) for each in weights]
             contents = contents._replace(weights=jax.tree.map(lambda *levels: np.stack(levels), *trees))
         self.hold(contents)
 

@@ -8,8 +8,8 @@ from typing import Any
 from ..items import Item
 from ..tables import Sample
 from .client import ServerUnreachableError
+from .rate_limiter import ShardRateLimiter
 from .table import ReverbTable
-from .turnstile import Turnstile
 
 
 class RateLimitedTable(ReverbTable):
@@ -40,35 +40,35 @@ class PacedShards(RateLimitedTable):
     """Replay on several servers, with one pace for them all."""
 
     @functools.cached_property
-    def _turnstile(self) -> Turnstile:
-        return Turnstile(self.servers.control, self.spec)
+    def _rate_limiter(self) -> ShardRateLimiter:
+        return ShardRateLimiter(self.servers.control, self.spec)
 
     def can_sample(self, count: int, wait: float = 0.0) -> bool:
         with self._reopening():
-            return self._turnstile.allows(count, wait) and super().can_sample(count, wait)
+            return self._rate_limiter.allows(count, wait) and super().can_sample(count, wait)
 
     def prefetch(self, count: int) -> None:
         with contextlib.suppress(ServerUnreachableError):
-            if self._turnstile.allows(count, 0.0):
+            if self._rate_limiter.allows(count, 0.0):
                 super().prefetch(count)
 
     def confirm(self, wait: float) -> bool:
         with self._reopening():
-            return super().confirm(wait) and self._turnstile.flush(wait)
+            return super().confirm(wait) and self._rate_limiter.flush(wait)
 
     def _insert(self, items: Item, priority: float) -> None:
         super()._insert(items, priority)
         with self._reopening():
-            self._turnstile.count_inserts(items.size)
+            self._rate_limiter.count_inserts(items.size)
 
     def _sample(self, count: int) -> Sample:
         sample = super()._sample(count)
-        self._turnstile.count_samples(count)
+        self._rate_limiter.count_samples(count)
         return sample
 
     def _restore_counts(self, counts: dict[str, Any]) -> None:
         super()._restore_counts(counts)
-        self._turnstile.start_with(self.size())
+        self._rate_limiter.start_with(self.size())
 
     def _level(self, lost: Sequence[int]) -> None:
         if 0 in lost:  # and the tokens with it
@@ -76,4 +76,4 @@ class PacedShards(RateLimitedTable):
 
     def _close_streams(self) -> None:
         super()._close_streams()
-        self._turnstile.close()
+        self._rate_limiter.close()

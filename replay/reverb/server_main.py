@@ -22,7 +22,7 @@ import reverb  # noqa: E402
 import tensorflow as tf  # noqa: E402
 from own_user import admit_only_own_user  # noqa: E402
 from server_checkpoints import deal, replace_settings  # noqa: E402
-from server_tls import Front  # noqa: E402
+from server_tls import TLSProxy  # noqa: E402
 
 
 def make_table(table: dict[str, Any]) -> reverb.Table:
@@ -103,22 +103,22 @@ def start(request: dict[str, Any], port: int, is_open: bool) -> reverb.Server:
 
 
 def main() -> None:
-    server = front = None
+    server = proxy = None
     for request in map(json.loads, sys.stdin):
         if server is not None:
             server.stop()
             server = None  # now: its destructor holds the GIL, which the next server needs to accept a connection
         try:
             if request["key"]:
-                front = front or Front(request["port"], request["key"], request["open"])
-                server = start(request, front.inner_port, is_open=False)
-                front.inner_port = server.port
+                proxy = proxy or TLSProxy(request["port"], request["key"], request["open"])
+                server = start(request, proxy.inner_port, is_open=False)
+                proxy.inner_port = server.port
             else:
                 server = start(request, request["port"], request["open"])
         except Exception as error:
             print(json.dumps({"error": str(error)}), flush=True)
             break
-        print(json.dumps({"port": (front or server).port}), flush=True)
+        print(json.dumps({"port": (proxy or server).port}), flush=True)
     os._exit(0)
 
 

@@ -40,9 +40,9 @@ class _Pipe(asyncio.Protocol):
 class _Admitted(_Pipe):
     """The side of a client that has shown the key."""
 
-    def __init__(self, front: "Front") -> None:
+    def __init__(self, proxy: "TLSProxy") -> None:
         super().__init__()
-        self._front = front
+        self._proxy = proxy
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
@@ -51,14 +51,14 @@ class _Admitted(_Pipe):
 
     async def _connect(self) -> None:
         try:
-            await asyncio.get_running_loop().create_connection(lambda: self.other, "127.0.0.1", self._front.inner_port)
+            await asyncio.get_running_loop().create_connection(lambda: self.other, "127.0.0.1", self._proxy.inner_port)
         except OSError:  # Reverb is between two sets of tables, and the client will try again
             self.transport.abort()
             return
         self.other.transport.close() if self.transport.is_closing() else self.transport.resume_reading()
 
 
-class Front:
+class TLSProxy:
     def __init__(self, port: int, pem: str, is_open: bool) -> None:
         self.inner_port = 0
         both = is_open and socket.has_dualstack_ipv6()

@@ -8,7 +8,7 @@ import pytest
 from disks import fill, small_disk
 
 from troupe.cli.main import main
-from troupe.cluster.lines import Line
+from troupe.cluster.peer_connection import PeerConnection
 from troupe.replay.reverb import messages
 from troupe.replay.reverb.client import Client
 from troupe.runtime import TroupeError
@@ -67,13 +67,13 @@ def test_a_learner_with_another_key_cannot_join(refused):
 
     def listen():
         try:
-            Line(listener.accept()[0], Key.make(), 20, is_listener=True)
+            PeerConnection(listener.accept()[0], Key.make(), 20, is_listener=True)
         except TroupeError as error:
             errors.append(str(error))
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
         (thread := threading.Thread(target=listen)).start()
         with refused("another key"):
-            Line(socket.create_connection(listener.getsockname()), Key.make(), 20, is_listener=False)
+            PeerConnection(socket.create_connection(listener.getsockname()), Key.make(), 20, is_listener=False)
         thread.join(20)
     assert "another key" in errors[0]

@@ -39,7 +39,7 @@ def test_a_run_takes_only_the_gpu_memory_that_it_needs(way_in):
 
 @pytest.mark.parametrize("own", [{PREALLOCATE: "true"}, {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.5"}])
 def test_a_users_own_setting_of_gpu_memory_wins(own):
-    program = "from troupe.runtime import xla; xla.claim_process(); xla.prepare_jax(); import jax; jax.devices()"
+    program = "from troupe.runtime.xla.process import *; claim_process(); prepare_jax(); import jax; jax.devices()"
     assert json.loads(python(AS_JAX_STARTS + program, **own)).get("preallocate", True) is True
 
 
@@ -97,14 +97,14 @@ def test_no_thread_is_left_in_grpc_when_python_ends():
 
 LEARNER = """
 import os, sys, jax
-from troupe.cluster.seats import Seat
-from troupe.cluster.team import joining
+from troupe.cluster.learner_rank import LearnerRank
+from troupe.cluster.learner_group import joining
 from troupe.configs.layers import Layer, settle
 
 run, config = settle("dqn", [Layer({"env": "CartPole-v1", "actors": 1, "learners": 2, "timeout": 120})])
-with joining(run, config, Seat(int(sys.argv[2]), sys.argv[1]), None) as team:
+with joining(run, config, LearnerRank(int(sys.argv[2]), sys.argv[1]), None) as group:
     print(jax.config.values["jax_cuda_visible_devices"], flush=True)
-    team.gather(None)
+    group.gather(None)
     os._exit(0)
 """
 

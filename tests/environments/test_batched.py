@@ -9,9 +9,9 @@ from batches import batch_of, play
 from kit import is_running, wait_until
 
 from troupe.environments import EnvironmentSpec, Space
-from troupe.environments.conversion import to_gymnasium
-from troupe.environments.observations import BadObservationError, ObservationReader
-from troupe.environments.suites import EnvironmentSource
+from troupe.environments.specs.conversion import to_gymnasium
+from troupe.environments.specs.observations import BadObservationError, ObservationReader
+from troupe.environments.suites.sources import EnvironmentSource
 
 
 @pytest.mark.parametrize("terminates", [False, True])

@@ -12,7 +12,7 @@ from kit import ROOT, rows_of, summary_of, train_small
 from troupe.agents import build
 from troupe.configs.agent import NetworkConfig
 from troupe.environments import Space
-from troupe.environments.spaces import map_spaces
+from troupe.environments.specs.spaces import map_spaces
 from troupe.experiments import evaluate, export_policy, load_policy, record, resume
 from troupe.networks import stochastic_policy
 

@@ -9,7 +9,7 @@ from kit import train_small
 from troupe.agents import build
 from troupe.configs.run import RunConfig
 from troupe.environments.opening import probe_spec
-from troupe.environments.spaces import by_path
+from troupe.environments.specs.spaces import by_path
 from troupe.experiments import load_policy, record
 
 

@@ -8,12 +8,12 @@ import pytest
 import vectors
 from kit import on_request, small, train_small
 
-from troupe.environments import vector_forms
-from troupe.environments.batched import BatchedEnvironment
-from troupe.environments.calls import Call
-from troupe.environments.pools import LocalPool
-from troupe.environments.reading import Reading
-from troupe.environments.suites import EnvironmentSource
+from troupe.environments.host.batched import BatchedEnvironment
+from troupe.environments.host.calls import Call
+from troupe.environments.host.pools import LocalPool
+from troupe.environments.specs.reading import Reading
+from troupe.environments.suites import atari_batch as vector_forms
+from troupe.environments.suites.sources import EnvironmentSource
 from troupe.experiments import evaluate, resume, train
 
 

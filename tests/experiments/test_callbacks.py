@@ -12,8 +12,8 @@ import toys
 from kit import cue_dataset, latest, on_request, rows_of, train_small
 
 from troupe.experiments import resume
-from troupe.experiments.callbacks import Callbacks
 from troupe.experiments.storage.checkpoints import newest_checkpoint
+from troupe.experiments.training.callbacks import Callbacks
 
 CORRIDOR = {"env": "lessons:Corridor", "steps": 60_000, "log_every": 256, "eval_every": 1024, "eval_episodes": 1}
 CORRIDOR |= {"num_envs": 8, "sequence_length": 16, "discount": 0.95, "hidden_sizes": [64], "epochs": 4}

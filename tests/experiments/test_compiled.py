@@ -19,8 +19,8 @@ from troupe.environments.pure.stacks import find_stack_axes
 from troupe.experiments import resume, train
 from troupe.experiments.loops.compiled.population import Population
 from troupe.experiments.loops.compiled.round import RunStreams
-from troupe.experiments.scoreboard import Counters
 from troupe.experiments.storage.checkpoints import newest_checkpoint
+from troupe.experiments.training.scoreboard import Counters
 from troupe.learners import Loss
 from troupe.replay.adders import WindowAdder
 from troupe.replay.items import select
@@ -93,7 +93,7 @@ def test_rows_and_evaluations_come_on_time_while_replay_fills():
 def starting_at(monkeypatch, steps):
     """A run whose counters say that it has taken these steps, which would take hours."""
     counters = functools.partial(Counters, env_steps=steps, logged_at=steps, evaluated_at=steps)
-    monkeypatch.setattr("troupe.experiments.scoreboard.Counters", counters)
+    monkeypatch.setattr("troupe.experiments.training.scoreboard.Counters", counters)
 
 
 def test_exploration_does_not_start_again_after_2_to_the_32_steps_of_each_environment(monkeypatch):

@@ -18,8 +18,8 @@ from kit import ROOT, blueprint_of, train_small
 from troupe.agents import build
 from troupe.cli.main import main
 from troupe.configs.catalog import BUILT_IN
-from troupe.environments.conversion import to_gymnasium
-from troupe.environments.spaces import Space, by_path, flatten
+from troupe.environments.specs.conversion import to_gymnasium
+from troupe.environments.specs.spaces import Space, by_path, flatten
 from troupe.experiments import export_policy, load_policy
 from troupe.experiments.results.export import as_function, as_onnx
 from troupe.experiments.results.onnx_format import arithmetic

@@ -7,7 +7,8 @@ import pytest
 import toys
 from kit import rows_of, small, train_small
 
-from troupe.experiments import resume, train, training
+from troupe.experiments import resume, train
+from troupe.experiments.training import trainer as training
 from troupe.runtime.stopwatch import Stopwatch
 
 ON_THE_HOST = ["environment", "acting", "replay", "updates", "evaluation", "compiling"]

@@ -24,7 +24,7 @@ from troupe.learners import (
 from troupe.learners.compiled_step import CompiledStep
 from troupe.learners.feed import Feed
 from troupe.learners.layout import Layout
-from troupe.learners.learner import Assignment, Learner
+from troupe.learners.learner import Learner, LearnerSettings
 from troupe.learners.metrics import MetricTotals
 from troupe.learners.recipe import Recipe
 from troupe.networks import Network, torso
@@ -33,7 +33,7 @@ from troupe.replay.items import select
 from troupe.replay.memory import MemoryTable
 from troupe.replay.packing import Packer
 from troupe.runtime.stopwatch import Stopwatch
-from troupe.runtime.xla import compile_for_cpu
+from troupe.runtime.xla.compiling import compile_for_cpu
 
 random = np.random.default_rng(0)
 X, Y, START = (
@@ -80,7 +80,7 @@ def learner_of(
     step = CompiledStep(recipe, blank, devices, weighted)
     table = MemoryTable(TableSpec(Transitions(), Queue()), Packer(blank, SPEC), [0])
     return Learner(
-        step, Feed(table, 1, 8, {}, None), Assignment([0], 3, False, ["w"], "params", publishes=False), Stopwatch()
+        step, Feed(table, 1, 8, {}, None), LearnerSettings([0], 3, False, ["w"], "params", publishes=False), Stopwatch()
     )
 
 

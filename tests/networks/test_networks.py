@@ -8,7 +8,7 @@ import scipy.stats
 from kit import assert_trees_close, blueprint_of
 
 from troupe.configs.agent import NetworkConfig
-from troupe.environments.conversion import make_spec
+from troupe.environments.specs.conversion import make_spec
 from troupe.networks import ActionDistribution, Categorical, Gaussian, Network, Statistics, torso
 from troupe.networks.convolutions import convolve, convolve_on_cpu
 from troupe.networks.linear import Linear

@@ -8,7 +8,7 @@ import worlds
 from kit import some_of, train_small
 
 from troupe.agents import build
-from troupe.environments.spaces import flatten
+from troupe.environments.specs.spaces import flatten
 from troupe.experiments import load_policy, record
 from troupe.replay.datasets.loading import load_dataset
 

@@ -13,7 +13,7 @@ import recorded_tasks
 from kit import ROOT
 from packaging.requirements import Requirement
 
-from troupe.environments.conversion import make_spec
+from troupe.environments.specs.conversion import make_spec
 from troupe.replay.datasets.loading import load_dataset
 from troupe.replay.datasets.minari_format import write_minari
 

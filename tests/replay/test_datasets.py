@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from kit import cue_dataset, rows_of, train_small
 
-from troupe.environments.suites import EnvironmentSource
+from troupe.environments.suites.sources import EnvironmentSource
 from troupe.experiments import evaluate, record
 from troupe.replay import Transitions
 from troupe.replay.datasets.episodes import to_transitions

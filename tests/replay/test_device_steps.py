@@ -9,9 +9,9 @@ from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from troupe.environments.conversion import make_spec
-from troupe.environments.goals import Goals
-from troupe.environments.reading import Reading
+from troupe.environments.goals.judge import Goals
+from troupe.environments.specs.conversion import make_spec
+from troupe.environments.specs.reading import Reading
 from troupe.replay import Prioritized, Queue, Sequences, TableSpec, Trajectory, Transitions, Uniform
 from troupe.replay.adders import WindowAdder, blank_item
 from troupe.replay.device import sizing

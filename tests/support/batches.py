@@ -2,8 +2,8 @@
 
 import contextlib
 
-from troupe.environments.batched import BatchedEnvironment
-from troupe.environments.suites import EnvironmentSource
+from troupe.environments.host.batched import BatchedEnvironment
+from troupe.environments.suites.sources import EnvironmentSource
 
 
 def batch_of(name, count=2, seed=0, workers=0, timeout=300, **arguments):

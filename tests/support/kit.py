@@ -15,7 +15,7 @@ import pytest
 from troupe.agents.blueprint import Blueprint
 from troupe.configs.catalog import BUILT_IN
 from troupe.configs.layers import Layer, settle
-from troupe.environments.suites import EnvironmentSource
+from troupe.environments.suites.sources import EnvironmentSource
 from troupe.experiments import train
 
 ROOT = Path(__file__).parents[2]

@@ -13,8 +13,8 @@ from kit import small
 
 from troupe.agents import Parts
 from troupe.agents.building import make_blueprint
-from troupe.cluster.seats import Seat
-from troupe.cluster.team import joining
+from troupe.cluster.learner_group import joining
+from troupe.cluster.learner_rank import LearnerRank
 from troupe.configs.layers import Layer, settle
 from troupe.replay import Sample
 from troupe.replay.items import select
@@ -42,16 +42,16 @@ def update(settings, join):
 
 
 if __name__ == "__main__":
-    seat = Seat(int(sys.argv[2]), sys.argv[1])
+    rank = LearnerRank(int(sys.argv[2]), sys.argv[1])
     try:
         with contextlib.ExitStack() as closing:
 
             def join(run, config):
                 return closing.enter_context(
-                    joining(dataclasses.replace(run, actors=1, learners=2), config, seat, None)
+                    joining(dataclasses.replace(run, actors=1, learners=2), config, rank, None)
                 )
 
-            np.savez(f"{seat.index}.npz", **update(json.loads(sys.argv[3]), join))
+            np.savez(f"{rank.index}.npz", **update(json.loads(sys.argv[3]), join))
     except Exception:
         traceback.print_exc()
     os._exit(0)

@@ -7,7 +7,7 @@ import numpy as np
 
 from ....actors.scanned import Acting, StepCount
 from ....agents.blueprint import Blueprint
-from ....environments.tally import Tally
+from ....environments.episodes.tally import Tally
 from ....replay.device.table import DeviceTable
 from ....replay.items import Sequences, Trajectory, select
 from .round import RunStreams
@@ -37,7 +37,8 @@ def migrate(
     info_sums = np.zeros(tally.info_sums.shape, np.float32)
     for column, key in enumerate(keys):
         info_sums[..., column] = sums[key]
-    tally = Tally(*environments.tally, info_sums, np.full(tally.latest_info.shape, np.nan, np.float32))
+    returns, lengths = environments.tally
+    tally = Tally(returns, lengths, info_sums, np.full(tally.latest_info.shape, np.nan, np.float32))
     if saved["filled"] and table.env_steps == env_steps:
         _write_window(table, window, saved["filled"])
     return jax.tree.leaves((streams, Acting(count, environments._replace(tally=tally), policy_state, first)))

@@ -8,9 +8,9 @@ import numpy as np
 
 from ....actors.scanned import StepCount
 from ....agents.blueprint import Blueprint
+from ....environments.episodes.tally import EpisodeLog
 from ....environments.pure.batch import PureBatch
 from ....environments.pure.traced import TracedEnvironment
-from ....environments.tally import EpisodeLog
 from ....learners import Learner
 from ....replay.device.steps import items_completed
 from ....replay.device.table import DeviceTable

@@ -16,6 +16,7 @@ from ....agents.blueprint import Blueprint
 from ....environments.pure.traced import TracedEnvironment
 from ....learners import Learner
 from ....learners.sgd_step import LearnerState
+from ....replay.device.store import Contents
 from ....replay.device.table import DeviceTable
 from ....replay.items import select
 from ....runtime.fixed_loops import can_end_early
@@ -72,7 +73,7 @@ class Population:
         for member in members:
             member.population, member.acting = self, None
             for name, table in member.table.tables.items():
-                table.follow(functools.partial(self.fetch, member, lambda state, name=name: state.stores[name]))
+                table.follow(functools.partial(self._fetch_store, member, name))
 
     def wait_until_compiled(self) -> None:
         self._program.wait_until_compiled()
@@ -109,6 +110,9 @@ class Population:
             for each in self._members:  # or the state would stay on the device until Python looks for circles
                 each.population = None
 
+    def _fetch_store(self, member: Member, name: str) -> Contents:
+        return self.fetch(member, lambda state: state.stores[name])
+
     def _first_state(self, member: Member) -> RunState:
         acting, count = member.acting, self._devices.count
         if member.env and not acting:
@@ -133,7 +137,8 @@ class Population:
                 planner = dataclasses.replace(before)
                 planned[key] = planner, *planner.plan(self._most_rounds if member.is_present else 0)
             member.planner, plan, own = planned[key]
-            plans, scheduled = [*plans, plan], [*scheduled, own]
+            plans.append(plan)
+            scheduled.append(own)
             crossed = (member.planner.steps // period > before.steps // period for period in member.pause_periods)
             pauses |= member.is_present and (any(crossed) or not member.planner.has_work_left)
         result = self._thread.submit(self._call, self._stacked(plans, axis=0))
@@ -156,11 +161,14 @@ class Population:
         self._sent.popleft()
         self._adapt(max(sent.rounds))
         on_host = functools.cache(lambda: self._devices.first_replica(learner))
+
+        def learner_of(index: int) -> LearnerState:
+            return select(on_host(), index) if len(self._members) > 1 else on_host()
+
         for index, member in enumerate(self._members):
-            own = index if len(self._members) > 1 else ...
-            part = outcome if own is ... else select(outcome, np.s_[:, index])
             if member.is_present:
-                member.unread.append(Called(part, lambda own=own: select(on_host(), own), sent.scheduled_steps[index]))  # type: ignore[misc]
+                own = select(outcome, np.s_[:, index]) if len(self._members) > 1 else outcome
+                member.unread.append(Called(own, functools.partial(learner_of, index), sent.scheduled_steps[index]))
 
     def _adapt(self, rounds: int) -> None:
         """On a CPU, calls follow the clock, so that Ctrl-C is answered soon. Their length changes no result."""

@@ -12,7 +12,7 @@ from ....agents.blueprint import Blueprint
 from ....environments.pure.traced import TracedEnvironment
 from ....learners.sgd_step import Counts, LearnerState
 from ....replay.device.table import DeviceTable
-from ....runtime.xla import FOR_COMPILED_RUNS, RUN_ONCE, compile_for_cpu
+from ....runtime.xla.compiling import FOR_COMPILED_RUNS, RUN_ONCE, compile_for_cpu
 from .plan import Plan, RoundShape
 from .round import Round, RoundsDone, RunState, RunStreams
 

@@ -16,9 +16,9 @@ import numpy as np
 from ....actors.scanned import Acting, ScannedActor, StepCount, Streams
 from ....agents.blueprint import Blueprint
 from ....agents.extra_experience import HINDSIGHT
+from ....environments.episodes.tally import Tally
 from ....environments.pure.batch import PureBatch, counted_key
 from ....environments.pure.traced import TracedEnvironment
-from ....environments.tally import Tally
 from ....learners.layout import join_all
 from ....learners.metrics import Metrics
 from ....learners.sgd_step import Batches, LearnerState

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ....environments.spaces import Space
+from ....environments.specs.spaces import Space
 from ....runtime.environment_variables import environment_variables
 from ....runtime.errors import TroupeError
 from ....runtime.extras import import_extra

@@ -1,0 +1,11 @@
+"""Where one of a run's learner processes stands among the others."""
+
+import dataclasses
+from collections.abc import Callable
+
+
+@dataclasses.dataclass(frozen=True)
+class LearnerRank:
+    index: int
+    coordinator: str  # HOST:PORT, at which the first listens for the rest; port 0 picks a free one
+    tell: Callable[..., None] = lambda **_: None  # whoever started the process

@@ -1,0 +1,149 @@
+"""Numbers from `info`: whether an episode succeeded, and the keys that a run names."""
+
+import difflib
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ...runtime.errors import suggestion, warn
+
+SUCCESS = "is_success"
+_STEPS_UNTIL_A_WARNING = 1000
+_LIKE_A_MISSPELLING = 0.8
+_LARGEST = float(np.finfo(np.float32).max)
+
+EpisodeInfo = dict[str, float]  # by the names of their metrics
+
+
+class BadInfoError(Exception):
+    """Its message names the key, and what is wrong with it."""
+
+
+class InfoReader:
+    """Reads the named keys, and then success, from the steps of a batch of environments. NaN stands for absent.
+
+    A key counts as 0 at the steps that lack it. One that never comes is an error, or if not `strict`, as in
+    evaluation, is left out of the metrics.
+    """
+
+    def __init__(self, keys: Sequence[str], name: str, strict: bool = True) -> None:
+        self._keys, self._name, self._is_strict = keys, name, strict
+        self._seen: set[str] = set()
+        self._seen_in_episode: set[tuple[int, str]] = set()
+        self._warned: set[str] = set()
+        self._steps_by_row: dict[int, int] = {}
+        self._has_read_success, self._unread_success = False, ""
+
+    def read(self, row: int, info: Mapping[str, Any], last: bool) -> list[float]:
+        success = self._success(info)
+        if not self._keys:
+            return [success]
+        self._steps_by_row[row] = self._steps_by_row.get(row, 0) + 1
+        return [*(self._value(row, key, info, last) for key in self._keys), success]
+
+    def _value(self, row: int, key: str, info: Mapping[str, Any], last: bool) -> float:
+        raw = look_up(info, key)
+        is_due = last or (row, key) in self._seen_in_episode
+        if last:
+            self._seen_in_episode.discard((row, key))
+        elif raw is not None:
+            self._seen_in_episode.add((row, key))
+        if raw is not None:
+            self._seen.add(key)
+            if (number := _as_number(raw)) is None:
+                raise BadInfoError(f"info['{key}'] is {raw!r:.60}, not one finite number")
+            return number
+        if key in self._seen:
+            if is_due and self._is_strict:
+                self._warn(key, f"info has no '{key}' at some steps, where it counts as 0.")
+        elif last or self._steps_by_row[row] == _STEPS_UNTIL_A_WARNING:
+            known = (suggestion(key, map(str, info)) or " Check its name.") if info else " It is empty."
+            if not self._is_strict:
+                self._warn(key, f"info has had no '{key}' so far, so evaluation leaves it out.{known}")
+            elif last or difflib.get_close_matches(key, list(map(str, info)), cutoff=_LIKE_A_MISSPELLING):
+                span = "a whole episode" if last else f"{_STEPS_UNTIL_A_WARNING:,} steps"
+                raise BadInfoError(f"info had no '{key}' in {span}.{known} If it is rare, give 0 elsewhere")
+            else:
+                self._warn(key, f"info has had no '{key}' so far. The run stops if an episode ends without it.{known}")
+        return math.nan
+
+    def _success(self, info: Mapping[str, Any]) -> float:
+        raw = success_in(info)
+        if raw is None or (isinstance(raw, float) and math.isnan(raw)):
+            return math.nan
+        if (number := _as_number(raw)) is None:
+            self._unread_success = f"its success flag is {raw!r:.60}, not true or false"
+        else:
+            self._has_read_success = True
+        if self._has_read_success and self._unread_success:  # which would count as a failure
+            raise BadInfoError(self._unread_success)
+        if number is None and SUCCESS in info:
+            self._warn(SUCCESS, f"{self._unread_success}, so there is no success_rate.")
+        return math.nan if number is None else number
+
+    def _warn(self, key: str, message: str) -> None:
+        if key not in self._warned:
+            self._warned.add(key)
+            warn(f"{self._name}: {message}")
+
+
+def success_in(info: Mapping[str, Any]) -> Any:
+    """The flag as the environment gave it, or None. The mazes and Adroit of gymnasium-robotics call it `success`."""
+    flag = info.get(SUCCESS)
+    return info.get("success") if flag is None else flag
+
+
+def by_key(keys: Sequence[str], values: np.ndarray) -> dict[str, np.ndarray]:
+    """A batch of what `InfoReader` read, as a loss gets it."""
+    return {key: np.nan_to_num(values[:, column]).astype(np.float32) for column, key in enumerate(keys)}
+
+
+def mean_info(
+    episodes: Sequence[EpisodeInfo], reports_success: bool = False, weights: Sequence[int] | None = None
+) -> EpisodeInfo:
+    """Where a sum or success is reported at all, an episode that does not report it has 0."""
+    means, weighted = {}, list(zip(episodes, weights or [1] * len(episodes), strict=True))
+    for name in dict.fromkeys(name for episode in episodes for name in episode):
+        counted = [(each.get(name, 0.0), count) for each, count in weighted if name in each or name.startswith("info/")]
+        values, counts = zip(*counted, strict=True)
+        means[name] = float(np.average(values, weights=counts))
+    if episodes and (reports_success or "success_rate" in means):
+        successes = [episode.get("success_rate", 0.0) for episode in episodes]
+        means["success_rate"] = float(np.average(successes, weights=weights))
+    return means
+
+
+def row_of(info: Mapping[str, Any], row: int) -> dict[str, Any]:
+    """One environment's part of a batch's info. gymnasium marks with `_KEY` the rows that have `KEY`."""
+    own: dict[str, Any] = {}
+    for key, column in info.items():
+        is_mark = isinstance(key, str) and key.startswith("_") and key[1:] in info
+        if is_mark or (f"_{key}" in info and not info[f"_{key}"][row]):
+            continue
+        if isinstance(column, Mapping):
+            own[key] = row_of(column, row)
+        elif isinstance(column, list | tuple) or np.ndim(column):
+            own[key] = column[row] if row < len(column) else None
+    return own
+
+
+def look_up(info: Any, key: str) -> Any:
+    """`outer/inner` reaches into a nested dict."""
+    if key in info:
+        return info[key]
+    outer, _, inner = key.partition("/")
+    return look_up(info[outer], inner) if inner and isinstance(info.get(outer), Mapping) else None
+
+
+def _as_number(raw: Any) -> float | None:
+    if not isinstance(raw, float | int):
+        try:
+            value = np.asarray(raw)
+        except (TypeError, ValueError):
+            return None
+        if value.size != 1 or value.dtype.kind not in "biuf":
+            return None
+        raw = value.item()
+    return float(raw) if abs(raw) <= _LARGEST else None

@@ -1,0 +1,1 @@
+"""Environments with goals, which hindsight asks about other goals."""

@@ -1,0 +1,232 @@
+"""A batch of environments that start their next episode by themselves."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import dm_env
+import numpy as np
+from gymnasium.vector import VectorEnv
+
+from ...runtime.closing import releasing
+from ...runtime.errors import TroupeError
+from ...runtime.lending import is_lent
+from ..episodes.info import by_key
+from ..episodes.tally import EpisodeLog, Finished, Tally
+from ..pure.libraries import NotOnHostError
+from ..pure.opening import LIMIT, make_pure
+from ..pure.pool import PurePool
+from ..specs.checks import explain, find_problem
+from ..specs.spaces import Nest, Space, by_path, flatten, map_spaces
+from ..suites.atari import is_atari_id
+from ..suites.atari_scores import with_true_score
+from ..suites.envpool_suite import EnvPool
+from ..suites.sources import EnvironmentSource
+from .calls import Call
+from .pools import BadOutputError, LocalPool, Pool, check_count
+from .vector_pool import VectorPool
+from .workers import WorkerPool
+from .wrappers import is_atari
+
+_LONGEST_REBUILT_EPISODE = 20_000
+_STEP_TYPES = np.array([dm_env.StepType.MID, dm_env.StepType.LAST], np.int8)  # by whether the episode ended
+
+
+class BatchedEnvironment:
+    """`step` returns each environment's true next observation, also where the episode ended.
+
+    `observation` is what to act on next: in those rows it is already the first of a new episode, so no
+    step is spent on a reset. Termination has discount 0; a time limit ends the episode and keeps it.
+    `info` holds the latest step's value of each key that the run names. `calls` lists those made so far, and what
+    is added to `closing` is closed with the environments.
+    """
+
+    def __init__(
+        self,
+        source: EnvironmentSource,
+        count: int,
+        seed: Sequence[int],
+        *,
+        workers: int = 0,
+        timeout: float = 300.0,
+        max_episode_steps: int | None = None,
+        calls: Sequence[Call] = (),
+    ) -> None:
+        """`calls` are made before the first reset."""
+        self.name, self.count = source.name, count
+        self._max_episode_steps = max_episode_steps
+        # Hashed, so that runs with adjacent seeds share no episodes.
+        self._random = np.random.default_rng(list(seed))
+        self.pool = make_pool(source, self._draw_seeds(count), workers, timeout)
+        self.spec = self.pool.spec
+        self.calls: list[Call] = []
+        self.closing = contextlib.ExitStack()
+        self.closing.callback(self.pool.close)
+        self._everyone = list(range(count))
+        self._float_paths = [
+            path if space.observed_dtype.kind == "f" else None
+            for path, space in by_path(self.spec.observation, "observation").items()
+        ]
+        self._steps = 0
+        self._seeds = np.zeros(count, np.int64)
+        self._actions: list[Nest] = []  # enough of the latest to replay every unfinished episode
+        self._info_keys = keys = source.reading.info
+        self._tally, self._episodes = Tally.start(keys, count), EpisodeLog(keys)
+        self.info: dict[str, np.ndarray] = {}
+        self.observation = self.spec.blank_observation(count)
+        try:
+            for call in calls:
+                self.call(call)
+            self._reset(self._everyone)
+        except BaseException:
+            self.close()
+            raise
+
+    def step(self, actions: Nest) -> dm_env.TimeStep:
+        self._steps += 1
+        raw_actions = map_spaces(Space.to_raw_action, self.spec.action, actions)
+        observation, reward, discount, last, score, info = self._checked(self.pool.step, self._everyone, raw_actions)
+        reward = reward.astype(np.float32)  # before the check, since it may overflow
+        self._check_finite(self._everyone, observation, reward)
+        self._tally = self._tally.add(score, info)
+        if info is not None:
+            self.info = by_key(self._info_keys, info)
+        self._actions.append(actions)
+        has_ended = last
+        if self._max_episode_steps:
+            last = last | (self._tally.length >= self._max_episode_steps)
+        self.observation = observation
+        if ended := last.nonzero()[0].tolist():
+            for row in ended:
+                self._episodes.add(self._tally, row, not has_ended[row])
+            self._reset(ended)
+        if self._steps % 256 == 0:
+            del self._actions[: -min(int(self._tally.length.max()) + 1, _LONGEST_REBUILT_EPISODE)]
+        return dm_env.TimeStep(_STEP_TYPES.take(last), reward, discount, observation)
+
+    def call(self, call: Call) -> None:
+        self.pool.call(call)
+        self.calls.append(call)
+
+    def take_finished(self) -> list[Finished]:
+        """The episodes that have ended since the last call."""
+        return self._episodes.take()
+
+    def close(self) -> None:
+        with releasing():
+            self.closing.close()
+
+    def state(self) -> dict[str, Any]:
+        """Each unfinished episode as its seed and actions, from which `restore` plays it again."""
+        actions = self._actions or [self.spec.blank_action(self.count)]
+        return {
+            "random": self._random.bit_generator.state,
+            "steps": self._steps,
+            "seeds": self._seeds,
+            "returns": self._tally.score,
+            "lengths": self._tally.length,
+            "actions": map_spaces(lambda _, *rows: np.array(rows), self.spec.action, *actions),
+            "observation": self.observation,
+        }
+
+    def restore(self, state: dict[str, Any]) -> bool:
+        """Return whether the saved episodes were rebuilt. If they were not, new ones have begun."""
+        self._random.bit_generator.state = state["random"]
+        self._steps = state["steps"]
+        recorded = len(flatten(self.spec.action, state["actions"])[0])
+        self._actions = [
+            map_spaces(lambda _, actions, time=time: actions[time], self.spec.action, state["actions"])
+            for time in range(recorded)
+        ]
+        self._seeds, lengths = np.array(state["seeds"]), state["lengths"]
+        can_replay = lengths.max() <= recorded and (self.pool.steps_rows_alone or not np.ptp(lengths))
+        if can_replay and self._replay_episodes(lengths, state["observation"], state["returns"]):
+            return True
+        self._reset(self._everyone)
+        return False
+
+    def _replay_episodes(self, lengths: np.ndarray, expected: Nest, returns: np.ndarray) -> bool:
+        self._place(self._everyone, self._checked(self.pool.reset, self._everyone, self._seeds.tolist()))
+        self._tally.clear(self._everyone)
+        for remaining in range(lengths.max(), 0, -1):
+            rows = np.flatnonzero(lengths >= remaining).tolist()
+            actions = map_spaces(
+                lambda space, batch, rows=rows: space.to_raw_action(batch[rows]),
+                self.spec.action,
+                self._actions[-remaining],
+            )
+            outcome = self._checked(self.pool.step, rows, actions)
+            if outcome.last.any():
+                return False
+            added = Tally(*(column[rows] for column in self._tally)).add(outcome.score, outcome.info)
+            for column, values in zip(self._tally, added, strict=True):
+                column[rows] = values
+            self._place(rows, outcome.observation)
+        same = map_spaces(lambda _, *pair: np.array_equal(*pair), self.spec.observation, self.observation, expected)
+        return all(flatten(self.spec.observation, same)) and np.array_equal(returns, self._tally.score)
+
+    def _reset(self, rows: list[int]) -> None:
+        self._seeds[rows] = seeds = self._draw_seeds(len(rows))
+        self._tally.clear(rows)
+        observation = self._checked(self.pool.reset, rows, seeds)
+        self._check_finite(rows, observation, np.zeros(len(rows)))
+        self._place(rows, observation)
+
+    def _place(self, rows: list[int], observation: Nest) -> None:
+        def placed(_: Space, current: np.ndarray, new: np.ndarray) -> np.ndarray:
+            current = current.copy()  # the caller keeps the one that `step` returned
+            current[rows] = new
+            return current
+
+        self.observation = map_spaces(placed, self.spec.observation, self.observation, observation)
+
+    def _draw_seeds(self, count: int) -> list[int]:
+        return self._random.integers(2**31, size=count).tolist()
+
+    def _checked(self, method: Any, rows: list[int], argument: Any) -> Any:
+        try:
+            return method(rows, argument)
+        except BadOutputError as error:
+            raise self._error(*error.args) from None
+
+    def _check_finite(self, rows: list[int], observation: Nest, reward: np.ndarray) -> None:
+        leaves = zip(self._float_paths, flatten(self.spec.observation, observation), strict=True)
+        for name, values in (*leaves, ("the reward", reward)):
+            if name and np.count_nonzero(np.isfinite(values)) < values.size:  # quicker than `all`
+                place = np.argwhere(~np.isfinite(values))[0, 0]
+                raise self._error(rows[place], explain(find_problem(values[place]), name))
+
+    def _error(self, row: int, problem: str) -> TroupeError:
+        return TroupeError(f"{self.name} (environment {row}, step {self._steps}): {problem}.")
+
+
+def make_pool(source: EnvironmentSource, seeds: list[int], workers: int, timeout: float) -> Pool:
+    if workers or source.name.startswith("envpool/") or is_atari_id(source.name):
+        check_count(source.name, len(seeds))
+    if source.name.startswith("envpool/"):
+        return EnvPool(source, seeds)
+    if workers and source.needs_count:
+        raise TroupeError(f"{source.name} makes a batch of num_envs, which cannot have env_workers. Leave those out.")
+    if workers:
+        return WorkerPool(source, seeds, workers, timeout)
+    if (vector := source.make_vector(seeds)) is not None:
+        return _vector_pool(vector, source)
+    if LIMIT not in source.arguments:  # which a pure environment's factory need not take
+        with contextlib.suppress(NotOnHostError):
+            return LocalPool(source, seeds)
+    pure = make_pure(source)
+    return PurePool(pure, len(seeds), source.render) if pure else LocalPool(source, seeds)
+
+
+def _vector_pool(env: VectorEnv, source: EnvironmentSource) -> Pool:
+    is_borrowed = is_lent(source.name)
+    try:
+        rules = None
+        if is_atari(env) and (is_borrowed or source.factory):
+            env, rules = with_true_score(env, source.name, is_borrowed)
+        return VectorPool(env, source.name, source.reading, is_borrowed, rules)
+    except BaseException:
+        if not is_borrowed:
+            with releasing():
+                env.close()
+        raise

@@ -1,0 +1,26 @@
+"""Calls of an environment's own methods, as for a curriculum."""
+
+from typing import Any, NamedTuple
+
+from ...runtime.errors import TroupeError, suggestion
+from .wrappers import layers_of, method_of
+
+
+class Call(NamedTuple):
+    method: str
+    args: list[Any]
+    kwargs: dict[str, Any]
+
+    def make_on(self, env: Any) -> None:
+        """On the outermost wrapper, or the environment itself, that has the method."""
+        if (method := method_of(env, self.method)) is None:
+            *_, core = layers_of(env)
+            hint = suggestion(self.method, [name for name in dir(core) if not name.startswith("_")])
+            raise TroupeError(f"{type(core).__name__} has no method '{self.method}'.{hint}")
+        method(*self.args, **self.kwargs)
+
+    def fits(self, env: Any) -> bool:
+        return method_of(env, self.method) is not None
+
+    def refusal(self, where: str) -> TroupeError:
+        return TroupeError(f"call_environments cannot call '{self.method}', since {where}.")

@@ -1,0 +1,124 @@
+"""Jumanji's environments that have one reward."""
+
+import inspect
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ....runtime.errors import TroupeError, suggestion
+from ....runtime.extras import import_extra
+from ...specs.spaces import MASK, Nest, Space
+from ...suites.registry import check_arguments
+from ..protocol import PureStep
+from .wrappers import NO_LIMIT, usable_layers
+
+
+def make_jumanji(task: str, arguments: Mapping[str, Any], name: str, limit: int | None = None) -> Any:
+    jumanji = import_extra("jumanji", "jumanji", name)
+    if task not in jumanji.registered_environments():
+        hint = suggestion(name, [f"jumanji/{known}" for known in jumanji.registered_environments()])
+        raise TroupeError(f"jumanji has no environment '{task}'.{hint}")
+    registered = jumanji.registration._REGISTRY[task]  # nothing public tells an id's arguments
+    kind = jumanji.registration.load(registered.entry_point)
+    if limit and limit > 0 and "time_limit" in inspect.signature(kind).parameters:  # some size arrays by it
+        arguments = {**arguments, "time_limit": limit}
+    check_arguments(kind, {**registered.kwargs, **arguments}, name)
+    return jumanji.make(task, **arguments)
+
+
+class JumanjiEnvironment:
+    """Most of them report their time limit as a termination, and some scale their rewards by it. So each step is
+    taken with the limit, and again without it to see whether it ends the episode anyway. The compiler shares what the
+    two have in common.
+
+    Where a mask has an entry for each combination of several choices, they become one choice among those.
+    """
+
+    def __init__(self, env: Any, limit: int | None, name: str) -> None:
+        if env.reward_spec.shape:
+            raise TroupeError(
+                f"{name} rewards {env.reward_spec.shape[0]} agents, and Troupe trains one. Return it from a "
+                "MODULE:FACTORY, inside jumanji.wrappers.MultiToSingleWrapper."
+            )
+        self.time_limit = limit or getattr(env, "time_limit", None)
+        self.observation_space, self.action_space = _observed(env.observation_spec), _chosen(env.action_spec)
+        _check_room(env, limit, name)
+        self._env = _with_time_limit(env, limit, name)
+        self._unlimited = _with_time_limit(env, -1, name) if hasattr(env, "time_limit") else None
+        self._combined: tuple[int, ...] = ()
+        mask = self.observation_space.get(MASK) if isinstance(self.observation_space, dict) else None
+        if isinstance(mask, Space) and self.action_space.kind == "MultiDiscrete":
+            self._fit_choices(mask.shape, name)
+
+    def reset(self, key: jax.Array) -> tuple[Any, Nest]:
+        state, step = self._env.reset(jax.random.key_data(key))  # they keep it in their state, as raw numbers
+        return state, self._observation(step)
+
+    def step(self, key: jax.Array, state: Any, action: Nest) -> tuple[Any, PureStep]:
+        if self._combined:
+            action = jnp.stack(jnp.unravel_index(action, self._combined))
+        before, (state, step) = state, self._env.step(state, action)
+        unlimited = self._unlimited.step(before, action)[1] if self._unlimited else step
+        terminated = step.last() & unlimited.last() & (unlimited.discount == 0)
+        truncated = step.last() & ~terminated
+        return state, PureStep(self._observation(step), step.reward, terminated, truncated, step.extras or {})
+
+    def _fit_choices(self, mask_shape: tuple[int, ...], name: str) -> None:
+        declared = self.action_space
+        if mask_shape == tuple(declared.categories.ravel()):
+            if mask_shape == (2, 2):
+                raise TroupeError(f"{name}: a mask of shape (2, 2) may be for each choice, or each pair. Flatten it.")
+            self._combined, count = mask_shape, math.prod(mask_shape)
+            self.observation_space[MASK] = Space.of("MultiBinary", (count,), bool, 0, 1)
+            self.action_space = Space.of("Discrete", (), np.int32, 0, count - 1)
+        elif mask_shape[:-1] == declared.shape and (declared.categories > mask_shape[-1]).all():
+            last = declared.low + mask_shape[-1] - 1  # MultiCVRP declares one choice more than it has
+            self.action_space = Space.of("MultiDiscrete", declared.shape, declared.dtype, declared.low, last)
+
+    def _observation(self, step: Any) -> Nest:
+        observation = _as_dicts(self.observation_space, step.observation)
+        return observation | {MASK: observation[MASK].ravel()} if self._combined else observation
+
+
+def _observed(spec: Any) -> Nest:
+    """Whole numbers are read as numbers too, since they often leave the range of categories that they declare."""
+    if not hasattr(spec, "shape"):
+        return {key: _observed(part) for key, part in spec._specs.items()}
+    bounds = (spec.minimum, spec.maximum) if hasattr(spec, "minimum") else ()
+    return Space.of("Box", spec.shape, np.float32, *bounds)
+
+
+def _chosen(spec: Any) -> Space:
+    kind = "Box" if np.dtype(spec.dtype).kind == "f" else "MultiDiscrete" if spec.shape else "Discrete"
+    bounds = (spec.minimum, spec.maximum) if hasattr(spec, "minimum") else ()
+    return Space.of(kind, spec.shape, spec.dtype, *bounds)
+
+
+def _as_dicts(spaces: Nest, value: Any) -> Nest:
+    if not isinstance(spaces, dict):
+        return value
+    return {
+        key: _as_dicts(part, value[key] if isinstance(value, dict) else getattr(value, key))
+        for key, part in spaces.items()
+    }
+
+
+def _check_room(env: Any, limit: int | None, name: str) -> None:
+    core = env.unwrapped
+    if type(core).__name__ == "MMST" and limit and not 0 < limit <= core.time_limit:
+        raise TroupeError(
+            f"{name} has a state that is sized by its time limit of {core.time_limit}, so max_episode_steps cannot "
+            "lift it. Make it with a larger time_limit."
+        )
+
+
+def _with_time_limit(env: Any, limit: int | None, name: str) -> Any:
+    layers = usable_layers(env, name)
+    for layer in layers:
+        if limit and "time_limit" in vars(layer):
+            layer.time_limit = NO_LIMIT if limit < 0 else limit
+    return layers[0]

@@ -1,0 +1,88 @@
+"""How a run reads its environment. What the spaces leave open is settled once, and stored in the run's spec."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from ...configs.run import RunConfig
+from ...runtime.errors import TroupeError
+from .masks import BadMaskError, mask_places, plain_mask, spaces_of_mask
+from .observations import pick_parts
+from .spaces import Nest, Space, flatten, map_spaces
+from .spec import EnvironmentSpec
+
+IGNORE_MASKS = "To train without masks, add --action-masks ignore."
+_LARGEST_CODE = 31
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The user's choices, and the run's spec if it has one already."""
+
+    keys: tuple[str, ...] = ()
+    masks: bool = True
+    uint8: Literal["auto", "pixels", "codes"] = "auto"
+    spec: EnvironmentSpec | None = None
+    info: tuple[str, ...] = ()
+    needs_info: bool = True  # an evaluation can do without
+
+    @classmethod
+    def of(cls, run: RunConfig, spec: EnvironmentSpec | None = None, needs_info: bool = True) -> "Reading":
+        masks = spec.masks != "ignored" if spec else run.action_masks == "auto"
+        return cls(run.observation_keys, masks, run.uint8, spec, run.info, needs_info)
+
+    def spec_for(self, declared: EnvironmentSpec, name: str, look: Callable[[], tuple[Any, Any]]) -> EnvironmentSpec:
+        """The run's own if it has one, or a new one. Only if need be, `look` gives a first observation and its mask."""
+        if self.spec:
+            self.check_fit(declared, name)
+            return self.spec
+        if not self.needs_first_observation(declared):
+            return self.settle(declared, name)
+        raw, mask = look()
+        return self.settle(declared, name, pick_parts(declared.observation, raw), mask)
+
+    def needs_first_observation(self, declared: EnvironmentSpec) -> bool:
+        has_bytes = any(map(_may_hold_codes, flatten(declared.observation, declared.observation)))
+        return declared.may_add_mask or (has_bytes and self.uint8 == "auto")
+
+    def settle(
+        self, declared: EnvironmentSpec, name: str, observation: Nest = None, mask: Any = None
+    ) -> EnvironmentSpec:
+        """The run's spec, given a first observation and the mask that came beside it."""
+
+        def mark(space: Space, value: Any) -> Space:
+            if not _may_hold_codes(space):
+                return space
+            holds_codes = _looks_like_codes(space, value) if self.uint8 == "auto" else self.uint8 == "codes"
+            return dataclasses.replace(space, holds_codes=holds_codes)
+
+        values = declared.observation if observation is None else observation
+        spec = dataclasses.replace(declared, observation=map_spaces(mark, declared.observation, values))
+        if mask is None or not spec.may_add_mask:
+            return spec
+        return spec.adding_mask(checked_mask(spec.action, spaces_of_mask(plain_mask(mask)), f"{name}: its action mask"))
+
+    def check_fit(self, declared: EnvironmentSpec, name: str) -> None:
+        assert self.spec
+        if difference := self.spec.declared().difference(declared, "the run", name):
+            raise TroupeError(f"the environment does not fit the run: {difference}.")
+
+
+def checked_mask(actions: Nest, mask: Nest, what: str) -> Nest:
+    try:
+        mask_places(actions, mask)
+    except BadMaskError as error:
+        raise TroupeError(f"{what} {error}. {IGNORE_MASKS}") from None
+    return mask
+
+
+def _may_hold_codes(space: Space) -> bool:
+    return space.is_continuous and space.dtype == np.uint8 and space.high.max() > _LARGEST_CODE
+
+
+def _looks_like_codes(space: Space, value: np.ndarray) -> bool:
+    largest = np.max(value)
+    return bool(largest <= _LARGEST_CODE and (largest > 0 or not space.is_image))  # a game may open on a black screen

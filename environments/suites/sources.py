@@ -1,0 +1,191 @@
+"""From the text of `--env` to an environment."""
+
+import contextlib
+import inspect
+import io
+import os
+import re
+import sys
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.vector import VectorEnv
+
+from ...runtime.closing import release
+from ...runtime.environment_variables import environment_variables
+from ...runtime.errors import TroupeError, suggestion
+from ...runtime.extras import import_extra
+from ...runtime.lending import borrow, is_lent
+from ...runtime.references import import_module, resolve
+from ..host.adapters import Environment, adapt, no_vector_env
+from ..pure.libraries import is_pure_id, library_of, not_on_host
+from ..specs.reading import Reading
+from .atari import is_atari_id, make_atari, refuse_other_atari_id
+from .atari_batch import own_vector_form
+from .registry import UnknownIdError, check_arguments, make_registered
+
+
+@dataclass(frozen=True)
+class EnvironmentSource:
+    """All that a process needs to make the environment again."""
+
+    name: str
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    render: bool = False
+    reading: Reading = field(default_factory=Reading)
+    needs_instances: bool = True  # rather than an id's own vector form
+
+    def make(self, seed: int) -> Environment:
+        if is_lent(self.name):
+            borrowed = adapt(borrow(self.name), self.name, self.reading)
+            borrowed.close = lambda: None  # type: ignore[method-assign]  # it is its owner's to close
+            return borrowed
+        env = self.instantiate(seed)
+        try:
+            return adapt(env, self.name, self.reading)
+        except BaseException:
+            release(env)
+            raise
+
+    def make_vector(self, seeds: Sequence[int]) -> VectorEnv | None:
+        """One environment for all of these seeds, if the name stands for such a thing."""
+        if is_lent(self.name):
+            return env if isinstance(env := borrow(self.name), VectorEnv) else None
+        if self.factory is None:
+            return None if self.needs_instances or self.arguments else own_vector_form(self.name, len(seeds))
+        if not self.takes_count:
+            return None
+        env = self.with_count(len(seeds)).instantiate(seeds[0])
+        if isinstance(env, VectorEnv) and env.num_envs == len(seeds):
+            return env
+        release(env)
+        if isinstance(env, VectorEnv):
+            raise TroupeError(f"{self.name} was asked for num_envs={len(seeds)}, and made {env.num_envs}.")
+        if self.needs_count and not library_of(env):
+            raise no_vector_env(self.name, env, "its factory needs num_envs")
+        return None
+
+    def with_count(self, count: int) -> "EnvironmentSource":
+        return replace(self, arguments={**self.arguments, "num_envs": count}) if self.takes_count else self
+
+    def takes(self, argument: str) -> bool:
+        """Whether its factory accepts this keyword."""
+        parameters = inspect.signature(factory).parameters.values() if (factory := self.factory) else ()
+        return any(each.name == argument or each.kind is each.VAR_KEYWORD for each in parameters)
+
+    @property
+    def takes_count(self) -> bool:
+        """Whether its factory has an argument `num_envs` that the user has left to Troupe."""
+        factory = None if "num_envs" in self.arguments else self.factory
+        return factory is not None and "num_envs" in inspect.signature(factory).parameters
+
+    @property
+    def needs_count(self) -> bool:
+        factory = self.factory if self.takes_count else None
+        return (
+            factory is not None and inspect.signature(factory).parameters["num_envs"].default is inspect.Parameter.empty
+        )
+
+    @property
+    def is_function(self) -> bool:
+        """Whether the user's own function makes it. Unlike a class or an id, that may return one object twice."""
+        return self.factory is not None and not inspect.isclass(self.factory)
+
+    @property
+    def factory(self) -> Callable[..., Any] | None:
+        """The user's function or class, unless the name is an id."""
+        _, colon, attribute = self.name.partition(":")
+        if not colon or _is_id(attribute):
+            return None
+        try:
+            found = resolve(self.name)
+        except TroupeError:  # an id without a version, or a mistake that `make` names
+            return None
+        return found if callable(found) else None
+
+    def instantiate(self, seed: int) -> Any:
+        """The object that the name stands for, as its library or its author made it."""
+        if is_pure_id(self.name):
+            raise not_on_host(self.name)
+        suite, _, task = self.name.partition("/")
+        module, colon, attribute = self.name.partition(":")
+        if suite == "dm_control":
+            return _dm_control(task, self.arguments, seed, self.render)
+        if suite == "bsuite":
+            return _bsuite(task, self.arguments, seed)
+        if not colon:
+            return self._registered(self.name)
+        if _is_id(attribute):
+            import_module(module)
+            return self._registered(attribute)
+        return self._from_factory(attribute, seed)
+
+    def _from_factory(self, attribute: str, seed: int) -> Any:
+        try:
+            factory = resolve(self.name)
+        except TroupeError:
+            if any(spec.name == attribute for spec in gymnasium.registry.values()):
+                return self._registered(attribute)
+            raise
+        if not callable(factory):
+            raise TroupeError(f"{self.name} must be a function or class that makes an environment.")
+        accepted = inspect.signature(factory).parameters
+        offered = {"seed": seed} | ({"render_mode": "rgb_array"} if self.render else {})
+        arguments = {key: value for key, value in offered.items() if key in accepted} | dict(self.arguments)
+        check_arguments(factory, arguments, self.name)
+        return factory(**arguments)
+
+    def _registered(self, name: str) -> gymnasium.Env:
+        arguments = dict(self.arguments) | ({"render_mode": "rgb_array"} if self.render else {})
+        if name == "troupe/CartPoleNoVelocity-v1":
+            env = make_registered("CartPole-v1", arguments)
+            full = env.observation_space
+            positions = gymnasium.spaces.Box(full.low[::2], full.high[::2])  # type: ignore[attr-defined]
+            return gymnasium.wrappers.TransformObservation(env, lambda state: state[::2], positions)
+        if is_atari_id(name):
+            return make_atari(name, arguments)
+        try:
+            return make_registered(name, arguments)
+        except UnknownIdError:
+            refuse_other_atari_id(name)
+            raise
+
+
+def _is_id(attribute: str) -> bool:
+    return bool(re.search(r"/|-v\d+$", attribute))
+
+
+def _dm_control(task: str, arguments: Mapping[str, Any], seed: int, render: bool) -> Any:
+    # Without a screen it warns, and if asked to draw it fails with tracebacks of its own.
+    is_blind = render and sys.platform == "linux" and not os.environ.keys() & {"DISPLAY", "MUJOCO_GL"}
+    with warnings.catch_warnings(action="ignore"), environment_variables({"MUJOCO_GL": "disable"} if is_blind else {}):
+        suite = import_extra("dm_control.suite", "dm-control", f"dm_control/{task}")
+    tasks = {f"{domain}-{name}": (domain, name) for domain, name in suite.ALL_TASKS}
+    if task not in tasks:
+        hint = suggestion(f"dm_control/{task}", [f"dm_control/{known}" for known in tasks])
+        raise TroupeError(f"dm_control has no DOMAIN-TASK '{task}'.{hint}")
+    domain, name = tasks[task]
+    check_arguments(getattr(suite, domain).SUITE[name], arguments, f"dm_control/{task}")
+    return suite.load(domain, name, task_kwargs={"random": seed, **arguments})
+
+
+def _bsuite(task: str, arguments: Mapping[str, Any], seed: int) -> Any:
+    bsuite = import_extra("bsuite.bsuite", "bsuite", f"bsuite/{task}")
+    settings = import_extra("bsuite.sweep", "bsuite", f"bsuite/{task}").SETTINGS
+    task = task if "/" in task else f"{task}/0"
+    if task not in settings:
+        hint = suggestion(f"bsuite/{task}", [f"bsuite/{known}" for known in settings])
+        raise TroupeError(f"bsuite has no environment '{task}'.{hint}")
+    factory = bsuite.EXPERIMENT_NAME_TO_ENVIRONMENT[task.partition("/")[0]]
+    takes_seed = "seed" in inspect.signature(factory).parameters
+    chosen = dict(settings[task]) | ({"seed": seed} if takes_seed else {}) | dict(arguments)
+    check_arguments(factory, chosen, f"bsuite/{task}")
+    with contextlib.redirect_stdout(io.StringIO()):
+        env = factory(**chosen)
+    if not takes_seed and hasattr(env, "_rng"):  # deep_sea_stochastic's loader does not pass one on
+        env._rng = np.random.RandomState(seed)
+    return env

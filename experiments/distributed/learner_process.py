@@ -1,0 +1,61 @@
+"""One of several learners. The process that has started it shows its errors, and holds the run folder's lock."""
+
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from ...cluster.jobs import take_orders
+from ...cluster.learner_rank import LearnerRank
+from ...configs.layers import load_config
+from ...runtime.errors import RoleLostError, TroupeError
+from ...runtime.interrupts import Interrupted, Interrupts
+from ...runtime.keys import Key
+from ...runtime.library_logs import quieten_libraries
+from ...runtime.xla.process import claim_process
+from ..storage.run_folder import RunFolder
+from ..training.invocation import Invocation
+from ..training.turns import to_the_end
+
+
+def learn(orders: dict[str, Any], tell: Callable[..., None]) -> None:
+    rank = LearnerRank(orders["index"], orders["coordinator"], tell)
+    key = orders["key"] and Key.from_pem(orders["key"])
+    if rank.index:
+        from ...cluster.following import follow  # loads JAX, so a signal must be handled by now
+
+        tell(summary=follow(*load_config(orders["config"], "the run's config"), rank, key))
+        return
+    invocation = Invocation(
+        orders["quiet"], owns_process=True, rank=rank, key=key, ray_address=orders.get("ray_address")
+    )
+    with (folder := RunFolder(orders["folder"])).followed():  # first, since it may be moved while JAX loads
+        from ..training.assembly import carry_out
+
+        run, config = load_config(orders["config"], "the run's config")
+        with Interrupts() as interrupts:
+            to_the_end(carry_out(folder, run, config, interrupts, invocation))
+
+
+def main() -> None:
+    quieten_libraries()
+    claim_process()
+    orders, tell = take_orders()
+    try:
+        with Interrupts():
+            learn(orders, tell)
+        tell(has_finished=True)
+    except Interrupted as interrupt:
+        tell(stopped=str(interrupt))
+    except TroupeError as error:
+        tell(error=str(error), is_loss=isinstance(error, RoleLostError))
+    except Exception as error:
+        traceback.print_exc()
+        tell(error=f"learner {orders['index']} failed with {error!r}.", is_loss=False)
+    sys.stdout.flush()
+    os._exit(0)  # JAX would wait here for learners that may have gone
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,276 @@
+"""Put a run together from its config and last checkpoint, and carry it out."""
+
+import contextlib
+import dataclasses
+import functools
+import secrets
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from ...actors.evaluator import Evaluator
+from ...agents import Parts
+from ...agents.building import make_blueprint
+from ...agents.extra_experience import HINDSIGHT
+from ...configs.layers import preset_for
+from ...configs.run import RunConfig
+from ...environments import EnvironmentSpec
+from ...environments.host.batched import BatchedEnvironment
+from ...environments.opening import open_environment, probe_spec
+from ...environments.pure.opening import open_pure
+from ...environments.pure.pool import PurePool
+from ...environments.pure.traced import TracedEnvironment
+from ...learners.peers import ALONE
+from ...replay import Table
+from ...replay.device.table import DeviceTable
+from ...runtime.errors import RoleLostError, TroupeError, warn
+from ...runtime.interrupts import Interrupts
+from ...runtime.seeds import Stream
+from ...runtime.stopwatch import Work
+from ...runtime.xla.compilation_cache import caching_compilations
+from ...runtime.xla.process import prepare_jax
+from ...runtime.xla.threads import leave_cores, use_one_thread
+from ..distributed.server_restarter import ServerRestarter
+from ..distributed.services import Services
+from ..loops.compiled.cohort import Cohort
+from ..loops.compiled.design import device_table, needs_the_host
+from ..loops.compiled.loop import Compiled, check_population_fits
+from ..loops.distributed import Distributed
+from ..loops.loop import Loop
+from ..loops.offline import Offline
+from ..loops.single_process import SingleProcess
+from ..storage.checkpoints import Checkpoint, newest_checkpoint, set_aside_newer
+from ..storage.logs import Logs, check_loggers
+from ..storage.run_folder import CHECKPOINTS, Result, RunFolder
+from ..warm_start.starting import start_warm
+from .callbacks import Callbacks, LiveRun
+from .invocation import Invocation
+from .progress import Progress
+from .scoreboard import Scoreboard
+from .trainer import Training
+from .turns import Turns
+
+
+def carry_out(
+    folder: RunFolder, run: RunConfig, config: Any, interrupts: Interrupts, invocation: Invocation
+) -> Turns[Result]:
+    with contextlib.ExitStack() as closing:
+        closing.enter_context(folder.followed())
+        services = Services(folder, run, config, invocation, closing)
+        is_one_device = run.devices == run.learners == 1
+        if (
+            invocation.owns_process
+            and invocation.starts_actors
+            and run.actors
+            and is_one_device
+            and not run.ray_address
+        ):
+            leave_cores(run.actors)
+        prepare_jax(run.devices, run.deterministic)
+        closing.enter_context(caching_compilations())
+        return (yield from _Assembly(folder, run, config, interrupts, invocation, services, closing).carry_out())
+
+
+class _Assembly:
+    """Making one makes the parts, and restores them. `closing` ends what they start."""
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        run: RunConfig,
+        config: Any,
+        interrupts: Interrupts,
+        invocation: Invocation,
+        services: Services,
+        closing: contextlib.ExitStack,
+    ) -> None:
+        self._folder, self._interrupts, self._invocation, self._closing = folder, interrupts, invocation, closing
+        self._services = services
+        self._checkpoint = checkpoint = newest_checkpoint(folder.checkpoints)
+        if checkpoint and run.replay is None and checkpoint.replay_back_end() not in (None, "memory"):
+            run = dataclasses.replace(run, replay="reverb")
+        self._run, self._callbacks = run, Callbacks(run.callbacks)
+        self._saved = checkpoint.read("training") if checkpoint else None
+        if self._saved:
+            self._callbacks.restore(self._saved["callbacks"])
+        self._cohort = invocation.cohort or Cohort()
+        self._pure = self._build(config)
+        blueprint = self._parts.blueprint
+
+        self._host = services.start_host(run)  # its server loads while the step is traced
+        self._starting_seconds = 0.0
+        with self._starting("compiling"):
+            if blueprint.is_compiled:  # the step holds no seed
+                key = (dataclasses.replace(run, seed=0), config, blueprint.spec.to_json())
+                blueprint.step = self._cohort.once("step", repr(key), lambda: blueprint.step)
+            _ = blueprint.step
+        self._restarter: ServerRestarter | None = None
+        self._table = closing.enter_context(self._open_table(checkpoint))
+        self._learner = self._parts.learner(self._table, shared=run.actors > 0)
+        if self._saved:
+            self._learner.load_state(self._saved["learner"])
+        self._warm_start = start_warm(self._learner, blueprint, folder) if run.init_from and not checkpoint else None
+        self._board = Scoreboard(run, self._learner, checkpoint)
+
+    def carry_out(self) -> Turns[Result]:
+        if not self._board.is_over():
+            yield from self._train()
+        result = self._board.result(self._folder)
+        self._folder.write_summary(result)
+        return result
+
+    def _build(self, config: Any) -> TracedEnvironment | None:
+        """Find the spec, make the agent's parts, and choose a kind of loop. Return the environment if it is in JAX."""
+        run, checkpoint, invocation = self._run, self._checkpoint, self._invocation
+        stored = EnvironmentSpec.from_json(checkpoint.read("policy")["spec"]) if checkpoint else None
+        opens_others = run.actors or run.eval_episodes or run.hindsight or run.demonstrations
+        needs_only_one = not (run.dataset or opens_others) and config.num_envs == 1
+        self._only_environment = self._open_only_environment(stored) if needs_only_one else None
+        key = (self._cohort.key_of(run, config), stored and stored.to_json())
+        pure = self._cohort.once("environment", key, lambda: self._open_pure(stored))
+        source = pure or self._only_environment
+        self._parts = Parts(
+            blueprint := make_blueprint(
+                run, config, source.spec if source else None, stored, self._services.learner_group or ALONE
+            )
+        )
+        if run.hindsight:  # now, and not in each actor
+            blueprint.goals()
+        if run.eval_env_args and run.evaluates:  # now, and not at the first evaluation
+            try:
+                probe_spec(run.for_evaluation(), blueprint.spec)
+            except TroupeError as error:
+                raise TroupeError(f"with eval_env_args, {error}") from None
+
+        if invocation.owns_process and run.devices == 1 and blueprint.has_small_updates:
+            use_one_thread()
+        self._obstacle = needs_the_host(blueprint) if pure or run.dataset else None
+        if pure and checkpoint and checkpoint.has_items_in(HINDSIGHT):
+            self._obstacle = self._obstacle or "the relabelled items in its checkpoint"
+        blueprint.is_compiled = bool(pure or run.dataset) and not self._obstacle
+        if not blueprint.is_compiled:
+            blueprint.tables.check_fits(run.uses_reverb)
+        return pure
+
+    def _open_only_environment(self, spec: EnvironmentSpec | None) -> BatchedEnvironment:
+        """There may be only one robot, so the spec comes from the instance that will be trained on."""
+        seed = (self._saved["loop"] or {}).get("seeded_at", self._saved["counters"]["env_steps"]) if self._saved else 0
+        return self._open_environment(1, seed, spec)
+
+    def _train(self) -> Turns[None]:
+        run, folder, board, closing = self._run, self._folder, self._board, self._closing
+        check_loggers(run.loggers)
+        if self._checkpoint:
+            set_aside_newer(folder.handle / CHECKPOINTS, self._checkpoint)
+        folder.record_start(
+            folder.manifest().get("id") or secrets.token_hex(8), self._learner.compiled.devices.describe()
+        )
+        logs = closing.enter_context(Logs(folder, run.loggers, board.counters.logged_at if self._checkpoint else -1))
+        loop = self._start_loop()
+        folder.write_config(run, self._parts.config)
+        folder.clear_outcome()
+        display = closing.enter_context(contextlib.closing(Progress(board.steps, run.steps, self._invocation.quiet)))
+        self._announce(display)
+        self._callbacks.attach(LiveRun(folder, self._parts, self._learner, loop.call_environments))
+        parts = (self._parts.blueprint, self._learner, self._table, loop, board)
+        training = Training(*parts, folder, logs, display, self._interrupts, self._callbacks, self._make_evaluator())
+        try:
+            yield from training.drive(self._starting_seconds)
+        except TroupeError as error:
+            self._explain(error)
+            raise
+
+    def _open_table(self, checkpoint: Checkpoint | None) -> Table:
+        parts, is_distributed = self._parts, self._run.actors > 0
+        if parts.blueprint.is_compiled:
+            table: Table = (on_devices := device_table(parts.blueprint, self._pure))
+            check_population_fits(parts.blueprint, on_devices, self._cohort.size)
+        elif self._host:
+            table = served = parts.table_on(self._host, rate_limited=is_distributed)
+            self._restarter = ServerRestarter(
+                self._host, served, self._run, self._folder.handle / CHECKPOINTS, parts.fill
+            )
+        else:
+            table = parts.table()
+        if checkpoint and not (is_distributed and table.pace.consumes):  # too old by the time actors are up
+            checkpoint.path = self._folder.check() / CHECKPOINTS / checkpoint.path.name  # compiling has taken a while
+            checkpoint.restore_replay(table, self._folder.manifest().get("id"))
+        return parts.fill(table)
+
+    def _start_loop(self) -> Loop:
+        parts, learner, table, interrupts = self._parts, self._learner, self._table, self._interrupts
+        steps = self._board.counters.env_steps
+        saved = self._saved["loop"] if self._saved else None
+        if isinstance(table, DeviceTable):
+            with self._starting("compiling"):
+                compiled = Compiled(parts.blueprint, self._pure, learner, table, interrupts, self._cohort, steps, saved)
+            return self._closing.enter_context(contextlib.closing(compiled))
+        if parts.blueprint.data:
+            return Offline(learner, parts.blueprint.data.validation, interrupts)
+        if self._restarter and self._run.actors:
+            loop = Distributed(
+                parts, learner, self._restarter, self._services, interrupts, steps, self._callbacks.calls
+            )
+            return self._closing.enter_context(loop)
+        saved = saved if saved and "actor" in saved else None
+
+        def environment(seed: int) -> BatchedEnvironment:
+            return self._only_environment or self._open_environment(parts.config.num_envs, seed, parts.spec)
+
+        with self._starting("environment"):
+            closing, restarter = self._closing, self._restarter
+            return SingleProcess(parts, learner, table, environment, interrupts, closing, steps, saved, restarter)
+
+    @contextlib.contextmanager
+    def _starting(self, work: Work) -> Iterator[None]:
+        """This counts as training, although it comes before the first round."""
+        began = time.monotonic()
+        with self._parts.blueprint.stopwatch.timing(work):
+            yield
+        self._starting_seconds += time.monotonic() - began
+
+    def _make_evaluator(self) -> Evaluator:
+        blueprint, cohort = self._parts.blueprint, self._cohort
+        make = functools.partial(blueprint.evaluator, max(self._run.eval_episodes, 1))
+        if not self._pure:
+            return make()
+        policy = blueprint.evaluation_text() if cohort.numbers_of(blueprint.config) else None
+        return cohort.once(
+            "evaluator", (cohort.key_of(self._run, blueprint.config), blueprint.spec.to_json(), policy), make
+        )
+
+    def _open_pure(self, stored: EnvironmentSpec | None) -> TracedEnvironment | None:
+        if self._only_environment:  # asking again would make a second one
+            pool = self._only_environment.pool
+            return pool.env if isinstance(pool, PurePool) else None
+        return None if self._run.dataset or self._run.actors else open_pure(self._run, stored)
+
+    def _open_environment(self, count: int, seed: int, spec: EnvironmentSpec | None) -> BatchedEnvironment:
+        seeds = (self._run.seed, seed, Stream.ENVIRONMENT)
+        environment = open_environment(self._run, count, seeds, spec, calls=self._callbacks.calls)
+        return self._closing.enter_context(contextlib.closing(environment))
+
+    def _announce(self, display: Progress) -> None:
+        run = self._run
+        verb = f"Resuming at step {self._board.steps:,}:" if self._checkpoint else "Training"
+        display.say(f"{verb} {run.agent} on {run.dataset or run.env}, in {self._folder.path}")
+        display.say(f"The learner runs on {self._learner.compiled.devices.describe()}")
+        if not self._checkpoint and (preset := preset_for(run.agent, run.env).file):
+            display.say(f"Defaults are from {preset}")
+        if self._pure and not self._obstacle:
+            display.say("Compiling the environment, replay and the learner into one program")
+        elif self._pure:
+            warn(f"{run.env} is written in JAX, but {self._obstacle} needs the host loop, which is slower.")
+        if self._warm_start:
+            display.say(self._warm_start)
+        if run.actors and self._invocation.starts_actors:
+            display.say("Starting the actors")
+        elif run.actors:
+            display.say(f"Waiting for `troupe actor --replay {run.replay}`")
+
+    def _explain(self, error: TroupeError) -> None:
+        """A server's death says more than the call that failed on it."""
+        with contextlib.suppress(RoleLostError):
+            for shard, how in self._host.losses().items() if self._host else ():
+                if self._host and how not in str(error):
+                    error.args = (f"{self._host.servers.name(shard)} {how}. So the run ended: {error}",)

@@ -1,0 +1,149 @@
+"""Users' code that watches a run, and steers it."""
+
+import inspect
+import numbers
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ...actors.evaluator import Evaluation
+from ...actors.trained_policy import TrainedPolicy
+from ...agents import Parts
+from ...configs.yaml_text import plain
+from ...environments.host.calls import Call
+from ...learners import Learner
+from ...learners.layout import Trees
+from ...runtime.errors import TroupeError
+from ...runtime.references import resolve
+from ...runtime.typed_json import decode, encode
+from ..storage.run_folder import RunFolder
+
+_FORMAT_VERSION = 2  # 1 had no number, and was plain JSON
+
+
+class LiveRun:
+    """What `callback(run, row)` gets as `run`.
+
+    `evaluation` is the one that this row reports or None, and `memory` a dict that is saved with every checkpoint,
+    for whatever a callback must know after a resume.
+    """
+
+    def __init__(self, folder: RunFolder, parts: Parts, learner: Learner, call: Callable[[Call], None]) -> None:
+        self._folder, self._parts, self._learner, self._call = folder, parts, learner, call
+        self.evaluation: Evaluation | None = None
+        self.memory: dict[Any, Any] = {}
+        self.calls: list[Call] = []
+        self.is_stopping = False
+
+    @property
+    def folder(self) -> Path:
+        """The run folder, wherever it now is."""
+        return self._folder.path
+
+    def params(self) -> Trees:
+        """A copy of every group's parameters."""
+        return self._learner.params()
+
+    def policy(self) -> TrainedPolicy:
+        """The policy as it is now, like the one that `load_policy` gives."""
+        return self._parts.policy(self._learner)
+
+    def call_environments(self, method: str, *args: Any, **kwargs: Any) -> None:
+        """Call a method on every training environment. Those that start later, as on a resume, get every call too."""
+        encoded = _encode((method, list(args), kwargs), f"the arguments of {method}")
+        self._call(Call(*decode(encoded)))
+        self.calls.append(Call(*decode(encoded)))  # a copy of its own, which no environment can have changed
+
+    def stop(self) -> None:
+        """End the run after this row. It evaluates and saves, and `train` returns its `Result`."""
+        self.is_stopping = True
+
+
+class Callbacks:
+    def __init__(self, references: Sequence[str]) -> None:
+        self._callbacks = [(reference, _make(reference)) for reference in references]
+        self._memory = encode({})  # as the last callback that succeeded left it
+        self._calls: list[Call] = []
+        self._run: LiveRun | None = None
+
+    @property
+    def has_stopped_the_run(self) -> bool:
+        return self._run is not None and self._run.is_stopping
+
+    @property
+    def calls(self) -> list[Call]:
+        return self._calls
+
+    def attach(self, run: LiveRun) -> None:
+        self._run, run.memory, run.calls = run, decode(self._memory), self._calls
+
+    def see(self, row: dict[str, float], evaluation: Evaluation | None) -> None:
+        """Add the callbacks' metrics to `row`."""
+        assert self._run
+        self._run.evaluation = evaluation
+        for reference, callback in self._callbacks:
+            seen = dict(row)
+            try:
+                returned = callback(self._run, seen)
+            except Exception as error:
+                frame = traceback.extract_tb(error.__traceback__)[-1]
+                cause = (
+                    str(error) if isinstance(error, TroupeError) else f"{error!r}, at {frame.filename}:{frame.lineno}"
+                )
+                raise TroupeError(f"callback {reference} failed at step {row['steps']:,}: {cause}") from error
+            row |= _metrics(seen, returned, row, reference)
+            self._memory = _encode(self._run.memory, f"what callback {reference} keeps in run.memory")
+
+    def state(self) -> dict[str, Any]:
+        calls = [encode(tuple(call)) for call in self._calls]
+        return {"format": _FORMAT_VERSION, "memory": self._memory, "calls": calls}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        if "format" not in state:
+            state = {"memory": encode(state["memory"]), "calls": [encode(call) for call in state["calls"]]}
+        self._memory, self._calls = state["memory"], [Call(*decode(call)) for call in state["calls"]]
+
+
+def _make(reference: str) -> Callable[[LiveRun, dict[str, float]], Any]:
+    callback: Any = resolve(reference)
+    try:
+        if inspect.isclass(callback):
+            inspect.signature(callback).bind()
+    except TypeError:
+        raise TroupeError(
+            f"callback {reference} is a class, so it must take no arguments. Or pass an instance."
+        ) from None
+    if isinstance(callback, type):
+        callback = callback()
+    try:
+        inspect.signature(callback).bind("run", "row")
+    except TypeError:
+        raise TroupeError(f"callback {reference} must be callable as callback(run, row).") from None
+    return callback
+
+
+def _metrics(seen: dict[str, Any], returned: Any, row: Mapping[str, float], reference: str) -> dict[str, float]:
+    """Those that it returned, or added to its copy of the row."""
+    if returned is not None and not isinstance(returned, Mapping):
+        raise TroupeError(
+            f"callback {reference} returned {returned!r:.60}. Return a dict of metrics, or None. "
+            "To end the run, call run.stop()."
+        )
+    added = {name: plain(value) for name, value in {**seen, **(returned or {})}.items() if value is not row.get(name)}
+    for name, value in added.items():
+        if name in row:
+            raise TroupeError(f"callback {reference} changed the metric '{name}'. Give yours another name.")
+        if not isinstance(name, str) or not isinstance(value, numbers.Real):
+            raise TroupeError(f"callback {reference} gave the metric {name!r} as {value!r:.60}, not one number.")
+    return {name: float(value) for name, value in added.items()}
+
+
+def _encode(value: Any, what: str) -> Any:
+    try:
+        return encode(value)
+    except (TypeError, RecursionError) as error:
+        raise TroupeError(
+            f"{what} must be numbers, text and arrays, in plain lists, tuples, sets and dicts, since it is saved with "
+            f"the run: {error}."
+        ) from None

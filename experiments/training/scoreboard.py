@@ -1,0 +1,173 @@
+"""What a run has done so far: its counters, its best policy, and the next row of metrics."""
+
+import collections
+import dataclasses
+import json
+from collections.abc import Sequence
+from typing import Any, get_args
+
+import numpy as np
+
+from ...actors.evaluator import Evaluation, limit_notice
+from ...configs.run import RunConfig
+from ...configs.yaml_text import plain
+from ...environments.episodes.info import EpisodeInfo, mean_info
+from ...learners import Learner
+from ...learners.layout import Vectors
+from ...runtime.errors import TroupeError, warn
+from ...runtime.stopwatch import Work
+from ..loops.loop import Report
+from ..storage.checkpoints import Checkpoint
+from ..storage.run_folder import Result, RunFolder
+
+_SCORING_FIELDS = ("eval_episodes", "eval_env_args", "eval_sample", "eval_max_steps")
+
+
+@dataclasses.dataclass
+class Counters:
+    env_steps: int = 0
+    episodes: int = 0
+    logged_at: int = 0
+    evaluated_at: int = 0
+    train_seconds: float = 0.0
+    eval_return: float | None = None
+    eval_cut_episodes: int | None = None
+    best_eval_return: float | None = None
+    best_at: int | None = None
+    scored_with: str | None = None  # the settings of evaluation that are behind the best score
+    reached_target: bool = False
+    finished: bool = False
+    reports_success: bool = False
+    spent: dict[str, float] = dataclasses.field(default_factory=dict)  # seconds by kind of work
+
+
+class Scoreboard:
+    def __init__(self, run: RunConfig, learner: Learner, checkpoint: Checkpoint | None) -> None:
+        self._run, self._learner = run, learner
+        self.counters = Counters(**checkpoint.read("training")["counters"]) if checkpoint else Counters()
+        self.best: Vectors | None = checkpoint.read("policy")["best"] if checkpoint else None
+        self._episodes: list[Any] = []
+        self._weights: list[int] = []
+        self._evaluated: dict[str, float] = {}
+        self.unlogged_evaluation: Evaluation | None = None
+        self._logged_seconds, self._logged_updates = self.counters.train_seconds, learner.steps
+        self._has_warned_of_limit = False
+        self._spent_before = self.counters.spent
+        self._scoring = json.dumps(plain([getattr(run, name) for name in _SCORING_FIELDS]), sort_keys=True, default=str)
+
+    @property
+    def steps(self) -> int:
+        return self._learner.steps if self._run.dataset else self.counters.env_steps
+
+    def take(self, report: Report) -> None:
+        self.counters.env_steps += report.env_steps
+        self.counters.episodes += len(report.episodes) * report.episodes_each
+        self._episodes += report.episodes
+        self._weights += [report.episodes_each] * len(report.episodes)
+        for evaluation, vectors in report.evaluations:
+            self.take_evaluation(evaluation, vectors, evaluation.checkpoint_steps)
+
+    @property
+    def has_new_scoring(self) -> bool:
+        """Whether a resume has changed how episodes are played, so that earlier scores cannot be compared."""
+        return self._run.evaluates and self.counters.scored_with not in (None, self._scoring)
+
+    def rescore_best(self, evaluation: Evaluation) -> None:
+        self.counters.best_eval_return, self.counters.scored_with = evaluation.mean_return, self._scoring
+
+    def forget_last_score(self) -> None:
+        """It is not that of the present parameters."""
+        self.counters.eval_return = self.counters.eval_cut_episodes = None
+
+    def take_evaluation(self, evaluation: Evaluation, vectors: Vectors, steps: int | None) -> None:
+        """`vectors` are the parameters as they were after `steps`."""
+        run, counters, score = self._run, self.counters, evaluation.mean_return
+        counters.eval_return, self.unlogged_evaluation = score, evaluation
+        counters.eval_cut_episodes, counters.scored_with = evaluation.cut_episodes, self._scoring
+        self._evaluated = {"eval_return": score, "eval_return_std": evaluation.std_return}
+        self._evaluated["eval_cut_episodes"] = evaluation.cut_episodes
+        if self._run.actors and steps is not None:  # the run has gone on meanwhile
+            self._evaluated["eval_steps"] = steps
+        self._evaluated |= {f"eval_{name}": mean for name, mean in self._mean_info(evaluation.episode_info).items()}
+        if counters.best_eval_return is None or score >= counters.best_eval_return:
+            counters.best_eval_return, counters.best_at, self.best = score, steps, vectors
+        counters.reached_target |= run.target_return is not None and score >= run.target_return
+        if not self._has_warned_of_limit and (notice := limit_notice(evaluation, run.eval_max_steps)):
+            self._has_warned_of_limit = True
+            warn(f"in evaluation, {notice}")
+
+    def take_seconds(self, stopwatches: Sequence[dict[str, float]]) -> None:
+        """What every process has spent since the run started or resumed."""
+        total = sum(map(collections.Counter, [self._spent_before, *stopwatches]), collections.Counter[str]())
+        self.counters.spent = {work: round(total[work], 3) for work in get_args(Work) if work in total}
+
+    def next_row(self, loops_own: dict[str, float]) -> dict[str, float]:
+        """What has happened since the row before."""
+        row = self.row_so_far() | loops_own | self.take_scores()
+        self._learner.take_metrics()
+        self._episodes, self._weights = [], []
+        self.counters.logged_at = self.steps
+        self._logged_seconds, self._logged_updates = self.counters.train_seconds, self._learner.steps
+        return row
+
+    def take_scores(self) -> dict[str, float]:
+        """The part of a row that reports `unlogged_evaluation`."""
+        scores, self._evaluated, self.unlogged_evaluation = self._evaluated, {}, None
+        return scores
+
+    def row_so_far(self) -> dict[str, float]:
+        """It leaves the next row as that would have been."""
+        counters, learner = self.counters, self._learner
+        row = {
+            "steps": self.steps,
+            "env_steps": counters.env_steps,
+            "learner_steps": learner.steps,
+            "episodes": counters.episodes,
+            "seconds": round(counters.train_seconds, 3),
+            "learner/skipped_updates": learner.skipped,
+        }
+        if seconds := counters.train_seconds - self._logged_seconds:  # none pass while actors' last reports come in
+            row["steps_per_second"] = (self.steps - counters.logged_at) / seconds
+            row["learner/steps_per_second"] = (learner.steps - self._logged_updates) / seconds
+        if self._episodes:
+            means = np.average([each[:2] for each in self._episodes], axis=0, weights=self._weights)
+            row["episode_return"], row["episode_length"] = means.tolist()
+            row |= self._mean_info([each[2] if len(each) > 2 else {} for each in self._episodes], self._weights)
+        row |= {f"learner/{name}": value for name, value in learner.metrics_so_far().items()}
+        return row | {f"time/{work}": seconds for work, seconds in counters.spent.items()}
+
+    def is_over(self) -> bool:
+        """Whether the run has ended and is not asked for more. If it is asked, it is made ready to go on."""
+        counters, target = self.counters, self._run.target_return
+        target_holds = counters.reached_target and target is not None and (counters.best_eval_return or 0.0) >= target
+        target_holds &= not self.has_new_scoring
+        if counters.finished and (self.steps >= self._run.steps or target_holds):
+            if self.has_new_scoring or (self._run.evaluates and counters.eval_return is None):
+                raise TroupeError(
+                    f"this run has finished, at step {self.steps:,}, so new settings of evaluation would do nothing. "
+                    "Score it with `troupe eval`, or raise --steps."
+                )
+            return True
+        counters.finished, counters.reached_target = False, target_holds
+        return False
+
+    def result(self, folder: RunFolder) -> Result:
+        counters, learner = self.counters, self._learner
+        return Result(
+            folder=folder.path,
+            env_steps=counters.env_steps,
+            learner_steps=learner.steps,
+            skipped_updates=learner.skipped,
+            episodes=counters.episodes,
+            eval_return=counters.eval_return,
+            best_eval_return=counters.best_eval_return,
+            train_seconds=round(counters.train_seconds, 3),
+            params_sha256=learner.params_sha256(),
+            reached_target=counters.reached_target,
+            eval_cut_episodes=counters.eval_cut_episodes,
+        )
+
+    def _mean_info(self, episodes: Sequence[EpisodeInfo], weights: Sequence[int] | None = None) -> EpisodeInfo:
+        means = mean_info(episodes, self.counters.reports_success, weights)
+        self.counters.reports_success |= "success_rate" in means
+        return means

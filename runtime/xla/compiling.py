@@ -1,0 +1,44 @@
+"""The compiler's options for each kind of program on a CPU."""
+
+import functools
+import os
+from collections.abc import Mapping
+from typing import Any
+
+YNNPACK = "xla_cpu_experimental_ynn_fusion_type"  # the kinds of work that it does in place of Eigen and LLVM
+FOR_UPDATES = {
+    # In JAX 0.10, its convolutions take seven times as long as Eigen's, or more.
+    YNNPACK: "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE",
+    # Each of these takes about a tenth off an update or its compilation.
+    "xla_backend_optimization_level": 1,  # LLVM's higher levels make these kernels no faster
+    "xla_cpu_copy_insertion_use_region_analysis": True,  # fewer copies of the state inside the scan
+    "xla_cpu_prefer_vector_width": 512,
+    "xla_disable_hlo_passes": "tree_reduction_rewriter",  # it makes three kernels of every small sum
+}
+# Acting multiplies few rows by whole layers, which takes YNNPACK up to three times as long as Eigen.
+FOR_ACTING = {YNNPACK: "", "xla_backend_optimization_level": 1}
+FOR_COMPILED_RUNS = FOR_UPDATES | {YNNPACK: "LIBRARY_FUSION_TYPE_REDUCE"}
+ON_THE_CALLING_THREAD = FOR_ACTING | {"xla_cpu_multi_thread_eigen": False}
+RUN_ONCE = {"xla_backend_optimization_level": 0}  # optimising would cost more than it saves
+
+
+def compile_for_cpu(lowered: Any, options: Mapping[str, Any], is_on_cpu: bool = False) -> Any:
+    """With these options where they apply: on a CPU, if this version of XLA has them, and XLA_FLAGS does not."""
+    import jax
+
+    options = {name: value for name, value in options.items() if f"--{name}=" not in os.environ.get("XLA_FLAGS", "")}
+    if options and (is_on_cpu or jax.default_backend() == "cpu") and _are_known(tuple(options.items())):
+        return lowered.compile(dict(options))
+    return lowered.compile()
+
+
+@functools.cache
+def _are_known(options: tuple[tuple[str, Any], ...]) -> bool:
+    import jax
+
+    try:
+        with jax.default_device("cpu"):
+            jax.jit(lambda: None).lower().compile(dict(options))
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
