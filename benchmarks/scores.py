@@ -16,11 +16,13 @@ from console import print_table, run_main
 from score_rows import ROWS, Row
 
 from troupe.configs import RunConfig
+from troupe.configs.layers import Layer
 from troupe.environments.opening import probe_spec
 from troupe.experiments import compare, plot, record, resume, train
 from troupe.experiments.results.comparison import Standing
 from troupe.experiments.results.estimates import FAILED
 from troupe.experiments.storage.run_folder import RunFolder
+from troupe.experiments.training.launch import settle_resumed
 from troupe.runtime.errors import TroupeError, suggestion
 from troupe.runtime.extras import import_extra
 from troupe.runtime.xla.threads import use_one_thread
@@ -67,7 +69,7 @@ def group_of(row: Row, out: Path) -> Standing:
 
 def steps_of(row: Row, out: Path) -> int:
     """The budget, which a run overshoots by part of a round."""
-    return RunFolder(out / row.name / "seed-0").read_config().values["steps"]
+    return settle_resumed(RunFolder(out / row.name / "seed-0"), Layer({}))[0].steps
 
 
 def cells_of(row: Row, out: Path) -> list[str]:
