@@ -4,12 +4,12 @@ When Reverb saves, it deletes the checkpoint before, even if the new one is cut 
 own, and a checkpoint replaces the kept one only once it is known to be whole.
 """
 
-import os
 import shutil
 from pathlib import Path
 
 from ..replay.reverb.hosts import link_or_copy
 from ..replay.reverb.saved_files import damage_in
+from ..runtime.files import sync
 
 
 class HostedCheckpoints:
@@ -38,11 +38,11 @@ class HostedCheckpoints:
             return damage
         try:
             for path in [*saved.iterdir(), saved]:
-                _sync(path)
+                sync(path)
             self.kept.mkdir(exist_ok=True)
             older = list(self.kept.iterdir())
             saved.rename(self.kept / saved.name)
-            _sync(self.kept)
+            sync(self.kept)
         except OSError as error:
             return error.strerror
         for entry in older:
@@ -56,11 +56,3 @@ class HostedCheckpoints:
 
     def close(self) -> None:
         shutil.rmtree(self.working, ignore_errors=True)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

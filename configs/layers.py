@@ -1,6 +1,7 @@
 """Settle a run's config from its layers: defaults, then the preset, then a file, then flags."""
 
 import fnmatch
+import functools
 import inspect
 import itertools
 import re
@@ -71,6 +72,7 @@ def suggest_field(name: str, known: Collection[str], spell: Callable[[str], str]
     return f" Did you mean {spell(match)}?" if match else ""
 
 
+@functools.cache
 def presets_of(agent: str) -> dict[str, Any]:
     """The agent's tuned values, by environment id or pattern."""
     path = PRESETS / f"{agent}.yaml"

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from .errors import DiskFullError, SaveError, TroupeError
-from .files import PathLike
+from .files import PathLike, sync
 
 FORMAT_VERSION = 3  # 3 added a device's steps to replay, and groups to the learner, which `Group.optional` supplies
 INDEX = "checkpoint.json"
@@ -93,7 +93,7 @@ def writing(path: PathLike, part: str) -> Iterator[Path]:
             shutil.rmtree(old, ignore_errors=True)
             path.rename(old)
         partial.rename(path)
-        _sync(path.parent)
+        sync(path.parent)
         shutil.rmtree(old, ignore_errors=True)
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
@@ -132,7 +132,7 @@ def _seal(folder: Path) -> None:
     checksums = {path.relative_to(folder).as_posix(): _checksum(path) for path in entries if path.is_file()}
     (folder / INDEX).write_text(json.dumps({"format": FORMAT_VERSION, "files": checksums}))
     for path in [*entries, folder / INDEX, folder]:
-        _sync(path)
+        sync(path)
 
 
 def _extract_arrays(tree: Any, arrays: dict[str, np.ndarray]) -> Any:
@@ -172,11 +172,3 @@ def _checksum(path: Path) -> int:
         while block := file.read(2**22):
             checksum = zlib.crc32(block, checksum)
     return checksum
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -1,9 +1,12 @@
+import importlib.metadata
 import os
 import re
 from pathlib import Path
 
 # Before JAX loads. Tests compile far more than they compute, and share the cores with each other.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+if importlib.metadata.version("jaxlib").startswith("0.10."):  # its older code generator takes half the time
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 os.environ["PJRT_NPROC"] = "8"
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"

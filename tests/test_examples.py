@@ -4,7 +4,7 @@ import importlib
 
 import numpy as np
 import pytest
-from kit import ROOT, rows_of
+from kit import ROOT, on_request, rows_of
 
 
 @pytest.fixture
@@ -73,6 +73,7 @@ def test_curiosity_opens_a_lock_that_ppo_alone_gives_up_on(run):
     assert run("rnd", curiosity=0.0)[0].eval_return < 0.1
 
 
+@on_request
 def test_hindsight_learns_to_flip_bits_and_dqn_alone_does_not(run):
     settings = {"bits": 10, "steps": 16_000, "hidden_sizes": [64], "eval_episodes": 20, "eval_every": 0}
     assert run("bit_flipping", **settings)[1]("eval_success_rate")[-1] > 0.8

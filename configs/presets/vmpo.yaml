@@ -47,18 +47,18 @@ gymnax/*-MinAtar: &minatar
   normalization: layer
   share_torso: true
   num_envs: 32
-  batch_size: 32
-  sequence_length: 20
+  batch_size: 16
+  sequence_length: 32
   gae_lambda: 0.9
   center_weights: true
   entropy_cost: 0.005
   entropy_reward: 0.03
   optimizer: adamw
-  weight_decay: 0.03
+  weight_decay: 0.05
   top_fraction: 1
   temperature_bound: 0.01
-  kl_bound: 1e-3
-  learning_rate: 2e-3
+  kl_bound: 5e-3
+  learning_rate: 4e-3
   learning_rate_schedule: linear
 pgx/minatar-*: *minatar
 ALE/*: &atari

@@ -2,11 +2,13 @@
 
 import itertools
 
+import jax
 import numpy as np
 import pytest
-from kit import CONTINUOUS, OFFLINE, ONLINE, cue_dataset, on_request, rows_of, some_of, train_small
+from kit import CONTINUOUS, OFFLINE, ONLINE, blueprint_of, cue_dataset, on_request, rows_of, some_of, train_small
 
 from troupe.experiments import record, train
+from troupe.learners.sgd_step import Batches, SGDStep
 
 ACTOR_CRITICS = ("ppo", "impala", "vmpo")
 RAINBOW = {"q_loss": "double_categorical", "noisy": True, "dueling": True, "prioritized": True}
@@ -119,12 +121,22 @@ CLAIMS = [
 ]
 
 
-@pytest.mark.parametrize(  # agents of one kind share their torsos and heads
-    ("agent", "observation", "action"),
-    some_of(
-        CLAIMS,
-        lambda agent, seen, _: (agent, seen) in (("dqn", "masked"), ("sac", "masked"), ("td3", "all"), ("ppo", "all")),
-    ),
+@pytest.mark.parametrize(("agent", "observation", "action"), CLAIMS)
+def test_every_agents_policy_and_update_trace_on_every_space_that_it_claims(agent, observation, action):
+    """Tracing checks the shapes and types of the action, the losses, and the state that an update leaves."""
+    settings = {"env": "tasks:PaidSpaces", "env_args": {"observation": observation, "action": action}}
+    blueprint = blueprint_of(agent, **settings, **{"image_torso": "resnet"} if observation == "image" else {})
+    step, size = SGDStep(blueprint.agent, None), blueprint.agent.schedule.batch_size
+    state = jax.eval_shape(step.init, np.zeros(2, np.uint32))
+    items = jax.tree.map(lambda leaf: np.zeros((1, size, *leaf.shape), leaf.dtype), blueprint.tables.blank)
+    after, metrics, _ = jax.eval_shape(step, state, Batches(items, None, None, np.float32(0)))
+    assert jax.tree.map(np.shape, after) == jax.tree.map(np.shape, state)
+    assert any(name.endswith("gradient_norm") for name in metrics.names)
+    assert jax.tree.map(np.shape, blueprint.blank_step.action) == jax.tree.map(np.shape, blueprint.spec.blank_action(1))
+
+
+@pytest.mark.parametrize(
+    ("agent", "observation", "action"), some_of(CLAIMS, lambda agent, seen, _: (agent, seen) == ("ppo", "all"))
 )
 def test_every_agent_learns_on_every_space_that_it_claims(agent, observation, action):
     """`all` nests every kind of space. The environment itself checks each action."""
@@ -162,3 +174,8 @@ def test_ppos_ratio_is_one_before_its_first_update_while_statistics_change():
     assert max(abs(row["learner/kl"]) for row in rows) < 1e-6
     # So episodes start inside sequences, from stored states.
     assert {row["episode_length"] for row in rows_of(result) if "episode_length" in row} == {3}
+
+
+def test_impala_passes_the_accelerators_check_on_cartpole():
+    """The run of benchmarks/accelerator.py, which must reach 150."""
+    assert train("impala", "CartPole-v1", steps=60_000, eval_every=0, loggers=[], quiet=True).eval_return >= 150
