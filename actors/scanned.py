@@ -36,8 +36,8 @@ class StepCount(NamedTuple):
     steps: Any
 
     @classmethod
-    def of(cls, steps: int) -> "StepCount":
-        return cls(*map(np.uint32, divmod(steps, 2**32)))
+    def of(cls, steps: int, *shape: int) -> "StepCount":
+        return cls(*(np.full(shape, word, np.uint32) for word in divmod(steps, 2**32)))
 
     def as_float(self) -> jax.Array:
         return self.laps.astype(jnp.float32) * 2.0**32 + self.steps.astype(jnp.float32)

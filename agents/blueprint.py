@@ -176,8 +176,8 @@ class Blueprint:
         return Trees({name: each.shapes for name, each in self.layouts.items()})
 
     def _own_cpu(self) -> Any:
-        """A compiled run makes few calls, and its environment's arrays are on the caller's device."""
-        if self.is_compiled or self.run.devices > 1:
+        """An environment in JAX has its arrays on the caller's device."""
+        if (self.is_compiled and not self.data) or self.run.devices > 1:
             return None
         return cpu_for_learning(self.has_small_updates, cores_taken=0 if self.run.ray_address else self.run.actors)
 

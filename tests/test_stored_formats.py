@@ -95,6 +95,13 @@ def test_a_run_of_format_2_resumes_with_its_replay(name):
     assert_goes_on(copy_of_run(name))
 
 
+def test_a_compiled_run_of_format_2_keeps_its_episodes_and_the_steps_that_were_not_yet_items(capsys):
+    for steps in (100, 128):  # the second resume finds the old items beside the ring
+        result = resume("run" if steps > 100 else copy_of_run("dqn-compiled"), steps=steps, quiet=True)
+        assert rows_of("run")[-1]["replay/size"] == steps - 4 * 2
+    assert result.episodes == 128 // 8 and not capsys.readouterr().err
+
+
 def test_a_run_of_format_2_resumes_with_what_troupe_replay_kept():
     run = copy_of_run("dqn-hosted")
     with socket.create_server(("127.0.0.1", 0)) as probe:

@@ -71,10 +71,10 @@ class Training:
                 yield
                 self._take(self.loop.round(counters.env_steps))
                 if time.monotonic() - saved_at >= self._run.checkpoint_seconds and not interrupts.received:
-                    for report in self.loop.settle():
-                        self._take(report)
+                    self._settle()
                     self._save_and_go_on()
                     saved_at = time.monotonic()
+            self._settle()
             self._finish()
 
     def _take(self, report: Report) -> None:
@@ -85,6 +85,10 @@ class Training:
             self._evaluate_and_log_if_due()
             self._log_early_if_due()
         self.display.show(board.steps)
+
+    def _settle(self) -> None:
+        for report in self.loop.settle():
+            self._take(report)
 
     def _catch_up(self) -> None:
         """Evaluate and log what is due before the first round."""
@@ -268,7 +272,7 @@ class Training:
             warn(f"the run does not answer the signal. What it has learned is {self._where_saved()}")
 
     def _save(self, with_replay: bool = True) -> None:
-        for report in self.loop.settle():
+        for report in self.loop.settle():  # after an error, which may have been a logger's
             self.board.take(report)
         self._read_stopwatches()
         with self.interrupts.patient():

@@ -47,7 +47,7 @@ class Drawn(NamedTuple):
     """Every array starts with [batches, items in a batch]."""
 
     items: Item
-    slots: jax.Array
+    slots: Any  # for `update_priorities`
     weights: jax.Array  # of importance
 
 

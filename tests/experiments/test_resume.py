@@ -168,7 +168,7 @@ def test_damage_falls_back_a_full_disk_loses_nothing_and_a_newer_format_says_so(
 
     before = saved("run")
     with monkeypatch.context() as patch, refused("the disk is full"):
-        patch.setattr(archives, "_sync", full)
+        patch.setattr(archives, "sync", full)
         resume("run", steps=500, quiet=True)
     assert saved("run") == before
     assert resume("run", quiet=True).env_steps == 500

@@ -65,9 +65,10 @@ class Compiled(Loop):
             until_item=self._until_item,
             scheduled_steps=learner.scheduled_steps,
         )
-        rows_need_the_learner = run.callbacks or (blueprint.data and blueprint.data.validation)
-        pauses = [period for period in (run.eval_period, rows_need_the_learner and run.log_period) if period]
-        self._member = Member(blueprint, env, learner, table, planner, streams, acting, pauses)  # type: ignore[arg-type]
+        pauses = [run.eval_period] if run.eval_period else []
+        if run.callbacks or (blueprint.data and blueprint.data.validation):
+            pauses.append(run.log_period)
+        self._member = Member(blueprint, env, learner, table, planner, streams, acting, pauses)
         cohort.waiting.append(self._member)
 
     @property
@@ -129,9 +130,7 @@ class Compiled(Loop):
             return streams, None
         table, leaves = self._table, (saved or {}).get("scanned", [])
         actor = Round(self._blueprint, self._env, self._shape, {}).actor
-        count = jax.tree.map(
-            lambda word: np.full(len(streams.start), word), StepCount.of(env_steps // self._shape.width)
-        )
+        count = StepCount.of(env_steps // self._shape.width, len(streams.start))
         shapes = streams, jax.eval_shape(jax.vmap(actor.start), streams.acting, count)
         if saved and format_2.holds_episodes(saved):
             leaves = format_2.migrate(saved, shapes, count, self._blueprint, table, env_steps)

@@ -116,14 +116,11 @@ class Population:
     def _first_state(self, member: Member) -> RunState:
         acting, count = member.acting, self._devices.count
         if member.env and not acting:
-            steps = jax.tree.map(
-                lambda word: np.full(count, word), StepCount.of(member.planner.steps // member.planner.shape.width)
-            )
+            steps = StepCount.of(member.planner.steps // member.planner.shape.width, count)
             acting = self._program.start(member.streams.acting, steps)
         learner = jax.tree.map(lambda leaf: np.stack([leaf] * count), member.learner.on_host())
-        return RunState(
-            learner, member.streams, acting, {n: each.contents() for n, each in member.table.tables.items()}
-        )
+        stores = {name: table.contents() for name, table in member.table.tables.items()}
+        return RunState(learner, member.streams, acting, stores)
 
     def _stacked(self, trees: Sequence[Any], axis: int) -> Any:
         return trees[0] if len(trees) == 1 else jax.tree.map(lambda *leaves: np.stack(leaves, axis), *trees)

@@ -24,7 +24,7 @@ from ....learners.metrics import Metrics
 from ....learners.sgd_step import Batches, LearnerState
 from ....learners.shuffle import random_orders
 from ....replay.device.hindsight import note_step, relabelled
-from ....replay.device.store import Contents, Store, StoreShape, in_batches
+from ....replay.device.store import Contents, Drawn, Store, StoreShape, in_batches
 from ....replay.hindsight import audit
 from ....replay.items import Trajectory
 from ....replay.table_specs import MAIN, TableSpec
@@ -93,17 +93,13 @@ class Round:
         self._blueprint, self._shape, self._population_axis = blueprint, shape, population_axis
         agent, devices = blueprint.agent, blueprint.step.devices
         self._device_axis, self._rows = devices.axis_name, batch_rows(blueprint)
-        specs = {MAIN: agent.table} | {
-            n: TableSpec(agent.table.items, s.sampling) for n, s in agent.side_tables.items()
-        }
-        self._stores = {
-            n: Store(each, specs[n], blueprint.tables.blank, devices.axis_name) for n, each in stores.items()
-        }
+        specs = {name: TableSpec(agent.table.items, side.sampling) for name, side in agent.side_tables.items()}
+        specs[MAIN], blank = agent.table, blueprint.tables.blank
+        self._stores = {name: Store(each, specs[name], blank, devices.axis_name) for name, each in stores.items()}
         self._sgd_step = jax.jit(blueprint.step.sgd_step.__call__)  # so that asking for its metrics traces it only once
         if env:
-            self._ranks = (np.arange(shape.width, dtype=np.float32) / max(shape.width - 1, 1)).reshape(
-                devices.count, -1
-            )
+            ranks = np.arange(shape.width, dtype=np.float32) / max(shape.width - 1, 1)
+            self._ranks = ranks.reshape(devices.count, -1)
             policy = blueprint.policy(self._ranks[0], [0], evaluating=False)
             self.actor = ScannedActor(PureBatch(env, len(self._ranks[0])), policy, population_axis)
 
@@ -172,39 +168,44 @@ class Round:
     def _learn(self, carry: Carry, progress: jax.Array, due: Flag) -> Carry:
         (state, done), step = carry, self._blueprint.step
         schedule, updates, order = step.schedule, state.learner.counts.updates, None
-        stores, items, weights, slots = dict(state.stores), [], [], {}
-        for place, (name, rows) in enumerate(self._rows.items()):
-            key, shape = counted_key(state.streams.replay + place, updates), (schedule.batches_per_call, rows)
-            if name == HINDSIGHT:
-                items.append(in_batches(self._relabelled(stores[MAIN], key, shape[0] * rows), shape))
-                weights.append(jnp.ones(shape))
-            else:
-                drawn, stores[name] = self._stores[name].draw(stores[name], key, shape, progress, due)
-                items, weights, slots[name] = [*items, drawn.items], [*weights, drawn.weights], drawn.slots
+        drawn, stores = self._draw(state, progress, due)
+        items, weights = _side_by_side([(each.items, each.weights) for each in drawn.values()])
         if schedule.shuffles:
             key = counted_key(state.streams.order, updates)
             order = random_orders(key, schedule.batches_per_call * schedule.epochs, step.examples)
             order = order.reshape(schedule.batches_per_call, step.updates_per_batch, -1)
-        is_weighted = self._stores[MAIN].is_prioritized
-        batches = Batches(_side_by_side(items), _side_by_side(weights) if is_weighted else None, order, progress)
+        is_prioritized = self._stores[MAIN].is_prioritized
+        batches = Batches(items, weights if is_prioritized else None, order, progress)
         learner, metrics, priorities = self._sgd_step(state.learner, batches)
 
-        start = 0
-        for name, own in slots.items() if is_weighted else ():
-            part, start = priorities[:, start : start + own.shape[1]], start + own.shape[1]
-            stores[name] = self._stores[name].update_priorities(stores[name], own, part, due)
-        if done.metrics:
+        if is_prioritized:
+            by_table = jnp.split(priorities, np.cumsum(list(self._rows.values()))[:-1], axis=1)
+            for (name, each), own in zip(drawn.items(), by_table, strict=True):
+                if name != HINDSIGHT:
+                    stores[name] = self._stores[name].update_priorities(stores[name], each.slots, own, due)
+        if done.metrics:  # None while their names are being found
             metrics = keep_if(due, jax.tree.map(operator.add, done.metrics, metrics), done.metrics)
         state = state._replace(learner=keep_if(due, learner, state.learner), stores=stores)
         return state, done._replace(calls=done.calls + due, metrics=metrics)
+
+    def _draw(self, state: RunState, progress: jax.Array, due: Flag) -> tuple[dict[str, Drawn], dict[str, Contents]]:
+        """Each table's rows of one call's batches, and the stores after that."""
+        drawn, stores, batches = {}, dict(state.stores), self._blueprint.step.schedule.batches_per_call
+        for place, (name, rows) in enumerate(self._rows.items()):
+            key, shape = counted_key(state.streams.replay + place, state.learner.counts.updates), (batches, rows)
+            if name == HINDSIGHT:
+                items = in_batches(self._relabelled(stores[MAIN], key, batches * rows), shape)
+                drawn[name] = Drawn(items, None, jnp.ones(shape))
+            else:
+                drawn[name], stores[name] = self._stores[name].draw(stores[name], key, shape, progress, due)
+        return drawn, stores
 
     def _relabelled(self, contents: Contents, key: jax.Array, count: int) -> Any:
         """They are drawn evenly, since a priority belongs to a step with its goal, and the goal is new each time."""
         store, (for_ages, for_goals) = self._stores[MAIN], jax.random.split(key)
         ages, goals = store.any_ages(contents, for_ages, count), self._blueprint.goals()
-        return store.items_at(
-            contents, ages, relabelled(store.ring, contents.steps, contents.episodes, ages, for_goals, goals)
-        )
+        items = relabelled(store.ring, contents.steps, contents.episodes, ages, for_goals, goals)
+        return store.items_at(contents, ages, items)
 
     def _steps_before_a_fault(self, before: Acting, after: Acting) -> jax.Array:
         """All of a round's, if there is none."""
