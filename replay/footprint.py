@@ -38,6 +38,7 @@ def check_fits_devices(sampling: Uniform | Queue, devices: int, free: int | None
     needed, (room, holder) = bytes_for_store(size, devices, free), _room(free)
     if needed > room:
         held, advice = "", "Lower num_envs, or the length of sequences."
+        copy = " with the copy that a checkpoint is written from" if free is None else ""
         if isinstance(sampling, Uniform):
             held = f" of {sampling.capacity:,} items"
             advice = (
@@ -45,7 +46,7 @@ def check_fits_devices(sampling: Uniform | Queue, devices: int, free: int | None
                 "which trains in the host loop and compresses images."
             )
         raise TroupeError(
-            f"replay{held} does not fit the device: it needs {readable_size(needed)}, "
+            f"replay{held} does not fit the device: it needs {readable_size(needed)}{copy}, "
             f"but {holder} {readable_size(room)}. {advice}"
         )
 

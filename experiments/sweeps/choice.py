@@ -64,8 +64,10 @@ def _against_vectorizing(run: RunConfig, searched: Collection[str]) -> str | Non
 
     if name := next((name for name in ("actors", "env_workers") if getattr(run, name) or name in searched), None):
         return f"this one has {name}"
-    if run.uses_reverb or run.devices > 1 or "devices" in searched:
-        return "this one has Reverb, or several devices"
+    if run.uses_reverb:
+        return "this one has Reverb"
+    if run.devices > 1 or "devices" in searched:
+        return "this one has several devices"
     return None if run.dataset or open_pure(run) else f"{run.env} is not written in JAX"
 
 

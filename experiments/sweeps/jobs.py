@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 
 from ...configs.layers import Layer
 from ...runtime.errors import TroupeError
-from ..loops.compiled.cohort import Cohort
+from ..loops.compiled.cohort import Cohort, PopulationTooLargeError
 from ..storage.data_records import DATA_FIELDS
 from ..storage.run_folder import RunFolder
 from ..training.invocation import Invocation
@@ -39,6 +39,8 @@ class Job(NamedTuple):
             else:
                 layers = [*self.layers, Layer({"seed": self.seed})]
                 result = yield from start_in_turns(self.agent, layers, run.path, invocation)
+        except PopulationTooLargeError:
+            raise
         except TroupeError as error:
             return error
         if result.eval_return is None or not math.isfinite(result.eval_return):

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 
 from ...configs.layers import Layer
 from ...runtime.errors import SaveError, TroupeError, warn
-from ..loops.compiled.cohort import PopulationTooLargeError
 from ..storage.run_folder import RunFolder
 from .jobs import Job, Outcome, Runner
 from .search_space import SearchSpace
@@ -63,10 +62,10 @@ class Schedule:
 
     def _note(self, job: Job, outcome: Outcome) -> None:
         """A seed that fails stops no other, so that the table shows how many do."""
-        if isinstance(outcome, SaveError | PopulationTooLargeError):  # no fault of the settings
+        if isinstance(outcome, SaveError):  # a full disk is no fault of the settings
             raise outcome
         outcomes = self._outcomes.setdefault(job.trial, {})
-        if isinstance(outcome, TroupeError) and not any(isinstance(each, TroupeError) for each in outcomes.values()):
+        if isinstance(outcome, TroupeError) and str(outcome) not in map(str, outcomes.values()):
             warn(f"{job.folder} failed: {outcome}")
         outcomes[job.seed] = outcome
         if len(outcomes) < len(self.seeds):

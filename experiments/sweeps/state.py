@@ -55,6 +55,14 @@ class SweepState:
     def save(self) -> None:
         write_atomically(self._folder.handle / _FILE, json.dumps(self._stored, indent=1))
 
+    def forget_if_unbegun(self) -> None:
+        """So that the corrected command can use the folder."""
+        trials = list(self._folder.handle.glob("trial-*"))
+        if not any(any(each.iterdir()) for each in trials):
+            for each in trials:
+                each.rmdir()
+            (self._folder.handle / _FILE).unlink()
+
     def _check_plan(self, plan: Mapping[str, Any]) -> None:
         stored, known = self._stored["plan"], all_settings(config_type(self._agent))
         for key in ("agent", "seeds"):

@@ -14,6 +14,7 @@ from ...configs.yaml_text import dump_yaml
 from ...runtime.errors import TroupeError
 from ...runtime.files import PathLike, write_atomically
 from ...runtime.interrupts import Interrupted, Interrupts
+from ..loops.compiled.cohort import PopulationTooLargeError
 from ..results.comparison import text_table
 from ..storage.run_folder import RunFolder, slug
 from ..training.launch import settle_run
@@ -103,7 +104,11 @@ def run_sweep(
         schedule = Schedule(state, space, agent, held, range(run.seed, run.seed + seeds), trials, quiet)
         signals = contextlib.nullcontext() if isinstance(runner, InTurn) else _saving_at_a_signal()
         with signals, contextlib.closing(runner):
-            schedule.carry_out(runner)
+            try:
+                schedule.carry_out(runner)
+            except PopulationTooLargeError:
+                state.forget_if_unbegun()
+                raise
         best = max(done, key=_rank)
         if best["score"] is None:
             raise TroupeError(

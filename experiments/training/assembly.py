@@ -146,7 +146,7 @@ class _Assembly:
             use_one_thread()
         self._obstacle = needs_the_host(blueprint) if pure or run.dataset else None
         if pure and checkpoint and checkpoint.has_items_in(HINDSIGHT):
-            self._obstacle = self._obstacle or "the relabelled items in its checkpoint"
+            self._obstacle = self._obstacle or "the hindsight table that the host loop has saved"
         blueprint.is_compiled = bool(pure or run.dataset) and not self._obstacle
         if not blueprint.is_compiled:
             blueprint.tables.check_fits(run.uses_reverb)

@@ -85,8 +85,8 @@ def test_a_fault_names_its_member_and_the_others_end_as_they_would_alone(program
     with refused("the reward is NaN"):
         sweep("dqn", out="s", seeds=5, vectorize=True, quiet=True, **settings)
     assert len(programs) == 1 and 0 < len(finished()) < 5
-    failed = min(set(Path("s").glob("*/seed-*")) - set(finished()))
-    assert f"{failed} failed" in capsys.readouterr().err and any(failed.glob("checkpoints/[0-9]*"))
+    failed, warnings = set(Path("s").glob("*/seed-*")) - set(finished()), capsys.readouterr().err
+    assert all(f"{each} failed" in warnings for each in failed) and any(min(failed).glob("checkpoints/[0-9]*"))
     assert_ends_as_alone(finished()[-1], "dqn", **settings)
 
 
@@ -113,7 +113,7 @@ def test_a_population_that_cannot_fit_is_refused_with_the_size_that_would(monkey
     settings = small("dqn", env="pure_toys:Cue", replay_size=100_000)
     with refused("5 runs at once do not fit", "Add --jobs 3"):
         sweep("dqn", out="s", seeds=5, vectorize=True, quiet=True, **settings)
-    assert not programs and not list(Path("s").glob("*/seed-*"))
+    assert not programs and not list(Path("s").glob("[!.]*"))
 
 
 @on_request

@@ -44,7 +44,7 @@ def needs_the_host(blueprint: Blueprint) -> str | None:
     if table.on_policy and (table.items.period < table.items.length or batches * schedule.batch_size % width):
         return "an on-policy queue that has to drop stale items"
     if width % run.devices:
-        return f"num_envs {width}, which does not divide among {run.devices} devices,"
+        return f"num_envs {width} on {run.devices} devices"
     if agent.side_tables and batch_rows(blueprint)[MAIN] < 1:
         return f"a batch that is too small to share out on {run.devices} devices"
     if run.hindsight and not blueprint.goals().can_be_traced(blueprint.spec.blank_observation(1), run.info):

@@ -140,7 +140,8 @@ class Compiled(Loop):
             table.hold(contents._replace(steps=table.store.ring.end_episodes(contents.steps)))
             table.env_steps = env_steps
         if not fits:
-            warn("this checkpoint holds no unfinished episodes for this loop and these devices, so new ones begin.")
+            cause = "its episodes are of another loop or other devices" if saved else "it holds no unfinished episodes"
+            warn(f"seed {self._blueprint.run.seed} goes on from a checkpoint, but {cause}, so new ones begin.")
         return jax.tree.unflatten(jax.tree.structure(shapes), leaves) if fits else (streams, None)
 
     def _take(self, called: Called) -> Report:
