@@ -47,18 +47,19 @@ gymnax/*-MinAtar: &minatar
   normalization: layer
   share_torso: true
   num_envs: 32
-  batch_size: 16
-  sequence_length: 32
+  batch_size: 32
+  sequence_length: 20
+  discount: 0.997
   gae_lambda: 0.9
   center_weights: true
-  entropy_cost: 0.005
-  entropy_reward: 0.03
+  entropy_cost: 0.01
+  entropy_reward: 0.015
   optimizer: adamw
-  weight_decay: 0.05
+  weight_decay: 0.03
   top_fraction: 1
   temperature_bound: 0.01
   kl_bound: 5e-3
-  learning_rate: 4e-3
+  learning_rate: 3e-3
   learning_rate_schedule: linear
 pgx/minatar-*: *minatar
 ALE/*: &atari

@@ -56,7 +56,7 @@ def test_a_vectorised_sweep_ends_with_its_table_and_best_config():
 
 
 def test_seeds_and_numbers_are_one_state_with_one_call_a_round(programs):
-    settings = small("ppo", env="pure_toys:Cue", steps=160, log_every=16)
+    settings = small("ppo", env="pure_toys:Cue", steps=160, log_every=16, optimizer="sgd")  # Adam magnifies rounding
     del settings["learning_rate"], settings["discount"]
     search = {"learning_rate": [1e-3, 1e-2], "discount": [0.3, 0.8]}
     result = sweep("ppo", out="s", seeds=2, trials=2, search=search, jobs=4, vectorize=True, quiet=True, **settings)
