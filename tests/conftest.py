@@ -13,7 +13,9 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["PYTHONPATH"] = str(Path(__file__).with_name("support"))
 
 import contextlib
+import dataclasses
 import gc
+import shutil
 
 import hypothesis
 import jax
@@ -34,6 +36,21 @@ def server():
     """One real Reverb server process; each `serve` gives it fresh tables."""
     with contextlib.closing(Server()) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory):
+    """`train_small` for a test that only needs a run to be there. It trains once, and gives each test a copy."""
+    from kit import train_small
+
+    made = {}
+
+    def copy(agent, out="run", **settings):
+        if (key := repr((agent, settings))) not in made:
+            made[key] = train_small(agent, out=tmp_path_factory.mktemp("trained"), **settings)
+        return dataclasses.replace(made[key], folder=Path(shutil.copytree(made[key].folder, out)).absolute())
+
+    return copy
 
 
 @pytest.fixture(autouse=True)

@@ -74,8 +74,8 @@ def test_nested_spaces_load_and_export_in_the_environments_own_form(refused):
 
 
 @pytest.mark.parametrize("name", ["film.mp4", "film.gif"])
-def test_a_video_shows_the_episodes(name):
-    evaluate(train_small("ppo"), episodes=2, video=name)
+def test_a_video_shows_the_episodes(name, trained):
+    evaluate(trained("ppo"), episodes=2, video=name)
     frames = imageio.v3.imread(name, plugin="FFMPEG" if "mp4" in name else "pillow")
     assert frames.min() < 20 < 180 < frames.max()
     assert len(frames) == 16 or "gif" in name  # a GIF merges equal frames

@@ -135,8 +135,8 @@ def test_the_command_writes_onnx_with_its_version_and_leaves_jax_as_it_was():
 
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("name", ["policy.onnx", "policy.jax"])
-def test_cartpole_is_exported_without_a_warning(name):
-    assert export_policy(train_small("ppo", env="CartPole-v1", steps=16, eval_episodes=0), name).is_file()
+def test_cartpole_is_exported_without_a_warning(name, trained):
+    assert export_policy(trained("ppo", env="CartPole-v1", steps=16, eval_episodes=0), name).is_file()
 
 
 def test_a_policy_from_ones_own_loop_is_exported():

@@ -42,8 +42,8 @@ def contents(folder):
 
 
 @pytest.mark.parametrize("when", ["at a row", "in a save"])
-def test_a_run_whose_folder_is_deleted_stops_and_leaves_the_next_run_there_alone(when, monkeypatch, refused):
-    train_small("ppo", steps=32, out="other")
+def test_a_run_whose_folder_is_deleted_stops_and_leaves_the_next_run_there_alone(when, monkeypatch, refused, trained):
+    trained("ppo", out="other")
     write_tree, done = saver.write_tree, []
 
     def replace():
@@ -141,8 +141,8 @@ def test_a_run_that_kept_no_hash_takes_the_new_place_of_its_data(refused):
     assert resume("run", steps=40, dataset="moved.npz", quiet=True).learner_steps == 40
 
 
-def test_a_minari_dataset_is_known_by_its_episodes(refused):
-    source = train_small("ppo", steps=32)
+def test_a_minari_dataset_is_known_by_its_episodes(refused, trained):
+    source = trained("ppo", out="source")
     record(source, dataset="cue-v0", episodes=4)
     train_small("bc", dataset="cue-v0", steps=20, out="run")
     os.rename("minari/cue-v0", "kept")

@@ -189,8 +189,8 @@ def test_a_signal_during_a_long_reset_saves_what_was_learned(in_c, monkeypatch, 
     assert ("does not answer the signal" in capsys.readouterr().err) == in_c
 
 
-def test_resuming_without_a_checkpoint_says_that_it_starts_again_unless_it_had_finished(capsys, refused):
-    first, rows = train_small("ppo", out="run"), rows_of("run")
+def test_resuming_without_a_checkpoint_says_that_it_starts_again_unless_it_had_finished(capsys, refused, trained):
+    first, rows = trained("ppo"), rows_of("run")
     shutil.rmtree("run/checkpoints")
     with refused("has finished", "checkpoints are gone"):
         resume("run", steps=512)

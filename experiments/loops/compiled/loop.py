@@ -1,5 +1,6 @@
 """The host's side of one compiled run: it takes the run's part of each call, and counts what that did."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,6 +21,7 @@ from ....replay.items import select
 from ....runtime.errors import TroupeError, readable_size, warn
 from ....runtime.interrupts import Interrupts
 from ....runtime.seeds import Stream
+from ....runtime.stopwatch import Work
 from ..loop import Loop, Report
 from ..offline import validation_metrics
 from . import format_2
@@ -78,21 +80,21 @@ class Compiled(Loop):
     def round(self, env_steps: int) -> Report:
         if self._fault:
             raise self._fault
-        member, stopwatch = self._member, self._blueprint.stopwatch
+        member = self._member
         if not member.unread:
-            with stopwatch.timing("compiling"):
+            with self._timing("compiling"):
                 population = member.population or self._cohort.populate(member)
                 population.wait_until_compiled()
             if self._interrupts.received:
                 return Report()
-            with self._interrupts.patient(), stopwatch.timing("program"):
+            with self._interrupts.patient(), self._timing("program"):
                 population.advance()
         return self._take(member.unread.popleft()) if member.unread else Report()
 
     def settle(self) -> Iterator[Report]:
         member = self._member
         if member.population:
-            with self._interrupts.patient(), self._blueprint.stopwatch.timing("program"):
+            with self._interrupts.patient(), self._timing("program"):
                 member.population.settle()
         while member.unread:
             yield self._take(member.unread.popleft())
@@ -123,6 +125,15 @@ class Compiled(Loop):
             self._member.population.leave(self._member)
         else:
             self._cohort.waiting.remove(self._member)
+
+    @contextlib.contextmanager
+    def _timing(self, work: Work) -> Iterator[None]:
+        """It counts for every run that waits for it."""
+        population = self._member.population
+        with contextlib.ExitStack() as timings:
+            for member in population.members if population else self._cohort.waiting:
+                timings.enter_context(member.blueprint.stopwatch.timing(work))
+            yield
 
     def _restore(self, saved: dict[str, Any] | None, streams: RunStreams, env_steps: int) -> tuple[RunStreams, Any]:
         """The saved episodes, if they fit. Wherever the stored steps do not lead up to them, those end."""

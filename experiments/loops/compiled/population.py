@@ -62,7 +62,7 @@ class Population:
     """It sends the next call before it reads the last, so the device never waits for the host between pauses."""
 
     def __init__(self, members: Sequence[Member], program: Program, numbers: Sequence[dict[str, np.float32]]) -> None:
-        self._members, self._program = members, program
+        self.members, self._program = members, program
         self._devices = devices = members[0].blueprint.step.devices
         self._numbers = devices.replicate(self._stacked(numbers, axis=0))
         self._state: RunState = devices.place(self._stacked([self._first_state(each) for each in members], axis=1))
@@ -79,13 +79,13 @@ class Population:
         self._program.wait_until_compiled()
 
     def is_working_for(self, member: Member) -> bool:
-        return any(sent.rounds[self._members.index(member)] for sent in self._sent)
+        return any(sent.rounds[self.members.index(member)] for sent in self._sent)
 
     def advance(self) -> None:
         """Give every member one more call to read, unless some have yet to read the last."""
         if self.error:
             raise self.error
-        if any(each.unread for each in self._members if each.is_present):
+        if any(each.unread for each in self.members if each.is_present):
             return
         if not self._sent:
             self._read_at = time.monotonic()
@@ -101,13 +101,13 @@ class Population:
     def fetch(self, member: Member, part: Callable[[RunState], Any]) -> Any:
         """A part of its state, as arrays on the host that start with [devices]. No call may be under way."""
         arrays = part(self._state)
-        return jax.device_get(_take(arrays, self._members.index(member)) if len(self._members) > 1 else arrays)
+        return jax.device_get(_take(arrays, self.members.index(member)) if len(self.members) > 1 else arrays)
 
     def leave(self, member: Member) -> None:
         member.is_present = False
-        if not any(each.is_present for each in self._members):
+        if not any(each.is_present for each in self.members):
             self._thread.shutdown(wait=False, cancel_futures=True)
-            for each in self._members:  # or the state would stay on the device until Python looks for circles
+            for each in self.members:  # or the state would stay on the device until Python looks for circles
                 each.population = None
 
     def _fetch_store(self, member: Member, name: str) -> Contents:
@@ -128,7 +128,7 @@ class Population:
     def _send(self) -> None:
         plans, scheduled, pauses = [], [], False
         planned: dict[tuple[Any, ...], tuple[Planner, Plan, list[int]]] = {}  # members are nearly always in step
-        for member in self._members:
+        for member in self.members:
             before = member.planner
             if (key := (member.is_present, before.position)) not in planned:
                 planner = dataclasses.replace(before)
@@ -160,11 +160,11 @@ class Population:
         on_host = functools.cache(lambda: self._devices.first_replica(learner))
 
         def learner_of(index: int) -> LearnerState:
-            return select(on_host(), index) if len(self._members) > 1 else on_host()
+            return select(on_host(), index) if len(self.members) > 1 else on_host()
 
-        for index, member in enumerate(self._members):
+        for index, member in enumerate(self.members):
             if member.is_present:
-                own = select(outcome, np.s_[:, index]) if len(self._members) > 1 else outcome
+                own = select(outcome, np.s_[:, index]) if len(self.members) > 1 else outcome
                 member.unread.append(Called(own, functools.partial(learner_of, index), sent.scheduled_steps[index]))
 
     def _adapt(self, rounds: int) -> None:
