@@ -20,7 +20,7 @@ def put_replicated(tree: Any, devices: list[Any]) -> Any:
 
 
 def main(config: SimpleNamespace) -> None:
-    """It trains in two halves. The first compiles, and the second is timed."""
+    """It trains in four parts, and the last is timed, since the first two may each compile."""
     jax.device_put_replicated = put_replicated
     rates, sizes = [], config.hidden_sizes
     train.train(
@@ -40,7 +40,7 @@ def main(config: SimpleNamespace) -> None:
             networks.make_ppo_networks, policy_hidden_layer_sizes=sizes, value_hidden_layer_sizes=sizes
         ),
         max_devices_per_host=1,
-        num_evals=3,
+        num_evals=5,
         run_evals=False,
         seed=config.seed,
         progress_fn=lambda _, metrics: rates.append(float(metrics.get("training/sps", 0))),
