@@ -166,7 +166,9 @@ def restart_in_turns(path: PathLike, changes: Layer, invocation: Invocation) -> 
                     f"or train it anew with `troupe train --config {folder.config_file}`."
                 )
             rows = sum(1 for _ in read_rows(folder.metrics_file))
-            dropped = ", and its metrics so far are dropped" if rows else ""
+            dropped = (
+                f", and its {rows} {'rows of metrics are' if rows > 1 else 'row of metrics is'} dropped" if rows else ""
+            )
             warn(f"{folder.path} has no checkpoint, so it starts again from step 0{dropped}.")
         starts = folder.count_starts()
         try:

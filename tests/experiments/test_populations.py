@@ -12,10 +12,18 @@ from kit import Background, assert_trees_close, flags, on_request, rows_of, smal
 from troupe.experiments import load_policy, sweep
 from troupe.experiments.loops.compiled.program import Program
 from troupe.replay import footprint
+from troupe.runtime.xla.compiling import FOR_COMPILED_RUNS
 
 
 def finished(folder="s"):
     return [path.parent for path in sorted(Path(folder).glob("*/*/summary.json"))]
+
+
+@pytest.fixture(autouse=True)
+def usual_code_generator(monkeypatch):
+    """With the older one, which conftest.py picks for its speed, PPO's running returns differ under `vmap`."""
+    monkeypatch.setenv("XLA_FLAGS", "--xla_backend_optimization_level=0")
+    monkeypatch.setitem(FOR_COMPILED_RUNS, "xla_cpu_use_fusion_emitters", True)
 
 
 @pytest.fixture
@@ -56,7 +64,7 @@ def test_a_vectorised_sweep_ends_with_its_table_and_best_config():
 
 
 def test_seeds_and_numbers_are_one_state_with_one_call_a_round(programs):
-    settings = small("ppo", env="pure_toys:Cue", steps=160, log_every=16, optimizer="sgd")  # Adam magnifies rounding
+    settings = small("ppo", env="pure_toys:Cue", steps=160, log_every=16)
     del settings["learning_rate"], settings["discount"]
     search = {"learning_rate": [1e-3, 1e-2], "discount": [0.3, 0.8]}
     result = sweep("ppo", out="s", seeds=2, trials=2, search=search, jobs=4, vectorize=True, quiet=True, **settings)
