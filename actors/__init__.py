@@ -10,6 +10,7 @@ from .exploration import (
     random_choice_at_first,
 )
 from .policy import Decision, Policy, PolicyInputs
+from .serving import ServingActor
 from .variables import VariableClient
 
 __all__ = [
@@ -17,6 +18,7 @@ __all__ = [
     "Decision",
     "Policy",
     "PolicyInputs",
+    "ServingActor",
     "VariableClient",
     "epsilon_greedy",
     "falling_epsilon",

@@ -111,19 +111,24 @@ class Actor:
 
         `info` has a float32 array for each key that was named to `build`.
         """
+        self._writer.append(self.finish_step(result, info))
+        if self._is_automatic and self.steps_until(1) <= 0 and not self._continuity.is_in_doubt:
+            self.flush()
+
+    def finish_step(self, result: dm_env.TimeStep, info: dict[str, np.ndarray] | None) -> Trajectory:
+        # `record`, for a caller that stores the step itself.
         observation, action, extras, state = self._take_decision()
         step_type, reward, discount, following = result
-        last, extras = step_type == _LAST, with_info(extras, info) if info else extras
-        self._writer.append(
-            Trajectory(
-                observation, action, reward, discount, self._first, last, following, extras, state, self._version
-            )
-        )
+        first, last, extras = self._first, step_type == _LAST, with_info(extras, info) if info else extras
         self._policy.start_episodes(last)
         self._first = last
         self.env_steps += len(last)
-        if self._is_automatic and self.steps_until(1) <= 0 and not self._continuity.is_in_doubt:
-            self.flush()
+        return Trajectory(observation, action, reward, discount, first, last, following, extras, state, self._version)
+
+    def place(self, observation: Nest) -> Nest:
+        # For `act`, and for whoever wants the observation on the accelerator afterwards.
+        self._use_latest()
+        return self._policy.place(observation)
 
     def roll_out(
         self, environments: Environments, steps: int, run_steps: int, should_stop: Callable[[], object] = lambda: False
@@ -152,6 +157,11 @@ class Actor:
                     break
         self.make_items()
         return taken
+
+    @property
+    def is_between_episodes(self) -> bool:
+        # In all of its environments.
+        return bool(self._first.all())
 
     def steps_until(self, items: int) -> int:
         """The steps after which each environment will have given this many more items."""

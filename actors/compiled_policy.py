@@ -2,6 +2,7 @@
 
 import contextlib
 import struct
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -23,6 +24,7 @@ from .policy import Decision, PolicyInputs
 
 # Below this many multiply-adds, handing work to another thread takes longer than doing it.
 _SMALL_POLICY = 1_000_000
+_setting_up = threading.RLock()  # actor threads share a device, and networks that were not written for threads
 _put_on_device = jax.jit(lambda tree: tree)  # many times faster than `jax.device_put` for small arrays
 
 
@@ -50,6 +52,7 @@ class CompiledPolicy:
         self._jitted = jax.jit(self._decide_from_scalars)
         self._compiled: Any = None
         self.params: Any = None
+        self._vectors: Vectors | None = None
         self._unflatten: Any = None
         self._host: Any = None
         self._is_small = False
@@ -75,17 +78,25 @@ class CompiledPolicy:
         refuse_if_forked()
         self._is_small = len(self._rank) * sum(map(np.size, jax.tree.leaves(params))) < _SMALL_POLICY
         self._is_small &= not self._spec.has_images
-        self._host = cpu_for_acting(self._is_small)
+        with _setting_up:
+            self._host, self._vectors = cpu_for_acting(self._is_small), None
         with jax.default_device(self._host) if self._host else contextlib.nullcontext():
             self.params = _put_on_device(params)
 
     def use_vectors(self, vectors: Vectors, unflatten: Callable[[Vectors], Trees]) -> None:
         """Vectors on an accelerator stay there, if that is where this policy acts."""
+        if vectors is self._vectors:  # several actors may share this policy
+            return
         if self.params is not None and not self._host and isinstance(next(iter(vectors.values()), None), jax.Array):
             self._unflatten = self._unflatten or jax.jit(unflatten)
             self.params = self._unflatten(vectors)
         else:
             self.use(unflatten(Vectors({name: np.asarray(vector) for name, vector in vectors.items()})))
+        self._vectors = vectors
+
+    def place(self, observation: Nest) -> Nest:
+        """On the accelerator, if that is where this policy acts."""
+        return observation if self._host else jax.device_put(observation)
 
     def __call__(self, observation: Nest, env_steps: int = 0, progress: float = 1.0) -> tuple[Nest, Any]:
         """The actions and extras. Each call's key is its stream and number, which costs no hashing."""
@@ -132,7 +143,9 @@ class CompiledPolicy:
     def _compile(self, inputs: tuple[Any, ...]) -> Any:
         with jax.default_device(self._host) if self._host else contextlib.nullcontext():
             options = ON_THE_CALLING_THREAD if self._is_small else FOR_ACTING
-            return compile_for_cpu(self._jitted.lower(*inputs), options, is_on_cpu=self._host is not None)
+            with _setting_up:
+                lowered = self._jitted.lower(*inputs)
+            return compile_for_cpu(lowered, options, is_on_cpu=self._host is not None)
 
 
 class MakePolicy(Protocol):

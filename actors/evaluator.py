@@ -13,8 +13,9 @@ from ..configs.run import RunConfig
 from ..environments.episodes.info import EpisodeInfo, mean_info
 from ..environments.episodes.tally import Finished
 from ..environments.host.batched import BatchedEnvironment
-from ..environments.opening import open_environment
+from ..environments.opening import may_be_a_simulator, open_environment
 from ..environments.pure.opening import open_pure
+from ..environments.pure.pool import PurePool
 from ..environments.specs.spec import EnvironmentSpec
 from ..learners.layout import Layout, Vectors, unflatten_all
 from ..runtime.lending import lent_instance, width_of
@@ -22,6 +23,7 @@ from .compiled_policy import CompiledPolicy, MakePolicy
 from .scanned_episodes import ScannedEpisodes
 from .stepped import play_steps
 
+Watch = Callable[[Any, Any, dm_env.TimeStep], None]
 _MOST_ENVIRONMENTS = 20
 
 
@@ -78,6 +80,7 @@ class Evaluator:
         self._run, self._spec, self._layouts, self._episodes = run, spec, layouts, episodes
         self._count = max(min(episodes, environments or _MOST_ENVIRONMENTS), width_of(lent_instance(run.env)))
         self._policy = make_policy(np.zeros(self._count), [0], evaluating=True)
+        self._may_be_a_simulator = may_be_a_simulator(run)
 
     def __call__(
         self, vectors: Vectors, seed: Sequence[int], watch: Callable[..., Any] | None = None, render: bool = False
@@ -87,13 +90,16 @@ class Evaluator:
         Environments written in JAX are played in a few compiled calls, and `watch()` is called after each.
         """
         params = unflatten_all(self._layouts, vectors)
-        if not render and self._compiled:
-            return Evaluation.of(self._compiled.play(params, self._episodes, seed, watch or (lambda: None)))
-        self._policy.use(params)
-        environment = open_environment(self._run, self._count, seed, self._spec, render=render, limited=True)
-        with contextlib.closing(environment):
-            watcher = (lambda *step: watch(environment, *step)) if watch else None
-            return play_episodes(environment, self._policy, self._episodes, seed, watcher)
+        # Finding out whether it is written in JAX would make a simulator, and it may not be made again.
+        if render or self._may_be_a_simulator or not self._compiled:
+            environment = open_environment(self._run, self._count, seed, self._spec, render=render, limited=True)
+            with contextlib.closing(environment):
+                if render or not (isinstance(environment.pool, PurePool) and self._compiled):
+                    self._policy.use(params)
+                    watcher = (lambda *step: watch(environment, *step)) if watch else None
+                    return play_episodes(environment, self._policy, self._episodes, seed, watcher)
+        self._may_be_a_simulator = False
+        return Evaluation.of(self._compiled.play(params, self._episodes, seed, watch or (lambda: None)))
 
     @functools.cached_property
     def _compiled(self) -> ScannedEpisodes | None:
@@ -112,14 +118,27 @@ def play_episodes(
     policy: CompiledPolicy,
     episodes: int,
     seed: Sequence[int],
-    watch: Callable[[Any, Any, dm_env.TimeStep], None] | None = None,
+    watch: Watch | None = None,
 ) -> Evaluation:
     """`watch(observation, action, result)` is called after every step.
 
     Each environment plays a fixed share of the episodes: taking the first to finish would favour short ones.
     """
-    remaining = np.bincount(np.arange(episodes) % environment.count, minlength=environment.count)
     policy.seed(seed)
+    if not environment.is_simulator:
+        return Evaluation.of(_play_shares(environment, policy, episodes, watch))
+    # It cannot reset one environment whose episode was cut, so each plays one episode, and then all start again.
+    counted = _play_shares(environment, policy, min(episodes, environment.count), watch)
+    while missing := episodes - len(counted):
+        environment.restart()
+        counted += _play_shares(environment, policy, min(missing, environment.count), watch)
+    return Evaluation.of(counted)
+
+
+def _play_shares(
+    environment: BatchedEnvironment, policy: CompiledPolicy, episodes: int, watch: Watch | None
+) -> list[Finished]:
+    remaining = np.bincount(np.arange(episodes) % environment.count, minlength=environment.count)
     policy.state = policy.initial_state
     counted = []
     for observation, action, result in play_steps(environment, lambda observation: policy(observation)[0]):
@@ -132,4 +151,4 @@ def play_episodes(
                 counted.append(episode)
         if not remaining.any():
             break
-    return Evaluation.of(counted)
+    return counted

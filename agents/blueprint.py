@@ -20,13 +20,14 @@ from ..environments.specs.spec import EnvironmentSpec
 from ..learners.compiled_step import CompiledStep
 from ..learners.layout import Trees, Vectors, layouts_of, unflatten_all
 from ..learners.peers import ALONE, Peers
+from ..learners.recipe import Schedule
 from ..learners.sgd_step import SGDStep
 from ..replay.adders import blank_item
 from ..replay.back_ends import TablePlan
 from ..replay.datasets.episodes import Dataset
 from ..replay.datasets.offline import OfflineData
 from ..replay.items import Sequences, Trajectory, Transition, select, with_info
-from ..replay.table_specs import MAIN, Prioritized, TableSpec
+from ..replay.table_specs import MAIN, Prioritized, TableSpec, side_rows
 from ..runtime.errors import TroupeError
 from ..runtime.seeds import Stream
 from ..runtime.stopwatch import Stopwatch
@@ -150,15 +151,36 @@ class Blueprint:
     @functools.cached_property
     def step(self) -> CompiledStep:
         """Only a learner needs this, and with it the user's loss."""
-        agent = with_users_losses(self.agent)
-        if agent.table.on_policy and self.run.actors:  # each actor adds its rollout to the batch
-            schedule = dataclasses.replace(agent.schedule, batch_size=agent.schedule.batch_size * self.run.actors)
-            agent = dataclasses.replace(agent, schedule=schedule)
+        agent = dataclasses.replace(with_users_losses(self.agent), schedule=self.schedule)
         weighted = any(isinstance(table.sampling, Prioritized) for table in self.tables.specs.values())
         with naming_masks(self.spec, self.run.agent):
             return CompiledStep(
                 agent, self.tables.blank, self.run.devices, weighted, not self.is_compiled, self.peers, self._own_cpu()
             )
+
+    @property
+    def schedule(self) -> Schedule:
+        """On-policy, each actor adds its rollout to the agent's batch."""
+        own, actors = self.agent.schedule, self.run.actors if self.agent.table.on_policy else 0
+        return dataclasses.replace(own, batch_size=own.batch_size * actors) if actors else own
+
+    @property
+    def batch_rows(self) -> dict[str, int]:
+        """How many rows of one device's batch each table gives."""
+        schedule = self.schedule
+        size = schedule.batch_size * (1 if schedule.shuffles else self.config.accumulate) // self.run.devices
+        sides = {name: side_rows(side, size) for name, side in self.agent.side_tables.items()}
+        return {MAIN: size - sum(sides.values()), **sides}
+
+    @property
+    def width(self) -> int:
+        """The environments that the learner's own process steps."""
+        return 0 if self.data else self.config.num_envs * max(self.run.actor_threads, 1)
+
+    @property
+    def policy_lag(self) -> int:
+        """The calls by which the policy that acts may be behind an on-policy learner."""
+        return getattr(self.config, "policy_lag", 0) if self.agent.table.on_policy else 0
 
     @property
     def has_small_updates(self) -> bool:

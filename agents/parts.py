@@ -7,13 +7,17 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..actors.actor import Actor
+from ..actors.compiled_policy import CompiledPolicy
+from ..actors.serving import ServingActor
 from ..actors.trained_policy import TrainedPolicy
 from ..actors.variables import RemoteVariables, VariableClient
 from ..actors.writer import StepWriter
 from ..configs.settings import whole_number
 from ..environments.host.step_reader import StepReader
+from ..learners.device_feed import DeviceFeed
 from ..learners.feed import Feed
 from ..learners.learner import Learner, LearnerSettings
+from ..replay.device.table import DeviceTable
 from ..replay.reverb import messages
 from ..replay.reverb.client import Client
 from ..replay.reverb.hosts import Host, OwnServers
@@ -75,8 +79,6 @@ class Parts:
         self._check_table(table)
         run, policy, step = self._run, self.agent.policy, self.blueprint.step
         is_shared = shared and table.address is not None
-        max_lag = 0 if table.spec.on_policy else run.max_policy_lag if is_shared and table.pace.consumes else None
-        sides = self.agent.side_tables
         settings = LearnerSettings(
             seed=(run.seed, Stream.LEARNER),
             total_steps=run.steps,
@@ -85,8 +87,7 @@ class Parts:
             acting_copy="targets" if policy.uses_targets else "params",
             publishes=is_shared and not self.blueprint.peers.index,
         )
-        feed = Feed(table, step.schedule.batches_per_call, step.items_per_batch, sides, max_lag, self.blueprint.peers)
-        learner = Learner(step, feed, settings, self.blueprint.stopwatch)
+        learner = Learner(step, self._feed(table, is_shared), settings, self.blueprint.stopwatch)
         learner.publish()
         return learner
 
@@ -128,6 +129,31 @@ class Parts:
         """
         refuse_if_forked()
         count = None if num_envs is None else whole_number(num_envs, "num_envs", 1)
+        writer = self.writer(table)
+        policy = self._acting_policy(variables, table, count or 1, index, seed)
+        return Actor(policy, self._client(variables), writer, self._reader(count), self._run.steps, automatic)
+
+    def serving_actor(
+        self,
+        variables: Learner | VariableClient | str,
+        table: Table | None = None,
+        *,
+        max_episodes: int = 10_000,
+        index: int = 0,
+        seed: int | Sequence[int] | None = None,
+    ) -> ServingActor:
+        """An actor for clients that come and go, with up to `max_episodes` open at once. The rest is as for `actor`."""
+        refuse_if_forked()
+        most, _ = whole_number(max_episodes, "max_episodes", 1), self.writer(table)
+        policy, client = self._acting_policy(variables, table, 1, index, seed), self._client(variables)
+        return ServingActor(
+            policy,
+            client,
+            lambda: Actor(policy, client, self.writer(table), self._reader(None), self._run.steps, True),
+            most,
+        )
+
+    def writer(self, table: Table | None) -> StepWriter:
         adders = {}
         if table is not None:
             self._check_table(table)
@@ -135,20 +161,7 @@ class Parts:
                 raise TroupeError("this table holds a dataset, and takes no more steps. Leave out `table`.")
             makers = {MAIN: self.agent.table.adder} | {name: s.adder for name, s in self.agent.side_tables.items()}
             adders = {name: make(self.agent.table.items) for name, make in makers.items() if make}
-        if seed is None:  # another process's actors cannot be counted
-            is_local = isinstance(variables, Learner) or table is None or table.address is None
-            seed = next(self._actors_made) if is_local and not isinstance(variables, str) else secrets.randbits(32)
-        seeds = seed if isinstance(seed, Sequence) else [whole_number(seed, "seed", 0)]
-        actors, width = max(self._run.actors, 1), count or 1
-        rank = (index % actors + actors * np.arange(width)) / max(actors * width - 1, 1)
-        return Actor(
-            self.blueprint.policy(rank, (self._run.seed, *seeds, Stream.POLICY), evaluating=False),
-            variables if isinstance(variables, VariableClient) else self.variables(variables),
-            StepWriter(table, adders, self.blueprint.blank_step),
-            StepReader(self.spec, count, "the actor", info_keys=self._run.info),
-            self._run.steps,
-            automatic,
-        )
+        return StepWriter(table, adders, self.blueprint.blank_step)
 
     def policy(self, learner: Learner) -> TrainedPolicy:
         """The learner's policy as it is now, without exploration, like the one that `load_policy` gives."""
@@ -163,6 +176,37 @@ class Parts:
         if (shown := self.blueprint.demonstrations) and table[DEMONSTRATIONS].size() < shown.size:
             table[DEMONSTRATIONS].insert_trusted(shown, env_steps=0)
         return table
+
+    def _feed(self, table: Table, is_shared: bool) -> Feed | DeviceFeed:
+        blueprint, step = self.blueprint, self.blueprint.step
+        batches, seed = step.schedule.batches_per_call, (self._run.seed, Stream.REPLAY)
+        if isinstance(table, DeviceTable) and not blueprint.is_compiled:
+            return DeviceFeed(table, step.devices, blueprint.batch_rows, batches, seed, blueprint.stopwatch)
+        max_lag = self._run.max_policy_lag if is_shared and table.pace.consumes else None
+        max_lag = blueprint.policy_lag * step.updates_per_call if table.spec.on_policy else max_lag
+        return Feed(table, batches, step.items_per_batch, self.agent.side_tables, max_lag, blueprint.peers)
+
+    def _acting_policy(
+        self,
+        variables: Learner | VariableClient | str,
+        table: Table | None,
+        width: int,
+        index: int,
+        seed: int | Sequence[int] | None,
+    ) -> CompiledPolicy:
+        if seed is None:  # another process's actors cannot be counted
+            is_local = isinstance(variables, Learner) or table is None or table.address is None
+            seed = next(self._actors_made) if is_local and not isinstance(variables, str) else secrets.randbits(32)
+        seeds = seed if isinstance(seed, Sequence) else [whole_number(seed, "seed", 0)]
+        actors = max(self._run.actors, 1)
+        rank = (index % actors + actors * np.arange(width)) / max(actors * width - 1, 1)
+        return self.blueprint.policy(rank, (self._run.seed, *seeds, Stream.POLICY), evaluating=False)
+
+    def _client(self, variables: Learner | VariableClient | str) -> VariableClient:
+        return variables if isinstance(variables, VariableClient) else self.variables(variables)
+
+    def _reader(self, count: int | None) -> StepReader:
+        return StepReader(self.spec, count, "the actor", info_keys=self._run.info)
 
     def _check_table(self, table: Table) -> None:
         if not isinstance(table, Table):

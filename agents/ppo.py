@@ -45,7 +45,8 @@ def prepare(step: LossInputs[Trajectory], config: PPOConfig, networks: ActorCrit
 
 def _keeps_values(config: PPOConfig, networks: ActorCriticNetworks) -> bool:
     """Whether the values from acting are those that the learner would find."""
-    return config.reuse_values and config.core == "none" and not config.normalize_observations and networks.has_one_mode
+    has_same_inputs = config.core == "none" and not config.normalize_observations
+    return config.reuse_values and has_same_inputs and not config.policy_lag and networks.has_one_mode
 
 
 def ppo_loss(step: LossInputs[Trajectory], config: PPOConfig, networks: ActorCriticNetworks) -> Loss:

@@ -76,6 +76,15 @@ ROWS = [
     # Twice the batch for each update, so twice the steps.
     Row("ppo", "CartPole-v1", "2 actors", {"actors": 2, "steps": 200_000}, seeds=1),
     Row("td3", "Pendulum-v1", "2 actors with own loss", {"actors": 2, "loss": {"critic": huber_critic_loss}}, seeds=1),
+    *(
+        Row(agent, env, variant, {"actors": 2, "replay": "memory"} | lag, seeds=3)
+        for agent, variant, lag in (
+            ("impala", "2 threads", {}),
+            ("dqn", "2 threads", {}),
+            ("ppo", "2 threads with lag", {"policy_lag": 1}),
+        )
+        for env in ("CartPole-v1", "Acrobot-v1")
+    ),
     *(Row(agent, NO_VELOCITY) for agent in RECURRENT),
     *(Row(agent, NO_VELOCITY, "no core", {"core": "none"}, seeds=3) for agent in RECURRENT),
     Row("d4pg", "dm_control/cartpole-balance", seeds=1),

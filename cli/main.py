@@ -107,9 +107,10 @@ def _run(arguments: list[str]) -> None:
         advice = f"For an environment, write --env {positional[expected]}." if agent else f"See `troupe {name} --help`."
         raise TroupeError(f"`troupe {name}` did not expect '{positional[expected]}'. {advice}")
     options = Layer({key: values.pop(key) for key in own if key in values}, are_flags=True).convert(own, name)
-    if kind.takes == "nothing" and "JAX_PLATFORMS" not in os.environ:  # it trains nothing, and a run may be live
+    command = kind(**options)
+    if not command.may_use_accelerator and "JAX_PLATFORMS" not in os.environ:
         leave_accelerators_free()
-    kind(**options)(positional, Layer(values, are_flags=True))
+    command(positional, Layer(values, are_flags=True))
 
 
 def _find_agent(command: str, words: list[str], wants_help: bool) -> str | None:

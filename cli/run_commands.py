@@ -76,6 +76,8 @@ class Resume(_MayBeOneOfSeveral):
                 "--index and --coordinator are for learners that are started by hand. Add --learner-only."
             )
         run, config = settle_resumed(RunFolder(words[0]), settings)
+        if self.learner_only and run.actor_threads:
+            raise TroupeError("this run's actors are threads of its learner. Leave out --learner-only.")
         rank = self.rank(run) if self.learner_only else None
         if rank and rank.index:
             return self.follow(run, config, rank)
@@ -129,6 +131,11 @@ class Actor(Command):
         None, "This actor's place among the run's, which sets R2D2's ε; by default random.", at_least=0
     )
     wait: float = setting(600.0, "Seconds to wait for the server and the learner.", above=0)
+    accelerator: bool = setting(False, "Run the policy on this host's accelerator, unless it is small.")
+
+    @property
+    def may_use_accelerator(self) -> bool:
+        return self.accelerator
 
     def __call__(self, words: list[str], settings: Layer) -> None:
         if not self.replay:
@@ -136,7 +143,7 @@ class Actor(Command):
         addresses = addresses_in(self.replay)
         from ..cluster.roles import act_by_hand
 
-        print(act_by_hand(addresses, self.key, self.allow, self.index, self.wait))
+        print(act_by_hand(addresses, self.key, self.allow, self.index, self.wait, self.accelerator))
 
 
 @dataclass(frozen=True, kw_only=True)

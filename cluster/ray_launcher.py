@@ -7,12 +7,13 @@ from ..configs.run import RunConfig
 from ..runtime.addresses import is_loopback, split_address
 from ..runtime.errors import TroupeError
 from ..runtime.keys import Key
-from ..runtime.xla.process import ROLE_ENVIRONMENT
+from ..runtime.xla.process import role_environment
 from . import roles
 from .control import EVALUATOR
 from .ray_cluster import RayCluster
 from .server_discovery import seen_from_afar
 
+_ACCELERATORS = ("GPU", "TPU")
 _SHARE_OF_HOST = 0.001  # Ray gives each node one unit of a resource named for its address
 
 
@@ -35,11 +36,11 @@ class RayLauncher:
         self._ray, self._processes, self._run = cluster.ray, processes, run
         address, place = _place(cluster, address, run)
         # The supervisor counts the restarts.
-        options = {"max_restarts": -1, "max_task_retries": -1, "runtime_env": {"env_vars": ROLE_ENVIRONMENT}}
-        self._actors = {
-            slot: cluster.start(_Role, "evaluator" if slot == EVALUATOR else "actor", place=place, **options)
-            for slot in slots
-        }
+        options, self._actors = {"max_restarts": -1, "max_task_retries": -1}, {}
+        for slot in slots:
+            role = "evaluator" if slot == EVALUATOR else "actor"
+            variables = role_environment(any(run.ray_resources.get(role, {}).get(name) for name in _ACCELERATORS))
+            self._actors[slot] = cluster.start(_Role, role, place=place, runtime_env={"env_vars": variables}, **options)
         self._calls = {slot: actor.play.remote(address, slot, key) for slot, actor in self._actors.items()}
         self._restarts = dict.fromkeys(slots, 0)
 

@@ -12,7 +12,7 @@ from ..runtime.interrupts import Interrupted, Interrupts
 from ..runtime.keys import Key
 from ..runtime.library_logs import quieten_libraries
 from ..runtime.references import allow_only
-from ..runtime.xla.process import ROLE_ENVIRONMENT, claim_process, leave_accelerators_free
+from ..runtime.xla.process import claim_process, leave_accelerators_free, prepare_jax, role_environment
 
 _SECONDS_TO_FIND_THE_RUN = 60
 
@@ -45,14 +45,30 @@ def play_role(addresses: Sequence[str], slot: str, key: Key | None, wait: float 
 
 
 def act_by_hand(
-    addresses: Sequence[str], key_file: str | None, allowed: Sequence[str], index: int | None, wait: float
+    addresses: Sequence[str],
+    key_file: str | None,
+    allowed: Sequence[str],
+    index: int | None,
+    wait: float,
+    accelerator: bool,
 ) -> str:
-    os.environ.update(ROLE_ENVIRONMENT | {key: os.environ[key] for key in ROLE_ENVIRONMENT.keys() & os.environ.keys()})
-    leave_accelerators_free()
+    os.environ.update(role_environment(accelerator) | os.environ)
+    _require_accelerator() if accelerator else leave_accelerators_free()
     allow_only(allowed)
     key = Key.read(key_file)
     print(f"Joining the run at {','.join(addresses)}", file=sys.stderr, flush=True)
     return play_role(addresses, str(secrets.randbelow(10**6) if index is None else index), key, wait)
+
+
+def _require_accelerator() -> None:
+    import jax
+
+    prepare_jax()
+    if jax.default_backend() == "cpu":
+        raise TroupeError(
+            "--accelerator was given, but JAX finds none here. For an NVIDIA GPU, install the `cuda` extra, "
+            "and leave JAX_PLATFORMS unset."
+        )
 
 
 def play_supervised(address: str, slot: str, key: Key | None) -> None:

@@ -28,7 +28,7 @@ class RunConfig:
     env_workers: int = setting(
         0, "Subprocesses among which each actor spreads its environments.", at_least=0, at_most=1024
     )
-    env_timeout: float = setting(300.0, "Seconds before an environment in another process counts as hung.", above=0)
+    env_timeout: float = setting(300.0, "Seconds before an environment in another process or thread is hung.", above=0)
     dataset: str | None = setting(None, "Learn offline from this Minari id or folder, or .npz file.")
     hindsight: int = setting(
         0, "Replay each step with this many goals that its episode went on to reach.", at_least=0, at_most=1000
@@ -62,7 +62,9 @@ class RunConfig:
     checkpoint_seconds: float = setting(300.0, "Seconds of training between checkpoints.", above=0)
     keep_checkpoints: int = setting(3, "Checkpoints to keep; each also holds the best policy so far.", at_least=1)
 
-    actors: int = setting(0, "Actor processes; with 0, one process acts and learns.", at_least=0, at_most=10_000)
+    actors: int = setting(
+        0, "Actor processes, or threads with --replay memory; with 0, the run acts itself.", at_least=0, at_most=10_000
+    )
     learners: int = setting(1, "Learner processes, which split each batch.", at_least=1, at_most=1024)
     parameter_period: float | None = setting(
         None, "Seconds between an actor's fetches of parameters; by default 0.001 for each actor.", at_least=0
@@ -81,12 +83,12 @@ class RunConfig:
     def __post_init__(self) -> None:
         if isinstance(self.replay, tuple):
             object.__setattr__(self, "replay", ",".join(self.replay) or None)
-        self._check_servers()
         if self.learners > 1 and not self.actors:
             raise TroupeError("several learners need actors: add --actors N. In one process, use --devices.")
+        self._check_servers()
         if self.deterministic and self.uses_reverb:
             raise TroupeError(
-                "--deterministic cannot hold with Reverb, whose sampling has no seed. Leave out --actors and --replay."
+                "--deterministic cannot hold with Reverb, whose sampling has no seed. Use --replay memory."
             )
         if self.actors and self.dataset:
             raise TroupeError("a run on a dataset has no actors. Leave out --actors.")
@@ -111,8 +113,9 @@ class RunConfig:
 
     def _check_servers(self) -> None:
         addresses = self.server_addresses
-        if self.actors and self.replay == "memory":
-            raise TroupeError("actors in other processes cannot reach `memory` replay. Use --replay reverb.")
+        if self.replay == "memory" and (self.launcher == "ray" or self.learners > 1):
+            others = "learners" if self.learners > 1 else "Ray's actors"
+            raise TroupeError(f"{others} are processes, which cannot reach `memory` replay. Use --replay reverb.")
         if self.replay_shards > 1 and self.replay == "memory":
             raise TroupeError("`memory` replay has no shards. Use --replay reverb.")
         if addresses and self.replay_shards not in (1, len(addresses)):
@@ -142,8 +145,16 @@ class RunConfig:
         return replace(self, env_args=self.env_args | self.eval_env_args)
 
     @property
+    def actor_threads(self) -> int:
+        return self.actors if self.replay == "memory" else 0
+
+    @property
+    def actor_processes(self) -> int:
+        return self.actors - self.actor_threads
+
+    @property
     def uses_reverb(self) -> bool:
-        return self.actors > 0 or self.replay_shards > 1 or self.replay not in (None, "memory")
+        return self.actor_processes > 0 or self.replay_shards > 1 or self.replay not in (None, "memory")
 
     @property
     def server_address(self) -> str | None:

@@ -1,15 +1,18 @@
 """The environments that a run's config describes."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from ..configs.run import RunConfig
 from ..runtime.errors import TroupeError
-from .host.batched import BatchedEnvironment, make_pool
+from ..runtime.lending import lent_instance
+from .host.batched import BatchedEnvironment, is_simulated, make_pool
 from .host.calls import Call
+from .host.simulators import is_simulator
 from .specs.reading import Reading
-from .specs.spaces import MASK
+from .specs.spaces import MASK, Nest
 from .specs.spec import EnvironmentSpec
+from .specs.stacks import find_stack_axes
 from .suites.atari import is_atari_id
 from .suites.registry import UnknownIdError, find_registered
 from .suites.sources import EnvironmentSource
@@ -45,10 +48,15 @@ def probe_spec(run: RunConfig, stored: EnvironmentSpec | None = None) -> Environ
     source = _source(run, stored)
     # Only a new process can show whether the user's script registered an id.
     is_registered_here = not is_atari_id(source.name) and find_registered(source.name) is not None
-    workers = 1 if run.env_workers or (run.actors and is_registered_here) else 0
+    workers = 1 if run.env_workers or (run.actor_processes and is_registered_here) else 0
     seeds = [0, 1] if source.is_function and run.eval_episodes else [0]
     try:
         with contextlib.closing(make_pool(source, seeds, workers, run.env_timeout)) as pool:
+            if run.actors and is_simulated(pool):
+                raise TroupeError(
+                    f"{run.env} is a simulator, which exists once in a process, and so cannot have --actors. Leave "
+                    "that out. It steps while the learner updates anyway; for PPO and PQN, add --policy-lag 1."
+                )
             return pool.spec
     except UnknownIdError:
         if not is_registered_here:
@@ -58,6 +66,26 @@ def probe_spec(run: RunConfig, stored: EnvironmentSpec | None = None) -> Environ
             f"module that registers it too, as in env='MODULE:{run.env}'. If that is your script, put its call of "
             '`train` under `if __name__ == "__main__":`.'
         ) from None
+
+
+def may_be_a_simulator(run: RunConfig) -> bool:
+    """If so, its first instance must be the one that is used, since a process may be unable to make another."""
+    if (instance := lent_instance(run.env)) is not None:
+        return is_simulator(instance)
+    return run.env is not None and not run.env_workers and EnvironmentSource(run.env, run.env_args).takes_count
+
+
+def find_stacks(run: RunConfig, spec: EnvironmentSpec, may_look: bool) -> list[int | None]:
+    """`find_stack_axes`, on an environment of its own. One that is the only one, or forbids actions, is not stepped."""
+
+    def steps() -> Iterator[tuple[Nest, Nest]]:
+        if may_look and lent_instance(run.env) is None and not spec.has_mask:
+            with contextlib.closing(open_environment(run, 1, [0], spec)) as environment:
+                while True:
+                    yield environment.observation, environment.step(spec.blank_action(1)).observation
+
+    with contextlib.closing(steps()) as watched:  # type: ignore[type-var]
+        return find_stack_axes(spec, watched)
 
 
 def with_masks_of(run: RunConfig, spec: EnvironmentSpec) -> EnvironmentSpec:

@@ -115,7 +115,7 @@ class CompiledStep:
             self._compiled = self._compiled or compile_for_cpu(self._lower(), FOR_UPDATES)
 
     def __call__(
-        self, state: LearnerState, items: Item, weights: np.ndarray | None, progress: float, seed: Sequence[int]
+        self, state: LearnerState, items: Item, weights: Any, progress: float, seed: Sequence[int]
     ) -> tuple[LearnerState, Metrics, jax.Array | None]:
         """Start to learn from `items_per_call` items. There are priorities only if `weights` came.
 

@@ -28,7 +28,7 @@ class Devices:
                 advice = " JAX had already started: call train first, or set JAX_NUM_CPU_DEVICES and PJRT_NPROC=8."
             raise TroupeError(f"{count} devices were asked for, but JAX has {len(available)}.{advice}")
         self.count, self._devices = count, available[:count]
-        self.are_accelerators = is_accelerator(available[0])
+        self.first, self.are_accelerators = available[0], is_accelerator(available[0])
         self.peers, self.total = peers, count * peers.count
         self.axis_name = AXIS if self.total > 1 else None
         self._everyones = self._devices
@@ -37,8 +37,9 @@ class Devices:
         self._sharding = NamedSharding(Mesh(np.array(self._devices), (AXIS,)), PartitionSpec(AXIS))
 
     def describe(self) -> str:
-        first = self._devices[0]
-        own = (f"{self.count} × " if self.count > 1 else "") + (first.device_kind if self.are_accelerators else "CPU")
+        own = (f"{self.count} × " if self.count > 1 else "") + (
+            self.first.device_kind if self.are_accelerators else "CPU"
+        )
         return own + (f" in each of {self.peers.count} processes" if self.peers.count > 1 else "")
 
     def pmap(self, function: Callable[..., Any], donate_first: bool = False) -> Any:
@@ -72,14 +73,12 @@ class Devices:
         return jax.tree.map(lambda leaf: leaf.addressable_data(0), tree)
 
     def split(self, tree: Any, batches: int) -> Any:
-        """[batches * B, ...] as [devices, batches, B / devices, ...]."""
+        """[batches * B, ...] as [devices, batches, B / devices, ...]. What was drawn on the devices is so already."""
 
-        def split(leaf: np.ndarray) -> np.ndarray:
+        def split(leaf: np.ndarray | jax.Array) -> np.ndarray | jax.Array:
+            if isinstance(leaf, jax.Array):
+                return leaf
             share = len(leaf) // (batches * self.count)
             return leaf.reshape(batches, self.count, share, *leaf.shape[1:]).swapaxes(0, 1)
 
         return jax.tree.map(split, tree)
-
-    def join(self, array: jax.Array) -> np.ndarray:
-        """The inverse of `split`."""
-        return np.asarray(array).swapaxes(0, 1).reshape(-1)

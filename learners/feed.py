@@ -73,10 +73,10 @@ class Feed:
         keys = {name: sample.keys.reshape(self._batches, -1) for name, sample in samples.items()}
         return Drawn(self._interleave([sample.items for sample in samples.values()]), weights, keys)
 
-    def update_priorities(self, drawn: Drawn, priorities: np.ndarray) -> None:
-        """`priorities` is NaN where an update was skipped."""
+    def update_priorities(self, drawn: Drawn, priorities: jax.Array) -> None:
+        """`priorities` is [devices, batches, B / devices], and NaN where an update was skipped."""
         edges = np.cumsum([keys.shape[1] for keys in drawn.keys.values()])[:-1]
-        by_table = np.split(priorities.reshape(self._batches, -1), edges, axis=1)
+        by_table = np.split(np.asarray(priorities).swapaxes(0, 1).reshape(self._batches, -1), edges, axis=1)
         for (name, keys), own in zip(drawn.keys.items(), by_table, strict=True):
             if isinstance(self.table[name].spec.sampling, Prioritized):
                 known = np.isfinite(own)

@@ -17,7 +17,8 @@ from ..runtime.files import PathLike
 from ..runtime.forks import refuse_if_forked
 from ..runtime.stopwatch import Stopwatch
 from .compiled_step import COPIES, CompiledStep
-from .feed import Drawn, Feed
+from .device_feed import DeviceFeed
+from .feed import Feed
 from .layout import Trees, Variables, Vectors, flatten_leaves, join_all
 from .metrics import Metrics, MetricTotals
 from .sgd_step import Counts, LearnerState
@@ -42,7 +43,7 @@ class _Call(NamedTuple):
     """One that has been started, and whose results the host has not read."""
 
     state: LearnerState
-    drawn: Drawn
+    drawn: Any  # as the feed gave it
     priorities: jax.Array | None
 
 
@@ -53,7 +54,9 @@ class Learner:
     items that were too old to learn from.
     """
 
-    def __init__(self, step: CompiledStep, feed: Feed, settings: LearnerSettings, stopwatch: Stopwatch) -> None:
+    def __init__(
+        self, step: CompiledStep, feed: Feed | DeviceFeed, settings: LearnerSettings, stopwatch: Stopwatch
+    ) -> None:
         self._stopwatch = stopwatch
         self.compiled, self.feed, self._settings = step, feed, settings
         self.steps = self.skipped = 0
@@ -253,7 +256,7 @@ class Learner:
         try:
             if call.priorities is not None:
                 with self._stopwatch.timing("replay"):
-                    self.feed.update_priorities(call.drawn, devices.join(call.priorities))
+                    self.feed.update_priorities(call.drawn, call.priorities)
         finally:
             if self._settings.publishes:
                 self._message = self._as_message(self._snapshot_of(call.state, steps))

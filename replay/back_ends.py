@@ -10,6 +10,7 @@ from .footprint import check_fits
 from .items import Item
 from .memory import MemoryTable
 from .packing import Packer
+from .queue import MemoryQueue
 from .reverb.hosts import Host
 from .reverb.paced_tables import PacedShards, RateLimitedTable
 from .reverb.rate_limiter import tokens_table
@@ -41,6 +42,8 @@ class TablePlan:
         return "plan-" + hashlib.sha256(repr((tables, self.packer().describe())).encode()).hexdigest()[:16]
 
     def in_memory(self, seed: Sequence[int]) -> Table:
+        if self.specs[MAIN].sampling.pace.consumes:
+            return MemoryQueue(self.specs[MAIN], self.packer())
         sides = {
             name: MemoryTable(self.specs[name], self.packer(), [*seed, place])
             for place, name in enumerate(self._side_names, start=1)

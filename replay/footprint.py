@@ -17,6 +17,10 @@ _ROOM_TO_LEARN = 1.1
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
+class TooLargeError(TroupeError):
+    """A store would not fit its device."""
+
+
 def check_fits(tables: Iterable[TableSpec], packer: Packer, on_reverb: bool) -> None:
     items, needed = 0, 0.0
     for table in tables:
@@ -45,7 +49,7 @@ def check_fits_devices(sampling: Uniform | Queue, devices: int, free: int | None
                 f"Lower replay_size to under {int(sampling.capacity * room / needed):,}, or add --replay reverb, "
                 "which trains in the host loop and compresses images."
             )
-        raise TroupeError(
+        raise TooLargeError(
             f"replay{held} does not fit the device: it needs {readable_size(needed)}{copy}, "
             f"but {holder} {readable_size(room)}. {advice}"
         )

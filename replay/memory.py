@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ..runtime.errors import TroupeError
 from .items import Item
 from .packing import Packed, Packer, distinct_frames
-from .saved import items_per_piece, record_type, saved_items
+from .saved import items_per_piece, record_type, saved_items, saved_rings
 from .sum_tree import SumTree
 from .table_specs import SMALLEST_PRIORITY, Prioritized, TableSpec, Uniform
 from .tables import BYTES_SAVED_QUICKLY, Sample, Table
@@ -19,14 +18,20 @@ class MemoryTable(Table):
     """A ring of rows. An item's key is the number of items before it."""
 
     def __init__(
-        self, spec: TableSpec, packer: Packer, seed: Sequence[int], sides: Mapping[str, "MemoryTable"] | None = None
+        self,
+        spec: TableSpec,
+        packer: Packer,
+        seed: Sequence[int],
+        sides: Mapping[str, "MemoryTable"] | None = None,
+        capacity: int | None = None,
     ) -> None:
+        """A queue has no `capacity` of its own, and needs one to have its items saved from here."""
         super().__init__(spec, packer, sides)
         self._rings = [self, *(sides or {}).values()]
         self._random = np.random.default_rng(list(seed))
         self._exponent = spec.sampling.priority_exponent if isinstance(spec.sampling, Prioritized) else None
         self._oldest = self._next = 0
-        self._allocate(spec.sampling.capacity if isinstance(spec.sampling, Uniform) else 1)
+        self._allocate(spec.sampling.capacity if isinstance(spec.sampling, Uniform) else capacity or 1)
 
     def size(self) -> int:
         return self._next - self._oldest
@@ -40,11 +45,6 @@ class MemoryTable(Table):
     def append(self, packed: Packed, weights: np.ndarray | float) -> None:
         """Hold these too, with no count towards the pace."""
         count = len(packed.rows)
-        if self.pace.consumes and self.size() + count > self._capacity:
-            keys = np.arange(self._oldest, self._next)
-            held = self._read(keys)
-            self._allocate(2 * (self.size() + count))
-            self._write(keys, held)
         newest = slice(-self._capacity, None)
         keys = np.arange(self._next, self._next + count)[newest]
         self._write(keys, Packed(packed.rows[newest], packed.frames[newest]))
@@ -55,10 +55,7 @@ class MemoryTable(Table):
 
     def _sample(self, count: int) -> Sample:
         self._refuse_too_few(count, self.size())
-        if self.pace.consumes:
-            keys, probabilities = np.arange(self._oldest, self._oldest + count), np.ones(count)
-            self._oldest += count
-        elif self._exponent is None:
+        if self._exponent is None:
             keys = self._random.integers(self._oldest, self._next, count)
             probabilities = np.full(count, 1 / self.size())
         else:
@@ -94,9 +91,7 @@ class MemoryTable(Table):
         return {"random": self._random.bit_generator.state, "oldest": self._oldest, "frame_sizes": sizes}
 
     def _restore(self, state: dict[str, Any], folder: Path) -> None:
-        if state["back_end"] != "memory":
-            raise TroupeError("this replay is in a Reverb checkpoint, which `memory` cannot read. Use `reverb`.")
-        for index, (ring, saved) in enumerate(zip(self._rings, state["rings"], strict=True)):
+        for index, (ring, saved) in enumerate(zip(self._rings, saved_rings(state), strict=True)):
             ring._random.bit_generator.state = saved["random"]
             ring._oldest = ring._next = saved["oldest"]
             ring._allocate(ring._capacity)

@@ -67,10 +67,8 @@ class Packer:
         if len(self._recent) >= _RECENT_FRAMES:
             self._recent, self._older = {}, self._recent
         rows, frames, column = np.empty(count, self.row_type), np.empty((count, self.frame_count), object), 0
-        leaves = self._structure.flatten_up_to(items)
+        leaves = self._checked_leaves(items)
         for name, blank, size, leaf in zip(self._names, self._leaves, self._leaf_frame_sizes, leaves, strict=True):
-            if leaf.shape != (count, *blank.shape):
-                raise TroupeError(f"an item's {name} has shape {leaf.shape[1:]}, but the table holds {blank.shape}.")
             if not size:
                 rows[name] = leaf
                 continue
@@ -79,6 +77,11 @@ class Packer:
             frames[:, column : column + width] = np.array(shared, object).reshape(count, width)
             column += width
         return Packed(rows.view(np.uint8).reshape(count, self.row_bytes), frames)
+
+    def typed(self, items: Item) -> Item:
+        """What packing and unpacking would give, with no copy of an array that has its type already."""
+        pairs = zip(self._checked_leaves(items), self._leaves, strict=True)
+        return jax.tree.unflatten(self._structure, [np.asarray(leaf, blank.dtype) for leaf, blank in pairs])
 
     def unpack(self, packed: Packed) -> Item:
         rows = np.ascontiguousarray(packed.rows).view(self.row_type)[:, 0]
@@ -94,6 +97,13 @@ class Packer:
     def recent_frames(self) -> set[bytes]:
         """The frames that later items may still share."""
         return {*self._recent.values(), *self._older.values()}
+
+    def _checked_leaves(self, items: Item) -> list[Any]:
+        leaves = self._structure.flatten_up_to(items)
+        for name, blank, leaf in zip(self._names, self._leaves, leaves, strict=True):
+            if leaf.shape != (items.size, *blank.shape):
+                raise TroupeError(f"an item's {name} has shape {leaf.shape[1:]}, but the table holds {blank.shape}.")
+        return leaves
 
     def _unpack_images(self, images: list[Image], frames: np.ndarray) -> dict[str, np.ndarray]:
         """Those of one frame size, in one block of memory, which the allocator then keeps for the next batch."""

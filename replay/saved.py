@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from ..runtime.archives import Archive, write_tree
+from ..runtime.errors import TroupeError
 from .device.steps import RingShape
 from .device.store import Contents, Store, StoreShape
 from .items import select
@@ -28,6 +29,13 @@ def record_type(packer: Packer) -> np.dtype:
 
 def items_per_piece(packer: Packer) -> int:
     return max(BYTES_PER_PIECE // packer.stored_bytes, 1)
+
+
+def saved_rings(state: dict[str, Any]) -> list[dict[str, Any]]:
+    """What the main table and each side table saved beside its items."""
+    if state["back_end"] != "memory":
+        raise TroupeError("this replay is in a Reverb checkpoint, which `memory` cannot read. Use `reverb`.")
+    return state["rings"]
 
 
 def saved_items(state: dict[str, Any], folder: Path, index: int, table: Table) -> Pieces:

@@ -35,7 +35,13 @@ def lending(env: Any) -> Iterator[Any]:
     if not is_instance(env):
         yield env
         return
-    name = _PREFIX + (id_of_instance(env) or type(getattr(env, "unwrapped", env)).__name__)
+    with lending_as(_PREFIX + (id_of_instance(env) or type(getattr(env, "unwrapped", env)).__name__), env) as name:
+        yield name
+
+
+@contextlib.contextmanager
+def lending_as(name: str, env: Any) -> Iterator[str]:
+    """Under a factory's name, it serves all who would otherwise call that again."""
     if name in _lent:
         raise TroupeError(f"another call in this process is using an {name}. Let it finish, or use another process.")
     _lent[name] = env
@@ -45,9 +51,15 @@ def lending(env: Any) -> Iterator[Any]:
         del _lent[name]
 
 
+def is_batch(instance: Any) -> bool:
+    """Whether it has the interface of gymnasium's vector environments, whatever its class."""
+    return any(hasattr(each, "single_action_space") for each in (instance, getattr(instance, "unwrapped", None)))
+
+
 def width_of(instance: Any) -> int:
     """How many environments it steps at once."""
-    return getattr(instance, "num_envs", 1) if hasattr(instance, "single_action_space") else 1
+    holder = instance if hasattr(instance, "num_envs") else getattr(instance, "unwrapped", None)
+    return getattr(holder, "num_envs", 1) if is_batch(instance) else 1
 
 
 def lent_instance(name: str | None) -> Any:

@@ -10,6 +10,7 @@ import gymnasium
 import numpy as np
 
 from ...runtime.errors import TroupeError
+from ...runtime.lending import is_batch
 from ..pure.libraries import library_of, not_on_host
 from ..specs.conversion import check_mask_order, make_spec
 from ..specs.observations import BadObservationError, ExtraAxisError, ObservationReader
@@ -21,9 +22,8 @@ from .wrappers import ends_at_lost_life, method_of
 
 Info = Mapping[str, Any]
 _AS_A_VECTOR_ENV = (
-    "derive from gymnasium.vector.VectorEnv, with num_envs, single_observation_space, single_action_space and "
-    "metadata['autoreset_mode'], and give its factory an argument num_envs. Or step it in a loop of your own, with "
-    "troupe.agents.build"
+    "have num_envs, single_observation_space and single_action_space, as gymnasium's VectorEnv does, and its factory "
+    "an argument num_envs. Or step it in a loop of your own, with troupe.agents.build"
 )
 
 
@@ -57,12 +57,12 @@ def adapt(env: Any, name: str, reading: Reading | None = None) -> Environment:
         )
     if hasattr(env, "observation_spec") and hasattr(env, "action_spec"):
         return DmEnvironment(env, name, reading)
-    if isinstance(env, gymnasium.vector.VectorEnv):
+    if is_batch(env):
         raise TroupeError(
             f"{name} is a vector environment. Give the factory an argument num_envs, and leave that out of env_args "
             "and env_workers at 0. Or return a single environment."
         )
-    if hasattr(env, "num_envs") and (hasattr(env, "single_action_space") or hasattr(env, "step_async")):
+    if hasattr(env, "num_envs") and hasattr(env, "step_async"):
         raise no_vector_env(name, env, "it has num_envs")
     if hasattr(env, "observation_space") and hasattr(env, "action_space"):
         return GymnasiumEnvironment(env, name, reading)
@@ -74,8 +74,8 @@ def adapt(env: Any, name: str, reading: Reading | None = None) -> Environment:
 
 def no_vector_env(name: str, env: Any, sign: str) -> TroupeError:
     return TroupeError(
-        f"{name} steps a batch ({sign}), but {type(env).__name__} is no gymnasium VectorEnv, so Troupe cannot tell "
-        f"how it resets. It must {_AS_A_VECTOR_ENV}."
+        f"{name} steps a batch ({sign}), but {type(env).__name__} lacks the batched interface. "
+        f"It must {_AS_A_VECTOR_ENV}."
     )
 
 

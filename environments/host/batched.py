@@ -1,6 +1,7 @@
 """A batch of environments that start their next episode by themselves."""
 
 import contextlib
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from gymnasium.vector import VectorEnv
 
 from ...runtime.closing import releasing
 from ...runtime.errors import TroupeError
-from ...runtime.lending import is_lent
+from ...runtime.lending import lent_instance
 from ..episodes.info import by_key
 from ..episodes.tally import EpisodeLog, Finished, Tally
 from ..pure.libraries import NotOnHostError
@@ -58,7 +59,9 @@ class BatchedEnvironment:
         # Hashed, so that runs with adjacent seeds share no episodes.
         self._random = np.random.default_rng(list(seed))
         self.pool = make_pool(source, self._draw_seeds(count), workers, timeout)
-        self.spec = self.pool.spec
+        self.spec, self.is_simulator = self.pool.spec, is_simulated(self.pool)
+        self.call_under_way: int | None = None  # a number for each call of the pool, for whoever watches for a hang
+        self._call_numbers = itertools.count()
         self.calls: list[Call] = []
         self.closing = contextlib.ExitStack()
         self.closing.callback(self.pool.close)
@@ -105,8 +108,12 @@ class BatchedEnvironment:
         return dm_env.TimeStep(_STEP_TYPES.take(last), reward, discount, observation)
 
     def call(self, call: Call) -> None:
-        self.pool.call(call)
+        self._checked(self.pool.call, call)
         self.calls.append(call)
+
+    def restart(self) -> None:
+        """Give up the unfinished episodes, and begin new ones."""
+        self._reset(self._everyone)
 
     def take_finished(self) -> list[Finished]:
         """The episodes that have ended since the last call."""
@@ -183,11 +190,14 @@ class BatchedEnvironment:
     def _draw_seeds(self, count: int) -> list[int]:
         return self._random.integers(2**31, size=count).tolist()
 
-    def _checked(self, method: Any, rows: list[int], argument: Any) -> Any:
+    def _checked(self, method: Any, *arguments: Any) -> Any:
+        self.call_under_way = next(self._call_numbers)
         try:
-            return method(rows, argument)
+            return method(*arguments)
         except BadOutputError as error:
             raise self._error(*error.args) from None
+        finally:
+            self.call_under_way = None
 
     def _check_finite(self, rows: list[int], observation: Nest, reward: np.ndarray) -> None:
         leaves = zip(self._float_paths, flatten(self.spec.observation, observation), strict=True)
@@ -218,8 +228,12 @@ def make_pool(source: EnvironmentSource, seeds: list[int], workers: int, timeout
     return PurePool(pure, len(seeds), source.render) if pure else LocalPool(source, seeds)
 
 
+def is_simulated(pool: Pool) -> bool:
+    return isinstance(pool, VectorPool) and pool.is_simulator
+
+
 def _vector_pool(env: VectorEnv, source: EnvironmentSource) -> Pool:
-    is_borrowed = is_lent(source.name)
+    is_borrowed = lent_instance(source.name) is not None
     try:
         rules = None
         if is_atari(env) and (is_borrowed or source.factory):

@@ -5,7 +5,7 @@ from typing import Any
 import gymnasium
 
 from ...runtime.errors import TroupeError
-from ...runtime.lending import id_of_instance
+from ...runtime.lending import id_of_instance, is_batch
 from ..episodes.info import row_of
 from ..pure.libraries import library_of
 from ..pure.opening import adapt_pure
@@ -14,6 +14,7 @@ from ..specs.reading import Reading
 from ..specs.spaces import MASK
 from ..specs.spec import EnvironmentSpec
 from .adapters import adapt
+from .simulators import as_vector_env
 from .vector_pool import autoreset_mode
 
 
@@ -24,8 +25,9 @@ def spec_of_instance(env: Any, reading: Reading) -> EnvironmentSpec:
     name = id_of_instance(env) or type(env).__name__
     if library_of(env):
         return adapt_pure(env, name, reading).spec
-    if not isinstance(env, gymnasium.vector.VectorEnv):
+    if not is_batch(env):
         return adapt(env, name, reading).settle_spec(is_borrowed=True)
+    env = as_vector_env(env, name)
     if autoreset_mode(env, default=None) == gymnasium.vector.AutoresetMode.NEXT_STEP:
         raise TroupeError(
             f"{name} spends a step on each reset, which would be learned from as a real one. Make it with "

@@ -5,10 +5,12 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import dm_env
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from ...runtime.errors import TroupeError
+from ...runtime.lending import lending_as
 from ..episodes.endings import EndingCheck
 from ..episodes.info import InfoReader, row_of, success_in
 from ..specs.conversion import make_spec
@@ -20,7 +22,9 @@ from .calls import Call
 from .pools import Outcome, read_info
 from .running_statistics import NORMALISER, StatisticsWatch
 from .seeding import Seeding
+from .simulators import Simulator
 from .step_reader import Info, StepReader
+from .unseen_endings import ResetCheck, with_last_seen
 from .vector_instances import check_types, guarding, one_instance
 from .wrappers import ends_at_lost_life
 
@@ -37,6 +41,10 @@ class VectorPool:
         self._env, self._name, self._is_borrowed, self._count = env, name, is_borrowed, env.num_envs
         self._resets_by_itself = autoreset_mode(env) == AutoresetMode.SAME_STEP
         self._wraps_instances = isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
+        self.is_simulator, self._needs_last_observations = isinstance(env, Simulator), reading.needs_last_observations
+        if self.is_simulator and self._needs_last_observations:
+            raise TroupeError(f"hindsight needs an instance of its own, and {name} is a simulator, which exists once.")
+        self._reset_check, self._gives_last_observations = ResetCheck(name, env.num_envs), self._wraps_instances
         self._seeding, self._info = Seeding(env), InfoReader(reading.info, name, reading.needs_info)
         declared = make_spec(env.single_observation_space, env.single_action_space, name, reading)
         self._asks_for_masks = declared.may_add_mask and self._has_method("action_masks")
@@ -54,6 +62,8 @@ class VectorPool:
             for instance in batch.envs if isinstance(batch, SyncVectorEnv) else ():
                 guards.enter_context(guarding(instance, declared.observation, name, adds_mask))
             self.spec = reading.spec_for(declared, name, look)
+            if self.is_simulator and not is_borrowed:  # evaluation borrows it
+                guards.enter_context(lending_as(name, env))
             self._guards = guards.pop_all()
         self._endings = EndingCheck(self.spec)
         self._endings.is_settled = isinstance(batch, SyncVectorEnv)  # by the guards
@@ -65,7 +75,8 @@ class VectorPool:
         waiting = np.isin(np.arange(self._count), indices) & ~self._have_restarted
         if waiting.all():
             self._latest = self._observe(*self._seeding.reset(seeds[0]))
-        elif waiting.any():
+            self._reset_check.forget_endings()
+        elif waiting.any() and not (self.is_simulator and self._resets_by_itself):  # evaluation is done with those rows
             self._reset_some(waiting)
         self._have_restarted[indices] = False
         return map_spaces(lambda _, rows: rows[indices], self.spec.observation, self._latest)
@@ -76,7 +87,11 @@ class VectorPool:
         result = self._reader.step(raw, reward, terminated, truncated, info)
         last, before, self._latest = result.last(), self._latest, result.observation
         self._statistics.after_step()
-        self._check_final_observations(last, info)
+        self._gives_last_observations |= "final_obs" in info
+        if self._resets_by_itself and not self._gives_last_observations:
+            result = self._with_last_seen(result, before)
+        else:
+            self._check_final_observations(last, info)
         self._have_restarted = last & self._resets_by_itself
         if self._have_restarted.any():
             self._latest = self._reader.observation(raw, info)
@@ -152,6 +167,14 @@ class VectorPool:
             raise self._cannot_reset_some("the others' observations changed too")
         self._rules.note_lives(slice(None), info)
         self._latest = observation  # only these rows' masks are right, and only they are asked for
+
+    def _with_last_seen(self, result: dm_env.TimeStep, before: Nest) -> dm_env.TimeStep:
+        self._reset_check.note(result.reward, last := result.last())
+        if not last.any():
+            return result
+        if self._needs_last_observations:
+            raise TroupeError(f"hindsight needs each episode's last observation. {self._name} gives no final_obs.")
+        return result._replace(observation=with_last_seen(self.spec.observation, before, result.observation, last))
 
     def _check_final_observations(self, last: np.ndarray, info: Info) -> None:
         if last.any() and self._resets_by_itself != ("final_obs" in info):

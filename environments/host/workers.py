@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from ...runtime.clocks import wait_awake
 from ...runtime.closing import releasing
 from ...runtime.errors import TroupeError, warn
 from ...runtime.processes import end_child, start_module
@@ -135,7 +136,7 @@ class WorkerPool:
 
     def _receive(self, worker: int, timeout: float) -> Any:
         try:
-            if not self._connections[worker].poll(timeout):
+            if not wait_awake(self._connections[worker].poll, timeout):
                 raise TroupeError(f"{self._name} did not answer for {timeout:g} s. If it is slow, raise env_timeout.")
             reply = self._connections[worker].recv()
         except (EOFError, OSError):

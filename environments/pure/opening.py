@@ -10,7 +10,7 @@ import gymnasium
 from ...configs.run import RunConfig
 from ...runtime.closing import release
 from ...runtime.errors import TroupeError
-from ...runtime.lending import borrow, is_lent
+from ...runtime.lending import borrow, is_lent, lent_instance
 from ..specs.reading import Reading
 from ..specs.spec import EnvironmentSpec
 from ..suites.registry import step_limit
@@ -54,7 +54,7 @@ def make_pure(source: EnvironmentSource) -> TracedEnvironment | None:
     if is_pure_id(source.name):
         limit = step_limit(arguments.pop(LIMIT, None))
         return adapt_pure(_by_id(source.name, arguments, limit), source.name, source.reading, limit)
-    if is_lent(source.name):
+    if is_lent(source.name) or lent_instance(source.name) is not None:
         env = borrow(source.name)
         return adapt_pure(env, source.name, source.reading) if library_of(env) else None
     factory = source.factory

@@ -19,9 +19,10 @@ from ...runtime.closing import release
 from ...runtime.environment_variables import environment_variables
 from ...runtime.errors import TroupeError, suggestion
 from ...runtime.extras import import_extra
-from ...runtime.lending import borrow, is_lent
+from ...runtime.lending import borrow, is_lent, lent_instance
 from ...runtime.references import import_module, resolve
 from ..host.adapters import Environment, adapt, no_vector_env
+from ..host.simulators import as_vector_env
 from ..pure.libraries import is_pure_id, library_of, not_on_host
 from ..specs.reading import Reading
 from .atari import is_atari_id, make_atari, refuse_other_atari_id
@@ -53,18 +54,20 @@ class EnvironmentSource:
 
     def make_vector(self, seeds: Sequence[int]) -> VectorEnv | None:
         """One environment for all of these seeds, if the name stands for such a thing."""
-        if is_lent(self.name):
-            return env if isinstance(env := borrow(self.name), VectorEnv) else None
+        if is_lent(self.name) or lent_instance(self.name) is not None:
+            return as_vector_env(borrow(self.name), self.name)
         if self.factory is None:
             return None if self.needs_instances or self.arguments else own_vector_form(self.name, len(seeds))
         if not self.takes_count:
             return None
         env = self.with_count(len(seeds)).instantiate(seeds[0])
-        if isinstance(env, VectorEnv) and env.num_envs == len(seeds):
-            return env
-        release(env)
-        if isinstance(env, VectorEnv):
-            raise TroupeError(f"{self.name} was asked for num_envs={len(seeds)}, and made {env.num_envs}.")
+        with contextlib.ExitStack() as unless_taken:
+            unless_taken.callback(release, env)
+            if (vector := as_vector_env(env, self.name)) is not None:
+                if vector.num_envs != len(seeds):
+                    raise TroupeError(f"{self.name} was asked for num_envs={len(seeds)}, and made {vector.num_envs}.")
+                unless_taken.pop_all()
+                return vector
         if self.needs_count and not library_of(env):
             raise no_vector_env(self.name, env, "its factory needs num_envs")
         return None

@@ -40,11 +40,11 @@ class Services:
     def start_host(self, run: RunConfig) -> Host | None:
         if run.server_addresses:
             # Roles of a distributed run start in any order. A single process expects its server to be there.
-            patience = _SECONDS_FOR_A_SERVER_TO_APPEAR if run.actors else run.timeout
+            patience = _SECONDS_FOR_A_SERVER_TO_APPEAR if run.actor_processes else run.timeout
             return RunningServers(run.server_addresses, run.timeout, self._key, patience)
         if not run.uses_reverb:
             if run.key:
-                raise TroupeError("`memory` replay has no server for a key to guard. Add --replay reverb or --actors.")
+                raise TroupeError("`memory` replay has no server for a key to guard. Add --replay reverb.")
             return None
         root = self._folder.handle / ".reverb"
         host = OwnServers(self._server_starter(), run.replay_shards, run.timeout, self._key, root, CONTROL_TABLES)

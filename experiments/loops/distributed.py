@@ -1,5 +1,6 @@
 """The learner of a distributed run: it learns from what actors send, and publishes what it learns."""
 
+import collections
 import contextlib
 import time
 from collections.abc import Sequence
@@ -18,6 +19,7 @@ from ...environments.host.batched import BatchedEnvironment
 from ...environments.host.calls import Call
 from ...environments.opening import open_environment
 from ...learners import Learner
+from ...learners.feed import Feed
 from ...learners.snapshots import Snapshot
 from ...replay.reverb import messages
 from ...replay.reverb.client import ServerUnreachableError
@@ -28,6 +30,7 @@ from ...runtime.typed_json import encode
 from ..distributed.server_restarter import ServerRestarter
 from ..distributed.services import Services
 from .loop import Loop, Report
+from .waits import Waits
 
 _SECONDS_FOR_LAST_REPORTS = 1.5
 _SECONDS_WITHOUT_ACTORS = 600.0
@@ -47,6 +50,8 @@ class Distributed(Loop):
         self._calls, self._calls_sent = list(calls), 0
         self._rehearsal: BatchedEnvironment | None = None
         self._blueprint, self._run = parts.blueprint, parts.blueprint.run
+        assert isinstance(learner.feed, Feed)
+        self._feed = learner.feed
         self._learner, self._table, self._interrupts = learner, learner.feed.table, interrupts
         self._restarter, self._services, self._servers, self._client = (
             restarter,
@@ -58,6 +63,7 @@ class Distributed(Loop):
         self._steps_before = self._env_steps = env_steps
         self._evaluating: Snapshot | None = None
         self._waited, self._totals = 0.0, dict[str, float]()
+        self._waits = Waits()
         self._began, self._had_actors_at, self._watched_at = time.monotonic(), 0.0, 0.0
         self._is_described = False
         self._closing = contextlib.ExitStack()
@@ -138,7 +144,7 @@ class Distributed(Loop):
         self._calls.append(call)
 
     def metrics(self) -> dict[str, float]:
-        coordinator, feed, shards = self._coordinator, self._learner.feed, self._coordinator.shards
+        coordinator, feed, shards = self._coordinator, self._feed, self._coordinator.shards
         totals = {
             "seconds": time.monotonic() - self._began,
             "waited": self._waited,
@@ -150,6 +156,9 @@ class Distributed(Loop):
                 totals[f"{role}/{name}"] = sum(getattr(each, name) for each in coordinator.members(role == "evaluator"))
         change = {name: total - self._totals.get(name, 0) for name, total in totals.items()}
         self._totals = totals
+        acting = sum(
+            (collections.Counter(each.spent) for each in coordinator.members(False)), collections.Counter[str]()
+        )
         inserts_before, drawn_before = self._level
         inserted = sum(shard.limiter.inserts.completed for shard in shards) - inserts_before
         ratios = {
@@ -167,6 +176,7 @@ class Distributed(Loop):
             "replay/dropped_items": self._learner.dropped_items + self._followers.dropped_items,
             "actors/connected": len(coordinator.present(self._client.timeout, evaluator=False)),
             "actors/restarts": self._supervisor.restarts,
+            **self._waits.shares(acting, self._blueprint.stopwatch.read(), totals["actors/waited"]),
         }
 
     def seconds_elsewhere(self) -> list[dict[str, float]]:
@@ -218,7 +228,7 @@ class Distributed(Loop):
         """The inserts and draws from which the ratio is reckoned, since a restored server has counts of its own."""
         shards = self._servers.each(lambda client: client.table(MAIN))
         still_to_fill = max(self._table.pace.min_size - sum(shard.size for shard in shards), 0)
-        return sum(shard.limiter.inserts.completed for shard in shards) + still_to_fill, self._learner.feed.drawn
+        return sum(shard.limiter.inserts.completed for shard in shards) + still_to_fill, self._feed.drawn
 
     def _report(self) -> Report:
         events, before = self._coordinator.events, self._env_steps

@@ -46,6 +46,9 @@ class Loop:
         """Whether it has taken on this evaluation, for a later report."""
         return False
 
+    def after_evaluation(self) -> None:
+        """One that this process has played, to its end or not."""
+
     def call_environments(self, call: Call) -> None:
         raise call.refusal("this run steps no environment objects: it learns from a dataset, or is compiled")
 

@@ -1,9 +1,10 @@
 """One process alternates acting and learning at the table's pace, so it has nothing to block on.
 
-With overlap, a round's updates run on a second thread while the actor goes on with the parameters from
-before them. The two meet only between rounds, so the result does not depend on which is faster.
+With overlap, a round's updates run on a second thread while the actors go on with the parameters from before them.
+Actors and learner meet only between rounds, and steps are stored in the actors' order. So the result does not depend
+on who is faster.
 
-A round pauses where a row or an evaluation is due, and at a signal. The actor keeps its parameters and the learner
+A round pauses where a row or an evaluation is due, and at a signal. The actors keep their parameters and the learner
 waits until the round is over, so a pause changes no result either.
 """
 
@@ -14,20 +15,26 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
+from ...actors.collector import Collector, Finish
+from ...actors.rollout_writers import DeviceWriter, HostWriter
+from ...actors.threads import ActorThreads, OneActor
 from ...agents import Parts
 from ...environments.host.batched import BatchedEnvironment
 from ...environments.host.calls import Call
 from ...learners import Learner
+from ...learners.device_feed import DeviceFeed
 from ...replay import Table
 from ...replay.reverb.client import ServerUnreachableError
 from ...runtime.errors import warn
 from ...runtime.interrupts import Interrupts
 from ...runtime.lending import is_lent
+from ...runtime.stopwatch import Stopwatch
 from ..distributed.server_restarter import ServerRestarter
+from .host_rounds import HostRounds
 from .loop import Loop, Report
+from .waits import Waits
 
-_MOST_CALLS_IN_A_ROUND = 8
-_MOST_STEPS_IN_A_ROUND = 256
+OpenEnvironment = Callable[[int, int], BatchedEnvironment]  # from a seed and an actor's index
 
 
 class SingleProcess(Loop):
@@ -36,77 +43,209 @@ class SingleProcess(Loop):
         parts: Parts,
         learner: Learner,
         table: Table,
-        open_environment: Callable[[int], BatchedEnvironment],
+        open_environment: OpenEnvironment,
         interrupts: Interrupts,
         closing: contextlib.ExitStack,
         env_steps: int = 0,
         saved: dict[str, Any] | None = None,
         restarter: ServerRestarter | None = None,
     ) -> None:
-        self._restarter = restarter
+        """The environments of actor threads are closed by those, and any other by whoever opens it."""
+        blueprint = parts.blueprint
+        self._learner, self._table, self._interrupts, self._run = learner, table, interrupts, blueprint.run
+        self._restarter, self._rounds, self._width = restarter, HostRounds.of(blueprint), blueprint.width
+        self._stopwatch, self._own_time, self._waits = blueprint.stopwatch, Stopwatch(), Waits()
         self._thread = ThreadPoolExecutor(1, "learner")
         closing.callback(self._thread.shutdown, wait=False, cancel_futures=True)
-        self._compiling = self._thread.submit(learner.warm_up)  # while the actor starts, and gathers the first batch
-        run = parts.blueprint.run
-        self._learner, self._table, self._interrupts, self._run = learner, table, interrupts, run
-        self._overlaps = run.overlap and not table.spec.on_policy
+        self._compiling = self._thread.submit(learner.warm_up)  # while the actors start, and gather the first batch
         self._is_mid_round = False
         self._owed_steps = 0  # of a round that has paused
+        self._writer = self._make_writer(parts)
+        self._variables = parts.variables(learner)
+        self._variables.update()
+        saved = saved if saved and self._fits(saved) else None
         # After a fault or a distributed stretch there is no actor to restore, and its numbers must not repeat.
-        self._seeded_at = seed = saved["seeded_at"] if saved else env_steps
-        self._environment = open_environment(seed)
-        self._may_replay = not is_lent(run.env)  # a robot must not be driven through its last episode again
-        self._actor = parts.actor(learner, table, num_envs=self._environment.count, seed=seed, automatic=False)
-        self._actor.variables.update()
+        self._seeded_at = saved["seeded_at"] if saved else env_steps
+        self._actors = self._start_actors(parts, open_environment, closing)
         if saved:
-            self._restore(saved)
+            self._restore(saved, env_steps)
         elif env_steps:
-            warn("this checkpoint holds no unfinished episodes, so new episodes begin.")
+            warn("this checkpoint holds no unfinished episodes of actors like these, so new episodes begin.")
+            self._end_episodes()
+        if self._writer.is_on_device:
+            table.env_steps = env_steps
+        self._starting_time = self._stopwatch.read()
 
     def round(self, env_steps: int) -> Report:
         calls, steps = self._plan(env_steps)
-        before_a_pause = self._steps_before_a_pause(steps, env_steps)
+        finish = Finish(self._steps_before_a_pause(steps, env_steps), self._should_pause)
         self._is_mid_round = True
         learning = self._thread.submit(self._learn, calls, env_steps) if calls else None
         try:
-            taken = self._actor.roll_out(self._environment, before_a_pause, env_steps, self._should_pause)
+            taken = self._act(finish, env_steps) if steps else 0
         finally:
+            finish.give_up()  # after one actor's fault, the others stop too
             self._await(learning)  # also after a fault: the checkpoint that follows needs the table at rest
         with self._restarting_servers():
             if learning:
                 learning.result()
-        with self._interrupts.patient(), self._restarting_servers():
-            self._actor.flush()
+        with self._interrupts.patient(), self._restarting_servers(), self._storing():
+            self._writer.flush()
         self._owed_steps = steps - taken
         if not self._owed_steps:
-            self._actor.variables.update()
+            self._variables.update()
         self._is_mid_round = False
-        episodes = [(each.score, each.length, each.info) for each in self._environment.take_finished()]
-        return Report(taken * self._environment.count, episodes)
+        finished = (episode for each in self._actors.collectors for episode in each.environment.take_finished())
+        return Report(taken * self._width, [(each.score, each.length, each.info) for each in finished])
+
+    def settle(self) -> Iterator[Report]:
+        with self._interrupts.patient():
+            self._writer.settle()
+        yield from ()
 
     def has_work_left(self) -> bool:
         return not self._learner.inserts_missing()
 
+    def after_evaluation(self) -> None:
+        if (environment := self._actors.collectors[0].environment).is_simulator:  # evaluation has played in it
+            environment.restart()
+            self._end_episodes()
+
     def call_environments(self, call: Call) -> None:
-        self._environment.call(call)
+        self._actors.each(lambda each: each.environment.call(call))
 
     def metrics(self) -> dict[str, float]:
         dropped = {"replay/dropped_items": self._learner.dropped_items} if self._learner.dropped_items else {}
         size = {}
+        self._writer.settle()
         with self._restarting_servers():
             size = {"replay/size": self._table.size()}
         restarts = {"replay/restarts": self._restarter.restarts} if self._restarter else {}
-        return {**size, **dropped, **restarts}
+        return {**size, **dropped, **restarts, **self._waiting_shares()}
 
     def state(self) -> dict[str, Any] | None:
-        if self._is_mid_round:  # after a fault, the actor cannot be trusted
+        if self._is_mid_round:  # after a fault, the actors cannot be trusted
             return None
+        collectors = self._actors.collectors
+        first, *others = (each.actor.state() for each in collectors)
         return {
-            "environment": self._environment.state(),
-            "actor": self._actor.state(),
+            "environments": [each.environment.state() for each in collectors],
+            "actors": [first, *(each | {"snapshot": None} for each in others)],  # which they share
+            "writer": self._writer.state(),
+            "is_on_device": self._writer.is_on_device,
             "seeded_at": self._seeded_at,
             "owed_steps": self._owed_steps,
         }
+
+    def _make_writer(self, parts: Parts) -> HostWriter | DeviceWriter:
+        if isinstance(feed := self._learner.feed, DeviceFeed):
+            return DeviceWriter(feed, parts.blueprint.blank_step, self._rounds.steps, self._thread, self._stopwatch)
+        return HostWriter(parts.writer(self._table), self._width)
+
+    def _start_actors(
+        self, parts: Parts, open_environment: OpenEnvironment, closing: contextlib.ExitStack
+    ) -> OneActor | ActorThreads:
+        run, seed, count = self._run, self._seeded_at, parts.config.num_envs
+        actors = [
+            parts.actor(
+                self._variables, num_envs=count, index=index, seed=[seed, index][: 1 + bool(index)], automatic=False
+            )
+            for index in range(max(run.actor_threads, 1))
+        ]
+
+        def collector(index: int) -> Collector:
+            return Collector(actors[index], open_environment(seed, index), self._writer.is_on_device, self._stopwatch)
+
+        if not run.actor_threads:
+            return OneActor(collector(0))
+        threads = ActorThreads(run.actor_threads, collector, run.env_timeout, has_workers=run.env_workers > 0)
+        return closing.enter_context(contextlib.closing(threads))
+
+    def _fits(self, saved: dict[str, Any]) -> bool:
+        """Another number of actors, or another kind of table, could not go on with the saved episodes."""
+        count = max(self._run.actor_threads, 1)
+        return len(saved["actors"]) == count and saved["is_on_device"] == self._writer.is_on_device
+
+    def _restore(self, saved: dict[str, Any], env_steps: int) -> None:
+        collectors = self._actors.collectors
+        for each, state in zip(collectors, saved["actors"], strict=True):
+            each.actor.load_state(state)
+        self._writer.restore(saved["writer"])
+        self._owed_steps = saved["owed_steps"]
+        if is_lent(self._run.env):  # a robot must not be driven through its last episode again
+            return self._end_episodes()
+        states = dict(zip(collectors, saved["environments"], strict=True))
+        if not all(self._actors.each(lambda each: each.environment.restore(states[each]))):
+            self._end_episodes()
+            warn(
+                f"{collectors[0].environment.name} could not be rebuilt from its seeds and actions, so new episodes "
+                "begin. This run will differ from an unbroken one."
+            )
+        elif self._writer.is_on_device and self._table.env_steps != env_steps:  # an earlier checkpoint's ring
+            self._owed_steps = 0
+            self._end_episodes()
+
+    def _end_episodes(self) -> None:
+        for each in self._actors.collectors:
+            each.actor.end_episodes()
+        self._writer.end_episodes()
+
+    def _act(self, finish: Finish, env_steps: int) -> int:
+        """Return the steps that each environment took."""
+        rollouts = self._actors.each(lambda each: each.collect(finish, env_steps, self._width))
+        with self._storing():
+            self._writer.take(rollouts, self._actors.collectors[0].environment)
+        return len(rollouts[0].steps.last)
+
+    def _learn(self, calls: int, env_steps: int) -> None:
+        for _ in range(calls):
+            if self._learner.can_step():  # an on-policy learner may find that its items have gone stale
+                self._learner.update(env_steps)
+        self._learner.snapshot()  # copied here, while the actors are still busy
+
+    def _await(self, learning: Future[None] | None) -> None:
+        if learning:
+            wait([self._compiling])
+            with self._interrupts.patient(), self._own_time.timing("updates"):
+                wait([learning])
+
+    def _plan(self, env_steps: int) -> tuple[int, int]:
+        """The learner's calls that are due, and the steps that bring the next one due or end the run."""
+        if self._owed_steps:
+            return 0, self._owed_steps
+        calls, rounds = 0, self._rounds
+        while not (missing := self._learner.inserts_missing(calls + 1)) and calls < rounds.most_calls:
+            calls += 1
+        if not missing or (calls and not rounds.overlap):
+            return calls, 0
+        needed = max(self._writer.steps_until(math.ceil(missing / self._width)), rounds.fewest_steps)
+        left = math.ceil(max(self._run.steps - env_steps, 0) / self._width)
+        return calls, min(needed, left, rounds.most_steps)
+
+    def _steps_before_a_pause(self, steps: int, env_steps: int) -> int:
+        """Once replay has filled, a period that the user has not set waits for a round's end, for a fuller row."""
+        run = self._run
+        is_filling = not (self._learner.steps or self._table.pace.consumes)
+        log_period, eval_period = run.log_period, run.eval_period
+        periods = [log_period, eval_period] if is_filling else [run.log_every, run.eval_every and eval_period]
+        left = (math.ceil((period - env_steps % period) / self._width) for period in periods if period)
+        return min([steps, *left])
+
+    def _should_pause(self) -> bool:
+        return bool(self._interrupts.received) or time.monotonic() > self.report_by
+
+    def _waiting_shares(self) -> dict[str, float]:
+        everyones, own, count = self._stopwatch.read(), self._own_time.read(), len(self._actors.collectors)
+        since_start = {work: seconds - self._starting_time.get(work, 0.0) for work, seconds in everyones.items()}
+        acting = {work: since_start.get(work, 0.0) / count for work in ("environment", "acting")}
+        storing = own.get("replay", 0.0)
+        learning = since_start | {"replay": since_start.get("replay", 0.0) - storing}
+        return self._waits.shares(acting | {"replay": storing}, learning, own.get("updates", 0.0))
+
+    @contextlib.contextmanager
+    def _storing(self) -> Iterator[None]:
+        with self._stopwatch.timing("replay"), self._own_time.timing("replay"):
+            yield
 
     @contextlib.contextmanager
     def _restarting_servers(self) -> Iterator[None]:
@@ -118,52 +257,11 @@ class SingleProcess(Loop):
                 raise
             self._restarter.recover_from(error)
 
-    def _restore(self, saved: dict[str, Any]) -> None:
-        self._actor.load_state(saved["actor"])
-        self._owed_steps = saved["owed_steps"]
-        if not self._may_replay:
-            self._actor.end_episodes()
-        elif not self._environment.restore(saved["environment"]):
-            self._actor.end_episodes()
-            warn(
-                f"{self._environment.name} could not be rebuilt from its seeds and actions, so new episodes "
-                "begin. This run will differ from an unbroken one."
-            )
 
-    def _steps_before_a_pause(self, steps: int, env_steps: int) -> int:
-        """Once replay has filled, a period that the user has not set waits for a round's end, for a fuller row."""
-        run = self._run
-        is_filling = not (self._learner.steps or self._table.pace.consumes)
-        log_period, eval_period = run.log_period, run.eval_period
-        periods = [log_period, eval_period] if is_filling else [run.log_every, run.eval_every and eval_period]
-        left = (math.ceil((period - env_steps % period) / self._environment.count) for period in periods if period)
-        return min([steps, *left])
-
-    def _should_pause(self) -> bool:
-        return bool(self._interrupts.received) or time.monotonic() > self.report_by
-
-    def _plan(self, env_steps: int) -> tuple[int, int]:
-        """The learner's calls that are due, and the steps that bring the next one due or end the run."""
-        if self._owed_steps:
-            return 0, self._owed_steps
-        calls = 0
-        while not (missing := self._learner.inserts_missing(calls + 1)) and calls < _MOST_CALLS_IN_A_ROUND:
-            calls += 1
-        if not missing or (calls and not self._overlaps):
-            return calls, 0
-        width = self._environment.count
-        needed = max(self._actor.steps_until(math.ceil(missing / width)), 1)
-        left = math.ceil(max(self._run.steps - env_steps, 0) / width)
-        return calls, min(needed, left, _MOST_STEPS_IN_A_ROUND)
-
-    def _learn(self, calls: int, env_steps: int) -> None:
-        for _ in range(calls):
-            if self._learner.can_step():  # an on-policy learner may find that its items have gone stale
-                self._learner.update(env_steps)
-        self._learner.snapshot()  # copied here, while the actor is still busy
-
-    def _await(self, learning: Future[None] | None) -> None:
-        if learning:
-            wait([self._compiling])
-            with self._interrupts.patient():
-                wait([learning])
+def episodes_in(saved: dict[str, Any] | None) -> dict[str, Any] | None:
+    """A checkpoint's `loop`, if this kind of loop saved it. Formats 1 and 2 have one actor, which holds the writer."""
+    if saved and "actor" in saved:
+        empty = {"adders": {}, "items": [], "unreported": 0}
+        actors = {"actors": [saved["actor"] | {"writer": empty}], "environments": [saved["environment"]]}
+        return saved | actors | {"writer": saved["actor"]["writer"], "is_on_device": False}
+    return saved if saved and "actors" in saved else None

@@ -5,6 +5,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from ...replay.device.store import StoreShape
+from ...replay.saved import saved_shape
 from ...replay.tables import Table
 from ...runtime.archives import Archive, DamagedError
 from ...runtime.errors import TroupeError, warn
@@ -28,6 +30,10 @@ class Checkpoint:
 
     def replay_back_end(self) -> str | None:
         return self._replay_state().get("back_end")
+
+    def replay_shape(self) -> StoreShape | None:
+        """None unless a device has saved it."""
+        return saved_shape(self._replay_state().get("rings", [{}])[0])
 
     def has_items_in(self, side_table: str) -> bool:
         return bool(self._replay_state().get("counts", {}).get(side_table, {}).get("inserted"))

@@ -16,7 +16,7 @@ from ...configs.layers import preset_for
 from ...configs.run import RunConfig
 from ...environments import EnvironmentSpec
 from ...environments.host.batched import BatchedEnvironment
-from ...environments.opening import open_environment, probe_spec
+from ...environments.opening import may_be_a_simulator, open_environment, probe_spec
 from ...environments.pure.opening import open_pure
 from ...environments.pure.pool import PurePool
 from ...environments.pure.traced import TracedEnvironment
@@ -33,12 +33,13 @@ from ...runtime.xla.threads import leave_cores, use_one_thread
 from ..distributed.server_restarter import ServerRestarter
 from ..distributed.services import Services
 from ..loops.compiled.cohort import Cohort
-from ..loops.compiled.design import device_table, needs_the_host
+from ..loops.compiled.design import compiled_table, needs_the_host
 from ..loops.compiled.loop import Compiled, check_population_fits
 from ..loops.distributed import Distributed
+from ..loops.host_rounds import table_on_devices
 from ..loops.loop import Loop
 from ..loops.offline import Offline
-from ..loops.single_process import SingleProcess
+from ..loops.single_process import SingleProcess, episodes_in
 from ..storage.checkpoints import Checkpoint, newest_checkpoint, set_aside_newer
 from ..storage.logs import Logs, check_loggers
 from ..storage.run_folder import CHECKPOINTS, Result, RunFolder
@@ -106,7 +107,7 @@ class _Assembly:
             _ = blueprint.step
         self._restarter: ServerRestarter | None = None
         self._table = closing.enter_context(self._open_table(checkpoint))
-        self._learner = self._parts.learner(self._table, shared=run.actors > 0)
+        self._learner = self._parts.learner(self._table, shared=run.actor_processes > 0)
         if self._saved:
             self._learner.load_state(self._saved["learner"])
         self._warm_start = start_warm(self._learner, blueprint, folder) if run.init_from and not checkpoint else None
@@ -125,15 +126,21 @@ class _Assembly:
         stored = EnvironmentSpec.from_json(checkpoint.read("policy")["spec"]) if checkpoint else None
         opens_others = run.actors or run.eval_episodes or run.hindsight or run.demonstrations
         needs_only_one = not (run.dataset or opens_others) and config.num_envs == 1
-        self._only_environment = self._open_only_environment(stored) if needs_only_one else None
+        opens_first = needs_only_one or (not (run.dataset or run.actors) and may_be_a_simulator(run))
+        self._first_environment = first = self._open_first_environment(config.num_envs, stored) if opens_first else None
+        if first and first.is_simulator and run.eval_env_args:
+            raise TroupeError(f"{run.env} is a simulator, and is evaluated in its one instance. Drop eval_env_args.")
+        self._may_open_others = not needs_only_one
         key = (self._cohort.key_of(run, config), stored and stored.to_json())
         pure = self._cohort.once("environment", key, lambda: self._open_pure(stored))
-        source = pure or self._only_environment
+        source = pure or first
         self._parts = Parts(
             blueprint := make_blueprint(
                 run, config, source.spec if source else None, stored, self._services.learner_group or ALONE
             )
         )
+        if first and first.is_simulator and run.demonstrations:  # checking them has played in it
+            first.restart()
         if run.hindsight:  # now, and not in each actor
             blueprint.goals()
         if run.eval_env_args and run.evaluates:  # now, and not at the first evaluation
@@ -148,14 +155,16 @@ class _Assembly:
         if pure and checkpoint and checkpoint.has_items_in(HINDSIGHT):
             self._obstacle = self._obstacle or "the hindsight table that the host loop has saved"
         blueprint.is_compiled = bool(pure or run.dataset) and not self._obstacle
+        if blueprint.policy_lag:
+            _check_lag(run, blueprint.is_compiled)
         if not blueprint.is_compiled:
             blueprint.tables.check_fits(run.uses_reverb)
         return pure
 
-    def _open_only_environment(self, spec: EnvironmentSpec | None) -> BatchedEnvironment:
-        """There may be only one robot, so the spec comes from the instance that will be trained on."""
+    def _open_first_environment(self, count: int, spec: EnvironmentSpec | None) -> BatchedEnvironment:
+        """There may be only one robot or simulator, so the spec comes from the instance that will be trained on."""
         seed = (self._saved["loop"] or {}).get("seeded_at", self._saved["counters"]["env_steps"]) if self._saved else 0
-        return self._open_environment(1, seed, spec)
+        return self._closed_later(self._open_environment(count, seed, spec))
 
     def _train(self) -> Turns[None]:
         run, folder, board, closing = self._run, self._folder, self._board, self._closing
@@ -181,9 +190,9 @@ class _Assembly:
             raise
 
     def _open_table(self, checkpoint: Checkpoint | None) -> Table:
-        parts, is_distributed = self._parts, self._run.actors > 0
+        parts, is_distributed = self._parts, self._run.actor_processes > 0
         if parts.blueprint.is_compiled:
-            table: Table = (on_devices := device_table(parts.blueprint, self._pure))
+            table: Table = (on_devices := compiled_table(parts.blueprint, self._pure))
             check_population_fits(parts.blueprint, on_devices, self._cohort.size)
         elif self._host:
             table = served = parts.table_on(self._host, rate_limited=is_distributed)
@@ -191,7 +200,8 @@ class _Assembly:
                 self._host, served, self._run, self._folder.handle / CHECKPOINTS, parts.fill
             )
         else:
-            table = parts.table()
+            online = not parts.blueprint.data and table_on_devices(parts.blueprint, checkpoint, self._may_open_others)
+            table = online or parts.table()
         if checkpoint and not (is_distributed and table.pace.consumes):  # too old by the time actors are up
             checkpoint.path = self._folder.check() / CHECKPOINTS / checkpoint.path.name  # compiling has taken a while
             checkpoint.restore_replay(table, self._folder.manifest().get("id"))
@@ -201,7 +211,7 @@ class _Assembly:
         parts, learner, table, interrupts = self._parts, self._learner, self._table, self._interrupts
         steps = self._board.counters.env_steps
         saved = self._saved["loop"] if self._saved else None
-        if isinstance(table, DeviceTable):
+        if parts.blueprint.is_compiled and isinstance(table, DeviceTable):
             with self._starting("compiling"):
                 compiled = Compiled(parts.blueprint, self._pure, learner, table, interrupts, self._cohort, steps, saved)
             return self._closing.enter_context(contextlib.closing(compiled))
@@ -212,10 +222,13 @@ class _Assembly:
                 parts, learner, self._restarter, self._services, interrupts, steps, self._callbacks.calls
             )
             return self._closing.enter_context(loop)
-        saved = saved if saved and "actor" in saved else None
+        saved = episodes_in(saved)
 
-        def environment(seed: int) -> BatchedEnvironment:
-            return self._only_environment or self._open_environment(parts.config.num_envs, seed, parts.spec)
+        def environment(seed: int, index: int) -> BatchedEnvironment:
+            if self._first_environment:
+                return self._first_environment
+            opened = self._open_environment(parts.config.num_envs, seed, parts.spec, index)
+            return opened if self._run.actor_threads else self._closed_later(opened)
 
         with self._starting("environment"):
             closing, restarter = self._closing, self._restarter
@@ -240,14 +253,18 @@ class _Assembly:
         )
 
     def _open_pure(self, stored: EnvironmentSpec | None) -> TracedEnvironment | None:
-        if self._only_environment:  # asking again would make a second one
-            pool = self._only_environment.pool
+        if self._first_environment:  # asking again would make a second one
+            pool = self._first_environment.pool
             return pool.env if isinstance(pool, PurePool) else None
         return None if self._run.dataset or self._run.actors else open_pure(self._run, stored)
 
-    def _open_environment(self, count: int, seed: int, spec: EnvironmentSpec | None) -> BatchedEnvironment:
-        seeds = (self._run.seed, seed, Stream.ENVIRONMENT)
-        environment = open_environment(self._run, count, seeds, spec, calls=self._callbacks.calls)
+    def _open_environment(
+        self, count: int, seed: int, spec: EnvironmentSpec | None, actor: int = 0
+    ) -> BatchedEnvironment:
+        seeds = (self._run.seed, seed, Stream.ENVIRONMENT, *([actor] if actor else []))
+        return open_environment(self._run, count, seeds, spec, calls=self._callbacks.calls)
+
+    def _closed_later(self, environment: BatchedEnvironment) -> BatchedEnvironment:
         return self._closing.enter_context(contextlib.closing(environment))
 
     def _announce(self, display: Progress) -> None:
@@ -263,7 +280,10 @@ class _Assembly:
             warn(f"{run.env} is written in JAX, but {self._obstacle} needs the host loop, which is slower.")
         if self._warm_start:
             display.say(self._warm_start)
-        if run.actors and self._invocation.starts_actors:
+        if run.actor_threads or (isinstance(self._table, DeviceTable) and not self._parts.blueprint.is_compiled):
+            place = "on the learner's device" if isinstance(self._table, DeviceTable) else "in the host's memory"
+            display.say(f"Replay is {place}" + (f". Actor threads: {run.actors}" if run.actors else ""))
+        elif run.actors and self._invocation.starts_actors:
             display.say("Starting the actors")
         elif run.actors:
             display.say(f"Waiting for `troupe actor --replay {run.replay}`")
@@ -274,3 +294,12 @@ class _Assembly:
             for shard, how in self._host.losses().items() if self._host else ():
                 if self._host and how not in str(error):
                     error.args = (f"{self._host.servers.name(shard)} {how}. So the run ended: {error}",)
+
+
+def _check_lag(run: RunConfig, is_compiled: bool) -> None:
+    if is_compiled:
+        raise TroupeError(f"policy_lag lets the host act beside the learner, but {run.env} is compiled. Leave it out.")
+    if run.actor_processes:
+        raise TroupeError("policy_lag needs actors in the learner's process. Add --replay memory, or leave it out.")
+    if not run.overlap:
+        raise TroupeError("policy_lag overlaps acting and learning, which --no-overlap forbids. Leave one out.")

@@ -45,14 +45,14 @@ def train(
     `settings` are the fields that `troupe train AGENT --help` lists, with underscores. Those that take a
     `MODULE:NAME` take the function itself too. They override the YAML file `config`, which overrides the preset.
     `env` is an id, a factory, or one instance, which is then the only environment, is not evaluated on, and stays open.
-    That instance, or what a factory with an argument `num_envs` returns, may be a gymnasium `VectorEnv`.
+    That instance, or what a factory with an argument `num_envs` returns, may be a gymnasium `VectorEnv`, or a
+    simulator in the manner of Isaac Lab, which is evaluated on too.
     """
     with lending(env) as name:
         given = settings if env is None else {"env": name, **settings}
         is_single = name is not env and _keeps_state(env)
-        alone = (
-            {"eval_episodes": 0} | ({} if "dataset" in settings else {"num_envs": width_of(env)}) if is_single else {}
-        )
+        alone = {"num_envs": width_of(env)} if is_single and "dataset" not in settings else {}
+        alone |= {"eval_episodes": 0} if is_single and not _is_simulator(env) else {}
         return start(canonical_name(agent), [*file_layers(config), Layer(alone | given)], out, Invocation(quiet))
 
 
@@ -99,6 +99,12 @@ def _keeps_state(instance: object) -> bool:
     return library_of(instance) is None
 
 
+def _is_simulator(instance: object) -> bool:
+    from ...environments.host.simulators import is_simulator
+
+    return is_simulator(instance)
+
+
 def _check_reach(run: RunConfig, config: Any) -> None:
     """Refuse what exists only once, or only in this process, where the run needs more."""
     if is_lent(run.env):
@@ -108,7 +114,8 @@ def _check_reach(run: RunConfig, config: Any) -> None:
             count = getattr(config, "num_envs", width)
             if width > 1 and count != width:
                 raise TroupeError(f"num_envs is {count}, but the {run.env} steps {width} environments.")
-            needs = {"eval_episodes": run.eval_episodes and not run.dataset, "num_envs": count > width}
+            needs_another = run.eval_episodes and not (run.dataset or _is_simulator(instance))
+            needs = {"eval_episodes": needs_another, "num_envs": count > width}
         needs |= {"actors": run.actors, "env_workers": run.env_workers, "env_args": run.env_args}
         if name := next((name for name, is_needed in needs.items() if is_needed), None):
             raise TroupeError(
@@ -116,7 +123,7 @@ def _check_reach(run: RunConfig, config: Any) -> None:
                 "or pass an id, or a function that makes a new environment each time."
             )
     shipped = [run.env] if run.env_workers else []
-    shipped = [run.env, run.agent, config.network] if run.actors else shipped
+    shipped = [run.env, run.agent, config.network] if run.actor_processes else shipped
     for reference in references_in(values_of(run, config)) if run.has_learner_processes else shipped:
         if reference and "<" in reference:
             raise TroupeError(

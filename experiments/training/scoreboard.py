@@ -86,7 +86,7 @@ class Scoreboard:
         counters.eval_cut_episodes, counters.scored_with = evaluation.cut_episodes, self._scoring
         self._evaluated = {"eval_return": score, "eval_return_std": evaluation.std_return}
         self._evaluated["eval_cut_episodes"] = evaluation.cut_episodes
-        if self._run.actors and steps is not None:  # the run has gone on meanwhile
+        if self._run.actor_processes and steps is not None:  # the run has gone on meanwhile
             self._evaluated["eval_steps"] = steps
         self._evaluated |= {f"eval_{name}": mean for name, mean in self._mean_info(evaluation.episode_info).items()}
         if counters.best_eval_return is None or score >= counters.best_eval_return:

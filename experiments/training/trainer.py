@@ -107,7 +107,7 @@ class Training:
         if self.board.steps < self._run.steps or self.loop.has_work_left():
             return False
         # Actors can take all the steps of a short run before the learner has looked.
-        return not (self._run.actors and not self.learner.steps and self.learner.can_step())
+        return not (self._run.actor_processes and not self.learner.steps and self.learner.can_step())
 
     @property
     def _is_cut_short(self) -> bool:
@@ -138,7 +138,7 @@ class Training:
             self.learner.settle()
         if not (self.learner.steps or self._run.init_from or self._is_cut_short or interrupts.received):
             self._refuse_untrained()
-        is_evaluated = counters.reached_target and not self._run.actors
+        is_evaluated = counters.reached_target and not self._run.actor_processes
         is_evaluated |= self._evaluated_when == (self.board.steps, self.learner.steps)
         if not self._run.evaluates:
             self.board.forget_last_score()
@@ -180,11 +180,13 @@ class Training:
         seed = (self._run.seed, Stream.EVALUATION, self.board.steps)
         try:
             with self.blueprint.stopwatch.timing("evaluation"):
-                return self.evaluator(self.blueprint.for_policy(vectors), seed, give_way)
+                evaluation = self.evaluator(self.blueprint.for_policy(vectors), seed, give_way)
         except InterruptedError:
             if not self.interrupts.received:  # the environment's own
                 raise
-            return None
+            evaluation = None
+        self.loop.after_evaluation()
+        return evaluation
 
     def _log(self) -> None:
         self._read_stopwatches()

@@ -1,4 +1,4 @@
-"""The host's side of a compiled run's table: its counts, and its stores on their way to and from the devices."""
+"""The host's side of a table on the devices: its counts, and its stores on their way to and from the devices."""
 
 import dataclasses
 import math
@@ -13,7 +13,7 @@ from ...runtime.errors import TroupeError
 from ..items import Item, select
 from ..memory import MemoryTable
 from ..packing import Packer
-from ..saved import Pieces, finished_items, held_items, read_arrays, saved_items, saved_shape, write_arrays
+from ..saved import Pieces, finished_items, held_items, read_arrays, saved_items, saved_rings, saved_shape, write_arrays
 from ..table_specs import MAIN, TableSpec
 from ..tables import BYTES_SAVED_QUICKLY, Table
 from . import weights as tree
@@ -85,7 +85,7 @@ class DeviceTable(Table):
     def _save_one(self, folder: Path, index: int) -> dict[str, Any]:
         contents, shape = self.contents(), self.store.shape
         write_arrays(contents, folder, index)
-        finished = MemoryTable(self.spec, self.packer, self._seed)
+        finished = MemoryTable(self.spec, self.packer, self._seed, capacity=shape.capacity * self._devices)
         distinct = select(contents, slice(1)) if self.spec.holds_dataset else contents
         for piece in held_items(self.store, distinct, contents.fresh[0], contents.size[0], self.packer):
             finished.append(*piece)
@@ -94,9 +94,7 @@ class DeviceTable(Table):
         return finished.save_ring(folder, index) | {"device_shape": dataclasses.asdict(shape), "devices": self._devices}
 
     def _restore(self, state: dict[str, Any], folder: Path) -> None:
-        if state["back_end"] != "memory":
-            raise TroupeError("this replay is in a Reverb checkpoint, which a compiled run cannot read. Use `reverb`.")
-        for index, each in enumerate(self.tables.values()):
+        for index, (each, _) in enumerate(zip(self.tables.values(), saved_rings(state), strict=True)):
             each._restore_one(state, folder, index)
 
     def _restore_one(self, state: dict[str, Any], folder: Path, index: int) -> None:
@@ -164,6 +162,6 @@ class DeviceTable(Table):
 
 def _refuse_the_host() -> NoReturn:
     raise TroupeError(
-        "this run is compiled, so only the device inserts into its table and samples from it. "
+        "this run's table is on the device, which alone inserts into it and samples from it. "
         "Add --replay reverb to train with a table that the host can reach."
     )

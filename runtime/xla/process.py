@@ -23,6 +23,11 @@ _DETERMINISTIC = "--xla_gpu_deterministic_ops=true --xla_gpu_autotune_level=0"
 _process_is_ours = _is_deterministic = False
 
 
+def role_environment(has_accelerator: bool) -> dict[str, str]:
+    """With an accelerator, JAX chooses its platform as it would by itself."""
+    return {name: value for name, value in ROLE_ENVIRONMENT.items() if not (has_accelerator and name in CPU_ONLY)}
+
+
 def claim_process() -> None:
     """For the `troupe` command and the roles that it starts."""
     global _process_is_ours

@@ -14,8 +14,9 @@ from kit import CONTINUOUS, ONLINE, Background, cue_dataset, flags, on_request, 
 from troupe.agents import build
 from troupe.agents.dqn import DQNConfig, make_dqn
 from troupe.configs.layers import Layer, preset_for, settle
+from troupe.environments.pure.batch import blind_steps
 from troupe.environments.pure.opening import open_pure
-from troupe.environments.pure.stacks import find_stack_axes
+from troupe.environments.specs.stacks import find_stack_axes
 from troupe.experiments import resume, train
 from troupe.experiments.loops.compiled.population import Population
 from troupe.experiments.loops.compiled.round import RunStreams
@@ -171,7 +172,7 @@ def test_replay_goes_from_the_device_to_other_devices_and_ages_out_there():
 
 def test_stacked_frames_are_found_and_stored_once():
     env = open_pure(settle("dqn", [Layer({"env": "pure_toys:Film"})])[0])
-    assert find_stack_axes(env) == [None, 0]
+    assert find_stack_axes(env.spec, blind_steps(env)) == [None, 0]
     train_compiled("dqn", "Film", steps=64, n_step=1, image_torso="flatten", out="run")
     items = items_of("run", env="pure_toys:Film", n_step=1)
     times = items.reward[:, None] + np.arange(-3, 1)

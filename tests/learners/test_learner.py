@@ -30,8 +30,8 @@ from troupe.learners.recipe import Recipe
 from troupe.networks import Network, torso
 from troupe.replay import Queue, TableSpec, Transition, Transitions
 from troupe.replay.items import select
-from troupe.replay.memory import MemoryTable
 from troupe.replay.packing import Packer
+from troupe.replay.queue import MemoryQueue
 from troupe.runtime.stopwatch import Stopwatch
 from troupe.runtime.xla.compiling import compile_for_cpu
 
@@ -78,7 +78,7 @@ def learner_of(
     )
     blank = jax.tree.map(np.asarray, select(ITEMS, 0))
     step = CompiledStep(recipe, blank, devices, weighted)
-    table = MemoryTable(TableSpec(Transitions(), Queue()), Packer(blank, SPEC), [0])
+    table = MemoryQueue(TableSpec(Transitions(), Queue()), Packer(blank, SPEC))
     return Learner(
         step, Feed(table, 1, 8, {}, None), LearnerSettings([0], 3, False, ["w"], "params", publishes=False), Stopwatch()
     )
@@ -99,7 +99,7 @@ def test_devices_and_accumulation_give_the_update_of_one_whole_batch(devices, ac
     weights = np.linspace(0.1, 1, 8, dtype=np.float32)
     start = learner.compiled.devices.replicate(learner.compiled.initial_state([0]))
     state, metrics, priorities = learner.compiled(start, ITEMS, weights, 0.0, [0])
-    assert_trees_close(learner.compiled.devices.join(priorities), np.abs(X @ START - Y))
+    assert_trees_close(np.ravel(priorities), np.abs(X @ START - Y))
     step = 0.1 * gradient(START, weights)
     assert_trees_close(np.asarray(state.params["w"].weights)[0], START - step)
     expected = {

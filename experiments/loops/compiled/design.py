@@ -1,21 +1,22 @@
 """Whether a run can be compiled, and the shapes of its round and its stores if so."""
 
 import functools
+from collections.abc import Sequence
 
 import jax
 import numpy as np
 
 from ....agents.blueprint import Blueprint
 from ....agents.extra_experience import DEMONSTRATIONS, HINDSIGHT
-from ....environments.pure.stacks import find_stack_axes
+from ....environments.pure.batch import blind_steps
 from ....environments.pure.traced import TracedEnvironment
+from ....environments.specs.stacks import find_stack_axes
 from ....learners.devices import Devices
 from ....replay.device.sizing import shape_for_steps
 from ....replay.device.store import StoreShape
 from ....replay.device.table import DeviceTable
-from ....replay.footprint import bytes_for_store, check_fits_devices, how_many_fit
-from ....replay.table_specs import MAIN, side_rows
-from ....runtime.errors import TroupeError
+from ....replay.footprint import TooLargeError, bytes_for_store, check_fits_devices, how_many_fit
+from ....replay.table_specs import MAIN
 from ....runtime.seeds import Stream
 from .plan import RoundShape
 
@@ -25,7 +26,6 @@ _MOST_FRAMES = 2**30  # a frame's place is an int32
 def needs_the_host(blueprint: Blueprint) -> str | None:
     """What keeps this run, on a dataset or an environment in JAX, from being compiled."""
     run, agent = blueprint.run, blueprint.agent
-    table, schedule = agent.table, agent.schedule
     if run.uses_reverb:
         return f"--replay {run.replay}"
     if blueprint.data:
@@ -34,57 +34,61 @@ def needs_the_host(blueprint: Blueprint) -> str | None:
         size = sum(leaf.nbytes for leaf in jax.tree.leaves(blueprint.data.training))
         free = Devices(run.devices).free_bytes()
         return None if how_many_fit(bytes_for_store(size, run.devices, free), free) else "a dataset of this size"
-    added = {DEMONSTRATIONS: run.demonstrations, HINDSIGHT: run.hindsight}
-    if own := next((name for name in agent.side_tables if not added.get(name)), None):
-        return f"the side table '{own}'"
-    if table.has_own_adder:
-        return "the agent's own adder"
-    width = blueprint.config.num_envs
-    batches = schedule.batches_per_call * (1 if schedule.shuffles else blueprint.config.accumulate)
-    if table.on_policy and (table.items.period < table.items.length or batches * schedule.batch_size % width):
-        return "an on-policy queue that has to drop stale items"
-    if width % run.devices:
-        return f"num_envs {width} on {run.devices} devices"
-    if agent.side_tables and batch_rows(blueprint)[MAIN] < 1:
-        return f"a batch that is too small to share out on {run.devices} devices"
+    if obstacle := needs_a_hosts_table(blueprint):
+        return obstacle
     if run.hindsight and not blueprint.goals().can_be_traced(blueprint.spec.blank_observation(1), run.info):
         return "a compute_reward or compute_terminated that JAX cannot trace"
     return None
 
 
-def batch_rows(blueprint: Blueprint) -> dict[str, int]:
-    """How many rows of one device's batch each table gives."""
-    schedule = blueprint.agent.schedule
-    size = schedule.batch_size * (1 if schedule.shuffles else blueprint.config.accumulate) // blueprint.run.devices
-    sides = {name: side_rows(side, size) for name, side in blueprint.agent.side_tables.items()}
-    return {MAIN: size - sum(sides.values()), **sides}
+def needs_a_hosts_table(blueprint: Blueprint) -> str | None:
+    """What keeps this run's steps out of a store on the device."""
+    run, agent, schedule, width = blueprint.run, blueprint.agent, blueprint.schedule, blueprint.width
+    table, added = agent.table, {DEMONSTRATIONS: run.demonstrations, HINDSIGHT: run.hindsight}
+    if own := next((name for name in agent.side_tables if not added.get(name)), None):
+        return f"the side table '{own}'"
+    if table.has_own_adder:
+        return "the agent's own adder"
+    batches = schedule.batches_per_call * (1 if schedule.shuffles else blueprint.config.accumulate)
+    if table.on_policy and (table.items.period < table.items.length or batches * schedule.batch_size % width):
+        return "an on-policy queue that has to drop stale items"
+    if width % run.devices:
+        return f"num_envs {width} on {run.devices} devices"
+    if agent.side_tables and blueprint.batch_rows[MAIN] < 1:
+        return f"a batch that is too small to share out on {run.devices} devices"
+    return None
 
 
 def items_per_call(blueprint: Blueprint) -> int:
     """Of the main table, on all devices."""
-    return batch_rows(blueprint)[MAIN] * blueprint.run.devices * blueprint.agent.schedule.batches_per_call
+    return blueprint.batch_rows[MAIN] * blueprint.run.devices * blueprint.schedule.batches_per_call
 
 
 def round_shape(blueprint: Blueprint) -> RoundShape:
-    table, width = blueprint.tables.specs[MAIN], 0 if blueprint.data else blueprint.config.num_envs
+    table, width = blueprint.tables.specs[MAIN], blueprint.width
     per_call = items_per_call(blueprint), blueprint.step.updates_per_call
     return RoundShape.of(blueprint.run, table.sampling.pace, width, table.items.period, *per_call)
 
 
-def device_table(blueprint: Blueprint, env: TracedEnvironment | None) -> DeviceTable:
-    """It allocates nothing, and is refused if it would not fit."""
-    specs, devices, shape = blueprint.tables.specs, blueprint.step.devices, round_shape(blueprint)
+def compiled_table(blueprint: Blueprint, env: TracedEnvironment | None) -> DeviceTable:
+    stack_axes = find_stack_axes(env.spec, blind_steps(env)) if env else ()
+    return device_table(blueprint, stack_axes, round_shape(blueprint).steps)
+
+
+def device_table(blueprint: Blueprint, stack_axes: Sequence[int | None], most_steps: int) -> DeviceTable:
+    """For up to `most_steps` at once. It allocates nothing, and is refused if it would not fit."""
+    specs, devices = blueprint.tables.specs, blueprint.step.devices
     shapes = dict.fromkeys(specs, StoreShape(1))  # hindsight's stays empty, since it draws from the main one
     for name, items in ((MAIN, blueprint.data and blueprint.data.training), (DEMONSTRATIONS, blueprint.demonstrations)):
         shapes |= {name: StoreShape(items.size, items.size)} if items else {}
-    if env:
+    if blueprint.width:
         shapes[MAIN] = shape_for_steps(
             specs[MAIN],
             blueprint.tables.blank,
-            find_stack_axes(env),
+            stack_axes,
             devices=devices.count,
-            width=shape.width // devices.count,
-            most_steps=shape.steps,
+            width=blueprint.width // devices.count,
+            most_steps=most_steps,
             per_draw=items_per_call(blueprint) // devices.count,
             has_goals=blueprint.run.hindsight > 0,
         )
@@ -96,7 +100,7 @@ def device_table(blueprint: Blueprint, env: TracedEnvironment | None) -> DeviceT
 
     main = table(MAIN, {name: table(name) for name in specs if name != MAIN})
     if (ring := shapes[MAIN].ring) and ring.frame_rows * ring.width > _MOST_FRAMES:
-        raise TroupeError(f"a device holds at most {_MOST_FRAMES:,} observations. Lower replay_size.")
+        raise TooLargeError(f"a device holds at most {_MOST_FRAMES:,} observations. Lower replay_size.")
     return main
 
 

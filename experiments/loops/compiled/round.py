@@ -23,13 +23,13 @@ from ....learners.layout import join_all
 from ....learners.metrics import Metrics
 from ....learners.sgd_step import Batches, LearnerState
 from ....learners.shuffle import random_orders
+from ....replay.device.batches import Sampler
 from ....replay.device.hindsight import note_step, relabelled
-from ....replay.device.store import Contents, Drawn, Store, StoreShape, in_batches
+from ....replay.device.store import Contents, Store, StoreShape
 from ....replay.hindsight import audit
 from ....replay.items import Trajectory
 from ....replay.table_specs import MAIN, TableSpec
 from ....runtime.fixed_loops import Flag, keep_if, repeat
-from .design import batch_rows
 from .plan import Plan, RoundShape
 
 
@@ -92,10 +92,15 @@ class Round:
     ) -> None:
         self._blueprint, self._shape, self._population_axis = blueprint, shape, population_axis
         agent, devices = blueprint.agent, blueprint.step.devices
-        self._device_axis, self._rows = devices.axis_name, batch_rows(blueprint)
+        self._device_axis = devices.axis_name
         specs = {name: TableSpec(agent.table.items, side.sampling) for name, side in agent.side_tables.items()}
         specs[MAIN], blank = agent.table, blueprint.tables.blank
         self._stores = {name: Store(each, specs[name], blank, devices.axis_name) for name, each in stores.items()}
+        batches, derived = (
+            agent.schedule.batches_per_call,
+            {HINDSIGHT: self._relabelled} if blueprint.run.hindsight else {},
+        )
+        self._sampler = Sampler(self._stores, blueprint.batch_rows, batches, derived)
         self._sgd_step = jax.jit(blueprint.step.sgd_step.__call__)  # so that asking for its metrics traces it only once
         if env:
             ranks = np.arange(shape.width, dtype=np.float32) / max(shape.width - 1, 1)
@@ -168,37 +173,20 @@ class Round:
     def _learn(self, carry: Carry, progress: jax.Array, due: Flag) -> Carry:
         (state, done), step = carry, self._blueprint.step
         schedule, updates, order = step.schedule, state.learner.counts.updates, None
-        drawn, stores = self._draw(state, progress, due)
-        items, weights = _side_by_side([(each.items, each.weights) for each in drawn.values()])
+        drawn, stores = self._sampler.draw(state.stores, state.streams.replay, updates, progress, due)
         if schedule.shuffles:
             key = counted_key(state.streams.order, updates)
             order = random_orders(key, schedule.batches_per_call * schedule.epochs, step.examples)
             order = order.reshape(schedule.batches_per_call, step.updates_per_batch, -1)
-        is_prioritized = self._stores[MAIN].is_prioritized
-        batches = Batches(items, weights if is_prioritized else None, order, progress)
-        learner, metrics, priorities = self._sgd_step(state.learner, batches)
-
-        if is_prioritized:
-            by_table = jnp.split(priorities, np.cumsum(list(self._rows.values()))[:-1], axis=1)
-            for (name, each), own in zip(drawn.items(), by_table, strict=True):
-                if name != HINDSIGHT:
-                    stores[name] = self._stores[name].update_priorities(stores[name], each.slots, own, due)
+        learner, metrics, priorities = self._sgd_step(
+            state.learner, Batches(drawn.items, drawn.weights, order, progress)
+        )
+        if self._sampler.is_prioritized:
+            stores = self._sampler.update_priorities(stores, drawn.slots, priorities, due)
         if done.metrics:  # None while their names are being found
             metrics = keep_if(due, jax.tree.map(operator.add, done.metrics, metrics), done.metrics)
         state = state._replace(learner=keep_if(due, learner, state.learner), stores=stores)
         return state, done._replace(calls=done.calls + due, metrics=metrics)
-
-    def _draw(self, state: RunState, progress: jax.Array, due: Flag) -> tuple[dict[str, Drawn], dict[str, Contents]]:
-        """Each table's rows of one call's batches, and the stores after that."""
-        drawn, stores, batches = {}, dict(state.stores), self._blueprint.step.schedule.batches_per_call
-        for place, (name, rows) in enumerate(self._rows.items()):
-            key, shape = counted_key(state.streams.replay + place, state.learner.counts.updates), (batches, rows)
-            if name == HINDSIGHT:
-                items = in_batches(self._relabelled(stores[MAIN], key, batches * rows), shape)
-                drawn[name] = Drawn(items, None, jnp.ones(shape))
-            else:
-                drawn[name], stores[name] = self._stores[name].draw(stores[name], key, shape, progress, due)
-        return drawn, stores
 
     def _relabelled(self, contents: Contents, key: jax.Array, count: int) -> Any:
         """They are drawn evenly, since a priority belongs to a step with its goal, and the goal is new each time."""
@@ -227,8 +215,3 @@ class Round:
         done = RoundsDone(zero, zero, has_fault, seen, None)  # type: ignore[arg-type]
         _, learned = jax.eval_shape(functools.partial(self._learn, due=True), (state, done), jnp.float32(0))
         return done._replace(metrics=jax.tree.map(jnp.zeros_like, learned.metrics))
-
-
-def _side_by_side(parts: Sequence[Any]) -> Any:
-    """Each batch has its rows from every table, the main one's first."""
-    return parts[0] if len(parts) == 1 else jax.tree.map(lambda *leaves: jnp.concatenate(leaves, axis=1), *parts)
