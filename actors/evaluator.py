@@ -18,7 +18,7 @@ from ..environments.pure.opening import open_pure
 from ..environments.pure.pool import PurePool
 from ..environments.specs.spec import EnvironmentSpec
 from ..learners.layout import Layout, Vectors, unflatten_all
-from ..runtime.lending import lent_instance, width_of
+from ..runtime.lending import is_batch, lent_instance, width_of
 from .compiled_policy import CompiledPolicy, MakePolicy
 from .scanned_episodes import ScannedEpisodes
 from .stepped import play_steps
@@ -78,7 +78,8 @@ class Evaluator:
         environments: int | None = None,
     ) -> None:
         self._run, self._spec, self._layouts, self._episodes = run, spec, layouts, episodes
-        self._count = max(min(episodes, environments or _MOST_ENVIRONMENTS), width_of(lent_instance(run.env)))
+        lent = lent_instance(run.env)
+        self._count = width_of(lent) if is_batch(lent) else min(episodes, environments or _MOST_ENVIRONMENTS)
         self._policy = make_policy(np.zeros(self._count), [0], evaluating=True)
         self._may_be_a_simulator = may_be_a_simulator(run)
 

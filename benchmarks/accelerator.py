@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from accelerator_peers import race_peers
+from accelerator_pong import race_on_pong
 from console import print_table, run_main
 
 from troupe.experiments.storage.logs import read_rows
@@ -25,7 +26,8 @@ from troupe.runtime.cache import cache_folder
 _WORKLOADS = shlex.quote(str(Path(__file__).with_name("workloads")))
 TROUPE = [sys.executable, "-m", "troupe.cli.main"]
 _TIMEOUT = 1800
-_REPEATED = "dqn --env CartPole-v1 --steps 5000 --deterministic"
+_THREADS = "--actors 2 --replay memory"
+_REPEATED = f"dqn --env CartPole-v1 --steps 5000 {_THREADS} --deterministic"
 _PONG = "--env ALE/Pong-v5 --eval-episodes 0"
 
 
@@ -51,6 +53,11 @@ CHECKS = [
     Check("impala --env CartPole-v1 --steps 60000", 150),
     Check("vmpo --env CartPole-v1 --steps 60000", 100),
     Check("pqn --env CartPole-v1 --steps 100000", 100),
+    Check(f"ppo --env CartPole-v1 --steps 60000 {_THREADS} --policy-lag 1", 150),
+    Check(f"impala --env CartPole-v1 --steps 100000 {_THREADS}", 150),
+    Check(
+        f"dqn --env CartPole-v1 --steps 30000 {_THREADS} --hidden-sizes 512 512", 150
+    ),  # which acts on the accelerator
     *(Check(f"{agent} --env Pendulum-v1", -400) for agent in ("ddpg", "td3", "sac", "d4pg")),
     Check("ppo --env gymnax/CartPole-v1 --steps 100000", 150, "gymnax"),
     Check("dqn --env gymnax/CartPole-v1 --steps 50000 --prioritized", 100, "gymnax"),
@@ -130,7 +137,7 @@ def time_workloads() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["checks", "timings", "peers"])
+    parser.add_argument("--only", choices=["checks", "timings", "peers", "pong"])
     parser.add_argument(
         "--rejax", type=Path, default=cache_folder() / "rejax", help="where Rejax is, or is to be installed"
     )
@@ -144,6 +151,8 @@ def main() -> None:
         time_workloads()
     if arguments.only in (None, "peers"):
         race_peers(arguments.rejax)
+    if arguments.only in (None, "pong"):
+        race_on_pong()
     if not learns:
         raise SystemExit("some checks failed.")
 

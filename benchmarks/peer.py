@@ -108,9 +108,17 @@ def main(peer: str, threads: int, config: SimpleNamespace) -> None:
     )
     if has_pixels and peer == "sb3":  # PyTorch's convolutions are faster in this layout
         model.policy.to(memory_format=sys.modules["torch"].channels_last)
-    model.learn(config.steps)
+    times = [(time.monotonic(), 0)]
+
+    def note_time(*_: Any) -> bool:
+        times.append((time.monotonic(), model.num_timesteps))
+        return True
+
+    model.learn(config.steps, callback=note_time if has_pixels else None)
+    halfway, steps_by_then = next((each for each in times if each[1] > config.steps // 2), times[0])
     figures = {
         "train_seconds": time.monotonic() - started,
+        "later_steps_per_second": (model.num_timesteps - steps_by_then) / (time.monotonic() - halfway),
         "env_steps": model.num_timesteps,
         "learner_steps": model._n_updates * getattr(config, "minibatches", 1),  # their PPO counts epochs
         "parameters": count_parameters(model.policy, peer),

@@ -173,7 +173,8 @@ class List(Command):
     def __call__(self, words: list[str], settings: Layer) -> None:
         print(f"{'agent':8}{'learns':12}{'actions':32}presets")
         for name, entry in BUILT_IN.items():
-            print(f"{name:8}{entry.learns:12}{entry.actions:32}" + f"\n{'':52}".join(presets_of(name)))
+            presets = [*presets_of(name), *(f"{each} --preset accelerator" for each in presets_of(name, "accelerator"))]
+            print(f"{name:8}{entry.learns:12}{entry.actions:32}" + f"\n{'':52}".join(presets))
         print("\nEvery agent observes Box, Discrete, MultiDiscrete and MultiBinary, alone or in a Dict or Tuple.")
         print("'any' means those same spaces as actions.")
 

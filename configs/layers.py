@@ -73,26 +73,27 @@ def suggest_field(name: str, known: Collection[str], spell: Callable[[str], str]
 
 
 @functools.cache
-def presets_of(agent: str) -> dict[str, Any]:
-    """The agent's tuned values, by environment id or pattern."""
-    path = PRESETS / f"{agent}.yaml"
+def presets_of(agent: str, machine: str = "cpu") -> dict[str, Any]:
+    """The agent's values for this kind of machine, by environment id or pattern."""
+    path = PRESETS / ("" if machine == "cpu" else machine) / f"{agent}.yaml"
     return read_mapping(path) if agent.isalnum() and path.is_file() else {}
 
 
-def preset_for(agent: str, env: str | None) -> Layer:
+def preset_for(agent: str, env: str | None, machine: str = "cpu") -> Layer:
     """A user's agent has that of the built-in whose config it derives from, but for the defaults that it changes."""
-    base = built_in_base(agent)
-    if base is None:
-        return Layer({})
+    base = built_in_base(agent) or ""
     env = lender_id(env or "")
     name = env.removeprefix("envpool/")
     if name != env and re.fullmatch(_ENVPOOL_ATARI, name):
         name = f"ALE/{name}"
-    own = _fields_declared_below(config_type(agent), BUILT_IN[base].config)
+    own = _fields_declared_below(config_type(agent), BUILT_IN[base].config) if base else set()
     names = (name, name.removeprefix("gymnax/"))  # without one of its own, a task has that of gymnasium's twin
-    for each, (pattern, values) in itertools.product(names, presets_of(base).items()):
+    for each, (pattern, values) in itertools.product(names, presets_of(base, machine).items()):
         if fnmatch.fnmatchcase(each, pattern):
-            return Layer({key: values[key] for key in values if key not in own}, f"the {base} preset for {pattern}")
+            title = f"the {base} preset for {pattern}" + (" on an accelerator" if machine != "cpu" else "")
+            return Layer({key: values[key] for key in values if key not in own}, title)
+    if machine != "cpu":
+        raise TroupeError(f"{agent} has no {machine} preset for '{env}'. Leave out --preset, or see `troupe list`.")
     return Layer({})
 
 
@@ -123,7 +124,8 @@ def settle(agent: str, layers: Sequence[Layer]) -> tuple[RunConfig, Any]:
     given = [layer.convert(known, agent) for layer in layers]
     env = next((values["env"] for values in reversed(given) if "env" in values), None)
     stored = next((layer for layer in layers if layer.is_stored), None)
-    base = values_before(agent, stored.values) if stored else preset_for(agent, env).convert(known, agent)
+    machine = next((values["preset"] for values in reversed(given) if "preset" in values), "cpu")
+    base = values_before(agent, stored.values) if stored else preset_for(agent, env, machine).convert(known, agent)
     values: dict[str, Any] = {}
     for converted in [base, *given]:
         for key, value in converted.items():

@@ -18,6 +18,9 @@ class RunConfig:
 
     agent: str = setting("", "The agent's name, or MODULE:NAME of your own.")
     env: str | None = setting(None, "A gymnasium or suite id, MODULE:ID, or MODULE:FACTORY.")
+    preset: Literal["cpu", "accelerator"] = setting(
+        "cpu", "The machine that the defaults are for; accelerator also wants many cores."
+    )
     env_args: dict[str, Any] = setting({}, "Keyword arguments of the environment.")
     observation_keys: tuple[str, ...] = setting((), "Parts of the observation to keep, as in image or arm/angle.")
     action_masks: Literal["auto", "ignore"] = setting("auto", "Whether to honour an environment's action masks.")

@@ -20,6 +20,7 @@ BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
         ("parity", "dqn-pong", "no workload 'dqn-pong'"),
         ("compiled", "ppo-cartpol", "no workload 'ppo-cartpol'"),
         ("actors", "0", "num_envs"),
+        ("stand_in", "--quick", "unrecognized arguments: --quick"),
         ("replay", "--quick", "unrecognized arguments: --quick"),
         ("scaling", "--quick", "unrecognized arguments: --quick"),
     ],

@@ -26,6 +26,8 @@ ALWAYS = RUNS[:1] + [
 STEPS = 192
 SETTINGS = {
     "actors": {"actors": 1},
+    "threads": {"actors": 2, "replay": "memory"},
+    "lag": {"policy_lag": 1},
     "ray": {"actors": 1, "launcher": "ray"},
     "dataset": {"dataset": "recorded.npz", "steps": 40},
     "memory": {"replay": "memory"},
@@ -122,6 +124,7 @@ def assert_trained(folder, run, steps):
     has_compiled_actors = "in_jax" in run and bool(run & {"actors", "ray"})
     assert any(row.get("time/program") for row in rows) == (is_compiled or has_compiled_actors)
     assert ("actors/steps_per_second" in keys) == bool(run & {"actors", "ray"})
+    assert ("waiting/environments" in keys) == (not is_compiled and "dataset" not in run)
     assert ("info/cost" in keys) == ("info" in run)
     assert any(key.endswith("/mine") for key in keys) == ("loss" in run)
     assert (folder / "start").exists() == ("warm" in run)

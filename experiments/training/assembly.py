@@ -272,8 +272,8 @@ class _Assembly:
         verb = f"Resuming at step {self._board.steps:,}:" if self._checkpoint else "Training"
         display.say(f"{verb} {run.agent} on {run.dataset or run.env}, in {self._folder.path}")
         display.say(f"The learner runs on {self._learner.compiled.devices.describe()}")
-        if not self._checkpoint and (preset := preset_for(run.agent, run.env).file):
-            display.say(f"Defaults are from {preset}")
+        if not self._checkpoint and (preset := preset_for(run.agent, run.env, run.preset).file):
+            display.say(f"Defaults are from {preset}" + (", which is not measured" if run.preset != "cpu" else ""))
         if self._pure and not self._obstacle:
             display.say("Compiling the environment, replay and the learner into one program")
         elif self._pure:

@@ -27,7 +27,7 @@ from ..warm_start.settings import settle_warm_start
 from .invocation import Invocation
 from .turns import Turns, to_the_end
 
-_SET_AT_START = ("agent", "env", "env_args", "init_from", "seed", *EXPERIENCE_FIELDS, *READING_FIELDS)
+_SET_AT_START = ("agent", "env", "env_args", "preset", "init_from", "seed", *EXPERIENCE_FIELDS, *READING_FIELDS)
 FIXED_AT_START = tuple(field for field in _SET_AT_START if field not in DATA_FIELDS)  # data may move
 
 

@@ -156,8 +156,8 @@ class StepRing:
     def end_episodes(self, steps: Steps) -> Steps:
         """On the host, for any leading axes: treat the latest step as a time limit."""
         last = np.array(steps.trajectory.last)
-        last[..., self.row_of(steps, -1).flat[0], :] = True
-        return steps._replace(trajectory=steps.trajectory._replace(last=last), ended=np.ones_like(steps.ended))
+        last[..., np.ravel(self.row_of(steps, -1))[0], :] = True
+        return steps._replace(trajectory=steps.trajectory._replace(last=last), ended=np.ones(steps.ended.shape, bool))
 
     def _split(self, observation: Nest) -> list[jax.Array]:
         return list(map(_as_frames, jax.tree.leaves(observation), self.shape.stack_axes))

@@ -98,3 +98,11 @@ def test_fields_have_help_and_presets_load(agent):
     for env in presets_of(agent):
         _, config = settle_run(agent, [Layer({"env": env, "dataset": "d.npz"})])
         assert dataclasses.asdict(config) != dataclasses.asdict(config_type(agent)())
+
+
+@pytest.mark.parametrize("agent", ["ppo", "impala", "pqn", "dqn"])
+def test_an_accelerator_preset_takes_the_place_of_the_cpus_and_flags_override_it(agent, refused):
+    run, config = settle_run(agent, [Layer({"env": "ALE/Pong-v5", "preset": "accelerator", "num_envs": 3})])
+    assert (run.actor_threads, run.steps, config.num_envs, config.normalize_observations) == (2, 50_000_000, 3, False)
+    with refused("no accelerator preset for 'CartPole-v1'"):
+        settle_run(agent, [Layer({"env": "CartPole-v1", "preset": "accelerator"})])

@@ -1,9 +1,14 @@
-"""Which GPUs each of several learners takes."""
+"""Which GPUs each of several learners takes, and whether an actor takes one."""
 
+import os
 from pathlib import Path
 
+import jax
 import pytest
+from kit import troupe
 
+from troupe.cli.main import main
+from troupe.cluster import roles
 from troupe.runtime.gpus import own_gpus, view_of_gpus
 
 
@@ -14,6 +19,22 @@ def seeing(monkeypatch):
         return view_of_gpus()
 
     return view
+
+
+def test_an_actor_that_is_told_to_use_an_accelerator_must_find_one():
+    result = troupe("actor", "--replay", "127.0.0.1:1", "--accelerator", JAX_PLATFORMS="cpu")
+    assert result.returncode == 1 and "--accelerator was given, but JAX finds none" in result.stderr
+
+
+@pytest.mark.parametrize(("flags", "platforms"), [([], "cpu"), (["--accelerator"], None)])
+def test_an_actor_is_kept_off_accelerators_unless_it_is_told_otherwise(flags, platforms, monkeypatch):
+    seen = []
+    monkeypatch.setattr(os, "environ", {name: value for name, value in os.environ.items() if name != "JAX_PLATFORMS"})
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(roles, "allow_only", lambda _: None)
+    monkeypatch.setattr(roles, "play_role", lambda *_: seen.append(os.environ.get("JAX_PLATFORMS")))
+    assert main(["actor", "--replay", "127.0.0.1:1", *flags]) == 0
+    assert seen == [platforms]
 
 
 def test_each_host_deals_its_gpus_among_its_own_learners(seeing):

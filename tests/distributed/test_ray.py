@@ -167,6 +167,34 @@ def job_with_modules():
     return {"RAY_JOB_CONFIG_JSON_ENV_VAR": json.dumps(job)}
 
 
+WITH_A_GPU = """
+import json, os, ray
+from troupe.cluster import ray_cluster, ray_launcher
+from troupe.configs import RunConfig
+
+class Role:
+    def play(self, address, slot, key):
+        return os.environ.get("JAX_PLATFORMS"), os.environ.get("CUDA_VISIBLE_DEVICES") or None
+
+ray_launcher._Role = Role
+ray.init("local", num_cpus=2, num_gpus=1, include_dashboard=False)
+run = RunConfig(env="CartPole-v1", actors=1, launcher="ray", ray_resources={"actor": {"GPU": 0.5}})
+launcher = ray_launcher.RayLauncher(ray_cluster.RayCluster(run, None), "127.0.0.1:1", None, ["0", "evaluator"], run, len)
+print(json.dumps(ray.get(list(launcher._calls.values()), timeout=120)))
+"""
+
+
+@on_request
+def test_a_role_that_ray_gives_a_gpu_may_use_it():
+    variables = {name: value for name, value in os.environ.items() if name != "JAX_PLATFORMS"}
+    with hosts(1) as (host,):
+        command = [*host.prefix, sys.executable, "-c", WITH_A_GPU]
+        done = subprocess.run(
+            command, env=variables | {"RAY_USAGE_STATS_ENABLED": "0"}, capture_output=True, text=True, timeout=300
+        )
+    assert json.loads(done.stdout) == [[None, "0"], ["cpu", None]], done.stderr
+
+
 @on_request
 def test_a_private_ray_inside_a_job_leaves_variables_and_the_sigterm_handler_as_they_were():
     with hosts(1) as (host,):

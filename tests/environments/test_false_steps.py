@@ -75,9 +75,9 @@ def test_an_episode_that_ends_where_the_next_begins_by_chance_loses_no_step():
     assert table.size() == 44
 
 
-@pytest.mark.parametrize("name", ["Simulator", "LikeAVectorEnv", "four_simulated", "four_in_one_space"])
-def test_a_batched_simulator_is_told_to_become_a_vector_environment(name, refused):
-    with refused("derive from gymnasium.vector.VectorEnv", "single_observation_space"):
+@pytest.mark.parametrize("name", ["Simulator", "four_simulated", "four_in_one_space"])
+def test_a_batch_without_the_batched_interface_is_told_what_that_is(name, refused):
+    with refused("num_envs", "single_observation_space"):
         train_small("dqn", env=f"awkward:{name}")
 
 

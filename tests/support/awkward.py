@@ -136,13 +136,6 @@ class Simulator:
         return self.reset()[0], np.zeros(self.count), np.zeros(self.count, bool), np.zeros(self.count, bool), {}
 
 
-class LikeAVectorEnv(Simulator):
-    single_observation_space, single_action_space = Simulator.observation_space, Simulator.action_space
-
-    def __init__(self, num_envs=4):
-        self.count = self.num_envs = num_envs
-
-
 def four_simulated():
     return Simulator(4)
 

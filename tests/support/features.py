@@ -9,7 +9,14 @@ times as long as one in a single process. So the runs are chosen here, by the mo
 import itertools
 import random
 
-LOOPS = {"host": "host", "compiled": "compiled", "dataset": "dataset", "actors": "actors", "ray": "Ray"}
+LOOPS = {
+    "host": "host",
+    "threads": "threads",
+    "compiled": "compiled",
+    "dataset": "dataset",
+    "actors": "actors",
+    "ray": "Ray",
+}
 REPLAYS = {"memory": "memory", "reverb": "Reverb", "shards": "shards"}
 SWEEPS = {"alone": "one run", "processes": "sweep", "vectorised": "vectorised sweep"}
 EXPORTS = {"to_jax": "JAX export", "to_onnx": "ONNX export"}
@@ -37,6 +44,7 @@ OPTIONS = {
     "hindsight": "[`--hindsight`](sparse-rewards.md)",
     "demonstrations": "[`--demonstrations`](sparse-rewards.md)",
     "warm": "[`--init-from`](warm-starts.md)",
+    "lag": "[`--policy-lag`](accelerators.md#acting-beside-learning)",
     "callbacks": "`--callbacks`",
     "evaluation": "`--eval-every`",
     "devices": "`--devices`",
@@ -52,8 +60,9 @@ AGENTS = {
     **{name: {"off_policy", "discrete", "continuous", *_REPLAYED} for name in ("sac", "mpo")},
     **{name: {"off_policy", "continuous", *_REPLAYED} for name in ("ddpg", "td3", "crossq", "d4pg")},
     "r2d2": {"r2d2", "discrete", "core", "prioritised"},
-    **{name: {"on_policy", "discrete", "continuous", "core"} for name in ("ppo", "impala", "vmpo")},
-    "pqn": {"on_policy", "discrete"},
+    "ppo": {"on_policy", "discrete", "continuous", "core", "lag"},
+    **{name: {"on_policy", "discrete", "continuous", "core"} for name in ("impala", "vmpo")},
+    "pqn": {"on_policy", "discrete", "lag"},
     **{name: {"offline", "discrete", "continuous"} for name in ("bc", "crr", "iql")},
 }
 _OF_SOME_AGENTS = set().union(*AGENTS.values())
@@ -65,12 +74,14 @@ def _pairs(names, others, value):
 
 # With the words that the refusal must hold.
 REFUSED = {
-    **_pairs("offline", "host compiled actors ray", "--dataset"),
-    **_pairs("r2d2 on_policy core info hindsight demonstrations", "dataset", "dataset"),
-    **_pairs("learners", "host compiled dataset memory", "actors"),
-    **_pairs("actors ray", "memory", "`memory` replay"),
+    **_pairs("offline", "host threads compiled actors ray", "--dataset"),
+    **_pairs("r2d2 on_policy core lag info hindsight demonstrations", "dataset", "dataset"),
+    **_pairs("learners", "host compiled dataset", "actors"),
+    **_pairs("learners", "threads memory", "`memory` replay"),
+    **_pairs("ray", "memory", "`memory` replay"),
+    **_pairs("lag", "compiled actors ray vectorised", "policy_lag"),
     **_pairs("workers", "compiled", "workers"),
-    **_pairs("host actors ray reverb shards", "vectorised", "--vectorize"),
+    **_pairs("host threads actors ray reverb shards", "vectorised", "--vectorize"),
     **_pairs("workers devices learners", "vectorised", "--vectorize"),
 }
 # With one of these, an environment in JAX is stepped by the host loop.
@@ -80,6 +91,9 @@ _APART = (
     _pairs("masks", "continuous", None) | _pairs("info", "demonstrations", None) | _pairs("workers", "in_jax", None)
 )
 _APART |= _pairs("compiled", " ".join(NEED_THE_HOST), None)
+# Where replay is decides whether `--actors` are threads or processes.
+_BECOMES = _pairs("actors", "memory", "threads") | _pairs("threads", "reverb shards", "actors")
+_APART |= _BECOMES
 _EXCLUDED = REFUSED | _APART
 _EXCLUDES = {
     name: {other for other in FEATURES | WAYS if frozenset((name, other)) in _EXCLUDED} for name in FEATURES | WAYS
@@ -92,7 +106,16 @@ PAIRS += [frozenset(pair) for axes in itertools.combinations(_AXES, 2) for pair 
 # These start the dearest processes twice over, and are tried on request.
 SLOW = _pairs("ray", "processes resume learners shards", None) | _pairs("learners shards", "processes", None)
 # Rough seconds of CPU time.
-_TO_START = {"actors": 6, "ray": 20, "reverb": 4, "shards": 8, "learners": 15, "workers": 1, "compiled": 2}
+_TO_START = {
+    "actors": 6,
+    "ray": 20,
+    "reverb": 4,
+    "shards": 8,
+    "learners": 15,
+    "workers": 1,
+    "compiled": 2,
+    "threads": 2,
+}
 _ONCE = {"to_jax": 1, "to_onnx": 2, "warm": 3, "demonstrations": 2, "dataset": 2, "processes": 8}
 
 
@@ -151,7 +174,7 @@ def covering_runs(seed):
         return sum(left.get(pair, 0) for pair in _tried_by(run)) / _seconds(run) * (1 if agent in dict(chosen) else 1.2)
 
     for slow in (False, True):
-        left = {pair: _seconds(pair) for pair in PAIRS if pair not in REFUSED and (pair in SLOW) == slow}
+        left = {pair: _seconds(pair) for pair in PAIRS if pair not in REFUSED | _BECOMES and (pair in SLOW) == slow}
         while left:
             pair = max(left, key=left.get)
             candidates = [
@@ -170,6 +193,8 @@ def _table(rows, columns):
     def cell(pair):
         if "compiled" in pair and pair & NEED_THE_HOST:
             return "host"
+        if pair in _BECOMES:
+            return _BECOMES[pair]
         return "" if pair not in PAIRS else "refused" if pair in REFUSED else "✓"
 
     lines = [["", *columns.values()], ["---"] * (len(columns) + 1)]

@@ -1,0 +1,26 @@
+# The optimiser, replay and exploration of Hessel et al. (2018) without noisy layers, and with 32 environments for their
+# one. There is an update for every four steps, as there. Not measured with Troupe.
+ALE/*: &atari
+  steps: 50_000_000
+  eval_max_steps: 27_000
+  actors: 2
+  replay: memory
+  num_envs: 16
+  normalization: none
+  hidden_sizes: [512]
+  dueling: true
+  reward_clip: 1
+  n_step: 3
+  batch_size: 32
+  samples_per_insert: 8
+  updates_per_call: 64
+  replay_size: 1_000_000
+  min_replay_size: 20_000
+  prioritized: true
+  priority_exponent: 0.5
+  target_period: 2000
+  epsilon_end: 0.01
+  exploration_fraction: 0.00125  # 250,000 frames
+  learning_rate: 6.25e-5
+  optimizer_epsilon: 1.5e-4
+'*NoFrameskip*': *atari

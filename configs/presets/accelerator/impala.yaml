@@ -1,0 +1,19 @@
+# The deep network and Atari settings of Espeholt et al. (2018), but with Adam for their RMSProp, and the actors of
+# Cleanba's PPO. Not measured with Troupe.
+ALE/*: &atari
+  steps: 50_000_000
+  eval_max_steps: 27_000
+  actors: 2
+  replay: memory
+  num_envs: 64
+  sequence_length: 20
+  batch_size: 32
+  image_torso: resnet
+  hidden_sizes: [256]
+  activation: relu
+  reward_clip: 1
+  normalize_rewards: false
+  entropy_cost: 0.01
+  learning_rate: 6e-4
+  max_gradient_norm: 40
+'*NoFrameskip*': *atari

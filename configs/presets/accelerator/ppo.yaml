@@ -1,0 +1,22 @@
+# Cleanba's defaults (Huang et al., 2023). Not measured with Troupe.
+ALE/*: &atari
+  steps: 50_000_000
+  eval_max_steps: 27_000
+  actors: 2
+  replay: memory
+  num_envs: 64
+  policy_lag: 1
+  sequence_length: 128
+  image_torso: resnet
+  hidden_sizes: [256]
+  activation: relu
+  reward_clip: 1
+  normalize_rewards: false
+  epochs: 4
+  minibatches: 4
+  clip_range: 0.1
+  entropy_cost: 0.01
+  min_advantage_std: 0
+  learning_rate: 2.5e-4
+  learning_rate_schedule: linear
+'*NoFrameskip*': *atari

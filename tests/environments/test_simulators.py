@@ -1,0 +1,114 @@
+"""Batches that exist once in a process, speak torch, and reset within the step. The torch cases need it installed."""
+
+import contextlib
+import importlib.util
+
+import numpy as np
+import pytest
+import simulators
+from kit import rows_of, summary_of, train_small, troupe
+
+from troupe.configs import RunConfig
+from troupe.environments.opening import open_environment
+from troupe.experiments import evaluate, load_policy, resume, train
+from troupe.learners import Loss
+
+needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="torch is no dependency")
+LIBRARIES = ["numpy", pytest.param("torch", marks=needs_torch)]
+POINTING = {"env": "simulators:Pointing", "num_envs": 6}
+
+
+@pytest.fixture(autouse=True)
+def new_process(monkeypatch):
+    monkeypatch.setattr(simulators, "made", [])
+
+
+def opened(name="Pointing", **arguments):
+    return contextlib.closing(open_environment(RunConfig(env=f"simulators:{name}", env_args=arguments), 3, [0]))
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+def test_a_simulator_trains_and_is_evaluated_in_its_one_instance(library):
+    words = f"ppo --env simulators:Pointing --env-args library={library} --num-envs 30 --sequence-length 8 --steps 6000"
+    result = troupe("train", *words.split(), "--discount=0.5", "--policy-lag=1", "--out=run")
+    assert result.returncode == 0, result.stderr
+    assert summary_of("run")["eval_return"] > 3.5  # of 3.9; doing nothing earns 2
+    assert sum("eval_return" in row for row in rows_of("run")) == 10
+    played = evaluate("run", episodes=25)
+    assert sorted(set(played.lengths)) == [3, 4, 5] and played.episodes == 25 and played.mean_return > 3.5
+    assert [(each.num_envs, each.closes) for each in simulators.made] == [(20, 1)]
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+def test_its_time_limits_are_bootstrapped(library):
+    """Reward 1 for ever is worth 1 / (1 - γ) = 5. Cut off after four steps, it would be worth under 3."""
+    train_small("ppo", **POINTING, env_args={"flat": True, "library": library}, discount=0.8, steps=6000, out="run")
+    value = load_policy("run").value({"policy": np.zeros(1, np.float32)})
+    assert value == pytest.approx(5, abs=0.2)
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+@pytest.mark.parametrize("name", ["Pointing", "AsAVectorEnv", "as_gymnasium_makes_it"])
+def test_the_last_observation_that_was_seen_stands_in_for_the_episodes_last(name, library):
+    with opened(name, library=library) as environment:
+        for time in range(1, 13):
+            before, action = environment.observation["policy"], np.zeros((3, 1), np.float32)
+            step, ended = environment.step(action), time % np.array([3, 4, 5]) == 0
+            np.testing.assert_equal((step.last(), step.discount, action), (ended, 1, 0))
+            after = environment.observation["policy"]
+            np.testing.assert_equal(step.observation["policy"], np.where(ended[:, None], before, after))
+            assert (before != after).all()
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+def test_last_observations_are_used_where_it_gives_them(library):
+    with opened(library=library, final=True) as environment:
+        *_, step = (environment.step(np.zeros((3, 1), np.float32)) for _ in range(3))
+    assert (step.observation["policy"][:, 0] == 7).tolist() == [True, False, False]
+
+
+@pytest.mark.parametrize(("mode", "cure"), [("next", "NEXT_STEP"), ("never", "DISABLED")])
+def test_one_that_does_not_reset_within_the_step_is_refused(mode, cure, refused):
+    with refused("taken to reset within the step", cure):
+        train_small("ppo", **POINTING, env_args={"mode": mode}, steps=600)
+
+
+def test_no_step_joins_what_came_before_an_evaluation_to_what_came_after():
+    def loss(step, config, networks):
+        batch = step.batch
+        is_joined = (batch.next_observation["policy"][:, :-1] == batch.observation["policy"][:, 1:])[..., 0]
+        metrics = {
+            "broken": (~is_joined & ~batch.last[:, :-1]).sum(),
+            "unmarked": (batch.last[:, :-1] != batch.first[:, 1:]).sum(),
+        }
+        return Loss(networks.unroll(step.params["network"], batch).value.mean(), metrics)
+
+    train_small("impala", **POINTING, loss=loss, sequence_length=8, eval_every=30, steps=300, out="run")
+    rows = [row for row in rows_of("run") if "learner/broken" in row]
+    assert len(rows) > 3 and not any(row["learner/broken"] or row["learner/unmarked"] for row in rows)
+
+
+def test_an_instance_is_evaluated_on_called_resumed_and_left_open():
+    simulator, settings = simulators.Pointing(6, flat=True), {"sequence_length": 4, "minibatches": 2, "quiet": True}
+    double = [lambda run, _: run.call_environments("set_pay", 2.0)]
+    result = train("ppo", simulator, steps=96, info=["miss"], callbacks=double, eval_max_steps=4, out="run", **settings)
+    assert result.eval_return == pytest.approx(2 * (3 + 4 + 4 + 3 + 4 + 4 + 3 + 4 + 4 + 3) / 10)
+    assert rows_of("run")[-1]["info/miss"] > 0
+    assert resume("run", env=simulator, callbacks=[], steps=192, quiet=True).env_steps == 192
+    assert not simulator.closes
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"actors": 2, "replay": "memory"}, "cannot have --actors"),
+        ({"actors": 1}, "cannot have --actors"),
+        ({"env_workers": 1}, "cannot have env_workers"),
+        ({"eval_env_args": {"flat": True}}, "Drop eval_env_args"),
+        ({"hindsight": 2}, "hindsight needs an instance of its own"),
+    ],
+)
+def test_what_needs_a_second_instance_is_refused(settings, words, refused):
+    with refused(words):
+        train_small("sac", **POINTING, **settings)
+    assert [each.closes for each in simulators.made] in ([], [1])
