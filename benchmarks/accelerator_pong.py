@@ -1,4 +1,4 @@
-"""Pong beside the emulators alone and Stable-Baselines3, in steps a second after compiling. accelerator.py calls this."""
+"""Pong beside the emulators alone and Stable-Baselines3, in steps a second after compiling, for accelerator.py."""
 
 import importlib.util
 import json

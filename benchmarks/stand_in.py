@@ -1,7 +1,8 @@
 """The share of the time that environments run, beside a device that is only slept through: `python stand_in.py`.
 
 A batch of environments takes all the cores for a step, so batches step one at a time. The device makes one call at a
-time, and each call of the policy or the learner takes as long as a step. The rounds are those of the accelerator presets.
+time, and each call of the policy or the learner takes as long as a step.
+The rounds are those of the accelerator presets.
 """
 
 import argparse
@@ -18,13 +19,14 @@ import numpy as np
 from console import print_table, run_main
 
 from troupe.actors.compiled_policy import CompiledPolicy
-from troupe.configs.layers import preset_for
+from troupe.configs.catalog import config_type
+from troupe.configs.layers import all_settings, preset_for
 from troupe.experiments import train
 from troupe.learners.compiled_step import CompiledStep
 from troupe.learners.device_feed import DeviceFeed
 
 _STEP_SECONDS = 0.02
-_STEPS_WATCHED = 640  # of each environment, after as many again to compile and fill replay
+_STEPS_BEFORE, _STEPS_WATCHED = 256, 640  # of each environment. The first are for compiling, and for filling replay
 _TINY = {"hidden_sizes": [8], "eval_episodes": 0, "loggers": [], "log_every": 10**9}
 WORKLOADS: dict[str, tuple[str, dict[str, Any]]] = {
     "PPO, one actor, no lag": ("ppo", {"actors": 0, "policy_lag": 0}),
@@ -74,9 +76,10 @@ def sleeping_device(calls: list[tuple[type, str]]) -> Iterator[None]:
 
 
 def busy_share(agent: str, changes: dict[str, Any], calls: list[tuple[type, str]]) -> float:
-    settings = dict(preset_for(agent, "ALE/Pong-v5", "accelerator").values) | _TINY | changes
+    preset = preset_for(agent, "ALE/Pong-v5", "accelerator").convert(all_settings(config_type(agent)), agent)
+    settings = preset | _TINY | changes
     batches = max(settings["actors"], 1)
-    settings["steps"] = 2 * _STEPS_WATCHED * settings["num_envs"] * batches
+    settings["steps"] = (_STEPS_BEFORE + _STEPS_WATCHED) * settings["num_envs"] * batches
     Sleepers.spans.clear()
     with tempfile.TemporaryDirectory() as folder, sleeping_device(calls):
         train(agent, Sleepers, out=folder, quiet=True, **settings)

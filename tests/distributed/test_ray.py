@@ -179,7 +179,8 @@ class Role:
 ray_launcher._Role = Role
 ray.init("local", num_cpus=2, num_gpus=1, include_dashboard=False)
 run = RunConfig(env="CartPole-v1", actors=1, launcher="ray", ray_resources={"actor": {"GPU": 0.5}})
-launcher = ray_launcher.RayLauncher(ray_cluster.RayCluster(run, None), "127.0.0.1:1", None, ["0", "evaluator"], run, len)
+cluster = ray_cluster.RayCluster(run, None)
+launcher = ray_launcher.RayLauncher(cluster, "127.0.0.1:1", None, ["0", "evaluator"], run, len)
 print(json.dumps(ray.get(list(launcher._calls.values()), timeout=120)))
 """
 
