@@ -160,9 +160,17 @@ class Blueprint:
 
     @property
     def schedule(self) -> Schedule:
-        """On-policy, each actor adds its rollout to the agent's batch."""
-        own, actors = self.agent.schedule, self.run.actors if self.agent.table.on_policy else 0
-        return dataclasses.replace(own, batch_size=own.batch_size * actors) if actors else own
+        """On-policy, each actor adds its rollout to the agent's batch.
+
+        Actor threads fill any other queue with several batches at once, and one call then learns from them all.
+        """
+        own, table = self.agent.schedule, self.agent.table
+        if table.on_policy and self.run.actors:
+            return dataclasses.replace(own, batch_size=own.batch_size * self.run.actors)
+        per_call = own.batch_size * own.batches_per_call * (1 if own.shuffles else self.config.accumulate)
+        if table.sampling.pace.consumes and self.run.actor_threads and not self.width % per_call:
+            return dataclasses.replace(own, batches_per_call=own.batches_per_call * self.width // per_call)
+        return own
 
     @property
     def batch_rows(self) -> dict[str, int]:

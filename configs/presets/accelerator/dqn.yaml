@@ -13,7 +13,7 @@ ALE/*: &atari
   n_step: 3
   batch_size: 32
   samples_per_insert: 8
-  updates_per_call: 64
+  updates_per_call: 128  # those of one round
   replay_size: 1_000_000
   min_replay_size: 20_000
   prioritized: true
