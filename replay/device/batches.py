@@ -36,7 +36,10 @@ class Sampler:
         derived: Mapping[str, MakeItems] | None = None,
     ) -> None:
         self._stores, self._rows, self._batches, self._derived = stores, rows, batches, derived or {}
-        self.is_prioritized = stores[MAIN].is_prioritized
+
+    @property
+    def is_prioritized(self) -> bool:
+        return self._stores[MAIN].is_prioritized
 
     def draw(self, stores: Stores, stream: Any, updates: Any, progress: jax.Array, due: Flag) -> tuple[Mixed, Stores]:
         """The same `stream` and count of `updates` give the same draw."""

@@ -62,6 +62,7 @@ VALUES = {
     "loss_settings": {"scale": 3.0},
     "hidden_sizes": [4],
     "sequence_period": 1,
+    "policy_lag": 1,
 }
 
 
@@ -82,6 +83,7 @@ def parts_of(blueprint):
         "table",
         (
             agent.table,
+            blueprint.policy_lag,
             dataclasses.replace(agent.schedule, prepare=None),
             [each.every for each in agent.objectives.values()],
         ),

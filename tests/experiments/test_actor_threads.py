@@ -27,7 +27,8 @@ FILM = {"env": "threaded:stacked_film", "image_torso": "flatten", "eval_episodes
 
 @pytest.fixture
 def accelerator(monkeypatch):
-    """The learner and the policy take the first CPU device for one."""
+    """The learner and the policy take the first CPU device for one, and programs are traced as for a GPU."""
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     monkeypatch.setattr(devices, "is_accelerator", lambda device: True)
     monkeypatch.setattr(compiled_policy, "cpu_for_acting", lambda is_small: None)
     monkeypatch.setattr(blueprint, "cpu_for_learning", lambda *_, **__: None)
@@ -162,6 +163,15 @@ def test_each_observation_crosses_to_the_device_once(agent, settings, accelerato
     least = result.env_steps + width + 1 + result.episodes
     assert least <= sum(sizes) / (4 * 40 * 40) <= least + result.episodes
     assert result.episodes > 10
+
+
+def test_an_accelerators_forms_of_acting_and_storing_fill_replay_as_a_cpus_do(request):
+    settings = THREADS | FILM | {"steps": 400, "replay_size": 200, "log_every": 40}
+    on_a_cpu = train_small("dqn", **settings)
+    request.getfixturevalue("accelerator")
+    assert train_small("dqn", **settings, out="run").learner_steps == on_a_cpu.learner_steps
+    ours, theirs = (saved_items("dqn", folder, **FILM, replay_size=200) for folder in ("run", on_a_cpu.folder))
+    jax.tree.map(np.testing.assert_allclose, ours, theirs)
 
 
 def test_replay_that_does_not_fit_the_device_stays_on_the_host(accelerator, monkeypatch):

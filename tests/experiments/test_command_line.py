@@ -67,7 +67,7 @@ def test_a_terminal_gets_a_bar():
         ("train dqn --env CartPole-v1 --devices 2 --batch-size 33", "33 does not divide among 2 devices"),
         ("train dqn --env CartPole-v1 --replay-size 10", "min_replay_size (1000) is above replay_size (10)"),
         ("train dqn --env CartPole-v1 --replay-size 1e12 --no-prioritized", "needs up to 60.0 TB"),
-        ("train dqn --env CartPole-v1 --actors 2 --replay memory", "--replay reverb"),
+        ("train dqn --env CartPole-v1 --actors 2 --learners 2 --replay memory", "--replay reverb"),
         ("train dqn --env CartPole-v1 --optimizer adma", "Did you mean adam"),
         ("train dqn --env CartPole-v1 --loggers tensorbord", "Did you mean tensorboard"),
         ("train dqn --env CartPole-v1 --loss quantile", "--q-loss quantile"),

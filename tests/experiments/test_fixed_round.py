@@ -18,7 +18,7 @@ from troupe.configs.layers import Layer, settle
 from troupe.environments.pure.opening import open_pure
 from troupe.experiments import load_policy
 from troupe.experiments.loops.compiled import loop, population
-from troupe.experiments.loops.compiled.design import device_table, round_shape
+from troupe.experiments.loops.compiled.design import compiled_table, round_shape
 from troupe.experiments.loops.compiled.plan import Planner, RoundShape
 from troupe.experiments.loops.compiled.program import Program
 from troupe.replay.pacing import Pace
@@ -36,7 +36,7 @@ def lowered_for_cuda(agent, size=1, numbers=(), **settings):
     blueprint = make_blueprint(run, config, env and env.spec)
     blueprint.is_compiled = True
     numbers = {name: np.float32(0.5) for name in numbers}
-    program = Program(blueprint, env, round_shape(blueprint), device_table(blueprint, env), numbers, size)
+    program = Program(blueprint, env, round_shape(blueprint), compiled_table(blueprint, env), numbers, size)
     inputs = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), program.input_shapes)
     return jax.jit(program.play).trace(*inputs).lower(lowering_platforms=("cuda",))
 
