@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import numbers
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -51,7 +52,7 @@ class ServingActor:
 
     def select_action(self, episode: EpisodeId, observation: Any, info: Mapping[str, Any] | None = None) -> Any:
         """As `Actor.select_action`, for one environment."""
-        _check_id(episode)
+        episode = _plain_id(episode)
         lane = self._open.get(episode) or self._next_free_lane(episode)
         with self._serving(episode, lane) as actor:
             action = actor.select_action(observation, info)
@@ -105,8 +106,7 @@ class ServingActor:
         return [*self._open.values(), *self._free]
 
     def _lane_of(self, episode: EpisodeId) -> _Lane:
-        _check_id(episode)
-        if episode not in self._open:
+        if (episode := _plain_id(episode)) not in self._open:
             raise TroupeError(f"episode {episode!r} is not open. It begins with select_action, and has one ending.")
         return self._open[episode]
 
@@ -133,6 +133,8 @@ class ServingActor:
             lane.policy_state = self._policy.state
 
 
-def _check_id(episode: object) -> None:
-    if not isinstance(episode, str | int):
-        raise TroupeError(f"the first argument is the episode's id, a string or an int, not {episode!r:.60}.")
+def _plain_id(episode: object) -> EpisodeId:
+    """NumPy's are equal to these, but cannot be saved."""
+    if not isinstance(episode, str | numbers.Integral):
+        raise TroupeError(f"the first argument is the episode's id, a string or an integer, not {episode!r:.60}.")
+    return str(episode) if isinstance(episode, str) else int(episode)

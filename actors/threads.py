@@ -15,7 +15,7 @@ from .collector import Collector
 
 Result = TypeVar("Result")
 _TICK_SECONDS = 0.1
-_SHORTEST_START = 600.0
+_SHORTEST_START = 120.0
 _SECONDS_TO_END_A_STEP = 2.0
 
 

@@ -67,6 +67,8 @@ class Layer:
 def suggest_field(name: str, known: Collection[str], spell: Callable[[str], str]) -> str:
     if name == "core":
         return " For a recurrent core, use r2d2, ppo, impala or vmpo."
+    if name == "policy_lag":
+        return " It is for ppo and pqn. The other agents act while they learn anyway."
     usual = [field for field in _NAMES_ELSEWHERE.get(name, "").split() if field in known]
     match = usual[0] if usual else nearest(name, known)
     return f" Did you mean {spell(match)}?" if match else ""

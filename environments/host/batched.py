@@ -70,7 +70,7 @@ class BatchedEnvironment:
             path if space.observed_dtype.kind == "f" else None
             for path, space in by_path(self.spec.observation, "observation").items()
         ]
-        self._steps = 0
+        self._steps = self._restarted_at = self._longest = 0
         self._seeds = np.zeros(count, np.int64)
         self._actions: list[Nest] = []  # enough of the latest to replay every unfinished episode
         self._info_keys = keys = source.reading.info
@@ -100,6 +100,7 @@ class BatchedEnvironment:
             last = last | (self._tally.length >= self._max_episode_steps)
         self.observation = observation
         if ended := last.nonzero()[0].tolist():
+            self._longest = max(self._longest, self._tally.length.max())
             for row in ended:
                 self._episodes.add(self._tally, row, not has_ended[row])
             self._reset(ended)
@@ -114,6 +115,12 @@ class BatchedEnvironment:
     def restart(self) -> None:
         """Give up the unfinished episodes, and begin new ones."""
         self._reset(self._everyone)
+        self._restarted_at = self._steps
+
+    @property
+    def episodes_since_restart(self) -> float:
+        """How often the longest episode so far, ended or not, would fit into the steps since then."""
+        return (self._steps - self._restarted_at) / max(self._longest, self._tally.length.max(), 1)
 
     def take_finished(self) -> list[Finished]:
         """The episodes that have ended since the last call."""
@@ -139,7 +146,7 @@ class BatchedEnvironment:
     def restore(self, state: dict[str, Any]) -> bool:
         """Return whether the saved episodes were rebuilt. If they were not, new ones have begun."""
         self._random.bit_generator.state = state["random"]
-        self._steps = state["steps"]
+        self._steps = self._restarted_at = state["steps"]
         recorded = len(flatten(self.spec.action, state["actions"])[0])
         self._actions = [
             map_spaces(lambda _, actions, time=time: actions[time], self.spec.action, state["actions"])
@@ -196,6 +203,8 @@ class BatchedEnvironment:
             return method(*arguments)
         except BadOutputError as error:
             raise self._error(*error.args) from None
+        except SystemExit as error:  # which would pass for the run's own end
+            raise TroupeError(f"{self.name} called sys.exit({error.code!r}) at step {self._steps}.") from None
         finally:
             self.call_under_way = None
 

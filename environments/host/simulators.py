@@ -85,11 +85,13 @@ class Simulator(VectorEnv):
 
     def _columns(self, info: Mapping[str, Any]) -> dict[str, Any]:
         """What has a row for each environment. Each of the others would cost a wait for the simulator's device."""
-        return {
-            key: self._columns(value) if isinstance(value, Mapping) else _to_arrays(value)
-            for key, value in info.items()
-            if isinstance(value, Mapping) or tuple(getattr(value, "shape", ()))[:1] == (self.num_envs,)
-        }
+        columns = {}
+        for key, value in info.items():
+            if isinstance(value, Mapping):
+                columns |= {key: inner} if (inner := self._columns(value)) else {}
+            elif tuple(getattr(value, "shape", ()))[:1] == (self.num_envs,):
+                columns[key] = _to_arrays(value)
+        return columns
 
 
 def _attribute(env: Any, name: str) -> Any:
@@ -115,7 +117,9 @@ def _to_arrays(nest: Any) -> Any:
         return {key: _to_arrays(value) for key, value in nest.items()}
     if isinstance(nest, tuple):
         return tuple(map(_to_arrays, nest))
-    return nest.numpy(force=True) if _is_tensor(nest) else nest
+    if not _is_tensor(nest):
+        return nest
+    return (nest.float() if nest.dtype == sys.modules["torch"].bfloat16 else nest).numpy(force=True)  # NumPy has none
 
 
 def _rows(batch: Any, rows: np.ndarray, count: int) -> np.ndarray:

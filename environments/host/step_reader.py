@@ -150,8 +150,11 @@ class StepReader:
     def _read(self, reader: ObservationReader, raw: Any) -> Nest:
         try:
             seen = reader.read(raw)
-            if not all(np.isfinite(part).all() for part in flatten(self._spaces, seen) if part.dtype.kind == "f"):
-                raise BadObservationError("it holds NaN or infinity")
+            for part in flatten(self._spaces, seen):
+                if part.dtype.kind == "f" and not np.isfinite(part).all():
+                    is_batch = self.is_batched and reader is self._all
+                    where = f" for environment {np.argwhere(~np.isfinite(part))[0, 0]}" if is_batch else ""
+                    raise BadObservationError(f"it holds NaN or infinity{where}")
         except BadObservationError as error:
             many = f"a batch of {self.count} observations" if self.is_batched else "one observation"
             if (

@@ -31,8 +31,8 @@ class ResetCheck:
             return
         if not (paid or ended) and others_paid > _MOSTLY * other_steps:
             raise self._refusal("no step after an ending has a reward, as if it were spent on the reset", "NEXT_STEP")
-        if ended == steps and others_ended < other_steps:
-            raise self._refusal("an episode that has ended ends again at every step", "DISABLED")
+        if ended > _MOSTLY * steps and 2 * others_ended < other_steps:
+            raise self._refusal("an episode that has ended ends again at the next step", "DISABLED")
 
     def forget_endings(self) -> None:
         self._ended = np.zeros_like(self._ended)

@@ -46,6 +46,10 @@ class Loop:
         """Whether it has taken on this evaluation, for a later report."""
         return False
 
+    def would_lose_by_evaluation(self) -> bool:
+        """If so, one whose period the user has not set is put off."""
+        return False
+
     def after_evaluation(self) -> None:
         """One that this process has played, to its end or not."""
 

@@ -35,6 +35,7 @@ from .loop import Loop, Report
 from .waits import Waits
 
 OpenEnvironment = Callable[[int, int], BatchedEnvironment]  # from a seed and an actor's index
+_EPISODES_BETWEEN_EVALUATIONS = 10
 
 
 class SingleProcess(Loop):
@@ -105,6 +106,11 @@ class SingleProcess(Loop):
 
     def has_work_left(self) -> bool:
         return not self._learner.inserts_missing()
+
+    def would_lose_by_evaluation(self) -> bool:
+        """It ends a simulator's episodes. If that came often, training and its metrics would see only short ones."""
+        environment = self._actors.collectors[0].environment
+        return environment.is_simulator and environment.episodes_since_restart < _EPISODES_BETWEEN_EVALUATIONS
 
     def after_evaluation(self) -> None:
         if (environment := self._actors.collectors[0].environment).is_simulator:  # evaluation has played in it

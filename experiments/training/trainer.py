@@ -115,7 +115,8 @@ class Training:
 
     def _evaluate_and_log_if_due(self) -> None:
         steps, counters = self.board.steps, self.board.counters
-        if _has_crossed(self._eval_every, counters.evaluated_at, steps):
+        is_evaluation_due = _has_crossed(self._eval_every, counters.evaluated_at, steps)
+        if is_evaluation_due and (self._run.eval_every or not self.loop.would_lose_by_evaluation()):
             if self.loop.evaluate_elsewhere(Snapshot(steps, self.learner.evaluation_vectors())):
                 counters.evaluated_at = steps
             elif not self._evaluate():

@@ -33,7 +33,8 @@ def test_a_simulator_trains_and_is_evaluated_in_its_one_instance(library):
     result = troupe("train", *words.split(), "--discount=0.5", "--policy-lag=1", "--out=run")
     assert result.returncode == 0, result.stderr
     assert summary_of("run")["eval_return"] > 3.5  # of 3.9; doing nothing earns 2
-    assert sum("eval_return" in row for row in rows_of("run")) == 10
+    evaluated = [row["steps"] for row in rows_of("run") if "eval_return" in row]
+    assert evaluated == [1680, 3360, 5040, 6000], "ten of the longest episodes lie between, in whole rounds"
     played = evaluate("run", episodes=25)
     assert sorted(set(played.lengths)) == [3, 4, 5] and played.episodes == 25 and played.mean_return > 3.5
     assert [(each.num_envs, each.closes) for each in simulators.made] == [(20, 1)]
@@ -71,6 +72,16 @@ def test_last_observations_are_used_where_it_gives_them(library):
 def test_one_that_does_not_reset_within_the_step_is_refused(mode, cure, refused):
     with refused("taken to reset within the step", cure):
         train_small("ppo", **POINTING, env_args={"mode": mode}, steps=600)
+
+
+@needs_torch
+def test_bfloat16_tensors_with_gradients_are_read(monkeypatch):
+    show = simulators.Pointing.show
+    monkeypatch.setattr(
+        simulators.Pointing, "show", lambda self: {"policy": show(self)["policy"].bfloat16().requires_grad_()}
+    )
+    with opened(library="torch") as environment:
+        np.testing.assert_allclose(environment.observation["policy"], simulators.made[0].target, atol=0.01)
 
 
 def test_no_step_joins_what_came_before_an_evaluation_to_what_came_after():

@@ -106,7 +106,7 @@ def test_a_restored_actor_goes_on_with_its_open_episodes():
         actor.select_action(episode, observations[episode] + np.array([0, time], np.float32))
         actor.observe(episode, observations[episode] + np.array([0, time + 1], np.float32), 1.0, False, False)
 
-    step(actors[0], "a", 0), step(actors[0], 2, 0)
+    step(actors[0], "a", 0), step(actors[0], np.int64(2), 0)
     actors[0].save("saved")
     actors[1].restore("saved")
     assert actors[1].episodes == ["a", 2]

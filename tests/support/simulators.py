@@ -46,6 +46,8 @@ class Pointing:
             self.time[is_late] = 0
         elif self.mode == "next":
             self.time[was_late], reward[was_late], is_late[was_late] = 0, 0, False
+        elif self.mode == "never":  # but for one early ending that it gets over
+            is_late[2] |= self.time[2] == 1
         info = {"log": {"mean": reward.mean()}, "time_outs": is_late, "miss": abs(action[:, 0])}
         info |= {"final_obs": {"policy": self.target * 0 + 7}} if self.final else {}
         return self.show(), reward, is_late & False, is_late, info

@@ -56,6 +56,8 @@ class FailsInActor1(AtHome):
         if self.home == "actor 1" and self.steps == 60 and not release.is_set():
             if self.fault == "crash":
                 raise RuntimeError("the simulator exploded")
+            if self.fault == "exit":
+                raise SystemExit(0)
             while self.fault == "spin":
                 time.sleep(0.01)
             if self.fault == "block":
