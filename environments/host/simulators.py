@@ -85,7 +85,7 @@ class Simulator(VectorEnv):
 
     def _columns(self, info: Mapping[str, Any]) -> dict[str, Any]:
         """What has a row for each environment. Each of the others would cost a wait for the simulator's device."""
-        columns = {}
+        columns: dict[str, Any] = {}
         for key, value in info.items():
             if isinstance(value, Mapping):
                 columns |= {key: inner} if (inner := self._columns(value)) else {}
