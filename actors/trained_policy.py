@@ -33,7 +33,15 @@ class TrainedPolicy:
     and `vmap` the calls work as they are, except that a recurrent state and a random key go through `step`.
     """
 
-    def __init__(self, spec: EnvironmentSpec, makers: PolicyMakers, params: Trees, seed: int = 0) -> None:
+    def __init__(
+        self,
+        spec: EnvironmentSpec,
+        makers: PolicyMakers,
+        params: Trees,
+        seed: int = 0,
+        for_values: "TrainedPolicy | None" = None,
+    ) -> None:
+        self._for_values = for_values  # which takes the keys that only the critic reads
         self.spec, self._makers, self._params, self._seed = spec, makers, params, seed
         self._readers: dict[int | None, StepReader] = {}
         self._compiled: dict[tuple[str, int], CompiledPolicy] = {}
@@ -100,8 +108,15 @@ class TrainedPolicy:
         return self._explain("distribution", observation, info)
 
     def value(self, observation: Nest, info: Info | None = None) -> np.ndarray:
-        """The discounted return that the agent expects, in the units of the rewards that it learned from."""
-        return self._explain("value", observation, info)
+        """The discounted return that the agent expects, in the units of the rewards that it learned from.
+
+        This alone needs the whole observation, where the policy reads only some keys.
+        """
+        if self._for_values is None:
+            return self._explain("value", observation, info)
+        if jax.tree.leaves(self.initial_state):
+            raise TroupeError("this recurrent policy has no value, since it has not seen what its critic remembers.")
+        return self._for_values.value(observation, info)
 
     def params(self) -> Trees:
         """A copy of the parameters, as trees by group."""

@@ -16,12 +16,14 @@ from ..actors.policy import PolicyInputs
 from ..actors.trained_policy import PolicyMakers, TrainedPolicy
 from ..configs.run import RunConfig
 from ..environments.goals.judge import Goals
+from ..environments.specs.spaces import map_spaces
 from ..environments.specs.spec import EnvironmentSpec
 from ..learners.compiled_step import CompiledStep
 from ..learners.layout import Trees, Vectors, layouts_of, unflatten_all
 from ..learners.peers import ALONE, Peers
 from ..learners.recipe import Schedule
 from ..learners.sgd_step import SGDStep
+from ..networks.views import policy_view
 from ..replay.adders import blank_item
 from ..replay.back_ends import TablePlan
 from ..replay.datasets.episodes import Dataset
@@ -32,6 +34,7 @@ from ..runtime.errors import TroupeError
 from ..runtime.seeds import Stream
 from ..runtime.stopwatch import Stopwatch
 from ..runtime.xla.threads import cpu_for_learning
+from .dependence import check_keeps_to_view
 from .extra_experience import DEMONSTRATIONS, demonstration_items, with_extra_experience
 from .factories import make_agent
 from .masks import check_heeds_masks, naming_masks
@@ -54,7 +57,9 @@ class Blueprint:
         self.run, self.config, self.spec, self.peers = run, config, spec, peers
         self._source = run.env or (f"dataset {run.dataset}" if run.dataset else "this environment")
         self._goals: Goals | None = None
+        self._unseen: dict[str, Any] = {}  # the spaces that a loaded policy is not given
         self._demonstrations = demonstrations
+        self._policy_view = policy_view(spec, config)
         with naming_masks(spec, run.agent):
             agent = make_agent(run.agent, config, spec, self._source)
             self.layouts = layouts_of({name: agent.groups[name] for name in agent.policy.groups})
@@ -98,8 +103,16 @@ class Blueprint:
             name: each for name, each in others.items() if each.size == len(vectors.get(name, ()))
         }
         params = unflatten_all(layouts, Vectors({name: vectors[name] for name in layouts if name in vectors}))
-        makers = PolicyMakers(self.policy, self.sampling_policy, self.explaining_policy)
-        return TrainedPolicy(self.spec, makers, params, seed)
+        if self._policy_view is self.spec:
+            return TrainedPolicy(self.spec, self._policy_makers, params, seed)
+        deployed = copy.copy(self)
+        deployed._unseen = {
+            key: part for key, part in self.spec.observation.items() if key not in self._policy_view.observation
+        }
+        deployed.spec = self._policy_view
+        has_critic = hasattr(self.config, "value_keys")
+        for_values = TrainedPolicy(self.spec, self._policy_makers, params, seed) if has_critic else None
+        return TrainedPolicy(deployed.spec, deployed._policy_makers, params, seed, for_values)
 
     def evaluator(self, episodes: int, environments: int | None = None) -> Evaluator:
         make_policy = self.sampling_policy if self.run.eval_sample else self.policy
@@ -135,6 +148,8 @@ class Blueprint:
             step = policy.blank_step(params)
         if self.spec.adds_mask:
             check_heeds_masks(policy, params, step.observation, self.run.agent)
+        if self._policy_view is not self.spec:
+            check_keeps_to_view(policy, params, step.observation, self._policy_view, self.run.agent)
         return step._replace(extras=with_info(step.extras, dict.fromkeys(self.run.info, step.reward)))
 
     @functools.cached_property
@@ -202,6 +217,10 @@ class Blueprint:
         return {name: layout.describe() for name, layout in self.layouts.items()}
 
     @property
+    def _policy_makers(self) -> PolicyMakers:
+        return PolicyMakers(self.policy, self.sampling_policy, self.explaining_policy)
+
+    @property
     def _policy_shapes(self) -> Trees:
         return Trees({name: each.shapes for name, each in self.layouts.items()})
 
@@ -214,9 +233,12 @@ class Blueprint:
     def _policy(
         self, rank: np.ndarray, seed: Sequence[int], evaluating: bool, adapt: Callable[[PolicyInputs], PolicyInputs]
     ) -> CompiledPolicy:
-        agent = self.agent
+        agent, unseen = self.agent, self._unseen
 
         def act(step: PolicyInputs) -> Any:
+            if unseen:  # an agent's policy takes whole observations, and may compute a value beside its action
+                zeros = map_spaces(lambda space: np.zeros((len(rank), *space.shape), space.observed_dtype), unseen)
+                step = dataclasses.replace(step, observation=step.observation | zeros)
             return agent.policy.act(adapt(step), agent.config, agent.networks)
 
         return CompiledPolicy(act, agent.policy.initial_state, self.spec, rank, seed, evaluating, self.stopwatch)

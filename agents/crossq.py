@@ -26,7 +26,7 @@ def critic_loss(step: LossInputs[Transition], config: CrossQConfig, networks: SA
     q_tm1, q_t = jnp.split(networks.critics(step.params["critic"], *both), 2, axis=1)
     v_t = jax.lax.stop_gradient(q_t).min(axis=0) - jnp.exp(step.params["log_temperature"]) * log_prob_t
     td_error = (batch.reward + batch.discount * v_t)[None] - q_tm1
-    chex.assert_shape(td_error, (2, batch.size))
+    chex.assert_shape(td_error, (config.critics, batch.size))
     loss = 0.5 * (step.weights * jnp.square(td_error).sum(axis=0)).mean()
     return Loss(loss, metrics={"q": q_tm1.mean()}, priorities=jnp.abs(td_error).mean(axis=0))
 

@@ -23,14 +23,14 @@ class DiscreteSACNetworks:
     """What SAC's losses get as `networks` when actions are discrete."""
 
     policy: Network  # observation -> ActionDistribution
-    critics: Network  # observation -> values [2, B, A]
+    critics: Network  # observation -> values [critics, B, A]
     spec: EnvironmentSpec
 
 
 def soft_value(
     step: LossInputs[Transition], networks: DiscreteSACNetworks, critic: Any, observation: Nest
 ) -> jax.Array:
-    """The smaller critic's mean under the policy, plus α times the entropy, as [B]."""
+    """The smallest critic's mean under the policy, plus α times the entropy, as [B]."""
     policy = networks.policy(step.params["policy"], observation)
     q = networks.critics(critic, observation).min(axis=0)
     expected = (jax.nn.softmax(policy.parts.logits[:, 0]) * q).sum(axis=-1)
@@ -38,13 +38,13 @@ def soft_value(
 
 
 def critic_loss(step: LossInputs[Transition], config: SACConfig, networks: DiscreteSACNetworks) -> Loss:
-    """Regress both critics on the soft value of the next state."""
+    """Regress every critic on the soft value of the next state."""
     batch = step.batch
     v_t = soft_value(step, networks, step.targets["critic"], batch.next_observation)
     values = networks.critics(step.params["critic"], batch.observation)
     q_tm1 = jax.vmap(rlax.batched_index, (0, None))(values, batch.action)
     td_error = (batch.reward + batch.discount * v_t)[None] - q_tm1
-    chex.assert_shape(td_error, (2, batch.size))
+    chex.assert_shape(td_error, (config.critics, batch.size))
     loss = 0.5 * (step.weights * jnp.square(td_error).sum(axis=0)).mean()
     return Loss(loss, metrics={"q": q_tm1.mean()}, priorities=jnp.abs(td_error).mean(axis=0))
 
@@ -72,5 +72,7 @@ def act(step: PolicyInputs, config: SACConfig, networks: DiscreteSACNetworks) ->
 
 
 def discrete_sac_networks(spec: EnvironmentSpec, config: SACConfig) -> DiscreteSACNetworks:
-    """A categorical policy and two critics. `make_sac` puts them together with this file's functions."""
-    return DiscreteSACNetworks(stochastic_policy(spec, config), discrete_critics(spec, config, count=2), spec)
+    """A categorical policy and the critics. `make_sac` puts them together with this file's functions."""
+    return DiscreteSACNetworks(
+        stochastic_policy(spec, config), discrete_critics(spec, config, count=config.critics), spec
+    )

@@ -22,7 +22,7 @@ class IQLNetworks:
     """What IQL's losses get as `networks`."""
 
     policy: Network  # observation -> ActionDistribution
-    critics: Network  # observation, action -> values [2, B]
+    critics: Network  # observation, action -> values [critics, B]
     value: Network  # observation -> values [B]
 
 
@@ -47,12 +47,12 @@ def policy_loss(step: LossInputs[Transition], config: IQLConfig, networks: IQLNe
 
 
 def critic_loss(step: LossInputs[Transition], config: IQLConfig, networks: IQLNetworks) -> Loss:
-    """Regress both critics on the next state's value."""
+    """Regress every critic on the next state's value."""
     batch = step.batch
     v_t = networks.value(step.params["value"], batch.next_observation)
     q_tm1 = networks.critics(step.params["critic"], batch.observation, batch.action)
     td_error = (batch.reward + batch.discount * v_t)[None] - q_tm1
-    chex.assert_shape(td_error, (2, batch.size))
+    chex.assert_shape(td_error, (config.critics, batch.size))
     return Loss(jnp.square(td_error).sum(axis=0).mean(), {"q": q_tm1.mean()})
 
 
@@ -64,10 +64,12 @@ def make_iql(config: IQLConfig, spec: EnvironmentSpec) -> Agent:
     """IQL, for these settings and spaces."""
 
     def value(observation: Nest) -> jax.Array:
-        return linear_head(torso(observation, spec, config), 1)[:, 0]
+        return linear_head(torso(observation, spec, config, for_value=True), 1)[:, 0]
 
     networks = IQLNetworks(
-        stochastic_policy(spec, config), critics(spec, config, count=2), Network(value, spec.blank_observation(1))
+        stochastic_policy(spec, config),
+        critics(spec, config, count=config.critics),
+        Network(value, spec.blank_observation(1)),
     )
     return Agent(
         config=config,

@@ -4,7 +4,6 @@ import contextlib
 import traceback
 from collections.abc import Iterator
 
-import jax
 import jax.numpy as jnp
 
 from ..actors.compiled_policy import CompiledPolicy
@@ -12,6 +11,7 @@ from ..environments.specs.spaces import MASK, Nest
 from ..environments.specs.spec import EnvironmentSpec
 from ..learners.layout import Trees
 from ..runtime.errors import TroupeError
+from .dependence import depends_on
 
 _OR_IGNORE = "To train without masks, add --action-masks ignore."
 
@@ -40,12 +40,7 @@ def check_heeds_masks(policy: CompiledPolicy, params: Trees, observation: Nest, 
         key_data, clock = jnp.zeros(2, jnp.uint32), jnp.zeros(2)
         return policy.decide(params, observation | {MASK: mask}, policy.state, key_data, clock).action
 
-    program = jax.make_jaxpr(act)(observation[MASK], params).jaxpr
-    needed = set(map(id, program.outvars))
-    for equation in reversed(program.eqns):
-        if needed.intersection(map(id, equation.outvars)):
-            needed.update(map(id, equation.invars))
-    if not needed.intersection(map(id, program.invars[: len(jax.tree.leaves(observation[MASK]))])):
+    if not depends_on(act, observation[MASK], params):
         raise TroupeError(
             f"this environment masks its actions, but the policy of {agent} never reads the mask, so it would take "
             f"forbidden ones. Pass its values through troupe.networks.mask_actions. {_OR_IGNORE}"

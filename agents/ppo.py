@@ -97,7 +97,7 @@ def make_ppo(config: PPOConfig, spec: EnvironmentSpec) -> Agent:
         networks=networks,
         groups=groups,
         policy=policy,
-        objectives={"ppo": Objective(ppo_loss, groups=["network"], limits=limits)},
+        objectives={"ppo": Objective(ppo_loss, groups=["network"], limits=limits, target_kl=config.target_kl)},
         schedule=Schedule(config.num_envs, epochs=config.epochs, minibatches=config.minibatches, prepare=prepare),
         table=TableSpec(
             Sequences(config.sequence_length, config.sequence_length, config.reward_clip), Queue(on_policy=True)

@@ -36,7 +36,7 @@ class SACNetworks:
     """What SAC's losses get as `networks`."""
 
     policy: Network  # observation -> Gaussian, before tanh
-    critics: Network  # observation, action -> values [2, B]
+    critics: Network  # observation, action -> values [critics, B]
 
 
 def squashed_sample(gaussian: Gaussian, key: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -47,20 +47,20 @@ def squashed_sample(gaussian: Gaussian, key: jax.Array) -> tuple[jax.Array, jax.
 
 
 def critic_loss(step: LossInputs[Transition], config: SACConfig, networks: SACNetworks) -> Loss:
-    """Regress both critics on the soft value of the next state."""
+    """Regress every critic on the soft value of the next state."""
     batch = step.batch
     a_t, log_prob_t = squashed_sample(networks.policy(step.params["policy"], batch.next_observation), step.key)
     q_t = networks.critics(step.targets["critic"], batch.next_observation, a_t).min(axis=0)
     v_t = q_t - jnp.exp(step.params["log_temperature"]) * log_prob_t
     q_tm1 = networks.critics(step.params["critic"], batch.observation, batch.action)
     td_error = (batch.reward + batch.discount * v_t)[None] - q_tm1
-    chex.assert_shape(td_error, (2, batch.size))
+    chex.assert_shape(td_error, (config.critics, batch.size))
     loss = 0.5 * (step.weights * jnp.square(td_error).sum(axis=0)).mean()
     return Loss(loss, metrics={"q": q_tm1.mean()}, priorities=jnp.abs(td_error).mean(axis=0))
 
 
 def policy_loss(step: LossInputs[Transition], config: EntropyConfig, networks: SACNetworks) -> Loss:
-    """Maximise the smaller critic plus the entropy."""
+    """Maximise the smallest critic plus the entropy."""
     observation = step.batch.observation
     action, log_prob = squashed_sample(networks.policy(step.params["policy"], observation), step.key)
     q = networks.critics(step.params["critic"], observation, action).min(axis=0)
@@ -84,13 +84,13 @@ def act(step: PolicyInputs, config: EntropyConfig, networks: SACNetworks) -> jax
 
 
 def sac_networks(spec: EnvironmentSpec, config: EntropyConfig) -> SACNetworks:
-    """A Gaussian whose scale depends on the state, and two critics."""
+    """A Gaussian whose scale depends on the state, and the critics."""
 
     def policy(observation: Nest) -> Gaussian:
         loc, log_scale = jnp.split(linear_head(torso(observation, spec, config), 2 * spec.action_size), 2, axis=-1)
         return Gaussian(loc, jnp.exp(jnp.clip(log_scale, -10.0, 2.0)))
 
-    return SACNetworks(Network(policy, spec.blank_observation(1)), critics(spec, config, count=2))
+    return SACNetworks(Network(policy, spec.blank_observation(1)), critics(spec, config, count=config.critics))
 
 
 def make_sac(config: SACConfig, spec: EnvironmentSpec) -> Agent:

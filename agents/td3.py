@@ -22,7 +22,7 @@ class TD3Networks:
     """What TD3's losses get as `networks`."""
 
     policy: Network  # observation -> action [B, D]
-    critics: Network  # observation, action -> values [2, B]
+    critics: Network  # observation, action -> values [critics, B]
 
 
 def smoothed(action: jax.Array, key: jax.Array, config: TD3Config) -> jax.Array:
@@ -31,13 +31,13 @@ def smoothed(action: jax.Array, key: jax.Array, config: TD3Config) -> jax.Array:
 
 
 def critic_loss(step: LossInputs[Transition], config: TD3Config, networks: TD3Networks) -> Loss:
-    """Regress both critics on the smaller of the two target values."""
+    """Regress every critic on the smallest target value."""
     batch = step.batch
     a_t = smoothed(networks.policy(step.targets["policy"], batch.next_observation), step.key, config)
     q_t = networks.critics(step.targets["critic"], batch.next_observation, a_t).min(axis=0)
     q_tm1 = networks.critics(step.params["critic"], batch.observation, batch.action)
     td_error = (batch.reward + batch.discount * q_t)[None] - q_tm1
-    chex.assert_shape(td_error, (2, batch.size))
+    chex.assert_shape(td_error, (config.critics, batch.size))
     loss = (step.weights * jnp.square(td_error).sum(axis=0)).mean()
     return Loss(loss, metrics={"q": q_tm1.mean()}, priorities=jnp.abs(td_error).mean(axis=0))
 
@@ -59,7 +59,7 @@ def act(step: PolicyInputs, config: TD3Config, networks: TD3Networks) -> jax.Arr
 
 def make_td3(config: TD3Config, spec: EnvironmentSpec) -> Agent:
     """TD3, for these settings and spaces."""
-    networks = TD3Networks(deterministic_policy(spec, config), critics(spec, config, count=2))
+    networks = TD3Networks(deterministic_policy(spec, config), critics(spec, config, count=config.critics))
     return Agent(
         config=config,
         networks=networks,

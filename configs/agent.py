@@ -7,7 +7,7 @@ from ..runtime.errors import TroupeError
 from .settings import setting
 
 Normalization = Literal["none", "layer", "batch", "renorm"]
-MOST_SUMMED_STEPS, LONGEST_SEQUENCE = 10_000, 100_000
+MOST_SUMMED_STEPS, LONGEST_SEQUENCE, MOST_CRITICS = 10_000, 100_000, 100
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,11 +21,19 @@ class NetworkConfig:
     products: Literal["float32", "bfloat16"] = setting(
         "float32", "Type of the torso's products; parameters stay float32."
     )
-    network: str | None = setting(None, "MODULE:FUNCTION of a Haiku torso to use in place of the default.")
+    network: str | None = setting(None, "MODULE:NAME of a torso in Haiku, Flax or Equinox, in place of the default.")
+    policy_keys: tuple[str, ...] | None = setting(
+        None, "Keys of the observation that the policy reads; by default all but privileged_state.", before=()
+    )
     normalize_observations: bool = setting(False, "Standardise observations with running statistics.")
     per_pixel_statistics: bool = setting(
         False, "With normalize_observations, standardise each pixel of uint8 images too."
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class CriticConfig:
+    value_keys: tuple[str, ...] = setting((), "Keys of the observation that critics read; by default all.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,7 +106,7 @@ class OffPolicyConfig(OnlineConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PolicyAndCriticConfig(OffPolicyConfig):
+class PolicyAndCriticConfig(CriticConfig, OffPolicyConfig):
     critic_learning_rate: float | None = setting(None, "The critic's rate; by default learning_rate.", above=0)
     random_steps: int = setting(1000, "Steps of uniformly random actions at the start.", at_least=0)
 
@@ -114,6 +122,7 @@ class ContinuousControlConfig(PolicyAndCriticConfig):
 class EntropyConfig(PolicyAndCriticConfig):
     """For off-policy agents that tune the weight of their entropy, as SAC does."""
 
+    critics: int = setting(2, "Critics, of which the smallest value is used.", at_least=1, at_most=MOST_CRITICS)
     initial_temperature: float = setting(1.0, "First weight of the entropy (α).", above=0)
     temperature_learning_rate: float = setting(1e-3, "Adam's rate for log α; 0 keeps α fixed.", at_least=0)
     target_entropy: float = setting(-1.0, "Entropy to tune α towards, for each continuous dimension.")
@@ -132,7 +141,7 @@ class TrustRegionConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ActorCriticConfig(OnlineConfig):
+class ActorCriticConfig(CriticConfig, OnlineConfig):
     """For agents that learn a stochastic policy and a state value from fresh sequences."""
 
     num_envs: int = 8
@@ -162,7 +171,7 @@ class OfflineConfig(AgentConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class AdvantageWeightedConfig(OfflineConfig):
+class AdvantageWeightedConfig(CriticConfig, OfflineConfig):
     learning_rate: float = 1e-3
     discount: float = setting(0.99, "Discount factor γ.", at_least=0, at_most=1)
     temperature: float = setting(1.0, "β of the weights exp(A / β), in units of return.", above=0)

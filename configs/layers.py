@@ -33,7 +33,6 @@ _NAMES_ELSEWHERE = {
     "n_steps": "sequence_length n_step",
     "batch_size": "minibatches",
     "ent_coef": "entropy_cost",
-    "target_kl": "max_kl",
     "vf_coef": "value_cost",
     "baseline_cost": "value_cost",
 }

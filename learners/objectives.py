@@ -83,8 +83,11 @@ class ObjectiveStep:
         updates, new_states = {}, dict(optimizer_states)
         for name in groups:
             optimizer = self._optimizers[name]
+            if (target := self.objective.target_kl) is not None:
+                kl = jnp.divide(*self._sums(metrics.total(), "kl", step.axis_name))
+                new_states[name] = optimizer.adapted(new_states[name], kl, target)
             updates[name], new_states[name] = optimizer.update(
-                gradients[name], optimizer_states[name], weights[name], step.learner_steps, step.progress
+                gradients[name], new_states[name], weights[name], step.learner_steps, step.progress
             )
             params[name] = self._project(
                 name, Variables(optimizer.apply(weights[name], updates[name]), params[name].state)
@@ -126,15 +129,19 @@ class ObjectiveStep:
     def _is_within_limits(self, metrics: Metrics, axis_name: str | None) -> jax.Array:
         within = jnp.array(True)
         for name, limit in self.objective.limits.items():
-            if name not in metrics.names:
-                raise TroupeError(
-                    f"there is a limit on '{name}', but loss {name_of(self.objective.loss)} returns no such metric. "
-                    "Return it, or lift the limit."
-                )
-            sums = metrics.sums[metrics.names.index(name)]
-            numerator, denominator = jax.lax.psum(sums, axis_name) if axis_name else sums
+            numerator, denominator = self._sums(metrics, name, axis_name)
             within &= ~(numerator > limit * denominator)
         return within
+
+    def _sums(self, metrics: Metrics, name: str, axis_name: str | None) -> jax.Array:
+        """A metric's numerator and denominator, over all devices."""
+        if name not in metrics.names:
+            raise TroupeError(
+                f"there is a limit on '{name}', or a target, but loss {name_of(self.objective.loss)} returns no such "
+                "metric. Return it, or lift the limit."
+            )
+        sums = metrics.sums[metrics.names.index(name)]
+        return jax.lax.psum(sums, axis_name) if axis_name else sums
 
     def _weights(self, step: UpdateInputs) -> dict[str, Any]:
         return {name: step.params[name].weights for name in self.objective.groups}

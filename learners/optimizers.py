@@ -5,6 +5,7 @@ It works on the group's weights as one flat vector, so a step is a few operation
 
 import inspect
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,12 +27,21 @@ _BUILT_IN: dict[str, Callable[[float, OptimizerConfig], optax.GradientTransforma
 }
 
 
+_KL_STEP, _LOWEST_RATE, _HIGHEST_RATE = 1.5, 1e-5, 1e-2  # as in Brax and rsl_rl
+
+
+class AdaptiveState(NamedTuple):
+    inner: optax.OptState
+    factor: jax.Array  # on the config's learning rate
+
+
 class GroupOptimizer:
-    def __init__(self, group: Group, layout: Layout, config: OptimizerConfig) -> None:
+    def __init__(self, group: Group, layout: Layout, config: OptimizerConfig, is_adaptive: bool = False) -> None:
+        self._is_adaptive = is_adaptive
         self._shapes, self._rate_factors = layout.held.weights, group.rate_factors
         self._config = config if group.optimizer is None else OptimizerConfig()
         self.max_norm = self._config.max_gradient_norm
-        rate = config.learning_rate if group.learning_rate is None else group.learning_rate
+        self._rate = rate = config.learning_rate if group.learning_rate is None else group.learning_rate
         # Ours treat every number alike. Another may depend on shapes and names, so it sees the tree.
         self._sees_tree = group.optimizer is not None or config.optimizer.lower() not in _BUILT_IN
         if self._sees_tree:
@@ -40,7 +50,14 @@ class GroupOptimizer:
             self._optimizer = _BUILT_IN[config.optimizer.lower()](rate, config)
 
     def init(self, weights: Params) -> optax.OptState:
-        return self._optimizer.init(weights if self._sees_tree else flatten_leaves(weights))
+        state = self._optimizer.init(weights if self._sees_tree else flatten_leaves(weights))
+        return AdaptiveState(state, jnp.float32(1)) if self._is_adaptive else state
+
+    def adapted(self, state: AdaptiveState, kl: jax.Array, target: float) -> AdaptiveState:
+        """A first rate that lies outside the bounds widens them."""
+        step = jnp.select([kl > 2 * target, kl < target / 2], [1 / _KL_STEP, _KL_STEP], 1.0)
+        lowest, highest = jnp.minimum(_LOWEST_RATE / self._rate, 1.0), jnp.maximum(_HIGHEST_RATE / self._rate, 1.0)
+        return state._replace(factor=jnp.clip(state.factor * step, lowest, highest))
 
     def penalized(self, gradients: Params, weights: Params) -> jax.Array:
         """The gradient with that of the penalties, as a vector."""
@@ -55,6 +72,9 @@ class GroupOptimizer:
         self, gradient: jax.Array, state: optax.OptState, weights: Params, steps: jax.Array, progress: jax.Array
     ) -> tuple[jax.Array, optax.OptState]:
         """From the vector that `penalized` gives to the vector that `apply` takes."""
+        if isinstance(state, AdaptiveState):
+            update, inner = self.update(gradient, state.inner, weights, steps, progress)
+            return update * state.factor, state._replace(inner=inner)
         if self.max_norm is not None:
             gradient *= self.max_norm / jnp.maximum(jnp.linalg.norm(gradient), self.max_norm)
         if self._sees_tree:

@@ -93,12 +93,14 @@ class Objective:
     """`loss(step, config, networks)` is minimised over `groups`, on every `every`-th update.
 
     An update that finds one of the loss's metrics above its entry in `limits` changes nothing, and ends the batch.
+    With `target_kl`, the groups' learning rates follow the loss's metric `kl`, as PPO's setting of that name says.
     """
 
     loss: Callable[..., Any]
     groups: Sequence[str]
     every: int = 1
     limits: Mapping[str, float] = field(default_factory=dict)
+    target_kl: float | None = None
 
 
 @dataclass(frozen=True)

@@ -62,8 +62,12 @@ class SGDStep:
         self._recipe, self._axis_name = recipe, axis_name
         trained = {name for objective in recipe.objectives.values() for name in objective.groups}
         self.layouts = layouts_of(recipe.groups, trained)
+        self._adaptive = [
+            name for each in recipe.objectives.values() if each.target_kl is not None for name in each.groups
+        ]
         self._optimizers = {
-            name: GroupOptimizer(recipe.groups[name], self.layouts[name], recipe.config) for name in sorted(trained)
+            name: GroupOptimizer(recipe.groups[name], self.layouts[name], recipe.config, name in self._adaptive)
+            for name in sorted(trained)
         }
         self._objectives = [ObjectiveStep(name, recipe, self.layouts, self._optimizers) for name in recipe.objectives]
 
@@ -101,9 +105,10 @@ class SGDStep:
                 "Return Loss(value, priorities=...) with one for each item, or add --no-prioritized."
             )
         config = self._recipe.config
+        rate = config.learning_rate * (state.optimizers[self._adaptive[0]].factor if self._adaptive else 1)
         overall = {
             "parameter_norm": optax.tree.norm([each.weights for each in state.params.values()]),
-            "learning_rate": config.learning_rate * rate_factor(config, state.counts.updates - 1, batches.progress),
+            "learning_rate": rate * rate_factor(config, state.counts.updates - 1, batches.progress),
         }
         return state, Metrics.join([metrics.total(), Metrics.of(overall)]), priorities
 

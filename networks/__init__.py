@@ -13,6 +13,7 @@ from .heads import (
     mask_actions,
     stochastic_policy,
 )
+from .libraries.modules import from_module
 from .network import Network, for_inference
 from .noise import noisy_layers
 from .statistics import Statistics
@@ -34,6 +35,7 @@ __all__ = [
     "distribution_head",
     "dueling_head",
     "for_inference",
+    "from_module",
     "initial_core_state",
     "linear_head",
     "mask_actions",

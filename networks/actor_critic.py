@@ -9,10 +9,12 @@ import numpy as np
 from ..configs.agent import ActorCriticConfig
 from ..environments.specs.spaces import Nest
 from ..environments.specs.spec import EnvironmentSpec
+from ..runtime.errors import TroupeError
 from .cores import Tower, initial_core_state
 from .distributions import ActionDistribution
 from .heads import distribution_head
 from .network import Network
+from .views import policy_view, value_view
 
 VALUE_HEAD = "value_head"
 
@@ -27,7 +29,13 @@ class ActorCriticOutputs(NamedTuple):
 
 
 def _towers(spec: EnvironmentSpec, config: ActorCriticConfig) -> tuple[str, ...]:
-    shares = spec.has_images if config.share_torso is None else config.share_torso
+    see_alike = not policy_view(spec, config).difference(value_view(spec, config), "", "")
+    if config.share_torso and not see_alike:
+        raise TroupeError(
+            "share_torso needs a policy and a value that read the same keys, or the policy would depend on the "
+            "value's. Leave it out, or name the same in --policy-keys and --value-keys."
+        )
+    shares = spec.has_images and see_alike if config.share_torso is None else config.share_torso
     return ("shared",) if shares else ("policy", "value")
 
 
@@ -45,7 +53,7 @@ def actor_critic(spec: EnvironmentSpec, config: ActorCriticConfig) -> Network:
     names = _towers(spec, config)
 
     def unroll(observation: Nest, first: jax.Array, state: Any, next_observation: Nest = None) -> ActorCriticOutputs:
-        towers = {name: Tower(spec, config, config.core, config.core_size, name) for name in names}
+        towers = {name: Tower(spec, config, config.core, config.core_size, name, name == "value") for name in names}
         features, states = {}, {}
         for name, tower in towers.items():
             features[name], states[name] = tower(observation, first, state[name])

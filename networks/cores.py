@@ -23,9 +23,19 @@ def initial_core_state(core: str, size: int, *batch: int) -> Any:
 class Tower(hk.Module):
     """Features for every step of sequences [B, T, ...]. A core's output is joined to its input."""
 
-    def __init__(self, spec: EnvironmentSpec, config: NetworkConfig, core: str, core_size: int, name: str) -> None:
+    def __init__(
+        self,
+        spec: EnvironmentSpec,
+        config: NetworkConfig,
+        core: str,
+        core_size: int,
+        name: str,
+        for_value: bool = False,
+    ) -> None:
         super().__init__(name=name)
-        self._torso = hk.to_module(lambda observation: torso(observation, spec, config, w_init=KEEP_VARIANCE))("torso")
+        self._torso = hk.to_module(
+            lambda observation: torso(observation, spec, config, w_init=KEEP_VARIANCE, for_value=for_value)
+        )("torso")
         self._core = None if core == "none" else {"lstm": hk.LSTM, "gru": hk.GRU}[core](core_size)
 
     def __call__(self, observation: Nest, first: jax.Array, state: Any) -> tuple[jax.Array, Any]:

@@ -109,17 +109,24 @@ def discrete_critics(spec: EnvironmentSpec, config: NetworkConfig, count: int = 
     """observation -> the value of every action [count, B, A], masked as by `mask_actions`."""
 
     def critic(observation: Nest) -> jax.Array:
-        values = jnp.stack([_control_layers(observation, spec, config, spec.num_actions) for _ in range(count)])
+        values = jnp.stack(
+            [_control_layers(observation, spec, config, spec.num_actions, for_value=True) for _ in range(count)]
+        )
         return mask_actions(values, observation, spec)
 
     return Network(critic, spec.blank_observation(1))
 
 
 def _control_layers(
-    observation: Nest, spec: EnvironmentSpec, config: NetworkConfig, size: int, action: jax.Array | None = None
+    observation: Nest,
+    spec: EnvironmentSpec,
+    config: NetworkConfig,
+    size: int,
+    action: jax.Array | None = None,
+    for_value: bool = False,
 ) -> jax.Array:
     """A torso and a head. With `FAN_IN`'s smaller first weights, TD3 takes longer to learn."""
-    features = torso(observation, spec, config, action, UNIT_VARIANCE)
+    features = torso(observation, spec, config, action, UNIT_VARIANCE, for_value=for_value)
     return Linear(size, w_init=UNIT_VARIANCE)(features)
 
 

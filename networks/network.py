@@ -9,16 +9,13 @@ import haiku as hk
 import jax
 
 from ..runtime.errors import TroupeError
-from .foreign_modules import refusing_untrained_modules
+from .libraries.modules import from_module, is_module
+from .libraries.untrained import refusing_untrained_modules
+from .modes import training_mode
 
 Params = Any
 STATE = "~state"  # sorts after every Haiku module, so state follows weights when a group is flattened
-_training = contextvars.ContextVar("training", default=False)
 _features = contextvars.ContextVar[list[jax.Array] | None]("features", default=None)
-
-
-def is_training() -> bool:
-    return _training.get()
 
 
 def note_features(features: jax.Array) -> jax.Array:
@@ -72,34 +69,30 @@ def leaving_state_alone() -> contextlib.AbstractContextManager[None]:
 class Network:
     """`network(params, *inputs)` applies `function`; `network.init(key)` makes the parameters.
 
+    `function` is one of Haiku's layers, or a module of another library, as `from_module` takes it.
     Mutable state, such as batch norm's, travels inside the parameters. A network runs in training mode,
     with a random key, in the loss that trains it, and in inference mode everywhere else.
     """
 
     def __init__(self, function: Callable[..., Any], *example_inputs: Any) -> None:
+        function = from_module(function) if is_module(function) else function
         is_built_in = getattr(function, "__module__", "").startswith("troupe.")
         self._transformed = hk.transform_with_state(function if is_built_in else refusing_untrained_modules()(function))
         self._example_inputs = example_inputs
 
     def init(self, key: jax.Array) -> Params:
         """New parameters."""
-        token = _training.set(True)
-        try:
+        with training_mode(True):
             weights, state = self._transformed.init(key, *self._example_inputs)
-        finally:
-            _training.reset(token)
         return {**weights, STATE: state}
 
     def __call__(self, params: Params, *inputs: Any, **options: Any) -> Any:
         weights = {name: module for name, module in params.items() if name != STATE}
         held = params.get(STATE, {})
         training = isinstance(held, Training)
-        token = _training.set(training)
-        try:
+        with training_mode(training):
             state, key = (held.state, held.next_key()) if training else (held, None)
             outputs, state = self._transformed.apply(weights, state, key, *inputs, **options)
-        finally:
-            _training.reset(token)
         if training:
             held.state = state
         return outputs

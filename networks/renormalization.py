@@ -4,7 +4,7 @@ import haiku as hk
 import jax
 import jax.numpy as jnp
 
-from .network import is_training
+from .modes import is_training
 
 _MOMENTUM, _EPSILON = 0.99, 1e-3
 _WARM_UP = 100_000  # training passes in which it is plain batch norm

@@ -17,10 +17,13 @@ from ..environments.specs.spec import EnvironmentSpec
 from ..runtime.errors import TroupeError
 from ..runtime.references import resolve
 from .convolutions import Convolution, nature, resnet
-from .foreign_modules import refuse_foreign_network, refusing_untrained_modules
+from .libraries.modules import from_module, is_module
+from .libraries.untrained import refusing_untrained_modules
 from .linear import Linear
-from .network import is_training, note_features
+from .modes import is_training
+from .network import note_features
 from .renormalization import BatchRenorm
+from .views import policy_view, seen_through, value_view
 
 FAN_IN = hk.initializers.VarianceScaling(1 / 3, "fan_in", "uniform")
 UNIT_VARIANCE = hk.initializers.VarianceScaling(1.0, "fan_in", "uniform")
@@ -34,8 +37,15 @@ def torso(
     config: NetworkConfig,
     action: jax.Array | None = None,
     w_init: hk.initializers.Initializer = FAN_IN,
+    *,
+    for_value: bool = False,
 ) -> jax.Array:
-    """Features [B, F] of an observation, and of an action if one is given."""
+    """Features [B, F] of an observation, and of an action if one is given.
+
+    It reads the config's `policy_keys`; or with an action or `for_value`, its `value_keys`.
+    """
+    view = (value_view if for_value or action is not None else policy_view)(spec, config)
+    observation, spec = observation if view is spec else seen_through(view, observation), view
     observation, spec = spec.without_mask(observation), spec.declared()  # a mask from `info` is for heads alone
     with _products_in(config.products):
         return note_features(_features(observation, spec, config, action, w_init))
@@ -93,9 +103,9 @@ def _batch_norm(x: jax.Array) -> jax.Array:
 
 def _users_torso(reference: str, observation: Nest, spec: EnvironmentSpec) -> jax.Array:
     function = resolve(reference)
+    function = from_module(function) if is_module(function) else function
     if not callable(function):
         raise TroupeError(f"network {reference} must be a function from observations to features.")
-    refuse_foreign_network(function, reference)
     if inspect.isclass(function):
         function = function()
     takes_mode = "is_training" in inspect.signature(function).parameters

@@ -20,6 +20,7 @@ class PPOConfig(ActorCriticConfig):
     decay_clip_range: bool = setting(False, "Shrink clip_range linearly to zero over the run.")
     value_clip_range: float | None = setting(None, "How far a value may move from its old estimate.", above=0)
     max_kl: float | None = setting(None, "Stop a batch's epochs once the policy has moved by this KL.", above=0)
+    target_kl: float | None = setting(None, "Adapt the learning rate, so that updates keep about this KL.", above=0)
     entropy_cost: float = setting(0.0, "Weight of the entropy bonus.", at_least=0)
     normalize_advantages: bool = setting(True, "Standardise advantages within each minibatch.")
     min_advantage_std: float = setting(

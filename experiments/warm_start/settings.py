@@ -18,11 +18,17 @@ from ..storage.run_folder import RunFolder
 
 Configs = tuple[RunConfig, Any]  # the run's and its agent's
 
-_OF_THE_NETWORK = (*settings_of(NetworkConfig), "uint8", "core", "core_size", "share_torso")
+_OF_THE_NETWORK = (*settings_of(NetworkConfig), "value_keys", "uint8", "core", "core_size", "share_torso")
 _OF_THE_VALUE_HEAD = ("q_loss", "dueling", "noisy", "atoms", "min_value", "max_value")
 _OF_THE_VALUES_UNITS = ("rescale_values", "normalize_rewards", "normalize_values")
 # With other values of these, weights keep their shapes but lose their meaning.
-_OF_THE_WEIGHTS_MEANING = ("activation", "normalization", "normalize_observations", "per_pixel_statistics")
+_OF_THE_WEIGHTS_MEANING = (
+    "activation",
+    "normalization",
+    "normalize_observations",
+    "per_pixel_statistics",
+    "policy_keys",
+)
 
 _FOR_ANOTHER_AGENTS_POLICY = {"value_warmup": 0.1, "max_kl": 0.02}
 _FOR_IMPALA = {"policy_rate": 0.02}  # it has no trust region

@@ -52,6 +52,7 @@ CONTEXTS = [
         {"normalize_observations": True, "env": "toys:Spaces", "env_args": {"observation": "image"}},
         {"per_pixel_statistics"},
     ),
+    ({"env": "robots:Privileged", "env_args": {"action": "discrete"}}, {"policy_keys", "value_keys"}),
     ({"env_args": {"continuous": True}}, {"initial_scale", "excess_cost", "kl_mean_bound", "kl_scale_bound"}),
     ({"env_args": {"continuous": False}}, {"kl_bound", "target_entropy_share"}),
     ({"env": "toys:Spaces", "env_args": {"observation": "scalar", "action": "box"}}, {"per_dimension"}),
@@ -63,6 +64,8 @@ VALUES = {
     "hidden_sizes": [4],
     "sequence_period": 1,
     "policy_lag": 1,
+    "policy_keys": ["privileged_state"],
+    "value_keys": ["state"],
 }
 
 

@@ -114,12 +114,6 @@ def test_a_module_of_another_library_that_would_stay_frozen_is_refused(network, 
         build("dqn", "toys:Cue", network=network)
 
 
-@pytest.mark.parametrize("network", [flax.linen.Dense, flax.linen.Dense(4), nnx.Linear])
-def test_a_module_of_another_library_is_refused_as_the_network(network, refused):
-    with refused("a module of Flax", "Haiku"):
-        build("dqn", "toys:Cue", network=network)
-
-
 def test_a_module_filled_with_haikus_parameters_is_trained():
     def network(observation):
         kernel = hk.get_parameter("kernel", (1, 4), init=hk.initializers.RandomNormal())

@@ -1,6 +1,7 @@
 """Refuse modules of Flax and Equinox whose weights Haiku does not hold, since nothing would ever train them."""
 
 import contextlib
+import contextvars
 import sys
 from collections.abc import Iterator
 from types import FrameType
@@ -10,17 +11,20 @@ import haiku as hk
 import jax
 import jax.numpy as jnp
 
-from ..runtime.errors import TroupeError
+from ...runtime.errors import TroupeError
 
 _LIBRARIES = {"flax": "Flax", "equinox": "Equinox"}
+_is_trusted = contextvars.ContextVar("is_trusted", default=False)
 
 
-def refuse_foreign_network(network: object, name: str) -> None:
-    if library := _library_of(network if isinstance(network, type) else type(network)):
-        raise TroupeError(
-            f"network {name} is a module of {library}, and Troupe trains only Haiku's. Write it as a function of "
-            "Haiku layers, from observations to features."
-        )
+@contextlib.contextmanager
+def trusting_modules() -> Iterator[None]:
+    """Inside `refusing_untrained_modules`: the weights of what is called here are known to be held."""
+    token = _is_trusted.set(True)
+    try:
+        yield
+    finally:
+        _is_trusted.reset(token)
 
 
 @contextlib.contextmanager
@@ -34,7 +38,7 @@ def refusing_untrained_modules() -> Iterator[None]:
 
     def watch_call(frame: FrameType, *_: Any) -> Any:
         module = frame.f_locals.get("self") if frame.f_code.co_name == "__call__" else None
-        if outermost or not _library_of(type(module)):
+        if outermost or _is_trusted.get() or not _library_of(type(module)):
             return None
         leaves = jax.tree.leaves(module.variables if getattr(module, "scope", None) else module)  # type: ignore[union-attr]
         weights.extend((type(module), leaf) for leaf in leaves if _is_float_array(leaf))
@@ -56,8 +60,8 @@ def refusing_untrained_modules() -> Iterator[None]:
     if kind := next((kind for kind, leaf in weights if id(leaf) not in held), None):
         raise TroupeError(
             f"the network calls {kind.__name__}, a module of {_library_of(kind)}, whose weights would never be "
-            "trained or saved. Use Haiku's layers, or fill the module with arrays from hk.get_parameter, or from "
-            "hk.get_state to keep them fixed."
+            "trained or saved. Call it through troupe.networks.from_module, or fill it with arrays from "
+            "hk.get_parameter, or from hk.get_state to keep them fixed."
         )
 
 

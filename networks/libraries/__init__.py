@@ -1,0 +1,1 @@
+"""Modules of Flax and Equinox, as Haiku functions."""
