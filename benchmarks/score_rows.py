@@ -88,6 +88,7 @@ ROWS = [
     *(Row(agent, NO_VELOCITY) for agent in RECURRENT),
     *(Row(agent, NO_VELOCITY, "no core", {"core": "none"}, seeds=3) for agent in RECURRENT),
     Row("d4pg", "dm_control/cartpole-balance", seeds=1),
+    Row("ppo", "playground/CartpoleBalance", seeds=3),
     Row("dqn", "bsuite/catch", seeds=1),
     *(Row("ppo", env, seeds=3) for env in ("HalfCheetah-v5", "Hopper-v5", "Walker2d-v5")),
     Row("td3", "HalfCheetah-v5", seeds=3),

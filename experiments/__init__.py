@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from .sweeps.trials import sweep
     from .training.callbacks import LiveRun
     from .training.launch import resume, train
+    from .training.own_runs import save_run
 
 __all__ = [
     "Comparison",
@@ -31,6 +32,7 @@ __all__ = [
     "plot_figure",
     "record",
     "resume",
+    "save_run",
     "sweep",
     "train",
 ]
@@ -50,6 +52,7 @@ _MODULES = {
     "plot_figure": "results.plotting",
     "record": "results.recording",
     "resume": "training.launch",
+    "save_run": "training.own_runs",
     "sweep": "sweeps.trials",
     "train": "training.launch",
 }

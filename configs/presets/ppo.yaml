@@ -83,6 +83,16 @@ gymnax/*-MinAtar: &minatar
   learning_rate: 3e-3
   learning_rate_schedule: linear
 pgx/minatar-*: *minatar
+playground/CartpoleBalance:
+  steps: 3_000_000
+  num_envs: 256
+  sequence_length: 30
+  epochs: 4
+  minibatches: 8
+  normalize_observations: true
+  learning_rate: 1e-3
+  learning_rate_schedule: linear
+  initial_scale: 0.5
 ALE/*: &atari
   steps: 10_000_000
   eval_max_steps: 27_000

@@ -6,14 +6,15 @@ from typing import Any, Literal, get_args
 from ...runtime.errors import TroupeError
 from ..host.wrappers import layers_of
 
-Library = Literal["gymnax", "pgx", "jumanji", "brax", "craftax", "navix", "xminigrid", "troupe"]
-_BY_ID = ("gymnax", "pgx", "jumanji", "brax")
+Library = Literal["gymnax", "pgx", "jumanji", "brax", "playground", "craftax", "navix", "xminigrid", "troupe"]
+_BY_ID = ("gymnax", "pgx", "jumanji", "brax", "playground")
 _BY_BASE_CLASS: dict[str, Library] = {
     "gymnax.Environment": "gymnax",
     "gymnax.GymnaxWrapper": "gymnax",
     "pgx.Env": "pgx",
     "jumanji.Environment": "jumanji",
     "brax.Env": "brax",
+    "mujoco_playground.MjxEnv": "playground",
     "craftax.EnvironmentAutoReset": "craftax",
     "craftax.EnvironmentNoAutoReset": "craftax",
     "navix.Environment": "navix",

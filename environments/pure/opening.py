@@ -22,6 +22,7 @@ from .suites.gymnax_suite import GymnaxEnvironment, make_gymnax
 from .suites.jumanji_suite import JumanjiEnvironment, make_jumanji
 from .suites.navix_suite import NavixEnvironment
 from .suites.pgx_suite import PgxEnvironment, make_pgx
+from .suites.playground_suite import PlaygroundEnvironment, make_playground
 from .suites.wrappers import refuse_running_statistics
 from .suites.xminigrid_suite import XMiniGridEnvironment
 from .traced import TracedEnvironment
@@ -32,6 +33,7 @@ _ADAPTERS: dict[Any, Any] = {
     "pgx": PgxEnvironment,
     "jumanji": JumanjiEnvironment,
     "brax": BraxEnvironment,
+    "playground": PlaygroundEnvironment,
     "craftax": CraftaxEnvironment,
     "navix": NavixEnvironment,
     "xminigrid": XMiniGridEnvironment,
@@ -91,4 +93,5 @@ def _by_id(name: str, arguments: dict[str, Any], limit: int | None) -> Any:
     suite, _, task = name.partition("/")
     if suite == "jumanji":
         return make_jumanji(task, arguments, name, limit)
-    return {"gymnax": make_gymnax, "pgx": make_pgx, "brax": make_brax}[suite](task, arguments, name)
+    makers = {"gymnax": make_gymnax, "pgx": make_pgx, "brax": make_brax, "playground": make_playground}
+    return makers[suite](task, arguments, name)

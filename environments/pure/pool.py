@@ -22,8 +22,10 @@ class PurePool:
     steps_rows_alone = True
 
     def __init__(self, env: TracedEnvironment, count: int, render: bool = False) -> None:
-        if render:
-            raise TroupeError(f"{env.name} is written in JAX, and Troupe cannot film those. Leave out --video.")
+        if render and not env.can_render:
+            raise TroupeError(
+                f"{env.name} is written in JAX, and has no render(state) that gives a frame. Leave out --video."
+            )
         self.env, self.spec = env, env.spec
         self._keys = np.zeros((count, 2), np.uint32)
         self._states = tuple(np.zeros((count, *leaf.shape), leaf.dtype) for leaf in env.state_shapes)
@@ -60,8 +62,8 @@ class PurePool:
     def call(self, call: Call) -> None:
         raise call.refusal("an environment in JAX is compiled, and would not notice")
 
-    def render(self) -> None:
-        return None
+    def render(self) -> np.ndarray:
+        return self.env.render(tuple(jnp.asarray(leaf[0]) for leaf in self._states))
 
     def close(self) -> None:
         """It holds nothing but arrays."""

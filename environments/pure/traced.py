@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from ...runtime.errors import TroupeError, suggestion, warn
 from ...runtime.seeds import KEY_KIND
@@ -40,6 +41,7 @@ class TracedEnvironment:
         self.spec = _declared_spec(env, self.name, reading)
         if reading.spec:
             reading.check_fit(self.spec, self.name)
+        self._render: Callable[[Any], Any] | None = getattr(env, "render", None)
         self.faults = Faults(self.spec.observation, self.info_keys)
         # Jitted, so that the environment's Python runs once however often it is used.
         self._reset: Callable[..., Any] = jax.jit(env.reset, inline=True)
@@ -83,6 +85,15 @@ class TracedEnvironment:
             numbers[SUCCESS] = jnp.nan_to_num(_one_float(success_in(step.info)), posinf=0, neginf=0)
         step = step._replace(observation=self._as_agents_see(step.observation), info=step.info | numbers)
         return self._layout.pack(state), step, fault
+
+    @property
+    def can_render(self) -> bool:
+        return self._render is not None
+
+    def render(self, leaves: Leaves) -> np.ndarray:
+        """On the host, outside any trace."""
+        assert self._render
+        return np.asarray(self._render(self._layout.unpack(leaves).state))
 
     def info_row(self, info: Mapping[str, jax.Array]) -> jax.Array:
         """Of one step's `info`, what `Tally.add` takes."""

@@ -9,6 +9,7 @@ from typing import Any, get_args
 import numpy as np
 
 from ...actors.evaluator import Evaluation, limit_notice
+from ...agents.blueprint import Blueprint
 from ...configs.run import RunConfig
 from ...configs.yaml_text import plain
 from ...environments.episodes.info import EpisodeInfo, mean_info
@@ -171,3 +172,18 @@ class Scoreboard:
         means = mean_info(episodes, self.counters.reports_success, weights)
         self.counters.reports_success |= "success_rate" in means
         return means
+
+
+def checkpoint_trees(
+    blueprint: Blueprint, learner: Learner, board: Scoreboard, callbacks: dict[str, Any], loop: dict[str, Any] | None
+) -> dict[str, Any]:
+    """All of a checkpoint but replay, by file."""
+    policy = {
+        "spec": blueprint.spec.to_json(),
+        "layout": blueprint.describe_policy(),
+        "last": learner.evaluation_vectors(),
+        "best": board.best,
+        "steps": {"last": board.steps, "best": board.counters.best_at},
+    }
+    training = {"counters": dataclasses.asdict(board.counters), "learner": learner.state(), "loop": loop}
+    return {"policy": policy, "training": training | {"callbacks": callbacks}}

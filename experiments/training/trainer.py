@@ -24,7 +24,7 @@ from ..storage.run_folder import RunFolder
 from ..storage.saver import Saver
 from .callbacks import Callbacks
 from .progress import Progress
-from .scoreboard import Scoreboard
+from .scoreboard import Scoreboard, checkpoint_trees
 from .turns import Turns
 
 _SECONDS_UNTIL_A_FIRST_ROW = 20.0  # which leaves room for a slow round to end within the minute
@@ -287,15 +287,7 @@ class Training:
             self._saver.save(self._trees(self.loop.state()), table)
 
     def _trees(self, loop: dict[str, Any] | None = None) -> dict[str, Any]:
-        policy = {
-            "spec": self.blueprint.spec.to_json(),
-            "layout": self.blueprint.describe_policy(),
-            "last": self.learner.evaluation_vectors(),
-            "best": self.board.best,
-            "steps": {"last": self.board.steps, "best": self.board.counters.best_at},
-        }
-        training = {"counters": dataclasses.asdict(self.board.counters), "learner": self.learner.state(), "loop": loop}
-        return {"policy": policy, "training": training | {"callbacks": self.callbacks.state()}}
+        return checkpoint_trees(self.blueprint, self.learner, self.board, self.callbacks.state(), loop)
 
     def _where_saved(self) -> str:
         return f"saved at step {self.board.steps:,}. Go on with `{self.folder.resume_command}`."

@@ -38,7 +38,7 @@ def test_a_run_is_evaluated_recorded_and_loaded_but_not_filmed(refused):
     recorded = np.load("cue.npz")
     assert recorded["rewards"].tolist() == [1] * 24 and recorded["truncations"].sum() == 3
     assert load_policy(run)(np.array([1.0], np.float32)) == 6
-    with refused("pure_toys:Cue", "cannot film"):
+    with refused("pure_toys:Cue", "has no render(state)"):
         evaluate(run, video="cue.gif")
 
 

@@ -20,3 +20,40 @@ ALE/*: &atari
   learning_rate: 2.5e-4
   learning_rate_schedule: linear
 '*NoFrameskip*': *atari
+# MuJoCo Playground 0.2's settings for Brax's trainer. Troupe scales rewards by their running deviation, has no tanh
+# on actions, and gives policy and value the same widths. The Control Suite's have one layer less than the value there.
+# Not measured with Troupe.
+playground/Go1Joystick*:
+  steps: 200_000_000
+  num_envs: 8192
+  sequence_length: 20
+  epochs: 4
+  minibatches: 32
+  hidden_sizes: [512, 256, 128]
+  activation: silu
+  normalize_observations: true
+  value_keys: [privileged_state]
+  discount: 0.97
+  clip_range: 0.3
+  entropy_cost: 0.01
+  learning_rate: 3e-4
+  max_gradient_norm: 1
+playground/Cartpole*: &control_suite
+  steps: 60_000_000
+  num_envs: 2048
+  sequence_length: 480  # 16 unrolls of 30 steps make a batch there
+  epochs: 16
+  minibatches: 32
+  hidden_sizes: [256, 256, 256, 256]
+  activation: silu
+  normalize_observations: true
+  discount: 0.995
+  clip_range: 0.3
+  entropy_cost: 0.01
+  learning_rate: 1e-3
+  max_gradient_norm: null
+playground/Cheetah*: *control_suite
+playground/Hopper*: *control_suite
+playground/Humanoid*: *control_suite
+playground/Reacher*: *control_suite
+playground/Walker*: *control_suite

@@ -64,6 +64,9 @@ class BraxEnvironment:
         truncated = state.info.get("truncation", 0) > 0
         return state, PureStep(state.obs, state.reward, (state.done > 0) ^ truncated, truncated, dict(state.metrics))
 
+    def render(self, state: Any) -> np.ndarray:
+        return self._env.render([state.pipeline_state])[0]
+
 
 def _mend_fluid_forces() -> None:
     """Brax 0.14 passes `clip` an argument that JAX has since renamed. Only that module's view of JAX is changed."""

@@ -1,0 +1,71 @@
+"""MuJoCo Playground's tasks."""
+
+import contextlib
+import io
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from ....runtime.errors import TroupeError, suggestion
+from ....runtime.extras import import_extra
+from ...specs.spaces import Nest, Space
+from ..protocol import PureStep
+
+_MENAGERIE = "https://github.com/google-deepmind/mujoco_menagerie"
+
+
+def make_playground(task: str, arguments: Mapping[str, Any], name: str) -> Any:
+    """`arguments` are fields of the task's config, with dots in those that are nested."""
+    with contextlib.redirect_stdout(io.StringIO()):  # it prints which optional back ends it lacks
+        playground = import_extra("mujoco_playground", "playground", name)
+    registry, assets = playground.registry, playground._src.mjx_env  # nothing public says where the robots are kept
+    if task not in registry.ALL_ENVS:
+        known = [f"playground/{each}" for each in registry.ALL_ENVS]
+        raise TroupeError(f"MuJoCo Playground has no task '{task}'.{suggestion(name, known)}")
+    if task not in playground.dm_control_suite.ALL_ENVS and not assets.MENAGERIE_PATH.exists():
+        raise TroupeError(
+            f"{name} needs the robots of MuJoCo Menagerie, which Playground would download from {_MENAGERIE} into "
+            f"{assets.MENAGERIE_PATH}. Troupe downloads nothing. To fetch them once, run "
+            f"""`python -c "import mujoco_playground; mujoco_playground.registry.load('{task}')"`."""
+        )
+    config = registry.get_default_config(task)
+    known = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in _fields(config.to_dict())]
+    if unknown := [key for key in arguments if key not in known]:
+        raise TroupeError(f"{name} has no argument '{unknown[0]}'.{suggestion(unknown[0], known)}")
+    try:
+        config.update_from_flattened_dict({"impl": "jax", **arguments})  # its own default, Warp, is for GPUs alone
+    except TypeError as error:
+        raise TroupeError(f"env_args do not fit {name}: {error}") from None
+    if config.get("action_repeat", 1) != 1:  # the task itself ignores it
+        raise TroupeError(f"{name}: action_repeat is for Playground's own trainer. Raise ctrl_dt in its place.")
+    return registry.load(task, config)
+
+
+def _fields(config: dict[str, Any]) -> list[tuple[Any, Any]]:
+    return jax.tree.leaves_with_path(config, is_leaf=lambda value: not isinstance(value, dict))
+
+
+class PlaygroundEnvironment:
+    """A step's `info` holds the task's metrics."""
+
+    def __init__(self, env: Any, limit: int | None, name: str) -> None:
+        if env.unwrapped is not env and "Brax" in type(env).__name__:
+            raise TroupeError(f"{name} is wrapped in {type(env).__name__}. Troupe batches and resets by itself.")
+        self._env, self._reset = env, jax.jit(env.reset, inline=True)
+        self.time_limit = limit or env.unwrapped._config.get("episode_length")
+        observation = jax.eval_shape(lambda: self._reset(jax.random.key(0))).obs
+        self.observation_space = jax.tree.map(lambda part: Space.of("Box", part.shape, np.float32), observation)
+        self.action_space = Space.of("Box", (env.action_size,), np.float32, -1, 1)
+
+    def reset(self, key: jax.Array) -> tuple[Any, Nest]:
+        state = self._reset(key)
+        return state, state.obs
+
+    def step(self, key: jax.Array, state: Any, action: Nest) -> tuple[Any, PureStep]:
+        state = self._env.step(state, action)
+        return state, PureStep(state.obs, state.reward, state.done > 0, False, dict(state.metrics))
+
+    def render(self, state: Any) -> np.ndarray:
+        return self._env.render([state])[0]
