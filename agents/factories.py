@@ -3,7 +3,7 @@
 import dataclasses
 import importlib
 
-from ..configs.agent import ActorCriticConfig, AgentConfig
+from ..configs.agent import ActorCriticConfig, AgentConfig, OffPolicyConfig
 from ..configs.catalog import ANY, BOUNDED, BUILT_IN, DISCRETE, EITHER
 from ..environments.specs.spaces import describe
 from ..environments.specs.spec import EnvironmentSpec
@@ -12,6 +12,7 @@ from ..networks.statistics import observation_statistics
 from ..runtime.errors import TroupeError, suggestion
 from ..runtime.references import resolve
 from .agent import Agent
+from .augmentation import shifting_prepare
 from .normalization import STATISTICS, normalizing_act, normalizing_prepare
 
 
@@ -30,6 +31,10 @@ def make_agent(name: str, config: AgentConfig, spec: EnvironmentSpec, source: st
         raise TroupeError(f"the policy asks for '{unknown[0]}', which is no group.{hint}")
     if config.per_pixel_statistics and not config.normalize_observations:
         raise TroupeError("per_pixel_statistics extends normalize_observations, which is off. Set both, or neither.")
+    if isinstance(config, OffPolicyConfig) and config.random_shift:
+        if not spec.has_images:
+            raise TroupeError(f"random_shift moves images, and the observation of {source} has no image.")
+        agent = agent.extend(prepare=shifting_prepare(spec, config.random_shift))
     normalizes_by_itself = isinstance(agent.config, ActorCriticConfig) and STATISTICS in agent.groups
     if config.normalize_observations and not normalizes_by_itself:
         return _with_normalized_observations(agent, spec, config.per_pixel_statistics)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from ..configs.agent import OffPolicyConfig
 from ..runtime.errors import TroupeError, suggestion
 from ..runtime.fixed_loops import Flag, change_if, keep_if, repeat
 from ..runtime.seeds import KEY_KIND
@@ -98,6 +99,7 @@ class SGDStep:
                 (state, updated), priorities = self._run_epochs(state, items, order, batches.progress), None
             return state, (Metrics.join([metrics, updated.total()]), priorities)
 
+        state, resets = self._reset_if_due(state, batches)
         state, (metrics, priorities) = jax.lax.scan(learn_from, state, batches[:3])
         if batches.weights is not None and priorities is None:
             raise TroupeError(
@@ -110,7 +112,7 @@ class SGDStep:
             "parameter_norm": optax.tree.norm([each.weights for each in state.params.values()]),
             "learning_rate": rate * rate_factor(config, state.counts.updates - 1, batches.progress),
         }
-        return state, Metrics.join([metrics.total(), Metrics.of(overall)]), priorities
+        return state, Metrics.join([metrics.total(), Metrics.of(overall | resets)]), priorities
 
     def prepare(self, state: LearnerState, items: Any, progress: jax.Array) -> tuple[LearnerState, Any, Metrics]:
         prepare = self._recipe.schedule.prepare
@@ -139,6 +141,27 @@ class SGDStep:
         for objective in self._objectives:
             if not name_of(objective.objective.loss).startswith("troupe."):
                 objective.check(self._inputs(state, items, None, jnp.zeros(()), stream=0))
+
+    def _reset_if_due(self, state: LearnerState, batches: Batches) -> tuple[LearnerState, dict[str, Any]]:
+        """Before the first call after each period (Nikishin et al., 2022), if half of another is left to learn in."""
+        config = self._recipe.config
+        if not isinstance(config, OffPolicyConfig) or not config.reset_every:
+            return state, {}
+        period, updates = config.reset_every, state.counts.updates
+        per_call = len(jax.tree.leaves(batches.items)[0]) * (1 if batches.order is None else batches.order.shape[1])
+        has_time = updates * (1 - batches.progress) >= batches.progress * period / 2
+        is_due = (updates >= period) & (updates % period < per_call) & has_time
+
+        def reset(old: LearnerState) -> LearnerState:
+            key = jax.random.fold_in(jax.random.wrap_key_data(~old.key, impl=KEY_KIND), updates)
+            new = self.init(jax.random.key_data(key))
+            params, targets = (
+                {name: (theirs if name in self._optimizers else ours)[name] for name in ours}  # statistics stay
+                for ours, theirs in ((old.params, new.params), (old.targets, new.targets))
+            )
+            return old._replace(params=params, targets=targets, averages=new.averages, optimizers=new.optimizers)
+
+        return change_if(is_due, reset, state), {"resets": is_due}
 
     def _run_epochs(
         self, state: LearnerState, items: Any, order: jax.Array, progress: jax.Array

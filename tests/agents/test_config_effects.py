@@ -46,7 +46,7 @@ CONTEXTS = [
     ),
     (
         {"q_loss": "categorical", "env": "toys:Spaces", "env_args": {"observation": "image"}},
-        {"image_torso", "reuse_values", "atoms", "min_value", "max_value"},
+        {"image_torso", "random_shift", "reuse_values", "atoms", "min_value", "max_value"},
     ),
     (
         {"normalize_observations": True, "env": "toys:Spaces", "env_args": {"observation": "image"}},
