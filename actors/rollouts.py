@@ -18,4 +18,9 @@ def open_for_rollouts(
 ) -> Environments:
     """For an actor whose episodes are never saved."""
     pure = open_pure(run, spec)
-    return ScannedRollouts(pure, count, seed) if pure else open_environment(run, count, seed, spec, calls=calls)
+    if not pure:
+        return open_environment(run, count, seed, spec, calls=calls)
+    environments = ScannedRollouts(pure, count, seed)
+    for call in calls:
+        environments.call(call)
+    return environments

@@ -54,6 +54,10 @@ class Acting(NamedTuple):
     policy_state: Any
     first: Any
 
+    def with_inner(self, inner: Any) -> "Acting":
+        """With other states of the environments' own."""
+        return self._replace(environments=self.environments._replace(inner=inner))
+
 
 class ScannedActor:
     def __init__(self, environments: PureBatch, policy: CompiledPolicy, vmap_axis: str | None = None) -> None:

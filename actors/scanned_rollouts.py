@@ -23,6 +23,7 @@ class ScannedRollouts:
     def __init__(self, env: TracedEnvironment, count: int, seed: Sequence[int]) -> None:
         self._batch, self.count, self._streams = PureBatch(env, count), count, Streams.of(seed)
         self._acting: Acting | None = None
+        self._changes: dict[str, Any] = {}  # of parameters, for the next rollout
         self._longest, self._episodes = 0, EpisodeLog(env.info_keys)
         self._compiled = jax.jit(self._roll_out, static_argnums=0)
 
@@ -32,6 +33,8 @@ class ScannedRollouts:
         """The next steps [T, count], each like `blank`. All actors have taken `run_steps` of `total_steps` before."""
         self._longest = max(self._longest, steps)
         acting = self._acting or jax.jit(ScannedActor(self._batch, policy).start)(self._streams, StepCount.of(0))
+        acting = acting.with_inner(self._batch.env.with_changes(acting.environments.inner, self._changes))
+        self._changes = {}
         room = jax.tree.map(
             lambda leaf: np.zeros((self._longest, self.count, *leaf.shape[1:]), leaf.dtype),
             (blank, acting.environments.tally),
@@ -48,7 +51,7 @@ class ScannedRollouts:
         return self._episodes.take()
 
     def call(self, call: Call) -> None:
-        raise call.refusal("an environment in JAX is compiled, and would not notice")
+        self._changes |= self._batch.env.changes_in(call)
 
     def close(self) -> None:
         """It holds nothing but arrays."""

@@ -28,6 +28,10 @@ class RunConfig:
         "auto", "What uint8 observations hold; auto tells by the first observation.", before="pixels"
     )
     info: tuple[str, ...] = setting((), "Keys of the environment's info to log, and to give losses as batch.info.")
+    randomize: str | None = setting(
+        None, "MODULE:FUNCTION that draws a JAX environment's parameters, or task for Playground's own."
+    )
+    randomize_per: Literal["episode", "environment"] = setting("episode", "How long a draw of parameters lasts.")
     env_workers: int = setting(
         0, "Subprocesses among which each actor spreads its environments.", at_least=0, at_most=1024
     )
@@ -93,6 +97,10 @@ class RunConfig:
             raise TroupeError(
                 "--deterministic cannot hold with Reverb, whose sampling has no seed. Use --replay memory."
             )
+        if self.randomize and self.dataset:
+            raise TroupeError("randomize is for the environments of training, and a run on a dataset has none.")
+        if self.randomize_per != RunConfig.randomize_per and not self.randomize:
+            raise TroupeError("randomize_per does nothing without a randomiser. Add --randomize.")
         if self.actors and self.dataset:
             raise TroupeError("a run on a dataset has no actors. Leave out --actors.")
         if self.dataset and (self.hindsight or self.demonstrations):
@@ -145,7 +153,7 @@ class RunConfig:
         return self.env is not None and self.eval_episodes > 0
 
     def for_evaluation(self) -> "RunConfig":
-        return replace(self, env_args=self.env_args | self.eval_env_args)
+        return replace(self, env_args=self.env_args | self.eval_env_args, randomize=None, randomize_per="episode")
 
     @property
     def actor_threads(self) -> int:

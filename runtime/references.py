@@ -97,7 +97,8 @@ def texts_in(value: Any) -> list[str]:
 
 def references_in(values: Mapping[str, Any]) -> list[str]:
     """Those among a run's settings."""
-    named = [values.get(name) for name in ("agent", "env", "network", "loss", "optimizer", "callbacks", "loggers")]
+    fields = ("agent", "env", "randomize", "network", "loss", "optimizer", "callbacks", "loggers")
+    named = [values.get(name) for name in fields]
     return [text for text in texts_in(named) if re.match(r"[\w.<>-]+:", text)]
 
 

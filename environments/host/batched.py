@@ -220,6 +220,10 @@ class BatchedEnvironment:
 
 
 def make_pool(source: EnvironmentSource, seeds: list[int], workers: int, timeout: float) -> Pool:
+    if source.reading.randomize:
+        if workers or not (pure := make_pure(source)):
+            raise TroupeError(f"randomize needs an environment in JAX. Let {source.name} draw its own in reset.")
+        return PurePool(pure, len(seeds), source.render)
     if workers or source.name.startswith("envpool/") or is_atari_id(source.name):
         check_count(source.name, len(seeds))
     if source.name.startswith("envpool/"):

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 from ...runtime.errors import TroupeError, suggestion
 from .wrappers import layers_of, method_of
 
+SET_PARAMS = "set_env_params"  # the one call that an environment in JAX takes
+
 
 class Call(NamedTuple):
     method: str
@@ -14,6 +16,8 @@ class Call(NamedTuple):
     def make_on(self, env: Any) -> None:
         """On the outermost wrapper, or the environment itself, that has the method."""
         if (method := method_of(env, self.method)) is None:
+            if self.method == SET_PARAMS:
+                raise TroupeError(f"{SET_PARAMS} is for environments in JAX. For this one, use call_environments.")
             *_, core = layers_of(env)
             hint = suggestion(self.method, [name for name in dir(core) if not name.startswith("_")])
             raise TroupeError(f"{type(core).__name__} has no method '{self.method}'.{hint}")

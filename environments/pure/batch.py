@@ -14,6 +14,7 @@ from ...runtime.seeds import KEY_KIND
 from ..episodes.tally import Tally
 from ..specs.spaces import Nest
 from .faults import first_fault
+from .parameters import Heritage
 from .protocol import PureEnvironment
 from .state_layout import Leaves
 from .traced import TracedEnvironment
@@ -83,8 +84,10 @@ class PureBatch:
         offsets = (2 * np.arange(self.count) + purpose + 1) * _KEY_STRIDE % 2**32
         return data[:2] + np.stack([offsets, np.zeros_like(offsets)], axis=1).astype(np.uint32)
 
-    def _start(self, key_data: jax.Array, steps: jax.Array, fault: jax.Array) -> BatchState:
-        inner, observation, found = self.env.reset(jax.random.wrap_key_data(key_data, impl=KEY_KIND))
+    def _start(
+        self, key_data: jax.Array, steps: jax.Array, fault: jax.Array, heritage: Heritage | None = None
+    ) -> BatchState:
+        inner, observation, found = self.env.reset(jax.random.wrap_key_data(key_data, impl=KEY_KIND), heritage)
         fault = first_fault(fault, found)
         return BatchState(inner, observation, Tally.start(self.env.info_keys, xp=jnp), steps, fault)
 
@@ -104,7 +107,8 @@ class PureBatch:
         def restart_next(carry: tuple[BatchState, jax.Array]) -> tuple[BatchState, jax.Array]:
             state, waiting = carry
             row = jnp.argmax(waiting)
-            fresh = self._start(keys[row], state.steps[row], state.fault[row])
+            heritage = jax.tree.map(lambda rows: rows[row], self.env.heritage_of(state.inner))
+            fresh = self._start(keys[row], state.steps[row], state.fault[row], heritage)
             put = jax.lax.dynamic_update_index_in_dim
             return jax.tree.map(lambda rows, new: put(rows, new, row, 0), (state, waiting), (fresh, jnp.array(False)))
 
@@ -114,7 +118,7 @@ class PureBatch:
         """An accelerator computes all in the time of one, and would wait for the host at each turn of a loop."""
 
         def restart(key_data: jax.Array, state: BatchState, last: jax.Array) -> BatchState:
-            fresh = self._start(key_data, state.steps, state.fault)
+            fresh = self._start(key_data, state.steps, state.fault, self.env.heritage_of(state.inner))
             return jax.tree.map(lambda new, old: jnp.where(last, new, old), fresh, state)
 
         return jax.vmap(restart)(keys, state, last)

@@ -50,7 +50,7 @@ def library_of(env: Any) -> Library | None:
     # Wrappers for gymnax and Craftax often have a base class of their own. Their spaces are methods.
     if library is None and required in (3, 4) and callable(getattr(env, "observation_space", None)):
         return "craftax" if "craftax" in map(_by_base_class, layers_of(env)) else "gymnax"
-    return library or ("troupe" if required == 3 else None)
+    return library or ("troupe" if required == 3 or (required == 4 and hasattr(env, "params")) else None)
 
 
 def _by_base_class(env: Any) -> Library | None:

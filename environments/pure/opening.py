@@ -16,6 +16,7 @@ from ..specs.spec import EnvironmentSpec
 from ..suites.registry import step_limit
 from ..suites.sources import EnvironmentSource
 from .libraries import is_library_function, is_pure_id, library_of, not_on_host
+from .parameters import Parametrized, takes_params
 from .suites.brax_suite import BraxEnvironment, make_brax
 from .suites.craftax_suite import CraftaxEnvironment
 from .suites.gymnax_suite import GymnaxEnvironment, make_gymnax
@@ -83,6 +84,8 @@ def adapt_pure(env: Any, name: str, reading: Reading, limit: int | None = None) 
     if adapter := _ADAPTERS.get(library_of(env)):
         adapted = adapter(env, limit, name)
         limit = adapted.time_limit
+    if reading.randomize or takes_params(adapted):
+        adapted = Parametrized(adapted, name, reading)
     traced = TracedEnvironment(adapted, name, reading, limit if limit and limit > 0 else None)
     if not reading.spec:  # a run that has begun with such a wrapper can still be resumed and evaluated
         refuse_running_statistics(env, traced.own_state, name)

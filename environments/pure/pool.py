@@ -12,6 +12,7 @@ from ...runtime.seeds import KEY_KIND
 from ..host.calls import Call
 from ..host.pools import BadOutputError, Outcome
 from ..specs.spaces import Nest
+from .parameters import Heritage, Params
 from .state_layout import Leaves
 from .traced import TracedEnvironment
 
@@ -29,13 +30,16 @@ class PurePool:
         self.env, self.spec = env, env.spec
         self._keys = np.zeros((count, 2), np.uint32)
         self._states = tuple(np.zeros((count, *leaf.shape), leaf.dtype) for leaf in env.state_shapes)
+        self._heritages: list[Heritage | None] = [None] * count
+        self._changes: Params = {}
         self._reset, self._step = jax.jit(self._reset_one), jax.jit(jax.vmap(self._step_one))
 
     def reset(self, indices: Sequence[int], seeds: Sequence[int]) -> Nest:
         observations = []
         for index, seed in zip(indices, seeds, strict=True):
             self._keys[index] = seed, 0
-            state, observation, fault = jax.tree.map(np.asarray, self._reset(self._keys[index].copy()))
+            key_data = self._keys[index].copy()
+            state, observation, fault = jax.tree.map(np.asarray, self._reset(key_data, self._heritage(index, key_data)))
             self._check([index], fault[None])
             self._store(index, state)
             observations.append(observation)
@@ -60,13 +64,20 @@ class PurePool:
         return Outcome(observation, reward, (~terminated).astype(np.float32), last, reward, info)
 
     def call(self, call: Call) -> None:
-        raise call.refusal("an environment in JAX is compiled, and would not notice")
+        self._changes |= self.env.changes_in(call)
 
     def render(self) -> np.ndarray:
         return self.env.render(tuple(jnp.asarray(leaf[0]) for leaf in self._states))
 
     def close(self) -> None:
         """It holds nothing but arrays."""
+
+    def _heritage(self, row: int, key_data: np.ndarray) -> Heritage | None:
+        """A draw that lasts follows from the environment's first seed."""
+        if parametrized := self.env.parametrized:
+            first = self._heritages[row] = self._heritages[row] or Heritage(parametrized.params, ~key_data)
+            return first._replace(params=first.params | self._changes)
+        return None
 
     def _check(self, indices: Sequence[int], faults: np.ndarray) -> None:
         for row in np.flatnonzero(faults).tolist():
@@ -76,8 +87,8 @@ class PurePool:
         for kept, new in zip(self._states, state, strict=True):
             kept[rows] = new
 
-    def _reset_one(self, key_data: jax.Array) -> tuple[Leaves, Nest, jax.Array]:
-        return self.env.reset(jax.random.wrap_key_data(key_data, impl=KEY_KIND))
+    def _reset_one(self, key_data: jax.Array, heritage: Heritage | None) -> tuple[Leaves, Nest, jax.Array]:
+        return self.env.reset(jax.random.wrap_key_data(key_data, impl=KEY_KIND), heritage)
 
     def _step_one(self, key_data: jax.Array, state: Leaves, action: Nest) -> tuple[Any, ...]:
         state, step, fault = self.env.step_raw(jax.random.wrap_key_data(key_data, impl=KEY_KIND), state, action)

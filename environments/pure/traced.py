@@ -13,12 +13,14 @@ import numpy as np
 from ...runtime.errors import TroupeError, suggestion, warn
 from ...runtime.seeds import KEY_KIND
 from ..episodes.info import SUCCESS, look_up, success_in
+from ..host.calls import SET_PARAMS, Call
 from ..specs.conversion import make_spec
 from ..specs.observations import pick_parts
 from ..specs.reading import IGNORE_MASKS, Reading
 from ..specs.spaces import MASK, Nest, Space, by_path, map_spaces, paths_of
 from ..specs.spec import EnvironmentSpec
 from .faults import Faults
+from .parameters import Heritage, Parametrized, Params
 from .protocol import PureEnvironment, PureStep
 from .state_layout import Leaves, StateLayout, Timed
 
@@ -42,6 +44,7 @@ class TracedEnvironment:
         if reading.spec:
             reading.check_fit(self.spec, self.name)
         self._render: Callable[[Any], Any] | None = getattr(env, "render", None)
+        self.parametrized = env if isinstance(env, Parametrized) else None
         self.faults = Faults(self.spec.observation, self.info_keys)
         # Jitted, so that the environment's Python runs once however often it is used.
         self._reset: Callable[..., Any] = jax.jit(env.reset, inline=True)
@@ -67,8 +70,8 @@ class TracedEnvironment:
         """The shapes of the state, in the environment's own structure."""
         return self._layout.example.state
 
-    def reset(self, key: jax.Array) -> tuple[Leaves, Nest, jax.Array]:
-        state, observation = self._checked_reset(key)
+    def reset(self, key: jax.Array, heritage: Heritage | None = None) -> tuple[Leaves, Nest, jax.Array]:
+        state, observation = self._checked_reset(key, heritage)
         return self._layout.pack(state), self._as_agents_see(observation), self.faults.find(observation)
 
     def step(self, key: jax.Array, leaves: Leaves, action: Nest) -> tuple[Leaves, PureStep, jax.Array]:
@@ -99,8 +102,28 @@ class TracedEnvironment:
         """Of one step's `info`, what `Tally.add` takes."""
         return jnp.array([info[name] if name in self.reported else jnp.nan for name in (*self.info_keys, SUCCESS)])
 
-    def _checked_reset(self, key: jax.Array) -> tuple[Timed, Nest]:
-        result = self._reset(key)
+    def heritage_of(self, leaves: Leaves) -> Heritage | None:
+        """For the `reset` of the episode after this one."""
+        return self._layout.unpack(leaves).state.heritage if self.parametrized else None
+
+    def changes_in(self, call: Call) -> Params:
+        if call.method != SET_PARAMS:
+            raise call.refusal("an environment in JAX is compiled, and would not notice")
+        if not self.parametrized:
+            raise TroupeError(f"{self.name} has no parameters that can change. docs/robots.md shows how to add them.")
+        return self.parametrized.checked(call.kwargs)
+
+    def with_changes(self, leaves: Leaves, changes: Params, rows: Any = ...) -> Leaves:
+        """States with leading axes, whose next episodes will have these parameters. A changed array is on the host."""
+        changed: list[Any] = list(leaves)
+        for place, name in enumerate(sorted(self.parametrized.params) if self.parametrized else ()):
+            if name in changes:
+                changed[place] = np.array(leaves[place])
+                changed[place][rows] = changes[name]
+        return tuple(changed)
+
+    def _checked_reset(self, key: jax.Array, heritage: Heritage | None = None) -> tuple[Timed, Nest]:
+        result = self._reset(key, heritage) if heritage else self._reset(key)
         if not (isinstance(result, tuple) and len(result) == 2):
             raise TroupeError(f"{self.name}: reset must return (state, observation).")
         observation = self._checked_observation(result[1], "reset returns (state, observation), in that order")

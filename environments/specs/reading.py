@@ -29,11 +29,23 @@ class Reading:
     info: tuple[str, ...] = ()
     needs_info: bool = True  # an evaluation can do without
     needs_last_observations: bool = False  # for which no other may stand in
+    randomize: str | None = None
+    randomize_per: Literal["episode", "environment"] = "episode"
 
     @classmethod
     def of(cls, run: RunConfig, spec: EnvironmentSpec | None = None, needs_info: bool = True) -> "Reading":
         masks = spec.masks != "ignored" if spec else run.action_masks == "auto"
-        return cls(run.observation_keys, masks, run.uint8, spec, run.info, needs_info, run.hindsight > 0)
+        return cls(
+            run.observation_keys,
+            masks,
+            run.uint8,
+            spec,
+            run.info,
+            needs_info,
+            run.hindsight > 0,
+            run.randomize,
+            run.randomize_per,
+        )
 
     def spec_for(self, declared: EnvironmentSpec, name: str, look: Callable[[], tuple[Any, Any]]) -> EnvironmentSpec:
         """The run's own if it has one, or a new one. Only if need be, `look` gives a first observation and its mask."""

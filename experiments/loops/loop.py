@@ -54,7 +54,7 @@ class Loop:
         """One that this process has played, to its end or not."""
 
     def call_environments(self, call: Call) -> None:
-        raise call.refusal("this run steps no environment objects: it learns from a dataset, or is compiled")
+        raise call.refusal("this run steps no environment objects: it learns from a dataset")
 
     def metrics(self) -> dict[str, float]:
         """Since the last call."""

@@ -214,7 +214,10 @@ class _Assembly:
         if parts.blueprint.is_compiled and isinstance(table, DeviceTable):
             with self._starting("compiling"):
                 compiled = Compiled(parts.blueprint, self._pure, learner, table, interrupts, self._cohort, steps, saved)
-            return self._closing.enter_context(contextlib.closing(compiled))
+            self._closing.enter_context(contextlib.closing(compiled))
+            for call in self._callbacks.calls:
+                compiled.call_environments(call)
+            return compiled
         if parts.blueprint.data:
             return Offline(learner, parts.blueprint.data.validation, interrupts)
         if self._restarter and self._run.actors:

@@ -11,7 +11,7 @@ from ...actors.evaluator import Evaluation
 from ...actors.trained_policy import TrainedPolicy
 from ...agents import Parts
 from ...configs.yaml_text import plain
-from ...environments.host.calls import Call
+from ...environments.host.calls import SET_PARAMS, Call
 from ...learners import Learner
 from ...learners.layout import Trees
 from ...runtime.errors import TroupeError
@@ -54,6 +54,10 @@ class LiveRun:
         encoded = _encode((method, list(args), kwargs), f"the arguments of {method}")
         self._call(Call(*decode(encoded)))
         self.calls.append(Call(*decode(encoded)))  # a copy of its own, which no environment can have changed
+
+    def set_env_params(self, **params: Any) -> None:
+        """Change these parameters of an environment in JAX, from each training environment's next episode on."""
+        self.call_environments(SET_PARAMS, **params)
 
     def stop(self) -> None:
         """End the run after this row. It evaluates and saves, and `train` returns its `Result`."""

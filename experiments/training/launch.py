@@ -123,7 +123,7 @@ def _check_reach(run: RunConfig, config: Any) -> None:
                 "or pass an id, or a function that makes a new environment each time."
             )
     shipped = [run.env] if run.env_workers else []
-    shipped = [run.env, run.agent, config.network] if run.actor_processes else shipped
+    shipped = [run.env, run.randomize, run.agent, config.network] if run.actor_processes else shipped
     for reference in references_in(values_of(run, config)) if run.has_learner_processes else shipped:
         if reference and "<" in reference:
             raise TroupeError(

@@ -1,9 +1,13 @@
 """Tasks whose simulator knows more than their sensors show."""
 
 import gymnasium
+import jax
+import jax.numpy as jnp
 import numpy as np
 import toys
 from gymnasium import spaces
+
+from troupe.environments import PureStep
 
 
 class Privileged(gymnasium.Env):
@@ -24,3 +28,47 @@ class Privileged(gymnasium.Env):
 
     def show(self, cue):
         return {"state": cue, "privileged_state": np.array([cue[0], 1 - self.task.time / 8], np.float32)}
+
+
+class Weighed:
+    """In JAX. Its episodes have four steps, and report the parameters that they were given."""
+
+    observation_space, action_space = toys.box(1), spaces.Discrete(2)
+    params = {"mass": 2.0, "level": 0}
+
+    def reset(self, key, params):
+        return jnp.int32(0), jnp.zeros(1)
+
+    def step(self, key, time, action, params):
+        info = {"mass": params["mass"], "square": params["mass"] ** 2, "level": params["level"]}
+        return time + 1, PureStep(jnp.zeros(1), params["mass"], False, time == 3, info)
+
+
+def up_to_double(key, params):
+    return {"mass": params["mass"] * jax.random.uniform(key, minval=1, maxval=2)}
+
+
+def heavier(run, row):
+    if row["steps"] >= 64 and not run.memory:
+        run.set_env_params(mass=run.memory.setdefault("mass", 20), level=3)
+
+
+class Lift:
+    """Hold a load at height 0 against its weight. The mass is not observed, so only feedback can make up for it."""
+
+    observation_space, action_space = toys.box(2, low=-99, high=99), toys.box(1)
+
+    def __init__(self, mass=1.0):
+        self.params = {"mass": mass}
+
+    def reset(self, key, params):
+        return jnp.zeros(2), jnp.zeros(2)
+
+    def step(self, key, state, action, params):
+        speed = 0.8 * state[1] + 0.2 * ((1 + 2 * action[0]) / params["mass"] - 1)
+        state = jnp.array([state[0] + 0.2 * speed, speed])
+        return state, PureStep(state, -jnp.abs(state[0]), False, False)
+
+
+def light_or_heavy(key, params):
+    return {"mass": jax.random.uniform(key, minval=0.6, maxval=1.8)}

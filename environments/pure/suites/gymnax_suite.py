@@ -1,5 +1,6 @@
 """gymnax's environments, MinAtar among them."""
 
+import copy
 import dataclasses
 import inspect
 from collections.abc import Callable, Mapping
@@ -12,6 +13,7 @@ import jax.numpy as jnp
 from ....runtime.errors import TroupeError, suggestion
 from ....runtime.extras import import_extra
 from ...specs.spaces import Nest
+from ..parameters import Params, floats_in, with_floats
 from ..protocol import PureStep
 from .wrappers import NO_LIMIT, usable_layers, wrapped
 
@@ -90,6 +92,14 @@ class GymnaxEnvironment:
             )
         terminated, truncated = endings
         return state, PureStep(observation, reward, terminated, truncated, info)
+
+    def all_params(self) -> Params:
+        return floats_in(self._params)
+
+    def with_params(self, params: Params) -> "GymnaxEnvironment":
+        twin = copy.copy(self)
+        twin._params = with_floats(self._params, params)
+        return twin
 
     def convert(self, space: Any) -> gymnasium.Space:
         if isinstance(space, gymnasium.Space):

@@ -1,7 +1,10 @@
 """MuJoCo Playground's tasks."""
 
 import contextlib
+import copy
+import functools
 import io
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +13,9 @@ import numpy as np
 
 from ....runtime.errors import TroupeError, suggestion
 from ....runtime.extras import import_extra
+from ...host.wrappers import layers_of
 from ...specs.spaces import Nest, Space
+from ..parameters import Params, floats_in, with_floats
 from ..protocol import PureStep
 
 _MENAGERIE = "https://github.com/google-deepmind/mujoco_menagerie"
@@ -43,6 +48,12 @@ def make_playground(task: str, arguments: Mapping[str, Any], name: str) -> Any:
     return registry.load(task, config)
 
 
+def _randomizer_of(name: str) -> Any:
+    playground, task = import_extra("mujoco_playground", "playground", name), name.removeprefix("playground/")
+    with contextlib.redirect_stdout(io.StringIO()):  # it prints where there is none
+        return playground.registry.get_domain_randomizer(task)
+
+
 def _fields(config: dict[str, Any]) -> list[tuple[Any, Any]]:
     return jax.tree.leaves_with_path(config, is_leaf=lambda value: not isinstance(value, dict))
 
@@ -54,6 +65,8 @@ class PlaygroundEnvironment:
         if env.unwrapped is not env and "Brax" in type(env).__name__:
             raise TroupeError(f"{name} is wrapped in {type(env).__name__}. Troupe batches and resets by itself.")
         self._env, self._reset = env, jax.jit(env.reset, inline=True)
+        if randomize := _randomizer_of(name):
+            self.own_randomizer = functools.partial(self._draw_as_playground_does, randomize)
         self.time_limit = limit or env.unwrapped._config.get("episode_length")
         observation = jax.eval_shape(lambda: self._reset(jax.random.key(0))).obs
         self.observation_space = jax.tree.map(lambda part: Space.of("Box", part.shape, np.float32), observation)
@@ -66,6 +79,26 @@ class PlaygroundEnvironment:
     def step(self, key: jax.Array, state: Any, action: Nest) -> tuple[Any, PureStep]:
         state = self._env.step(state, action)
         return state, PureStep(state.obs, state.reward, state.done > 0, False, dict(state.metrics))
+
+    def all_params(self) -> Params:
+        """Those of its `mjx.Model`."""
+        return floats_in(self._env.mjx_model)
+
+    def with_params(self, params: Params) -> "PlaygroundEnvironment":
+        layers = [copy.copy(layer) for layer in layers_of(self._env)]
+        for outer, inner in itertools.pairwise(layers):
+            outer.env = inner
+        layers[-1]._mjx_model = with_floats(self._env.mjx_model, params)  # as Playground's own wrapper does
+        twin = copy.copy(self)
+        twin._env, twin._reset = layers[0], layers[0].reset
+        return twin
+
+    def _draw_as_playground_does(self, randomize: Any, key: jax.Array, params: Params) -> Params:
+        """Its randomisers take a batch of keys, and give the axis of that batch for each array that they change."""
+        model, axes = randomize(with_floats(self._env.mjx_model, params), key[None])
+        drawn = floats_in(model)
+        names = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in jax.tree.leaves_with_path(axes)]
+        return {name: drawn[name][0] for name in names}
 
     def render(self, state: Any) -> np.ndarray:
         return self._env.render([state])[0]

@@ -10,6 +10,7 @@ import numpy as np
 from ....actors.scanned import StepCount
 from ....agents.blueprint import Blueprint
 from ....environments.episodes.tally import EpisodeLog
+from ....environments.host.calls import Call
 from ....environments.pure.batch import PureBatch
 from ....environments.pure.traced import TracedEnvironment
 from ....learners import Learner
@@ -103,6 +104,13 @@ class Compiled(Loop):
         member = self._member
         is_waiting = member.unread or (member.population and member.population.is_working_for(member))
         return bool(self._fault or is_waiting or member.planner.has_work_left)
+
+    def call_environments(self, call: Call) -> None:
+        if not self._env:
+            return super().call_environments(call)
+        self._member.env_params |= self._env.changes_in(call)
+        if self._member.population:
+            self._member.population.change_env_params(self._member)
 
     def metrics(self) -> dict[str, float]:
         if data := self._blueprint.data:

@@ -49,6 +49,7 @@ class Member:
     population: "Population | None" = None
     unread: collections.deque[Called] = dataclasses.field(default_factory=collections.deque)
     is_present: bool = True
+    env_params: dict[str, Any] = dataclasses.field(default_factory=dict)  # all that callbacks have changed
 
 
 class _Sent(NamedTuple):
@@ -103,6 +104,14 @@ class Population:
         arrays = part(self._state)
         return jax.device_get(_take(arrays, self.members.index(member)) if len(self.members) > 1 else arrays)
 
+    def change_env_params(self, member: Member) -> None:
+        """Only those few arrays travel."""
+        assert member.env
+        self.settle()
+        rows, acting = np.s_[:, self.members.index(member)] if len(self.members) > 1 else ..., self._state.acting
+        inner = member.env.with_changes(acting.environments.inner, member.env_params, rows)
+        self._state = self._state._replace(acting=acting.with_inner(self._devices.place(inner)))
+
     def leave(self, member: Member) -> None:
         member.is_present = False
         if not any(each.is_present for each in self.members):
@@ -118,6 +127,8 @@ class Population:
         if member.env and not acting:
             steps = StepCount.of(member.planner.steps // member.planner.shape.width, count)
             acting = self._program.start(member.streams.acting, steps)
+        if member.env and member.env_params:
+            acting = acting.with_inner(member.env.with_changes(acting.environments.inner, member.env_params))
         learner = jax.tree.map(lambda leaf: np.stack([leaf] * count), member.learner.on_host())
         stores = {name: table.contents() for name, table in member.table.tables.items()}
         return RunState(learner, member.streams, acting, stores)
