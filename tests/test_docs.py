@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from kit import ROOT, rows_of
+from kit import ROOT, summary_of
 from manual import PAGES, Command, size_flags, steps_of
 
 import troupe.experiments
@@ -52,7 +52,7 @@ def test_the_code_on_a_page_runs(page, monkeypatch):
             exec(step.code.replace("30_000", "2000"), names)
     runs = [file.parent for file in Path().rglob("run.json")]
     assert runs or names["learner"].steps > 0
-    assert [run for run in runs if not rows_of(run)[-1]["learner_steps"]] == []
+    assert [run for run in runs if not summary_of(run)["learner_steps"]] == []
 
 
 def test_every_block_is_of_a_known_kind():

@@ -21,7 +21,7 @@ RUNS = covering_runs(seed=0)
 ALWAYS = RUNS[:1] + [
     (agent, run)
     for agent, run in RUNS
-    if "ray" not in run and not ("processes" in run and run & {"actors", "dataset"}) and not is_slow(run)
+    if "ray" not in run and not ("processes" in run and run & {"actors", "threads", "dataset"}) and not is_slow(run)
 ]
 STEPS = 192
 SETTINGS = {

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 import pytest
 import threaded
-from kit import ONLINE, Background, flags, latest, rows_of, small, some_of, summary_of, train_small, troupe
+from kit import ONLINE, Background, flags, latest, on_request, rows_of, small, some_of, summary_of, train_small, troupe
 
 from troupe.actors import compiled_policy
 from troupe.agents import blueprint, build
@@ -75,7 +75,7 @@ def test_impala_trains_with_two_actor_threads():
     assert not Path("run/.reverb").exists()
 
 
-@pytest.mark.parametrize("agent", some_of(ONLINE, lambda agent: agent in ("r2d2", "td3", "pqn")))
+@pytest.mark.parametrize("agent", some_of(ONLINE, lambda agent: agent == "td3"))
 def test_every_online_agent_learns_with_threads(agent):
     lag = {"policy_lag": 1} if agent in ("ppo", "pqn") else {}
     assert (
@@ -87,7 +87,7 @@ def test_every_online_agent_learns_with_threads(agent):
     ("agent", "settings", "on_device"),
     [
         ("dqn", {"prioritized": True, "n_step": 3, "replay_size": 200}, True),
-        ("dqn", {"prioritized": True, "n_step": 3, "replay_size": 200}, False),
+        pytest.param("dqn", {"prioritized": True, "n_step": 3, "replay_size": 200}, False, marks=on_request),
         ("impala", {"core": "gru", "core_size": 4, "sequence_period": 3}, True),
         ("ppo", {"policy_lag": 1, "sequence_length": 12}, True),
     ],

@@ -14,6 +14,7 @@ from troupe.actors import compiled_policy
 from troupe.agents import Parts
 from troupe.cli.main import main
 from troupe.experiments import resume
+from troupe.experiments.loops import host_rounds
 from troupe.learners import devices
 
 
@@ -28,6 +29,7 @@ def test_a_run_ends_the_same_whether_or_not_the_learner_runs_ahead(acts_on_host,
     monkeypatch.setattr(compiled_policy, "_SMALL_POLICY", 10**6 * acts_on_host)
     plain = train_small("dqn", **settings)
     monkeypatch.setattr(devices, "is_accelerator", lambda device: True)
+    monkeypatch.setattr(host_rounds, "needs_a_hosts_table", lambda _: "the device's samples with other random numbers")
     monkeypatch.setattr(compiled_policy, "cpu_for_acting", lambda small: jax.local_devices()[1] if small else None)
     assert train_small("dqn", **settings, out="run").params_sha256 == plain.params_sha256
     assert resume("run", steps=160, quiet=True).learner_steps > plain.learner_steps

@@ -73,7 +73,7 @@ def test_a_whole_network_drops_units_and_tracks_statistics_only_while_it_trains(
     ("name", "env"),
     some_of(
         [(name, env) for name in STATEFUL for env in ("toys:Cue", "pure_toys:Cue")],
-        lambda name, env: (name == "StatefulNNX") == env.startswith("pure"),
+        lambda name, env: (name, env) in (("StatefulNNX", "pure_toys:Cue"), ("StatefulEquinox", "toys:Cue")),
     ),
 )
 def test_a_module_with_state_learns_resumes_warm_starts_and_exports(name, env):
