@@ -41,7 +41,7 @@ def test_the_code_on_a_page_runs(page, monkeypatch):
         return train(*arguments, **settings | {"steps": min(settings.get("steps", 1500), 1500), "eval_every": 0})
 
     monkeypatch.setattr(troupe.experiments, "train", functools.partial(briefly, troupe.experiments.train))
-    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "path", [os.getcwd(), *sys.path])  # as for a script in that folder
     names = {"__name__": "__main__"}
     for step in steps_of(page):
         if isinstance(step, Command):
