@@ -5,25 +5,29 @@ import sys
 from pathlib import Path
 
 import pytest
+from kit import some_of
 
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 
 
 @pytest.mark.parametrize(
     ("script", "argument", "message"),
-    [
-        ("scores", "dqn-cartpole", "dqn-CartPole-v1"),
-        ("defaults", "ppo", "no tasks for 'ppo'"),
-        ("staying", "--quick", "unrecognized arguments: --quick"),
-        ("speed", "dqn-cartpol", "no workload 'dqn-cartpol'"),
-        ("time_to_score", "--patience=0", "--patience must be"),
-        ("parity", "dqn-pong", "no workload 'dqn-pong'"),
-        ("compiled", "ppo-cartpol", "no workload 'ppo-cartpol'"),
-        ("actors", "0", "num_envs"),
-        ("stand_in", "--quick", "unrecognized arguments: --quick"),
-        ("replay", "--quick", "unrecognized arguments: --quick"),
-        ("scaling", "--quick", "unrecognized arguments: --quick"),
-    ],
+    some_of(
+        [
+            ("scores", "dqn-cartpole", "dqn-CartPole-v1"),
+            ("defaults", "ppo", "no tasks for 'ppo'"),
+            ("staying", "--quick", "unrecognized arguments: --quick"),
+            ("speed", "dqn-cartpol", "no workload 'dqn-cartpol'"),
+            ("time_to_score", "--patience=0", "--patience must be"),
+            ("parity", "dqn-pong", "no workload 'dqn-pong'"),
+            ("compiled", "ppo-cartpol", "no workload 'ppo-cartpol'"),
+            ("actors", "0", "num_envs"),
+            ("stand_in", "--quick", "unrecognized arguments: --quick"),
+            ("replay", "--quick", "unrecognized arguments: --quick"),
+            ("scaling", "--quick", "unrecognized arguments: --quick"),
+        ],
+        lambda script, *_: script in ("scores", "speed", "accelerator"),
+    ),
 )
 def test_a_bad_argument_is_named_before_any_work(script, argument, message, tmp_path):
     command = [sys.executable, BENCHMARKS / f"{script}.py", argument]

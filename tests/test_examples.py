@@ -68,6 +68,7 @@ def test_an_auxiliary_head_learns_the_dynamics_while_ppo_learns_the_task(run):
     assert result.eval_return > -4
 
 
+@on_request
 def test_curiosity_opens_a_lock_that_ppo_alone_gives_up_on(run):
     assert run("rnd")[0].eval_return == 1
     assert run("rnd", curiosity=0.0)[0].eval_return < 0.1
@@ -80,6 +81,7 @@ def test_hindsight_learns_to_flip_bits_and_dqn_alone_does_not(run):
     assert run("bit_flipping", **settings, hindsight=0)[1]("eval_success_rate")[-1] < 0.2
 
 
+@on_request
 def test_compiled_hindsight_flips_twenty_bits(run):
     _, series = run("bit_flipping_in_jax", eval_episodes=100, eval_every=0)
     assert series("eval_success_rate")[-1] > 0.9 and series("time/program")

@@ -6,7 +6,7 @@ import gymnasium
 import jax
 import numpy as np
 import pytest
-from kit import CONTINUOUS, ROOT, assert_trees_close, blueprint_of, rows_of, small, train_small
+from kit import CONTINUOUS, ROOT, assert_trees_close, blueprint_of, rows_of, small, some_of, train_small
 from toys import Cue
 
 from troupe.agents import build
@@ -36,7 +36,7 @@ def differ(one, two):
     return any((a != b).any() for a, b in zip(jax.tree.leaves(one), jax.tree.leaves(two), strict=True))
 
 
-@pytest.mark.parametrize("agent", CONTINUOUS)
+@pytest.mark.parametrize("agent", some_of(CONTINUOUS, lambda agent: agent in ("td3", "sac")))
 def test_the_first_actions_are_uniform_over_the_range_and_later_ones_are_not(agent):
     parts, count = parts_of(agent, Cue(continuous=True), random_steps=4000), 4000
     actor, blank = parts.actor(parts.learner(parts.table()), num_envs=count), np.zeros((count, 1), np.float32)

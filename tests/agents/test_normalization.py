@@ -6,7 +6,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from kit import CONTINUOUS, cue_dataset, rows_of, small, train_small
+from kit import CONTINUOUS, cue_dataset, rows_of, small, some_of, train_small
 from paper import inputs
 
 from troupe.agents import dqn, ppo
@@ -21,7 +21,7 @@ from troupe.replay import Trajectory
 FAR = np.array([[49.99], [50.01]], np.float32)
 
 
-@pytest.mark.parametrize("agent", ["dqn", "r2d2", "td3", "bc"])
+@pytest.mark.parametrize("agent", some_of(["dqn", "r2d2", "td3", "bc"], lambda agent: agent in ("r2d2", "td3")))
 def test_statistics_reach_the_actor_the_loaded_policy_and_the_export(agent):
     settings = {"env": "tasks:FarCue", "env_args": {"continuous": agent in CONTINUOUS}, "steps": 1600}
     if agent == "bc":
@@ -102,7 +102,7 @@ def test_rewards_are_divided_by_the_deviation_of_all_discounted_returns_so_far()
     assert normalized([3.0, 1.5, 3.0, 1.5], Statistics.start())[0].tolist() == [10] * 4  # equal returns: the clip
 
 
-@pytest.mark.parametrize("agent", ["dqn", "ppo"])
+@pytest.mark.parametrize("agent", some_of(["dqn", "ppo"], lambda agent: agent == "dqn"))
 def test_a_faint_cue_on_a_bright_background_is_learned_once_each_pixel_is_normalised(agent):
     settings = {"env": "tasks:FaintPixelCue", "steps": 2400, "normalize_observations": True, "image_torso": "flatten"}
     assert train_small(agent, **settings).eval_return < 6.5

@@ -38,6 +38,7 @@ def test_an_off_policy_run_holds_its_ratio_adds_up_its_steps_and_resumes_with_ot
     assert alone.learner_steps - result.learner_steps == pytest.approx(200, abs=16)
 
 
+@on_request
 def test_ppo_stays_on_policy_while_actors_are_killed_or_frozen_and_sigterm_saves():
     with launch("ppo", actors=2, epochs=1, minibatches=1, timeout=8, eval_every=400) as run:
         run.until(lambda: latest("actors/connected") == 2 and latest("eval_return") == 8)

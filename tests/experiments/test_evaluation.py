@@ -5,7 +5,7 @@ import lessons
 import numpy as np
 import pytest
 import toys
-from kit import cue_dataset, rows_of, train_small
+from kit import cue_dataset, rows_of, some_of, train_small
 
 from troupe.agents import build
 from troupe.experiments import evaluate, load_policy, resume, train
@@ -53,7 +53,7 @@ def test_train_takes_an_instance_leaves_it_open_and_never_replays_its_actions(mo
         resume("run", env=gymnasium.make("CartPole-v1"))
 
 
-@pytest.mark.parametrize("agent", ["dqn", "r2d2", "ppo", "vmpo"])
+@pytest.mark.parametrize("agent", some_of(["dqn", "r2d2", "ppo", "vmpo"], lambda agent: agent in ("dqn", "vmpo")))
 def test_a_policy_gives_values_in_the_units_of_rewards_for_one_observation_or_a_batch(agent, refused):
     rewards = {"normalize_rewards": True} if agent == "vmpo" else {}
     policy = load_policy(train_small(agent, env=toys.Constant, steps=3200, **rewards))

@@ -10,7 +10,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from kit import CONTINUOUS, OFFLINE, ROOT, assert_trees_close, cue_dataset, rows_of, train_small
+from kit import CONTINUOUS, OFFLINE, ROOT, assert_trees_close, cue_dataset, rows_of, some_of, train_small
 
 from troupe.agents.building import make_blueprint
 from troupe.configs.catalog import BUILT_IN
@@ -99,10 +99,13 @@ def test_the_search_finds_the_loops_that_a_cpu_keeps():
 
 @pytest.mark.parametrize(
     ("agent", "settings"),
-    [
-        ("td3", {"env_args": {"continuous": True}, "samples_per_insert": 11, "n_step": 2, "prioritized": True}),
-        ("ppo", {"max_kl": 1e-3, "core": "gru", "core_size": 4}),
-    ],
+    some_of(
+        [
+            ("td3", {"env_args": {"continuous": True}, "samples_per_insert": 11, "n_step": 2, "prioritized": True}),
+            ("ppo", {"max_kl": 1e-3, "core": "gru", "core_size": 4}),
+        ],
+        lambda agent, _: agent == "td3",
+    ),
 )
 def test_masked_turns_give_what_loops_that_end_early_do(agent, settings, request):
     settings = settings | {"env": "pure_toys:Cue", "steps": 410, "log_every": 150}

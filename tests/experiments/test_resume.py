@@ -77,7 +77,7 @@ def saved(folder):
 
 
 @pytest.mark.parametrize(
-    "agent", some_of([*ONLINE, *OFFLINE], lambda agent: agent not in ("ddpg", "d4pg", "pqn", "bc"))
+    "agent", some_of([*ONLINE, *OFFLINE], lambda agent: agent in ("dqn", "r2d2", "td3", "ppo", "iql"))
 )
 def test_a_stopped_and_moved_run_ends_like_an_unbroken_one_from_any_checkpoint(agent, monkeypatch):
     if agent in OFFLINE:

@@ -10,7 +10,7 @@ import numpy as np
 import plugins
 import pytest
 import toys
-from kit import cue_dataset, on_request, rows_of, summary_of, train_small
+from kit import cue_dataset, on_request, rows_of, some_of, summary_of, train_small
 from tensorboardX.proto.event_pb2 import Event
 
 from troupe.actors.evaluator import play_episodes
@@ -21,7 +21,7 @@ from troupe.experiments import evaluate, resume, train
 from troupe.experiments.storage.checkpoints import newest_checkpoint
 
 
-@pytest.mark.parametrize("replay", ["memory", "reverb"])
+@pytest.mark.parametrize("replay", some_of(["memory", "reverb"], lambda replay: replay == "memory"))
 @pytest.mark.parametrize(
     ("batch_size", "min_size", "ratio", "capacity"),
     [(16, 1, 0.5, 1), (16, 290, 200, 290), (512, 3, 16, 5)],

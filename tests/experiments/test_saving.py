@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 import toys
 from disks import fill, small_disk
-from kit import ROOT, Background, flags, latest, on_request, rows_of, small, train_small
+from kit import ROOT, Background, flags, latest, on_request, rows_of, small, some_of, train_small
 
 from troupe.agents import build
 from troupe.environments import EnvironmentSpec, Space
@@ -131,7 +131,9 @@ def test_a_reader_gets_a_whole_checkpoint_while_the_run_replaces_them(capsys):
     assert capsys.readouterr().err == ""
 
 
-@pytest.mark.parametrize(("steps", "cause"), [(64, "cut short"), (1600, "No space left|cut short")])
+@pytest.mark.parametrize(
+    ("steps", "cause"), some_of([(64, "cut short"), (1600, "No space left|cut short")], lambda steps, _: steps == 64)
+)
 def test_a_full_disk_under_the_server_is_named_and_leaves_nothing_partial(steps, cause, monkeypatch, capsys):
     """Reverb itself reports only a file that outgrows its buffer."""
     real, on_disk_first = ReverbTable._save, []

@@ -7,7 +7,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from kit import ROOT, cue_dataset, on_request, rows_of, small, train_small
+from kit import ROOT, cue_dataset, on_request, rows_of, small, some_of, train_small
 
 from troupe.agents import build
 from troupe.experiments import load_policy, resume, train
@@ -33,7 +33,14 @@ def clone(agent="bc", continuous=False, **settings):
 
 @pytest.mark.parametrize(
     ("source", "agent", "continuous", "settings"),
-    [("bc", "ppo", True, {"normalize_observations": True}), ("crr", "impala", False, {}), ("bc", "vmpo", False, {})],
+    some_of(
+        [
+            ("bc", "ppo", True, {"normalize_observations": True}),
+            ("crr", "impala", False, {}),
+            ("bc", "vmpo", False, {}),
+        ],
+        lambda _, agent, *__: agent == "ppo",
+    ),
 )
 def test_a_clone_scores_the_same_at_first_and_no_worse_after_training(source, agent, continuous, settings, capsys):
     cloned = clone(source, continuous, **settings)

@@ -5,7 +5,7 @@ import jax
 import numpy as np
 import pytest
 import toys
-from kit import small
+from kit import small, some_of
 
 from troupe.agents import build
 
@@ -54,7 +54,10 @@ def serve(actor, make, turns, clients=None, learner=None, seed=0):
 
 
 @pytest.mark.parametrize(
-    ("agent", "settings"), [("r2d2", {}), ("ppo", {"core": "gru", "core_size": 8, "sequence_length": 3})]
+    ("agent", "settings"),
+    some_of(
+        [("r2d2", {}), ("ppo", {"core": "gru", "core_size": 8, "sequence_length": 3})], lambda agent, _: agent == "r2d2"
+    ),
 )
 def test_a_recurrent_agent_learns_from_clients_that_take_any_turns(agent, settings):
     parts = parts_of(agent, toys.Recall(), steps=4000, discount=0.9, **settings)

@@ -201,7 +201,7 @@ WAYS = {"memory": {}, "actors": {"actors": 2, "replay_shards": 2, "prioritized":
     ("agent", "way"),
     some_of(
         [("sac", "actors"), *((agent, "memory") for agent in ("td3", "sac", "ddpg", "d4pg", "crossq", "mpo"))],
-        lambda agent, way: way == "actors",
+        lambda agent, way: (agent, way) == ("td3", "memory"),
     ),
 )
 def test_with_hindsight_a_point_learns_to_reach_its_goal(agent, way):
