@@ -121,9 +121,14 @@ def takes_params(env: Any) -> bool:
     return hasattr(env, "params") and len(inspect.signature(env.step).parameters) == 4
 
 
+def by_name(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> dict[str, Any]:
+    """Its leaves by their paths, such as `link.inertia.mass`."""
+    return {_name_of(path): leaf for path, leaf in jax.tree.leaves_with_path(tree, is_leaf)}
+
+
 def floats_in(tree: Any) -> Params:
-    """A library's parameters by their paths, such as `link.inertia.mass`."""
-    leaves = {_name_of(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+    """A library's parameters."""
+    leaves = by_name(tree)
     return {
         name: jnp.asarray(leaf) for name, leaf in leaves.items() if jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
     }

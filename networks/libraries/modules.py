@@ -8,7 +8,7 @@ from ..modes import is_training
 from .bridge import Bridge, Foreign
 from .equinox_modules import Equinox
 from .flax_modules import NNX, Linen
-from .untrained import trusting_modules
+from .untrained import module_bases, trusting_modules
 
 _BY_BASE: dict[str, type[Foreign]] = {"flax.linen": Linen, "flax.nnx": NNX, "equinox": Equinox}
 
@@ -34,7 +34,5 @@ def from_module(module: Any) -> Callable[..., Any]:
 
 
 def _kind_of(network: object) -> type[Foreign] | None:
-    """By its bases' names, so that neither library is imported for a Haiku function."""
-    bases = (network if isinstance(network, type) else type(network)).__mro__
-    packages = [base.__module__ for base in bases if base.__name__ == "Module"]
+    packages = module_bases(network if isinstance(network, type) else type(network))
     return next((kind for name, kind in _BY_BASE.items() if any(each.startswith(name) for each in packages)), None)

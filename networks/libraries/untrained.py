@@ -65,8 +65,13 @@ def refusing_untrained_modules() -> Iterator[None]:
         )
 
 
+def module_bases(kind: type) -> list[str]:
+    """Where its bases named `Module` are defined. That tells a library without importing it."""
+    return [base.__module__ for base in kind.__mro__ if base.__name__ == "Module"]
+
+
 def _library_of(kind: type) -> str | None:
-    packages = (base.__module__.partition(".")[0] for base in kind.__mro__ if base.__name__ == "Module")
+    packages = (each.partition(".")[0] for each in module_bases(kind))
     return next((_LIBRARIES[package] for package in packages if package in _LIBRARIES), None)
 
 

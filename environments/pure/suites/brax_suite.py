@@ -14,9 +14,10 @@ import numpy as np
 
 from ....runtime.errors import TroupeError, suggestion
 from ....runtime.extras import import_extra
-from ...specs.spaces import Nest, Space
+from ...specs.spaces import Nest
 from ...suites.registry import check_arguments, hiding_mujoco_deprecations
 from ..protocol import PureStep
+from .brax_interface import BraxInterface
 from .wrappers import NO_LIMIT, usable_layers
 
 _EPISODE_LENGTH = 1000  # as in `brax.envs.create`
@@ -39,7 +40,7 @@ def make_brax(task: str, arguments: Mapping[str, Any], name: str) -> Any:
             raise TroupeError(f"env_args do not fit {name}: {error}") from None
 
 
-class BraxEnvironment:
+class BraxEnvironment(BraxInterface):
     """A step's `info` holds the task's metrics."""
 
     def __init__(self, env: Any, limit: int | None, name: str) -> None:
@@ -50,14 +51,7 @@ class BraxEnvironment:
             wrapper.episode_length = NO_LIMIT
         if getattr(getattr(env, "sys", None), "enable_fluid", False):
             _mend_fluid_forces()
-        self._env, self._reset = env, jax.jit(env.reset, inline=True)
-        observation = jax.eval_shape(lambda: self._reset(jax.random.key(0))).obs
-        self.observation_space = jax.tree.map(lambda part: Space.of("Box", part.shape, np.float32), observation)
-        self.action_space = Space.of("Box", (env.action_size,), np.float32, -1, 1)
-
-    def reset(self, key: jax.Array) -> tuple[Any, Nest]:
-        state = self._reset(key)
-        return state, state.obs
+        super().__init__(env)
 
     def step(self, key: jax.Array, state: Any, action: Nest) -> tuple[Any, PureStep]:
         state = self._env.step(state, action)

@@ -14,9 +14,10 @@ import numpy as np
 from ....runtime.errors import TroupeError, suggestion
 from ....runtime.extras import import_extra
 from ...host.wrappers import layers_of
-from ...specs.spaces import Nest, Space
-from ..parameters import Params, floats_in, with_floats
+from ...specs.spaces import Nest
+from ..parameters import Params, by_name, floats_in, with_floats
 from ..protocol import PureStep
+from .brax_interface import BraxInterface
 
 _MENAGERIE = "https://github.com/google-deepmind/mujoco_menagerie"
 
@@ -36,9 +37,9 @@ def make_playground(task: str, arguments: Mapping[str, Any], name: str) -> Any:
             f"""`python -c "import mujoco_playground; mujoco_playground.registry.load('{task}')"`."""
         )
     config = registry.get_default_config(task)
-    known = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in _fields(config.to_dict())]
-    if unknown := [key for key in arguments if key not in known]:
-        raise TroupeError(f"{name} has no argument '{unknown[0]}'.{suggestion(unknown[0], known)}")
+    fields = by_name(config.to_dict(), is_leaf=lambda value: not isinstance(value, dict))
+    if unknown := [key for key in arguments if key not in fields]:
+        raise TroupeError(f"{name} has no argument '{unknown[0]}'.{suggestion(unknown[0], fields)}")
     try:
         config.update_from_flattened_dict({"impl": "jax", **arguments})  # its own default, Warp, is for GPUs alone
     except TypeError as error:
@@ -54,27 +55,16 @@ def _randomizer_of(name: str) -> Any:
         return playground.registry.get_domain_randomizer(task)
 
 
-def _fields(config: dict[str, Any]) -> list[tuple[Any, Any]]:
-    return jax.tree.leaves_with_path(config, is_leaf=lambda value: not isinstance(value, dict))
-
-
-class PlaygroundEnvironment:
+class PlaygroundEnvironment(BraxInterface):
     """A step's `info` holds the task's metrics."""
 
     def __init__(self, env: Any, limit: int | None, name: str) -> None:
         if env.unwrapped is not env and "Brax" in type(env).__name__:
             raise TroupeError(f"{name} is wrapped in {type(env).__name__}. Troupe batches and resets by itself.")
-        self._env, self._reset = env, jax.jit(env.reset, inline=True)
+        super().__init__(env)
         if randomize := _randomizer_of(name):
             self.own_randomizer = functools.partial(self._draw_as_playground_does, randomize)
         self.time_limit = limit or env.unwrapped._config.get("episode_length")
-        observation = jax.eval_shape(lambda: self._reset(jax.random.key(0))).obs
-        self.observation_space = jax.tree.map(lambda part: Space.of("Box", part.shape, np.float32), observation)
-        self.action_space = Space.of("Box", (env.action_size,), np.float32, -1, 1)
-
-    def reset(self, key: jax.Array) -> tuple[Any, Nest]:
-        state = self._reset(key)
-        return state, state.obs
 
     def step(self, key: jax.Array, state: Any, action: Nest) -> tuple[Any, PureStep]:
         state = self._env.step(state, action)
@@ -97,8 +87,7 @@ class PlaygroundEnvironment:
         """Its randomisers take a batch of keys, and give the axis of that batch for each array that they change."""
         model, axes = randomize(with_floats(self._env.mjx_model, params), key[None])
         drawn = floats_in(model)
-        names = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in jax.tree.leaves_with_path(axes)]
-        return {name: drawn[name][0] for name in names}
+        return {name: drawn[name][0] for name in by_name(axes)}
 
     def render(self, state: Any) -> np.ndarray:
         return self._env.render([state])[0]
