@@ -93,7 +93,7 @@ class OffPolicyConfig(OnlineConfig):
         16, "Updates in one device call; actors get parameters after each.", at_least=1, at_most=100_000
     )
     reset_every: int = setting(
-        0, "Updates between fresh starts of the networks; replay is kept.", at_least=0, below=2**31
+        0, "Updates between fresh starts of the networks; replay is kept.", at_least=0, at_most=2**31 - 1
     )
     random_shift: int = setting(0, "Move each image by up to this many pixels to learn.", at_least=0, at_most=1000)
     prioritized: bool = setting(False, "Sample items in proportion to their priority.")
