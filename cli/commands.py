@@ -56,6 +56,7 @@ class Eval(_Plays):
         with contextlib.redirect_stdout(sys.stderr):  # environments print too
             result = evaluate(words[0], **options)
         seats = result.seats | {"all seats": result.total} if isinstance(result, Match) else {}
+        repeated = result.repeated_seats if isinstance(result, Match) else ()
         if self.json:
             records = {seat: each._asdict() | {"interval": each.interval} for seat, each in seats.items()}
             names = ("mean_return", "std_return", "episodes", "cut_episodes", "checkpoint", "checkpoint_steps")
@@ -63,7 +64,7 @@ class Eval(_Plays):
                 json.dumps(
                     {name: getattr(result, name) for name in names}
                     | result.info
-                    | ({"seats": records} if seats else {})
+                    | ({"seats": records, "repeated_seats": repeated} if seats else {})
                 )
             )
         else:
@@ -77,6 +78,11 @@ class Eval(_Plays):
                 print(f"{name} {mean:.4g}")
             for seat, each in seats.items():
                 print(f"{seat}: {each}")
+            if repeated:
+                print(
+                    f"All {self.episodes} games as {' or '.join(repeated)} were the same game, so it counts once. "
+                    "With --sample, both sides draw their moves."
+                )
 
 
 @dataclass(frozen=True, kw_only=True)

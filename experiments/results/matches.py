@@ -1,21 +1,30 @@
 """Play a run's policy against another, from every seat."""
 
+import contextlib
 import dataclasses
+import hashlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import dm_env
 import jax
 import numpy as np
 
 from ...actors import Decision, Policy, PolicyInputs
-from ...actors.evaluator import Evaluation
+from ...actors.evaluator import Evaluation, play_episodes
 from ...agents.blueprint import Blueprint
 from ...agents.teams.fixed import Player, trained_player
 from ...environments.episodes.tally import TEAM_RETURN
+from ...environments.games.joint import check_same_game
+from ...environments.opening import open_environment
+from ...environments.specs.game import STATUS, Status
+from ...environments.specs.spaces import Nest
 from ...environments.specs.spec import EnvironmentSpec
-from ...learners.layout import Vectors
+from ...learners.layout import Vectors, unflatten_all
 from ...runtime.errors import TroupeError
+from ...runtime.lending import is_lent
 
+_MOST_ENVIRONMENTS = 50
 _OWN, _OTHERS = "own", "others"
 THEIRS = "opponent/"
 
@@ -53,9 +62,12 @@ class Record(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Match(Evaluation):
-    """`returns` are the run's own. `seats` has its `Record` from each seat, and `total` is their sum."""
+    """The result of a match. `returns` are the run's own, `seats` has its `Record` from each seat, and `total` is
+    their sum. `repeated_seats` names the seats from which every game was the same one, which then counts once.
+    """
 
     seats: dict[str, Record] = dataclasses.field(default_factory=dict)
+    repeated_seats: tuple[str, ...] = ()
 
     @property
     def total(self) -> Record:
@@ -70,24 +82,81 @@ def seats_of(spec: EnvironmentSpec) -> dict[str, tuple[str, ...]]:
     return {name: game.teams[name] for name in game.scored} if len(game.teams) > 1 else {a: (a,) for a in game.agents}
 
 
+def play_runs(
+    own: tuple[Blueprint, Vectors], other: tuple[Blueprint, Vectors], name: str, episodes: int, seed: Sequence[int]
+) -> Match:
+    """Play one loaded run against another, `episodes` games from each seat. `name` names the other run in errors."""
+    (blueprint, vectors), (rival, theirs) = own, other
+    check_same_game(rival.spec, blueprint.spec, name)
+    spec = dataclasses.replace(blueprint.spec, observation=rival.spec.observation | blueprint.spec.observation)
+    both = Vectors(vectors | {THEIRS + group: vector for group, vector in theirs.items()})
+    opponent = trained_player(rival.agent, THEIRS, blueprint.run.eval_sample)
+    return play_match(blueprint, both, opponent, spec, episodes, seed)
+
+
 def play_match(
     blueprint: Blueprint, vectors: Vectors, opponent: Player, spec: EnvironmentSpec, episodes: int, seed: Sequence[int]
 ) -> Match:
-    """`episodes` from each seat. `spec` and `vectors` have what both sides need."""
+    """Play `episodes` games from each seat. `spec` and `vectors` must have what both sides need."""
     assert spec.game
-    own, records, played = trained_player(blueprint.agent, "", blueprint.run.eval_sample), {}, []
+    own = trained_player(blueprint.agent, "", blueprint.run.eval_sample)
+    records, played, repeated = {}, [], []
     for place, (seat, agents) in enumerate(seats_of(blueprint.spec).items()):
         teams = {_OWN: agents, _OTHERS: tuple(each for each in spec.game.agents if each not in agents)}
         sides = dataclasses.replace(spec, game=dataclasses.replace(spec.game, teams=teams, scored=(_OWN,)))
-        evaluator = blueprint.with_agent(_both(blueprint, own, opponent, agents), sides).evaluator(episodes)
-        played.append(evaluation := evaluator(vectors, (*seed, place)))
+        seated = blueprint.with_agent(_both(blueprint, own, opponent, agents), sides)
+        evaluation = _play_seat(seated, vectors, episodes, (*seed, place))
+        played.append(evaluation)
+        repeated += [seat] if evaluation.episodes < episodes else []
         leads = [each[TEAM_RETURN + _OWN] - each[TEAM_RETURN + _OTHERS] for each in evaluation.episode_info]
         records[seat] = Record(*(int((np.sign(leads) == sign).sum()) for sign in (1, 0, -1)))
     returns, lengths, info = (sum((getattr(each, name) for each in played), ()) for name in _JOINED)
-    return Match(returns, lengths, info, sum(each.cut_episodes for each in played), seats=records)
+    cut = sum(each.cut_episodes for each in played)
+    return Match(returns, lengths, info, cut, seats=records, repeated_seats=tuple(repeated))
 
 
 _JOINED = ("returns", "lengths", "episode_info")
+
+
+def _play_seat(blueprint: Blueprint, vectors: Vectors, episodes: int, seed: Sequence[int]) -> Evaluation:
+    """Play the games from one seat. If they are all the same game, the result holds that game once."""
+    run = blueprint.run.for_evaluation()
+    count = 1 if is_lent(run.env) else min(episodes, _MOST_ENVIRONMENTS)
+    policy = (blueprint.sampling_policy if run.eval_sample else blueprint.policy)(np.zeros(count), [0], True)
+    policy.use(unflatten_all(blueprint.layouts, vectors))
+    games = _SameGameCheck(blueprint.spec, count)
+    with contextlib.closing(open_environment(run, count, seed, blueprint.spec, limited=True)) as environment:
+        played = play_episodes(environment, policy, episodes, seed, games.watch)
+    if games.differ:
+        return played
+    return Evaluation(played.returns[:1], played.lengths[:1], played.episode_info[:1], min(played.cut_episodes, 1))
+
+
+class _SameGameCheck:
+    """Finds out whether any two games differ in an observation, a reward or a move."""
+
+    def __init__(self, spec: EnvironmentSpec, count: int) -> None:
+        assert spec.game
+        self._agents = spec.game.agents
+        self._unfinished = [hashlib.sha256() for _ in range(count)]
+        self._finished: set[bytes] = set()
+
+    @property
+    def differ(self) -> bool:
+        return len(self._finished) > 1
+
+    def watch(self, observation: Nest, action: Nest, result: dm_env.TimeStep) -> None:
+        if self.differ:
+            return
+        seen = jax.tree.leaves((observation, result.observation))
+        for row, is_last in enumerate(result.last()):
+            acts = zip(self._agents, observation[STATUS][row] == Status.ACTS, strict=True)
+            moves = jax.tree.leaves([action[agent] for agent, is_acting in acts if is_acting])
+            for part in (*seen, *moves):
+                self._unfinished[row].update(np.asarray(part)[row].tobytes())
+            if is_last:
+                self._finished.add(self._unfinished[row].digest())
+                self._unfinished[row] = hashlib.sha256()
 
 
 def _both(blueprint: Blueprint, own: Player, opponent: Player, agents: tuple[str, ...]) -> Any:

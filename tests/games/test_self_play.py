@@ -45,6 +45,17 @@ def test_self_play_with_earlier_selves_finds_the_winning_moves(capsys, refused):
         record("run", "data.npz")
 
 
+def test_a_game_that_a_match_only_repeats_counts_once(capsys):
+    train_small("ppo", env="games:FixedNim", steps=64, eval_episodes=0, out="run")
+    assert main(["eval", "run", "--against", "run", "--episodes", "60"]) == 0
+    assert "first: 60 " not in (printed := capsys.readouterr().out) and "were the same game" in printed
+    match = evaluate("run", against=perfect, episodes=60)
+    assert match.episodes == 2 and match.repeated_seats == ("first", "second")
+    assert match.seats["second"] == Record(0, 0, 1) and match.seats["second"].interval == pytest.approx((0, 0.975))
+    drawn = evaluate("run", against=perfect, episodes=60, sample=True)  # every result is the same, but not every game
+    assert drawn.seats["second"] == Record(0, 0, 60) and not drawn.repeated_seats
+
+
 def test_a_record_has_clopper_and_pearsons_interval():
     assert Record(10, 0, 0).interval == pytest.approx((0.025**0.1, 1))
 

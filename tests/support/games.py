@@ -268,6 +268,13 @@ class Nim:
         return {"first": jnp.logical_not(state[1]), "second": state[1]}
 
 
+class FixedNim(Nim):
+    """It always starts with seven sticks, so nothing in it is random."""
+
+    def reset(self, key):
+        return (jnp.int32(7), False), dict.fromkeys(self.action_spaces, jnp.int32(7))
+
+
 class Crowd(PureParallel):
     """It claims to take turns, and lets all act."""
 
