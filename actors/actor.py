@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from ..environments.host.step_reader import StepReader
+from ..environments.host.vector_pool import unknown_next_observations
 from ..environments.specs.spaces import Nest
 from ..learners.snapshots import Snapshot
 from ..replay.items import Trajectory, with_info
@@ -19,6 +20,7 @@ from .compiled_policy import CompiledPolicy
 from .continuity import Continuity
 from .rollouts import Environments
 from .scanned_rollouts import ScannedRollouts
+from .stand_ins import StandIns
 from .stepped import play_steps
 from .variables import VariableClient
 from .writer import StepWriter
@@ -55,6 +57,7 @@ class Actor:
         self._using: Snapshot | None = None
         self._decided: _Decided | None = None
         self._continuity = Continuity(reader.spec, reader.count, reader.is_batched)
+        self.stand_ins = StandIns()
 
     def select_action(self, observation: Any, info: Mapping[str, Any] | None = None) -> Any:
         """An action that explores, in the environment's own form. `observation` may be a dm_env `TimeStep`.
@@ -111,9 +114,7 @@ class Actor:
 
         `info` has a float32 array for each key that was named to `build`.
         """
-        self._writer.append(self.finish_step(result, info))
-        if self._is_automatic and self.steps_until(1) <= 0 and not self._continuity.is_in_doubt:
-            self.flush()
+        self._store(self.finish_step(result, info))
 
     def finish_step(self, result: dm_env.TimeStep, info: dict[str, np.ndarray] | None) -> Trajectory:
         # `record`, for a caller that stores the step itself.
@@ -151,7 +152,11 @@ class Actor:
         self._writer.follow(environments.calls, environments.closing)
         with policy.stopwatch.timing("acting"):
             for *_, result in itertools.islice(play_steps(environments, act, policy.stopwatch), steps):
-                self.record(result, environments.info)
+                step = self.finish_step(result, environments.info)
+                if (unknown := unknown_next_observations(environments.pool)) is not None:
+                    step = self.stand_ins.fill(step, unknown)
+                    self._writer.end_episodes(unknown)
+                self._store(step)
                 taken += 1
                 if should_stop():
                     break
@@ -197,6 +202,7 @@ class Actor:
             "env_steps": self.env_steps,
             "snapshot": snapshot and {"version": snapshot.version, "vectors": jax.device_get(snapshot.vectors)},
             **self._continuity.state(),
+            **self.stand_ins.state(),
         }
 
     def load_state(self, saved: Mapping[str, Any]) -> None:
@@ -212,7 +218,13 @@ class Actor:
         self._policy.state = jax.tree.unflatten(structure, saved["policy_state"])
         self._policy.calls, self._first, self.env_steps = saved["policy_calls"], saved["first"], saved["env_steps"]
         self._continuity.restore(saved)
+        self.stand_ins.restore(saved, self._writer.blank_step)
         self._decided = None
+
+    def _store(self, step: Trajectory) -> None:
+        self._writer.append(step)
+        if self._is_automatic and self.steps_until(1) <= 0 and not self._continuity.is_in_doubt:
+            self.flush()
 
     def _use_latest(self) -> None:
         if self._using is not None and self.variables.snapshot is self._using:

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from ..environments.host.batched import BatchedEnvironment
+from ..environments.host.vector_pool import unknown_next_observations
 from ..environments.specs.spaces import Nest
 from ..replay.items import Trajectory, select
 from ..runtime.stopwatch import Stopwatch
@@ -21,6 +22,7 @@ class Rollout(NamedTuple):
     steps: Trajectory  # [T, B], without observations
     observations: list[Nest]  # T + 1
     last_observations: list[Nest]  # for each step: those of the episodes that it ended, or None
+    cut_before: np.ndarray  # [B]: the episodes that turn out to end at the last step of the rollout before
 
 
 class Finish:
@@ -58,20 +60,31 @@ class Collector:
     def collect(self, finish: Finish, run_steps: int, width: int) -> Rollout:
         """The run has taken `run_steps` before, and has `width` environments in all."""
         steps, observations, endings = list[Trajectory](), list[Nest](), list[Nest]()
+        cut_before, reached = np.zeros(self.environment.count, bool), None
 
         def act(observation: Nest) -> Nest:
             observations.append(self._place(observation))
             return self.actor.act(observations[-1], run_steps + len(steps) * width)
 
         with self._stopwatch.timing("acting"):
-            for *_, result in play_steps(self.environment, act, self._stopwatch):
+            for observation, _, result in play_steps(self.environment, act, self._stopwatch):
                 step = self.actor.finish_step(result, self.environment.info)
-                endings.append(select(result.observation, step.last) if step.last.any() else None)
+                if (unknown := unknown_next_observations(self.environment.pool)) is not None:
+                    step = self.actor.stand_ins.fill(step._replace(observation=observation), unknown)
+                if unknown is not None and unknown.any():  # their episodes end at the step before
+                    observations[-1] = self._place(step.observation)
+                    if steps:
+                        steps[-1] = steps[-1]._replace(last=steps[-1].last | unknown)
+                        endings[-1] = select(reached, steps[-1].last)
+                    else:
+                        cut_before = unknown
+                reached = step.next_observation
+                endings.append(select(reached, step.last) if step.last.any() else None)
                 steps.append(step._replace(observation=(), next_observation=()))
                 if finish.is_reached(len(steps)):
                     break
             observations.append(self._place(self.environment.observation))
-            return Rollout(jax.tree.map(lambda *rows: np.array(rows), *steps), observations, endings)
+            return Rollout(jax.tree.map(lambda *rows: np.array(rows), *steps), observations, endings, cut_before)
 
     def _place(self, observation: Nest) -> Nest:
         """A round's last observation is the next one's first, and must not cross again."""

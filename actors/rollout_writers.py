@@ -33,6 +33,8 @@ class HostWriter:
     def take(self, rollouts: Sequence[Rollout], environment: BatchedEnvironment) -> None:
         """`environment` is any one actor's."""
         self._writer.follow(environment.calls, environment.closing)
+        if (cut := _cut_before(rollouts)).any():
+            self._writer.end_episodes(cut)
         self._writer.extend(side_by_side([_whole(each) for each in rollouts]))
 
     def flush(self) -> None:
@@ -109,6 +111,8 @@ class DeviceWriter:
 
     def _write(self, rollouts: Sequence[Rollout], count: int) -> None:
         with self._stopwatch.timing("replay"):
+            if (cut := _cut_before(rollouts)).any():
+                self._feed.end_episodes(cut.reshape(self._devices.count, -1))
             for start in range(0, count, self._most_steps):
                 stop = min(start + self._most_steps, count)
                 self._feed.write(self._on_devices(rollouts, start, stop), stop - start)
@@ -137,6 +141,10 @@ class DeviceWriter:
 
 def _has(rows: Nest) -> bool:
     return rows is not None
+
+
+def _cut_before(rollouts: Sequence[Rollout]) -> np.ndarray:
+    return np.concatenate([each.cut_before for each in rollouts])
 
 
 def _whole(rollout: Rollout) -> Trajectory:

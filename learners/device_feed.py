@@ -65,11 +65,11 @@ class DeviceFeed:
         """The first `count` of steps [devices, T, B], whose shape must not change."""
         self._run(self._write, steps, np.full(self.devices.count, count, np.int32))
 
-    def end_episodes(self) -> None:
-        """Treat the latest step as a time limit, in every environment."""
+    def end_episodes(self, rows: np.ndarray | bool = True) -> None:
+        """Treat the latest step as a time limit in the environments where `rows`, [devices, B], is true."""
         stores = self._placed()
         steps = stores[MAIN].steps
-        ended = self._main.ring.end_episodes(steps)
+        ended = self._main.ring.end_episodes(steps, rows)
         last, ended = self.devices.place((ended.trajectory.last, ended.ended))
         steps = steps._replace(trajectory=steps.trajectory._replace(last=last), ended=ended)
         stores[MAIN] = stores[MAIN]._replace(steps=steps)

@@ -95,10 +95,20 @@ def assert_goes_on(run, **changes):
 
 
 @pytest.mark.parametrize(
-    "name", some_of([name for name in ANSWERS if name != "dqn-hosted"], lambda name: name not in RESUMED_ON_REQUEST)
+    "name", some_of(sorted(ANSWERS.keys() - {"dqn-hosted", "ppo-wrapped"}), lambda name: name not in RESUMED_ON_REQUEST)
 )
 def test_a_run_of_format_2_resumes_with_its_replay(name):
     assert_goes_on(copy_of_run(name))
+
+
+def test_a_run_of_format_2_resumes_once_the_statistics_of_its_wrapper_are_frozen(monkeypatch):
+    def frozen(make=samples.normalized_cue):
+        env = make()
+        env.update_running_mean = False
+        return env
+
+    monkeypatch.setattr(samples, "normalized_cue", frozen)
+    assert_goes_on(copy_of_run("ppo-wrapped"))
 
 
 def test_a_compiled_run_of_format_2_keeps_its_episodes_and_the_steps_that_were_not_yet_items(capsys):

@@ -24,14 +24,14 @@ class BadInfoError(Exception):
 class InfoReader:
     """Reads the named keys, and then success, from the steps of a batch of environments. NaN stands for absent.
 
-    A key counts as 0 at the steps that lack it. One that never comes is an error, or if not `strict`, as in
-    evaluation, is left out of the metrics.
+    A key must come at every step, or at the last step of every episode and no other. One that never comes is an
+    error, or if not `strict`, as in evaluation, is left out of the metrics.
     """
 
     def __init__(self, keys: Sequence[str], name: str, strict: bool = True) -> None:
         self._keys, self._name, self._is_strict = keys, name, strict
-        self._seen: set[str] = set()
-        self._seen_in_episode: set[tuple[int, str]] = set()
+        # For each key, whether it comes at an episode's last step (True), and at the other steps (False).
+        self._comes: dict[str, dict[bool, bool]] = {key: {} for key in keys}
         self._warned: set[str] = set()
         self._steps_by_row: dict[int, int] = {}
         self._has_read_success, self._unread_success = False, ""
@@ -45,20 +45,17 @@ class InfoReader:
 
     def _value(self, row: int, key: str, info: Mapping[str, Any], last: bool) -> float:
         raw = look_up(info, key)
-        is_due = last or (row, key) in self._seen_in_episode
-        if last:
-            self._seen_in_episode.discard((row, key))
-        elif raw is not None:
-            self._seen_in_episode.add((row, key))
-        if raw is not None:
-            self._seen.add(key)
+        comes, has_come = self._comes[key], raw is not None
+        if comes.setdefault(last, has_come) != has_come or comes == {False: True, True: False}:
+            raise BadInfoError(
+                f"info has '{key}' at some steps and not at others, and its value at those is unknown. Give it at "
+                "every step, as 0 if it counts an event that did not happen, or only at every episode's last step"
+            )
+        if has_come:
             if (number := _as_number(raw)) is None:
                 raise BadInfoError(f"info['{key}'] is {raw!r:.60}, not one finite number")
             return number
-        if key in self._seen:
-            if is_due and self._is_strict:
-                self._warn(key, f"info has no '{key}' at some steps, where it counts as 0.")
-        elif last or self._steps_by_row[row] == _STEPS_UNTIL_A_WARNING:
+        if not comes.get(True) and (last or self._steps_by_row[row] == _STEPS_UNTIL_A_WARNING):
             known = (suggestion(key, map(str, info)) or " Check its name.") if info else " It is empty."
             if not self._is_strict:
                 self._warn(key, f"info has had no '{key}' so far, so evaluation leaves it out.{known}")

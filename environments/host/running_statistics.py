@@ -34,8 +34,6 @@ class StatisticsWatch:
     def __init__(self, name: str, spec: EnvironmentSpec | None) -> None:
         """`spec` is the run's, if it has one already."""
         self._name, self._is_new, self._steps = name, spec is None, 0
-        # Its policy fits no environment without the wrapper, so a refusal would lose the run.
-        self._was_stored_with_them = spec is not None and spec.revision < 3
         self._suspects: list[_Suspect] = []
 
     def add(self, env: Any, read: Callable[[str], Any] | None = None) -> None:
@@ -43,7 +41,7 @@ class StatisticsWatch:
         for layer in list(layers_of(env))[:-1]:
             is_updating = attributes_of(layer).get("_update_running_mean")
             if is_updating:
-                self._refuse(self._problem(layer))
+                raise TroupeError(self._problem(layer))
             if is_updating is not None or not (paths := _paths_of_moments(layer)):
                 continue
             if _normalises(layer, paths):
@@ -58,17 +56,11 @@ class StatisticsWatch:
     def after_step(self) -> None:
         self._steps += 1
         if self._suspects and self._steps.bit_count() == 1:  # ever more rarely, so that it costs nothing
-            for suspect in list(self._suspects):
+            for suspect in self._suspects:
                 seen = suspect.look()
                 if suspect.first_seen not in (None, seen):
-                    self._suspects.remove(suspect)
-                    self._refuse(suspect.problem)
+                    raise TroupeError(suspect.problem)
                 suspect.first_seen = seen
-
-    def _refuse(self, problem: str) -> None:
-        if not self._was_stored_with_them:
-            raise TroupeError(problem)
-        warn(f"{problem} This run began under release 0.1, so it goes on, but its scores cannot be trusted.")
 
     def _problem(self, layer: Any) -> str:
         names = " ".join([*_class_names(layer), *attributes_of(layer)]).lower()

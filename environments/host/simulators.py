@@ -14,6 +14,8 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from ...runtime.closing import release
 from ...runtime.errors import TroupeError
 from ...runtime.lending import is_batch
+from ..suites.registry import takes_keyword
+from .isaac_lab import has_finite_horizon, is_isaac_lab, reshape_discrete
 
 _FINAL_KEYS = ("final_obs", "final_observation")
 
@@ -28,7 +30,12 @@ def as_vector_env(env: Any, name: str) -> VectorEnv | None:
         return env
     if not is_batch(env):
         return None
-    if isinstance(env, VectorEnv):
+    if not all(takes_keyword(each.reset, "seed") for each in (env, getattr(env, "unwrapped", env))):
+        raise TroupeError(
+            f"{name}: reset() takes no seed, which a run needs to repeat its episodes. Write it as "
+            "`def reset(self, *, seed=None, options=None)`, and seed its random numbers when it gets one."
+        )
+    if isinstance(env, VectorEnv) and not is_isaac_lab(env):
         may_give_tensors = "torch" in sys.modules and not isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
         if not (may_give_tensors and _first_tensor(env.reset()) is not None):
             return env
@@ -47,24 +54,29 @@ class Simulator(VectorEnv):
         declared = _attribute(env, "autoreset_mode") or (_attribute(env, "metadata") or {}).get("autoreset_mode")
         self.metadata = {"autoreset_mode": AutoresetMode(declared or AutoresetMode.SAME_STEP)}
         self.render_mode = _attribute(env, "render_mode")
+        self._is_isaac_lab, self._has_finite_horizon = is_isaac_lab(env), has_finite_horizon(env)
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         result = self.env.reset(seed=seed, **({"options": self._to_tensors(options)} if options else {}))
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
             raise TroupeError(f"{self._name}: reset() must return (observations, info).")
         self._like = _first_tensor(result[0])
-        return _to_arrays(result[0]), self._columns(result[1])
+        return self._observe(result[0]), self._columns(result[1])
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        if self._is_isaac_lab:
+            actions = reshape_discrete(self.single_action_space, actions, (-1, 1))
         result = self.env.step(self._to_tensors(actions))
         if not (isinstance(result, tuple) and len(result) == 5 and isinstance(result[4], Mapping)):
             raise TroupeError(f"{self._name}: step() must return (observations, rewards, terminated, truncated, info).")
-        observations, rewards, terminated, truncated = map(_to_arrays, result[:4])
+        observations, (rewards, terminated, truncated) = self._observe(result[0]), map(_to_arrays, result[1:4])
+        if self._has_finite_horizon:
+            terminated = np.logical_or(terminated, truncated)
         given = result[4]
         info = self._columns({key: value for key, value in given.items() if key not in _FINAL_KEYS})
         final = next((given[key] for key in _FINAL_KEYS if given.get(key) is not None), None)
         if final is not None and (ended := np.flatnonzero(np.logical_or(terminated, truncated))).size:
-            info = {"final_info": dict(info)} | info | {"final_obs": _rows(_to_arrays(final), ended, self.num_envs)}
+            info = {"final_info": dict(info)} | info | {"final_obs": _rows(self._observe(final), ended, self.num_envs)}
         return observations, rewards, terminated, truncated, info
 
     def render(self) -> Any:
@@ -76,6 +88,10 @@ class Simulator(VectorEnv):
 
     def __del__(self) -> None:
         """Unlike its base class, it leaves the simulator open: that may have been lent."""
+
+    def _observe(self, raw: Any) -> Any:
+        arrays = _to_arrays(raw)
+        return reshape_discrete(self.single_observation_space, arrays, (-1,)) if self._is_isaac_lab else arrays
 
     def _to_tensors(self, arrays: Any) -> Any:
         """Copies, since a simulator may scale its actions in place."""

@@ -1,4 +1,4 @@
-"""A batch that resets within the step and gives no last observation. The one before stands in for it."""
+"""A batch that resets within the step and gives no last observation."""
 
 import numpy as np
 
@@ -10,7 +10,10 @@ _MOSTLY = 0.9
 
 
 def with_last_seen(spaces: Nest, before: Nest, after: Nest, last: np.ndarray) -> Nest:
-    """So a time limit bootstraps from the last state that was seen, as in rsl_rl."""
+    """Puts the observation from before the step in the place of each episode's last.
+
+    No value is taken from it after a termination. At a time limit, actors leave the step out of replay.
+    """
     return map_spaces(lambda _, old, new: np.where(last, old.T, new.T).T.copy(), spaces, before, after)
 
 

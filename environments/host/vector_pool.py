@@ -19,7 +19,7 @@ from ..specs.spaces import MASK, Nest, flatten, map_spaces
 from ..specs.spec import EnvironmentSpec
 from ..suites.atari_scores import LearningRules
 from .calls import Call
-from .pools import Outcome, read_info
+from .pools import Outcome, Pool, read_info
 from .running_statistics import NORMALISER, StatisticsWatch
 from .seeding import Seeding
 from .simulators import Simulator
@@ -57,7 +57,7 @@ class VectorPool:
         self._statistics.add(env)
         with contextlib.ExitStack() as guards:
             if isinstance(batch := env.unwrapped, SyncVectorEnv | AsyncVectorEnv):
-                self._check_instances(batch, declared, is_new=not reading.spec)
+                self._check_instances(batch, declared)
             adds_mask = self._asks_for_masks and self._resets_by_itself
             for instance in batch.envs if isinstance(batch, SyncVectorEnv) else ():
                 guards.enter_context(guarding(instance, declared.observation, name, adds_mask))
@@ -70,6 +70,7 @@ class VectorPool:
         self._reader, self._has_keys = StepReader(self.spec, self._count, name), bool(reading.info)
         self._latest: Nest = None
         self._have_restarted = np.zeros(self._count, bool)
+        self.unknown_rows: np.ndarray | None = None
 
     def reset(self, indices: Sequence[int], seeds: Sequence[int]) -> Nest:
         waiting = np.isin(np.arange(self._count), indices) & ~self._have_restarted
@@ -90,7 +91,9 @@ class VectorPool:
         self._gives_last_observations |= "final_obs" in info
         if self._resets_by_itself and not self._gives_last_observations:
             result = self._with_last_seen(result, before)
+            self.unknown_rows = last & (result.discount > 0)
         else:
+            self.unknown_rows = None
             self._check_final_observations(last, info)
         self._have_restarted = last & self._resets_by_itself
         if self._have_restarted.any():
@@ -118,7 +121,7 @@ class VectorPool:
         if not self._is_borrowed:
             self._env.close()
 
-    def _check_instances(self, batch: SyncVectorEnv | AsyncVectorEnv, declared: EnvironmentSpec, is_new: bool) -> None:
+    def _check_instances(self, batch: SyncVectorEnv | AsyncVectorEnv, declared: EnvironmentSpec) -> None:
         read = None
         if isinstance(batch, AsyncVectorEnv):
             if not batch.shared_memory and autoreset_mode(batch) == AutoresetMode.NEXT_STEP:
@@ -137,7 +140,7 @@ class VectorPool:
                     f"{self._name} ends its games at a lost life, so returns would not be the game's score. Return a "
                     "single environment, whose game Troupe plays on; --env-workers steps those in parallel."
                 )
-            if read and is_new:
+            if read:
                 check_types(instance, declared.observation, self._name)
 
     def _has_method(self, name: str) -> bool:
@@ -199,6 +202,14 @@ class VectorPool:
             "on a reset would be learned from as a real one. Give make_vec vectorization_mode='sync', and put wrappers "
             "around each environment, not around the batch. A batch of your own can reset in SAME_STEP mode."
         )
+
+
+def unknown_next_observations(pool: Pool) -> np.ndarray | None:
+    """The rows in which the latest step met a time limit, and did not show the observation to bootstrap from.
+
+    It is None for a pool that always gives an episode's last observation.
+    """
+    return pool.unknown_rows if isinstance(pool, VectorPool) else None
 
 
 def autoreset_mode(env: VectorEnv, default: AutoresetMode | None = AutoresetMode.NEXT_STEP) -> AutoresetMode | None:

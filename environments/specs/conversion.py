@@ -25,7 +25,10 @@ def make_spec(observation: Any, action: Any, name: str, reading: Reading | None 
     if unusable := _unusable(action, "action"):
         raise _refusal(name, *next(iter(unusable.items())))
     actions = map_spaces(without_huge_bounds, _convert(action, is_action=True))
-    spec = EnvironmentSpec(_convert(kept, is_action=False), actions, "observed" if reading.masks else "ignored")
+    seen = _convert(kept, is_action=False)
+    # Isaac Lab gives these names to what the robot senses, and to what only the simulator knows.
+    critic_keys = ("critic",) if isinstance(seen, dict) and {"policy", "critic"} <= seen.keys() else ()
+    spec = EnvironmentSpec(seen, actions, "observed" if reading.masks else "ignored", critic_keys=critic_keys)
     for path, space in by_path(spec.action, "action").items():
         if space.is_continuous and space.dtype.kind != "f":
             raise TroupeError(f"{name}: {path} is {space}. Use Discrete or MultiDiscrete for whole numbers.")

@@ -11,7 +11,6 @@ from .game import Game
 from .spaces import MASK, Nest, Space, by_path, describe, flatten, has_choices, map_spaces, without_huge_bounds
 
 OWN = "observation"  # where an observation that is no dict goes when a mask is added to it
-REVISION = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,9 +25,8 @@ class EnvironmentSpec:
     observation: Nest
     action: Nest
     masks: Literal["observed", "added", "wrapped", "ignored"] = "observed"
-    # Runs stored at 1 keep EnvPool's own Atari settings, and up to 2, wrappers with running statistics.
-    revision: int = REVISION
     game: Game | None = None  # where observation and action are those of several agents together
+    critic_keys: tuple[str, ...] = ()  # keys of the observation that a policy leaves out by default
 
     @property
     def is_discrete(self) -> bool:
@@ -120,15 +118,17 @@ class EnvironmentSpec:
         """As dicts, lists and text."""
         spaces = {"observation": _to_json(self.observation), "action": _to_json(self.action)}
         game = {"game": self.game.to_json()} if self.game else {}
-        return spaces | {"masks": self.masks, "revision": self.revision} | game
+        critic_keys = {"critic_keys": list(self.critic_keys)} if self.critic_keys else {}
+        return spaces | {"masks": self.masks} | game | critic_keys
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "EnvironmentSpec":
         """The inverse of `to_json`."""
-        spec = cls(_from_json(data["observation"]), _from_json(data["action"]), revision=data.get("revision", 1))
+        spec = cls(_from_json(data["observation"]), _from_json(data["action"]))
         game = Game.from_json(data["game"]) if "game" in data else None
-        at_revision_1 = "observed" if spec.has_mask and spec.is_discrete else "ignored"
-        return dataclasses.replace(spec, masks=data.get("masks", at_revision_1), game=game)
+        # Format 1 does not store `masks`. Its networks read only the observed mask of one Discrete action.
+        masks = data.get("masks", "observed" if spec.has_mask and spec.is_discrete else "ignored")
+        return dataclasses.replace(spec, masks=masks, game=game, critic_keys=tuple(data.get("critic_keys", ())))
 
 
 def _essence(space: Space, path: str) -> Any:

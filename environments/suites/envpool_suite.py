@@ -16,7 +16,6 @@ from ..host.pools import Outcome, read_info
 from ..specs.conversion import make_spec
 from ..specs.observations import pick_parts
 from ..specs.spaces import MASK, Nest, Space, map_spaces
-from ..specs.spec import REVISION
 from .atari_scores import LearningRules
 from .registry import step_limit
 from .sources import EnvironmentSource
@@ -46,8 +45,7 @@ class EnvPool:
         if family == "atari":
             by_life = any([arguments.pop(key, False) for key in _BY_LIFE])  # noqa: C419
             self._rules = LearningRules(len(seeds), by_life, bool(arguments.pop("reward_clip", False)))
-            if (reading.spec.revision if reading.spec else REVISION) > 1:
-                arguments = _AS_IN_ALE | arguments
+            arguments = _AS_IN_ALE | arguments
         if source.render:
             _check_drawing(envpool, task, name)
             arguments["render_mode"] = "rgb_array"

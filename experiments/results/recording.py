@@ -12,6 +12,7 @@ from ...actors.stepped import play_steps
 from ...configs.run import Which
 from ...configs.settings import Setting, whole_number
 from ...environments.host.batched import BatchedEnvironment
+from ...environments.host.vector_pool import unknown_next_observations
 from ...environments.opening import open_environment
 from ...environments.specs.masks import allowed_choices, mask_places
 from ...environments.specs.spaces import MASK, Nest, Space, map_spaces
@@ -58,7 +59,7 @@ def record(
     ):
         policies = (_policy_actions(loaded), _random_actions(spec, seed))
         played = [_play(environment, policies[index >= by_policy]) for index in range(episodes)]
-    recorded = Dataset(f"{run.agent} on {run.env}, recorded by Troupe", spec, played)
+    recorded = Dataset(f"{run.agent} on {run.env}, recorded by Troupe", spec, [each for each in played if each])
     if is_npz(name):
         write_npz(destination, recorded)
     else:
@@ -100,15 +101,20 @@ def _random_actions(spec: EnvironmentSpec, seed: int) -> Any:
     return act
 
 
-def _play(environment: BatchedEnvironment, act: Any) -> Episode:
+def _play(environment: BatchedEnvironment, act: Any) -> Episode | None:
+    """Plays one episode. A last step whose next observation is unknown is left out, which may leave none."""
     spec, observations, rewards = environment.spec, [environment.observation], []
     actions: list[Nest] = []
     for _, action, result in play_steps(environment, lambda observation: act(observation, not actions)):
+        if (unknown := unknown_next_observations(environment.pool)) is not None and unknown[0]:
+            break
         actions.append(action)
         observations.append(result.observation)
         rewards.append(result.reward[0])
         if result.last()[0]:
             break
+    if not actions:
+        return None
 
     def raw_observations(space: Space, *rows: np.ndarray) -> np.ndarray:
         return (np.concatenate(rows) + (0 if space.is_continuous else space.low)).astype(space.dtype)

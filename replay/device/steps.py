@@ -153,11 +153,11 @@ class StepRing:
         since = (steps.heads[column] - steps.trajectory.observation[start, column]) % self._numbers
         return since > self.shape.frame_rows - self.shape.depth
 
-    def end_episodes(self, steps: Steps) -> Steps:
-        """On the host, for any leading axes: treat the latest step as a time limit."""
+    def end_episodes(self, steps: Steps, rows: np.ndarray | bool = True) -> Steps:
+        """On the host, for any leading axes: treat the latest step as a time limit where `rows` is true."""
         last = np.array(steps.trajectory.last)
-        last[..., np.ravel(self.row_of(steps, -1))[0], :] = True
-        return steps._replace(trajectory=steps.trajectory._replace(last=last), ended=np.ones(steps.ended.shape, bool))
+        last[..., np.ravel(self.row_of(steps, -1))[0], :] |= rows
+        return steps._replace(trajectory=steps.trajectory._replace(last=last), ended=np.array(steps.ended) | rows)
 
     def _split(self, observation: Nest) -> list[jax.Array]:
         return list(map(_as_frames, jax.tree.leaves(observation), self.shape.stack_axes))

@@ -10,6 +10,7 @@ from kit import CONTINUOUS, ONLINE, blueprint_of, on_request, rows_of, train_sma
 
 from troupe.agents import build
 from troupe.configs.run import RunConfig
+from troupe.environments.episodes.info import BadInfoError, InfoReader
 from troupe.environments.opening import open_environment
 from troupe.experiments import evaluate, resume
 from troupe.learners import Loss
@@ -89,11 +90,19 @@ def test_a_key_that_is_missing_or_no_number_is_named(key, arguments, words, repo
         play(reporting([key], **arguments), 4)
 
 
-def test_a_key_that_comes_and_goes_counts_as_zero_and_is_named_once(reporting, capsys):
-    environment = reporting(["early"])
-    play(environment, 8)
-    assert {each.info["info/early"] for each in environment.take_finished()} == {1}
-    assert capsys.readouterr().err.count("no 'early' at some steps") == 1
+@pytest.mark.parametrize("is_evaluation", [False, True])
+@pytest.mark.parametrize("steps", [{1}, {2, 3, 4, 6, 7, 8}, {1, 2, 3}, {4}, {4, 7, 8}], ids=str)
+def test_a_key_that_comes_and_goes_is_refused(steps, is_evaluation):
+    """The key comes at these steps of two episodes of four."""
+    reader = InfoReader(["speed"], "toy", strict=not is_evaluation)
+    with pytest.raises(BadInfoError, match=r"'speed' at some steps and not at others.*every step"):
+        for step in range(1, 9):
+            reader.read(0, {"speed": 1.0} if step in steps else {}, last=step % 4 == 0)
+
+
+def test_a_run_stops_at_the_step_that_lacks_a_key(reporting, refused):
+    with refused("worlds:Reporting", "step 2", "'early' at some steps"):
+        play(reporting(["early"]), 8)
 
 
 def test_a_key_that_an_evaluation_lacks_is_not_shown_as_zero():

@@ -8,7 +8,7 @@ from batches import batch_of, play
 from kit import ROOT, train_small
 
 from troupe.agents import build
-from troupe.experiments import evaluate
+from troupe.experiments import evaluate, load_policy, resume
 
 CURES = {
     "NormalizeObservation": "--normalize-observations",
@@ -55,7 +55,10 @@ def test_in_a_loop_of_ones_own_the_statistics_are_the_users_to_keep(capsys):
     assert capsys.readouterr().err == ""
 
 
-def test_a_run_that_was_stored_with_such_a_wrapper_still_opens_and_says_what_its_score_is_worth(capsys):
+def test_a_run_that_was_stored_with_such_a_wrapper_opens_but_is_not_played_in_it(refused):
     shutil.copytree(ROOT / "tests/data/format-2/runs/ppo-wrapped", "run")
-    assert evaluate("run", episodes=2).episodes == 2
-    assert "its scores cannot be trusted" in capsys.readouterr().err
+    assert load_policy("run").spec.observation.shape == (1,)
+    with refused("running statistics", "freeze"):
+        evaluate("run", episodes=2)
+    with refused("running statistics", "freeze"):
+        resume("run", steps=1000, quiet=True)

@@ -6,11 +6,12 @@ import importlib.util
 import numpy as np
 import pytest
 import simulators
-from kit import rows_of, summary_of, train_small, troupe
+from kit import on_request, rows_of, summary_of, train_small, troupe
 
 from troupe.configs import RunConfig
+from troupe.environments.host.vector_pool import unknown_next_observations
 from troupe.environments.opening import open_environment
-from troupe.experiments import evaluate, load_policy, resume, train
+from troupe.experiments import evaluate, load_policy, record, resume, train
 from troupe.learners import Loss
 
 needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="torch is no dependency")
@@ -50,12 +51,13 @@ def test_its_time_limits_are_bootstrapped(library):
 
 @pytest.mark.parametrize("library", LIBRARIES)
 @pytest.mark.parametrize("name", ["Pointing", "AsAVectorEnv", "as_gymnasium_makes_it"])
-def test_the_last_observation_that_was_seen_stands_in_for_the_episodes_last(name, library):
+def test_the_steps_whose_next_observation_is_unknown_are_marked(name, library):
     with opened(name, library=library) as environment:
         for time in range(1, 13):
             before, action = environment.observation["policy"], np.zeros((3, 1), np.float32)
             step, ended = environment.step(action), time % np.array([3, 4, 5]) == 0
             np.testing.assert_equal((step.last(), step.discount, action), (ended, 1, 0))
+            np.testing.assert_equal(unknown_next_observations(environment.pool), ended)
             after = environment.observation["policy"]
             np.testing.assert_equal(step.observation["policy"], np.where(ended[:, None], before, after))
             assert (before != after).all()
@@ -123,3 +125,78 @@ def test_what_needs_a_second_instance_is_refused(settings, words, refused):
     with refused(words):
         train_small("sac", **POINTING, **settings)
     assert [each.closes for each in simulators.made] in ([], [1])
+
+
+def test_dqn_learns_the_true_values_where_a_time_limit_comes_without_its_last_observation():
+    settings = {"num_envs": 12, "n_step": 2, "steps": 6000, "eval_episodes": 0}
+    train_small("dqn", env="simulators:Wheel", **settings, out="run")
+    values = load_policy("run").action_values(np.eye(3, dtype=np.float32)).max(axis=1)
+    np.testing.assert_allclose(values, [22 / 7, 30 / 7, 32 / 7], atol=0.05)
+
+
+def counts_false_steps(step, config, networks, *, original):
+    """For sequences of the wheel's steps."""
+    batch = step.batch
+    place, next_place = batch.observation.argmax(axis=-1), batch.next_observation.argmax(axis=-1)
+    false = ((next_place != (place + 1) % 3) | (batch.reward != place + 1)).sum()
+    false += ((next_place[:, :-1] != place[:, 1:]) & ~batch.last[:, :-1]).sum()
+    false += (batch.last[:, :-1] != batch.first[:, 1:]).sum()
+    return original(step, config, networks) + Loss(0.0, {"false": false, "endings": batch.last.sum()})
+
+
+@pytest.mark.parametrize(
+    ("agent", "settings"),
+    [
+        ("r2d2", {"env": "simulators:Wheel"}),
+        ("r2d2", {"env": "simulators:WheelAsAVectorEnv", "actors": 2, "replay": "memory"}),  # on the device
+        pytest.param("ppo", {"env": "simulators:Wheel"}, marks=on_request),
+        pytest.param("impala", {"env": "simulators:WheelAsAVectorEnv", "actors": 1}, marks=on_request),
+    ],
+    ids=str,
+)
+def test_no_loss_gets_a_step_whose_next_observation_is_unknown(agent, settings):
+    """Some episodes are cut at their first step, and some at the first step of a round."""
+    settings = settings | {"env_args": {"spread": 2}, "num_envs": 10, "eval_episodes": 0, "steps": 600}
+    train_small(agent, **settings, loss=counts_false_steps, out="run")
+    rows = [row for row in rows_of("run") if "learner/false" in row]
+    assert rows and all(row["learner/endings"] and not row["learner/false"] for row in rows)
+
+
+def test_a_run_resumes_just_before_the_time_limit_of_all_its_episodes():
+    settings = {"env": "simulators:Wheel", "env_args": {"limit": 24}, "eval_episodes": 0}
+    train_small("dqn", **settings, steps=92, out="run")
+    assert resume("run", steps=112, quiet=True).episodes == 4
+
+
+def test_a_simulator_that_shows_no_whole_step_is_refused(refused):
+    with refused("final_obs"):
+        train_small("dqn", env="simulators:Wheel", env_args={"limit": 1}, eval_episodes=0)
+
+
+def test_a_recording_leaves_out_the_step_whose_next_observation_is_unknown(trained):
+    run = trained("ppo", env="simulators:WithACriticGroup", steps=32)
+    assert record(run, "wheel.npz", episodes=5).lengths == (3,) * 5
+    with np.load("wheel.npz") as arrays:
+        assert len(arrays["rewards"]) == 10
+        np.testing.assert_equal(arrays["next_observations/critic"], np.roll(arrays["observations/critic"], 1, axis=1))
+
+
+def test_only_the_critic_reads_the_group_that_is_named_for_it(trained):
+    policy = load_policy(trained("ppo", env="simulators:WithACriticGroup", steps=32))
+    assert list(policy.spec.observation) == ["policy"]
+    values = [policy.value({"policy": np.zeros(1), "critic": each}) for each in np.eye(3)]
+    assert values[1] != values[2]
+
+
+@pytest.mark.parametrize(("is_finite_horizon", "discount"), [(False, 1), (True, 0)])
+def test_isaac_lab_has_discrete_columns_and_a_finite_horizon_ends_its_episodes(is_finite_horizon, discount):
+    with opened("IsaacLab", is_finite_horizon=is_finite_horizon) as environment:
+        first, _, last = (environment.step(np.zeros(3, np.int32)) for _ in range(3))
+    np.testing.assert_equal(first.observation["policy"], first.observation["critic"].argmax(axis=1))
+    np.testing.assert_equal((first.discount, last.last(), last.discount), (1, True, discount))
+
+
+@pytest.mark.parametrize("name", ["Unseeded", "UnseededVectorEnv"])
+def test_a_reset_that_takes_no_seed_is_refused(name, refused):
+    with refused(f"simulators:{name}", "reset() takes no seed", "def reset(self, *, seed=None, options=None)"):
+        train_small("ppo", env=f"simulators:{name}")

@@ -55,14 +55,14 @@ def test_envpool_clips_the_reward_but_not_the_score():
 
 
 @pytest.mark.parametrize("name", ["envpool/Breakout-v5", "envpool/ALE/Breakout-v5"])
-def test_envpools_atari_is_ales_game_with_its_preset_but_for_stored_runs(name):
+def test_envpools_atari_is_ales_game_with_its_preset_also_for_stored_runs(name):
     assert preset_for("ppo", name).values == preset_for("ppo", "ALE/Breakout-v5").values != {}
     run = RunConfig(env=name)
     new = probe_spec(run)
     stored = EnvironmentSpec.from_json({key: new.to_json()[key] for key in ("observation", "action")})
-    for spec, expected in ((new, (0.25, False)), (stored, (0.0, True))):
+    for spec in (new, stored):
         config = open_environment(run, 1, [0], spec).pool._pool.config
-        assert (config["repeat_action_probability"], config["use_fire_reset"]) == expected
+        assert (config["repeat_action_probability"], config["use_fire_reset"]) == (0.25, False)
 
 
 def test_envpools_mujoco_keeps_its_own_preset():

@@ -1,5 +1,7 @@
 """Simulators in the manner of Isaac Lab, with torch tensors or, where torch is not installed, NumPy's arrays."""
 
+from types import SimpleNamespace
+
 import gymnasium
 import numpy as np
 from gymnasium import spaces
@@ -72,3 +74,68 @@ class AsAnEnv(Pointing, gymnasium.Env):
 
 def as_gymnasium_makes_it(num_envs, library="numpy"):
     return gymnasium.wrappers.OrderEnforcing(AsAnEnv(num_envs, library))
+
+
+class Wheel:
+    """Three states follow each other whatever is done, and pay 1, 2 and 3. It gives no last observations.
+
+    An episode starts anywhere. Its time limit is `limit`, or with `spread`, up to that much more or less.
+    """
+
+    single_observation_space, single_action_space = spaces.Box(0, 1, (3,)), spaces.Discrete(2)
+
+    def __init__(self, num_envs, limit=3, spread=0):
+        self.num_envs, self.limit = num_envs, limit - spread + np.arange(num_envs) % (2 * spread + 1)
+
+    def reset(self, seed=None, options=None):
+        self.random = np.random.default_rng(seed)
+        self.place, self.time = self.random.integers(3, size=self.num_envs), np.zeros(self.num_envs, int)
+        return self.show(), {}
+
+    def show(self):
+        return np.eye(3, dtype=np.float32)[self.place]
+
+    def step(self, action):
+        reward, self.time = self.place + 1.0, (self.time + 1) % self.limit
+        is_late = self.time == 0
+        self.place = np.where(is_late, self.random.integers(3, size=self.num_envs), (self.place + 1) % 3)
+        return self.show(), reward, np.zeros(self.num_envs, bool), is_late, {}
+
+
+class WheelAsAVectorEnv(Wheel, VectorEnv):
+    """Unlike a simulator, it can be made any number of times."""
+
+    metadata = {"autoreset_mode": "SameStep"}
+
+
+class Unseeded(Wheel):
+    def reset(self):
+        return super().reset()
+
+
+class UnseededVectorEnv(Unseeded, VectorEnv):
+    pass
+
+
+class IsaacLab(Wheel):
+    """It has Isaac Lab's `cfg` and groups of observations, and takes and gives a `Discrete` value as a column."""
+
+    single_observation_space = spaces.Dict(policy=spaces.Discrete(3), critic=Wheel.single_observation_space)
+
+    def __init__(self, num_envs, is_finite_horizon=False):
+        super().__init__(num_envs)
+        self.cfg = SimpleNamespace(is_finite_horizon=is_finite_horizon)
+
+    def show(self):
+        return {"policy": self.place[:, None], "critic": super().show()}
+
+    def step(self, action):
+        assert action.shape == (self.num_envs, 1)
+        return super().step(action)
+
+
+class WithACriticGroup(Wheel):
+    single_observation_space = spaces.Dict(policy=spaces.Box(0, 1, (1,)), critic=Wheel.single_observation_space)
+
+    def show(self):
+        return {"policy": super().show()[:, :1], "critic": super().show()}
