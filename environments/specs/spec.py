@@ -27,6 +27,7 @@ class EnvironmentSpec:
     masks: Literal["observed", "added", "wrapped", "ignored"] = "observed"
     game: Game | None = None  # where observation and action are those of several agents together
     critic_keys: tuple[str, ...] = ()  # keys of the observation that a policy leaves out by default
+    task_repeat: int = 1  # the action repeat that the task's own config asks for, unless env_args give another
 
     @property
     def is_discrete(self) -> bool:
@@ -119,7 +120,8 @@ class EnvironmentSpec:
         spaces = {"observation": _to_json(self.observation), "action": _to_json(self.action)}
         game = {"game": self.game.to_json()} if self.game else {}
         critic_keys = {"critic_keys": list(self.critic_keys)} if self.critic_keys else {}
-        return spaces | {"masks": self.masks} | game | critic_keys
+        task_repeat = {"task_repeat": self.task_repeat} if self.task_repeat > 1 else {}
+        return spaces | {"masks": self.masks} | game | critic_keys | task_repeat
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "EnvironmentSpec":
@@ -128,7 +130,8 @@ class EnvironmentSpec:
         game = Game.from_json(data["game"]) if "game" in data else None
         # Format 1 does not store `masks`. Its networks read only the observed mask of one Discrete action.
         masks = data.get("masks", "observed" if spec.has_mask and spec.is_discrete else "ignored")
-        return dataclasses.replace(spec, masks=masks, game=game, critic_keys=tuple(data.get("critic_keys", ())))
+        critic_keys, task_repeat = tuple(data.get("critic_keys", ())), data.get("task_repeat", 1)
+        return dataclasses.replace(spec, masks=masks, game=game, critic_keys=critic_keys, task_repeat=task_repeat)
 
 
 def _essence(space: Space, path: str) -> Any:
