@@ -11,6 +11,7 @@ import sys
 import time
 
 PR_SET_PDEATHSIG = 1
+_FORWARDED: tuple[int, ...] = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGCONT)
 
 
 def main(parent: int, command: list[str]) -> None:
@@ -19,11 +20,25 @@ def main(parent: int, command: list[str]) -> None:
         if os.getppid() == parent:
             os.execv(command[0], command)
         sys.exit(1)
+    _watch_over(parent, command)
+
+
+def _watch_over(parent: int, command: list[str]) -> None:
+    """Stand in for the command: pass signals on to it, end as it ends, and kill it if the parent dies."""
+    received: list[int] = []
+    for number in _FORWARDED:
+        signal.signal(number, lambda number, _: received.append(number))
     child = subprocess.Popen(command, close_fds=False)
     while child.poll() is None:
+        while received:
+            child.send_signal(received.pop(0))
         if os.getppid() != parent:
             child.kill()
-        time.sleep(0.2)
+        time.sleep(0.05)
+    if (number := -child.returncode) > 0:
+        if number != signal.SIGKILL:
+            signal.signal(number, signal.SIG_DFL)
+        os.kill(os.getpid(), number)
     sys.exit(child.returncode)
 
 

@@ -1,10 +1,12 @@
 """Where rows of metrics go: `metrics.jsonl`, and any of TensorBoard, Weights & Biases and users' loggers."""
 
 import contextlib
+import io
 import itertools
 import json
 import math
 import os
+import struct
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -15,9 +17,11 @@ from ...runtime.environment_variables import environment_variables
 from ...runtime.errors import TroupeError, suggestion, warn
 from ...runtime.extras import import_extra
 from ...runtime.references import resolve
-from .run_folder import METRICS, TENSORBOARD, RunFolder, remove_events
+from .run_folder import METRICS, OWN_EVENTS, TENSORBOARD, RunFolder, remove_events
 
 Row = Mapping[str, float]
+Line = tuple[bytes, dict[str, Any] | None]  # of `metrics.jsonl`, with its row if it holds one
+_BLOCK_BYTES, _CHECKSUM_BYTES = 2**14, 4
 
 
 class Logger(Protocol):
@@ -27,18 +31,42 @@ class Logger(Protocol):
         """`row["steps"]` rises from row to row; other keys come and go."""
 
 
-def read_rows(path: Path) -> Iterator[dict[str, Any]]:
-    """The rows of a `metrics.jsonl`, without a last one that is still being written. Damage gets a warning."""
-    lines = _read_lines(path)
+def read_rows(path: Path, after: float = -1) -> Iterator[dict[str, Any]]:
+    """The rows of a `metrics.jsonl` after a step, without a last one that is still being written.
+
+    Earlier rows are not read. Damage gets a warning.
+    """
+    _, lines = _read_tail(path, after)
     _warn_of_damage(path, lines)
-    return (row for _, row in lines if row)
+    return (row for _, row in lines if row and row["steps"] > after)
 
 
-def _read_lines(path: Path) -> list[tuple[bytes, dict[str, Any] | None]]:
-    """Each line, and its row if it holds one."""
-    lines = [(line, _parse(line)) for line in path.read_bytes().splitlines(keepends=True)] if path.exists() else []
-    is_torn = bool(lines) and not lines[-1][1] and not lines[-1][0].endswith(b"\n")
-    return lines[:-1] if is_torn else lines
+def last_row(path: Path) -> dict[str, Any] | None:
+    return next((row for _, row in _read_tail(path, math.inf)[1] if row), None)
+
+
+def _read_tail(path: Path, steps: float) -> tuple[int, list[Line]]:
+    """The lines from the last row that is not beyond `steps`, or else all lines, and the byte at which they start."""
+    start, lines = path.stat().st_size if path.exists() else 0, list[Line]()
+    for text in _lines_backwards(path, start):
+        start, row = start - len(text), _parse(text)
+        if row or text.endswith(b"\n"):  # any other line is still being written
+            lines.append((text, row))
+        if row and row["steps"] <= steps:
+            break
+    return start, lines[::-1]
+
+
+def _lines_backwards(path: Path, end: int) -> Iterator[bytes]:
+    """The lines before the byte `end`, last first."""
+    unfinished: list[bytes] = []  # the end of a line that starts in an earlier block
+    while end:
+        with path.open("rb") as file:
+            start = file.seek(max(end - _BLOCK_BYTES, 0))
+            lines = io.BytesIO(b"".join([file.read(end - start), *unfinished])).readlines()
+        end, unfinished = start, lines[:1]
+        yield from reversed(lines[1:])
+    yield from unfinished
 
 
 def _parse(line: bytes) -> dict[str, Any] | None:
@@ -50,36 +78,66 @@ def _parse(line: bytes) -> dict[str, Any] | None:
     return row if has_steps and all(isinstance(value, int | float | None) for value in row.values()) else None
 
 
-def _warn_of_damage(path: Path, lines: Sequence[tuple[bytes, dict[str, Any] | None]]) -> None:
-    if damaged := [number for number, (line, row) in enumerate(lines, start=1) if not row and line.strip()]:
+def _warn_of_damage(path: Path, lines: Sequence[Line]) -> None:
+    if any(not row and text.strip() for text, row in lines):
+        numbered = enumerate(_read_tail(path, -math.inf)[1], start=1)
+        damaged = [number for number, (text, row) in numbered if not row and text.strip()]
         others = f" and {len(damaged) - 1} more" if len(damaged) > 1 else ""
-        warn(f"{path}: left out line {damaged[0]}{others}, damaged or no row of numbers.")
+        warn(f"{path}: left out line {min(damaged, default=1)}{others}, damaged or no row of numbers.")
 
 
 class _TensorBoard:
-    """Rewritten from `metrics.jsonl` at each start, so that a resumed run shows each step once."""
+    """One file with an event for each row of `metrics.jsonl`.
+
+    A start appends to the file if it ends with the last row. Otherwise the file is written anew from the rows, so that
+    a resumed run shows each step once. For the same reason, it is never synced to the disk.
+    """
 
     def __init__(self, folder: RunFolder) -> None:
         with environment_variables({}):  # importing it sets one
             from tensorboardX.proto.event_pb2 import Event
-            from tensorboardX.record_writer import RecordWriter
+            from tensorboardX.record_writer import masked_crc32c
 
-        remove_events(folder.handle)
+        self._event, self._checksum = Event, masked_crc32c
         (events := folder.handle.absolute() / TENSORBOARD).mkdir(exist_ok=True)
-        self._event, self._file = (Event, RecordWriter(str(events / f"events.out.tfevents.{int(time.time())}.troupe")))
-        self._file.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
-        for _, row in _read_lines(folder.metrics_file):
+        earlier, last = list(events.glob(OWN_EVENTS)), last_row(folder.metrics_file)
+        if len(earlier) == 1 and last and self._ends_with(earlier[0], last):
+            self._file = earlier[0].open("ab")
+            return
+        remove_events(folder.handle)
+        self._file = (events / OWN_EVENTS.replace("*", str(int(time.time())))).open("wb")
+        self._append(Event(wall_time=time.time(), file_version="brain.Event:2"))
+        for _, row in _read_tail(folder.metrics_file, -1)[1]:
             if row:
-                self.write(row)
+                self._append(self._as_event(row))
 
     def write(self, row: Row) -> None:
-        values = [{"tag": name, "simple_value": value} for name, value in row.items() if value is not None]
-        event = self._event(wall_time=time.time(), step=int(row["steps"]), summary={"value": values})
-        self._file.write(event.SerializeToString())
+        self._append(self._as_event(row))
         self._file.flush()
 
     def finish(self, error: BaseException | None) -> None:
         self._file.close()
+
+    def _as_event(self, row: Row) -> Any:
+        values = [
+            {"tag": name, "simple_value": value if value is not None and math.isfinite(value) else math.nan}
+            for name, value in row.items()
+        ]
+        return self._event(wall_time=time.time(), step=int(row["steps"]), summary={"value": values})
+
+    def _append(self, event: Any) -> None:
+        """Write a TFRecord: the event's length and then its bytes, each followed by a checksum."""
+        data = event.SerializeToString()
+        for part in (struct.pack("<Q", len(data)), data):
+            self._file.write(part + struct.pack("<I", self._checksum(part)))
+
+    def _ends_with(self, path: Path, row: Row) -> bool:
+        event = self._as_event(row)
+        event.ClearField("wall_time")  # which comes first, and is the only field that the row does not decide
+        expected = event.SerializeToString()
+        with path.open("rb") as file:
+            file.seek(max(path.stat().st_size - len(expected) - _CHECKSUM_BYTES, 0))
+            return file.read()[:-_CHECKSUM_BYTES] == expected
 
 
 class _WeightsAndBiases:
@@ -109,7 +167,7 @@ class _WeightsAndBiases:
                 raise TroupeError(f"wandb could not start: {error} Log in, or set WANDB_MODE=offline.") from None
         if is_new or self._run.resumed:
             first_missing = self._run.step
-            for _, row in _read_lines(folder.metrics_file):
+            for _, row in _read_tail(folder.metrics_file, first_missing)[1]:
                 if row and row["steps"] >= first_missing:
                     self.write(row)
 
@@ -130,7 +188,7 @@ class Logs:
     def __init__(self, folder: RunFolder, names: Sequence[str], keep_until: int) -> None:
         """Rows after step `keep_until` go: the run is about to take those steps again."""
         self._folder = folder
-        _drop_rows_after(folder, keep_until)
+        drop_rows_after(folder, keep_until)
         with contextlib.ExitStack() as closing:
             self._file = closing.enter_context((folder.handle / METRICS).open("ab"))
             self._loggers = [_open(name, folder, closing) for name in names if name != "none"]
@@ -174,14 +232,14 @@ def _open(name: str, folder: RunFolder, closing: contextlib.ExitStack) -> Logger
     return logger
 
 
-def _drop_rows_after(folder: RunFolder, steps: int) -> None:
+def drop_rows_after(folder: RunFolder, steps: int) -> None:
     """Damaged lines before that point stay, for a person to mend."""
-    lines = _read_lines(folder.handle / METRICS)
+    start, lines = _read_tail(folder.handle / METRICS, steps)
     kept = list(itertools.takewhile(lambda pair: not pair[1] or pair[1]["steps"] <= steps, lines))
     _warn_of_damage(folder.metrics_file, kept)
     if len(kept) < len(lines):
         folder.record_rewind()
     with (folder.handle / METRICS).open("ab") as file:
-        file.truncate(sum(len(line) for line, _ in kept))
+        file.truncate(start + sum(len(line) for line, _ in kept))
         if kept and not kept[-1][0].endswith(b"\n"):
             file.write(b"\n")

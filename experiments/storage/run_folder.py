@@ -30,6 +30,7 @@ FORMAT_VERSION = 1
 CHECKPOINTS, TENSORBOARD, RESERVE = "checkpoints", "tensorboard", ".reserve"
 METRICS, SUMMARY, DATA = "metrics.jsonl", "summary.json", "data.json"
 SWEEP, RERUN = "sweep.json", "rerun"  # in a sweep's folder
+OWN_EVENTS = "events.out.tfevents.*.troupe"  # the files that Troupe writes for TensorBoard
 NUMBER = "[0-9]{6}|[1-9][0-9]{6,}"  # the name of a checkpoint
 _OWN_FOLDERS = ("start", "wandb", ".reverb")
 _CONFIG, _MANIFEST, _FAILURE, _LOCK = "config.yaml", "run.json", "failure.json", ".lock"
@@ -203,12 +204,16 @@ class RunFolder:
     def write_config(self, run: RunConfig, config: Any) -> None:
         write_atomically(self.handle / _CONFIG, dump_yaml(values_of(run, config)))
 
-    def record_start(self, run_id: str, devices: str) -> None:
-        """Note the devices, and the versions of the packages, that this start, or restart, runs on."""
+    def record_start(self, run_id: str, devices: str, only_if_new: bool = False) -> None:
+        """Note the devices, and the versions of the packages, that this start, or restart, runs on.
+
+        With `only_if_new`, nothing is noted if they are those of the start before.
+        """
         manifest = self.manifest() or {"format": FORMAT_VERSION, "id": run_id, "starts": []}
-        start = {"time": time.strftime("%Y-%m-%dT%H:%M:%S%z"), "python": platform.python_version()}
-        manifest["starts"].append(start | {"devices": devices, "packages": _packages()})
-        self._write_manifest(manifest)
+        start = {"python": platform.python_version(), "devices": devices, "packages": _packages()}
+        if not (only_if_new and any(start.items() <= each.items() for each in manifest["starts"][-1:])):
+            manifest["starts"].append({"time": time.strftime("%Y-%m-%dT%H:%M:%S%z")} | start)
+            self._write_manifest(manifest)
 
     def record_rewind(self) -> None:
         """Note that rows of metrics are about to be dropped, since a logger elsewhere may not be able to drop them."""
@@ -283,7 +288,7 @@ class RunFolder:
 
 def remove_events(folder: Path) -> None:
     """Those that Troupe wrote for TensorBoard. A user's own may lie beside them."""
-    for path in (folder / TENSORBOARD).glob("events.out.tfevents.*.troupe"):
+    for path in (folder / TENSORBOARD).glob(OWN_EVENTS):
         path.unlink()
 
 

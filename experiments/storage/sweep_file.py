@@ -2,13 +2,16 @@
 
 import json
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
 from ...runtime.errors import TroupeError
+from ...runtime.files import PathLike
 from .run_folder import SWEEP, check_format
 
 FORMAT_VERSION = 2
+RESULTS, SCHEDULE = "results.json", "schedule.json"  # reports, which a sweep writes at its end
 
 
 def trial_place(number: int, seed: int) -> str:
@@ -41,3 +44,36 @@ def searched_by_its_population(run: Path) -> list[str]:
     if run.name.startswith("member-") and (run.parent / SWEEP).is_file():
         return [name for trial in read_sweep(run.parent)["trials"][:1] for name in trial["values"]]
     return []
+
+
+def run_or_winner(path: PathLike) -> Path:
+    """The path itself, unless it is a sweep's folder. That stands for the best run, as the sweep last reported it."""
+    if not ((folder := Path(path)) / SWEEP).is_file():
+        return folder
+    if (best := _winner(folder)) and (folder / best).is_dir():
+        print(f"Using the sweep's best run, {folder / best}", file=sys.stderr)
+        return folder / best
+    example = min([*folder.glob("trial-*/seed-*"), *folder.glob("member-*")], default=None)
+    raise TroupeError(
+        f"{folder} is a sweep that has no best run yet. Repeat its command to finish it"
+        + (f", or name one of its runs, such as {example}." if example else ".")
+    )
+
+
+def _winner(folder: Path) -> str | None:
+    for report in (folder / RESULTS, folder / SCHEDULE):
+        try:
+            return str(json.loads(report.read_bytes())["best"])
+        except FileNotFoundError:
+            continue
+        except (ValueError, KeyError, TypeError):
+            raise TroupeError(f"{report} is damaged. Repeat the sweep's command, which writes it again.") from None
+    stored = read_sweep(folder)  # formats 1 and 2 hold the scores of a search themselves
+    sign = -1 if stored.get("ranking", {}).get("minimize") else 1
+    scores = {
+        trial_place(number, seed): (sign * trial["score"], sign * score)
+        for number, trial in enumerate(stored["trials"])
+        if trial.get("score") is not None
+        for seed, score in enumerate(trial["returns"], start=stored["plan"]["seed"])
+    }
+    return max(scores, key=scores.__getitem__, default=None)

@@ -63,7 +63,7 @@ def _train(study: Study, last: Generation | None, end: int) -> Generation:
     jobs = [study.job(n, study.run.seed + n, first[n], member_place(n), pause_at) for n in numbers]
     steps = 0
     for number, score in zip(numbers, study.carry_out(jobs, last["steps"] if last else -1), strict=True):
-        rows = read_rows(study.run_folder(member_place(number)).metrics_file)
+        rows = read_rows(study.run_folder(member_place(number)).metrics_file, last["steps"] if last else -1)
         reached = max((row["steps"] for row in rows), default=0)
         if isinstance(score, TroupeError):
             members[number]["failure"] = str(score)

@@ -30,8 +30,8 @@ class Ranking:
     def score(self, folder: RunFolder, after: int = -1, until: float = math.inf) -> float | None:
         """From its rows after one step, up to the first that reaches another. None if none has the metric."""
         points = []
-        for row in read_rows(folder.metrics_file):
-            if row["steps"] > after and self.metric in row:
+        for row in read_rows(folder.metrics_file, after):
+            if self.metric in row:
                 points.append((row["steps"], row[self.metric]))
             if row["steps"] >= until:
                 break

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import math
+import os
 import sys
 import tempfile
 import time
@@ -148,7 +149,7 @@ class _Worker:
         self.process = JobProcess(
             searched, share | ({} if needs.get("GPU") or needs.get("TPU") else CPU_ONLY), self.said
         )
-        self.made_for = searched, needs
+        self.made_for = searched, needs, _assigned_devices()
 
     def ask(self, message: bytes) -> bytes | None:
         self.process.send(message)
@@ -169,6 +170,11 @@ class _Worker:
         return text
 
 
+def _assigned_devices() -> dict[str, str]:
+    """The variables with which Ray gives each task its accelerators. A process reads them only when it starts."""
+    return {name: value for name, value in os.environ.items() if "_VISIBLE_" in name}
+
+
 def _carry_out(
     message: bytes, root: Path, searched: tuple[str, ...], needs: dict[str, float]
 ) -> tuple[bytes | None, str, str]:
@@ -179,7 +185,7 @@ def _carry_out(
             "share, under the same path."
         )
     worker = _Worker.current
-    if worker and worker.made_for != (searched, needs):
+    if worker and worker.made_for != (searched, needs, _assigned_devices()):
         worker.process.close()
     if not worker or worker.process.child.poll() is not None:
         worker = _Worker.current = _Worker(searched, needs)

@@ -206,7 +206,8 @@ class _Assembly:
         if self._checkpoint:
             set_aside_newer(folder.handle / CHECKPOINTS, self._checkpoint)
         devices = self._learner.compiled.devices.describe()
-        logs = observers.logs(devices, keep_until=board.counters.logged_at if self._checkpoint else -1)
+        keep_until = board.counters.logged_at if self._checkpoint else -1
+        logs = observers.logs(devices, keep_until, will_pause=invocation.pause_at < run.steps)
         loop = self._start_loop()
         self._changes.record()
         folder.write_config(run, self.config)

@@ -195,7 +195,7 @@ def restart_in_turns(path: PathLike, changes: Layer, invocation: Invocation) -> 
         except Exception as error:
             with contextlib.suppress(OSError, TroupeError):  # no disk or no folder: the first error says so
                 # A resume that is refused before it begins leaves the run as it was.
-                if folder.count_starts() > starts and not folder.summary_file.exists():
+                if (invocation.is_in_a_sweep or folder.count_starts() > starts) and not folder.summary_file.exists():
                     folder.write_failure(error)
             raise
 

@@ -25,9 +25,10 @@ class Observers(contextlib.ExitStack):
     def callbacks(self) -> Callbacks:
         return Callbacks(self._run.callbacks)
 
-    def logs(self, devices: str, keep_until: int) -> Logs:
+    def logs(self, devices: str, keep_until: int, will_pause: bool) -> Logs:
+        """A sweep may pause a run hundreds of times, and `run.json` must not grow with each pause."""
         if self._logs is None:
-            self._folder.record_start(self._folder.manifest().get("id") or secrets.token_hex(8), devices)
+            self._folder.record_start(self._folder.manifest().get("id") or secrets.token_hex(8), devices, will_pause)
             self._logs = self.enter_context(Logs(self._folder, self._run.loggers, keep_until))
         return self._logs
 

@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import struct
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from kit import rows_of, train_small
+from tensorboardX.proto.event_pb2 import Event
 
 from troupe.experiments import resume
 from troupe.experiments.storage.logs import Logs, read_rows
@@ -126,3 +128,42 @@ def test_wandb_learns_of_a_crash_and_its_latest_run_has_no_abandoned_rows(monkey
     resume("run", steps=300, log_every=100, callbacks=[], quiet=True)
     assert wandb_runs("run") == [crashed, ([64, 128, 200, 300], [0])]
     assert [row["steps"] for row in rows_of("run")] == [64, 128, 200, 300]
+
+
+def events():
+    (path,), found = Path("tensorboard").iterdir(), []
+    data = path.read_bytes()
+    while data:
+        (size,) = struct.unpack("<Q", data[:8])
+        found.append(Event.FromString(data[12 : 12 + size]))
+        data = data[16 + size :]
+    return found[1:]
+
+
+def log(rows, keep_until, loggers=("tensorboard",)):
+    with Logs(RunFolder("."), loggers, keep_until) as logs:
+        for steps in rows:
+            logs.write({"steps": steps, "loss": float("inf"), "return": steps / 3})
+
+
+def test_a_start_neither_reads_nor_writes_the_earlier_rows_again(monkeypatch):
+    log(range(1, 2001), 0)
+    before, parsed, loads = events(), [], json.loads
+    monkeypatch.setattr(json, "loads", lambda line: parsed.append(line) or loads(line))
+    log([2001], 2000)
+    assert [row["steps"] for row in read_rows(METRICS, after=1999)] == [2000, 2001]
+    assert len(parsed) < 20
+    assert [event.wall_time for event in events()[:-1]] == [event.wall_time for event in before]
+    assert [event.step for event in events()] == list(range(1, 2002))
+
+
+def test_tensorboard_has_each_row_once_after_a_rewind_a_gap_or_a_torn_event():
+    log([1, 2, 3], 0)
+    log([4], 2)
+    assert [event.step for event in events()] == [1, 2, 4]
+    log([5], 4, loggers=[])
+    log([6], 5)
+    (path,) = Path("tensorboard").iterdir()
+    path.write_bytes(path.read_bytes()[:-3])
+    log([7], 6)
+    assert [event.step for event in events()] == [1, 2, 4, 5, 6, 7]
