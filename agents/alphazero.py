@@ -31,7 +31,11 @@ class AlphaZeroNetworks:
 
 
 def alphazero_loss(step: LossInputs[Trajectory], config: AlphaZeroConfig, networks: AlphaZeroNetworks) -> Loss:
-    """Cross-entropy to the search's policy, and the value's squared error to the λ-return of the player's own steps."""
+    """The cross-entropy to the search's policy, plus the value's squared error to the λ-return.
+
+    A sequence holds both players' moves. As in the search, each move is discounted, and `batch.discount` is negative
+    where the turn passes to the opponent.
+    """
     batch, params = step.batch, step.params["network"]
     observation, following, weights = jax.tree.map(
         lambda leaf: leaf.reshape(-1, *leaf.shape[2:]),
@@ -39,7 +43,7 @@ def alphazero_loss(step: LossInputs[Trajectory], config: AlphaZeroConfig, networ
     )
     policy, value = networks.network(params, observation)
     v_t = networks.network(for_inference(params), following)[1].reshape(batch.reward.shape)
-    # What follows a random move says nothing of the position's value, so the trace stops before one.
+    # What follows either player's random move says nothing of the position's value, so the trace stops before one.
     is_searched = ~batch.extras["is_random"]
     returns = lambda_returns(batch, v_t, config.discount, config.trace_decay * jnp.roll(is_searched, -1, axis=1))
     value_loss = (is_searched.ravel() * jnp.square(returns.ravel() - value)).mean()
@@ -59,6 +63,8 @@ def search(step: PolicyInputs, planning: Planning, config: AlphaZeroConfig, netw
         is_over = was_over | ply.terminated
         discount = jnp.where(is_over, 0.0, jnp.where(ply.is_same_player, config.discount, -config.discount))
         reward = jnp.where(was_over, 0.0, ply.reward)
+        if config.reward_clip is not None:  # as in the steps that the value learns from
+            reward = reward.clip(-config.reward_clip, config.reward_clip)
         found = mctx.RecurrentFnOutput(
             reward=reward, discount=discount, prior_logits=_logits(policy), value=value * ~is_over
         )

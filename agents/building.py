@@ -22,7 +22,6 @@ from ..runtime.lending import id_of_instance, is_instance
 from ..runtime.xla.process import prepare_jax
 from .blueprint import Blueprint
 from .parts import Parts
-from .teams.checks import check_by_playing
 
 _RUN_FIELDS = (
     "env_args",
@@ -102,10 +101,7 @@ def make_blueprint(
     """Without a `spec`, it makes an environment to read one from, or to check the one `stored` with a run."""
     spec = spec or (probe_spec(run, stored) if run.env else stored)
     if spec and spec.game:
-        blueprint = Blueprint(run, config, spec, peers=peers)
-        if not stored:
-            check_by_playing(run, config, spec)
-        return blueprint
+        return Blueprint(run, config, spec, peers=peers)
     name = run.dataset or run.demonstrations
     data = load_dataset(name, spec, run.env, Reading.of(run)) if name else None
     if run.dataset and data:

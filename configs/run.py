@@ -38,6 +38,9 @@ class RunConfig:
     uint8: Literal["auto", "pixels", "codes"] = setting(
         "auto", "What uint8 observations hold; auto tells by the first observation.", before="pixels"
     )
+    stack_axes: dict[str, int] = setting(
+        {}, "PART=AXIS of each image that is a stack of the latest frames, as in observation=0. It saves memory."
+    )
     info: tuple[str, ...] = setting((), "Keys of the environment's info to log, and to give losses as batch.info.")
     randomize: str | None = setting(
         None, "MODULE:FUNCTION that draws a JAX environment's parameters, or task for Playground's own."
@@ -74,6 +77,7 @@ class RunConfig:
     agent_ids: bool | None = setting(None, "Show each agent of a team which it is; by default unless they take turns.")
     central_value: bool = setting(False, "Let critics read the game's state, or else every agent's observation.")
     mixer: Literal["none", "vdn", "qmix"] = setting("none", "Have DQN or PQN learn one value for a whole team.")
+    average_rewards: bool = setting(False, "Let a mixer learn from the mean of rewards that differ within a team.")
     opponents: int = setting(
         0, "Earlier selves to keep, against which half of all games are played.", at_least=0, at_most=100
     )
@@ -132,6 +136,8 @@ class RunConfig:
             raise TroupeError("init_checkpoint does nothing without a run to start from. Add --init-from.")
         if self.opponent_period != RunConfig.opponent_period and not self.opponents:
             raise TroupeError("opponent_period does nothing without opponents. Add --opponents N.")
+        if self.average_rewards and self.mixer == "none":
+            raise TroupeError("average_rewards does nothing without a mixer. Add --mixer vdn or --mixer qmix.")
         if self.actors and self.dataset:
             raise TroupeError("a run on a dataset has no actors. Leave out --actors.")
         if self.dataset and (self.hindsight or self.demonstrations):

@@ -18,7 +18,7 @@ from .team import Team, merged, parted, where
 
 
 class Move(NamedTuple):
-    """In a game of turns, a player's latest. Its step is complete when the player is to move again, or has ended."""
+    """An agent's latest move. Its step is complete when the agent is to move again, or has ended."""
 
     observation: Nest
     action: Nest
@@ -28,6 +28,11 @@ class Move(NamedTuple):
     reward: Any  # since then
     is_open: Any  # the move is the learner's own, and its step is not yet complete
 
+    def followed_by(self, made: "Move", status: jax.Array, paid: jax.Array) -> "Move":
+        """Return `made` for the agents that act. The others keep this move, and add what they were `paid` to it."""
+        kept = self._replace(reward=self.reward + paid, is_open=self.is_open & (status < Status.TERMINATED))
+        return where(status == Status.ACTS, made, kept)
+
 
 class Members(NamedTuple):
     """The policy's state in a game. Every array has an entry for each member, after any axis for environments."""
@@ -35,7 +40,7 @@ class Members(NamedTuple):
     state: Any
     has_acted: Any  # in its present episode
     is_opponent: Any  # an earlier self plays it in this game
-    move: Any  # None unless they take turns
+    move: Any  # None in a game whose agents never wait
 
 
 class TeamPolicy:
@@ -46,7 +51,7 @@ class TeamPolicy:
     def initial_state(self, blank_extras: Any) -> Members:
         team, no = self._team, np.False_
         blanks = team.spec.blank_observation(), team.spec.blank_action(), blank_extras
-        move = Move(*blanks, self._start, no, np.float32(0), no) if team.game.takes_turns else None
+        move = Move(*blanks, self._start, no, np.float32(0), no) if team.has_waits else None
         return jax.tree.map(lambda leaf: np.stack([leaf] * team.size), Members(self._start, no, no, move))
 
     def decide_for_rows(self, step: PolicyInputs) -> Decision:
@@ -59,8 +64,6 @@ class TeamPolicy:
         team, before = self._team, _swapped(step.state)
         status, seen = team.columns(step.observation[STATUS]), team.observe(step.observation, rank=1)
         acts, has_acted = status == Status.ACTS, before.has_acted & (status < Status.TERMINATED)
-        if not team.game.takes_turns:
-            has_acted &= acts  # an agent that comes back starts anew
         state = where(has_acted, before.state, jax.tree.map(lambda leaf: leaf[None, None], self._start))
         is_opponent = self._seat_opponents(step, before) if self._has_opponents and not step.evaluating else None
         params = {name: step.params[self._prefix + name] for name in self._agent.policy.groups}
@@ -75,8 +78,8 @@ class TeamPolicy:
         extras, move = {"extras": decision.extras, "first": ~has_acted}, before.move
         if move and not step.evaluating:
             made = Move(seen, decision.action, decision.extras, state, ~has_acted, jnp.zeros(acts.shape), ~is_opponent)
-            reward = move.reward + team.columns(step.observation[REWARDS])
-            extras = move = where(acts, made, move._replace(reward=reward, is_open=move.is_open & has_acted))
+            move = move.followed_by(made, status, team.columns(step.observation[REWARDS]))
+            extras = move if team.game.takes_turns else extras
         after = Members(where(acts, decision.state, state), has_acted | acts, is_opponent, move)
         actions = {
             name: jax.tree.map(lambda leaf, at=at: leaf[at], decision.action) for at, name in enumerate(team.agents)

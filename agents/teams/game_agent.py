@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...actors import Decision, Policy, PolicyInputs
+from ...configs.built_in.alphazero import AlphaZeroConfig
 from ...configs.layers import load_config
 from ...configs.run import RunConfig
 from ...environments.games.joint import with_teams
@@ -21,7 +22,7 @@ from ..factories import make_agent
 from .acting import TeamPolicy
 from .checks import check_agent, check_settings
 from .fixed import Player, scripted_player, trained_player
-from .learning import TeamLearning
+from .learning import SearchLearning, TeamLearning
 from .mixers import MixerLearning, with_mixer
 from .opponents import OPPONENTS, pool_group, refreshed
 from .packing import window_for
@@ -38,10 +39,12 @@ class LearningTeam:
         self.prefix = f"{name}/" if len(spec.game.scored) > 1 else ""
         agent = make_agent(run.agent, team.suited(config), team.spec, f"team {name} in {source}")
         check_agent(agent, run.agent)
-        self.agent = agent = agent if run.mixer == "none" else with_mixer(agent, team, run.mixer)
+        self.agent = agent = agent if run.mixer == "none" else with_mixer(agent, team, run)
         self.policy = TeamPolicy(team, agent, self.prefix, run.opponents > 0)
-        kind = TeamLearning if run.mixer == "none" else MixerLearning
-        self.learning = kind(team, agent, self.prefix, name == spec.game.scored[0])
+        kind = SearchLearning if isinstance(config, AlphaZeroConfig) else TeamLearning
+        self.learning = (kind if run.mixer == "none" else MixerLearning)(
+            team, agent, self.prefix, name == spec.game.scored[0]
+        )
         self.planner = Planner(run, spec, team) if run.planning else None
 
     def member(self, name: str) -> Agent:
@@ -57,7 +60,7 @@ class LearningTeam:
         return dataclasses.replace(self.agent, policy=dataclasses.replace(self.agent.policy, act=act))
 
     def blank_extras(self) -> Any:
-        """Of one decision, which a game of turns holds until its step is complete."""
+        """Return zeros like the extras of one decision, which an agent keeps while it waits."""
         agent, spec = self.agent, self.team.spec
 
         def decide(key: jax.Array, observation: Any) -> Any:
@@ -67,7 +70,7 @@ class LearningTeam:
             step = PolicyInputs(params, own, state, key, zero, zero, jnp.zeros(1), False)
             return self.policy.decide_for_rows(step).extras
 
-        if not self.team.game.takes_turns:
+        if not self.team.has_waits:
             return ()
         shapes = jax.eval_shape(decide, jax.eval_shape(jax.random.key, 0), spec.blank_observation(1))
         return jax.tree.map(lambda leaf: np.zeros(leaf.shape[1:], leaf.dtype), shapes)

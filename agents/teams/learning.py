@@ -10,11 +10,12 @@ import jax.numpy as jnp
 from ...learners import Loss, LossInputs, Objective, Prepared
 from ...learners.checks import checked_prepared
 from ...learners.recipe import CallLoss
-from ...replay import Trajectory, Transitions
+from ...replay import Sequences, Trajectory, Transitions
+from ...runtime.errors import TroupeError
 from ...runtime.fixed_loops import keep_if
 from ..agent import Agent
-from .packing import pack_sequences, pack_transitions
-from .steps import member_steps
+from .packing import Packed, pack_sequences, pack_transitions
+from .steps import member_steps, ply_steps
 from .team import Team, merged, parted
 
 
@@ -35,13 +36,8 @@ class TeamLearning:
         return {self._prefix + name: self._for_the_game(each) for name, each in self._agent.objectives.items()}
 
     def prepare(self, step: LossInputs[Trajectory]) -> Prepared:
-        agent, team, size = self._agent, self._team, step.batch.size
-        members, spec, key = member_steps(step.batch, team), agent.table.items, jax.random.fold_in(step.key, 2**21)
-        width = 1 if team.game.takes_turns and isinstance(spec, Transitions) else team.size
-        if isinstance(spec, Transitions):
-            packed = pack_transitions(members, spec, width * size, key)
-        else:
-            packed = pack_sequences(members, spec, key)
+        size, packed = step.batch.size, self.pack(step.batch, jax.random.fold_in(step.key, 2**21))
+        width = len(packed.rows) // size
         has_steps = packed.could_start.any().astype(jnp.int32)
         is_idle = (jax.lax.pmin(has_steps, step.axis_name) if step.axis_name else has_steps) == 0
 
@@ -49,11 +45,19 @@ class TeamLearning:
         prepared = self.prepare_rows(own)
         params = keep_if(~is_idle, dict(prepared.params), {name: own.params[name] for name in prepared.params})
         examples = len(jax.tree.leaves(prepared.batch)[0]) // width
-        source, is_empty = packed.rows % size, ~packed.could_start.reshape(team.size, size).any(axis=0)
+        source, is_empty = packed.rows % size, ~packed.could_start.reshape(-1, size).any(axis=0)
         by_example = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), parted(prepared.batch, width))
         origins = (source.reshape(width, size).T, is_empty) if examples == size else (None, None)
         batch = TeamBatch(by_example, origins[0], jnp.full(examples, is_idle), origins[1])
         return Prepared(batch, self.named(params), self.named(prepared.metrics))
+
+    def pack(self, batch: Trajectory, key: jax.Array) -> Packed:
+        """Return the agent's items, the same number of them for each item of replay."""
+        team, spec = self._team, self._agent.table.items
+        members = member_steps(batch, team)
+        if isinstance(spec, Transitions):
+            return pack_transitions(members, spec, batch.size * (1 if team.game.takes_turns else team.size), key)
+        return pack_sequences(members, spec, key)
 
     def prepare_rows(self, step: LossInputs[Any]) -> Prepared:
         agent, prepare = self._agent, self._agent.schedule.prepare
@@ -92,3 +96,14 @@ class TeamLearning:
         """The largest of its rows'. NaN leaves an item's as it is, or as the teams before have set it."""
         largest = jnp.full(len(batch.is_empty), -1.0).at[batch.source.ravel()].max(jnp.abs(priorities))
         return jnp.where(largest >= 0, largest, jnp.where(batch.is_empty & self._is_first, 0.0, jnp.nan))
+
+
+class SearchLearning(TeamLearning):
+    """AlphaZero learns from both players' moves in the order of the game, which is how its search values them."""
+
+    def pack(self, batch: Trajectory, key: jax.Array) -> Packed:
+        spec = self._agent.table.items
+        if not isinstance(spec, Sequences):
+            raise TroupeError("an agent with AlphaZero's config learns from Sequences. Give its table those.")
+        whole = dataclasses.replace(spec, length=batch.reward.shape[1])
+        return pack_sequences(ply_steps(batch, self._team), whole, key)

@@ -14,6 +14,8 @@ import rlax
 from ...configs.agent import NetworkConfig
 from ...configs.built_in.dqn import DQNConfig
 from ...configs.built_in.pqn import PQNConfig
+from ...configs.catalog import BUILT_IN
+from ...configs.run import RunConfig
 from ...environments.specs.game import REWARDS, STATUS, Status
 from ...environments.specs.spaces import Nest, map_spaces
 from ...environments.specs.spec import EnvironmentSpec
@@ -23,9 +25,12 @@ from ...networks import Network, for_inference, torso
 from ...replay import Trajectory, Transitions
 from ...replay.adders import cut_items
 from ...runtime.errors import TroupeError
+from ...runtime.references import resolve
 from ..actor_critic import lambda_returns
 from ..agent import Agent
+from ..dqn import make_dqn
 from ..normalization import normalize_observations
+from ..pqn import make_pqn
 from .learning import TeamLearning
 from .team import Team, merged, parted, stacked, where, world_of
 
@@ -79,19 +84,45 @@ def _error(step: LossInputs[Any], networks: MixerNetworks, target: jax.Array) ->
     return q_tm1, jnp.where(now.counts.any(axis=-1), jax.lax.stop_gradient(target) - q_tm1, 0.0)
 
 
-def with_mixer(agent: Agent, team: Team, kind: str) -> Agent:
-    """`agent` with a team's loss, whose batches `MixerLearning` makes."""
+def with_mixer(agent: Agent, team: Team, run: RunConfig) -> Agent:
+    """Return `agent` with a team's loss in place of its own. `MixerLearning` makes the batches for that loss."""
     config, is_dqn = agent.config, isinstance(agent.config, DQNConfig)
     if not isinstance(config, DQNConfig | PQNConfig) or list(agent.objectives) != ["q"] or team.game.takes_turns:
         raise TroupeError("a mixer is for dqn or pqn, in a game whose agents move at the same time.")
     if config.loss or (isinstance(config, DQNConfig) and (config.random_shift or config.q_loss not in _Q_LOSSES)):
         raise TroupeError("a mixer has its own loss: no loss or random_shift, and q_loss must be q_learning or double.")
-    mixer = _qmix(team, config) if kind == "qmix" else None
+    if run.agent not in BUILT_IN:
+        _check_nothing_is_dropped(run.agent, config, team.spec)
+    mixer = _qmix(team, config) if run.mixer == "qmix" else None
     groups = {**agent.groups, **({_MIXER: Group(mixer.init, target=is_dqn)} if mixer else {})}
-    objective = Objective(dqn_loss if is_dqn else pqn_loss, ["q", _MIXER] if mixer else ["q"])
+    own = agent.objectives["q"]
+    objective = dataclasses.replace(
+        own, loss=dqn_loss if is_dqn else pqn_loss, groups=[*own.groups, _MIXER] if mixer else own.groups
+    )
     return dataclasses.replace(
         agent, networks=MixerNetworks(agent.networks.q, mixer), groups=groups, objectives={"q": objective}
     )
+
+
+def _check_nothing_is_dropped(name: str, config: DQNConfig | PQNConfig, spec: EnvironmentSpec) -> None:
+    """Refuse a user's agent that differs from the built-in one in a part that the mixer replaces."""
+
+    def replaced_parts(agent: Agent) -> dict[str, Any]:
+        objective = agent.objectives["q"]
+        return {
+            "loss": (objective.loss, objective.around, objective.when, list(objective.groups)),
+            "prepare step": agent.schedule.prepare,
+            "networks": type(agent.networks),
+            "kind of items": type(agent.table.items),
+        }
+
+    built_in = make_dqn(config, spec) if isinstance(config, DQNConfig) else make_pqn(config, spec)
+    theirs, ours = replaced_parts(resolve(name)(config, spec)), replaced_parts(built_in)
+    if changed := [part for part in ours if theirs[part] != ours[part]]:
+        raise TroupeError(
+            f"{name} has its own {' and '.join(changed)}, which a mixer would replace with those for a whole team. "
+            "Leave out --mixer, or use the built-in dqn or pqn."
+        )
 
 
 def _qmix(team: Team, config: NetworkConfig) -> Network:
@@ -124,7 +155,7 @@ class MixerLearning(TeamLearning):
         if spec.reward_clip is not None:
             steps = steps._replace(reward=steps.reward.clip(-spec.reward_clip, spec.reward_clip))
         flat, config = merged(steps), agent.config
-        q_t = agent.networks.action_values(own.params["q"], flat.next_observation)
+        q_t = agent.networks.action_values(for_inference(own.params["q"]), flat.next_observation)
         v_t = agent.networks.mix(own.params, q_t.max(axis=-1), flat.next_observation).reshape(steps.reward.shape)
         returns = lambda_returns(steps, v_t, config.discount, config.trace_decay)
         return Prepared(flat._replace(extras={"return": returns.ravel()}), self.named(params), self.named(metrics))

@@ -28,6 +28,7 @@ class Team:
         assert spec.game
         self.name, self.game, self.agents = name, spec.game, spec.game.teams[name]
         self.places, self.size = spec.game.places(self.agents), len(self.agents)
+        self.has_waits = self.game.takes_turns or self.game.may_wait  # so a move is kept until its step is complete
         self.own_spec = own = spec_of_agent(spec, self.agents[0])
         self.has_ids = self.size > 1 and (not self.game.takes_turns if run.agent_ids is None else run.agent_ids)
         self.world_spaces = world_of(spec.observation)

@@ -20,7 +20,7 @@ class AlphaZeroConfig(OnlineConfig):
     considered_actions: int = setting(16, "First moves that the search compares.", at_least=1, at_most=10_000)
     epsilon: float = setting(0.05, "Chance of a random move in training.", at_least=0, at_most=1)
     sequence_length: int = setting(
-        8, "Moves of one player in each item.", at_least=1, at_most=LONGEST_SEQUENCE, fixed=True
+        8, "Moves in each item, for each player.", at_least=1, at_most=LONGEST_SEQUENCE, fixed=True
     )
     trace_decay: float = setting(0.9, "λ of the value's target; 1 is the game's result.", at_least=0, at_most=1)
     value_cost: float = setting(1.0, "Weight of the value's loss.", at_least=0)

@@ -18,16 +18,26 @@ STRAY_ACTION = "the function that plays a fixed team or an opponent chose an act
 
 
 def joint_spec(
-    specs: Mapping[str, EnvironmentSpec], takes_turns: bool, more: Mapping[str, Nest], reading: Reading, name: str
+    specs: Mapping[str, EnvironmentSpec],
+    more: Mapping[str, Nest],
+    reading: Reading,
+    name: str,
+    *,
+    takes_turns: bool,
+    may_wait: bool,
 ) -> EnvironmentSpec:
     """`more` has the spaces of further parts of the observation. A run that has its teams keeps them."""
     if not 0 < len(specs) <= MOST_AGENTS:
         raise TroupeError(f"{name} has {len(specs):,} agents, and Troupe takes from 1 to {MOST_AGENTS}.")
     if not (game := reading.spec and reading.spec.game):
         teams, masks = find_teams(specs, reading.teams), {agent: spec.masks for agent, spec in specs.items()}
-        game = Game(tuple(specs), takes_turns, teams, learning_teams(teams, reading.fixed_teams), masks)
+        scored = learning_teams(teams, reading.fixed_teams)
+        game = Game(tuple(specs), takes_turns, teams, scored, masks, may_wait and not takes_turns)
     elif (game.agents, game.takes_turns) != (tuple(specs), takes_turns):
-        raise TroupeError(f"{name} does not fit the run: it has other agents, or they move in another way.")
+        raise TroupeError(
+            f"{name} does not fit the run: it has other agents, or they move in another way. Start a new run on it. "
+            "This run's policy still opens with load_policy."
+        )
     observation = {
         AGENTS: {agent: spec.observation for agent, spec in specs.items()},
         STATUS: Space.of("MultiDiscrete", (len(specs),), np.int32, 0, max(Status)),

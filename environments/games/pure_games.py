@@ -17,6 +17,7 @@ from ..specs.observations import pick_parts
 from ..specs.reading import Reading
 from ..specs.spaces import Nest, Space
 from .joint import joint_spec, nothing_seen
+from .rules import Rules
 
 
 def is_pure_game(env: Any) -> bool:
@@ -25,11 +26,11 @@ def is_pure_game(env: Any) -> bool:
 
 class _State(NamedTuple):
     own: Any
-    is_present: jax.Array  # for each agent, where the game does not say who acts
+    is_present: jax.Array  # for each agent: it has acted or is to act, and has not ended since
 
 
 class JointGame:
-    """An episode ends when no agent is left to act."""
+    """Joins a game's agents. An episode ends when all have ended, or in a game of turns, when none is to move."""
 
     def __init__(self, game: PureGame, name: str, reading: Reading) -> None:
         self.game, self._name, self._agents = game, name, tuple(game.observation_spaces)
@@ -45,7 +46,10 @@ class JointGame:
             for agent in self._agents
         }
         self._has_world_state, self._plans = reading.world_state and hasattr(game, "world_state"), reading.planning
-        self.spec = joint_spec(self._specs, takes_turns, self._further_spaces(), reading, name)
+        more, may_wait = self._further_spaces(), hasattr(game, "acting")
+        self.spec = joint_spec(self._specs, more, reading, name, takes_turns=takes_turns, may_wait=may_wait)
+        assert self.spec.game
+        self.rules = Rules(self.spec.game, reading)
         if hasattr(game, "render"):
             self.render = lambda state: game.render(state.own)
 
@@ -62,9 +66,11 @@ class JointGame:
         truncated = self._for_each("truncated", step.truncated, bool) & ~terminated
         acts = self._acting(own, state.is_present) & ~terminated & ~truncated
         status = jnp.select([terminated, truncated], [Status.TERMINATED, Status.TRUNCATED], acts.astype(jnp.int32))
-        is_over, reward = ~acts.any(), rewards @ self.spec.game.score_weights
+        is_present = acts | (state.is_present & ~terminated & ~truncated)
+        is_over = ~(acts if self.spec.game.takes_turns else is_present).any()
+        reward = rewards @ self.spec.game.score_weights
         observation = self._joint(own, step.observation, status, rewards)
-        return _State(own, acts), PureStep(observation, reward, is_over & ~truncated.any(), is_over, step.info)
+        return _State(own, is_present), PureStep(observation, reward, is_over & ~truncated.any(), is_over, step.info)
 
     def planning_step(self, key: jax.Array, own: Any, actions: Nest) -> tuple[Any, PureStep]:
         """`step`, on the game's own state. Its types stay, so that a search can keep states in arrays."""

@@ -15,6 +15,7 @@ from ...runtime.lending import lent_instance
 from ..episodes.info import by_key
 from ..episodes.tally import EpisodeLog, Finished, Tally
 from ..games.joint import STRAY_ACTION, agents_rewards, is_stray
+from ..games.rules import Rules
 from ..pure.libraries import NotOnHostError
 from ..pure.opening import LIMIT, make_pure
 from ..pure.pool import PurePool
@@ -76,6 +77,7 @@ class BatchedEnvironment:
         self._actions: list[Nest] = []  # enough of the latest to replay every unfinished episode
         self._info_keys = keys = source.reading.info
         self._tally, self._episodes = Tally.start(keys, self.spec.game, count), EpisodeLog(keys, self.spec.game)
+        self._rules = Rules(self.spec.game, source.reading) if self.spec.game else None
         self.info: dict[str, np.ndarray] = {}
         self.observation = self.spec.blank_observation(count)
         try:
@@ -94,6 +96,9 @@ class BatchedEnvironment:
         observation, reward, discount, last, score, info = self._checked(self.pool.step, self._everyone, raw_actions)
         reward = reward.astype(np.float32)  # before the check, since it may overflow
         self._check_finite(self._everyone, observation, reward)
+        if self._rules and (broken := self._rules.find(self.observation, observation, last)).any():
+            row = np.flatnonzero(broken)[0]
+            raise self._error(row, self._rules.explain(broken[row]))
         self._tally = self._tally.add(score, info, agents_rewards(self.spec, observation))
         if info is not None:
             self.info = by_key(self._info_keys, info)

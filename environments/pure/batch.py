@@ -30,7 +30,7 @@ class BatchState(NamedTuple):
     observation: Nest  # what to act on next
     tally: Tally
     steps: jax.Array  # counted up to the first fault
-    fault: jax.Array  # the code of the first, and until then 0
+    fault: jax.Array  # the code of the first, and until then 0; a game's broken rule has the negative of its number
 
 
 class BatchStep(NamedTuple):
@@ -76,7 +76,8 @@ class PureBatch:
         if fault.any():
             steps = np.asarray(steps).ravel().view(np.uint32)
             row = min(np.flatnonzero(fault), key=lambda row: steps[row])
-            problem = self.env.faults.explain(fault[row])
+            game, code = self.env.joint_game, fault[row]
+            problem = game.rules.explain(-code) if game and code < 0 else self.env.faults.explain(code)
             raise TroupeError(f"{self.name} (environment {row}, step {steps[row]}): {problem}.")
 
     def _keys(self, key: jax.Array, purpose: int) -> jax.Array:
@@ -98,6 +99,8 @@ class PureBatch:
         info = self.env.info_row(step.info) if self.env.reported else None
         tally = state.tally.add(reward, info, agents_rewards(self.spec, step.observation))
         last = jnp.logical_or(step.terminated, step.truncated)
+        if game := self.env.joint_game:
+            fault = first_fault(fault, -game.rules.find(state.observation, step.observation, last, jnp))
         fault = first_fault(state.fault, fault)
         following = BatchState(inner, step.observation, tally, state.steps + (state.fault == 0), fault)
         discount = jnp.where(step.terminated, jnp.float32(0), jnp.float32(1))

@@ -17,7 +17,7 @@ AGENTS, STATUS, REWARDS, WORLD_STATE, PLANNING_STATE = "agents", "status", "rewa
 class Status(enum.IntEnum):
     """Of an agent, in an observation."""
 
-    WAITS = 0  # for its turn, or to join; or it has left
+    WAITS = 0  # for its next move, or to join; or it ended at an earlier step
     ACTS = 1
     TERMINATED = 2  # by the step that led here
     TRUNCATED = 3
@@ -32,6 +32,7 @@ class Game:
     teams: Mapping[str, tuple[str, ...]]
     scored: tuple[str, ...]  # the teams that learn
     masks: Mapping[str, str]  # each agent's `EnvironmentSpec.masks`
+    may_wait: bool = False  # the agents move at the same time, but one may sit out some steps and then act again
 
     def places(self, agents: tuple[str, ...]) -> np.ndarray:
         return np.array([self.agents.index(agent) for agent in agents])
@@ -50,9 +51,10 @@ class Game:
     def to_json(self) -> dict[str, Any]:
         teams = [[name, list(agents)] for name, agents in self.teams.items()]  # whose order counts
         lists = {"agents": list(self.agents), "teams": teams, "scored": list(self.scored)}
-        return lists | {"takes_turns": self.takes_turns, "masks": dict(self.masks)}
+        return lists | {"takes_turns": self.takes_turns, "masks": dict(self.masks), "may_wait": self.may_wait}
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Game":
         teams = {name: tuple(agents) for name, agents in data["teams"]}
-        return cls(tuple(data["agents"]), data["takes_turns"], teams, tuple(data["scored"]), data["masks"])
+        agents, scored = tuple(data["agents"]), tuple(data["scored"])
+        return cls(agents, data["takes_turns"], teams, scored, data["masks"], data.get("may_wait", False))

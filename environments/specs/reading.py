@@ -1,12 +1,14 @@
 """How a run reads its environment. What the spaces leave open is settled once, and stored in the run's spec."""
 
 import dataclasses
+import fnmatch
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 
+from ...configs.catalog import built_in_base
 from ...configs.run import RunConfig
 from ...runtime.errors import TroupeError
 from .game import PLANNING_STATE, WORLD_STATE
@@ -17,6 +19,12 @@ from .spec import EnvironmentSpec
 
 IGNORE_MASKS = "To train without masks, add --action-masks ignore."
 _LARGEST_CODE = 31
+# The agents of these tasks work together, but a part of each one's reward is its own (their `local_ratio`).
+_COOPERATIVE_TASKS = tuple(
+    f"{library}simple_{task}[-_]v*"
+    for library in ("pettingzoo/mpe/", "mpe2.", "jaxmarl/MPE_")
+    for task in ("spread", "reference")
+)
 
 
 @dataclass(frozen=True)
@@ -36,10 +44,18 @@ class Reading:
     fixed_teams: tuple[str, ...] = ()
     world_state: bool = False
     planning: bool = False
+    learns: bool = False  # the steps are learned from, so a game must keep the rules that the next three give
+    has_mixer: bool = False
+    shared_rewards: bool = False
+    zero_sum: bool = False
 
     @classmethod
     def of(cls, run: RunConfig, spec: EnvironmentSpec | None = None, needs_info: bool = True) -> "Reading":
         masks = spec.masks != "ignored" if spec and not spec.game else run.action_masks == "auto"
+        has_mixer = needs_info and run.mixer != "none"
+        is_cooperative = run.average_rewards or any(
+            fnmatch.fnmatchcase(run.env or "", each) for each in _COOPERATIVE_TASKS
+        )
         return cls(
             run.observation_keys,
             masks,
@@ -54,6 +70,10 @@ class Reading:
             tuple(run.fixed_teams),
             WORLD_STATE in spec.observation if spec and spec.game else run.needs_world_state,
             PLANNING_STATE in spec.observation if spec and spec.game else run.planning,
+            learns=needs_info,
+            has_mixer=has_mixer,
+            shared_rewards=has_mixer and not is_cooperative,
+            zero_sum=needs_info and run.planning and built_in_base(run.agent) == "alphazero",
         )
 
     def spec_for(self, declared: EnvironmentSpec, name: str, look: Callable[[], tuple[Any, Any]]) -> EnvironmentSpec:

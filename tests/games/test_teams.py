@@ -178,7 +178,7 @@ def test_teams_are_swept_as_one_population_and_warm_started():
         ("td3", {}, "the action of team agent in games:Roles is Discrete(2)"),
     ],
 )
-def test_what_cannot_work_is_named_before_training(agent, settings, words, refused):
+def test_what_cannot_work_is_refused_by_name(agent, settings, words, refused):
     with refused(words):
         train_small(agent, **{"env": "games:Roles"} | settings)
 
