@@ -1,8 +1,10 @@
 # The optimiser, replay and exploration of Hessel et al. (2018) without noisy layers, and with 32 environments for their
-# one. There is an update for every four steps, as there. Not measured with Troupe.
+# one. There is an update for every four steps, as there. They play without sticky actions, which an id in -v5 has
+# unless env_args set repeat_action_probability=0. They also learn a distribution of returns. Not measured with Troupe.
 ALE/*: &atari
   steps: 50_000_000
   eval_max_steps: 27_000
+  env_args: {terminal_on_life_loss: true}
   actors: 2
   replay: memory
   num_envs: 16

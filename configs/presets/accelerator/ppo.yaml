@@ -1,4 +1,6 @@
-# Cleanba's defaults (Huang et al., 2023). Not measured with Troupe.
+# Cleanba's defaults (Huang et al., 2023). Cleanba plays with the full action set and no random no-ops at the start.
+# Troupe has the game's own actions and up to 30 no-ops, unless env_args set full_action_space=true and noop_max=1.
+# Not measured with Troupe.
 ALE/*: &atari
   steps: 50_000_000
   eval_max_steps: 27_000
@@ -56,8 +58,10 @@ playground/Cheetah*: *control_suite
 playground/Hopper*: *control_suite
 playground/Humanoid*: *control_suite
 playground/Reacher*: *control_suite
+playground/WalkerRun: {<<: *control_suite, steps: 100_000_000}
 playground/Walker*: *control_suite
-# The settings of Brax's training notebook, with the same differences. Not measured with Troupe.
+# The settings of Brax's training notebook, with the same differences. The notebook trains on `positional` physics.
+# Troupe keeps the task's default, `generalized`, unless env_args set backend=positional. Not measured with Troupe.
 brax/ant: &ant
   steps: 50_000_000
   num_envs: 4096

@@ -1,8 +1,10 @@
 # The Atari settings of Gallici et al. (2024), but with Adam for their RAdam, no layer norm between convolutions, and
-# their 128 environments on two threads, one batch behind. Not measured with Troupe.
+# their 128 environments on two threads, one batch behind. They play without sticky actions, which an id in -v5 has
+# unless env_args set repeat_action_probability=0. Not measured with Troupe.
 ALE/*: &atari
   steps: 50_000_000
   eval_max_steps: 27_000
+  env_args: {terminal_on_life_loss: true}
   actors: 2
   replay: memory
   num_envs: 64
