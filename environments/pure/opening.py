@@ -12,6 +12,7 @@ from ...runtime.closing import release
 from ...runtime.errors import TroupeError
 from ...runtime.lending import borrow, is_lent, lent_instance
 from ..games.pure_games import JointGame, Solitaire, is_pure_game
+from ..host.repeats import REPEAT
 from ..specs.reading import Reading
 from ..specs.spec import EnvironmentSpec
 from ..suites.registry import step_limit
@@ -21,7 +22,7 @@ from .parameters import Parametrized, takes_params
 from .suites.brax_suite import BraxEnvironment, make_brax
 from .suites.craftax_suite import CraftaxEnvironment
 from .suites.gymnax_suite import GymnaxEnvironment, make_gymnax
-from .suites.jaxmarl_suite import JaxMARLGame, make_jaxmarl
+from .suites.jaxmarl_suite import adapt_jaxmarl, make_jaxmarl
 from .suites.jumanji_suite import adapt_jumanji, make_jumanji
 from .suites.navix_suite import NavixEnvironment
 from .suites.pgx_suite import adapt_pgx, make_pgx
@@ -35,7 +36,7 @@ _ADAPTERS: dict[Any, Any] = {
     "gymnax": GymnaxEnvironment,
     "pgx": adapt_pgx,
     "jumanji": adapt_jumanji,
-    "jaxmarl": JaxMARLGame,
+    "jaxmarl": adapt_jaxmarl,
     "brax": BraxEnvironment,
     "playground": PlaygroundEnvironment,
     "craftax": CraftaxEnvironment,
@@ -56,8 +57,10 @@ def open_pure(run: RunConfig, spec: EnvironmentSpec | None = None, needs_info: b
 
 
 def make_pure(source: EnvironmentSource) -> TracedEnvironment | None:
-    source, repeat = source.without_repeat()
+    is_repeat_given = REPEAT in source.arguments
+    source, count = source.without_repeat()
     arguments = dict(source.arguments)
+    repeat = count if is_repeat_given and REPEAT not in arguments else None
     if is_pure_id(source.name):
         limit = step_limit(arguments.pop(LIMIT, None))
         return adapt_pure(_by_id(source.name, arguments, limit), source.name, source.reading, limit, repeat)
@@ -82,21 +85,33 @@ def make_pure(source: EnvironmentSource) -> TracedEnvironment | None:
     return None
 
 
-def adapt_pure(env: Any, name: str, reading: Reading, limit: int | None = None, repeat: int = 1) -> TracedEnvironment:
-    """`limit` replaces the library's time limit, and -1 removes it."""
-    adapted = env
+def adapt_pure(
+    env: Any, name: str, reading: Reading, limit: int | None = None, repeat: int | None = None
+) -> TracedEnvironment:
+    """`limit` replaces the library's time limit, and -1 removes it. `repeat` replaces the task's own action repeat."""
+    adapted, task_repeat = env, 1
     if adapter := _ADAPTERS.get(library_of(env)):
         adapted = adapter(env, limit, name)
-        limit = adapted.time_limit
+        limit, task_repeat = adapted.time_limit, getattr(adapted, "action_repeat", 1)
+        if not repeat and reading.spec and (trained := reading.spec.task_repeat) != task_repeat:
+            raise TroupeError(
+                f"{name} has an action_repeat of {task_repeat}, but the run was trained with {trained}. Add "
+                f"--env-args action_repeat={trained}, or start a new run."
+            )
+        if reading.planning and (hidden := getattr(adapted, "hidden", None)):
+            raise TroupeError(
+                f"{name} hides {hidden}, but a search plays on from the whole state, and would cheat. Train an "
+                "agent that does not plan, such as ppo."
+            )
     if is_pure_game(adapted) or reading.planning:
         if reading.randomize or takes_params(adapted):
             raise TroupeError(f"{name}: neither a game for several agents nor planning can have parameters to draw.")
         adapted = JointGame(adapted if is_pure_game(adapted) else Solitaire(adapted), name, reading)
     elif reading.randomize or takes_params(adapted):
         adapted = Parametrized(adapted, name, reading)
-    traced = TracedEnvironment(adapted, name, reading, limit if limit and limit > 0 else None, repeat)
-    if not reading.spec:  # a run that has begun with such a wrapper can still be resumed and evaluated
-        refuse_running_statistics(env, traced.own_state, name)
+    traced = TracedEnvironment(adapted, name, reading, limit if limit and limit > 0 else None, repeat or task_repeat)
+    traced.spec = reading.spec or dataclasses.replace(traced.spec, task_repeat=task_repeat)
+    refuse_running_statistics(env, traced.own_state, name)
     return traced
 
 

@@ -57,5 +57,14 @@ class StateLayout:
         return jax.tree.unflatten(self._structure, parts)
 
 
+def with_fresh_keys(key: jax.Array, state: Any) -> Any:
+    """Replaces the random keys in a state, so that a search from it cannot see what they will draw."""
+    leaves, structure = jax.tree.flatten(state)
+    for place, leaf in enumerate(leaves):
+        if _is_key(leaf):
+            leaves[place] = jax.random.split(jax.random.fold_in(key, place), leaf.shape)
+    return jax.tree.unflatten(structure, leaves)
+
+
 def _is_key(value: jax.ShapeDtypeStruct) -> bool:
     return jnp.issubdtype(value.dtype, jax.dtypes.prng_key)

@@ -10,6 +10,7 @@ from .gymnax_suite import GymnaxEnvironment
 
 class CraftaxEnvironment(GymnaxEnvironment):
     limit_field = "max_timesteps"
+    hidden = "the world beyond the player's view"
 
     def convert(self, space: Any) -> gymnasium.Space:
         if hasattr(space, "n"):

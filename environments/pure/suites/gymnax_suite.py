@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import inspect
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,12 +13,37 @@ import jax.numpy as jnp
 
 from ....runtime.errors import TroupeError, suggestion
 from ....runtime.extras import import_extra
+from ...host.wrappers import layers_of
 from ...specs.spaces import Nest
 from ..parameters import Params, floats_in, with_floats
 from ..protocol import PureStep
+from .facts import fact_about
 from .wrappers import NO_LIMIT, usable_layers, wrapped
 
 _BASE_MODULES = ("gymnax.environments.environment", "craftax.environment_base.environment_bases")
+# gymnax stores these parameters beside the two that each is computed from, and does not keep them in step.
+_DERIVED = {
+    "CartPole": {
+        "total_mass": (operator.add, "masscart", "masspole"),
+        "polemass_length": (operator.mul, "masspole", "length"),
+    }
+}
+# These parameters reach no observation, reward or ending.
+_WITHOUT_EFFECT = {
+    "Acrobot": ("link_length_2",),
+    "MinAsterix": ("shot_cool_down",),
+    "MinSeaquest": ("ramp_interval", "enemy_move_interval"),
+    "SimpleBandit": ("optimal_return",),
+    "MNISTBandit": ("optimal_return",),
+}
+_HIDDEN = {
+    "BernoulliBandit": "which arm pays more",
+    "GaussianBandit": "which arm pays more",
+    "MNISTBandit": "the image's label",
+    "MemoryChain": "the bits that are to be remembered",
+    "MetaMaze": "its goal",
+    "PointRobot": "its goal",
+}
 
 
 def make_gymnax(task: str, arguments: Mapping[str, Any], name: str) -> tuple[Any, Any]:
@@ -47,11 +73,22 @@ class GymnaxEnvironment:
     """
 
     limit_field = "max_steps_in_episode"
+    hidden: str | None = None
 
     def __init__(self, made: Any, limit: int | None, name: str) -> None:
         env, params = made if isinstance(made, tuple) else (made, getattr(made, "default_params", None))
         if hasattr(env, "num_agents"):
             raise TroupeError(f"{name} is for several agents, and Troupe trains one. Write a PureEnvironment for it.")
+        self.hidden = self.hidden or fact_about(env, "gymnax", _HIDDEN)
+        self._derived = fact_about(env, "gymnax", _DERIVED) or {}
+        if self._derived:
+            params = self._with_derived(env.default_params, params)
+        *_, task = layers_of(env)
+        is_gymnaxs_own = type(task).__module__.startswith("gymnax.")  # A subclass may read what gymnax does not.
+        self._without_effect = _WITHOUT_EFFECT.get(type(task).__name__, ()) if is_gymnaxs_own else ()
+        for key in self._without_effect:
+            if getattr(params, key) != (default := getattr(task.default_params, key)):
+                raise TroupeError(f"{name} never uses {key}, so changing it would do nothing. Leave it at {default}.")
         # The limit goes among the parameters, since some observations tell the time left.
         self._has_limit = hasattr(params, self.limit_field)
         self._params = self._with_limit(params, limit) if limit and self._has_limit else params
@@ -94,11 +131,11 @@ class GymnaxEnvironment:
         return state, PureStep(observation, reward, terminated, truncated, info)
 
     def all_params(self) -> Params:
-        return floats_in(self._params)
+        return {key: value for key, value in floats_in(self._params).items() if key not in self._without_effect}
 
     def with_params(self, params: Params) -> "GymnaxEnvironment":
         twin = copy.copy(self)
-        twin._params = with_floats(self._params, params)
+        twin._params = self._with_derived(self._params, with_floats(self._params, params))
         return twin
 
     def convert(self, space: Any) -> gymnasium.Space:
@@ -121,6 +158,15 @@ class GymnaxEnvironment:
     def ends_without_limit(self, key: jax.Array, before: Any, action: Any, after: Any, unlimited: Any) -> jax.Array:
         """The step is taken again. The compiler shares what the two have in common."""
         return self.core.step_env(key, before, action, unlimited)[3]
+
+    def _with_derived(self, before: Any, after: Any) -> Any:
+        """A derived parameter follows a change in its sources, unless it has been given a new value of its own."""
+        for key, (compute, *sources) in self._derived.items():
+            is_new = {each: jnp.not_equal(getattr(after, each), getattr(before, each)) for each in (key, *sources)}
+            follows = (is_new[sources[0]] | is_new[sources[1]]) & ~is_new[key]
+            computed = compute(*(getattr(after, source) for source in sources))
+            after = after.replace(**{key: jnp.where(follows, computed, getattr(after, key))})
+        return after
 
     def _with_limit(self, params: Any, limit: int) -> Any:
         return params.replace(**{self.limit_field: NO_LIMIT if limit < 0 else limit})

@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,7 +14,16 @@ from ....runtime.extras import import_extra
 from ...specs.spaces import MASK, Nest, Space
 from ...suites.registry import check_arguments
 from ..protocol import PureStep
+from .facts import fact_about
 from .wrappers import NO_LIMIT, usable_layers
+
+_HIDDEN = {"Minesweeper": "its mines", "RobotWarehouse": "the shelves beyond the robots' sensors"}
+# For each task that pays its agents apart, the parts of the observation that have a row for each agent.
+_PER_AGENT = {
+    "Connector": ("action_mask",),
+    "LevelBasedForaging": ("action_mask", "agents_view"),
+    "SearchAndRescue": ("positions", "searcher_views"),
+}
 
 
 def make_jumanji(task: str, arguments: Mapping[str, Any], name: str, limit: int | None = None) -> Any:
@@ -32,7 +41,17 @@ def make_jumanji(task: str, arguments: Mapping[str, Any], name: str, limit: int 
 
 def adapt_jumanji(env: Any, limit: int | None, name: str) -> "JumanjiEnvironment | JumanjiGame":
     whole = JumanjiEnvironment(env, limit, name)
-    return JumanjiGame(whole, env.reward_spec.shape[0]) if env.reward_spec.shape else whole
+    if not env.reward_spec.shape:
+        return whole
+    (count,), spaces = env.reward_spec.shape, whole.observation_space
+    parts = getattr(env, "per_agent_observations", fact_about(env, "jumanji", _PER_AGENT))
+    fitting = [key for key, space in spaces.items() if isinstance(space, Space) and space.shape[:1] == (count,)]
+    if parts is None or not set(parts) <= set(fitting):
+        raise TroupeError(
+            f"{name} has a reward for each of {count} agents, and Troupe must know which parts of its observation have "
+            f"a row for each. Set its `per_agent_observations` to a list of those, from among {fitting}."
+        )
+    return JumanjiGame(whole, count, parts)
 
 
 class JumanjiEnvironment:
@@ -45,6 +64,7 @@ class JumanjiEnvironment:
 
     def __init__(self, env: Any, limit: int | None, name: str) -> None:
         self.time_limit = limit or getattr(env, "time_limit", None)
+        self.hidden = fact_about(env, "jumanji", _HIDDEN)
         self.observation_space, self.action_space = _observed(env.observation_spec), _chosen(env.action_spec)
         _check_room(env, limit, name)
         self._env = _with_time_limit(env, limit, name)
@@ -67,6 +87,11 @@ class JumanjiEnvironment:
         truncated = step.last() & ~terminated
         return state, PureStep(self._observation(step), step.reward, terminated, truncated, step.extras or {})
 
+    def with_fresh_keys(self, key: jax.Array, state: Any) -> Any:
+        """Jumanji draws from `state.key`, which is raw numbers, and so cannot be told from the rest by its type."""
+        own = getattr(state, "key", None)
+        return jax.tree.map(lambda leaf: jax.random.key_data(key) if leaf is own else leaf, state)
+
     def _fit_choices(self, mask_shape: tuple[int, ...], name: str) -> None:
         declared = self.action_space
         if mask_shape == tuple(declared.categories.ravel()):
@@ -87,10 +112,9 @@ class JumanjiEnvironment:
 class JumanjiGame:
     """A task with a reward for each agent. Each gets its own row of the parts that have one, and all of the others."""
 
-    def __init__(self, whole: JumanjiEnvironment, count: int) -> None:
+    def __init__(self, whole: JumanjiEnvironment, count: int, by_agent: Sequence[str]) -> None:
         self._whole, self.time_limit, self._agents = whole, whole.time_limit, [f"agent_{row}" for row in range(count)]
-        spaces = whole.observation_space
-        self._by_agent = [key for key, space in spaces.items() if key != "grid" and space.shape[:1] == (count,)]
+        spaces, self._by_agent = whole.observation_space, by_agent
         own = spaces | {key: _one_row(spaces[key]) for key in self._by_agent}
         self.observation_spaces = dict.fromkeys(self._agents, own)
         self.action_spaces = dict.fromkeys(self._agents, _one_row(whole.action_space))

@@ -15,6 +15,9 @@ from ...specs.spec import OWN
 from ...suites.registry import check_arguments
 from ..protocol import PureStep
 
+_HIDDEN = dict.fromkeys(("kuhn_poker", "leduc_holdem", "bridge_bidding"), "the other players' cards")
+_HIDDEN |= dict.fromkeys(("sparrow_mahjong", "mahjong"), "the wall and the other players' tiles")
+
 
 def make_pgx(task: str, arguments: Mapping[str, Any], name: str) -> Any:
     pgx = import_extra("pgx", "pgx", name)
@@ -60,6 +63,7 @@ class PgxGame:
 
     def __init__(self, env: Any, limit: int | None, name: str) -> None:
         one, self._env, self.time_limit = PgxEnvironment(env, limit, name), env, limit
+        self.hidden = _HIDDEN.get(env.id)
         self._players = [f"player_{seat}" for seat in range(env.num_players)]
         self.observation_spaces = dict.fromkeys(self._players, one.observation_space)
         self.action_spaces = dict.fromkeys(self._players, one.action_space)

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import functools
 import io
-import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,11 +12,11 @@ import numpy as np
 
 from ....runtime.errors import TroupeError, suggestion
 from ....runtime.extras import import_extra
-from ...host.wrappers import layers_of
 from ...specs.spaces import Nest
 from ..parameters import Params, by_name, floats_in, with_floats
 from ..protocol import PureStep
 from .brax_interface import BraxInterface
+from .wrappers import NO_LIMIT, with_attribute
 
 _MENAGERIE = "https://github.com/google-deepmind/mujoco_menagerie"
 
@@ -54,15 +53,21 @@ def _randomizer_of(name: str) -> Any:
 
 
 class PlaygroundEnvironment(BraxInterface):
-    """A step's `info` holds the task's metrics."""
+    """A step's `info` holds the task's metrics.
+
+    Playground leaves the config's `episode_length` and `action_repeat` to its training wrapper, so Troupe applies them.
+    """
 
     def __init__(self, env: Any, limit: int | None, name: str) -> None:
         if env.unwrapped is not env and "Brax" in type(env).__name__:
             raise TroupeError(f"{name} is wrapped in {type(env).__name__}. Troupe batches and resets by itself.")
-        super().__init__(env)
+        config = copy.deepcopy(env.unwrapped._config)
+        if limit and "episode_length" in config:  # Some tasks count their steps by it, and observe the count.
+            config.episode_length = NO_LIMIT if limit < 0 else limit
+        super().__init__(with_attribute(env, "_config", config))
         if randomize := _randomizer_of(name):
             self.own_randomizer = functools.partial(self._draw_as_playground_does, randomize)
-        self.time_limit = limit or env.unwrapped._config.get("episode_length")
+        self.time_limit, self.action_repeat = limit or config.get("episode_length"), config.get("action_repeat", 1)
 
     def step(self, key: jax.Array, state: Any, action: Nest) -> tuple[Any, PureStep]:
         state = self._env.step(state, action)
@@ -73,12 +78,10 @@ class PlaygroundEnvironment(BraxInterface):
         return floats_in(self._env.mjx_model)
 
     def with_params(self, params: Params) -> "PlaygroundEnvironment":
-        layers = [copy.copy(layer) for layer in layers_of(self._env)]
-        for outer, inner in itertools.pairwise(layers):
-            outer.env = inner
-        layers[-1]._mjx_model = with_floats(self._env.mjx_model, params)  # as Playground's own wrapper does
+        model = with_floats(self._env.mjx_model, params)
         twin = copy.copy(self)
-        twin._env, twin._reset = layers[0], layers[0].reset
+        twin._env = with_attribute(self._env, "_mjx_model", model)  # as Playground's own wrapper does
+        twin._reset = twin._env.reset
         return twin
 
     def _draw_as_playground_does(self, randomize: Any, key: jax.Array, params: Params) -> Params:

@@ -17,6 +17,7 @@ class XMiniGridEnvironment:
     """`made` is an environment, or one and its parameters. Of a batch of rulesets, each episode draws one."""
 
     time_limit = None  # its own is a truncation
+    hidden = "the grid beyond the agent's view"
 
     def __init__(self, made: Any, limit: int | None, name: str) -> None:
         env, params = made if isinstance(made, tuple) else (made, made.default_params())
