@@ -15,6 +15,7 @@ from ..networks.distributions import ActionDistribution, Categorical, Choice
 from ..networks.heads import FORBIDDEN
 from ..runtime.errors import TroupeError
 from .compiled_policy import CompiledPolicy, MakePolicy
+from .holding import Held, hold
 from .policy import Decision
 from .traced_policy import TracedPolicy, is_tracing
 
@@ -31,6 +32,9 @@ class TrainedPolicy:
     Every method also takes a batch, with a leading axis. If the environment's action mask is in its `info`, pass
     that as the second argument. Only a call of the policy itself advances a recurrent state. Under `jit`
     and `vmap` the calls work as they are, except that a recurrent state and a random key go through `step`.
+
+    Call it at every step of the environment. It decides at every `action_repeat`-th call of an episode, and gives the
+    same action at the calls between.
     """
 
     def __init__(
@@ -47,6 +51,8 @@ class TrainedPolicy:
         self._compiled: dict[tuple[str, int], CompiledPolicy] = {}
         self._traced: dict[str, TracedPolicy] = {}
         self._state: Any = None  # None at the start of episodes
+        self.action_repeat = 1
+        self._held: Held | None = None
 
     def __call__(self, observation: Nest, info: Info | None = None, *, sample: bool = False) -> Nest:
         """The best action, or with `sample`, one drawn as the agent's actors would at the end of training."""
@@ -56,36 +62,63 @@ class TrainedPolicy:
                     "under jit or vmap, sample=True would repeat one draw. Pass a key: "
                     "`action, _ = policy.step(observation, policy.initial_state, key=key)`."
                 )
+            if self.action_repeat > 1:
+                raise TroupeError(
+                    f"this policy holds each action for {self.action_repeat} steps, and cannot count them under jit or "
+                    "vmap. Carry its state: `action, state = policy.step(observation, state)`. If you repeat its "
+                    "actions yourself, load it with action_repeat=1."
+                )
             return self._trace_without_state("greedy", observation, info).action
         reader, policy, (action, _) = self._run("sampling" if sample else "greedy", observation, info)
-        self._state, action = policy.state, reader.action(action)
+        self._state = policy.state
+        if self.action_repeat > 1:
+            held = self._held or Held(action, self._state, np.zeros(reader.count, int))
+            action, self._state, _ = self._held = hold(held, action, self._state, self.action_repeat, np)
+        action = reader.action(action)
         if reader.is_batched:
             return action
         return map_spaces(lambda space, part: int(part) if space.kind == "Discrete" else part, self.spec.action, action)
 
     @property
     def initial_state(self) -> Any:
-        """The state that `step` takes at an episode's start: a tree of arrays, empty for a policy without memory."""
-        return jax.tree.map(np.array, self._pure("greedy").initial_state)
+        """The state that `step` takes at an episode's start: a tree of arrays, empty if there is nothing to keep."""
+        memory = jax.tree.map(np.array, self._pure("greedy").initial_state)
+        if self.action_repeat == 1:
+            return memory
+        action = map_spaces(
+            lambda each: np.zeros(each.shape, jax.dtypes.canonicalize_dtype(each.dtype)), self.spec.action
+        )
+        return Held(action, memory, np.zeros((), np.int32))
 
     def step(
         self, observation: Nest, state: Any, info: Info | None = None, *, key: jax.Array | None = None
     ) -> tuple[Nest, Any]:
         """The action and the next state, as a pure JAX function. With a `key`, the action is drawn as by `sample`."""
-        decision = self._pure("greedy" if key is None else "sampling")(observation, info, state, key)
-        return decision.action, decision.state
+        decide = self._pure("greedy" if key is None else "sampling")
+        if self.action_repeat == 1:
+            decision = decide(observation, info, state, key)
+            return decision.action, decision.state
+        if not isinstance(state, Held):
+            raise TroupeError(
+                f"this policy holds each action for {self.action_repeat} steps, which its state counts, and it got "
+                f"{state!r:.60}. Start from policy.initial_state, and then pass the state that step returned."
+            )
+        decision = decide(observation, info, state.memory, key)
+        held = hold(state, decision.action, decision.state, self.action_repeat, jnp)
+        return held.action, held
 
     def reset(self, rows: Any = None) -> None:
-        """Clear the recurrent state: all of it, or in a batch, where the mask `rows` is true."""
-        if rows is None or not jax.tree.leaves(self._state):
-            self._state = None
+        """Clear the recurrent state and any held action: all, or in a batch, where the mask `rows` is true."""
+        if rows is None or not (count := self._episodes_under_way):
+            self._state = self._held = None
             return
-        rows, count = np.atleast_1d(rows), len(jax.tree.leaves(self._state)[0])
-        if rows.shape != (count,) or rows.dtype != bool:
+        if (rows := np.atleast_1d(rows)).shape != (count,) or rows.dtype != bool:
             raise TroupeError(f"reset takes a truth value for each of the batch's {count} rows, not {rows!r:.60}.")
         policy = self._policy("greedy", count)
         policy.start_episodes(rows)
         self._state = policy.state
+        if self._held:
+            self._held = Held(self._held.action, self._state, np.where(rows, 0, self._held.steps_left))
 
     def action_values(self, observation: Nest, info: Info | None = None) -> np.ndarray:
         """For an agent that acts by them, such as DQN: the value of each action, and -inf where it is masked."""
@@ -114,13 +147,19 @@ class TrainedPolicy:
         """
         if self._for_values is None:
             return self._explain("value", observation, info)
-        if jax.tree.leaves(self.initial_state):
+        if jax.tree.leaves(self._pure("greedy").initial_state):
             raise TroupeError("this recurrent policy has no value, since it has not seen what its critic remembers.")
         return self._for_values.value(observation, info)
 
     def params(self) -> Trees:
         """A copy of the parameters, as trees by group."""
         return jax.tree.map(np.array, self._params)
+
+    @property
+    def _episodes_under_way(self) -> int:
+        """The rows of the batch for which it keeps a recurrent state or an action."""
+        kept = jax.tree.leaves((self._state, self._held))
+        return len(kept[0]) if kept else 0
 
     def _explain(self, name: str, observation: Nest, info: Info | None) -> Any:
         if is_tracing():
@@ -159,16 +198,16 @@ class TrainedPolicy:
 
     def _policy(self, way: str, count: int) -> CompiledPolicy:
         """With the current recurrent state."""
-        if (held := jax.tree.leaves(self._state)) and len(held[0]) != count:
+        if (under_way := self._episodes_under_way) not in (0, count):
             raise TroupeError(
-                f"the policy remembers {len(held[0])} episodes, and got {count} observations. Call reset first."
+                f"the policy remembers {under_way} episodes, and got {count} observations. Call reset first."
             )
         if (way, count) not in self._compiled:
             make = getattr(self._makers, way)
             self._compiled[way, count] = make(np.zeros(count), [self._seed, count], evaluating=True)
             self._compiled[way, count].use(self._params)
         policy = self._compiled[way, count]
-        policy.state = self._state if held else policy.initial_state
+        policy.state = self._state if under_way else policy.initial_state
         return policy
 
 

@@ -14,7 +14,7 @@ from ..environments.opening import probe_spec
 from ..environments.specs.reading import Reading
 from ..environments.specs.spec import EnvironmentSpec
 from ..learners.peers import ALONE, Peers
-from ..replay.datasets.checks import check_data
+from ..replay.datasets.checks import check_data, only_clones
 from ..replay.datasets.loading import load_dataset
 from ..runtime.errors import TroupeError
 from ..runtime.files import PathLike
@@ -103,12 +103,12 @@ def make_blueprint(
     if spec and spec.game:
         return Blueprint(run, config, spec, peers=peers)
     name = run.dataset or run.demonstrations
-    data = load_dataset(name, spec, run.env, Reading.of(run)) if name else None
+    data = load_dataset(name, spec, run.env, Reading.of(run), only_clones(run, config)) if name else None
     if run.dataset and data:
         blueprint = Blueprint(run, config, data.spec, data)
     else:
         assert spec
         blueprint = Blueprint(run, config, spec, peers=peers, demonstrations=data)
-    if data and not stored:  # last, since it may step the environment
-        check_data(data, run, instance)
+    if data:  # last, since it may step the environment
+        check_data(data, run, instance, is_new=not stored)
     return blueprint

@@ -108,11 +108,15 @@ class Export(_UsesPolicy):
 
     out: str | None = setting(None, "A .jax or .onnx file; by default policy.jax in the run folder.")
     agent: str | None = setting(None, "In a game: the one agent whose policy to write.")
+    action_repeat: int | None = setting(
+        None, "Steps for which it holds each action; by default as in training. 1 if you repeat them.", at_least=1
+    )
 
     def __call__(self, words: list[str], settings: Layer) -> None:
         from ..experiments.results.export import export_policy
 
-        print(export_policy(words[0], self.out, checkpoint=self.checkpoint, agent=self.agent))
+        choices: dict[str, Any] = {"agent": self.agent, "action_repeat": self.action_repeat}
+        print(export_policy(words[0], self.out, checkpoint=self.checkpoint, **choices))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,19 +1,23 @@
 """The environments that a run's config describes."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from ..configs.run import RunConfig
 from ..runtime.errors import TroupeError
 from ..runtime.lending import lent_instance
 from .host.batched import BatchedEnvironment, is_simulated, make_pool
 from .host.calls import Call
+from .host.pools import LocalPool
+from .host.repeats import REPEAT
 from .host.simulators import is_simulator
+from .host.wrappers import stacks_frames
 from .specs.reading import Reading
-from .specs.spaces import MASK, Nest
+from .specs.spaces import MASK, flatten
 from .specs.spec import EnvironmentSpec
-from .specs.stacks import find_stack_axes
+from .specs.stacks import may_be_a_stack, stack_axes
 from .suites.atari import is_atari_id
+from .suites.envpool_suite import stacks_grey_frames
 from .suites.registry import UnknownIdError, find_registered
 from .suites.sources import EnvironmentSource
 
@@ -76,16 +80,30 @@ def may_be_a_simulator(run: RunConfig) -> bool:
 
 
 def find_stacks(run: RunConfig, spec: EnvironmentSpec, may_look: bool) -> list[int | None]:
-    """`find_stack_axes`, on an environment of its own. One that is the only one, or forbids actions, is not stepped."""
+    """Returns `stack_axes` for the run. With `may_look`, one more environment may be made to see its wrappers."""
+    has_images = any(map(may_be_a_stack, flatten(spec.observation, spec.observation)))
+    return stack_axes(spec, run.stack_axes, has_images and _images_are_stacks(run, spec, may_look))
 
-    def steps() -> Iterator[tuple[Nest, Nest]]:
-        if may_look and lent_instance(run.env) is None and not spec.has_mask:
-            with contextlib.closing(open_environment(run, 1, [0], spec)) as environment:
-                while True:
-                    yield environment.observation, environment.step(spec.blank_action(1)).observation
 
-    with contextlib.closing(steps()) as watched:  # type: ignore[type-var]
-        return find_stack_axes(spec, watched)
+def _images_are_stacks(run: RunConfig, spec: EnvironmentSpec, may_look: bool) -> bool:
+    source = _source(run, spec)
+    if (instance := lent_instance(run.env)) is not None:
+        return stacks_frames(instance)
+    if source.name.startswith("envpool/"):
+        return stacks_grey_frames(source)
+    if is_atari_id(source.name):
+        return run.env_args.get("frame_stack", 4) is not None
+    if not may_look or run.env_workers or source.takes_count:
+        return False
+    with contextlib.closing(make_pool(source, [0], 0, run.env_timeout)) as pool:
+        return isinstance(pool, LocalPool) and stacks_frames(pool.environments[0].instance)
+
+
+def action_repeat_of(run: RunConfig, spec: EnvironmentSpec) -> int:
+    """The steps for which Troupe holds each action. It is 1 for an environment that repeats actions by itself."""
+    if run.env is None or REPEAT not in run.env_args:
+        return spec.task_repeat
+    return EnvironmentSource(run.env, run.env_args).without_repeat()[1]
 
 
 def with_masks_of(run: RunConfig, spec: EnvironmentSpec) -> EnvironmentSpec:

@@ -38,7 +38,7 @@ class VectorPool:
         self, env: VectorEnv, name: str, reading: Reading, is_borrowed: bool = False, rules: LearningRules | None = None
     ) -> None:
         self._rules = rules or LearningRules(env.num_envs)
-        self._env, self._name, self._is_borrowed, self._count = env, name, is_borrowed, env.num_envs
+        self.env, self._name, self._is_borrowed, self._count = env, name, is_borrowed, env.num_envs
         self._resets_by_itself = autoreset_mode(env) == AutoresetMode.SAME_STEP
         self._wraps_instances = isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
         self.is_simulator, self._needs_last_observations = isinstance(env, Simulator), reading.needs_last_observations
@@ -83,7 +83,7 @@ class VectorPool:
         return map_spaces(lambda _, rows: rows[indices], self.spec.observation, self._latest)
 
     def step(self, indices: Sequence[int], actions: Nest) -> Outcome:
-        raw, reward, terminated, truncated, given = self._env.step(actions)
+        raw, reward, terminated, truncated, given = self.env.step(actions)
         info = self._with_masks(given)
         result = self._reader.step(raw, reward, terminated, truncated, info)
         last, before, self._latest = result.last(), self._latest, result.observation
@@ -108,18 +108,18 @@ class VectorPool:
 
     def call(self, call: Call) -> None:
         if self._has_method(call.method):
-            self._env.unwrapped.call(call.method, *call.args, **call.kwargs)  # type: ignore[attr-defined]
+            self.env.unwrapped.call(call.method, *call.args, **call.kwargs)  # type: ignore[attr-defined]
         else:
-            call.make_on(self._env)
+            call.make_on(self.env)
 
     def render(self) -> np.ndarray | None:
-        frames: Any = self._env.render() if self._env.render_mode == "rgb_array" else None
+        frames: Any = self.env.render() if self.env.render_mode == "rgb_array" else None
         return None if frames is None else frames[0]
 
     def close(self) -> None:
         self._guards.close()
         if not self._is_borrowed:
-            self._env.close()
+            self.env.close()
 
     def _check_instances(self, batch: SyncVectorEnv | AsyncVectorEnv, declared: EnvironmentSpec) -> None:
         read = None
@@ -145,14 +145,14 @@ class VectorPool:
 
     def _has_method(self, name: str) -> bool:
         """Whether the instances inside have it."""
-        return self._wraps_instances and all(self._env.unwrapped.call("has_wrapper_attr", name))  # type: ignore[attr-defined]
+        return self._wraps_instances and all(self.env.unwrapped.call("has_wrapper_attr", name))  # type: ignore[attr-defined]
 
     def _with_masks(self, info: Info) -> Info:
         if not isinstance(info, Mapping):
             raise TroupeError(f"{self._name} gives a {type(info).__name__} as info, not a dict. Remove DictInfoToList.")
         if not self._asks_for_masks or MASK in info:
             return info
-        return {**info, MASK: self._env.unwrapped.call("action_masks")}  # type: ignore[attr-defined]
+        return {**info, MASK: self.env.unwrapped.call("action_masks")}  # type: ignore[attr-defined]
 
     def _observe(self, raw: Any, info: Info) -> Nest:
         self._rules.note_lives(slice(None), info)
@@ -160,7 +160,7 @@ class VectorPool:
 
     def _reset_some(self, rows: np.ndarray) -> None:
         try:
-            raw, info = self._env.reset(options={"reset_mask": rows.copy()})
+            raw, info = self.env.reset(options={"reset_mask": rows.copy()})
         except (AssertionError, NotImplementedError, TypeError, ValueError) as error:
             raise self._cannot_reset_some(f"it answers {error!r}") from error
         observation = self._reader.observation(raw, self._with_masks(info), may_lack_mask=~rows)

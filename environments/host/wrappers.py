@@ -4,6 +4,8 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import gymnasium
+
 _MOMENT = re.compile(r"(^|_)(mean|var|variance|std|m2)$")
 _RUNNING = re.compile(r"(^|_)(count|n|steps|samples|seen|alpha|decay|momentum)$")
 
@@ -29,6 +31,16 @@ def ends_at_lost_life(env: Any) -> bool:
         attributes_of(layer).get("terminal_on_life_loss") or "was_real_done" in attributes_of(layer)
         for layer in layers_of(env)
     )
+
+
+def stacks_frames(env: Any) -> bool:
+    """Whether its observations are those of gymnasium's `FrameStackObservation`, unchanged by any outer wrapper."""
+    for layer in layers_of(env):
+        if isinstance(layer, gymnasium.wrappers.FrameStackObservation):
+            return bool(layer.observation_space == env.observation_space)
+        if isinstance(layer, gymnasium.ObservationWrapper):
+            break
+    return False
 
 
 def is_atari(env: Any) -> bool:

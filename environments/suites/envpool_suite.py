@@ -33,7 +33,7 @@ class EnvPool:
 
     def __init__(self, source: EnvironmentSource, seeds: Sequence[int]) -> None:
         envpool, name, reading = import_extra("envpool", "envpool", source.name), source.name, source.reading
-        task = name.removeprefix("envpool/").removeprefix("ALE/")
+        task = _task(name)
         if task not in envpool.list_all_envs():
             raise TroupeError(f"EnvPool has no environment '{task}'.{suggestion(task, envpool.list_all_envs())}")
         arguments, family = dict(source.arguments), _family(envpool, task)
@@ -102,6 +102,16 @@ class EnvPool:
         if self.spec.adds_mask:
             observation = self.spec.with_mask(observation, _mask_in(info))
         return map_spaces(Space.observe, self.spec.observation, observation)
+
+
+def stacks_grey_frames(source: EnvironmentSource) -> bool:
+    """Whether it is an Atari game in grey. In colour, EnvPool joins the frames and their channels in one axis."""
+    envpool = import_extra("envpool", "envpool", source.name)
+    return _family(envpool, _task(source.name)) == "atari" and bool(source.arguments.get("gray_scale", True))
+
+
+def _task(name: str) -> str:
+    return name.removeprefix("envpool/").removeprefix("ALE/")
 
 
 def _mask_in(info: dict[str, Any]) -> np.ndarray | None:

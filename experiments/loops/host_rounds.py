@@ -37,7 +37,7 @@ class HostRounds:
 
 
 def table_on_devices(blueprint: Blueprint, checkpoint: Checkpoint | None, may_look: bool) -> DeviceTable | None:
-    """None where the host's memory is to hold replay. With `may_look`, one more environment may be made and stepped.
+    """None where the host's memory is to hold replay. With `may_look`, one more environment may be made.
 
     One actor on a CPU gains nothing by the store, and would wait for it to compile. A checkpoint's items stay on the
     device only in a ring of the same shape, since a ring of another could not share their frames.
@@ -47,7 +47,7 @@ def table_on_devices(blueprint: Blueprint, checkpoint: Checkpoint | None, may_lo
     is_wanted = saved if is_saved else run.actor_threads or blueprint.step.devices.are_accelerators
     if not is_wanted or run.uses_reverb or run.hindsight or needs_a_hosts_table(blueprint):
         return None
-    stack_axes = saved.ring.stack_axes if saved and saved.ring else find_stacks(run, blueprint.spec, may_look)
+    stack_axes = find_stacks(run, blueprint.spec, may_look)
     try:
         table = device_table(blueprint, stack_axes, HostRounds.of(blueprint).steps)
     except TooLargeError:

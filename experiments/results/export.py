@@ -17,14 +17,13 @@ import numpy as np
 from ...actors.game_policy import GamePolicy
 from ...actors.trained_policy import TrainedPolicy
 from ...configs.run import Which
-from ...environments.host.repeats import REPEAT
 from ...environments.specs.spaces import Nest, Space, by_path, flatten, map_spaces
 from ...environments.specs.spec import EnvironmentSpec
 from ...learners.layout import flatten_leaves
-from ...runtime.errors import TroupeError, warn
+from ...runtime.errors import TroupeError
 from ...runtime.file_formats import format_in_name
 from ...runtime.files import PathLike, write_atomically
-from .loading import load
+from .loading import load, with_action_repeat
 
 FORMAT_VERSION = 1
 _TRACEBACK_LIMIT = "jax_traceback_in_locations_limit"
@@ -44,6 +43,7 @@ def export_policy(
     *,
     checkpoint: Which = "last",
     agent: str | None = None,
+    action_repeat: int | None = None,
 ) -> Path:
     """Write `(observation, state) -> (action, state)` to a file, and return its path.
 
@@ -52,12 +52,13 @@ def export_policy(
     Observation and action are in the environment's own form. The state is one vector, zeros at an episode's
     start; a policy without memory takes the observation alone and returns the action alone.
     A game's takes and gives dicts by agent. With `agent`, or in a game of turns, it is one agent's.
+    A run's policy holds each action for `action_repeat` steps, as in `load_policy`, and counts them in its state.
     """
     default = Path(folder if isinstance(folder, str | os.PathLike) else "", "policy.jax")
     path = default if out is None else Path(out)
     if (ending := format_in_name(path)) not in (None, ".jax", ".onnx"):
         raise TroupeError(f"Troupe does not export policies as {ending}. End the name in .jax or .onnx.")
-    policy = _policy_of(folder, checkpoint)
+    policy = _policy_of(folder, checkpoint, action_repeat)
     if agent is not None and not isinstance(policy, GamePolicy):
         raise TroupeError("--agent chooses among the agents of a game, and this policy is for one.")
     acting = as_function(policy.for_export(agent) if isinstance(policy, GamePolicy) else policy)
@@ -67,12 +68,14 @@ def export_policy(
     return path
 
 
-def _policy_of(source: PathLike | TrainedPolicy | GamePolicy, checkpoint: Which) -> TrainedPolicy | GamePolicy:
+def _policy_of(
+    source: PathLike | TrainedPolicy | GamePolicy, checkpoint: Which, action_repeat: int | None
+) -> TrainedPolicy | GamePolicy:
     if not isinstance(source, TrainedPolicy | GamePolicy):
         blueprint, vectors = load(source, checkpoint, {"products": "float32"})  # which every runtime has
-        if repeat := blueprint.run.env_args.get(REPEAT):
-            warn(f"this policy was trained with {REPEAT}={repeat}, so hold each of its actions for as many steps.")
-        return blueprint.trained_policy(vectors)
+        return with_action_repeat(blueprint.trained_policy(vectors), blueprint, action_repeat)
+    if action_repeat is not None:
+        raise TroupeError("action_repeat needs a run's folder. A policy keeps the one with which it was loaded.")
     if checkpoint != "last":
         raise TroupeError(f"checkpoint={checkpoint!r} needs a run's folder. A policy has only its own parameters.")
     return source

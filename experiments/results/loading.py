@@ -9,12 +9,11 @@ import jax
 
 from ...actors.evaluator import Evaluation, limit_notice
 from ...agents.blueprint import Blueprint
-from ...agents.teams.fixed import scripted_player, trained_player
+from ...agents.teams.fixed import scripted_player
 from ...configs.layers import load_config
 from ...configs.run import RunConfig, Which
 from ...configs.settings import Setting, settings_of, whole_number
-from ...environments.games.joint import check_same_game
-from ...environments.opening import with_masks_of
+from ...environments.opening import action_repeat_of, probe_spec, with_masks_of
 from ...environments.specs.spec import EnvironmentSpec
 from ...learners.layout import Vectors
 from ...runtime.errors import TroupeError, warn
@@ -26,8 +25,10 @@ from ...runtime.seeds import Stream
 from ...runtime.xla.process import prepare_jax
 from ..storage.checkpoints import find_policy
 from ..storage.run_folder import RunFolder
+from ..storage.sweep_file import run_or_winner
 from ..warm_start.settings import is_scripted
-from .matches import THEIRS, Match, play_match, seats_of
+from .inferred_spaces import acting_in, check_covers, may_be_inferred
+from .matches import Match, play_match, play_runs, seats_of
 from .video import video_writer
 
 
@@ -56,20 +57,27 @@ def _load_all(path: PathLike, checkpoint: Which, changes: Mapping[str, Any] | No
             f"this takes a run's folder, or what `train` returned, and got {type(path).__name__}. In a loop of your "
             "own, `parts.policy(learner)` gives a policy to call, or to pass to export_policy."
         )
-    folder = RunFolder(path)
+    folder = RunFolder(run_or_winner(path))
     stored = folder.read_config()
     found, policy = find_policy(folder, checkpoint)
     prepare_jax()
     changes = {key: value for key, value in (changes or {}).items() if value is not None}
     changes_environment = "env" in changes or "env_args" in changes
+    had_no_environment = False
     if changes_environment:
-        changes |= _environment_arguments(load_config(stored.values, str(stored.file))[0], changes)
+        trained_with, _ = load_config(stored.values, str(stored.file))
+        changes |= _environment_arguments(trained_with, changes)
+        had_no_environment = trained_with.env is None
     run, config = load_config({**stored.values, **changes}, str(stored.file))
     saved = found.read("policy")
     spec = EnvironmentSpec.from_json(saved["spec"])
+    environment = None
+    if run.env and had_no_environment and may_be_inferred(spec):
+        check_covers(environment := probe_spec(run), spec, run.env)
     blueprint = Blueprint(run, config, with_masks_of(run, spec) if changes_environment and run.env else spec)
     if blueprint.describe_policy() != saved["layout"]:
         raise TroupeError(f"the checkpoint in {folder.path} does not fit the networks that its config now describes.")
+    blueprint = acting_in(environment, blueprint) if environment else blueprint
     return _Stored(blueprint, saved[policy], saved.get("steps", {}).get(policy))
 
 
@@ -83,14 +91,37 @@ def _environment_arguments(run: RunConfig, changes: Mapping[str, Any]) -> dict[s
     return {"env_args": run.env_args | given, "eval_env_args": kept}
 
 
-def load_policy(folder: PathLike, *, checkpoint: Which = "last", seed: int = 0) -> Any:
+def load_policy(
+    folder: PathLike, *, checkpoint: Which = "last", seed: int = 0, action_repeat: int | None = None
+) -> Any:
     """A run's `last` or `best` policy, or the one kept from a step: a `TrainedPolicy`, or for a game a `GamePolicy`.
 
-    `seed` is that of its sampled actions.
+    `seed` is that of its sampled actions. `action_repeat` is the number of calls for which it holds each action, by
+    default as in training. Pass 1 if you repeat its actions yourself.
     """
     with jax.core.eval_context():  # an environment in JAX may load it while it is traced
         blueprint, vectors, _ = _load_all(folder, checkpoint)
-        return blueprint.trained_policy(vectors, whole_number(seed, "seed", 0))
+        return with_action_repeat(
+            blueprint.trained_policy(vectors, whole_number(seed, "seed", 0)), blueprint, action_repeat
+        )
+
+
+def with_action_repeat(policy: Any, blueprint: Blueprint, repeat: int | None) -> Any:
+    """Makes a run's policy hold each action for `repeat` steps, or by default for as many as in training."""
+    if blueprint.spec.game:
+        if repeat not in (None, 1):
+            raise TroupeError("action_repeat is for one agent that does not plan, and this policy plays a game.")
+        return policy
+    if repeat is None:
+        try:
+            repeat = action_repeat_of(blueprint.run, blueprint.spec)
+        except TroupeError as error:
+            raise TroupeError(
+                f"this run has action_repeat in its env_args, and only its environment can tell whether that repeats "
+                f"actions by itself: {error} Give action_repeat here too: the run's, or 1 if the environment does."
+            ) from None
+    policy.action_repeat = whole_number(repeat, "action_repeat", 1)
+    return policy
 
 
 def evaluate(
@@ -131,7 +162,7 @@ def evaluate(
             is_alone = is_lent(blueprint.run.env) or blueprint.run.eval_episodes == 0  # there may be only one robot
             evaluation = blueprint.evaluator(episodes, 1 if is_alone else None)(vectors, (seed, Stream.EVALUATION))
         else:
-            with video_writer(video) as film:
+            with video_writer(video, blueprint.run.for_evaluation()) as film:
                 evaluator = blueprint.evaluator(episodes, environments=1)
                 evaluation = evaluator(vectors, (seed, Stream.EVALUATION), film, render=True)
     if notice := limit_notice(evaluation, blueprint.run.eval_max_steps):
@@ -145,9 +176,4 @@ def _match(blueprint: Blueprint, vectors: Vectors, against: Any, episodes: int, 
     name = refer_to(against) if callable(against) else os.fspath(against)
     if is_scripted(name):
         return play_match(blueprint, vectors, scripted_player(name, spec.game.agents, spec), spec, episodes, seed)
-    other, theirs = load(name, "last")
-    check_same_game(other.spec, spec, name)
-    both = dataclasses.replace(spec, observation=other.spec.observation | spec.observation)
-    vectors = Vectors(vectors | {THEIRS + group: vector for group, vector in theirs.items()})
-    opponent = trained_player(other.agent, THEIRS, blueprint.run.eval_sample)
-    return play_match(blueprint, vectors, opponent, both, episodes, seed)
+    return play_runs((blueprint, vectors), load(name, "last"), name, episodes, seed)

@@ -109,7 +109,10 @@ def find_policy(folder: RunFolder, which: Which) -> tuple[Checkpoint, str]:
         raise TroupeError(f"{folder.path} has no checkpoint yet. Let it train longer, or `troupe resume` it.")
     if isinstance(which, str):
         if newest.read("policy")[which] is None:
-            raise TroupeError(f"{folder.path} has no best checkpoint, because it has not been evaluated.")
+            raise TroupeError(
+                f"{folder.path} has no best checkpoint, because it has not been evaluated. Use --checkpoint last. To "
+                "get a best one from a dataset, train with --env, or for BC with a validation_fraction above 0."
+            )
         return newest, which
     kept: dict[int, tuple[Path, str]] = {}
     for path in saved_in(folder.checkpoints):

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import json
+import math
 from collections.abc import Sequence
 from typing import Any, get_args
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from ...actors.evaluator import Evaluation, limit_notice
 from ...agents.blueprint import Blueprint
+from ...configs.catalog import built_in_base
 from ...configs.run import RunConfig
 from ...configs.yaml_text import plain
 from ...environments.episodes.info import EpisodeInfo, mean_info
@@ -34,6 +36,7 @@ class Counters:
     eval_return: float | None = None
     eval_cut_episodes: int | None = None
     best_eval_return: float | None = None
+    best_validation_loss: float | None = None  # which chooses the best policy of BC, if it is never evaluated
     best_at: int | None = None
     scored_with: str | None = None  # the settings of evaluation that are behind the best score
     reached_target: bool = False
@@ -105,6 +108,7 @@ class Scoreboard:
     def next_row(self, loops_own: dict[str, float]) -> dict[str, float]:
         """What has happened since the row before."""
         row = self.row_so_far() | loops_own | self.take_scores()
+        self._take_validation_loss(row.get("validation/loss"))
         self._learner.take_metrics()
         self._episodes, self._weights = [], []
         self.counters.logged_at = self.steps
@@ -172,6 +176,16 @@ class Scoreboard:
             reached_target=counters.reached_target,
             eval_cut_episodes=counters.eval_cut_episodes,
         )
+
+    def _take_validation_loss(self, loss: float | None) -> None:
+        """Only BC's loss measures its policy. Another agent's follows targets that move as it learns."""
+        counters = self.counters
+        is_evaluated = self._run.evaluates or counters.best_eval_return is not None
+        if loss is None or not math.isfinite(loss) or is_evaluated or built_in_base(self._run.agent) != "bc":
+            return
+        if counters.best_validation_loss is None or loss < counters.best_validation_loss:
+            counters.best_validation_loss, counters.best_at = loss, self.steps
+            self.best = self._learner.evaluation_vectors()
 
     def _mean_info(self, episodes: Sequence[EpisodeInfo], weights: Sequence[int] | None = None) -> EpisodeInfo:
         means = mean_info(episodes, self.counters.reports_success, weights)

@@ -16,6 +16,7 @@ from ...configs.settings import settings_of, values_of
 from ...configs.yaml_text import plain
 from ...runtime.errors import TroupeError
 from ..storage.run_folder import RunFolder
+from ..storage.sweep_file import run_or_winner
 
 Configs = tuple[RunConfig, Any]  # the run's and its agent's
 
@@ -51,7 +52,7 @@ def is_clone(source_config: Any, config: Any) -> bool:
 
 def settle_warm_start(cold: Configs, layers: Sequence[Layer]) -> Configs:
     """`cold` is what `layers` give by themselves."""
-    folder = RunFolder(os.path.abspath(str(cold[0].init_from)))
+    folder = RunFolder(os.path.abspath(run_or_winner(str(cold[0].init_from))))
     stored = folder.read_config()
     source = load_config(stored.values, str(stored.file))
     run, config = settle(cold[0].agent, [Layer(_suggested(source, cold), stored.file), *layers])
@@ -76,7 +77,7 @@ def with_fixed_runs(run: RunConfig) -> RunConfig:
     def settled(given: str | dict[str, Any]) -> str | dict[str, Any]:
         if not isinstance(given, str) or is_scripted(given):
             return given
-        folder = RunFolder(os.path.abspath(given))
+        folder = RunFolder(os.path.abspath(run_or_winner(given)))
         stored = folder.read_config()
         theirs, config = load_config(stored.values, str(stored.file))
         values = {name: getattr(theirs, name) for name in ("agent", *GAME_FIELDS)} | values_of(config)

@@ -8,7 +8,7 @@ from ...agents.blueprint import Blueprint
 from ...configs.run import Which
 from ...configs.yaml_text import plain
 from ...environments.games.joint import check_same_game
-from ...environments.specs.spaces import describe, flatten
+from ...environments.specs.spaces import Nest, describe, flatten
 from ...learners import Learner
 from ...learners.layout import Trees, flatten_leaves, layouts_of, unflatten_all
 from ...networks.actor_critic import is_for_value
@@ -105,5 +105,15 @@ def _warn_if_it_acts_otherwise(fit: Fit, source: Blueprint, blueprint: Blueprint
             f"the policy will not act as that of {path} does, since {name_some(fresh)} start afresh. If it must "
             "explore anew, set random_steps, epsilon_start or value_warmup as for a new run."
         )
-    elif (theirs := describe(source.spec.action)) != (ours := describe(blueprint.spec.action)):
-        warn(f"{path} acted in {theirs}, so its actions are now stretched or shifted onto {ours}.")
+    elif not _have_same_bounds(theirs := source.spec.action, ours := blueprint.spec.action):
+        cure = "" if source.run.env else " Its bounds are its dataset's. To keep its actions, train it with --env."
+        theirs, ours = describe(theirs), describe(ours)
+        warn(f"{path} acted in {theirs}, so its actions are now stretched or shifted onto {ours}.{cure}")
+
+
+def _have_same_bounds(one: Nest, other: Nest) -> bool:
+    """Whether two action spaces have the same bounds, whatever their types."""
+    first, second = (
+        np.concatenate([np.ravel([space.low, space.high]) for space in flatten(each, each)]) for each in (one, other)
+    )
+    return first.shape == second.shape and np.allclose(first, second)

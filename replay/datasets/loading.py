@@ -27,12 +27,17 @@ def unused_destination(name: str) -> Path:
     return destination
 
 
-def load_dataset(name: str, spec: EnvironmentSpec | None, env: str | None, reading: Reading | None = None) -> Dataset:
-    """Its masks are read if `spec` has masks beside its observations, or without a `spec` if `reading` allows."""
+def load_dataset(
+    name: str, spec: EnvironmentSpec | None, env: str | None, reading: Reading | None = None, for_cloning: bool = False
+) -> Dataset:
+    """Its masks are read if `spec` has masks beside its observations, or without a `spec` if `reading` allows.
+
+    With `for_cloning`, an .npz file needs only observations and actions.
+    """
     reading, declared = reading or Reading(), spec and spec.declared()
     masks = spec.adds_mask if spec else reading.masks
     if is_npz(name):
-        dataset = read_npz(Path(name), declared, reading.keys, masks)
+        dataset = read_npz(Path(name), declared, reading.keys, masks, for_cloning)
     else:
         dataset = read_minari(name, declared, reading.keys, masks)
     pairs = [(dataset.spec.declared(), declared), *([(dataset.spec, spec)] if dataset.spec.adds_mask else [])]

@@ -55,24 +55,30 @@ def write_npz(path: Path, dataset: Dataset) -> None:
         partial.unlink(missing_ok=True)
 
 
-def read_npz(path: Path, spec: EnvironmentSpec | None, keys: tuple[str, ...], masks: bool) -> Dataset:
-    """The spaces are those stored in the file, else `spec`, else what the arrays suggest."""
+def read_npz(
+    path: Path, spec: EnvironmentSpec | None, keys: tuple[str, ...], masks: bool, for_cloning: bool = False
+) -> Dataset:
+    """The spaces are those stored in the file, else `spec`, else what the arrays suggest.
+
+    With `for_cloning`, only observations and actions are required.
+    """
     with open_arrays(path) as arrays:
         if stored := _stored_spec(arrays):
             spec = dataclasses.replace(stored, observation=keep_parts(stored.observation, keys, f"dataset {path}"))
-        ends = read_ends(arrays)
+        ends = read_ends(arrays, for_cloning)
         spec = spec or _inferred_spec(arrays, keys)
         _check_no_part_is_left(arrays, spec.action, "actions")
         if not keys:
             _check_no_part_is_left(arrays, spec.observation, "observations")
         if masks and takes_masks(spec) and arrays.has(_MASKS):
             spec = spec_with_masks(spec, jax.tree.map(arrays.numbers, _names_under(arrays, _MASKS)), str(path))
-        rewards = _gather(arrays, _REWARD, "rewards", ends)
+        needs_rewards = arrays.has("rewards") or not for_cloning
+        rewards = _gather(arrays, _REWARD, "rewards", ends) if needs_rewards else np.zeros(ends.steps, np.float32)
         actions = _gather(arrays, spec.action, paths_of(spec.action, "actions"), ends)
         if arrays.has("next_observations"):
             observations, ends = _observations_from_pairs(arrays, spec, ends)
         else:
-            observations = _observations_from_rows(arrays, spec, ends)
+            observations = _observations_from_rows(arrays, spec, ends, for_cloning)
     episodes = []
     for seen, rows, terminated in zip(observations, ends.slices(), ends.terminated, strict=True):
         if steps := len(flatten(spec.observation, seen)[0]) - 1:
@@ -172,7 +178,7 @@ def _breaks(arrays: Arrays, name: str, before: np.ndarray, after: np.ndarray, en
     return np.setdiff1d(np.concatenate(breaks), ends.last_rows)
 
 
-def _observations_from_rows(arrays: Arrays, spec: EnvironmentSpec, ends: Ends) -> list[Nest]:
+def _observations_from_rows(arrays: Arrays, spec: EnvironmentSpec, ends: Ends, for_cloning: bool) -> list[Nest]:
     """Each episode's observations, from a file without `next_observations`."""
     spaces = spec.observation
     observations = _gather(arrays, spaces, _observation_names(spec), ends, spare_rows=len(ends.terminated))
@@ -183,10 +189,13 @@ def _observations_from_rows(arrays: Arrays, spec: EnvironmentSpec, ends: Ends) -
         ]
     if any(len(part) > ends.steps for part in flatten(spaces, observations)):
         raise TroupeError(f"dataset {arrays.path}: the parts of observations differ in their number of rows.")
+    if for_cloning and not ends.has_truncations:  # it reads no next observation, so any can stand in
+        return [select(observations, np.r_[rows, rows.stop - 1]) for rows in ends.slices()]
     if not ends.has_truncations:
         raise TroupeError(
             f"dataset {arrays.path} has neither next_observations nor truncations, so nothing shows where a time "
-            f"limit cut an episode. Add either; truncations may be all false. {arrays.listing()}"
+            f"limit cut an episode. Add either; truncations may be all false. If terminals only ends a recording, as "
+            f"in OGBench's files, add masks instead: 0 at a termination, and 1 elsewhere. {arrays.listing()}"
         )
     if cut := ends.terminated.count(False):
         arrays.warn(f"without next_observations, the last step of each truncated episode is left out ({cut} in all).")
@@ -227,10 +236,12 @@ def _infer_space(arrays: Arrays, name: str) -> Space:
         return Space.of("Box", values.shape[1:], values.dtype, *((0, 255) if values.dtype == np.uint8 else ()))
     if not len(values):
         raise TroupeError(f"dataset {arrays.path}: {name} is empty.")
-    if values.dtype.kind != "f" and values.shape[1:] == arrays.numbers("rewards").shape[1:] == (1,):
+    has_columns = not arrays.has("rewards") or arrays.numbers("rewards").shape[1:] == (1,)
+    if values.dtype.kind != "f" and values.shape[1:] == (1,) and has_columns:
         values = values[:, 0]  # this file keeps single numbers as columns
     shape = values.shape[1:]
     kind = "Box" if values.dtype.kind == "f" else "MultiDiscrete" if shape else "Discrete"
     finite = np.nan_to_num(values, posinf=0, neginf=0)
-    low = finite.min(axis=0) if kind == "Box" else finite.min(axis=0, initial=0)
+    has_masks = arrays.has(_MASKS) or MASK in arrays.parts("observations")  # whose entries count actions from 0
+    low = finite.min(axis=0, initial=0) if has_masks and kind != "Box" else finite.min(axis=0)
     return Space.of(kind, shape, values.dtype, low, finite.max(axis=0))

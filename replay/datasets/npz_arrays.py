@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from ...runtime.errors import TroupeError, warn
+from ...runtime.file_formats import format_in_name
 
 _OTHER_NAMES = {
     "observations": ("observation", "obs", "states", "state"),
@@ -27,7 +28,7 @@ class Arrays:
     """An array is read when it is asked for, so one that is not needed may hold anything."""
 
     def __init__(self, path: Path, file: np.lib.npyio.NpzFile) -> None:
-        self.path, self._file = path, file
+        self.path, self._file, self.names = path, file, file.files
         self._roots = {key.partition("/")[0] for key in file.files}
 
     def stored_name(self, name: str) -> str:
@@ -86,6 +87,12 @@ def open_arrays(path: Path) -> Iterator[Arrays]:
         raise TroupeError(f"dataset {path} does not exist.")
     if not path.stat().st_size:
         raise TroupeError(f"dataset {path} is empty.")
+    if (ending := format_in_name(path)) not in (None, ".npz") and not zipfile.is_zipfile(path):
+        raise TroupeError(
+            f"dataset {path} is a {ending} file, and Troupe reads only .npz files and Minari datasets. Convert it with "
+            "numpy.savez, to arrays with a row for each step: observations, actions, rewards, next_observations, "
+            "terminations and truncations. BC needs only the first two."
+        )
     with path.open("rb") as source:
         with _naming_damage(path, ""):
             file = np.lib.npyio.NpzFile(source, allow_pickle=False)

@@ -3,7 +3,9 @@
 import contextlib
 
 import gymnasium
+import jax
 import numpy as np
+import onnxruntime
 import pytest
 import toys
 from kit import train_small
@@ -11,7 +13,7 @@ from kit import train_small
 from troupe.cli.main import main
 from troupe.configs import RunConfig
 from troupe.environments.opening import open_environment
-from troupe.experiments import evaluate
+from troupe.experiments import evaluate, export_policy, load_policy
 
 
 def steps_of(env, count, workers=0, **arguments):
@@ -69,3 +71,52 @@ def test_an_environment_that_takes_the_argument_gets_it(env):
 def test_what_a_repeat_would_hide_is_refused(settings, words, refused):
     with refused(words):
         train_small("ppo", **{"env_args": {"action_repeat": 2}} | settings)
+
+
+HELD = {"env_args": {"continuous": True, "action_repeat": 3}, "core": "gru", "core_size": 4, "steps": 32}
+SEEN = np.linspace(-1, 1, 7, dtype=np.float32)[:, None]
+
+
+def decisions_of(run):
+    """The action at each of the environment's steps, where the policy sees only every third observation."""
+    policy = load_policy(run, action_repeat=1)
+    decisions = np.array([policy(each) for each in SEEN[::3]])
+    assert len(np.unique(decisions)) == 3
+    return np.repeat(decisions, 3, axis=0)[: len(SEEN)]
+
+
+def test_a_loaded_policy_holds_each_action_as_in_training(trained, refused):
+    policy = load_policy(run := trained("ppo", **HELD))
+    actions = np.array([policy(each) for each in SEEN])
+    assert actions[0] == actions[2] != actions[3] == actions[5] != actions[6]
+    np.testing.assert_allclose(actions, decisions_of(run), atol=1e-6)
+    policy.reset()
+    policy(SEEN[[1, 1]])
+    policy.reset(np.array([True, False]))  # in the middle of a repeat
+    again = policy(SEEN[[0, 0]])
+    assert again[0] == pytest.approx(actions[0], abs=1e-6) and again[1] != again[0]
+    with refused("holds each action", "policy.step", "action_repeat=1"):
+        jax.jit(policy)(SEEN[0])
+
+
+def test_an_exported_policy_holds_each_action_as_in_training(trained):
+    expected = decisions_of(run := trained("ppo", **HELD))
+    exported = jax.export.deserialize(bytearray(export_policy(run, "policy.jax").read_bytes()))
+    session = onnxruntime.InferenceSession(export_policy(run, "policy.onnx"))
+    state = np.zeros(exported.in_avals[-1].shape, np.float32)
+    states = state[None]
+    for observation, wanted in zip(SEEN, expected, strict=True):
+        action, state = exported.call(observation, state)
+        actions, states = session.run(["action", "next_state"], {"observation": observation[None], "state": states})
+        np.testing.assert_allclose([action, actions[0]], [wanted] * 2, atol=1e-5)
+
+
+def test_a_discrete_policy_without_memory_holds_its_action_too(trained):
+    policy = load_policy(trained("ppo"), action_repeat=2)
+    assert [policy([cue]) for cue in (1, -1, -1, 1, 1)] == [6, 6, 5, 5, 6]
+    assert np.ndim(jax.jit(policy.value)(SEEN[0])) == 0
+
+
+def test_a_policy_holds_nothing_where_the_environment_repeats_by_itself():
+    run = train_small("ppo", env=OwnRepeat, env_args={"action_repeat": 3}, steps=16, eval_episodes=0)
+    assert load_policy(run).action_repeat == 1

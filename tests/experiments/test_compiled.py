@@ -13,10 +13,7 @@ from kit import CONTINUOUS, ONLINE, Background, cue_dataset, flags, on_request, 
 
 from troupe.agents import build
 from troupe.agents.dqn import DQNConfig, make_dqn
-from troupe.configs.layers import Layer, preset_for, settle
-from troupe.environments.pure.batch import blind_steps
-from troupe.environments.pure.opening import open_pure
-from troupe.environments.specs.stacks import find_stack_axes
+from troupe.configs.layers import preset_for
 from troupe.experiments import resume, train
 from troupe.experiments.loops.compiled.population import Population
 from troupe.experiments.loops.compiled.round import RunStreams
@@ -177,10 +174,10 @@ def test_replay_goes_from_the_device_to_other_devices_and_ages_out_there():
         assert items.next_observation[:, 0].tolist() == np.minimum(time + 1, 5).tolist()
 
 
-def test_stacked_frames_are_found_and_stored_once():
-    env = open_pure(settle("dqn", [Layer({"env": "pure_toys:Film"})])[0])
-    assert find_stack_axes(env.spec, blind_steps(env)) == [None, 0]
-    train_compiled("dqn", "Film", steps=64, n_step=1, image_torso="flatten", out="run")
+def test_frames_that_are_stored_once_come_back_as_their_stacks():
+    train_compiled(
+        "dqn", "Film", steps=64, n_step=1, image_torso="flatten", stack_axes={"observation/stack": 0}, out="run"
+    )
     items = items_of("run", env="pure_toys:Film", n_step=1)
     times = items.reward[:, None] + np.arange(-3, 1)
     assert (items.next_observation["stack"][..., 0, 0] == np.maximum(times, 0)).all()

@@ -8,6 +8,9 @@ import worlds
 from kit import some_of, train_small
 
 from troupe.agents import build
+from troupe.agents.building import make_blueprint
+from troupe.configs.layers import Layer, settle
+from troupe.environments.opening import probe_spec
 from troupe.environments.specs.spaces import flatten
 from troupe.experiments import load_policy, record
 from troupe.replay.datasets.loading import load_dataset
@@ -72,6 +75,13 @@ def test_data_without_the_environments_masks_is_refused_where_values_would_be_wr
     for name in ("plain.npz", "toll.npz"):
         assert not build("dqn", TOLL, dataset=name, action_masks="ignore").spec.has_mask
         assert not build("dqn", dataset=name, action_masks="ignore").spec.has_mask
+
+
+def test_a_resumed_run_checks_its_datas_masks_too(driver, refused):
+    without_masks(driver)
+    run, config = settle("crr", [Layer({"env": TOLL, "dataset": "plain.npz"})])
+    with refused("plain.npz", "no action masks"):
+        make_blueprint(run, config, stored=probe_spec(run))
 
 
 def test_an_action_that_its_own_mask_forbids_is_refused(driver, refused):

@@ -14,6 +14,8 @@ from kit import ROOT
 from packaging.requirements import Requirement
 
 from troupe.environments.specs.conversion import make_spec
+from troupe.replay import Transitions
+from troupe.replay.datasets.episodes import to_transitions
 from troupe.replay.datasets.loading import load_dataset
 from troupe.replay.datasets.minari_format import write_minari
 
@@ -36,6 +38,8 @@ CLEAN = {
     "truncations": np.array([0, 0, 0, 0, 1, 0, 0, 1], bool),
 }
 DONES = CLEAN["terminations"] | CLEAN["truncations"]
+OGBENCH = {name: CLEAN[name] for name in ("observations", "next_observations", "actions", "rewards")}
+OGBENCH |= {"terminals": DONES * 1.0, "masks": 1.0 - CLEAN["terminations"]}
 
 
 def without(*names):
@@ -69,12 +73,15 @@ def as_lists(dataset):
         | {"observations": np.float32([x for seen, *_ in EPISODES for x in seen])[:, None]},
         {name: values.reshape(-1, 1) for name, values in CLEAN.items()},
         CLEAN | {"infos": np.array([{"a": 1}] * 8), "name": "toy", "terminals": np.zeros(3)},
+        OGBENCH,
+        renamed(terminations="terminals", truncations="timeouts") | {"masks": OGBENCH["masks"]},
         CLEAN | {"truncations": np.arange(8) == 4},
         CLEAN | {"truncations": CLEAN["truncations"] | (np.arange(8) == 2)},
     ],
     ids=[
         *("clean", "d4rl", "short names", "dones and timeouts", "dones and terminals", "no truncations"),
-        *("last observations inline", "columns", "unused arrays", "no last flag", "both flags"),
+        *("last observations inline", "columns", "unused arrays", "ogbench", "d4rl with masks"),
+        *("no last flag", "both flags"),
     ],
 )
 def test_a_file_reads_like_the_clean_one(arrays, spec, capsys):
@@ -94,6 +101,30 @@ def test_without_next_observations_only_a_truncated_episodes_last_step_is_lost_a
     assert "left out (2 in all)" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("is_compact", [False, True])
+def test_an_ogbench_recording_goes_on_after_a_termination_and_ends_without_one(is_compact):
+    """Two recordings of three steps, of which the first reaches the goal at its second step."""
+    seen = np.float32([0, 1, 2, 3, 10, 11, 12, 13])[:, None]
+    arrays = {"observations": seen, "actions": np.zeros(8, int), "rewards": np.zeros(8), "masks": np.arange(8) != 1}
+    arrays["terminals"], valid = np.arange(8) % 4 >= 2, np.arange(8) % 4 < 3
+    if is_compact:
+        arrays["valids"] = valid
+    else:
+        arrays = {name: values[valid] for name, values in arrays.items()} | {"next_observations": seen[valid] + 1}
+    steps = to_transitions(load(arrays).episodes, SPEC, Transitions(n_step=1, discount=1.0))
+    assert steps.observation[:, 0].tolist() == [0, 1, 2, 10, 11, 12]
+    assert steps.discount.tolist() == [1, 0, 1, 1, 1, 1]
+    assert (steps.next_observation - steps.observation)[steps.discount > 0, 0].tolist() == [1] * 5
+
+
+@pytest.mark.parametrize(("name", "kind"), [("log.csv", "a .csv file"), ("log.HDF5", "a .hdf5 file")])
+def test_a_file_of_another_format_is_named_with_what_is_needed(name, kind, refused):
+    Path(name).write_text("price,power\n1,2\n")
+    with refused(name, kind, "numpy.savez", "observations", "actions") as error:
+        load_dataset(name, None, None)
+    assert "damaged" not in str(error.value)
+
+
 def test_rows_that_do_not_join_are_found_anywhere_in_a_long_file(capsys):
     now = np.arange(3000, dtype=np.float32)[:, None] % 1024 / 20
     arrays = {"observations": now, "next_observations": now + 0.05, "actions": np.zeros(3000, int)}
@@ -110,6 +141,7 @@ def test_rows_that_do_not_join_are_found_anywhere_in_a_long_file(capsys):
         (without("terminations", "truncations"), ["where its episodes end", "It has actions"]),
         (without("terminations"), ["which episodes terminated", "Add terminations"]),
         (without("next_observations", "truncations"), ["neither next_observations nor truncations"]),
+        (CLEAN | {"masks": 1.0 - DONES}, ["masks", "terminations", "disagree at row 4"]),
         (renamed(observations="obs") | {"states": CLEAN["observations"]}, ["both obs and states"]),
         (CLEAN | {"observations": np.array([{"a": 1}] * 8)}, ["holds objects", "observations/KEY"]),
     ],
