@@ -10,7 +10,7 @@ import numpy as np
 
 from ...runtime.errors import TroupeError
 from ..pure.protocol import PureGame, PureStep
-from ..pure.state_layout import StateLayout, Timed
+from ..pure.state_layout import StateLayout, Timed, with_fresh_keys
 from ..specs.conversion import make_spec
 from ..specs.game import AGENTS, PLANNING_STATE, REWARDS, STATUS, WORLD_STATE, Status
 from ..specs.observations import pick_parts
@@ -73,7 +73,13 @@ class JointGame:
         return _State(own, is_present), PureStep(observation, reward, is_over & ~truncated.any(), is_over, step.info)
 
     def planning_step(self, key: jax.Array, own: Any, actions: Nest) -> tuple[Any, PureStep]:
-        """`step`, on the game's own state. Its types stay, so that a search can keep states in arrays."""
+        """Take a step from the game's own state, for a search.
+
+        The state's random keys are replaced first, so that the search cannot see what they will draw. Its types stay,
+        so that the search can keep states in arrays.
+        """
+        key, fresh = jax.random.split(key)
+        own = getattr(self.game, "with_fresh_keys", with_fresh_keys)(fresh, own)
         state, step = self.step(key, _State(own, jnp.ones(len(self._agents), bool)), actions)
         return self.typed(state.own), step
 
@@ -175,7 +181,7 @@ class Solitaire:
             (spec.observation, spec.action) if hasattr(spec, "action") else (env.observation_space, env.action_space)
         )
         self.observation_spaces, self.action_spaces = ({"player": each} for each in spaces)
-        self._env = env
+        self._env, self.with_fresh_keys = env, getattr(env, "with_fresh_keys", with_fresh_keys)
         if hasattr(env, "render"):
             self.render = env.render
 
