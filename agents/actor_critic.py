@@ -31,7 +31,7 @@ class ActorCriticNetworks:
 
     network: Network
     scaled_by: tuple[str, ...] = ()  # the groups of statistics that stand between its values and rewards
-    has_one_mode: bool = False  # no batch norm or dropout, so a step's value does not depend on how it is asked for
+    has_one_mode: bool = False  # only built-in layers without batch norm, so no value depends on the rest of its batch
 
     def unroll(self, params: Any, batch: Trajectory, look_ahead: bool = False) -> ActorCriticOutputs:
         """The policy and value at every step, and with `look_ahead` the value of every next observation.
@@ -145,7 +145,8 @@ def actor_critic_parts(
     )
     has_own_rate = may_differ(config.value_warmup, 0) or may_differ(config.policy_rate, 1)
     rate_factors = functools.partial(_rate_factors, config) if has_own_rate else None
-    groups = {"network": Group(networks.network.init, target=target, rate_factors=rate_factors)}
+    # Each loss compares the policy with the one that acted, or with its target, so both must run in the same mode.
+    groups = {"network": Group(networks.network.init, target=target, rate_factors=rate_factors, inference_only=True)}
     if config.normalize_observations:
         groups[STATISTICS] = Group(lambda _: observation_statistics(spec, config.per_pixel_statistics))
     policy = Policy(act, list(groups), initial_state(spec, config), uses_targets=target)

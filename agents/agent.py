@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from ..actors.policy import Policy
 from ..configs.agent import ActorCriticConfig
-from ..learners.recipe import Group, LossInputs, Objective, Prepared, Recipe
+from ..learners.recipe import Group, LossInputs, Objective, Prepared, Recipe, merge_metrics
 from ..replay.table_specs import MAIN, SideTable, TableSpec, side_rows
 from ..runtime.errors import TroupeError
 from .normalization import STATISTICS, normalizing_prepare
@@ -56,13 +56,21 @@ class Agent(Recipe):
         side_tables: Mapping[str, SideTable] | None = None,
         prepare: Callable[..., Prepared] | None = None,
     ) -> Self:
-        """This agent with more. New objectives apply after its own; `prepare` runs before its own, on the batch."""
-        added = {"groups": groups or {}, "objectives": objectives or {}, "side_tables": side_tables or {}}
+        """Returns this agent with more groups, objectives or side tables, or a `prepare` step before its own.
+
+        A new objective that names one of the agent's trained groups adds its gradient to that group's optimiser step.
+        The agent's own parts keep their random keys, so an objective of weight 0 leaves its training as it was.
+        """
+        added: dict[str, Mapping[str, Any]] = {
+            "groups": groups or {},
+            "objectives": objectives or {},
+            "side_tables": side_tables or {},
+        }
         changes: dict[str, Any] = {}
         for kind, new in added.items():
             if taken := sorted(new.keys() & getattr(self, kind).keys()):
                 raise TroupeError(f"'{taken[0]}' is among this agent's {kind} already. Choose another name.")
-            changes[kind] = {**getattr(self, kind), **new}
+            changes[kind] = {**getattr(self, kind), **{name: _marked_as_added(each) for name, each in new.items()}}
         if prepare:
             both = _in_turn(prepare, self.schedule.prepare)
             # An actor-critic normalises in its own step, which would be too late for the added one.
@@ -70,6 +78,10 @@ class Agent(Recipe):
             both = normalizing_prepare(both) if is_normalized and STATISTICS in self.groups else both
             changes["schedule"] = dataclasses.replace(self.schedule, prepare=both)
         return dataclasses.replace(self, **changes)
+
+
+def _marked_as_added(part: Any) -> Any:
+    return dataclasses.replace(part, is_added=True) if isinstance(part, Group | Objective) else part
 
 
 def _in_turn(first: Callable[..., Prepared], second: Callable[..., Prepared] | None) -> Callable[..., Prepared]:
@@ -81,6 +93,6 @@ def _in_turn(first: Callable[..., Prepared], second: Callable[..., Prepared] | N
         if not isinstance(one, Prepared):
             raise TroupeError(f"the added prepare step returned {type(one).__name__}. Return Prepared(batch).")
         two = second(dataclasses.replace(step, batch=one.batch, params={**step.params, **one.params}), config, networks)
-        return Prepared(two.batch, {**one.params, **two.params}, {**one.metrics, **two.metrics})
+        return Prepared(two.batch, {**one.params, **two.params}, merge_metrics(one.metrics, two.metrics))
 
     return prepare

@@ -113,7 +113,8 @@ def make_mpo(config: MPOConfig, spec: EnvironmentSpec) -> Agent:
         config=config,
         networks=networks,
         groups={
-            "policy": Group(networks.policy.init, target=True),
+            # The trust region compares the policy with its target, so both must run in the same mode.
+            "policy": Group(networks.policy.init, target=True, inference_only=True),
             "critic": Group(networks.critics.init, target=True, learning_rate=config.critic_learning_rate),
             "raw_duals": Group(
                 lambda _: jax.tree.map(lambda dual: jnp.log(jnp.expm1(dual)), initial_duals(spec, config)),

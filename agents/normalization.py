@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from ..actors import PolicyInputs
 from ..learners import LossInputs, Prepared
 from ..learners.checks import checked_prepared
+from ..learners.recipe import merge_metrics
 from ..networks.statistics import (
     normalize_observation,
     statistics_in,
@@ -83,4 +84,4 @@ def _prepare(
         return normalized
     step = _NormalizedInputs(**vars(step) | {"batch": normalized.batch, "raw": with_raw_observations(step)})
     own = checked_prepared(prepare(step, config, networks), prepare)
-    return Prepared(own.batch, {**normalized.params, **own.params}, {**normalized.metrics, **own.metrics})
+    return Prepared(own.batch, {**normalized.params, **own.params}, merge_metrics(normalized.metrics, own.metrics))

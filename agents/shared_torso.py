@@ -70,10 +70,12 @@ def with_shared_torso(
         initial_state={TORSO: shared.initial_state(), "policy": agent.policy.initial_state},
     )
     prepare = functools.partial(shared.prepare, agent.schedule.prepare, items)
+    # A loss of the critics need not read any features, as when it is a penalty on their weights.
+    torso = Group(shared.network.init, learning_rate=config.critic_learning_rate, needs_gradient=False)
     agent = dataclasses.replace(
         agent,
         config=config,
-        groups={**agent.groups, TORSO: Group(shared.network.init, learning_rate=config.critic_learning_rate)},
+        groups={**agent.groups, TORSO: torso},
         objectives=objectives,
         policy=policy,
         schedule=dataclasses.replace(agent.schedule, prepare=prepare),

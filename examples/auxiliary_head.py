@@ -35,7 +35,7 @@ def make_auxiliary_ppo(config: AuxiliaryConfig, spec: EnvironmentSpec) -> Agent:
         error = jnp.square(batch.observation + change - batch.next_observation).mean()
         return Loss(config.prediction_cost * error, {"error": error})
 
-    # The objective names PPO's own group too, so its gradient shapes the torso.
+    # The objective names PPO's own group too, so its gradient is added to PPO's, and shapes the torso.
     return base.extend(
         groups={"head": Group(head.init)}, objectives={"prediction": Objective(prediction_loss, ["head", "network"])}
     )

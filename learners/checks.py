@@ -3,12 +3,13 @@
 import contextlib
 import functools
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_derivatives import SymbolicZero
 
 from ..runtime.errors import TroupeError, suggestion
 from .recipe import Loss, Prepared, Ratio, Recipe
@@ -83,8 +84,10 @@ def check_metrics(metrics: Any, source: str) -> None:
                 )
 
 
-def check_has_gradient(loss: Callable[[Any], Any], weights: Any, function: Callable[..., Any]) -> None:
-    """Refuse a loss from which no path of derivatives leads to any of `weights`, a dict by group."""
+def check_has_gradient(
+    loss: Callable[[Any], Any], weights: Mapping[str, Any], needed: Sequence[str], function: Callable[..., Any]
+) -> None:
+    """Refuses a loss from which no path of derivatives leads to one of the `needed` groups of `weights`."""
     reached: list[str] = []
 
     @jax.custom_vjp
@@ -92,20 +95,30 @@ def check_has_gradient(loss: Callable[[Any], Any], weights: Any, function: Calla
         return weights
 
     def backward(_: None, cotangents: Any) -> tuple[None]:
-        reached.extend(
-            name for name in weights if not isinstance(cotangents[name], jax.custom_derivatives.SymbolicZero)
-        )
+        for name in weights:
+            if not all(isinstance(leaf, SymbolicZero) for leaf in jax.tree.leaves(cotangents[name])):
+                reached.append(name)
         return (None,)
 
     watched.defvjp(
         lambda primals: (jax.tree.map(lambda each: each.value, primals), None), backward, symbolic_zeros=True
     )
     jax.eval_shape(jax.grad(lambda weights: loss(watched(weights))), weights)
-    if not reached:
-        wanted = " or ".join(f'step.params["{name}"]' for name in weights)
+    if missed := next((name for name in needed if name not in reached), None):
+        otherwise = " If it should not train that group, take it out of the objective's `groups`." if reached else ""
         raise TroupeError(
-            f"loss {name_of(function)} has no gradient to the groups that it trains. Compute it from {wanted}, "
-            "not only from targets, the batch, an argmax or stop_gradient."
+            f"loss {name_of(function)} has no gradient to the group '{missed}', which its objective trains. Compute "
+            f'it from step.params["{missed}"], not only from targets, the batch, an argmax or stop_gradient.{otherwise}'
+        )
+
+
+def check_state_is_fixed(group: str, before: Any, after: Any) -> None:
+    """Refuses an `inference_only` group whose network, traced in training mode, has replaced any of its state."""
+    if any(old is not new for old, new in zip(jax.tree.leaves(before), jax.tree.leaves(after), strict=True)):
+        raise TroupeError(
+            f"the group '{group}' has a layer that changes its state while it trains, as batch norm does. This agent "
+            "compares its policy with the policy that acted, and such a layer makes them differ before any update. "
+            "Use layer norm (--normalization layer), or have the layer always use its stored statistics."
         )
 
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .recipe import Ratio
+from .recipe import Ratio, check_metric_names
 
 
 @jax.tree_util.register_dataclass
@@ -27,6 +27,7 @@ class Metrics:
     @classmethod
     def join(cls, parts: Sequence["Metrics"]) -> "Metrics":
         names = tuple(name for part in parts for name in part.names)
+        check_metric_names(names)
         return cls(names, jnp.concatenate([part.sums for part in parts]))
 
     def total(self) -> "Metrics":

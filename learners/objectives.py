@@ -1,7 +1,7 @@
 """Apply one objective: differentiate its loss, step its groups, and keep the result only if it is sound."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,9 +11,9 @@ import optax
 from ..networks.network import STATE, Training
 from ..runtime.errors import TroupeError
 from ..runtime.fixed_loops import keep_if
-from .checks import check_has_gradient, checked_loss, name_of, naming_untraceable
+from .checks import check_has_gradient, check_state_is_fixed, checked_loss, name_of, naming_untraceable
 from .gradients import mean_gradient
-from .layout import Layout, Trees, Variables, is_whole, join_all
+from .layout import Layout, Trees, Variables, flatten_leaves, is_whole, join_all
 from .metrics import Metrics
 from .optimizers import GroupOptimizer
 from .recipe import Loss, LossInputs, Recipe
@@ -45,6 +45,7 @@ class Applied(NamedTuple):
     within_limits: jax.Array
     metrics: Metrics
     priorities: Any
+    passed_on: dict[str, jax.Array]  # flat gradients for the groups that another objective steps
 
 
 class _Byproducts(NamedTuple):
@@ -54,23 +55,39 @@ class _Byproducts(NamedTuple):
 
 
 class ObjectiveStep:
+    """Steps the groups that its objective is the first to name, and passes on its gradients for the others."""
+
     def __init__(
         self, name: str, recipe: Recipe, layouts: Mapping[str, Layout], optimizers: Mapping[str, GroupOptimizer]
     ) -> None:
-        self.objective = recipe.objectives[name]
+        self.name, self.objective = name, recipe.objectives[name]
+        earlier = list(recipe.objectives.values())[: list(recipe.objectives).index(name)]
+        self.shared_groups = [group for group in self.objective.groups if any(group in each.groups for each in earlier)]
+        self.own_groups = [group for group in self.objective.groups if group not in self.shared_groups]
         self._recipe, self._layouts, self._optimizers = recipe, layouts, optimizers
         self._prefix = f"{name}/" if len(recipe.objectives) > 1 else ""
 
     def apply(
-        self, step: UpdateInputs, optimizer_states: dict[str, Any], sound: jax.Array, within_limits: jax.Array
+        self,
+        step: UpdateInputs,
+        optimizer_states: dict[str, Any],
+        sound: jax.Array,
+        within_limits: jax.Array,
+        received: Sequence[Mapping[str, jax.Array]],
     ) -> Applied:
-        """The last two are false if an earlier objective of this update was left out; then this one is too."""
-        groups, config, weights = self.objective.groups, self._recipe.config, self._weights(step)
+        """Applies the objective. `received` has what the objectives before it in this update have passed on.
+
+        `sound` or `within_limits` is false if one of those was left out, and then this one is left out too.
+        """
+        groups, config, weights = self.own_groups, self._recipe.config, self._weights(step)
         loss, (metrics, priorities, states), gradients = self._differentiate(step, weights)
         if config.accumulate > 1:
             states = average(states, config.accumulate, lambda leaf: leaf.sum(axis=0))
         states = average_over_devices(states, step.axis_name)
-        gradients = {name: self._optimizers[name].penalized(gradients[name], weights[name]) for name in groups}
+        gradients = {name: flatten_leaves(gradients[name]) for name in self.objective.groups}
+        for name in groups:
+            total = sum((each[name] for each in received if name in each), gradients[name])
+            gradients[name] = self._optimizers[name].penalized(total, weights[name])
 
         norms = {name: jnp.linalg.norm(gradient) for name, gradient in gradients.items()}
         norm = jnp.sqrt(sum(each**2 for each in norms.values()))
@@ -88,11 +105,12 @@ class ObjectiveStep:
 
         params = step.params | {name: step.params[name]._replace(state=state) for name, state in states.items()}
         updates, new_states = {}, dict(optimizer_states)
+        if (target := self.objective.target_kl) is not None:
+            kl = jnp.divide(*self._sums(metrics.total(), "kl", step.axis_name))
+            for name in self.objective.groups:
+                new_states[name] = self._optimizers[name].adapted(new_states[name], kl, target)
         for name in groups:
             optimizer = self._optimizers[name]
-            if (target := self.objective.target_kl) is not None:
-                kl = jnp.divide(*self._sums(metrics.total(), "kl", step.axis_name))
-                new_states[name] = optimizer.adapted(new_states[name], kl, target)
             updates[name], new_states[name] = optimizer.update(
                 gradients[name], new_states[name], weights[name], step.learner_steps, step.progress
             )
@@ -110,6 +128,7 @@ class ObjectiveStep:
             within_limits=within_limits,
             metrics=self._named(Metrics.join([Metrics.of(own), metrics.total()]), counted=counts),
             priorities=None if priorities is None else jnp.where(counts, jnp.abs(priorities).reshape(-1), jnp.nan),
+            passed_on={name: jnp.where(counts, gradients[name], 0.0) for name in self.shared_groups},
         )
 
     def measure(self, step: UpdateInputs) -> Metrics:
@@ -118,7 +137,17 @@ class ObjectiveStep:
         return self._named(Metrics.of({"loss": loss.value, **loss.metrics}), counted=True)
 
     def check(self, step: UpdateInputs) -> None:
-        check_has_gradient(lambda weights: self._loss(weights, step)[0], self._weights(step), self.objective.loss)
+        """Traces the loss, to refuse one that could not train its groups."""
+        groups, weights = self._recipe.groups, self._weights(step)
+        if not name_of(self.objective.loss).startswith("troupe."):
+            needed = [name for name in weights if groups[name].needs_gradient and jax.tree.leaves(weights[name])]
+            check_has_gradient(lambda weights: self._loss(weights, step)[0], weights, needed, self.objective.loss)
+        for name in self.own_groups:
+            if groups[name].inference_only and jax.tree.leaves(step.params[name].state):
+                params = join_all(self._layouts, step.params)
+                training = Training(params[name][STATE], step.key)
+                self._call(step.for_loss(Trees(params | {name: {**params[name], STATE: training}})))
+                check_state_is_fixed(name, training.first_state, training.state)
 
     def _differentiate(self, step: UpdateInputs, weights: dict[str, Any]) -> tuple[jax.Array, _Byproducts, Any]:
         """The loss and its gradient are means over accumulated batches and devices."""
@@ -157,13 +186,14 @@ class ObjectiveStep:
         trained = {name: Variables(each, step.params[name].state) for name, each in weights.items()}
         params, training = join_all(self._layouts, step.params | trained), {}
         for index, name in enumerate(weights):
-            if self._layouts[name].is_network:
+            if self._layouts[name].is_network and not self._recipe.groups[name].inference_only:
                 training[name] = Training(params[name][STATE], jax.random.fold_in(step.key, 2**20 + index))
                 params[name] = {**params[name], STATE: training[name]}
         loss = self._call(step.for_loss(params))
         states = {
             name: self._layouts[name].split({**weights[name], STATE: held.state}).state
             for name, held in training.items()
+            if name in self.own_groups  # Batch norm's statistics see each batch once, however many losses run on it.
         }
         for name, value in loss.state.items():
             if name not in self._layouts or name in self._optimizers:
@@ -189,6 +219,15 @@ class ObjectiveStep:
 
     def _named(self, metrics: Metrics, counted: Any) -> Metrics:
         return Metrics(tuple(self._prefix + name for name in metrics.names), jnp.where(counted, metrics.sums, 0.0))
+
+
+def in_order_of_application(objectives: Sequence[ObjectiveStep]) -> list[ObjectiveStep]:
+    """Keeps their order, but moves each that passes on gradients to just before the first that receives them."""
+    order: list[ObjectiveStep] = []
+    for objective in objectives:
+        receivers = (place for place, each in enumerate(order) if set(each.own_groups) & set(objective.shared_groups))
+        order.insert(next(receivers, len(order)), objective)
+    return order
 
 
 def all_finite(tree: Any) -> jax.Array:

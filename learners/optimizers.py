@@ -60,9 +60,8 @@ class GroupOptimizer:
         lowest, highest = jnp.minimum(_LOWEST_RATE / self._rate, 1.0), jnp.maximum(_HIGHEST_RATE / self._rate, 1.0)
         return state._replace(factor=jnp.clip(state.factor * step, lowest, highest))
 
-    def penalized(self, gradients: Params, weights: Params) -> jax.Array:
-        """The gradient with that of the penalties, as a vector."""
-        gradient = flatten_leaves(gradients)
+    def penalized(self, gradient: jax.Array, weights: Params) -> jax.Array:
+        """Adds the gradient of the penalties to a flat gradient."""
         if may_differ(self._config.l1_penalty, 0):
             gradient += self._config.l1_penalty * jnp.sign(flatten_leaves(weights))
         if may_differ(self._config.l2_penalty, 0):

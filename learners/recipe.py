@@ -1,12 +1,14 @@
 """What an agent declares about learning. The learner does the rest."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import optax
+
+from ..runtime.errors import TroupeError
 
 Batch = TypeVar("Batch")
 Params = Any
@@ -17,6 +19,25 @@ class Ratio(NamedTuple):
 
     numerator: Any
     denominator: Any
+
+
+def check_metric_names(names: Iterable[str]) -> None:
+    """Refuses a name that occurs twice, since one value would replace the other or be averaged with it."""
+    seen = set()
+    for name in names:
+        if name in seen:
+            raise TroupeError(
+                f"two metrics are named '{name}', and the log has room for one. The `prepare` steps, the terms of a "
+                "loss and the learner itself all log side by side. Rename the metric that you have added, or to add "
+                "a Loss without its metrics, add its `.value`."
+            )
+        seen.add(name)
+
+
+def merge_metrics(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the metrics of both, which must have different names."""
+    check_metric_names([*first, *second])
+    return {**first, **second}
 
 
 @dataclass(frozen=True)
@@ -49,7 +70,7 @@ class Loss:
     def __add__(self, other: Any) -> "Loss":
         other = other if isinstance(other, Loss) else Loss(other)
         priorities = self.priorities if other.priorities is None else other.priorities
-        metrics, state = {**self.metrics, **other.metrics}, {**self.state, **other.state}
+        metrics, state = merge_metrics(self.metrics, other.metrics), {**self.state, **other.state}
         return Loss(self.value + other.value, metrics, priorities, state)
 
     __radd__ = __add__
@@ -86,6 +107,9 @@ class Group:
     project: Callable[[Params], Params] | None = None  # applied after each update
     rate_factors: Callable[[Params, jax.Array], Params] | None = None  # (params, progress) -> a factor for each array
     optional: bool = False  # a save that lacks it still opens, and it starts from `init`
+    inference_only: bool = False  # its network runs in losses as it does when acting, so dropout is off
+    needs_gradient: bool = True  # an objective that names it, and gives it no gradient, is refused
+    is_added: bool = False  # set by `Agent.extend`, so that the other groups keep their random keys
 
 
 CallLoss = Callable[[LossInputs[Any], Any], Loss]
@@ -98,6 +122,9 @@ def _as_it_is(call: CallLoss, step: LossInputs[Any], networks: Any) -> Loss:
 @dataclass(frozen=True)
 class Objective:
     """`loss(step, config, networks)` is minimised over `groups`, on every `every`-th update.
+
+    A group takes one optimiser step in an update, with the first objective that names it. A later objective that also
+    names it is differentiated just before that step, and adds its gradient to it.
 
     An update that finds one of the loss's metrics above its entry in `limits` changes nothing, and ends the batch.
     With `target_kl`, the groups' learning rates follow the loss's metric `kl`, as PPO's setting of that name says.
@@ -112,6 +139,7 @@ class Objective:
     target_kl: float | None = None
     around: Callable[[CallLoss, LossInputs[Any], Any], Loss] = _as_it_is
     when: Callable[[Any], jax.Array] | None = None
+    is_added: bool = False  # set by `Agent.extend`, so that the other objectives keep their random keys
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,13 @@
 
 import dataclasses
 import functools
+import zlib
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from ..configs.agent import OffPolicyConfig
@@ -17,7 +19,7 @@ from .checks import check_recipe, checked_prepared, name_of
 from .gradients import key_per_device
 from .layout import Variables, is_whole, join_all, layouts_of
 from .metrics import Metrics
-from .objectives import Applied, ObjectiveStep, UpdateInputs, all_finite, average_over_devices
+from .objectives import Applied, ObjectiveStep, UpdateInputs, all_finite, average_over_devices, in_order_of_application
 from .optimizers import GroupOptimizer, rate_factor
 from .recipe import Recipe
 
@@ -71,12 +73,16 @@ class SGDStep:
             for name in sorted(trained)
         }
         self._objectives = [ObjectiveStep(name, recipe, self.layouts, self._optimizers) for name in recipe.objectives]
+        # Each of the agent's own objectives has a stream of random keys. The last stream, None, is for `prepare`.
+        self._streams = [*(name for name, each in recipe.objectives.items() if not each.is_added), None]
 
     def init(self, key_data: jax.Array) -> LearnerState:
-        groups = self._recipe.groups
-        key, *keys = jax.random.split(jax.random.wrap_key_data(key_data, impl=KEY_KIND), len(groups) + 1)
+        groups, root = self._recipe.groups, jax.random.wrap_key_data(key_data, impl=KEY_KIND)
+        own = [name for name in groups if not groups[name].is_added]
+        key, *keys = jax.random.split(root, len(own) + 1)
         params = {
-            name: self.layouts[name].split(groups[name].init(key)) for name, key in zip(groups, keys, strict=True)
+            name: self.layouts[name].split(group.init(keys[own.index(name)] if name in own else _named_key(root, name)))
+            for name, group in groups.items()
         }
         return LearnerState(
             params=params,
@@ -101,12 +107,12 @@ class SGDStep:
 
         state, resets = self._reset_if_due(state, batches)
         state, (metrics, priorities) = jax.lax.scan(learn_from, state, batches[:3])
+        config = self._recipe.config
         if batches.weights is not None and priorities is None:
             raise TroupeError(
                 "replay is prioritised, but no loss returns priorities, so it would be sampled uniformly. "
                 "Return Loss(value, priorities=...) with one for each item, or add --no-prioritized."
             )
-        config = self._recipe.config
         rate = config.learning_rate * (state.optimizers[self._adaptive[0]].factor if self._adaptive else 1)
         overall = {
             "parameter_norm": optax.tree.norm([each.weights for each in state.params.values()]),
@@ -118,7 +124,7 @@ class SGDStep:
         prepare = self._recipe.schedule.prepare
         if prepare is None:
             return state, items, Metrics.of({})
-        inputs = self._inputs(state, items, None, progress, stream=len(self._objectives))
+        inputs = self._inputs(state, items, None, progress, None)
         step = inputs.for_loss(join_all(self.layouts, state.params))
         prepared = checked_prepared(prepare(step, self._recipe.config, self._recipe.networks), prepare)
         if unknown := sorted(prepared.params.keys() - self.layouts.keys()):
@@ -133,14 +139,13 @@ class SGDStep:
     def measure(self, state: LearnerState, items: Any, progress: jax.Array) -> Metrics:
         """Every objective's loss and metrics on `items`, with no update."""
         _, items, _ = self.prepare(state, items, progress)
-        step = self._inputs(state, items, None, progress, stream=0)
+        step = self._inputs(state, items, None, progress, self._streams[0])
         return Metrics.join([objective.measure(step) for objective in self._objectives])
 
     def check(self, state: LearnerState, items: Any) -> None:
-        """Trace each loss that is not one of Troupe's, to see that it has a gradient."""
+        """Refuses an objective that could not train its groups."""
         for objective in self._objectives:
-            if not name_of(objective.objective.loss).startswith("troupe."):
-                objective.check(self._inputs(state, items, None, jnp.zeros(()), stream=0))
+            objective.check(self._inputs(state, items, None, jnp.zeros(()), objective.name))
 
     def _reset_if_due(self, state: LearnerState, batches: Batches) -> tuple[LearnerState, dict[str, Any]]:
         """Before the first call after each period (Nikishin et al., 2022), if half of another is left to learn in."""
@@ -194,12 +199,17 @@ class SGDStep:
     ) -> tuple[LearnerState, _Update]:
         steps, skipped, streak = state.counts
         sound = within_limits = jnp.array(True)
-        metrics, priorities = [Metrics.of({})], None
-        for stream, objective in enumerate(self._objectives):
-            step = self._inputs(state, items, weights, progress, stream)
-            applied = self._apply_if_due(objective, step, state.optimizers, sound, within_limits)
+        results: dict[str, Applied] = {}
+        for objective in in_order_of_application(self._objectives):
+            step = self._inputs(state, items, weights, progress, objective.name)
+            received = [each.passed_on for each in results.values()]
+            applied = self._apply_if_due(objective, step, state.optimizers, sound, within_limits, received)
+            results[objective.name] = applied
             state = state._replace(params=applied.params, optimizers=applied.optimizers)
             sound, within_limits = applied.sound, applied.within_limits
+
+        metrics, priorities = [Metrics.of({})], None
+        for applied in (results[each.name] for each in self._objectives):
             metrics.append(applied.metrics)
             if applied.priorities is not None:
                 earlier = applied.priorities if priorities is None else priorities
@@ -226,28 +236,35 @@ class SGDStep:
         return change_if(is_due, functools.partial(_blend, params=state.params, rate=rate), state.targets)
 
     def _apply_if_due(
-        self, objective: ObjectiveStep, step: UpdateInputs, optimizers: Any, sound: Any, within_limits: Any
+        self,
+        objective: ObjectiveStep,
+        step: UpdateInputs,
+        optimizers: Any,
+        sound: Any,
+        within_limits: Any,
+        received: Any,
     ) -> Applied:
         if objective.objective.every == 1:
-            return objective.apply(step, optimizers, sound, within_limits)
+            return objective.apply(step, optimizers, sound, within_limits, received)
 
         def apply(before: Applied) -> Applied:
             inputs = dataclasses.replace(step, params=before.params)
-            return objective.apply(inputs, before.optimizers, before.sound, before.within_limits)
+            return objective.apply(inputs, before.optimizers, before.sound, before.within_limits, received)
 
         # The optimiser is skipped too: a zero gradient would still move Adam.
-        shapes = jax.eval_shape(lambda: objective.apply(step, optimizers, sound, within_limits))
+        shapes = jax.eval_shape(lambda: objective.apply(step, optimizers, sound, within_limits, received))
         no_metrics = Metrics(shapes.metrics.names, jnp.zeros(shapes.metrics.sums.shape))
         no_priorities = shapes.priorities and jnp.full(len(step.weights), jnp.nan)
-        unchanged = Applied(step.params, optimizers, sound, within_limits, no_metrics, no_priorities)
+        no_gradients = jax.tree.map(jnp.zeros_like, shapes.passed_on)
+        unchanged = Applied(step.params, optimizers, sound, within_limits, no_metrics, no_priorities, no_gradients)
         return change_if((step.learner_steps + 1) % objective.objective.every == 0, apply, unchanged)
 
-    def _inputs(self, state: LearnerState, items: Any, weights: Any, progress: Any, stream: int) -> UpdateInputs:
-        steps = state.counts.updates
-        number = steps.astype(jnp.uint32) * (len(self._objectives) + 1) + stream
-        key = key_per_device(
-            jax.random.fold_in(jax.random.wrap_key_data(state.key, impl=KEY_KIND), number), self._axis_name
-        )
+    def _inputs(self, state: LearnerState, items: Any, weights: Any, progress: Any, name: str | None) -> UpdateInputs:
+        """Returns the inputs of the objective `name`, or of `prepare` if that is None."""
+        steps, is_own = state.counts.updates, name in self._streams
+        number = steps.astype(jnp.uint32) * len(self._streams) + self._streams.index(name if is_own else None)
+        key = jax.random.fold_in(jax.random.wrap_key_data(state.key, impl=KEY_KIND), number)
+        key = key_per_device(key if is_own else _named_key(key, str(name)), self._axis_name)
         weights = jnp.ones(len(jax.tree.leaves(items)[0])) if weights is None else weights
         targets = join_all(self.layouts, state.targets)
         return UpdateInputs(state.params, targets, items, weights, key, steps, progress, self._axis_name)
@@ -255,6 +272,11 @@ class SGDStep:
     def _is_finite_everywhere(self, items: Any) -> jax.Array:
         finite = all_finite(items)
         return jax.lax.pmin(finite.astype(jnp.int32), self._axis_name) > 0 if self._axis_name else finite
+
+
+def _named_key(key: jax.Array, name: str) -> jax.Array:
+    """Returns the key of an added group or objective. It depends on the name alone, and so moves no other key."""
+    return jax.random.fold_in(key, np.uint32(zlib.crc32(name.encode())))
 
 
 def _blend(old: dict[str, Variables], params: dict[str, Variables], rate: Any) -> dict[str, Variables]:

@@ -71,7 +71,8 @@ class Network:
 
     `function` is one of Haiku's layers, or a module of another library, as `from_module` takes it.
     Mutable state, such as batch norm's, travels inside the parameters. A network runs in training mode,
-    with a random key, in the loss that trains it, and in inference mode everywhere else.
+    with a random key, in the loss that trains it, unless its group is `inference_only`. It runs in inference mode
+    everywhere else.
     """
 
     def __init__(self, function: Callable[..., Any], *example_inputs: Any) -> None:

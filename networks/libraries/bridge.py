@@ -70,10 +70,12 @@ class Bridge(hk.Module):
             raise TroupeError(f"network {self._foreign.name} has no trainable parameter, so it could never learn.")
         weights = _by_name(lambda name, leaf: hk.get_parameter(name, leaf.shape, leaf.dtype, _is(leaf)), arrays.weights)
         state = _by_name(_get_state, arrays.state)
+        given: dict[str, Any] = {}
+        _by_name(given.__setitem__, state)
         key = hk.next_rng_key() if is_training else None
         outputs, state = self._foreign.apply(Arrays(weights, state), rest, key, inputs, options)
         if is_training:
-            _by_name(lambda name, leaf: hk.set_state(name, leaf.astype(_held_type(leaf))), state)
+            _by_name(lambda name, leaf: _set_state(name, leaf, given.get(name)), state)
         return outputs
 
     def _new(self, inputs: tuple[Any, ...], options: Mapping[str, Any]) -> tuple[Arrays, Any]:
@@ -102,6 +104,12 @@ def _is(value: Any) -> Callable[[Any, Any], jax.Array]:
 
 def _get_state(name: str, like: Any) -> jax.Array:
     return hk.get_state(name, like.shape, _held_type(like), _is(like)).astype(like.dtype)
+
+
+def _set_state(name: str, new: Any, old: Any) -> None:
+    """Leaves an array that the module has not changed as it is, so that the learner can tell it from batch norm's."""
+    if new is not old:
+        hk.set_state(name, new.astype(_held_type(new)))
 
 
 def _held_type(leaf: Any) -> Any:
