@@ -24,7 +24,7 @@ class NetworkConfig:
     )
     network: str | None = setting(None, "MODULE:NAME of a torso in Haiku, Flax or Equinox, in place of the default.")
     policy_keys: tuple[str, ...] | None = setting(
-        None, "Keys of the observation that the policy reads; by default all but privileged_state.", before=()
+        None, "Keys of the observation that the policy reads; by default all but the privileged ones.", before=()
     )
     normalize_observations: bool = setting(False, "Standardise observations with running statistics.")
     per_pixel_statistics: bool = setting(

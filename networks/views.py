@@ -12,9 +12,9 @@ PRIVILEGED = "privileged_state"  # MuJoCo Playground's name for what only a simu
 
 def policy_view(spec: EnvironmentSpec, config: NetworkConfig) -> EnvironmentSpec:
     """`spec` itself if that is everything. A mask is always kept."""
-    own = spec.declared().observation
-    if config.policy_keys is None and isinstance(own, dict) and own.keys() - {PRIVILEGED, MASK}:
-        return _view(spec, tuple(key for key in own if key != PRIVILEGED), "policy_keys")
+    own, hidden = spec.declared().observation, {PRIVILEGED, *spec.critic_keys}
+    if config.policy_keys is None and isinstance(own, dict) and own.keys() - {*hidden, MASK}:
+        return _view(spec, tuple(key for key in own if key not in hidden), "policy_keys")
     return _view(spec, config.policy_keys or (), "policy_keys")
 
 

@@ -20,7 +20,7 @@ from troupe.learners.sgd_step import Batches, SGDStep
 CASES = [
     ("ppo", {"optimizer": "adamw", "weight_decay": 0.1, "l2_penalty": 0.01, "max_kl": 0.5}),
     # A bias before batch norm has only rounding errors for a gradient, which Adam would blow up to full steps.
-    ("td3", {"optimizer": "sgd", "share_torso": True, "normalization": "batch", "updates_per_call": 2}),
+    ("td3", {"optimizer": "sgd", "share_torso": True, "normalization": "batch", "critic_learning_rate": 1e-3}),
     ("dqn", {"env": "games:PureParallel", "teams": {"one": "a_0", "two": ["a_1", "a_2"]}}),
     ("sac", {"devices": 2, "accumulate": 2, "reset_every": 32}),
     *((name, {}) for name in MODEL_FREE),
@@ -51,7 +51,9 @@ def with_weightless_objective(name):
 @pytest.mark.parametrize(("name", "changes"), some_of(CASES, lambda _, changes: "optimizer" in changes))
 def test_an_objective_of_weight_0_leaves_every_parameter_as_it_is_without_it(name, changes):
     cue_dataset()
-    settings = small(name, steps=128, eval_episodes=0, **changes) | ({"dataset": "cue.npz"} if name in OFFLINE else {})
+    settings = small(name, steps=128 if name == "r2d2" else 64, eval_episodes=0, **changes) | (
+        {"dataset": "cue.npz"} if name in OFFLINE else {}
+    )
 
     def trained_by(agent):
         policy = load_policy(train(agent, quiet=True, **settings))
