@@ -73,7 +73,7 @@ class Reading:
             learns=needs_info,
             has_mixer=has_mixer,
             shared_rewards=has_mixer and not is_cooperative,
-            zero_sum=needs_info and run.planning and built_in_base(run.agent) == "alphazero",
+            zero_sum=needs_info and run.planning and bool(run.agent) and built_in_base(run.agent) == "alphazero",
         )
 
     def spec_for(self, declared: EnvironmentSpec, name: str, look: Callable[[], tuple[Any, Any]]) -> EnvironmentSpec:
