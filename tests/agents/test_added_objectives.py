@@ -60,7 +60,8 @@ def test_an_objective_of_weight_0_leaves_every_parameter_as_it_is_without_it(nam
         members = [policy[each] for each in ("a_0", "a_1")] if "teams" in changes else [policy]
         return [{group: tree for group, tree in each.params().items() if group != "head"} for each in members]
 
-    assert_trees_close(trained_by(with_weightless_objective(name)), trained_by(name))
+    # XLA fuses the two programs differently, so their rounding may differ.
+    assert_trees_close(trained_by(with_weightless_objective(name)), trained_by(name), atol=1e-5)
 
 
 def after_updates(objectives, count):
