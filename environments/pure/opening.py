@@ -95,8 +95,8 @@ def adapt_pure(
         limit, task_repeat = adapted.time_limit, getattr(adapted, "action_repeat", 1)
         if not repeat and reading.spec and (trained := reading.spec.task_repeat) != task_repeat:
             raise TroupeError(
-                f"{name} has an action_repeat of {task_repeat}, but the run was trained with {trained}. Add "
-                f"--env-args action_repeat={trained}, or start a new run."
+                f"{name} has an action_repeat of {task_repeat}, but the run was trained with {trained}. To "
+                f"evaluate it, add --env-args action_repeat={trained}. To train on, start a new run with --init-from."
             )
         if reading.planning and (hidden := getattr(adapted, "hidden", None)):
             raise TroupeError(

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from kit import on_request
+from kit import on_request, train_small
 
 from troupe.configs import RunConfig
 from troupe.environments import PureStep
@@ -78,6 +78,18 @@ def test_a_declared_jaxmarl_task_ends_as_it_declares_and_keeps_its_masks(argumen
     assert [bool(step.terminated | step.truncated) for step in steps] == [False] * (len(choices) - 1) + [True]
     assert steps[-1].terminated == terminated
     assert steps[0].observation[AGENTS]["agent_0"]["action_mask"].tolist() == [1, 1, 0]
+
+
+def test_an_ending_that_a_subclass_adds_to_a_jaxmarl_task_is_no_time_limit():
+    from jaxmarl.environments import SimpleMPE
+
+    class Short(SimpleMPE):
+        def step_env(self, key, state, actions):
+            seen, state, rewards, dones, info = super().step_env(key, state, actions)
+            return seen, state, rewards, {"__all__": dones["__all__"] | (actions["agent_0"] == 1)}, info
+
+    steps = played(opened(lambda: Short(), max_episode_steps=9), [{"agent_0": np.int32(each)} for each in (0, 1)])
+    assert [bool(step.terminated) for step in steps] == [False, True]
 
 
 def test_discrete_jaxnav_has_its_fifteen_actions():
@@ -263,3 +275,10 @@ def test_a_run_records_its_tasks_action_repeat_and_is_not_played_at_another_in_s
     with refused("action_repeat of 4", "--env-args action_repeat=1"):
         open_pure(dataclasses.replace(run, env_args={"repeat": 4}), spec)
     assert open_pure(dataclasses.replace(run, env_args={"repeat": 4, "action_repeat": 1}), spec).spec is spec
+
+
+@on_request
+@pytest.mark.parametrize(("agent", "settings"), [("ppo", {"central_value": True}), ("dqn", {})])
+def test_hanabi_trains_in_turns(agent, settings):
+    result = train_small(agent, env="jaxmarl/hanabi", env_args={"num_colors": 2, "hand_size": 2}, **settings)
+    assert result.learner_steps and not result.skipped_updates and np.isfinite(result.eval_return)

@@ -33,9 +33,8 @@ class _Task(NamedTuple):
 
 
 _TASKS = {
-    "SimpleMPE": _Task("time", "max_steps"),
-    "Overcooked": _Task("time", "max_steps"),
-    "OvercookedV2": _Task("time", "max_steps"),
+    # Only time ends these three, but a subclass may add an ending.
+    **dict.fromkeys(("SimpleMPE", "Overcooked", "OvercookedV2"), _Task("either", "max_steps")),
     "CoinGame": _Task("time"),  # Its limit is fixed when it is made, but its rounds go on if it is stepped further.
     "SMAX": _Task("either", "max_steps", "get_avail_actions"),
     "JaxNav": _Task("either", "max_steps"),  # Its `get_avail_actions` is a placeholder.
@@ -163,7 +162,7 @@ def _task_of(env: Any, name: str) -> _Task:
         )
     known = fact_about(env, "jaxmarl", _TASKS)
     if not hasattr(env, "time_limit_attribute"):
-        if not known:
+        if not known or (known.ends_by == "time" and not type(env).__module__.startswith("jaxmarl.")):
             raise _unknown(name)
         return known._replace(masks=known.masks or _own_masks(env))
     limit = env.time_limit_attribute
