@@ -158,7 +158,7 @@ class Dice:
 
 @pytest.mark.parametrize("env", ["jumanji/Game2048-v1", Dice])
 def test_a_search_cannot_see_what_the_key_in_a_state_will_draw(env):
-    traced = open_pure(RunConfig(env=env if isinstance(env, str) else refer_to(env), planning=True))
+    traced = open_pure(RunConfig(env=env if isinstance(env, str) else refer_to(env), agent="alphazero", planning=True))
     game = traced.joint_game
     state, _ = jax.jit(game.reset)(jax.random.key(0))
 
@@ -181,7 +181,7 @@ def test_a_search_cannot_see_what_the_key_in_a_state_will_draw(env):
 )
 def test_a_search_is_refused_where_the_state_holds_what_the_player_cannot_see(name, refused):
     with refused(name, "hides", "would cheat", "ppo"):
-        open_pure(RunConfig(env=name, planning=True))
+        open_pure(RunConfig(env=name, agent="alphazero", planning=True))
 
 
 def cartpole_with(**changes):
