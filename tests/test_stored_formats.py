@@ -16,10 +16,11 @@ import onnxruntime
 import pytest
 import samples
 import yaml
-from kit import ROOT, Background, rows_of, some_of, summary_of
+from kit import ROOT, Background, on_request, rows_of, some_of, summary_of
 
 from troupe.configs.catalog import BUILT_IN
 from troupe.experiments import compare, load_policy, resume, sweep
+from troupe.experiments.storage.checkpoints import newest_checkpoint
 from troupe.replay.datasets.loading import load_dataset
 
 FORMAT_1 = ROOT / "tests" / "data" / "format-1"
@@ -28,6 +29,7 @@ FORMAT_2 = ROOT / "tests" / "data" / "format-2"
 ANSWERS = json.loads((FORMAT_2 / "answers.json").read_text())  # of each run's policy, to `samples.questions`
 FORMAT_3 = ROOT / "tests" / "data" / "format-3"
 WEIGHTS = json.loads((FORMAT_3 / "weights.json").read_text())  # of each run, by `samples.weights`
+OBSERVATIONS = ROOT / "tests" / "data" / "format-3-observations" / "runs"
 # What these hold is stored just as in a run that is always resumed.
 RESUMED_ON_REQUEST = ("ddpg", "td3", "sac", "crr", "bc", "dqn", "dqn-own-parts", "dqn-actors", "dqn-callbacks")
 RESUMED_ON_REQUEST += ("dqn-masks", "ppo-warm", "ppo-gymnax")
@@ -206,6 +208,18 @@ def test_a_policy_of_format_3_has_its_weights(name):
 @pytest.mark.parametrize("name", some_of(WEIGHTS, lambda name: name in ("dqn-compiled", "ppo-opponents")))
 def test_a_run_of_format_3_resumes_with_its_replay(name):
     assert_goes_on(shutil.copytree(FORMAT_3 / "runs" / name, "run"))
+
+
+def test_a_policy_of_format_3_that_reads_the_critics_group_keeps_it():
+    assert_goes_on(shutil.copytree(OBSERVATIONS / "ppo-critic-group", "run"))
+    assert list(load_policy("run").spec.observation) == ["critic", "policy"]
+
+
+@pytest.mark.parametrize("declared", [pytest.param({"observation/stack": 0}, marks=on_request), {}], ids=str)
+def test_replay_of_format_3_with_a_stack_of_frames_is_kept_whether_or_not_that_is_declared(declared):
+    assert_goes_on(shutil.copytree(OBSERVATIONS / "dqn-stack", "run"), stack_axes=declared)
+    ring = newest_checkpoint(Path("run/checkpoints")).replay_shape().ring
+    assert ring.stack_axes == (None, 0 if declared else None)
 
 
 def test_a_pruned_sweep_and_a_population_of_format_3_keep_their_decisions():

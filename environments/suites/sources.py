@@ -213,6 +213,12 @@ def _pettingzoo(task: str, arguments: Mapping[str, Any]) -> Any:
         raise TroupeError(f"PettingZoo has no environment '{task}'.{hint}")
     try:
         return pettingzoo.make("parallel" if task in pettingzoo.parallel_registry else "aec", task, **arguments)
+    except pettingzoo.env_registry.exceptions.FailedToImport as error:
+        family = task.partition("/")[0]
+        raise TroupeError(
+            f"{name} needs a package that is not installed ({error.__cause__}). "
+            f"Install it with: pip install 'pettingzoo[{family}]'"
+        ) from None
     except (AssertionError, TypeError, ValueError) as error:
         if not arguments:
             raise

@@ -1,7 +1,5 @@
 """Which images the device's replay takes for stacks of frames."""
 
-from pathlib import Path
-
 import gymnasium
 import jax.numpy as jnp
 import pure_toys
@@ -11,8 +9,6 @@ from kit import rows_of, train_small
 
 from troupe.configs import RunConfig
 from troupe.environments.opening import find_stacks, probe_spec
-from troupe.experiments import resume
-from troupe.experiments.storage.checkpoints import newest_checkpoint
 
 
 class FadesIn(pure_toys.Clock):
@@ -36,16 +32,6 @@ def test_colour_frames_that_begin_black_fill_the_whole_of_replay(monkeypatch):
     settings = {"env_args": {"length": 100}, "image_torso": "flatten", "eval_episodes": 0}
     train_small("dqn", env=FadesIn, **settings, replay_size=800, min_replay_size=700, steps=1000, out="run")
     assert rows_of("run")[-1]["replay/size"] == 800
-
-
-def test_replay_is_kept_when_a_resume_declares_no_stack():
-    settings = {"env": "pure_toys:Film", "image_torso": "flatten", "eval_episodes": 0, "n_step": 1, "steps": 64}
-    train_small("dqn", **settings, stack_axes={"observation/stack": 0}, out="run")
-    assert newest_checkpoint(Path("run/checkpoints")).replay_shape().ring.stack_axes == (None, 0)
-    Path("run/config.yaml").write_text(Path("run/config.yaml").read_text().replace("observation/stack: 0", ""))
-    resume("run", steps=96, quiet=True)
-    assert newest_checkpoint(Path("run/checkpoints")).replay_shape().ring.stack_axes == (None, None)
-    assert rows_of("run")[-1]["replay/size"] == 96
 
 
 def stacked(transposed=False):
