@@ -2,12 +2,15 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import samples
 from kit import ROOT, on_request, rows_of
 
+from troupe.agents.parts import Parts
 from troupe.experiments import compare, load_policy, resume
+from troupe.experiments.results.loading import _load_all
 
 SAMPLES = ROOT / "tests" / "data" / "format-3-suites"
 WEIGHTS = json.loads((SAMPLES / "weights.json").read_text())
@@ -18,6 +21,15 @@ def test_a_stored_run_keeps_its_policy_and_logs(name):
     policy = load_policy(run := shutil.copytree(SAMPLES / "runs" / name, "run"))
     assert samples.weights(policy) == pytest.approx(WEIGHTS[name])
     assert "replay/size" in compare(run, metric="replay/size").json()
+
+
+@pytest.mark.parametrize("name", WEIGHTS)
+def test_a_stored_runs_replay_opens_with_its_own_spaces(name):
+    run = Path(shutil.copytree(SAMPLES / "runs" / name, "run"))
+    blueprint, *_ = _load_all(run, "last")
+    with Parts(blueprint).table() as table:
+        table.restore(run / "checkpoints" / "000001" / "replay")
+        assert table.size() == rows_of(run)[-1]["replay/size"] > 0
 
 
 def test_a_run_on_hanabi_without_its_rules_is_not_trained_further_and_stays_as_it_is(refused, tmp_path):

@@ -16,6 +16,7 @@ from kit import on_request, train_small
 from troupe.configs import RunConfig
 from troupe.environments import PureStep
 from troupe.environments.pure.opening import open_pure
+from troupe.environments.pure.suites.playground_suite import PlaygroundEnvironment
 from troupe.environments.specs.game import AGENTS, REWARDS
 from troupe.runtime.references import refer_to
 
@@ -253,7 +254,7 @@ def counter_in_playground(repeat):
         def step(self, state, action):
             return state.replace(obs=jnp.array([state.obs[0] + 1, self._config.episode_length]), reward=jnp.float32(1))
 
-    return Counter(ConfigDict({"ctrl_dt": 1, "sim_dt": 1, "episode_length": 8, "action_repeat": repeat}))
+    return Counter(ConfigDict({"ctrl_dt": 0.25, "sim_dt": 0.25, "episode_length": 8, "action_repeat": repeat}))
 
 
 @pytest.mark.parametrize(("arguments", "repeat"), [({}, 4), ({"action_repeat": 2}, 2), ({"action_repeat": 1}, 1)])
@@ -282,3 +283,7 @@ def test_a_run_records_its_tasks_action_repeat_and_is_not_played_at_another_in_s
 def test_hanabi_trains_in_turns(agent, settings):
     result = train_small(agent, env="jaxmarl/hanabi", env_args={"num_colors": 2, "hand_size": 2}, **settings)
     assert result.learner_steps and not result.skipped_updates and np.isfinite(result.eval_return)
+
+
+def test_a_playground_task_is_filmed_at_its_control_rate():
+    assert PlaygroundEnvironment(counter_in_playground(1), None, "counter").metadata == {"render_fps": 4}

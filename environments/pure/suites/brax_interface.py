@@ -16,6 +16,7 @@ class BraxInterface:
         observation = jax.eval_shape(lambda: self._reset(jax.random.key(0))).obs
         self.observation_space = jax.tree.map(lambda part: Space.of("Box", part.shape, np.float32), observation)
         self.action_space = Space.of("Box", (env.action_size,), np.float32, -1, 1)
+        self.metadata = {"render_fps": 1 / float(env.dt)} if hasattr(env, "dt") else {}
 
     def reset(self, key: jax.Array) -> tuple[Any, Nest]:
         state = self._reset(key)
