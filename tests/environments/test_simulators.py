@@ -17,6 +17,7 @@ from troupe.learners import Loss
 needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="torch is no dependency")
 LIBRARIES = ["numpy", pytest.param("torch", marks=needs_torch)]
 POINTING = {"env": "simulators:Pointing", "num_envs": 6}
+THREADS, RAW = {"actors": 2, "replay": "memory"}, {"normalize_rewards": False}
 
 
 @pytest.fixture(autouse=True)
@@ -148,9 +149,10 @@ def counts_false_steps(step, config, networks, *, original):
     ("agent", "settings"),
     [
         ("r2d2", {"env": "simulators:Wheel"}),
-        ("r2d2", {"env": "simulators:WheelAsAVectorEnv", "actors": 2, "replay": "memory"}),  # on the device
-        pytest.param("ppo", {"env": "simulators:Wheel"}, marks=on_request),
-        pytest.param("impala", {"env": "simulators:WheelAsAVectorEnv", "actors": 1}, marks=on_request),
+        ("r2d2", {"env": "simulators:WheelAsAVectorEnv", **THREADS}),  # on the device
+        pytest.param("ppo", {"env": "simulators:Wheel", **RAW}, marks=on_request),
+        pytest.param("ppo", {"env": "simulators:WheelAsAVectorEnv", **THREADS, "devices": 2, **RAW}, marks=on_request),
+        pytest.param("impala", {"env": "simulators:WheelAsAVectorEnv", "actors": 1, **RAW}, marks=on_request),
     ],
     ids=str,
 )
