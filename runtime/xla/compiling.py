@@ -5,6 +5,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from .threads import cpu_for_acting
+
 YNNPACK = "xla_cpu_experimental_ynn_fusion_type"  # the kinds of work that it does in place of Eigen and LLVM
 FOR_UPDATES = {
     # In JAX 0.10, its convolutions take seven times as long as Eigen's, or more.
@@ -37,7 +39,7 @@ def _are_known(options: tuple[tuple[str, Any], ...]) -> bool:
     import jax
 
     try:
-        with jax.default_device("cpu"):
+        with jax.default_device(cpu_for_acting(is_small=True)):  # JAX_PLATFORMS may leave out JAX's own CPU
             jax.jit(lambda: None).lower().compile(dict(options))
     except jax.errors.JaxRuntimeError:
         return False

@@ -2,13 +2,15 @@
 
 import json
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 import toys
-from kit import assert_trees_close, blueprint_of, train_small
+from kit import assert_trees_close, blueprint_of, small, train_small
 
 from troupe.actors import compiled_policy
 from troupe.agents import Parts
@@ -71,3 +73,15 @@ def test_a_run_records_its_device_and_eval_stays_off_accelerators(monkeypatch):
     monkeypatch.setattr(os, "environ", {name: value for name, value in os.environ.items() if name != "JAX_PLATFORMS"})
     assert main(["eval", "run"]) == 0
     assert os.environ["JAX_PLATFORMS"] == "cpu"
+
+
+def test_a_small_policy_acts_where_jax_has_no_cpu_platform():
+    """As with JAX_PLATFORMS=cuda. The only platform here is a CPU under another name."""
+    script = (
+        "import jax.extend, jaxlib.xla_client, troupe.experiments\n"
+        "jax.extend.backend.register_backend_factory('other', jaxlib.xla_client.make_cpu_client)\n"
+        f"print(troupe.experiments.train('ppo', quiet=True, **{small('ppo')!r}).env_steps)"
+    )
+    variables = os.environ | {"JAX_PLATFORMS": "other"}
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=400, env=variables)
+    assert done.stdout.split() == ["256"], done.stderr
