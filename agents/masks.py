@@ -1,7 +1,6 @@
 """Refuse an agent or loss of the user's that cannot work with masks from `info`, or would play past them."""
 
 import contextlib
-import traceback
 from collections.abc import Iterator
 
 import jax.numpy as jnp
@@ -11,6 +10,7 @@ from ..environments.specs.spaces import MASK, Nest
 from ..environments.specs.spec import EnvironmentSpec
 from ..learners.layout import Trees
 from ..runtime.errors import TroupeError
+from ..runtime.users_code import users_line
 from .dependence import depends_on
 
 _OR_IGNORE = "To train without masks, add --action-masks ignore."
@@ -24,10 +24,8 @@ def naming_masks(spec: EnvironmentSpec, agent: str) -> Iterator[None]:
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         if not spec.adds_mask:
             raise
-        frames = traceback.extract_tb(error.__traceback__)
-        frame = next((each for each in reversed(frames) if "-packages" not in each.filename), frames[-1])
         raise TroupeError(
-            f"{agent} failed with {error!r:.200}, at {frame.filename}:{frame.lineno}. This environment masks its "
+            f"{agent} failed with {error!r:.200}, at {users_line(error)}. This environment masks its "
             f"actions, so an observation is a dict with '{MASK}' added; spec.without_mask(observation) gives the "
             f"rest. {_OR_IGNORE}"
         ) from error

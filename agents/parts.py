@@ -31,6 +31,7 @@ from ..runtime.errors import TroupeError, suggestion
 from ..runtime.forks import refuse_if_forked
 from ..runtime.keys import Key
 from ..runtime.seeds import Stream
+from ..runtime.users_code import showing_users_frames
 from .blueprint import Blueprint
 from .extra_experience import DEMONSTRATIONS
 
@@ -74,6 +75,7 @@ class Parts:
         items_per_call = self.blueprint.step.items_per_call * self.blueprint.peers.count if rate_limited else None
         return self.blueprint.tables.on(host, items_per_call=items_per_call)
 
+    @showing_users_frames
     def learner(self, table: Table, *, shared: bool = True) -> Learner:
         """A learner that samples `table`. If that has an address, parameters go there too, unless not `shared`."""
         refuse_if_forked()
@@ -113,6 +115,7 @@ class Parts:
         period = _SECONDS_BETWEEN_FETCHES if period is None else period
         return VariableClient(RemoteVariables(client, messages.PARAMETERS), self.blueprint.layouts, period)
 
+    @showing_users_frames
     def actor(
         self,
         variables: Learner | VariableClient | str,
@@ -134,6 +137,7 @@ class Parts:
         policy = self._acting_policy(variables, table, count or 1, index, seed)
         return Actor(policy, self._client(variables), writer, self._reader(count), self._run.steps, automatic)
 
+    @showing_users_frames
     def serving_actor(
         self,
         variables: Learner | VariableClient | str,
@@ -164,6 +168,7 @@ class Parts:
             adders = {name: make(self.agent.table.items) for name, make in makers.items() if make}
         return StepWriter(table, adders, self.blueprint.blank_step)
 
+    @showing_users_frames
     def policy(self, learner: Learner) -> TrainedPolicy:
         """The learner's policy as it is now, without exploration, like the one that `load_policy` gives."""
         refuse_if_forked()

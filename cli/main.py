@@ -23,6 +23,7 @@ from ..runtime.errors import TroupeError, suggestion
 from ..runtime.forks import has_joined_processes
 from ..runtime.interrupts import Interrupts
 from ..runtime.library_logs import quieten_libraries
+from ..runtime.users_code import describe, is_users_error
 from ..runtime.xla.process import claim_process, leave_accelerators_free
 from .command import Command
 from .commands import COMMANDS
@@ -53,15 +54,15 @@ def _exit_code(arguments: Sequence[str] | None) -> int:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
-    except TroupeError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 1
-    except OSError as error:
-        if not error.strerror or _passes_through_users_code(error):
+    except Exception as error:
+        if isinstance(error, TroupeError) or is_users_error(error):
+            print(f"error: {describe(error)}", file=sys.stderr)
+        elif isinstance(error, OSError) and error.strerror:
+            print(f"error: {error.filename or 'cannot go on'}: {error.strerror}.", file=sys.stderr)
+            for note in getattr(error, "__notes__", ()):
+                print(note, file=sys.stderr)
+        else:
             raise
-        print(f"error: {error.filename or 'cannot go on'}: {error.strerror}.", file=sys.stderr)
-        for note in getattr(error, "__notes__", ()):
-            print(note, file=sys.stderr)
         return 1
     except KeyboardInterrupt as interrupt:
         print(f"stopped{': ' if str(interrupt) else '.'}{interrupt}", file=sys.stderr, flush=True)
@@ -69,11 +70,6 @@ def _exit_code(arguments: Sequence[str] | None) -> int:
         # Python would wait here for a thread that is still compiling or computing.
         os._exit(128 + getattr(interrupt, "number", signal.SIGINT))
     return 0
-
-
-def _passes_through_users_code(error: BaseException) -> bool:
-    ours = (str(Path(__file__).parents[1]), sys.base_prefix, sys.prefix, "<frozen")
-    return not all(frame.filename.startswith(ours) for frame in traceback.extract_tb(error.__traceback__))
 
 
 def _run(arguments: list[str]) -> None:

@@ -26,6 +26,7 @@ from ..runtime.errors import TroupeError, warn
 from ..runtime.gpus import own_gpus, view_of_gpus
 from ..runtime.keys import Key
 from ..runtime.own_user import admit_only_own_user, is_own_user
+from ..runtime.users_code import describe
 from ..runtime.xla.joining import join_processes
 from .control import TICK_SECONDS
 from .learner_rank import LearnerRank
@@ -84,7 +85,7 @@ def joining(run: RunConfig, config: Any, rank: LearnerRank, key: Key | None) -> 
         rank.tell(has_joined=True)
         yield group
     except Exception as error:
-        group.tell("failure", cause=str(error) if isinstance(error, TroupeError) else repr(error))
+        group.tell("failure", cause=describe(error))
         raise
     finally:
         if not rank.index:  # JAX would end a follower that outlived the leader

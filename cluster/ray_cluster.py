@@ -8,6 +8,7 @@ from ..runtime.addresses import is_loopback
 from ..runtime.errors import RoleLostError, TroupeError
 from ..runtime.keys import Key
 from ..runtime.processes import end_child, start_reaper
+from ..runtime.users_code import describe
 from .ray_connection import connect
 
 _SECONDS_TO_BE_PLACED = 1200  # an autoscaler may have to start a node first
@@ -92,5 +93,5 @@ def answering(work: Callable[[], Any]) -> tuple[str | None, Any]:
     """In a Ray actor. Ray would wrap an error's message in a traceback."""
     try:
         return None, work()
-    except TroupeError as error:
-        return str(error), None
+    except Exception as error:
+        return describe(error), None

@@ -4,7 +4,6 @@ import contextlib
 import os
 import secrets
 import sys
-import traceback
 from collections.abc import Sequence
 
 from ..runtime.errors import RunLostError, TroupeError
@@ -12,6 +11,7 @@ from ..runtime.interrupts import Interrupted, Interrupts
 from ..runtime.keys import Key
 from ..runtime.library_logs import quieten_libraries
 from ..runtime.references import allow_only
+from ..runtime.users_code import describe
 from ..runtime.xla.process import claim_process, leave_accelerators_free, prepare_jax, role_environment
 
 _SECONDS_TO_FIND_THE_RUN = 60
@@ -35,7 +35,7 @@ def play_role(addresses: Sequence[str], slot: str, key: Key | None, wait: float 
             if interrupt.is_urgent:
                 raise
         except Exception as error:
-            connection.tell(error=str(error) if isinstance(error, TroupeError) else traceback.format_exc().rstrip())
+            connection.tell(error=describe(error))
             raise
         if connection.failure:
             raise connection.failure

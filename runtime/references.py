@@ -13,6 +13,7 @@ from .errors import TroupeError, suggestion
 
 _in_this_process: dict[str, Any] = {}
 _being_imported: list[str] = []
+_named_packages: set[str] = set()
 _allowed: tuple[str, ...] | None = None
 
 
@@ -28,13 +29,14 @@ def _check_allowed(module: str) -> None:
 
 
 def import_module(name: str) -> ModuleType:
-    """Import a user's module, looking in the current folder too. Errors inside it keep their traceback."""
+    """Import a user's module, looking in the current folder too."""
     if not re.fullmatch(r"[\w-]+(\.[\w-]+)*", name) or name.endswith(".py"):
         raise TroupeError(f"'{name}' is not a module name. Write it as in an import: no slashes, no '.py'.")
     _check_allowed(name)
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     importlib.invalidate_caches()
+    _named_packages.add(name.partition(".")[0])
     _being_imported.append(name)
     try:
         return importlib.import_module(name)
@@ -80,7 +82,13 @@ def refer_to(target: Any) -> str:
     if _in_this_process.get(reference, target) is not target and "<" in reference:
         reference += f"<{len(_in_this_process)}>"
     _in_this_process[reference] = target
+    _named_packages.add(module.partition(".")[0])
     return reference
+
+
+def was_named(package: str) -> bool:
+    """Whether a reference in this process has pointed into this package."""
+    return package in _named_packages
 
 
 def is_local(text: str) -> bool:

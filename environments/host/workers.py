@@ -8,7 +8,6 @@ import socket
 import subprocess
 import sys
 import time
-import traceback
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from typing import Any
@@ -19,6 +18,7 @@ from ...runtime.clocks import wait_awake
 from ...runtime.closing import releasing
 from ...runtime.errors import TroupeError, warn
 from ...runtime.processes import end_child, start_module
+from ...runtime.users_code import describe
 from ...runtime.xla.process import CPU_ONLY
 from ..specs.spaces import Nest, map_spaces
 from ..specs.spec import EnvironmentSpec
@@ -178,13 +178,13 @@ class _Worker:
             pass
         except (TroupeError, BadOutputError) as error:
             self._tell(error)
-        except (Exception, SystemExit):
-            self._tell(TroupeError(f"the environment failed in its subprocess:\n{traceback.format_exc()}"))
+        except (Exception, SystemExit) as error:
+            self._tell(TroupeError(f"the environment failed in its subprocess: {describe(error)}"))
         try:
             if pool:
                 pool.close()
-        except Exception:
-            traceback.print_exc()
+        except Exception as error:
+            warn(f"an environment could not be closed: {describe(error)}")
 
     def _serve(self, pool: LocalPool) -> None:
         self._is_serving = True

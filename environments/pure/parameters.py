@@ -11,6 +11,7 @@ import numpy as np
 from ...runtime.errors import TroupeError, suggestion
 from ...runtime.references import resolve
 from ...runtime.seeds import KEY_KIND
+from ...runtime.users_code import blaming
 from ..specs.reading import Reading
 from ..specs.spaces import Nest
 from .protocol import PureEnvironment, PureStep
@@ -86,7 +87,8 @@ class Parametrized:
         """It is traced twice. Numbers from NumPy or `random` would differ, and then stay as they are for the run."""
         key = jax.random.key(0, impl=KEY_KIND)
         try:
-            traces = [jax.jit(lambda *inputs: self._randomize(*inputs)).trace(key, self._all) for _ in range(2)]
+            with blaming(self._randomize, f"{source} must be a function of (key, params) that returns a dict"):
+                traces = [jax.jit(lambda *inputs: self._randomize(*inputs)).trace(key, self._all) for _ in range(2)]
         except KeyError as error:
             raise TroupeError(
                 f"{source}: {self.name} has no parameter {error}.{suggestion(error.args[0], self._all)}"

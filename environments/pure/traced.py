@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import traceback
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -12,6 +11,7 @@ import numpy as np
 
 from ...runtime.errors import TroupeError, suggestion, warn
 from ...runtime.seeds import KEY_KIND
+from ...runtime.users_code import users_line
 from ..episodes.info import SUCCESS, look_up, success_in
 from ..games.joint import is_stray
 from ..games.pure_games import JointGame
@@ -226,16 +226,15 @@ class TracedEnvironment:
 
     @contextlib.contextmanager
     def _naming_failures(self, call: str) -> Iterator[None]:
-        """Other errors in the user's code keep their traceback."""
+        """Say what to do about code that JAX cannot trace."""
         try:
             yield
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
-            frames = [each for each in traceback.extract_tb(error.__traceback__) if "/jax/" not in each.filename]
             cause = str(error).splitlines()[0].rstrip(".")
             raise TroupeError(
-                f"{self.name} cannot be traced: its {call} fails at {frames[-1].filename}:{frames[-1].lineno}, "
-                f"`{frames[-1].line}`. {cause}. Write it with jax.numpy, and with jnp.where or jax.lax.cond in the "
-                "place of `if`; or write a gymnasium environment, which need not be traced."
+                f"{self.name} cannot be traced: its {call} fails at {users_line(error)}. {cause}. "
+                "Write it with jax.numpy, and with jnp.where or jax.lax.cond in the place of `if`; "
+                "or write a gymnasium environment, which need not be traced."
             ) from None
 
 

@@ -2,7 +2,6 @@
 
 import os
 import sys
-import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +12,7 @@ from ...runtime.errors import RoleLostError, TroupeError
 from ...runtime.interrupts import Interrupted, Interrupts
 from ...runtime.keys import Key
 from ...runtime.library_logs import quieten_libraries
+from ...runtime.users_code import describe
 from ...runtime.xla.process import claim_process
 from ..storage.run_folder import RunFolder
 from ..training.invocation import Invocation
@@ -51,8 +51,7 @@ def main() -> None:
     except TroupeError as error:
         tell(error=str(error), is_loss=isinstance(error, RoleLostError))
     except Exception as error:
-        traceback.print_exc()
-        tell(error=f"learner {orders['index']} failed with {error!r}.", is_loss=False)
+        tell(error=f"learner {orders['index']} failed: {describe(error)}", is_loss=False)
     sys.stdout.flush()
     os._exit(0)  # JAX would wait here for learners that may have gone
 

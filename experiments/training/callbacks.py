@@ -2,7 +2,6 @@
 
 import inspect
 import numbers
-import traceback
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,6 +18,7 @@ from ...learners.layout import Trees
 from ...runtime.errors import TroupeError
 from ...runtime.references import resolve
 from ...runtime.typed_json import decode, encode
+from ...runtime.users_code import users_line
 from ..storage.run_folder import RunFolder
 from .changing import check_change
 
@@ -123,10 +123,7 @@ class Callbacks:
             try:
                 returned = callback(self._run, seen)
             except Exception as error:
-                frame = traceback.extract_tb(error.__traceback__)[-1]
-                cause = (
-                    str(error) if isinstance(error, TroupeError) else f"{error!r}, at {frame.filename}:{frame.lineno}"
-                )
+                cause = str(error) if isinstance(error, TroupeError) else f"{error!r}, at {users_line(error)}"
                 raise TroupeError(f"callback {reference} failed at step {row['steps']:,}: {cause}") from error
             row |= _metrics(seen, returned, row, reference)
             self._memory = _encode(self._run.memory, f"what callback {reference} keeps in run.memory")

@@ -112,13 +112,6 @@ def test_a_missing_extra_is_named(monkeypatch, capsys):
     assert "the 'mujoco' extra" in capsys.readouterr().err
 
 
-def test_an_error_in_the_users_code_keeps_its_traceback():
-    Path("broken.py").write_text("def loss(step, config, networks):\n    return open('no such file')\n")
-    with pytest.raises(FileNotFoundError) as raised:
-        main(["train", "dqn", *flags(small("dqn")), "--loss", "broken:loss"])
-    assert raised.traceback[-1].path.name == "broken.py"
-
-
 @pytest.mark.parametrize(("width", "threads"), [(16, "1"), pytest.param(1024, None, marks=on_request)])
 def test_small_updates_get_one_thread_before_jax_starts(width, threads):
     Path("spy.py").write_text(
