@@ -15,6 +15,11 @@ from .teams import find_teams, learning_teams
 
 MOST_AGENTS = 256
 STRAY_ACTION = "the function that plays a fixed team or an opponent chose an action outside its space"
+LOST_MOVE_STATUS = -1  # compiled code cannot raise, so a game in JAX reports the next problem as this status
+LOST_MOVE = (
+    "an agent ended while acting(state) still named it, and then played on, so a move of its was lost. Have "
+    "acting(state) leave it out after the step that ends it, or keep it terminated"
+)
 
 
 def joint_spec(

@@ -74,7 +74,12 @@ class PettingZooGame:
         status = [Status.ACTS if a in outcome.acting else outcome.ended.get(a, Status.WAITS) for a in self._agents]
         parts = {str(agent): self._part(agent, outcome, each) for agent, each in zip(self._agents, status, strict=True)}
         observation = {AGENTS: parts, STATUS: np.array(status, np.int32), REWARDS: rewards}
-        return observation | ({WORLD_STATE: self.env.state()} if self._has_state else {})
+        if not self._has_state:
+            return observation
+        # Nothing is learned from the state of a game that is terminated, and some, such as multiwalker, have none.
+        if outcome.acting or Status.TRUNCATED in outcome.ended.values():
+            self._state = self.env.state()
+        return observation | {WORLD_STATE: self._state}
 
     def _part(self, agent: Any, outcome: Outcome, status: Status) -> Nest:
         """Return an agent's observation. One that is away keeps its latest, to bootstrap from at a time limit."""

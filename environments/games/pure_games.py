@@ -16,7 +16,7 @@ from ..specs.game import AGENTS, PLANNING_STATE, REWARDS, STATUS, WORLD_STATE, S
 from ..specs.observations import pick_parts
 from ..specs.reading import Reading
 from ..specs.spaces import Nest, Space
-from .joint import joint_spec, nothing_seen
+from .joint import LOST_MOVE_STATUS, joint_spec, nothing_seen
 from .rules import Rules
 
 
@@ -66,6 +66,8 @@ class JointGame:
         truncated = self._for_each("truncated", step.truncated, bool) & ~terminated
         acts = self._acting(own, state.is_present) & ~terminated & ~truncated
         status = jnp.select([terminated, truncated], [Status.TERMINATED, Status.TRUNCATED], acts.astype(jnp.int32))
+        had_ended = self._acting(state.own, state.is_present) & ~state.is_present
+        status = jnp.where(had_ended & acts, LOST_MOVE_STATUS, status)
         is_present = acts | (state.is_present & ~terminated & ~truncated)
         is_over = ~(acts if self.spec.game.takes_turns else is_present).any()
         reward = rewards @ self.spec.game.score_weights

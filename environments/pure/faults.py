@@ -5,35 +5,39 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from ..games.joint import STRAY_ACTION
+from ..games.joint import LOST_MOVE, LOST_MOVE_STATUS, STRAY_ACTION
 from ..specs.checks import PROBLEMS, explain, find_problem
 from ..specs.game import STATUS, Game, Status
 from ..specs.spaces import Nest, Space, by_path, flatten
 
-_SEVERAL_MOVERS, BAD_ACTION = 2**30, 2**30 + 1
+_SEVERAL_MOVERS, BAD_ACTION, _LOST_MOVE = 2**30, 2**30 + 1, 2**30 + 2
 
 
 class Faults:
     """A code is 0 where all is well. Any other stands for the first part with a problem, and that problem."""
 
     def __init__(self, observation: Nest, info_keys: Sequence[str], game: Game | None = None) -> None:
-        self._observation, self._takes_turns = observation, bool(game and game.takes_turns)
+        self._observation, self._game = observation, game
         self._parts: list[tuple[str, Space | None]] = [*by_path(observation, "observation").items()]
         self._parts += [(name, None) for name in ("the reward", *(f"info['{key}']" for key in info_keys))]
 
     def find(self, observation: Nest, *numbers: jax.Array) -> jax.Array:
         """In an observation in the environment's own form. After a step, `numbers` are its reward and named info."""
         code, values = jnp.int32(0), [*flatten(self._observation, observation), *numbers]
+        if self._game:
+            code = jnp.where((observation[STATUS] == LOST_MOVE_STATUS).any(), _LOST_MOVE, code)
         for index, ((_, space), value) in enumerate(zip(self._parts, values, strict=False)):
             problem = find_problem(value, space, jnp)
             code = first_fault(code, jnp.where(problem > 0, index * len(PROBLEMS) + problem, 0))
-        if self._takes_turns:
+        if self._game and self._game.takes_turns:
             code = first_fault(code, jnp.where((observation[STATUS] == Status.ACTS).sum() > 1, _SEVERAL_MOVERS, 0))
         return code
 
     def explain(self, code: int) -> str:
         if code == BAD_ACTION:
             return STRAY_ACTION
+        if code == _LOST_MOVE:
+            return LOST_MOVE
         if code == _SEVERAL_MOVERS:
             return "its players take turns, but acting(state) names several"
         index, problem = divmod(int(code) - 1, len(PROBLEMS))

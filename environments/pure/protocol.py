@@ -44,8 +44,9 @@ class PureGame(Protocol):
     """The same for several agents. Observations and actions are dicts with an entry for every agent, present or not.
 
     In a step, `reward`, `terminated` and `truncated` are each such a dict, or one value for all. An agent acts until
-    it ends, unless the game has `acting(state)`, which gives a truth value for each. With `takes_turns = True`, that
-    names one agent at a time. `world_state(state)`, if it is there, is what a central value or QMIX reads.
+    it ends, unless the game has `acting(state)`, which gives a truth value for each. An agent that it leaves out waits,
+    and what it is paid meanwhile counts for its last move. With `takes_turns = True`, `acting` names one agent at a
+    time. `world_state(state)`, if it is there, is what a central value or QMIX reads.
     """
 
     observation_spaces: dict[str, Any]

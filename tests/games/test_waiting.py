@@ -1,18 +1,21 @@
 """An agent that sits out some steps is credited with what it was paid meanwhile."""
 
 import contextlib
+import shutil
 
 import jax
 import numpy as np
 import pytest
-from kit import on_request, small, some_of, train_small
+from kit import ROOT, on_request, rows_of, small, some_of, train_small
 
 from troupe.actors.rollouts import open_for_rollouts
 from troupe.agents import Parts
 from troupe.agents.building import make_blueprint
 from troupe.agents.teams.steps import member_steps
 from troupe.configs.layers import Layer, settle
-from troupe.experiments import load_policy
+from troupe.configs.run import RunConfig
+from troupe.environments.opening import open_environment
+from troupe.experiments import evaluate, load_policy, resume
 from troupe.replay.items import concatenate, select
 
 BAKER_LEARNS = {"teams": {"baker": "baker", "till": "till"}, "fixed_teams": {"till": "random"}}
@@ -72,10 +75,37 @@ def test_the_baker_learns_to_bake(agent, game, more):
     ("settings", "words"),
     [
         ({"mixer": "vdn"}, "a mixer has no value for an agent that waits"),
-        ({"env_args": {"till": "leaves"}}, "it is unclear whether the game is over"),
         pytest.param({"info": ["cost"]}, "--info would miss the steps", marks=on_request),
     ],
 )
 def test_a_wait_that_cannot_be_credited_is_refused(settings, words, refused):
     with refused(words):
         train_small("dqn", env="awkward_games:Baker", **BAKER_LEARNS, **settings)
+
+
+@pytest.mark.parametrize(
+    ("till", "words"), [("leaves", "it is unclear whether the game is over"), ("stays", "a move of its was lost")]
+)
+def test_an_ending_that_disagrees_with_acting_is_refused(till, words, refused):
+    run = RunConfig(agent="dqn", env="awkward_games:Baker", env_args={"till": till})
+    with contextlib.closing(open_environment(run, 1, [0])) as environment, refused(words):
+        for _ in range(2):
+            environment.step(environment.spec.blank_action(1))
+
+
+STORED = ROOT / "tests" / "data" / "format-3-waiting" / "runs"  # their replay has no place for a waiting agent's move
+
+
+def test_a_stored_run_whose_agents_never_wait_resumes_with_its_replay():
+    before = rows_of(shutil.copytree(STORED / "dqn-latecomers", "run"))[-1]
+    resume("run", steps=before["steps"] + 32, quiet=True)
+    assert rows_of("run")[-1]["replay/size"] == before["replay/size"] + 32
+
+
+def test_a_stored_run_whose_agents_wait_still_plays_and_can_start_a_new_run(refused):
+    shutil.copytree(STORED / "dqn-baker", "run")
+    assert evaluate("run", episodes=2).mean_return == 8
+    with refused("start a new one with --init-from"):
+        resume("run", steps=128, quiet=True)
+    new = train_small("dqn", env="awkward_games:Baker", **BAKER_LEARNS, init_from="run", hidden_sizes=[4], steps=96)
+    assert new.learner_steps

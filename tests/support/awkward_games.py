@@ -18,7 +18,8 @@ NAMES = ("baker", "till")
 class Baker:
     """The baker sells flour for 2 (action 0), or bakes and is paid 8 while it waits. It acts again at time 3.
 
-    The till acts at every step, unless it `waits` along with the baker, or `leaves` after the first step.
+    The till acts at every step, unless it `waits` along with the baker. It may end at the first step, and then
+    either `leaves` or `stays`.
     """
 
     observation_spaces = dict.fromkeys(NAMES, spaces.Discrete(10))
@@ -32,13 +33,13 @@ class Baker:
 
     def acting(self, state):
         baker = (state[0] == 0) | (state[0] == 3)
-        return {"baker": baker, "till": {"acts": True, "waits": baker, "leaves": state[0] == 0}[self.till]}
+        return {"baker": baker, "till": {"waits": baker, "leaves": state[0] == 0}.get(self.till, True)}
 
     def step(self, key, state, actions):
         time, bakes = state
         bakes = jnp.where(time == 0, actions["baker"], bakes).astype(jnp.int32)
         pay = {"baker": jnp.where(bakes, 8.0 * (time == 1), 2.0 * (time == 0)), "till": 0.0}
-        ended = {"baker": time == 3, "till": time == (0 if self.till == "leaves" else 3)}
+        ended = {"baker": time == 3, "till": time == (0 if self.till in ("leaves", "stays") else 3)}
         seen = dict.fromkeys(NAMES, time + 1 + 5 * bakes)
         return (time + 1, bakes), PureStep(seen, pay, ended, False, {"cost": 1.0})
 

@@ -275,6 +275,11 @@ class FixedNim(Nim):
         return (jnp.int32(7), False), dict.fromkeys(self.action_spaces, jnp.int32(7))
 
 
+def aec_form(task):
+    """A registered game in its turn-based form, although it has a parallel one."""
+    return pettingzoo.make("aec", task)
+
+
 class Crowd(PureParallel):
     """It claims to take turns, and lets all act."""
 
