@@ -43,7 +43,24 @@ class Devices:
         return own + (f" in each of {self.peers.count} processes" if self.peers.count > 1 else "")
 
     def pmap(self, function: Callable[..., Any], donate_first: bool = False) -> Any:
-        return jax.pmap(function, AXIS, devices=self._everyones, donate_argnums=(0,) if donate_first else ())
+        """Map a function over the leading axis of its arguments, with one slice on each device.
+
+        `jax.pmap` keeps every function and its compiled code until the process ends, which exhausts Linux's memory maps
+        after about 200 runs. So one process uses the `shard_map` that `jax.pmap` is made of. Learners that span
+        processes last for one run, and need `jax.pmap` to join each process's own arrays.
+        """
+        donated, sharding = (0,) if donate_first else (), self._sharding
+        if self.peers.count > 1:
+            return jax.pmap(function, AXIS, devices=self._everyones, donate_argnums=donated)
+
+        def on_one_device(*arguments: Any) -> Any:
+            outputs = function(*jax.tree.map(lambda leaf: jax.lax.squeeze(leaf, [0]), arguments))
+            return jax.tree.map(lambda leaf: jax.lax.expand_dims(leaf, [0]), outputs)
+
+        mapped = jax.shard_map(
+            on_one_device, mesh=sharding.mesh, in_specs=sharding.spec, out_specs=sharding.spec, check_vma=False
+        )
+        return jax.jit(mapped, in_shardings=sharding, out_shardings=sharding, donate_argnums=donated)
 
     def replicate(self, tree: Any) -> Any:
         return self.place(jax.tree.map(lambda leaf: np.stack([leaf] * self.count), tree))
