@@ -54,7 +54,7 @@ class Parametrized:
         self._all, self._randomize = self._env.all_params(), _randomizer(reading.randomize, env, name)
         drawn = self._tried(f"randomize {reading.randomize}")
         self.params = self._all if takes_params(env) else {key: self._all[key] for key in drawn}
-        for attribute in ("spec", "observation_space", "action_space"):
+        for attribute in ("spec", "observation_space", "action_space", "metadata"):
             if hasattr(env, attribute):
                 setattr(self, attribute, getattr(env, attribute))
         if hasattr(env, "render"):

@@ -52,6 +52,7 @@ class TracedEnvironment:
         if repeat > 1:
             check_repeatable(self.spec, reading, self.name)
         self._render: Callable[[Any], Any] | None = getattr(env, "render", None)
+        self.metadata: Mapping[str, Any] = getattr(env, "metadata", {})
         self.parametrized = env if isinstance(env, Parametrized) else None
         self.joint_game = env if isinstance(env, JointGame) else None
         self.faults = Faults(self.spec.observation, self.info_keys, self.spec.game)

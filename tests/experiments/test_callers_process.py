@@ -1,10 +1,13 @@
 """A library call leaves its caller's process as it was, and works under the caller's own settings."""
 
+import gc
 import os
 import subprocess
 import sys
 
-from kit import flags, on_request, small, summary_of, troupe
+import jax
+import pytest
+from kit import cue_dataset, flags, on_request, small, summary_of, train_small, troupe
 
 PROGRAM = """
 import gc, os, signal, sys, threading
@@ -52,6 +55,7 @@ def test_settings_are_left_alone_the_callers_own_work_and_a_forked_child_is_refu
 def test_a_call_computes_on_one_thread_as_the_command_does_and_its_caller_keeps_all(monkeypatch):
     settings = small("dqn", batch_size=512, hidden_sizes=[64, 64], steps=512, samples_per_insert=64)
     program = f"""
+import gc
 import os
 from jaxlib import xla_client
 real = xla_client.make_cpu_client
@@ -67,3 +71,24 @@ train("dqn", quiet=True, out="call", **{settings})
     assert made == ["None True", "1 False", "1 False"]  # the caller's device, the learner's, and the policies'
     troupe("train", "dqn", "--out=command", *flags(settings)).check_returncode()
     assert summary_of("call")["params_sha256"] == summary_of("command")["params_sha256"]
+
+
+@pytest.mark.parametrize(
+    ("agent", "settings"),
+    [
+        ("ppo", {}),
+        ("dqn", {"env": "pure_toys:Cue"}),
+        pytest.param("dqn", {"actors": 2, "replay": "memory"}, marks=on_request),
+        pytest.param("ppo", {"devices": 2}, marks=on_request),
+        pytest.param("bc", {"dataset": "cue.npz"}, marks=on_request),
+    ],
+)
+def test_a_finished_run_leaves_no_compiled_program_behind(agent, settings):
+    """Each holds hundreds of memory maps, and Linux allows a process 65,530."""
+    cue_dataset()
+    counts = []
+    for _ in range(2):  # the first fills JAX's caches of single operations
+        train_small(agent, steps=64, **settings)
+        gc.collect()
+        counts.append(len(jax.local_devices()[0].client.live_executables()))
+    assert counts[1] <= counts[0]

@@ -8,9 +8,8 @@ import numpy as np
 
 from ....agents.blueprint import Blueprint
 from ....agents.extra_experience import DEMONSTRATIONS, HINDSIGHT
-from ....environments.pure.batch import blind_steps
+from ....environments.opening import find_stacks
 from ....environments.pure.traced import TracedEnvironment
-from ....environments.specs.stacks import find_stack_axes
 from ....learners.devices import Devices
 from ....replay.device.sizing import shape_for_steps
 from ....replay.device.store import StoreShape
@@ -71,7 +70,7 @@ def round_shape(blueprint: Blueprint) -> RoundShape:
 
 
 def compiled_table(blueprint: Blueprint, env: TracedEnvironment | None) -> DeviceTable:
-    stack_axes = find_stack_axes(env.spec, blind_steps(env)) if env else ()
+    stack_axes = find_stacks(blueprint.run, env.spec, may_look=False) if env else ()
     return device_table(blueprint, stack_axes, round_shape(blueprint).steps)
 
 
