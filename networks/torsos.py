@@ -20,7 +20,7 @@ from .convolutions import Convolution, nature, resnet
 from .libraries.modules import from_module, is_module
 from .libraries.untrained import refusing_untrained_modules
 from .linear import Linear
-from .modes import is_training
+from .modes import bfloat16_products, is_training
 from .network import note_features
 from .renormalization import BatchRenorm
 from .views import policy_view, seen_through, value_view
@@ -47,10 +47,11 @@ def torso(
     `layers` takes the place of the dense layers.
     """
     view = (value_view if for_value or action is not None else policy_view)(spec, config)
+    all_keys = list(spec.observation) if isinstance(spec.observation, dict) else []
     observation, spec = observation if view is spec else seen_through(view, observation), view
     observation, spec = spec.without_mask(observation), spec.declared()  # a mask from `info` is for heads alone
     with _products_in(config.products):
-        x = _as_vectors(observation, spec, config)
+        x = _as_vectors(observation, spec, config, all_keys)
         x = x if action is None else jnp.concatenate([x, action], axis=-1)
         if layers:
             x = layers(x)
@@ -59,9 +60,10 @@ def torso(
         return note_features(x)
 
 
-def _as_vectors(observation: Nest, spec: EnvironmentSpec, config: NetworkConfig) -> jax.Array:
+def _as_vectors(observation: Nest, spec: EnvironmentSpec, config: NetworkConfig, all_keys: list[str]) -> jax.Array:
     if config.network:
-        return _users_torso(config.network, observation, spec)
+        with _explaining_dicts(config.network, observation, all_keys):
+            return _users_torso(config.network, observation, spec)
     encoded = map_spaces(lambda space, value: _encode(space, value, config), spec.observation, observation)
     return jnp.concatenate(flatten(spec.observation, encoded), axis=-1)
 
@@ -71,6 +73,7 @@ def _products_in(kind: str) -> Iterator[None]:
     """Heads, normalisation and recurrent cores keep their precision."""
     with contextlib.ExitStack() as policies:
         if kind == "bfloat16":
+            policies.enter_context(bfloat16_products())
             policy = jmp.get_policy("params=float32,compute=bfloat16,output=float32")
             for layer in (hk.Linear, hk.Conv1D, hk.Conv2D, Convolution, Linear):
                 policies.enter_context(hk.mixed_precision.push_policy(layer, policy))
@@ -113,6 +116,29 @@ def _users_torso(reference: str, observation: Nest, spec: EnvironmentSpec) -> ja
         found = type(features).__name__ if shape is None else f"shape {shape}"
         raise TroupeError(f"network {reference} returned {found}. Return features of shape [batch, features].")
     return features
+
+
+@contextlib.contextmanager
+def _explaining_dicts(reference: str, observation: Nest, all_keys: list[str]) -> Iterator[None]:
+    """Adds what the torso was given to an error that a Dict observation may have caused."""
+    try:
+        yield
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        if not isinstance(observation, dict):
+            raise
+        given = f"the key{'s' * (len(observation) > 1)} {', '.join(map(repr, observation))}"
+        if isinstance(error, KeyError) and error.args and error.args[0] in all_keys and error.args[0] not in observation:
+            key = repr(error.args[0])
+            raise TroupeError(
+                f"network {reference} reads {key}, but is given only {given}. The same torso serves the policy, which "
+                "gets the observation's --policy-keys (by default all but the privileged ones), and the critics, which "
+                f"get its --value-keys. Name the key there, or read it only `if {key} in observation`."
+            ) from error
+        raise TroupeError(
+            f"network {reference} failed with {type(error).__name__}: {error}\nThe observation is a Dict, so the "
+            f"network is given a dict with {given}. If it expects one array, have it take a part, as in "
+            f"observation[{next(iter(observation))!r}], or join the parts with jnp.concatenate."
+        ) from error
 
 
 def _encode(space: Space, value: jax.Array, config: NetworkConfig) -> jax.Array:

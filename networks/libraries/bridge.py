@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 
 from ...runtime.errors import TroupeError
+from ..modes import has_bfloat16_products
+from .products import call_with_bfloat16_products
 
 _TRAINING_FLAGS = {"train": True, "training": True, "is_training": True, "deterministic": False, "inference": False}
 
@@ -70,12 +72,18 @@ class Bridge(hk.Module):
             raise TroupeError(f"network {self._foreign.name} has no trainable parameter, so it could never learn.")
         weights = _by_name(lambda name, leaf: hk.get_parameter(name, leaf.shape, leaf.dtype, _is(leaf)), arrays.weights)
         state = _by_name(_get_state, arrays.state)
-        given: dict[str, Any] = {}
-        _by_name(given.__setitem__, state)
         key = hk.next_rng_key() if is_training else None
-        outputs, state = self._foreign.apply(Arrays(weights, state), rest, key, inputs, options)
+
+        def apply() -> tuple[Any, dict[str, Any]]:
+            """Returns only the state that has changed, so that the learner can tell constants from batch norm's."""
+            before = _named_leaves(state)
+            outputs, after = self._foreign.apply(Arrays(weights, state), rest, key, inputs, options)
+            return outputs, {name: leaf for name, leaf in _named_leaves(after).items() if leaf is not before.get(name)}
+
+        outputs, changed = call_with_bfloat16_products(apply) if has_bfloat16_products() else apply()
         if is_training:
-            _by_name(lambda name, leaf: _set_state(name, leaf, given.get(name)), state)
+            for name, leaf in changed.items():
+                hk.set_state(name, leaf.astype(_held_type(leaf)))
         return outputs
 
     def _new(self, inputs: tuple[Any, ...], options: Mapping[str, Any]) -> tuple[Arrays, Any]:
@@ -93,9 +101,15 @@ class Bridge(hk.Module):
 
 
 def _by_name(function: Callable[[str, Any], Any], tree: Any) -> Any:
-    return jax.tree.map_with_path(
-        lambda path, leaf: function(jax.tree_util.keystr(path, simple=True, separator="/"), leaf), tree
-    )
+    return jax.tree.map_with_path(lambda path, leaf: function(_name(path), leaf), tree)
+
+
+def _named_leaves(tree: Any) -> dict[str, Any]:
+    return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def _name(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator="/")
 
 
 def _is(value: Any) -> Callable[[Any, Any], jax.Array]:
@@ -104,12 +118,6 @@ def _is(value: Any) -> Callable[[Any, Any], jax.Array]:
 
 def _get_state(name: str, like: Any) -> jax.Array:
     return hk.get_state(name, like.shape, _held_type(like), _is(like)).astype(like.dtype)
-
-
-def _set_state(name: str, new: Any, old: Any) -> None:
-    """Leaves an array that the module has not changed as it is, so that the learner can tell it from batch norm's."""
-    if new is not old:
-        hk.set_state(name, new.astype(_held_type(new)))
 
 
 def _held_type(leaf: Any) -> Any:

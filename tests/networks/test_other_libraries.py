@@ -112,3 +112,137 @@ def test_each_critic_and_each_call_inside_a_haiku_function_has_weights_of_its_ow
 def test_a_module_that_cannot_be_made_or_trained_is_named(network, words, refused):
     with refused(words):
         blueprint_of("dqn", network=network)
+
+
+def scanned_linen_dropout(stream, split):
+    class Step(linen.Module):
+        @linen.compact
+        def __call__(self, carry, _, train):
+            return carry, linen.Dropout(0.5, deterministic=not train, rng_collection=stream)(carry)
+
+    class Scanned(linen.Module):
+        @linen.compact
+        def __call__(self, x, train):
+            steps = linen.scan(Step, split_rngs=split, in_axes=(0, linen.broadcast), out_axes=1)
+            return steps()(linen.Dense(4)(x), jnp.arange(3), train)[1]
+
+    return Scanned
+
+
+class ScannedNNX(nnx.Module):
+    def __init__(self, x, rngs):
+        self.layer, self.drop = nnx.Linear(x.shape[-1], 4, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
+
+    def __call__(self, x):
+        features = self.layer(x)
+
+        @nnx.scan(in_axes=nnx.Carry, out_axes=(nnx.Carry, 1), length=3)
+        def steps(drop):
+            return drop, drop(features)
+
+        return steps(self.drop)[1]
+
+
+class SplitNNX(ScannedNNX):
+    def __call__(self, x):
+        @nnx.split_rngs(splits=3)
+        @nnx.scan(in_axes=(nnx.StateAxes({nnx.RngState: 0, ...: None}), nnx.Carry), out_axes=(nnx.Carry, 1))
+        def steps(drop, features):
+            return features, drop(features)
+
+        return steps(self.drop, self.layer(x))[1]
+
+
+@pytest.mark.parametrize(
+    "module",
+    [
+        scanned_linen_dropout("dropout", {"params": False, "dropout": True}),
+        scanned_linen_dropout("noise", {"params": False, "noise": True}),
+        scanned_linen_dropout("noise", {"noise": True}),
+        ScannedNNX,
+        SplitNNX,
+    ],
+    ids=["linen", "linen_own_stream", "linen_own_stream_alone", "nnx_carried", "nnx_split"],
+)
+def test_each_step_of_a_scan_has_its_own_dropout_mask_and_acting_has_none(module):
+    network = Network(module, X[:1])
+    params = jax.jit(network.init)(jax.random.key(0))
+    masks = network({**params, STATE: Training(params[STATE], jax.random.key(1))}, X) == 0
+    assert 0.35 < (masks[:, 0] != masks[:, 1]).mean() < 0.65
+    assert (network(params, X) != 0).all()
+
+
+def test_an_nnx_module_that_draws_random_numbers_to_act_is_refused(refused):
+    class Noisy(ScannedNNX):
+        def __call__(self, x):
+            return self.drop(self.layer(x), deterministic=False)
+
+    network = Network(Noisy, X[:1])
+    with refused("Noisy draws random numbers in inference mode", "`train`"):
+        network(network.init(jax.random.key(0)), X)
+
+
+class RecurrentNNX(nnx.Module):
+    """Reads an observation's numbers as a sequence."""
+
+    def __init__(self, observation, rngs):
+        self.rnn = nnx.RNN(nnx.GRUCell(1, 8, rngs=rngs))
+
+    def __call__(self, observation):
+        return self.rnn(observation[..., None])[:, -1]
+
+
+@pytest.mark.parametrize("agent", some_of(["dqn", "ppo"], lambda agent: agent == "dqn"))
+def test_a_torso_with_an_nnx_rnn_learns_and_exports(agent):
+    assert train_small(agent, network=RecurrentNNX, steps=800, out="run").eval_return == 8
+    assert Path(export_policy("run", "policy.jax")).exists()
+
+
+@pytest.mark.parametrize("network", [modules.InLinen, modules.InNNX, modules.InEquinox, modules.in_haiku])
+def test_a_torso_for_one_array_is_told_that_the_observation_is_a_dict(network, refused):
+    with refused("is a Dict", "with the key 'state'", "observation['state']"):
+        blueprint_of("dqn", env="robots:Privileged", network=network)
+
+
+def test_a_torso_that_reads_a_key_hidden_from_the_policy_is_told_how_to_show_it(refused):
+    def torso(observation):
+        return modules.in_haiku(observation["privileged_state"])
+
+    with refused("reads 'privileged_state'", "the policy", "--policy-keys", "if 'privileged_state' in observation"):
+        blueprint_of("ppo", env="robots:Privileged", network=torso)
+
+
+def test_a_torso_that_reads_a_privileged_key_where_it_is_given_has_it_for_the_value_alone():
+    def torso(observation):
+        return modules.in_haiku(observation.get("privileged_state", observation["state"]))
+
+    shapes = blueprint_of("ppo", env="robots:Privileged", network=torso).layouts["network"].shapes
+    assert [module["w"].shape for name, module in shapes.items() if name.endswith("first")] == [(1, 6), (2, 6)]
+
+
+class ConvolvedLinen(linen.Module):
+    @linen.compact
+    def __call__(self, observation):
+        return linen.Conv(3, (1,))(observation[..., None])[:, 0]
+
+
+@pytest.mark.parametrize(
+    "network", [modules.InLinen, modules.InNNX, modules.InEquinox, ConvolvedLinen, RecurrentNNX, modules.StatefulLinen]
+)
+def test_bfloat16_reaches_every_product_of_a_module_and_leaves_the_head_and_weights_in_float32(network):
+    exact, rounded = (
+        blueprint_of("dqn", network=network, products=kind).agent.networks.q for kind in ("float32", "bfloat16")
+    )
+    params, seen = jax.jit(exact.init)(jax.random.key(0)), X[:, :1]
+    lines = jax.jit(rounded).lower(params, seen).as_text().splitlines()
+    products = ["bf16" in line for line in lines if "stablehlo.dot_general" in line or "stablehlo.convolution" in line]
+    assert products.count(False) == 1 and products.count(True) >= 1
+
+    def gradient(q):
+        def loss(params):
+            return jnp.square(q({**params, STATE: Training(params[STATE], jax.random.key(1))}, seen)).mean()
+
+        return np.concatenate([leaf.ravel() for leaf in jax.tree.leaves(jax.jit(jax.grad(loss))(params))])
+
+    ours, theirs = gradient(rounded), gradient(exact)
+    assert ours.dtype == np.float32 and 0 < np.linalg.norm(ours - theirs) < 0.1 * np.linalg.norm(theirs)
