@@ -2,6 +2,7 @@
 
 A Lagrange multiplier prices the cost into the reward, and rises while the limit is broken. Such training
 swings around the limit, so the best parameters that kept it are set aside, and evaluation uses those.
+Until the limit is first kept, there are none: evaluation uses the latest parameters, and no `best_cost` is logged.
 """
 
 import dataclasses
@@ -18,7 +19,9 @@ from troupe.agents import Agent, ppo
 from troupe.configs import setting
 from troupe.environments import EnvironmentSpec
 from troupe.experiments import Result, train
-from troupe.learners import Group, Loss, LossInputs, Objective, Prepared
+from troupe.learners import Group, Loss, LossInputs, Objective, Prepared, Ratio
+
+NO_BEST_YET = -1e6  # the best reward until the limit is first kept
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -32,15 +35,24 @@ class CostlyPoint(Point):
         return observation, reward, terminated, truncated, {"cost": np.square(action).mean()}
 
 
+def choose(condition: jax.Array, one: Any, other: Any) -> Any:
+    return jax.tree.map(lambda first, second: jnp.where(condition, first, second), one, other)
+
+
+def policy_groups(groups: Any) -> dict[str, Any]:
+    """The network, and with `normalize_observations` the statistics that it acts on."""
+    return {name: groups[name] for name in ("network", "statistics") if name in groups}
+
+
 def prepare(step: LossInputs, config: ConstrainedConfig, networks: Any) -> Prepared:
     batch, best, costs = step.batch, step.params["best"], step.batch.info["cost"]
     reward, cost = (step.mean(batch.reward), step.mean(costs))  # on-policy, so these measure the current network
     is_better = (cost <= config.cost_limit) & (reward > best["reward"])
-    current = {"network": step.params["network"], "reward": reward, "cost": cost}
-    best = jax.tree.map(lambda new, old: jnp.where(is_better, new, old), current, best)
+    best = choose(is_better, {**policy_groups(step.params), "reward": reward, "cost": cost}, best)
     priced = batch._replace(reward=batch.reward - step.params["multiplier"] * costs)
     prepared = ppo.prepare(dataclasses.replace(step, batch=priced), config, networks)
-    metrics = {"cost": cost, "best_reward": best["reward"], "best_cost": best["cost"]}
+    has_best = best["reward"] > NO_BEST_YET  # A ratio whose denominator is 0 is left out of the log.
+    metrics = {"cost": cost} | {f"best_{name}": Ratio(has_best * best[name], has_best) for name in ("reward", "cost")}
     return Prepared(prepared.batch, {**prepared.params, "best": best}, {**prepared.metrics, **metrics})
 
 
@@ -54,12 +66,18 @@ def make_constrained_ppo(config: ConstrainedConfig, spec: EnvironmentSpec) -> Ag
 
     def act(step: PolicyInputs, config: ConstrainedConfig, networks: Any) -> Any:
         if step.evaluating:
-            step = dataclasses.replace(step, params={**step.params, "network": step.params["best"]["network"]})
+            best = step.params["best"]
+            chosen = choose(best["reward"] > NO_BEST_YET, policy_groups(best), policy_groups(step.params))
+            step = dataclasses.replace(step, params={**step.params, **chosen})
         return base.policy.act(step, config, networks)
+
+    def no_best(key: jax.Array) -> dict[str, Any]:
+        policy = {name: group.init(key) for name, group in policy_groups(base.groups).items()}
+        return {**policy, "reward": NO_BEST_YET, "cost": 0.0}
 
     groups = {
         "multiplier": Group(lambda _: jnp.zeros(()), optimizer=optax.sgd(0.02), project=jax.nn.relu),
-        "best": Group(lambda key: {"network": base.groups["network"].init(key), "reward": -1e6, "cost": 0.0}),
+        "best": Group(no_best),
     }
     return dataclasses.replace(
         base,

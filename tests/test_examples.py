@@ -4,7 +4,9 @@ import importlib
 
 import numpy as np
 import pytest
-from kit import ROOT, on_request, rows_of
+from kit import ROOT, blueprint_of, on_request, rows_of, small
+
+from troupe.experiments import load_policy, train
 
 
 @pytest.fixture
@@ -36,6 +38,18 @@ def test_constrained_ppo_keeps_the_best_parameters_within_the_limit(run):
     assert series("learner/best_reward") == sorted(series("learner/best_reward"))
     assert min(series("learner/multiplier/value")) >= 0 < max(series("learner/multiplier/value"))
     assert result.eval_return > -4
+
+
+def test_until_its_limit_is_met_constrained_ppo_evaluates_its_latest_network_and_logs_no_best(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    example, seen = importlib.import_module("constrained_ppo"), np.array([[0.5, -0.5]], np.float32)
+    settings = small("ppo", env=example.CostlyPoint, info=["cost"], cost_limit=1e-9, eval_episodes=0)
+    result = train(example.make_constrained_ppo, quiet=True, **settings)
+    policy, row = load_policy(result), rows_of(result)[-1]
+    assert "learner/cost" in row and "learner/best_cost" not in row and "learner/best_reward" not in row
+    network = blueprint_of("ppo", env=example.CostlyPoint).agent.networks.network
+    latest = network(policy.params()["network"], seen[:, None], np.ones((1, 1), bool), {"policy": (), "value": ()})
+    np.testing.assert_allclose(policy(seen), latest.policy.mode()[:, 0], atol=1e-6)
 
 
 def test_maml_is_good_only_after_adapting(run):
