@@ -110,7 +110,9 @@ class OffPolicyConfig(OnlineConfig):
         0, "Updates between fresh starts of the networks; replay is kept.", at_least=0, at_most=2**31 - 1
     )
     random_shift: int = setting(0, "Move each image by up to this many pixels to learn.", at_least=0, at_most=1000)
-    prioritized: bool = setting(False, "Sample items in proportion to their priority.")
+    prioritized: bool | Literal["auto"] = setting(
+        False, "Sample items in proportion to their priority; auto does so only if the loss gives priorities."
+    )
     priority_exponent: float = setting(0.6, "How strongly priorities shape sampling (α).", at_least=0, fixed=True)
     importance_exponent: float = setting(0.4, "Exponent of importance weights (β) at the start.", at_least=0, at_most=1)
     anneal_importance: bool = setting(True, "Raise β to 1 over the run.", before=True)

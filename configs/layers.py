@@ -143,10 +143,21 @@ def settle(agent: str, layers: Sequence[Layer]) -> tuple[RunConfig, Any]:
             merges = isinstance(value, dict) and isinstance(values.get(key), dict)
             values[key] = values[key] | value if merges else value
     values["agent"] = agent
+    if _is_prioritized_unasked(agent, values, given):
+        values["prioritized"] = "auto"
     if getattr(kind, "plans", False):
         values["planning"] = True
     run = RunConfig(**{key: values.pop(key) for key in settings_of(RunConfig) if key in values})
     return run, kind(**values)
+
+
+def _is_prioritized_unasked(agent: str, values: Mapping[str, Any], given: Sequence[Mapping[str, Any]]) -> bool:
+    """Whether only a preset or a built-in default asks for priorities, which the user's own loss may not give."""
+    base, kind = built_in_base(agent), config_type(agent)
+    if not base or not (values.get("loss") or agent != base):
+        return False
+    chosen_by_the_user = _fields_declared_below(kind, BUILT_IN[base].config).union(*given)
+    return "prioritized" not in chosen_by_the_user and values.get("prioritized", getattr(kind, "prioritized", False))
 
 
 def file_layers(path: PathLike | None) -> list[Layer]:

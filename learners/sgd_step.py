@@ -109,10 +109,12 @@ class SGDStep:
         state, (metrics, priorities) = jax.lax.scan(learn_from, state, batches[:3])
         config = self._recipe.config
         if batches.weights is not None and priorities is None:
-            raise TroupeError(
-                "replay is prioritised, but no loss returns priorities, so it would be sampled uniformly. "
-                "Return Loss(value, priorities=...) with one for each item, or add --no-prioritized."
-            )
+            if getattr(config, "prioritized", None) != "auto":
+                raise TroupeError(
+                    "replay is prioritised, but no loss returns priorities, so it would be sampled uniformly. "
+                    "Return Loss(value, priorities=...) with one for each item, or add --no-prioritized."
+                )
+            priorities = jnp.full(batches.weights.shape, jnp.nan)  # All items keep one priority, and are drawn evenly.
         rate = config.learning_rate * (state.optimizers[self._adaptive[0]].factor if self._adaptive else 1)
         overall = {
             "parameter_norm": optax.tree.norm([each.weights for each in state.params.values()]),

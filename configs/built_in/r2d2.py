@@ -1,4 +1,5 @@
 from dataclasses import dataclass
+from typing import Literal
 
 from ...runtime.errors import TroupeError
 from ..agent import LONGEST_SEQUENCE, Core, CoreConfig, OffPolicyConfig
@@ -19,7 +20,7 @@ class R2D2Config(CoreConfig, OffPolicyConfig):
     min_replay_size: int = 100
     samples_per_insert: float = 8.0
     updates_per_call: int = 4
-    prioritized: bool = True
+    prioritized: bool | Literal["auto"] = True
     priority_exponent: float = 0.9
     importance_exponent: float = 0.6
     anneal_importance: bool = False

@@ -9,12 +9,12 @@ import jax
 import numpy as np
 import pytest
 from flax import nnx
-from kit import cue_dataset, rows_of, small, train_small
+from kit import cue_dataset, rows_of, small, some_of, train_small
 
 from troupe.actors import Policy
 from troupe.agents import Agent, build, dqn
 from troupe.configs import ActorCriticConfig, setting
-from troupe.experiments import train
+from troupe.experiments import resume, train
 from troupe.learners import Group, Loss, Objective, Schedule
 from troupe.networks import Network, linear_head, stochastic_policy, torso
 from troupe.replay import Queue, TableSpec, Transitions
@@ -35,6 +35,39 @@ def test_prioritised_replay_needs_a_loss_with_priorities(env, refused):
 
     with refused("no loss returns priorities", "--no-prioritized"):
         train_small("dqn", env=env, prioritized=True, loss=bare)
+
+
+def bare_loss(step, config, networks, *, original):
+    return original(step, config, networks).value + Loss(0.0, {"lowest_weight": step.weights.min()})
+
+
+def loss_with_priorities(step, config, networks, *, original):
+    return original(step, config, networks) + Loss(0.0, {"lowest_weight": step.weights.min()})
+
+
+@pytest.mark.parametrize(
+    ("agent", "env", "loss"),
+    some_of(
+        [
+            ("dqn", "CartPole-v1", bare_loss),
+            ("dqn", "CartPole-v1", loss_with_priorities),
+            ("dqn", "gymnax/CartPole-v1", bare_loss),
+            ("r2d2", "CartPole-v1", bare_loss),
+        ],
+        lambda agent, env, _: (agent, env) == ("dqn", "CartPole-v1"),
+    ),
+)
+def test_replay_that_the_user_did_not_ask_to_prioritise_follows_what_the_loss_returns(agent, env, loss):
+    train_small(agent, env=env, loss=loss, eval_episodes=0, out="run")
+    lowest_weight = rows_of("run")[-1]["learner/lowest_weight"]
+    assert lowest_weight == pytest.approx(1) if loss is bare_loss else lowest_weight < 0.9
+    if loss is bare_loss:
+        assert resume("run", steps=300, quiet=True).env_steps >= 300
+
+
+def test_asking_for_what_the_preset_has_still_needs_a_loss_with_priorities(refused):
+    with refused("no loss returns priorities", "--no-prioritized"):
+        train_small("dqn", env="CartPole-v1", prioritized=True, loss=bare_loss)
 
 
 def make_own_actor_critic(config: ActorCriticConfig, spec):
