@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
 from ..runtime.errors import TroupeError, suggestion
+from ..runtime.users_code import users_line
 from .recipe import Loss, Prepared, Ratio, Recipe
 
 _NUMBERS = (jax.Array, np.ndarray, np.number, float, int)
@@ -37,14 +37,9 @@ def naming_untraceable(loss: Callable[..., Any]) -> Iterator[None]:
     try:
         yield
     except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
-        *_, line = (
-            frame
-            for frame in traceback.extract_tb(error.__traceback__)
-            if "-packages" not in frame.filename or frame.name == "naming_untraceable"
-        )
         raise TroupeError(
-            f"loss {name_of(loss)} asks for an array's value while it is traced, at {line.filename}:{line.lineno} "
-            f"({line.line}). Use jax.numpy in place of NumPy and float(), and jnp.where in place of `if`."
+            f"loss {name_of(loss)} asks for an array's value while it is traced, at {users_line(error)}. "
+            "Use jax.numpy in place of NumPy and float(), and jnp.where in place of `if`."
         ) from error
 
 

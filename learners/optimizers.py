@@ -15,6 +15,7 @@ from ..configs.agent import OptimizerConfig
 from ..configs.numbers import may_differ
 from ..runtime.errors import TroupeError, suggestion
 from ..runtime.references import resolve
+from ..runtime.users_code import blaming
 from .layout import Layout, flatten_leaves, unflatten_leaves
 from .recipe import Group, Params
 
@@ -106,7 +107,8 @@ def _users_optimizer(reference: str, rate: float) -> optax.GradientTransformatio
         raise TroupeError(f"there is no optimizer '{reference}'.{suggestion(reference, [*_BUILT_IN, 'MODULE:NAME'])}")
     optimizer = resolve(reference)
     if callable(optimizer):
-        optimizer = optimizer(rate) if inspect.signature(optimizer).parameters else optimizer()
+        with blaming(optimizer, f"optimizer {reference} cannot be made from a learning rate"):
+            optimizer = optimizer(rate) if inspect.signature(optimizer).parameters else optimizer()
     if not isinstance(optimizer, optax.GradientTransformation):
         raise TroupeError(
             f"optimizer {reference} gave {type(optimizer).__name__}. It must be an optax optimiser, "

@@ -14,6 +14,7 @@ from ..environments.specs.spaces import Nest
 from ..environments.specs.spec import EnvironmentSpec
 from ..runtime.errors import TroupeError, suggestion
 from ..runtime.references import resolve
+from ..runtime.users_code import blaming
 from .libraries.modules import is_module
 from .libraries.untrained import refusing_untrained_modules
 from .network import leaving_state_alone, note_features, noting_features
@@ -41,7 +42,8 @@ def _make_core(core: str, size: int) -> hk.RNNCore:
     if core not in _BUILT_IN and ":" not in core:
         raise TroupeError(f"there is no core '{core}'.{suggestion(core, ['none', *_BUILT_IN, 'MODULE:NAME'])}")
     make = _BUILT_IN.get(core) or resolve(core)
-    made = make(size) if callable(make) and not is_module(make) else make
+    with blaming(make, f"core {core} cannot be made as NAME(core_size)"):
+        made = make(size) if callable(make) and not is_module(make) else make
     if not isinstance(made, hk.RNNCore):
         raise TroupeError(f"core {core} must be an hk.RNNCore that is made as NAME(core_size), or a function to one.")
     return made

@@ -9,6 +9,7 @@ import haiku as hk
 import jax
 
 from ..runtime.errors import TroupeError
+from ..runtime.users_code import blaming
 from .libraries.modules import from_module, is_module
 from .libraries.untrained import refusing_untrained_modules
 from .modes import training_mode
@@ -76,7 +77,8 @@ class Network:
     """
 
     def __init__(self, function: Callable[..., Any], *example_inputs: Any) -> None:
-        function = from_module(function) if is_module(function) else function
+        if is_module(function):
+            function = blaming(function, "a module of Flax or Equinox fails on its inputs")(from_module(function))
         is_built_in = getattr(function, "__module__", "").startswith("troupe.")
         self._transformed = hk.transform_with_state(function if is_built_in else refusing_untrained_modules()(function))
         self._example_inputs = example_inputs

@@ -16,6 +16,7 @@ from ..environments.specs.spaces import Nest, Space, flatten, map_spaces
 from ..environments.specs.spec import EnvironmentSpec
 from ..runtime.errors import TroupeError
 from ..runtime.references import resolve
+from ..runtime.users_code import blaming, users_line
 from .convolutions import Convolution, nature, resnet
 from .libraries.modules import from_module, is_module
 from .libraries.untrained import refusing_untrained_modules
@@ -62,8 +63,7 @@ def torso(
 
 def _as_vectors(observation: Nest, spec: EnvironmentSpec, config: NetworkConfig, all_keys: list[str]) -> jax.Array:
     if config.network:
-        with _explaining_dicts(config.network, observation, all_keys):
-            return _users_torso(config.network, observation, spec)
+        return _users_torso(config.network, observation, spec, all_keys)
     encoded = map_spaces(lambda space, value: _encode(space, value, config), spec.observation, observation)
     return jnp.concatenate(flatten(spec.observation, encoded), axis=-1)
 
@@ -100,16 +100,16 @@ def _batch_norm(x: jax.Array) -> jax.Array:
     return hk.BatchNorm(create_scale=True, create_offset=True, decay_rate=0.99)(x, is_training())
 
 
-def _users_torso(reference: str, observation: Nest, spec: EnvironmentSpec) -> jax.Array:
-    function = resolve(reference)
-    function = from_module(function) if is_module(function) else function
+def _users_torso(reference: str, observation: Nest, spec: EnvironmentSpec, all_keys: list[str]) -> jax.Array:
+    named = resolve(reference)
+    function = from_module(named) if is_module(named) else named
     if not callable(function):
         raise TroupeError(f"network {reference} must be a function from observations to features.")
-    if inspect.isclass(function):
-        function = function()
-    takes_mode = "is_training" in inspect.signature(function).parameters
-    with refusing_untrained_modules():
-        features = function(observation, **({"is_training": is_training()} if takes_mode else {}))
+    with blaming(named, f"network {reference} fails on observations of shape {jax.tree.map(jnp.shape, observation)}"):
+        function = function() if inspect.isclass(function) else function
+        takes_mode = "is_training" in inspect.signature(function).parameters
+        with refusing_untrained_modules(), _explaining_dicts(reference, observation, all_keys):
+            features = function(observation, **({"is_training": is_training()} if takes_mode else {}))
     batch_size = len(flatten(spec.observation, observation)[0])
     shape = getattr(features, "shape", None)
     if shape is None or len(shape) != 2 or shape[0] != batch_size:
@@ -127,18 +127,24 @@ def _explaining_dicts(reference: str, observation: Nest, all_keys: list[str]) ->
         if not isinstance(observation, dict):
             raise
         given = f"the key{'s' * (len(observation) > 1)} {', '.join(map(repr, observation))}"
-        if isinstance(error, KeyError) and error.args and error.args[0] in all_keys and error.args[0] not in observation:
+        if (
+            isinstance(error, KeyError)
+            and error.args
+            and error.args[0] in all_keys
+            and error.args[0] not in observation
+        ):
             key = repr(error.args[0])
             raise TroupeError(
-                f"network {reference} reads {key}, but is given only {given}. The same torso serves the policy, which "
-                "gets the observation's --policy-keys (by default all but the privileged ones), and the critics, which "
-                f"get its --value-keys. Name the key there, or read it only `if {key} in observation`."
-            ) from error
+                f"network {reference} reads {key} at {users_line(error)}, but is given only {given}. The same torso "
+                "serves the policy, which gets the observation's --policy-keys (by default all but the privileged "
+                "ones), and the critics, which get its --value-keys. Name the key there, or read it only "
+                f"`if {key} in observation`."
+            ) from None
         raise TroupeError(
-            f"network {reference} failed with {type(error).__name__}: {error}\nThe observation is a Dict, so the "
-            f"network is given a dict with {given}. If it expects one array, have it take a part, as in "
-            f"observation[{next(iter(observation))!r}], or join the parts with jnp.concatenate."
-        ) from error
+            f"network {reference} fails at {users_line(error)}, with {type(error).__name__}: {error}\n"
+            f"The observation is a Dict, so the network is given a dict with {given}. If it expects one array, have "
+            f"it take a part, as in observation[{next(iter(observation))!r}], or join the parts with jnp.concatenate."
+        ) from None
 
 
 def _encode(space: Space, value: jax.Array, config: NetworkConfig) -> jax.Array:
