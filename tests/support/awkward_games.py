@@ -19,7 +19,7 @@ class Baker:
     """The baker sells flour for 2 (action 0), or bakes and is paid 8 while it waits. It acts again at time 3.
 
     The till acts at every step, unless it `waits` along with the baker. It may end at the first step, and then
-    either `leaves` or `stays`.
+    it either `leaves`, or `stays` in a game in which the baker never waits.
     """
 
     observation_spaces = dict.fromkeys(NAMES, spaces.Discrete(10))
@@ -32,7 +32,7 @@ class Baker:
         return (jnp.int32(0), jnp.int32(0)), dict.fromkeys(NAMES, jnp.int32(0))
 
     def acting(self, state):
-        baker = (state[0] == 0) | (state[0] == 3)
+        baker = (state[0] == 0) | (state[0] == 3) | (self.till == "stays")
         return {"baker": baker, "till": {"waits": baker, "leaves": state[0] == 0}.get(self.till, True)}
 
     def step(self, key, state, actions):
