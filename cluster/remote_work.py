@@ -14,6 +14,7 @@ from ..actors.variables import RemoteVariables
 from ..agents import Parts
 from ..agents.blueprint import Blueprint
 from ..configs.layers import load_config
+from ..environments.games.rules import BrokenRuleError
 from ..environments.host.calls import Call
 from ..environments.specs.spec import EnvironmentSpec
 from ..replay import Table, Transitions
@@ -37,7 +38,11 @@ def work(connection: RunConnection, slot: str) -> None:
     blueprint = Blueprint(run, config, EnvironmentSpec.from_json(connection.description["spec"]))
     connection.stopwatch = blueprint.stopwatch
     connection.allow_time(compiling=True)
-    _evaluate(connection, blueprint) if slot == control.EVALUATOR else _act(connection, blueprint, int(slot))
+    try:
+        _evaluate(connection, blueprint) if slot == control.EVALUATOR else _act(connection, blueprint, int(slot))
+    except BrokenRuleError as error:
+        connection.tell(refusal=str(error))
+        raise
 
 
 def _act(connection: RunConnection, blueprint: Blueprint, index: int) -> None:

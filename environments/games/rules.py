@@ -5,12 +5,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...runtime.errors import TroupeError
 from ..specs.game import REWARDS, STATUS, Game, Status
 from ..specs.reading import Reading
 from ..specs.spaces import Nest
 
 _RELATIVE_ROUNDING, _ABSOLUTE_ROUNDING = 1e-5, 1e-7  # by which two equal rewards may differ
 _KEEP_IT_ACTING = "Let the agent keep acting while it waits, and ignore its actions"
+
+
+class BrokenRuleError(TroupeError):
+    """A game has broken a rule. That is no passing fault, so it stops a run even where actors would be restarted."""
 
 
 class _Step(NamedTuple):

@@ -15,7 +15,7 @@ from ...runtime.lending import lent_instance
 from ..episodes.info import by_key
 from ..episodes.tally import EpisodeLog, Finished, Tally
 from ..games.joint import STRAY_ACTION, agents_rewards, is_stray
-from ..games.rules import Rules
+from ..games.rules import BrokenRuleError, Rules
 from ..pure.libraries import NotOnHostError
 from ..pure.opening import LIMIT, make_pure
 from ..pure.pool import PurePool
@@ -98,7 +98,7 @@ class BatchedEnvironment:
         self._check_finite(self._everyone, observation, reward)
         if self._rules and (broken := self._rules.find(self.observation, observation, last)).any():
             row = np.flatnonzero(broken)[0]
-            raise self._error(row, self._rules.explain(broken[row]))
+            raise self._error(row, self._rules.explain(broken[row]), BrokenRuleError)
         self._tally = self._tally.add(score, info, agents_rewards(self.spec, observation))
         if info is not None:
             self.info = by_key(self._info_keys, info)
@@ -225,8 +225,8 @@ class BatchedEnvironment:
                 place = np.argwhere(~np.isfinite(values))[0, 0]
                 raise self._error(rows[place], explain(find_problem(values[place]), name))
 
-    def _error(self, row: int, problem: str) -> TroupeError:
-        return TroupeError(f"{self.name} (environment {row}, step {self._steps}): {problem}.")
+    def _error(self, row: int, problem: str, kind: type[TroupeError] = TroupeError) -> TroupeError:
+        return kind(f"{self.name} (environment {row}, step {self._steps}): {problem}.")
 
 
 def make_pool(source: EnvironmentSource, seeds: list[int], workers: int, timeout: float) -> Pool:

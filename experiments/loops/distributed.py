@@ -238,6 +238,8 @@ class Distributed(Loop):
         while not events.empty():
             slot, event = events.get()
             episodes += event.get("episodes", ())
+            if "refusal" in event:
+                raise TroupeError(event["refusal"])
             if "error" in event:
                 self._supervisor.note_error(slot, event["error"])
             if self._evaluating and event.get("evaluated") == self._evaluating.version:
