@@ -44,13 +44,14 @@ class Timing(NamedTuple):
     needs: str = "troupe"
 
 
-# Random play scores about 20 on CartPole and -1,200 on Pendulum.
+# Random play scores about 20 on CartPole and -1,200 on Pendulum. PPO and IMPALA take their presets' steps: after
+# 30k and 60k, their returns still range from 150 to 500 by seed, on a CPU too.
 CHECKS = [
     Check("dqn --env CartPole-v1 --steps 30000 --prioritized", 150),
     Check("r2d2 --env CartPole-v1 --steps 30000", 100),
-    Check("ppo --env CartPole-v1 --steps 30000", 150),
-    Check("ppo --env CartPole-v1 --steps 30000 --products bfloat16", 150),
-    Check("impala --env CartPole-v1 --steps 60000", 150),
+    Check("ppo --env CartPole-v1", 400),
+    Check("ppo --env CartPole-v1 --products bfloat16", 400),
+    Check("impala --env CartPole-v1", 400),
     Check("vmpo --env CartPole-v1 --steps 60000", 100),
     Check("pqn --env CartPole-v1 --steps 100000", 100),
     Check(f"ppo --env CartPole-v1 --steps 60000 {_THREADS} --policy-lag 1", 150),
