@@ -78,7 +78,8 @@ def _merge(earlier: Any, later: Any, flag: str) -> dict[str, Any]:
 
 def _take_values(remaining: list[str], kinds: set[Any]) -> list[str]:
     if bool in kinds:
-        is_given = bool(remaining) and remaining[0].lower() in _TRUTH_WORDS
+        words = (*_TRUTH_WORDS, "auto") if typing.Literal in kinds else _TRUTH_WORDS
+        is_given = bool(remaining) and remaining[0].lower() in words
         return [remaining.pop(0) if is_given else "true"]
     taken: list[str] = []
     while remaining and not _is_flag(remaining[0]):

@@ -106,7 +106,8 @@ def _users_torso(reference: str, observation: Nest, spec: EnvironmentSpec, all_k
     if not callable(function):
         raise TroupeError(f"network {reference} must be a function from observations to features.")
     with blaming(named, f"network {reference} fails on observations of shape {jax.tree.map(jnp.shape, observation)}"):
-        function = function() if inspect.isclass(function) else function
+        if inspect.isclass(function):
+            function = function()
         takes_mode = "is_training" in inspect.signature(function).parameters
         with refusing_untrained_modules(), _explaining_dicts(reference, observation, all_keys):
             features = function(observation, **({"is_training": is_training()} if takes_mode else {}))

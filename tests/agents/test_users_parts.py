@@ -13,7 +13,9 @@ from kit import cue_dataset, rows_of, small, some_of, train_small
 
 from troupe.actors import Policy
 from troupe.agents import Agent, build, dqn
+from troupe.cli.flags import parse_flags
 from troupe.configs import ActorCriticConfig, setting
+from troupe.configs.settings import settings_of
 from troupe.experiments import resume, train
 from troupe.learners import Group, Loss, Objective, Schedule
 from troupe.networks import Network, linear_head, stochastic_policy, torso
@@ -63,6 +65,11 @@ def test_replay_that_the_user_did_not_ask_to_prioritise_follows_what_the_loss_re
     assert lowest_weight == pytest.approx(1) if loss is bare_loss else lowest_weight < 0.9
     if loss is bare_loss:
         assert resume("run", steps=300, quiet=True).env_steps >= 300
+
+
+def test_prioritized_takes_auto_on_the_command_line():
+    words = ["--prioritized", "auto", "dqn"]
+    assert parse_flags(words, settings_of(dqn.DQNConfig), "train") == (["dqn"], {"prioritized": "auto"})
 
 
 def test_asking_for_what_the_preset_has_still_needs_a_loss_with_priorities(refused):
