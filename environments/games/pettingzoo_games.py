@@ -28,6 +28,7 @@ class PettingZooGame:
         self.env, self._name, takes_turns = env, name, hasattr(env, "agent_iter")
         self.render_mode = getattr(env, "render_mode", None) or getattr(env.unwrapped, "render_mode", None)
         self._agents = list(env.possible_agents)
+        self._acting: list[Any] = []
         self._interface = (TurnsInterface if takes_turns else ParallelInterface)(env, name)
         infos = self._start(seed=0).infos
         self._specs = {agent: self._spec_of(agent, infos, reading) for agent in self._agents}

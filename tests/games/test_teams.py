@@ -132,7 +132,7 @@ def test_a_mixers_loss_leaves_absent_members_out():
 def test_teams_are_swept_as_one_population_and_warm_started():
     sweep(
         "ppo",
-        **small("ppo", env="games:Signal"),
+        **{key: value for key, value in small("ppo", env="games:Signal").items() if key != "learning_rate"},
         seeds=2,
         vectorize=True,
         search={"learning_rate": [1e-3, 1e-2]},

@@ -102,6 +102,7 @@ def test_a_stored_run_whose_agents_never_wait_resumes_with_its_replay():
     assert rows_of("run")[-1]["replay/size"] == before["replay/size"] + 32
 
 
+@on_request
 def test_a_stored_run_whose_agents_wait_still_plays_and_can_start_a_new_run(refused):
     shutil.copytree(STORED / "dqn-baker", "run")
     assert evaluate("run", episodes=2).mean_return == 8
