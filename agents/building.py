@@ -19,6 +19,7 @@ from ..replay.datasets.loading import load_dataset
 from ..runtime.errors import TroupeError
 from ..runtime.files import PathLike
 from ..runtime.lending import id_of_instance, is_instance
+from ..runtime.users_code import showing_users_frames
 from ..runtime.xla.process import prepare_jax
 from .blueprint import Blueprint
 from .parts import Parts
@@ -41,6 +42,7 @@ _RUN_FIELDS = (
 )
 
 
+@showing_users_frames
 def build(
     agent: str | Callable[..., Any], env: Any = None, *, config: PathLike | None = None, **settings: Any
 ) -> Parts:

@@ -1,7 +1,5 @@
 """A batch of pure environments that start their next episode by themselves, as functions that can be traced."""
 
-import itertools
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -127,13 +125,3 @@ class PureBatch:
             return jax.tree.map(lambda new, old: jnp.where(last, new, old), fresh, state)
 
         return jax.vmap(restart)(keys, state, last)
-
-
-def blind_steps(env: TracedEnvironment) -> Iterator[tuple[Nest, Nest]]:
-    """The observations before and after each step of one environment that is given blank actions."""
-    batch = PureBatch(env, 1)
-    state, step = jax.jit(batch.reset)(counted_key(np.uint32(0), 0)), jax.jit(batch.step)
-    for count in itertools.count():
-        before = state.observation
-        state, result = step(counted_key(np.uint32(1), count), state, env.spec.blank_action(1))
-        yield before, result.observation

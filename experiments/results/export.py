@@ -23,6 +23,7 @@ from ...learners.layout import flatten_leaves
 from ...runtime.errors import TroupeError
 from ...runtime.file_formats import format_in_name
 from ...runtime.files import PathLike, write_atomically
+from ...runtime.users_code import showing_users_frames
 from .loading import load, with_action_repeat
 
 FORMAT_VERSION = 1
@@ -37,6 +38,7 @@ class Acting(NamedTuple):
     state_size: int
 
 
+@showing_users_frames
 def export_policy(
     folder: PathLike | TrainedPolicy | GamePolicy,
     out: PathLike | None = None,

@@ -22,6 +22,7 @@ from ...runtime.interrupts import Interrupts
 from ...runtime.lending import is_lent, lending
 from ...runtime.references import refer_to
 from ...runtime.seeds import Stream
+from ...runtime.users_code import showing_users_frames
 from ...runtime.xla.process import prepare_jax
 from ..storage.checkpoints import find_policy
 from ..storage.run_folder import RunFolder
@@ -91,6 +92,7 @@ def _environment_arguments(run: RunConfig, changes: Mapping[str, Any]) -> dict[s
     return {"env_args": run.env_args | given, "eval_env_args": kept}
 
 
+@showing_users_frames
 def load_policy(
     folder: PathLike, *, checkpoint: Which = "last", seed: int = 0, action_repeat: int | None = None
 ) -> Any:
@@ -124,6 +126,7 @@ def with_action_repeat(policy: Any, blueprint: Blueprint, repeat: int | None) ->
     return policy
 
 
+@showing_users_frames
 def evaluate(
     folder: PathLike,
     *,

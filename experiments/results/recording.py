@@ -26,9 +26,11 @@ from ...runtime.errors import TroupeError
 from ...runtime.files import PathLike
 from ...runtime.interrupts import Interrupts
 from ...runtime.seeds import Stream
+from ...runtime.users_code import showing_users_frames
 from .loading import Loaded, load
 
 
+@showing_users_frames
 def record(
     folder: PathLike,
     dataset: PathLike,

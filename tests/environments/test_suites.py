@@ -159,6 +159,7 @@ import os, sys, cv2, mujoco, pytest
 if sys.version_info < (3, 13):
     import dm_control.suite  # which sets its own handler for MuJoCo
 from batches import batch_of
+from troupe.configs import RunConfig
 from troupe.experiments.results.video import video_writer
 from troupe.runtime import TroupeError
 
@@ -171,8 +172,8 @@ cv2.setNumThreads(3)
 before = settings()
 for name in ("ALE/Pong-v5", "Hopper-v5", *["dm_control/cartpole-balance"] * (sys.version_info < (3, 13))):
     batch_of(name, 1).thing.close()
-with video_writer("film.gif") as film, batch_of("CartPole-v1", 1, render_mode="rgb_array") as environment:
-    film(environment)
+with video_writer("film.gif", RunConfig()) as film, batch_of("CartPole-v1", 1, render_mode="rgb_array") as batch:
+    film(batch)
 assert settings() == before, settings()
 """
     clean = {key: value for key, value in os.environ.items() if not key.startswith(("SDL", "MUJOCO"))}

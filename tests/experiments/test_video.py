@@ -1,6 +1,8 @@
 """A video plays at the speed of its environment."""
 
 import imageio.v2 as imageio
+import numpy as np
+import pure_toys
 import pytest
 import toys
 
@@ -11,8 +13,16 @@ class Slow(toys.Cue):
     metadata = {"render_fps": 10}
 
 
+class SlowInJAX(pure_toys.Cue):
+    metadata = Slow.metadata
+
+    def render(self, state):
+        return np.full((16, 16, 3), state[0], np.uint8)
+
+
 @pytest.mark.parametrize(
-    ("env", "arguments", "fps"), [(Slow, {}, 10), (Slow, {"action_repeat": 2}, 5), (toys.Cue, {}, 30)]
+    ("env", "arguments", "fps"),
+    [(Slow, {}, 10), (Slow, {"action_repeat": 2}, 5), (SlowInJAX, {}, 10), (toys.Cue, {}, 30)],
 )
 def test_a_video_has_the_environments_frame_rate(env, arguments, fps, trained):
     run = trained("ppo")
