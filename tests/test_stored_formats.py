@@ -19,7 +19,7 @@ import yaml
 from kit import ROOT, Background, on_request, rows_of, some_of, summary_of
 
 from troupe.configs.catalog import BUILT_IN
-from troupe.experiments import compare, load_policy, resume, sweep
+from troupe.experiments import compare, load_policy, resume, sweep, train
 from troupe.experiments.storage.checkpoints import newest_checkpoint
 from troupe.replay.datasets.loading import load_dataset
 
@@ -220,6 +220,15 @@ def test_replay_of_format_3_with_a_stack_of_frames_is_kept_whether_or_not_that_i
     assert_goes_on(shutil.copytree(OBSERVATIONS / "dqn-stack", "run"), stack_axes=declared)
     ring = newest_checkpoint(Path("run/checkpoints")).replay_shape().ring
     assert ring.stack_axes == (None, 0 if declared else None)
+
+
+def test_a_run_of_format_3_that_misread_ogbenchs_flags_opens_but_goes_on_only_as_a_new_run(refused):
+    dataset = shutil.copy(OBSERVATIONS.parent / "ogbench.npz", ".")
+    assert load_policy(shutil.copytree(OBSERVATIONS / "iql-ogbench", "run"))([0.0]).shape == (1,)
+    with refused("ogbench.npz", "masks", "--init-from"):
+        resume("run", steps=200, quiet=True)
+    train("iql", dataset=dataset, init_from="run", steps=10, batch_size=8, updates_per_call=10, out="new", quiet=True)
+    assert resume("new", steps=20, quiet=True).learner_steps == 20
 
 
 def test_a_pruned_sweep_and_a_population_of_format_3_keep_their_decisions():

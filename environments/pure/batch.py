@@ -11,6 +11,7 @@ from ...runtime.fixed_loops import can_end_early
 from ...runtime.seeds import KEY_KIND
 from ..episodes.tally import Tally
 from ..games.joint import agents_rewards
+from ..games.rules import BrokenRuleError
 from ..specs.spaces import Nest
 from .faults import first_fault
 from .parameters import Heritage
@@ -74,9 +75,10 @@ class PureBatch:
         if fault.any():
             steps = np.asarray(steps).ravel().view(np.uint32)
             row = min(np.flatnonzero(fault), key=lambda row: steps[row])
-            game, code = self.env.joint_game, fault[row]
-            problem = game.rules.explain(-code) if game and code < 0 else self.env.faults.explain(code)
-            raise TroupeError(f"{self.name} (environment {row}, step {steps[row]}): {problem}.")
+            where, game = f"{self.name} (environment {row}, step {steps[row]})", self.env.joint_game
+            if game and fault[row] < 0:
+                raise BrokenRuleError(f"{where}: {game.rules.explain(-fault[row])}.")
+            raise TroupeError(f"{where}: {self.env.faults.explain(fault[row])}.")
 
     def _keys(self, key: jax.Array, purpose: int) -> jax.Array:
         """Keys that differ give independent numbers, so these are counted out and cost no hashing."""

@@ -15,6 +15,7 @@ from ...runtime.files import write_atomically
 from .run_folder import DATA, FORMAT_VERSION, RunFolder, check_format
 
 DATA_FIELDS = ("dataset", "demonstrations")
+_READ_WITH_MASKS = {"terminations": "masks"}  # in the record of a file in OGBench's form
 
 
 def fingerprint(name: str) -> str | None:
@@ -39,6 +40,7 @@ def fingerprints(folder: RunFolder) -> dict[str, str]:
 def record_data(folder: RunFolder, run: RunConfig) -> None:
     records = {
         field: {"sha256": found, "place": os.path.relpath(_path_of(name).resolve(), folder.path.resolve())}
+        | (_READ_WITH_MASKS if _masks_overrule_terminals(name) else {})
         for field in DATA_FIELDS
         if (name := getattr(run, field)) and (found := fingerprint(name))
     }
@@ -56,7 +58,28 @@ def with_data_found(folder: RunFolder, run: RunConfig) -> RunConfig:
         if old:
             found: dict[str, Any] = {field: _find(folder, field, str(old), new, records.get(field))}
             run = dataclasses.replace(run, **found)
+            _check_masks_were_read(folder, run, field, records.get(field, {}))
     return run
+
+
+def _check_masks_were_read(folder: RunFolder, run: RunConfig, field: str, record: dict[str, str]) -> None:
+    """Up to release 0.2.0, a run took OGBench's `terminals` for terminations. Only BC learns no values from those."""
+    name = getattr(run, field)
+    if run.agent != "bc" and not _READ_WITH_MASKS.items() <= record.items() and _masks_overrule_terminals(name):
+        raise TroupeError(
+            f"this run has read {name} without its masks, so its replay and its values have the wrong terminations. "
+            f"Start a new run, with --init-from {folder.path} to keep what was learned."
+        )
+
+
+def _masks_overrule_terminals(name: str) -> bool:
+    from ...replay.datasets.npz_arrays import open_arrays  # these bring NumPy, which `--help` does without
+    from ...replay.datasets.npz_ends import masks_overrule_terminals
+
+    if not (path := _path_of(name)).is_file():
+        return False
+    with open_arrays(path) as arrays:
+        return masks_overrule_terminals(arrays)
 
 
 def _find(folder: RunFolder, field: str, old: str, new: str, record: dict[str, str] | None) -> str:
@@ -82,7 +105,9 @@ def _read(folder: RunFolder) -> dict[str, dict[str, str]]:
         stored = json.loads(path.read_bytes())
         check_format(stored["format"], path)
         fields = [field for field in DATA_FIELDS if field in stored]
-        return {field: {key: str(stored[field][key]) for key in ("sha256", "place")} for field in fields}
+        return {
+            field: {key: str(stored[field][key]) for key in ("sha256", "place", *stored[field])} for field in fields
+        }
     except FileNotFoundError:
         return {}
     except (ValueError, KeyError, TypeError):

@@ -82,6 +82,13 @@ def read_ends(arrays: Arrays, for_cloning: bool = False) -> Ends:
     return Ends(np.union1d(np.flatnonzero(is_last), [steps - 1]), terminations, has_truncations)
 
 
+def masks_overrule_terminals(arrays: Arrays) -> bool:
+    """Whether the file's `masks` give other terminations than its `terminals` would alone."""
+    if not (arrays.has("terminations") and "masks" in _ogbench_names(arrays)):
+        return False
+    return not np.array_equal(_read_flags(arrays, "terminations"), ~_read_flags(arrays, "masks"))
+
+
 def _ogbench_names(arrays: Arrays) -> list[str]:
     """Those of OGBench's flags that the file has. An array of such a name with longer rows is something else."""
     found = {name: arrays.numbers(name) for name in ("masks", "valids") if name in arrays.names}
