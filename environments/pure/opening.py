@@ -76,7 +76,7 @@ def make_pure(source: EnvironmentSource) -> TracedEnvironment | None:
     try:
         env = dataclasses.replace(source, arguments=arguments, render=False).with_count(1).instantiate(seed=0)
     except (KeyError, NotImplementedError, TypeError, ValueError) as error:
-        if not is_library_function(factory):  # an error in the user's own code keeps its traceback
+        if not is_library_function(factory):  # an error in the user's own code is shown at their line
             raise
         raise TroupeError(f"env_args do not fit {source.name}: {error}") from None
     if library_of(env):

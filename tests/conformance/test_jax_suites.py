@@ -68,6 +68,32 @@ REFUSED = listed_as_refused()
 PLAYED = [name for name, downloads in registered().items() if not downloads and name not in REFUSED]
 
 
+@pytest.fixture(autouse=True)
+def one_compiled_simulator(monkeypatch):
+    """Both sides call one compiled copy of MJX, each with its own model, data, action and number of substeps.
+
+    Two copies would round differently, and a solver of few iterations makes that visible within one step.
+    """
+    from mujoco_playground._src import mjx_env
+
+    simulate, compiled = mjx_env.step, {}
+
+    def step(model, data, action, n_substeps=1):
+        leaves, structure = jax.tree.flatten((model, data, action))
+        shapes = [jax.ShapeDtypeStruct(np.shape(leaf), jax.numpy.result_type(leaf)) for leaf in leaves]
+        if (key := (n_substeps, *shapes)) not in compiled:
+            flat = jax.jit(
+                lambda *leaves: jax.tree.leaves(simulate(*jax.tree.unflatten(structure, leaves), n_substeps))
+            )
+            compiled[key] = flat.lower(*shapes).compile()
+        count = len(jax.tree.leaves(model))  # Its arrays are constants, and need not travel at every step.
+        with_model = functools.partial(compiled[key], *leaves[:count])
+        results = jax.pure_callback(lambda *rest: with_model(*rest), jax.tree.leaves(data), *leaves[count:])
+        return jax.tree.unflatten(jax.tree.structure(data), results)
+
+    monkeypatch.setattr(mjx_env, "step", step)
+
+
 class Ours:
     """Troupe's environment, as its loops step it."""
 
@@ -149,7 +175,7 @@ def play_both(ours, theirs, episodes=3, enough_steps=200):
 @pytest.mark.parametrize("name", some_of(PLAYED, USUAL.__contains__))
 def test_an_id_plays_as_in_its_library(name):
     suite, _, task = name.partition("/")
-    ours = Ours(name)  # first, since it mends a call in Brax that the swimmer needs
+    ours = Ours(name)  # first, since it mends the calls that Brax's swimmer and Playground's reachers fail at
     play_both(ours, LOOPS[suite](task))
 
 

@@ -9,6 +9,7 @@ from kit import on_request, train_small, troupe
 
 from troupe.configs import RunConfig
 from troupe.environments.pure.opening import open_pure
+from troupe.environments.pure.suites.playground_suite import make_playground
 from troupe.experiments import evaluate
 
 
@@ -71,3 +72,8 @@ def test_an_environment_in_jax_that_can_render_is_filmed(trained):
     Drawn.frames = 0
     evaluate(trained("ppo", env="pure_toys:Cue"), env=Drawn, episodes=1, video="film.gif")
     assert imageio.imread("film.gif")[:, 0, 0, 0].tolist() == list(range(20, 180, 20))
+
+
+def test_the_reachers_load_although_playground_misreads_mujocos_version():
+    easy, hard = (make_playground(task, {}, task).mj_model.geom("target") for task in ("ReacherEasy", "ReacherHard"))
+    assert easy.size[0] > hard.size[0]

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import io
+import types
 from collections.abc import Mapping
 from typing import Any
 
@@ -43,7 +44,16 @@ def make_playground(task: str, arguments: Mapping[str, Any], name: str) -> Any:
         config.update_from_flattened_dict({"impl": "jax", **arguments})  # its own default, Warp, is for GPUs alone
     except TypeError as error:
         raise TroupeError(f"env_args do not fit {name}: {error}") from None
+    _mend_reacher(playground.dm_control_suite.reacher)
     return registry.load(task, config)
+
+
+def _mend_reacher(module: types.ModuleType) -> None:
+    """Playground 0.2 compares MuJoCo's version as text, and so takes 3.11 for older than 3.3. Only that module's view
+    of MuJoCo is changed.
+    """
+    if hasattr(module, "mujoco"):
+        vars(module)["mujoco"] = types.SimpleNamespace(**vars(module.mujoco) | {"__version__": "3.3.0"})
 
 
 def _randomizer_of(name: str) -> Any:
