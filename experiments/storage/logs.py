@@ -17,6 +17,7 @@ from ...runtime.environment_variables import environment_variables
 from ...runtime.errors import TroupeError, suggestion, warn
 from ...runtime.extras import import_extra
 from ...runtime.references import resolve
+from ...runtime.users_code import blaming
 from .run_folder import METRICS, OWN_EVENTS, TENSORBOARD, RunFolder, remove_events
 
 Row = Mapping[str, float]
@@ -225,7 +226,8 @@ def _open(name: str, folder: RunFolder, closing: contextlib.ExitStack) -> Logger
         built_in = _BUILT_IN[name](folder)
         closing.push(lambda kind, error, traceback: built_in.finish(error))
         return built_in
-    logger = resolve(name)(folder.path)
+    with blaming(make := resolve(name), f"logger {name} must be made as NAME(folder)"):
+        logger = make(folder.path)
     closing.callback(getattr(logger, "close", lambda: None))
     if not hasattr(logger, "write"):
         raise TroupeError(f"logger {type(logger).__name__} needs a method write(row).")

@@ -238,7 +238,7 @@ class RunFolder:
         if not self.config_file.is_file():
             problem = "has no config.yaml" if self.path.exists() else "does not exist"
             if seed := min([*self.path.glob("trial-*/seed-*"), *self.path.glob("member-*")], default=None):
-                problem = f"is a sweep. Name one of its runs, such as {seed}"
+                problem = f"is a sweep. Repeat its command to go on with it, or name one of its runs, such as {seed}"
             raise TroupeError(f"{self.path} is not a run folder: it {problem}.")
         values = read_mapping(self.config_file)
         if not isinstance(values.get("agent"), str):
@@ -254,6 +254,9 @@ class RunFolder:
         """The run is under way again: neither finished nor failed."""
         for name in (SUMMARY, _FAILURE):
             (self.handle / name).unlink(missing_ok=True)
+
+    def clear_failure(self) -> None:
+        (self.handle / _FAILURE).unlink(missing_ok=True)
 
     def write_failure(self, error: Exception) -> None:
         cause = self.readable(error) if isinstance(error, TroupeError) else repr(error)

@@ -10,7 +10,7 @@ from ...runtime.errors import TroupeError
 from ...runtime.files import PathLike
 from .run_folder import SWEEP, check_format
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3  # 3 leaves scores, failures and a population's history to the run folders
 RESULTS, SCHEDULE = "results.json", "schedule.json"  # reports, which a sweep writes at its end
 
 

@@ -1,8 +1,9 @@
 """What is refused before a sweep's first run starts."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
-from ...configs.layers import Layer
+from ...configs.catalog import config_type
+from ...configs.layers import Layer, all_settings
 from ...configs.numbers import read_numbers
 from ...configs.run import RunConfig
 from ...configs.sweep import SweepConfig
@@ -34,6 +35,27 @@ def check_runs(run: RunConfig, space: SearchSpace, options: SweepConfig) -> None
         raise TroupeError(f"{what} cannot pause learners in other processes, or a server that was started by hand.")
     if options.population and run.target_return is not None:
         raise TroupeError("a population's members all take the same steps. Leave out --target-return.")
+
+
+def refuse_values_of_searched_fields(
+    agent: str, layers: Sequence[Layer], space: SearchSpace, allowed: Collection[str]
+) -> None:
+    """A search overrides a preset and a file, as a flag does. It must not override a flag in silence.
+
+    `allowed` names the fields that the sweep was given when it began, so that its command keeps working.
+    """
+    known = all_settings(config_type(agent))
+    for layer in (each for each in layers if each.file is None):
+        given = layer.convert(known, agent)
+        for name, choices in space.fields.items():
+            field, _, key = name.partition(".")
+            if field in allowed or field not in given or (key and key not in given[field]):
+                continue
+            value = given[field][key] if key else given[field]
+            if name not in ("env", "dataset"):
+                raise TroupeError(f"{name} is both set, to {value}, and searched over. Leave out one of the two.")
+            if value not in choices:  # every sweep must name one of these
+                raise TroupeError(f"{name} is set to {value}, which the search lacks. Set it to one of the choices.")
 
 
 def check_search(agent: str, layers: Sequence[Layer], space: SearchSpace, options: SweepConfig) -> None:

@@ -2,11 +2,17 @@
 
 import dataclasses
 import shutil
+from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from ...configs.layers import load_config
 from ...configs.numbers import Numbers, as_fields
-from ...runtime.archives import write_tree, writing
+from ...runtime.archives import INDEX, Archive, write_tree, writing
 from ...runtime.errors import TroupeError
+from ...runtime.seeds import Stream
+from ..loops.compiled.round import RunStreams
 from ..storage.changes import Change, read_changes, write_changes
 from ..storage.checkpoints import REPLAY, newest_checkpoint, next_checkpoint
 from ..storage.run_folder import RunFolder
@@ -15,10 +21,18 @@ from ..training.scoreboard import Counters
 _OWN_COUNTERS = ("episodes", "train_seconds", "spent", "best_eval_return", "best_at")  # they go with its log
 
 
-def copy_member(source: RunFolder, target: RunFolder, seed: int, before: Numbers, after: Numbers) -> None:
+def copy_member(
+    source: RunFolder,
+    target: RunFolder,
+    seed: int,
+    before: Numbers,
+    after: Numbers,
+    replaced: dict[str, Any] | None = None,
+) -> None:
     """The source's whole checkpoint becomes the target's newest, so replay and episodes match the weights.
 
-    The target keeps its seed, its log and its best policy. A second call changes nothing more.
+    The target keeps its log and its best policy, and draws its random numbers from its own `seed`. `replaced` has the
+    score or the failure of the state that it loses. A second call changes nothing more.
     """
     stored = source.read_config()
     run, config = load_config(stored.values, str(stored.file))
@@ -33,12 +47,42 @@ def copy_member(source: RunFolder, target: RunFolder, seed: int, before: Numbers
         training["counters"] |= {name: counters[name] for name in _OWN_COUNTERS}
         steps = policy["steps"]["last"]  # which stays the name of the policy that the target has logged there
         policy |= {"best": own and own.read("policy")["best"], "steps": {"last": None, "best": counters["best_at"]}}
+        _reseed(training, (seed, steps))
         with writing(next_checkpoint(target.checkpoints), "training") as partial:
             write_tree(partial, "policy", policy)
             write_tree(partial, "training", training)
             if (theirs.path / REPLAY).is_dir():
-                shutil.copytree(theirs.path / REPLAY, partial / REPLAY)
+                _copy_replay(theirs.path / REPLAY, partial / REPLAY, (seed, steps))
         earlier = [each for each in read_changes(target) if each.steps < steps]
-        write_changes(target, [*earlier, Change(steps, "sweep", before, after, source.path.name)])
-        target.write_config(dataclasses.replace(run, seed=seed), config)
+        write_changes(target, [*earlier, Change(steps, "sweep", before, after, source.path.name, replaced)])
         target.clear_outcome()
+        target.write_config(dataclasses.replace(run, seed=seed), config)
+
+
+def _reseed(training: dict[str, Any], seed: tuple[int, int]) -> None:
+    """Replace the random streams that a checkpoint holds. The others follow from the seed in the run's config."""
+    training["learner"]["key"] = np.random.SeedSequence([*seed, Stream.LEARNER]).generate_state(2)
+    loop = training["loop"] or {}
+    if leaves := loop.get("scanned"):  # a compiled run's streams come first, with a number for each device
+        streams = RunStreams.of((*seed, Stream.ENVIRONMENT), len(leaves[0]))
+        leaves[: len(streams)] = streams
+    for actor, environments in enumerate(loop.get("environments", ())):
+        environments["random"] = _generator_state(*seed, Stream.ENVIRONMENT, actor)
+
+
+def _copy_replay(source: Path, target: Path, seed: tuple[int, int]) -> None:
+    """Copy a saved table, with other random numbers for its sampling."""
+    state = Archive(source, only="table").read("table")
+    rings = [ring for ring in state.get("rings", ()) if "random" in ring]
+    if not rings:
+        shutil.copytree(source, target)
+        return
+    for index, ring in enumerate(rings):
+        ring["random"] = _generator_state(*seed, Stream.REPLAY, index)
+    with writing(target, "table") as partial:
+        shutil.copytree(source, partial, ignore=shutil.ignore_patterns(INDEX), dirs_exist_ok=True)
+        write_tree(partial, "table", state)
+
+
+def _generator_state(*seed: int) -> Any:
+    return np.random.default_rng(seed).bit_generator.state

@@ -16,6 +16,7 @@ from ...configs.yaml_text import plain
 from ...runtime.errors import FolderBusyError, SaveError, SweepError, TroupeError
 from ...runtime.library_logs import quieten_libraries
 from ...runtime.processes import end_child, start_module
+from ...runtime.users_code import describe
 from ...runtime.xla.process import claim_process
 from ..loops.compiled.cohort import Cohort
 from ..training.invocation import Invocation
@@ -77,7 +78,11 @@ def _work(connection: Connection, searched: Collection[str]) -> None:
     while True:
         fields = json.loads(connection.recv_bytes())
         layers = [Layer(values, file, is_stored=is_stored) for values, file, is_stored in fields["layers"]]
-        outcome = Job(**fields | {"layers": layers, "root": Path(fields["root"])}).carry_out(invocation)
+        job = Job(**fields | {"layers": layers, "root": Path(fields["root"])})
+        try:
+            outcome = job.carry_out(invocation)
+        except Exception as error:  # it stops the whole sweep, as it would in the sweep's own process
+            outcome = error if isinstance(error, TroupeError) else SweepError(f"in {job.folder}, {describe(error)}")
         kind = next((name for name, each in _ERRORS.items() if isinstance(outcome, each)), None)
         connection.send_bytes(json.dumps([kind, str(outcome)]).encode())
         sys.stdout.flush()

@@ -10,8 +10,8 @@ from ...configs.layers import Layer
 from ...configs.numbers import Numbers
 from ...configs.run import RunConfig
 from ...runtime.errors import TroupeError
+from ...runtime.interrupts import Interrupted, Interrupts
 from ..loops.compiled.cohort import Cohort, PopulationTooLargeError
-from ..storage.changes import read_changes
 from ..storage.data_records import DATA_FIELDS
 from ..storage.run_folder import RunFolder
 from ..training.invocation import Invocation
@@ -20,7 +20,6 @@ from ..training.turns import Turns, to_the_end
 from .ranking import ONLY_IN_THE_SUMMARY
 
 Outcome = TroupeError | None  # why it failed, if it did
-_SHAPING_A_SCORE = ("steps", "target_return", "eval_env_args", "eval_max_steps", "eval_sample")
 
 
 class Job(NamedTuple):
@@ -68,24 +67,9 @@ class Job(NamedTuple):
             return
         data = {field: getattr(wanted, field) for field in DATA_FIELDS if getattr(wanted, field)}  # where it lies now
         found, _ = settle_resumed(folder, Layer(data))
-        _refuse_if_changed(folder, found, wanted)
         if found.steps < steps or (found.steps == steps and not folder.read_summary()):
             yield from restart_in_turns(
                 folder.path, Layer({**data, **(self.numbers or {}), "steps": steps}), invocation
-            )
-
-
-def _refuse_if_changed(folder: RunFolder, found: RunConfig, wanted: RunConfig) -> None:
-    """`troupe resume` can change a seed's settings, and its score is then not the trial's."""
-    found = dataclasses.replace(found, steps=max(found.steps, wanted.steps))
-    changed = [(name, getattr(found, name), getattr(wanted, name)) for name in _SHAPING_A_SCORE]
-    for change in read_changes(folder):
-        changed += [(name, new, change.before[name]) for name, new in change.after.items() if change.by == "resume"]
-    for name, theirs, ours in changed:
-        if theirs != ours:
-            raise TroupeError(
-                f"it was resumed with {name} {theirs}, and the sweep has {ours}. "
-                "Move it out of the sweep to run that seed again, or start a sweep with other settings."
             )
 
 
@@ -112,7 +96,14 @@ class InTurn:
         self._invocation, self.shows_progress = Invocation(quiet, cohort=Cohort(searched)), not quiet
 
     def advance(self, waiting: list[Job]) -> list[tuple[Job, Outcome]]:
-        return [(job := waiting.pop(0), job.carry_out(self._invocation))] if waiting else []
+        if not waiting:
+            return []
+        job = waiting.pop(0)
+        with Interrupts() as interrupts:
+            outcome = job.carry_out(dataclasses.replace(self._invocation, interrupts=interrupts))
+        if interrupts.received:  # it came during the run's last row or save, so the run has ended as usual
+            raise outcome or Interrupted(interrupts.received, "the same command goes on from here.")
+        return [(job, outcome)]
 
     def close(self) -> None:
         """Nothing outlasts a job."""

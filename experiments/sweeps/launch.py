@@ -12,10 +12,12 @@ from ...configs.sweep import SweepConfig
 from ...runtime.files import PathLike
 from ...runtime.interrupts import Interrupted, Interrupts
 from ...runtime.references import refer_to
+from ...runtime.users_code import showing_users_frames
 from ..loops.compiled.cohort import PopulationTooLargeError
-from ..storage.run_folder import RunFolder, slug
+from ..storage.run_folder import SWEEP, RunFolder, slug
+from ..storage.sweep_file import read_sweep
 from ..training.launch import settle_run
-from .checks import check_runs, check_search
+from .checks import check_runs, check_search, refuse_values_of_searched_fields
 from .choice import choose_runner
 from .jobs import InTurn
 from .population import train_population
@@ -28,6 +30,7 @@ from .study import Study
 from .trials import Trials
 
 
+@showing_users_frames
 def sweep(
     agent: str | Callable[..., Any],
     env: str | Callable[..., Any] | None = None,
@@ -66,6 +69,8 @@ def run_sweep(
         Path("sweeps", f"{slug(agent)}-{slug(run.env or Path(str(run.dataset)).stem)}") if out is None else Path(out)
     )
     refuse_if_no_sweep(folder)
+    began_with = read_sweep(folder).get("given", space.fields) if (folder / SWEEP).exists() else ()
+    refuse_values_of_searched_fields(agent, layers, space, began_with)
     check_search(agent, layers, space, options)
     folder.mkdir(parents=True, exist_ok=True)
     with (held := RunFolder(folder)).locked():

@@ -1,9 +1,14 @@
 """Population-based training (Jaderberg et al., 2017), with truncation selection and perturbation.
 
 Members train from one evaluation to the next: a generation. Then the worst take the state of the best, and perturb
-their settings. Each decision is saved before it is carried out, so a kill changes nothing.
+their settings. `sweep.json` holds the steps of the pauses so far, and the copies that have been decided but not yet
+made, so a kill changes nothing. Everything else is read from the members' folders.
+
+A member that `troupe resume` has taken beyond a pause keeps its work. It neither copies nor is copied until the others
+have caught up with it.
 """
 
+import dataclasses
 import json
 import math
 import random
@@ -12,32 +17,57 @@ from typing import Any
 from ...configs.numbers import describe_numbers
 from ...runtime.errors import TroupeError
 from ...runtime.files import write_atomically
+from ...runtime.interrupts import Interrupted, Interrupts
 from ..storage.logs import read_rows
-from ..storage.sweep_file import FORMAT_VERSION, member_place
+from ..storage.run_folder import RunFolder
+from ..storage.sweep_file import FORMAT_VERSION, SCHEDULE, member_place
+from .history import Generation, ancestors, read_generations, values_at
+from .matches import AGAINST_MEMBERS, RIVALS, Player, read_scores, write_score
 from .ranking import Ranking
 from .results import PopulationResult, ranked
 from .search_space import Values
+from .stored_run import ChangedRunError
 from .study import Study
 
-Generation = dict[str, Any]  # docs/populations.md lists its keys
 _LAST_EPISODES = 100
 
 
+@dataclasses.dataclass
+class _Pause:
+    """The members once they have trained up to `until`. By member, `steps` has the step of the evaluation there."""
+
+    until: int
+    members: list[dict[str, Any]]
+    steps: dict[int, int]
+    untouchable: set[int]  # members that the user has taken further or given other settings
+    by_matches: bool = False
+
+    @property
+    def reached(self) -> int:
+        return max(self.steps.values())
+
+
 def train_population(study: Study) -> PopulationResult:
-    state, generations = study.state, study.state.generations
+    state = study.state
     if not state.trials:
         draws = study.space.spread(study.options.population or 0, random.Random(study.run.seed))
-        state.trials.extend({"values": values, "returns": [], "score": None} for values in draws)
+        state.trials.extend({"values": values} for values in draws)
         state.save()
+    _make_copies(study)
+    pauses = [each for each in state.pauses if each[1] < study.run.steps]
     for end in study.evaluations():
-        last = generations[-1] if generations else None
-        if last and end <= last["steps"]:  # also where one batch spans several evaluations
+        after = pauses[-1][1] if pauses else -1
+        if end <= after:  # also where one batch spans several evaluations
             continue
-        if last:
-            _replace_the_worst(study, last)
-        generations.append(_train(study, last, end))
+        pause = _train(study, after, end)
+        if pause.reached >= study.run.steps:
+            break
+        pauses.append([end, pause.reached])
+        state.pauses.append(pauses[-1])
+        state.copies.extend(_decide_copies(study, pause))
         state.save()
-    return _result(study)
+        _make_copies(study)
+    return _result(study, pauses, pause)
 
 
 def choose_copies(
@@ -52,72 +82,110 @@ def choose_copies(
     return {member: source for member, source in copies.items() if scored.get(member, -math.inf) < scored[source]}
 
 
-def _train(study: Study, last: Generation | None, end: int) -> Generation:
-    first = [trial["values"] for trial in study.state.trials]
-    members = [{"values": values, "score": None} for values in first]
-    for member, before in zip(members, last["members"] if last else (), strict=False):
-        member["values"] = before.get("next", before["values"])
-        member |= {"failure": before["failure"]} if "failure" in before and "copies" not in before else {}
-    numbers = [number for number, member in enumerate(members) if "failure" not in member]
-    pause_at = end if end < study.run.steps else math.inf
-    jobs = [study.job(n, study.run.seed + n, first[n], member_place(n), pause_at) for n in numbers]
-    steps = 0
-    for number, score in zip(numbers, study.carry_out(jobs, last["steps"] if last else -1), strict=True):
-        rows = read_rows(study.run_folder(member_place(number)).metrics_file, last["steps"] if last else -1)
-        reached = max((row["steps"] for row in rows), default=0)
+def _folder(study: Study, member: int) -> RunFolder:
+    return study.run_folder(member_place(member))
+
+
+def _is_beyond(study: Study, member: int, steps: int) -> bool:
+    """Whether the member's newest checkpoint is of a later step."""
+    from ..storage.checkpoints import newest_checkpoint  # loads JAX
+
+    newest = newest_checkpoint(_folder(study, member).checkpoints, only="policy")
+    return newest is not None and (newest.read("policy")["steps"]["last"] or 0) > steps
+
+
+def _train(study: Study, after: int, end: int) -> _Pause:
+    """Train one generation, from the pause at step `after`."""
+    first, pause_at = [trial["values"] for trial in study.state.trials], end if end < study.run.steps else math.inf
+    jobs = [study.job(n, study.run.seed + n, values, member_place(n), pause_at) for n, values in enumerate(first)]
+    if all(map(study.failure, jobs)):  # that ended the last command, and its cause may have been mended since
+        for job in jobs:
+            study.run_folder(job.place).clear_failure()
+    pause = _Pause(end, [], {}, set())
+    for number, score in enumerate(study.carry_out(jobs, after)):
+        folder = _folder(study, number)
+        member: dict[str, Any] = {"values": values_at(folder, first[number], after), "score": None}
+        pause.members.append(member)
         if isinstance(score, TroupeError):
-            members[number]["failure"] = str(score)
-        elif reached < end:
-            members[number]["failure"] = f"a callback has stopped it, at step {reached:,}."
+            member["failure"] = str(score)
+            pause.untouchable |= {number} if isinstance(score, ChangedRunError) else set()
+        elif row := next(read_rows(folder.metrics_file, end - 1), None):
+            member["score"], pause.steps[number] = score, row["steps"]
         else:
-            members[number]["score"], steps = score, max(steps, reached)
-    if not steps:
-        raise TroupeError(f"every member of the population has failed. The first: {members[numbers[0]]['failure']}")
-    scores = " ".join("-" if each["score"] is None else f"{each['score']:.4g}" for each in members)
-    study.say(f"Step {steps:,}: {study.ranking.title} {scores}")
-    return {"until": end, "steps": steps, "members": members}
+            member["failure"] = f"a callback has stopped it before step {end:,}."
+    if not pause.steps:
+        raise TroupeError(f"every member of the population has failed. The first: {pause.members[0]['failure']}")
+    if pause.reached < study.run.steps:
+        pause.untouchable |= {number for number in range(len(jobs)) if _is_beyond(study, number, pause.reached)}
+    _rank_by_matches(study, pause)
+    scores = " ".join("-" if each["score"] is None else f"{each['score']:.4g}" for each in pause.members)
+    title = dataclasses.replace(study.ranking, by_matches=pause.by_matches).title
+    study.say(f"Step {pause.reached:,}: {title} {scores}")
+    return pause
 
 
-def _replace_the_worst(study: Study, generation: Generation) -> None:
+def _rank_by_matches(study: Study, pause: _Pause) -> None:
+    """Where the members' returns cannot tell them apart, score them by matches, and keep those in their folders."""
+    numbers = [n for n in pause.steps if pause.members[n]["score"] is not None and n not in pause.untouchable]
+    returns = [pause.members[number]["score"] for number in numbers]
+    if len(numbers) < 2 or not study.matches.are_needed(returns, _folder(study, numbers[0]), pause.until - 1):
+        return
+    kept = {n: read_scores(_folder(study, n), AGAINST_MEMBERS, pause.until - 1) for n in numbers}
+    scores = {number: each[pause.until] for number, each in kept.items() if pause.until in each}
+    if len(scores) < len(numbers):
+        players = {number: [Player(_folder(study, number).path, pause.steps[number])] for number in numbers}
+        scores = {number: each[0] for number, each in study.matches.league(players, returns[0])[0].items()}
+        for number, score in scores.items():
+            write_score(_folder(study, number), AGAINST_MEMBERS, pause.until, score)
+    for number in range(len(pause.members)) if scores else ():
+        pause.members[number]["score"], pause.by_matches = scores.get(number), True
+
+
+def _decide_copies(study: Study, pause: _Pause) -> list[dict[str, Any]]:
+    members, draws = pause.members, random.Random(f"{study.run.seed} {pause.until}")
+    failed = {number for number, member in enumerate(members) if "failure" in member} - pause.untouchable
+    scores = [None if number in pause.untouchable else member["score"] for number, member in enumerate(members)]
+    return [
+        {
+            "member": weak,
+            "source": strong,
+            "before": members[weak]["values"],
+            "after": study.space.perturb(members[strong]["values"], draws),
+            "replaced": {key: value for key, value in members[weak].items() if key != "values"},
+        }
+        for weak, strong in choose_copies(scores, failed, study.options.replace_share, study.ranking, draws).items()
+    ]
+
+
+def _make_copies(study: Study) -> None:
+    """Make the copies that were decided at the last pause. A first Ctrl-C waits for them."""
+    if not (copies := study.state.copies):
+        return
     from .copying import copy_member  # loads JAX
 
-    members = generation["members"]
-    if "stage" not in generation:
-        draws = random.Random(f"{study.run.seed} {generation['until']}")
-        failed = {number for number, member in enumerate(members) if "failure" in member}
-        scores = [member["score"] for member in members]
-        for weak, strong in choose_copies(scores, failed, study.options.replace_share, study.ranking, draws).items():
-            members[weak] |= {"copies": strong, "next": study.space.perturb(members[strong]["values"], draws)}
-        generation["stage"] = "chosen"
+    with Interrupts() as interrupts, interrupts.deferred(), interrupts.patient():
+        for copy in copies:
+            weak, strong = copy["member"], copy["source"]
+            # After a kill, the user may have resumed either of them.
+            if not any(_is_beyond(study, number, study.state.pauses[-1][1]) for number in (weak, strong)):
+                source, target = _folder(study, strong), _folder(study, weak)
+                copy_member(source, target, study.run.seed + weak, copy["before"], copy["after"], copy["replaced"])
+                study.say(f"  member {weak} copies {strong}, with {describe_numbers(copy['after'])}")
+        copies.clear()
         study.state.save()
-    if generation["stage"] == "chosen":
-        for number, member in enumerate(members):
-            if "copies" in member:
-                source, target = (
-                    study.run_folder(member_place(member["copies"])),
-                    study.run_folder(member_place(number)),
-                )
-                copy_member(source, target, study.run.seed + number, member["values"], member["next"])
-                study.say(f"  member {number} copies {member['copies']}, with {describe_numbers(member['next'])}")
-        generation["stage"] = "copied"
-        study.state.save()
+    if interrupts.received:
+        raise Interrupted(interrupts.received, "the same command goes on from where each member was saved.")
 
 
-def _ancestors(generations: list[Generation], member: int) -> list[int]:
-    """For each generation, the member that trained what this one ends with."""
-    line = [member]
-    for generation in reversed(generations[:-1]):
-        line.insert(0, generation["members"][line[0]].get("copies", line[0]))
-    return line
-
-
-def _result(study: Study) -> PopulationResult:
+def _result(study: Study, pauses: list[list[int]], last: _Pause) -> PopulationResult:
     from ..results.loading import evaluate
     from .lineage import draw_lineage
 
-    generations = study.state.generations
-    members = generations[-1]["members"]
-    line = _ancestors(generations, best := ranked(members, study.ranking)[0])
+    members, ranking = last.members, dataclasses.replace(study.ranking, by_matches=last.by_matches)
+    folders, first = [_folder(study, n) for n in range(len(members))], [each["values"] for each in study.state.trials]
+    generations: list[Generation] = read_generations(folders, first, pauses, ranking)
+    generations.append({"until": last.until, "steps": last.reached, "members": members})
+    line = ancestors(generations, best := (order := ranked(members, ranking))[0])
     schedule: list[dict[str, Any]] = []
     ends: list[float] = []
     for before, generation, member in zip([None, *generations], generations, line, strict=False):
@@ -126,10 +194,20 @@ def _result(study: Study) -> PopulationResult:
             schedule.append({"steps": before["steps"] if before else 0, "member": member, "values": values})
             ends += [before["until"]] if before else []
     stored = {"format": FORMAT_VERSION, "best": member_place(best), "schedule": schedule}
-    write_atomically(study.folder.handle / "schedule.json", json.dumps(stored, indent=1) + "\n")
-    write_atomically(study.folder.handle / "lineage.png", draw_lineage(generations, line, study.ranking, study.space))
+    write_atomically(study.folder.handle / SCHEDULE, json.dumps(stored, indent=1) + "\n")
+    write_atomically(study.folder.handle / "lineage.png", draw_lineage(generations, line, ranking, study.space))
+    study.write_results(member_place(best), generations=generations)
     segments = list(zip([*ends, math.inf], [each["values"] for each in schedule], strict=True))
-    rerun = study.rerun(member_place(best), segments) if study.options.rerun else []
-    folder = study.run_folder(member_place(best)).path
-    again = evaluate(folder, episodes=_LAST_EPISODES).mean_return
-    return PopulationResult(folder, again, schedule, rerun, members, folder.with_name("lineage.png"), study.ranking)
+    rivals = [
+        Player(folders[n].path, last.steps[n])
+        for n in order[:RIVALS]
+        if last.by_matches and members[n]["score"] is not None
+    ]
+    rerun = study.rerun(member_place(best), segments, rivals) if study.options.rerun else []
+    folder = _folder(study, best).path
+    if rivals:
+        again = study.matches.score(rivals[0], rivals[1:], _LAST_EPISODES)
+    else:
+        again = evaluate(folder, episodes=_LAST_EPISODES).mean_return
+    picture = folder.with_name("lineage.png")
+    return PopulationResult(folder, again, schedule, rerun, members, picture, ranking, generations)

@@ -195,6 +195,6 @@ def _carry_out(
             break
         time.sleep(1)
     code = worker.process.child.returncode
-    if not answer and code > 0:  # an exception, which would come again
+    if not answer and code > 0:  # it could not even start its job, which would happen again
         raise TroupeError(f"{worker.take_output()}a run's process {describe_exit(code)}.")
     return answer, "" if answer else describe_exit(code), worker.take_output()

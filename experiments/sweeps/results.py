@@ -14,15 +14,20 @@ from .ranking import Ranking
 class SweepResult:
     """Its text is a table of the trials, best first.
 
-    Each trial has `values`, its seeds' scores as `returns`, and their mean as `score`. A seed that failed has None.
-    Its trial then has None as its score, and the first error as `failure`; a pruned one has its step as `pruned_at`.
-    `rerun` has the best trial's scores on fresh seeds, if it was chosen from several.
+    Each trial has `values`, its seeds' scores as `returns`, and their mean as `score`. A seed that failed has None,
+    and one that has not finished is left out. A trial with a failed seed has None as its score, and the first error as
+    `failure`; a pruned one has its step as `pruned_at`. `rerun` has the best trial's scores on fresh seeds, if it was
+    chosen from several. `best` is the run folder of the best trial's best seed.
     """
 
     trials: list[dict[str, Any]]
     best_config: Path
     rerun: list[float | None]
     ranking: Ranking
+    best: Path
+
+    def __fspath__(self) -> str:
+        return str(self.best)
 
     def __str__(self) -> str:
         again = _describe_rerun(f"Trial {ranked(self.trials, self.ranking)[0]}", self.rerun, self.ranking)
@@ -35,7 +40,8 @@ class PopulationResult:
 
     `schedule` has the `values` with which it and those that it copied trained, each from its `steps` on, and `rerun`
     the scores of fresh seeds that followed that schedule alone. Each of `members` has its last `values` and `score`,
-    or None and a `failure`. `lineage` is the picture.
+    or None and a `failure`. `lineage` is the picture, and `generations` has every member's values and score at each
+    pause.
     """
 
     best: Path
@@ -45,6 +51,7 @@ class PopulationResult:
     members: list[dict[str, Any]]
     lineage: Path
     ranking: Ranking
+    generations: list[dict[str, Any]]
 
     def __fspath__(self) -> str:
         return str(self.best)
@@ -57,11 +64,12 @@ class PopulationResult:
             members.append([str(number), _show_score(member["score"]), *map(_show, member["values"].values())])
         schedule = [["from step", "in member", *names]]
         schedule += [[f"{e['steps']:,}", str(e["member"]), *map(_show, e["values"].values())] for e in self.schedule]
+        games = "in new matches" if self.ranking.by_matches else "on new episodes"
         return "\n".join(
             [
                 f"{text_table(members)}\n\nThe best member's schedule:\n{text_table(schedule)}\n",
                 *_describe_rerun("That schedule alone", self.rerun, self.ranking),
-                f"Best member: {self.best}, with return {_show(self.eval_return)} on new episodes",
+                f"Best member: {self.best}, with return {_show(self.eval_return)} {games}",
                 f"Lineage: {self.lineage}",
             ]
         )

@@ -16,7 +16,7 @@ from ...runtime.extras import import_extra
 
 Values = dict[str, Any]
 _MOST_CHOICES = 10_000
-_EVEN_TRIALS = 8  # before Optuna proposes any
+EVEN_TRIALS = 8  # before Optuna proposes any
 _FACTOR, _CHANCE_OF_A_NEW_DRAW = 1.25, 0.25
 
 
@@ -61,6 +61,11 @@ class SearchSpace:
     def is_log(self, name: str) -> bool:
         return isinstance(field := self.fields[name], _Range) and field.is_log
 
+    def holds(self, name: str, value: Any) -> bool:
+        if isinstance(field := self.fields[name], list):
+            return value in field
+        return type(value) is type(field.low) and field.low <= value <= field.high
+
     def examples(self, name: str) -> list[Any]:
         """A range's ends, or a few of the choices."""
         field = self.fields[name]
@@ -85,7 +90,7 @@ class SearchSpace:
         if not self.fields:
             return {}
         own_seed, tried = (seed * 10_007 + len(trials)) % 2**32, [trial["values"] for trial in trials]
-        is_early, draws = len(trials) < _EVEN_TRIALS, random.Random(own_seed)
+        is_early, draws = len(trials) < EVEN_TRIALS, random.Random(own_seed)
         values = self._evenly(len(trials), seed) if is_early else self._ask_optuna(trials, own_seed, sign)
         for name, field in self.fields.items():
             used = [each[name] for each in tried]
@@ -101,7 +106,7 @@ class SearchSpace:
         """A Sobol sequence, since a few random draws often lie close together."""
         from scipy.stats import qmc
 
-        shares = qmc.Sobol(len(self.fields), seed=seed).random(_EVEN_TRIALS)[number].tolist()
+        shares = qmc.Sobol(len(self.fields), seed=seed).random(EVEN_TRIALS)[number].tolist()
         return {name: _at(field, share) for (name, field), share in zip(self.fields.items(), shares, strict=True)}
 
     def _ask_optuna(self, trials: Sequence[Mapping[str, Any]], seed: int, sign: int) -> Values:
@@ -109,7 +114,7 @@ class SearchSpace:
         choices = {name: field for name, field in self.fields.items() if isinstance(field, list)}
         distributions = {name: _distribution(optuna, field) for name, field in self.fields.items()}
         study = quiet_study(
-            direction="maximize", sampler=optuna.samplers.TPESampler(seed=seed, n_startup_trials=_EVEN_TRIALS)
+            direction="maximize", sampler=optuna.samplers.TPESampler(seed=seed, n_startup_trials=EVEN_TRIALS)
         )
         scores = [sign * trial["score"] for trial in trials if trial["score"] is not None]
         for trial in trials if scores else []:

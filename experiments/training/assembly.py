@@ -134,7 +134,9 @@ class _Assembly:
         """None if it has stopped for a change."""
         board, pause_at = self._board, self._invocation.pause_at
         if board.is_over():
-            if (change := self._changes.new) and change.by == "resume":
+            own = self._changes.new_in_the_run  # other actors, say, are harmless in a command that is repeated
+            change = own if own and not own.after.keys().isdisjoint({"randomize", "randomize_per"}) else None
+            if (change := change or self._changes.new) and change.by == "resume":
                 raise TroupeError(
                     f"this run has finished, at step {board.steps:,}, so {describe_numbers(change.after)} would do "
                     "nothing. Raise --steps too."
@@ -148,7 +150,9 @@ class _Assembly:
     def _find_changes(self, config: Any) -> Changes:
         invocation, saved = self._invocation, self._saved
         steps = (saved["learner"]["counts"][0] if self._run.dataset else saved["counters"]["env_steps"]) if saved else 0
-        changes = Changes(self._folder, config, int(steps), "sweep" if invocation.is_in_a_sweep else "resume")
+        changes = Changes(
+            self._folder, self._run, config, int(steps), "sweep" if invocation.is_in_a_sweep else "resume"
+        )
         if saved:
             changes.grant(saved["callbacks"].get(ASKED, {}), invocation.given)
         return changes
@@ -210,8 +214,6 @@ class _Assembly:
         logs = observers.logs(devices, keep_until, will_pause=invocation.pause_at < run.steps)
         loop = self._start_loop()
         self._changes.record()
-        folder.write_config(run, self.config)
-        folder.clear_outcome()
         display = observers.display(board.steps, self._announce)
         if self._checkpoint and (change := self._changes.new):
             display.say(f"From step {change.steps:,}: {describe_numbers(change.after)}")

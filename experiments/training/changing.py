@@ -8,22 +8,27 @@ import jax
 from ...agents.blueprint import Blueprint
 from ...configs.layers import load_config
 from ...configs.numbers import Numbers, describe_numbers, numbers_in, with_numbers
+from ...configs.run import RunConfig
+from ...configs.yaml_text import plain
 from ...runtime.errors import TroupeError
-from ..storage.changes import Cause, Change, read_changes, undoing, write_changes
+from ..storage.changes import TRAINING_FIELDS, Cause, Change, read_changes, undoing, write_changes
+from ..storage.finishes import keep_finishes, read_finishes
 from ..storage.run_folder import RunFolder
 
 
 class Changes:
-    """How the numbers with which a run goes on differ from those behind its checkpoint, which is at `steps`."""
+    """How the settings with which a run goes on differ from those behind its checkpoint, which is at `steps`."""
 
-    def __init__(self, folder: RunFolder, config: Any, steps: int, by: Cause) -> None:
-        self._folder, self._steps, self._by, self.config = folder, steps, by, config
+    def __init__(self, folder: RunFolder, run: RunConfig, config: Any, steps: int, by: Cause) -> None:
+        self._folder, self._run, self._steps, self._by, self.config = folder, run, steps, by, config
         stored = folder.read_config()
-        self._stored = numbers_in(load_config(stored.values, str(stored.file))[1])
+        self._stored_run, stored_config = load_config(stored.values, str(stored.file))
+        self._stored = numbers_in(stored_config)
         self._recorded = read_changes(folder)
         # Those from the checkpoint on have had no effect that is kept, unless one made that checkpoint.
         self._kept = [each for each in self._recorded if each.steps < steps or (each.steps == steps and each.copied)]
-        self._before = self._stored | undoing(undone := self._recorded[len(self._kept) :])
+        undone = self._recorded[len(self._kept) :]
+        self._before = self._stored | _training_settings(self._stored_run) | undoing(undone)
         if undone and numbers_in(config) == self._stored:
             self._by = undone[0].by
 
@@ -35,15 +40,26 @@ class Changes:
 
     @property
     def new(self) -> Change | None:
-        now = numbers_in(self.config)
-        if not (names := [name for name in self._before | now if self._before.get(name) != now.get(name)]):
-            return None
-        before, after = ({name: numbers.get(name) for name in names} for numbers in (self._before, now))
-        return Change(self._steps, self._by, before, after)
+        """The change of the agent's numbers at the checkpoint."""
+        before = {name: value for name, value in self._before.items() if name not in TRAINING_FIELDS}
+        return self._change(before, numbers_in(self.config), self._by)
+
+    @property
+    def new_in_the_run(self) -> Change | None:
+        """The change of the run's own settings at the checkpoint, which only a resume can make."""
+        before = {name: self._before[name] for name in TRAINING_FIELDS}
+        return self._change(before, _training_settings(self._run), "resume")
 
     @property
     def all(self) -> list[Change]:
-        return self._kept + ([self.new] if self.new and self._steps else [])
+        """A run that is resumed at step 0 has simply begun with the new settings."""
+        new = (each for each in (self.new, self.new_in_the_run) if each)
+        return self._kept + [each for each in new if self._steps or each.by == "callback"]
+
+    def _change(self, before: dict[str, Any], now: dict[str, Any], by: Cause) -> Change | None:
+        names = [name for name in before | now if before.get(name) != now.get(name)]
+        before, after = ({name: values.get(name) for name in names} for values in (before, now))
+        return Change(self._steps, by, before, after) if names else None
 
     def names(self, since: int | None = None) -> set[str]:
         """Of what has changed at the checkpoint, or from an earlier step on."""
@@ -51,8 +67,18 @@ class Changes:
         return {name for each in self.all if each.steps >= since for name in each.after}
 
     def record(self) -> None:
+        """Update the folder of a run that goes on. If it had finished with fewer steps, keep its summary."""
+        folder = self._folder
         if self.all != self._recorded:
-            write_changes(self._folder, self.all)
+            write_changes(folder, self.all)
+        if self._run.steps > self._stored_run.steps and folder.summary_file.exists():
+            keep_finishes(folder, read_finishes(folder, self._stored_run))
+        folder.clear_outcome()  # first, so that a kill never leaves the old summary beside the new config
+        folder.write_config(self._run, self.config)
+
+
+def _training_settings(run: RunConfig) -> dict[str, Any]:
+    return plain({name: getattr(run, name) for name in TRAINING_FIELDS})
 
 
 def check_change(blueprint: Blueprint, numbers: Numbers) -> None:

@@ -13,13 +13,14 @@ from ...configs.layers import Layer, all_settings, file_layers, settle
 from ...configs.numbers import Numbers, read_numbers
 from ...configs.run import EXPERIENCE_FIELDS, GAME_FIELDS, READING_FIELDS, RunConfig
 from ...configs.settings import settings_of, values_of
-from ...runtime.errors import TroupeError, warn
+from ...runtime.errors import SaveError, SweepError, TroupeError, warn
 from ...runtime.files import PathLike
 from ...runtime.garbage import collecting_rarely
 from ...runtime.interrupts import Interrupts
 from ...runtime.lending import is_instance, is_lent, lending, lent_instance, width_of
 from ...runtime.notebooks import in_a_notebook
 from ...runtime.references import references_in, refuse_while_importing, texts_in
+from ...runtime.users_code import showing_users_frames
 from ..loops.compiled.cohort import PopulationTooLargeError
 from ..storage.data_records import DATA_FIELDS, record_data, with_data_found
 from ..storage.logs import read_rows
@@ -33,6 +34,7 @@ _SET_AT_START += (*EXPERIENCE_FIELDS, *READING_FIELDS, *GAME_FIELDS)
 FIXED_AT_START = tuple(field for field in _SET_AT_START if field not in DATA_FIELDS)  # data may move
 
 
+@showing_users_frames
 def train(
     agent: str | Callable[..., Any],
     env: Any = None,
@@ -58,6 +60,7 @@ def train(
         return start(canonical_name(agent), [*file_layers(config), Layer(alone | given)], out, Invocation(quiet))
 
 
+@showing_users_frames
 def resume(folder: PathLike, *, quiet: bool = False, **settings: Any) -> Result:
     """Go on from a run's last checkpoint. `settings` may change how it runs, such as `steps` or `actors`.
 
@@ -165,7 +168,7 @@ def start_in_turns(agent: str, layers: Sequence[Layer], out: PathLike | None, in
                 # A sweep counts a seed that fails, even one that has logged nothing.
                 is_counted = invocation.is_in_a_sweep and not isinstance(error, PopulationTooLargeError)
                 if is_counted or saved_in(folder.checkpoints) or any(read_rows(folder.metrics_file)):
-                    folder.write_failure(error)
+                    _record_failure(folder, error, invocation)
                 else:
                     folder.discard(keep_folder=was_there)
             raise
@@ -196,8 +199,19 @@ def restart_in_turns(path: PathLike, changes: Layer, invocation: Invocation) -> 
             with contextlib.suppress(OSError, TroupeError):  # no disk or no folder: the first error says so
                 # A resume that is refused before it begins leaves the run as it was.
                 if (invocation.is_in_a_sweep or folder.count_starts() > starts) and not folder.summary_file.exists():
-                    folder.write_failure(error)
+                    _record_failure(folder, error, invocation)
             raise
+
+
+def fails_only_its_run(error: Exception) -> bool:
+    """Whether a sweep counts this error against the run and goes on. Any other, such as a full disk, stops it."""
+    return isinstance(error, TroupeError) and not isinstance(error, SaveError | SweepError)
+
+
+def _record_failure(folder: RunFolder, error: Exception, invocation: Invocation) -> None:
+    """A sweep leaves a failed run alone, so an error that stops the whole sweep is not recorded as the run's."""
+    if not invocation.is_in_a_sweep or fails_only_its_run(error):
+        folder.write_failure(error)
 
 
 def settle_resumed(folder: RunFolder, changes: Layer) -> tuple[RunConfig, Any]:

@@ -84,12 +84,10 @@ def test_a_video_shows_the_episodes(name, trained):
 def test_a_sweep_ranks_its_trials_resumes_and_plots_by_setting(refused):
     settings = small("ppo", steps=800) | {"out": "sweep", "seeds": 2, "rerun": False, "quiet": True}
     settings["search"] = {"learning_rate": "log:1e-3..1e-2", "minibatches": [2, 4]}
+    del settings["learning_rate"], settings["minibatches"]
     first = sweep("ppo", trials=1, **settings)
     written = Path("sweep/trial-000/seed-0/summary.json").stat().st_mtime_ns
-    state = json.loads(Path("sweep/sweep.json").read_text())  # as if it had been killed in the second seed
-    state["trials"][0] |= {"returns": [], "score": None}
-    Path("sweep/sweep.json").write_text(json.dumps(state))
-    shutil.rmtree("sweep/trial-000/seed-1/checkpoints")
+    shutil.rmtree("sweep/trial-000/seed-1/checkpoints")  # as if it had been killed in the second seed
     Path("sweep/trial-000/seed-1/summary.json").unlink()
 
     result = sweep("ppo", trials=2, **settings)

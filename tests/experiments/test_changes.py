@@ -124,7 +124,8 @@ def test_what_cannot_change_is_named_and_leaves_the_run_as_it_was(trained, refus
 def test_a_callbacks_change_that_cannot_work_is_refused_at_once_and_the_run_can_go_on(refused):
     with refused("callback", "minibatches", "does not divide"):
         train_small("ppo", log_every=64, callbacks=[lambda run, row: run.change(minibatches=3)], out="run")
-    assert resume("run", callbacks=[], quiet=True).env_steps == 256 and not Path("run/changes.json").exists()
+    assert resume("run", callbacks=[], quiet=True).env_steps == 256
+    assert [after for *_, after in changes_of("run")] == [{"callbacks": []}]
 
 
 @on_request

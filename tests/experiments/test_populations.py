@@ -21,7 +21,7 @@ from kit import (
     train_small,
     troupe,
 )
-from studies import graded_runs
+from studies import graded_runs, unsearched
 
 from troupe.configs.catalog import BUILT_IN, config_type
 from troupe.experiments import compare, load_policy, plot_figure, resume, sweep
@@ -37,11 +37,11 @@ GRADE = "loss_settings.grade"
 
 def population(grades="0..1", **options):
     own = {"out": "s", "population": 4, "metric": "learner/grade", "rerun": False, "search": {GRADE: grades}}
-    return sweep("ppo", quiet=True, **graded_runs() | own | options)
+    return sweep("ppo", quiet=True, **unsearched(graded_runs() | own | options))
 
 
 def generations(folder="s"):
-    return json.loads(Path(folder, "sweep.json").read_text())["generations"]
+    return json.loads(Path(folder, "results.json").read_text())["generations"]
 
 
 def hashes(folder):
@@ -78,24 +78,27 @@ def test_a_population_climbs_and_ends_with_its_best_member_its_schedule_and_a_pi
 
 
 @pytest.mark.parametrize("agent", some_of(["dqn", "ppo", "sac", "r2d2"], lambda agent: agent == "dqn"))
-def test_a_copy_has_the_weights_optimiser_statistics_and_replay_of_its_source(agent):
+def test_a_copy_has_the_weights_optimiser_statistics_and_replay_of_its_source(agent, capsys):
     for seed, name in enumerate(("strong", "weak")):
         train_small(agent, normalize_observations=True, seed=seed, steps=128 + 64 * (not seed), out=name)
     own, rate = load_policy("weak").params(), small(agent)["learning_rate"]
     for _ in range(2):
         copying.copy_member(RunFolder("strong"), RunFolder("weak"), 0, {"learning_rate": 1}, {"learning_rate": rate})
     states = [newest_checkpoint(Path(name, "checkpoints")).read("training")["learner"] for name in ("strong", "weak")]
+    assert states[0].pop("key").tolist() != states[1].pop("key").tolist()
     assert_trees_close(*states, atol=0)
     for which in ("best", 128):
         assert_trees_close(load_policy("weak", checkpoint=which).params(), own, atol=0)
     assert len(json.loads(Path("weak/changes.json").read_text())["changes"]) == 1
-    assert len({resume(name, steps=256, quiet=True).params_sha256 for name in ("strong", "weak")}) == 1
+    replays = [max(Path(name).glob("checkpoints/*/replay")) for name in ("strong", "weak")]
+    assert len({(each / "items-0.rows").read_bytes() for each in replays}) == 1
+    assert resume("weak", steps=256, quiet=True).env_steps == 256 and "warning" not in capsys.readouterr().err
 
 
 def test_a_host_member_without_copying_ends_as_alone():
     settings = small("dqn", steps=128, eval_every=50, log_every=25)
     options = {"population": 2, "replace_share": 0, "rerun": False, "search": {"learning_rate": "log:1e-3..1e-2"}}
-    result = sweep("dqn", out="s", quiet=True, **options, **settings)
+    result = sweep("dqn", out="s", quiet=True, **unsearched(options | settings))
     alone = train_small("dqn", **settings | result.members[1]["values"], seed=1)
     assert hashes("s")[1] == alone.params_sha256
     for key in ("steps", "episode_return", "eval_return", "learner/loss"):
@@ -105,6 +108,7 @@ def test_a_host_member_without_copying_ends_as_alone():
 @pytest.mark.parametrize("env", some_of(["pure_toys:Cue", "toys:Cue"], lambda env: env != "toys:Cue"))
 def test_a_killed_and_resumed_population_ends_as_the_unbroken_one(env):
     settings = graded_runs(env=env, steps=192, eval_every=64, callbacks=["studies:dies_once"])
+    del settings["learning_rate"]
     words = ["sweep", "ppo", *flags(settings), "--population=3", "--metric=learner/grade", "--jobs=1", "--no-rerun"]
     words += ["--search", f"{GRADE}=0..1", "learning_rate=log:1e-3..1e-2"]
     unbroken = troupe(*words, "--out=unbroken")
@@ -115,6 +119,17 @@ def test_a_killed_and_resumed_population_ends_as_the_unbroken_one(env):
     resumed = troupe(*words, "--out=s")
     assert resumed.stdout == unbroken.stdout.replace("unbroken", "s")
     assert hashes("s") == hashes("unbroken") and generations() == generations("unbroken")
+
+
+@pytest.mark.parametrize("env", some_of(["pure_toys:Cue", "toys:Cue"], lambda env: env != "toys:Cue"))
+def test_two_copies_of_one_member_with_the_same_settings_draw_other_random_numbers(env):
+    train_small("dqn", env=env, steps=64, out="source")
+    ends = []
+    for seed, name in enumerate(("one", "two"), start=1):
+        copying.copy_member(RunFolder("source"), RunFolder(name), seed, {}, {})
+        ends.append(resume(name, steps=128, quiet=True).params_sha256)
+    keys = [newest_checkpoint(Path(name, "checkpoints")).read("training")["learner"]["key"] for name in ("one", "two")]
+    assert ends[0] != ends[1] and keys[0].tolist() != keys[1].tolist()
 
 
 @on_request
@@ -204,7 +219,7 @@ def test_every_agent_trains_as_a_population_and_resumes_with_other_numbers(agent
     settings = small(agent, steps=320, eval_every=160, **{"env": env} if env else {})
     settings |= {"dataset": "cue.npz"} if agent in OFFLINE else {}
     options = {"population": 2, "metric": "seconds", "rerun": False, "search": {"learning_rate": "log:1e-4..1e-2"}}
-    result = sweep(agent, out="s", quiet=True, **options, **settings)
+    result = sweep(agent, out="s", quiet=True, **unsearched(options | settings))
     assert any("copies" in member for member in generations()[0]["members"])
     assert not any("failure" in member for member in result.members)
     before = summary_of(result.best)["learner_steps"]

@@ -78,6 +78,9 @@ def test_a_range_of_a_losss_float_is_not_one_of_whole_numbers():
         ({"search": {"env_args.continous": [True, False]}}, ["search", "continous"]),
         ({"search": {"learning_rate.x": [1, 2]}}, ["no setting 'learning_rate.x'"]),
         ({"search": {"grade": [1, 2]}}, ["write loss_settings.grade"]),
+        ({"search": {"learning_rate": [1e-3, 1e-2]}}, ["learning_rate is both set, to 0.005, and searched over"]),
+        ({"search": {GRADE: [1, 2]}, "loss_settings": {"grade": 3}}, ["loss_settings.grade is both set, to 3"]),
+        ({"search": {"env": ["toys:Cue", "toys:Recall"]}}, ["env is set to pure_toys:Cue, which the search lacks"]),
         ({"prune": True}, ["Add --search"]),
         ({"search": {GRADE: [1, 2]}, "pruner": "medium"}, ["Did you mean median"]),
         ({"search": {GRADE: [1, 2]}, "prune": True, "eval_every": 0}, ["--eval-every"]),
@@ -153,8 +156,10 @@ def test_a_sweep_takes_more_seeds_and_steps_and_redoes_nothing(refused):
     assert rates[0] == rates[1] and len(rates[0]) == 6  # the late seed has had the same schedule
     with refused("has seeds 3, not 2"):
         study(**options, seeds=2, steps=192)
-    with refused("has steps 192, not 128"):
-        study(**options, seeds=3)
+    begun = starts()
+    assert [trial["returns"] for trial in study(**options, seeds=3).trials] == [[128] * 3] * 2 and starts() == begun
+    with refused("has steps 128, not 64"):
+        study(**options, seeds=3, steps=64)
 
 
 def test_a_seed_that_was_resumed_with_other_numbers_does_not_score_for_its_trial(refused):

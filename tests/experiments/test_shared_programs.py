@@ -90,6 +90,7 @@ def branching(step, config, networks, *, original, scale=1.0):
 def test_runs_in_turn_share_a_program_unless_python_needs_the_number(agent, loss, fields, compiled, programs):
     settings = small(agent, env="pure_toys:Cue", steps=96, loss=loss)
     search = dict.fromkeys(fields, (1e-3, 3e-2))
+    settings = {name: value for name, value in settings.items() if name not in search}
     result = sweep(agent, out="s", seeds=2, trials=2, search=search, rerun=False, quiet=True, **settings)
     assert [size for size, _ in programs] == [1] * compiled
     assert_ends_as_alone(finished()[-1], agent, **settings | result.trials[-1]["values"])
@@ -99,6 +100,7 @@ def test_runs_in_turn_share_a_program_unless_python_needs_the_number(agent, loss
 def test_a_member_of_a_population_without_copying_ends_as_alone_and_all_share_a_program(vectorize, programs):
     settings = small("dqn", env="pure_toys:Cue", steps=192, log_every=32, eval_every=64, loss="plugins:scaled")
     search = {"learning_rate": "log:1e-3..1e-2", "loss_settings.scale": "1..3"}
+    del settings["learning_rate"]
     options = {"population": 3, "replace_share": 0, "rerun": False, "vectorize": vectorize}
     result = sweep("dqn", out="s", search=search, quiet=True, **options, **settings)
     assert [size for size, _ in programs] == [3 if vectorize else 1]

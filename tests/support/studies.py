@@ -9,6 +9,7 @@ import toys
 from kit import small
 
 from troupe.learners import Loss
+from troupe.runtime import TroupeError
 
 
 class Paid(toys.Cue):
@@ -36,6 +37,25 @@ def dies_once(run, row):
     if (order := Path(f"die-{run.folder.name}-{row['steps']}")).exists():
         order.unlink()
         os.kill(os.getpid(), signal.SIGKILL)
+
+
+def upsets(run, row):
+    """Count down the rows in the file `ctrl-c-in` or `fail-in`, and then do as its name says, once."""
+    for order in Path().glob("*-in"):
+        if rows := int(order.read_text()) - 1:
+            order.write_text(str(rows))
+            continue
+        order.unlink()
+        if order.name == "fail-in":
+            raise TroupeError("the licence server is down.")
+        signal.raise_signal(signal.SIGINT)
+    if Path("outage").exists():
+        raise TroupeError("the licence server is down.")
+
+
+def unsearched(settings):
+    """The arguments of a sweep, without the values of the fields that it searches over."""
+    return {name: value for name, value in settings.items() if name not in settings["search"]}
 
 
 def graded_runs(**changes):

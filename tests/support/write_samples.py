@@ -86,6 +86,7 @@ def write_results():
         for ending in ("jax", "onnx"):
             export_policy(f"runs/{name}", f"exports/{name}.{ending}")
     settings = small("ppo", **TINY | {"steps": 32})
+    settings.pop("epochs")
     sweep("ppo", out="sweep", seeds=2, trials=2, search={"epochs": [1, 2, 3]}, quiet=True, **settings)
     Path("comparison.json").write_text(compare("sweep").json())
 
