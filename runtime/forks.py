@@ -5,7 +5,7 @@ import sys
 
 from .errors import TroupeError
 
-_has_used_grpc = _is_forked = False
+_has_library_threads = _is_forked = False
 
 
 def refuse_if_forked() -> None:
@@ -22,9 +22,10 @@ def is_forked() -> bool:
     return _is_forked
 
 
-def note_use_of_grpc() -> None:
-    global _has_used_grpc
-    _has_used_grpc = True
+def note_use_of_threads() -> None:
+    """Call this on starting gRPC, or a client of XLA that JAX does not know of."""
+    global _has_library_threads
+    _has_library_threads = True
 
 
 def jax_has_started() -> bool:
@@ -34,7 +35,7 @@ def jax_has_started() -> bool:
 
 def _note_fork() -> None:
     global _is_forked
-    _is_forked = _is_forked or _has_used_grpc or jax_has_started()
+    _is_forked = _is_forked or _has_library_threads or jax_has_started()
 
 
 os.register_at_fork(after_in_child=_note_fork)

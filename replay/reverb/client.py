@@ -15,7 +15,7 @@ import numpy as np
 
 from ...runtime.clocks import wait_awake
 from ...runtime.errors import TroupeError
-from ...runtime.forks import is_forked, note_use_of_grpc, refuse_if_forked
+from ...runtime.forks import is_forked, note_use_of_threads, refuse_if_forked
 from ...runtime.keys import SERVER_NAME, Key, refuse_wrong_key
 from .protocol import MESSAGES, SERVICE
 from .wire import decompress, encode_rows
@@ -229,7 +229,7 @@ class Client:
 
     def _connect(self) -> grpc.Channel:
         refuse_if_forked()
-        note_use_of_grpc()
+        note_use_of_threads()
         if self.key is None:
             return grpc.insecure_channel(self.address, list(_OPTIONS.items()))
         certificate = self.key.certificate.encode()

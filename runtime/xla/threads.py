@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 from ..environment_variables import environment_variables
-from ..forks import has_joined_processes
+from ..forks import has_joined_processes, note_use_of_threads
 from .process import CPU_ONLY, ROLE_ENVIRONMENT, is_own_process
 
 
@@ -44,6 +44,7 @@ def _threads(most: int = sys.maxsize) -> str:
 def _new_cpu(threads: str, purpose: str) -> Any:
     from jaxlib import xla_client
 
+    note_use_of_threads()
     with environment_variables({"PJRT_NPROC": threads}):
         client: Any = xla_client.make_cpu_client(asynchronous=False, num_devices=1)
     return client.local_devices()[0]
