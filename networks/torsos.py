@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import math
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import haiku as hk
 import jax
@@ -102,7 +103,7 @@ def _batch_norm(x: jax.Array) -> jax.Array:
 
 def _users_torso(reference: str, observation: Nest, spec: EnvironmentSpec, all_keys: list[str]) -> jax.Array:
     named = resolve(reference)
-    function = from_module(named) if is_module(named) else named
+    function: Any = from_module(named) if is_module(named) else named
     if not callable(function):
         raise TroupeError(f"network {reference} must be a function from observations to features.")
     with blaming(named, f"network {reference} fails on observations of shape {jax.tree.map(jnp.shape, observation)}"):
