@@ -25,16 +25,18 @@ _TINY = {"num_envs": 4, "sequence_length": 8, "epochs": 1, "minibatches": 1, "hi
 class Reading(NamedTuple):
     megabytes: float
     maps: int
-    processor_seconds: float
+    began: float  # these two are the processor's clock before and after the reading, which is not timed
+    ended: float
 
 
 _readings: list[Reading] = []
 
 
 def take_reading() -> None:
+    began = time.process_time()
     gc.collect()
     maps = Path("/proc/self/maps").read_bytes().count(b"\n")
-    _readings.append(Reading(psutil.Process().memory_info().rss / 1e6, maps, time.process_time()))
+    _readings.append(Reading(psutil.Process().memory_info().rss / 1e6, maps, began, time.process_time()))
 
 
 def read_in_the_first_member(run: LiveRun, row: dict[str, float]) -> None:
@@ -67,7 +69,7 @@ def main() -> None:
     rows, fifth = [], len(_readings) // 5
     for end in range(fifth, len(_readings) + 1, fifth):
         part = _readings[end - fifth : end]
-        seconds = statistics.median(b.processor_seconds - a.processor_seconds for a, b in itertools.pairwise(part))
+        seconds = statistics.median(later.began - earlier.ended for earlier, later in itertools.pairwise(part))
         rows.append([end, f"{part[-1].megabytes:.0f}", f"{part[-1].maps:,}", f"{seconds:.2f}"])
     print_table("repeats | MB | memory maps | seconds for one", rows)
 

@@ -16,7 +16,9 @@ import numpy as np
 from .errors import DiskFullError, SaveError, TroupeError
 from .files import PathLike, sync
 
-FORMAT_VERSION = 3  # 3 added a device's steps to replay, and groups to the learner, which `Group.optional` supplies
+# Format 3 added a device's steps to replay, and groups to the learner, which `Group.optional` supplies. Format 4 added
+# keys to the spec, the actor and the counters. Each has a default for the checkpoints that lack it.
+FORMAT_VERSION = 4
 INDEX = "checkpoint.json"
 
 
