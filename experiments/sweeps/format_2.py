@@ -13,7 +13,7 @@ _FIRST_RANKING = {"metric": "eval_return", "minimize": False, "whole_curve": Fal
 def upgrade(folder: Path, old: dict[str, Any]) -> dict[str, Any]:
     """Return the content of today's `sweep.json`. What the old one knew of a run moves into that run's folder."""
     plan, generations, ranking = old["plan"], old.get("generations", []), old.get("ranking", _FIRST_RANKING)
-    new = {key: old[key] for key in ("plan", "given", "data") if key in old}
+    new: dict[str, Any] = {key: old[key] for key in ("plan", "given", "data") if key in old}
     new |= {"ranking": ranking, "population": old.get("population")}
     new["lengths"] = [*old.get("earlier_steps", []), plan["steps"]]
     new["trials"] = [
