@@ -32,8 +32,8 @@ def grade_in(run):
 
 
 def test_a_population_catches_up_with_a_member_that_was_resumed_alone_and_leaves_its_work_alone():
-    options = {"population": 3, "steps": 128, "replace_share": 0.5}
-    stopped_after(3, **options)
+    options = {"population": 3, "steps": 128, "replace_share": 0.5, "log_every": 16}
+    stopped_after(5, **options)
     worst = min(Path("s").glob("member-*"), key=grade_in)
     ahead = resume(worst, quiet=True).params_sha256
     result = study(**options)
