@@ -11,13 +11,14 @@ import jax
 import numpy as np
 import pytest
 import suite_loops
-from kit import ROOT, some_of
+from kit import ROOT, on_request, some_of
 from suite_loops import Seen
 
 from troupe.configs import RunConfig
 from troupe.environments.pure.opening import open_pure
 from troupe.environments.specs.game import AGENTS, REWARDS, STATUS, WORLD_STATE, Status
 from troupe.environments.specs.spaces import map_spaces
+from troupe.runtime.references import refer_to
 
 LOOPS = {
     "jaxmarl": suite_loops.JaxMARL,
@@ -190,7 +191,7 @@ def is_cheap(name):
     "name",
     some_of(
         [name for name in PLAYED if is_cheap(name) and not name.startswith("pgx/")],
-        ("jaxmarl/overcooked", "gymnax/CartPole-v1", "brax/fast").__contains__,
+        ("jaxmarl/overcooked", "gymnax/BernoulliBandit-misc", "brax/fast").__contains__,
     ),
 )
 def test_max_episode_steps_acts_as_the_librarys_own_limit(name):
@@ -230,11 +231,12 @@ def test_a_variant_of_a_jaxmarl_task_plays_as_in_its_library(task, arguments):
     play_both(Ours(f"jaxmarl/{task}", **arguments), suite_loops.JaxMARL(task, **arguments))
 
 
+@on_request
 def test_playground_repeats_actions_as_its_config_says():
+    from mujoco_playground import registry
+
     config = {"action_repeat": 4, "episode_length": 12}
-    ours = Ours(
-        "mujoco_playground.registry:load", env_name="PendulumSwingup", config_overrides=config | {"impl": "jax"}
-    )
+    ours = Ours(refer_to(lambda: registry.load("PendulumSwingup", None, config | {"impl": "jax"})))
     [(length, seen)] = play_both(ours, suite_loops.Playground("PendulumSwingup", **config), episodes=1)
     assert (length, seen.terminated) == (3, False)
 

@@ -62,7 +62,13 @@ def make_gymnax(task: str, arguments: Mapping[str, Any], name: str) -> tuple[Any
             raise TroupeError(f"env_args: {key} is the text '{value}', but {name} takes a value like {known[key]}.")
     if constructor := {key: arguments[key] for key in arguments.keys() & own.keys()}:
         env, params = gymnax.make(task, **constructor)
-    return env, params.replace(**{key: arguments[key] for key in arguments.keys() - own.keys()})
+    return env, _replace(params, {key: arguments[key] for key in arguments.keys() - own.keys()})
+
+
+def _replace(params: Any, changes: Mapping[str, Any]) -> Any:
+    """A whole number becomes a float where the parameter is one, since some tasks depend on its type."""
+    floats = [key for key, value in changes.items() if type(value) is int and isinstance(getattr(params, key), float)]
+    return params.replace(**{**changes, **{key: float(changes[key]) for key in floats}})
 
 
 class GymnaxEnvironment:
@@ -169,7 +175,7 @@ class GymnaxEnvironment:
         return after
 
     def _with_limit(self, params: Any, limit: int) -> Any:
-        return params.replace(**{self.limit_field: NO_LIMIT if limit < 0 else limit})
+        return _replace(params, {self.limit_field: NO_LIMIT if limit < 0 else limit})
 
     def _split(self, done: jax.Array, info: Mapping[str, Any]) -> list[jax.Array]:
         """A `done` that neither flag explains is a wrapper's own termination."""
