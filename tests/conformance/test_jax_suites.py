@@ -1,6 +1,6 @@
 """Every id of the suites in JAX gives in Troupe what it gives in its library's own loop, or is refused by name.
 
-One cheap id of each family is played in the usual tests, and all of them with TROUPE_TEST_LONG=1.
+The usual tests play cheap ids of every suite. All of them are played with TROUPE_TEST_LONG=1.
 """
 
 import functools
@@ -31,7 +31,7 @@ LOOPS = {
 USUAL = {
     *("jaxmarl/MPE_simple_v3", "jaxmarl/switch_riddle", "jaxmarl/coin_game", "jaxmarl/hanabi", "jaxmarl/overcooked"),
     *("gymnax/CartPole-v1", "jumanji/Snake-v1", "jumanji/LevelBasedForaging-v0", "pgx/2048", "pgx/kuhn_poker"),
-    *("brax/fast", "playground/PendulumSwingup"),
+    "brax/fast",
 }
 SHORT_LIMIT = 10
 LONGEST_EPISODE = 5000  # some tasks have no time limit
@@ -184,14 +184,14 @@ def is_cheap(name):
     """Rigid bodies are slow to compile, and a suite's tasks share the code that limits them, so one stands for all."""
     suite, _, task = name.partition("/")
     has_bodies = suite in ("brax", "playground") or re.search(r"_\d[x|]\d", task)
-    return not has_bodies or name in USUAL or name == "jaxmarl/hopper_3x1"
+    return not has_bodies or name in ("brax/fast", "playground/PendulumSwingup", "jaxmarl/hopper_3x1")
 
 
 @pytest.mark.parametrize(
     "name",
     some_of(
         [name for name in PLAYED if is_cheap(name) and not name.startswith("pgx/")],
-        ("jaxmarl/overcooked", "gymnax/BernoulliBandit-misc", "brax/fast").__contains__,
+        ("jaxmarl/overcooked", "gymnax/BernoulliBandit-misc", "playground/PendulumSwingup").__contains__,
     ),
 )
 def test_max_episode_steps_acts_as_the_librarys_own_limit(name):

@@ -38,19 +38,6 @@ def test_a_task_that_needs_a_download_says_what_and_from_where(refused, monkeypa
 
 
 @on_request
-def test_steps_are_playgrounds_own_and_its_episode_length_is_a_time_limit():
-    from mujoco_playground import registry
-
-    ours, theirs = opened("CartpoleBalance", episode_length=3), registry.load("CartpoleBalance", None, {"impl": "jax"})
-    key, action, step, their_step = jax.random.key(0), np.float32([0.5]), jax.jit(ours.step), jax.jit(theirs.step)
-    state, expected = jax.jit(ours.reset)(key)[0], jax.jit(theirs.reset)(key)
-    for time in (1, 2, 3):
-        (state, result, _), expected = step(key, state, action), their_step(expected, action)
-        np.testing.assert_allclose([*result.observation, result.reward], [*expected.obs, expected.reward], atol=1e-6)
-        assert (result.terminated, result.truncated) == (False, time == 3)
-
-
-@on_request
 def test_a_playground_task_is_filmed():
     train_small("ppo", env="playground/CartpoleBalance", steps=32, eval_episodes=0, out="run")
     result = troupe("eval", "run", "--episodes=1", "--max-steps=40", "--video=film.gif", MUJOCO_GL="egl")

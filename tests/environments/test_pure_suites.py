@@ -227,27 +227,3 @@ def test_xland_needs_a_ruleset_and_draws_one_of_several_for_each_episode(refused
     for count in (1, 3):
         start = jax.jit(PureBatch(opened("pure_libraries:xland", rulesets=count), 30).reset)(jax.random.key(0))
         assert len(np.unique(start.observation["goal_encoding"], axis=0)) == count
-
-
-def every_id(suite):
-    if suite == "gymnax":
-        return pytest.importorskip("gymnax").registered_envs
-    if suite == "pgx":
-        return [name for name in pytest.importorskip("pgx").available_envs() if name.startswith(("2048", "minatar"))]
-    if suite == "jumanji":
-        return sorted(pytest.importorskip("jumanji").registered_environments())
-    return list(pytest.importorskip("brax.envs")._envs)
-
-
-@on_request
-@pytest.mark.parametrize("suite", ["gymnax", "pgx", "jumanji", "brax"])
-def test_every_id_gives_what_its_spaces_declare(suite):
-    downloads, several_rewards = ("MNIST", "Sokoban"), ("Connector", "LevelBasedForaging", "SearchAndRescue")
-    failures = {}
-    for task in every_id(suite):
-        try:
-            if not task.startswith(downloads + several_rewards):
-                opened(f"{suite}/{task}")
-        except Exception as error:
-            failures[task] = repr(error)
-    assert not failures, "\n".join(f"{task}: {error}" for task, error in failures.items())
