@@ -238,6 +238,6 @@ def test_a_pruned_sweep_and_a_population_of_format_3_keep_their_decisions():
     first = json.loads(Path("population/sweep.json").read_text())["generations"][0]
     schedule = json.loads(Path("population/schedule.json").read_text())["schedule"]
     assert samples.population(steps=64).schedule == schedule
-    samples.population(steps=96)
-    generations = json.loads(Path("population/sweep.json").read_text())["generations"]
-    assert generations[0] == first and len(generations) == 3 and any("copies" in each for each in first["members"])
+    generations = samples.population(steps=96).generations
+    assert first.pop("stage") == "copied" and generations[0] == first and len(generations) == 3
+    assert any("copies" in each for each in first["members"])

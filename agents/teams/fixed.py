@@ -11,13 +11,15 @@ import numpy as np
 from ...actors import Decision, Policy, PolicyInputs
 from ...actors.exploration import random_action
 from ...actors.policy import as_decision
-from ...environments.games.joint import spec_of_agent
+from ...environments.games.joint import FORBIDDEN_BY_THE_MASK, OUTSIDE_ITS_SPACE, spec_of_agent
 from ...environments.specs.game import AGENTS, STATUS, Status
-from ...environments.specs.spaces import Nest, Space, describe, map_spaces
+from ...environments.specs.masks import allowed_choices, mask_places
+from ...environments.specs.spaces import MASK, Nest, Space, describe, map_spaces
 from ...environments.specs.spec import EnvironmentSpec
 from ...learners import Group
 from ...runtime.errors import TroupeError
 from ...runtime.references import resolve
+from ...runtime.users_code import is_users_error, users_line
 from ..agent import Agent
 from .team import where
 
@@ -76,18 +78,34 @@ def alone(player: Player, agent: str, spec: EnvironmentSpec) -> Policy:
 
 
 def _by_function(choose: Any, reference: str, spec: EnvironmentSpec, seen: Nest, key: jax.Array) -> Nest:
+    """Call a user's function on a batch of observations, and mark each bad choice for the environment to refuse."""
     raw = map_spaces(lambda space, part: part if space.is_continuous else part + space.low, spec.observation, seen)
     count = len(jax.tree.leaves(seen)[0])
+    needed = (
+        f"{reference} must be a function in JAX from a key and one observation, {describe(spec.observation)}, to "
+        f"an action, {describe(spec.action)}"
+    )
 
-    def in_agents_form(space: Space, part: Any) -> jax.Array:
+    def in_agents_form(space: Space, part: Any, places: np.ndarray | None) -> jax.Array:
         if jnp.shape(part) != (count, *space.shape):
-            raise ValueError(f"it returned shape {jnp.shape(part)[1:]}")
-        return space.from_raw_action(part, jnp)
+            raise TroupeError(f"{needed}. But it returned shape {jnp.shape(part)[1:]}.")
+        action = space.from_raw_action(part, jnp)
+        if space.is_continuous:
+            return action
+        choices = marked = action.reshape(count, -1)
+        if places is not None:
+            allowed = allowed_choices(places, spec.observation[MASK], seen[MASK], jnp)
+            is_allowed = jnp.take_along_axis(allowed, choices[..., None], axis=-1, mode="clip")[..., 0]
+            marked = jnp.where(is_allowed, choices, FORBIDDEN_BY_THE_MASK)
+        is_outside = (choices < 0) | (choices >= space.categories.ravel())
+        return jnp.where(is_outside, OUTSIDE_ITS_SPACE, marked).reshape(action.shape)
 
+    no_mask = map_spaces(lambda _: None, spec.action)
+    places = mask_places(spec.action, spec.observation[MASK]) if spec.has_mask else no_mask
     try:
-        return map_spaces(in_agents_form, spec.action, jax.vmap(choose)(jax.random.split(key, count), raw))
+        return map_spaces(in_agents_form, spec.action, jax.vmap(choose)(jax.random.split(key, count), raw), places)
     except (KeyError, TypeError, ValueError) as error:
-        raise TroupeError(
-            f"{reference} must be a function in JAX from a key and one observation, {describe(spec.observation)}, to "
-            f"an action, {describe(spec.action)}. But {str(error).splitlines()[0]}"
-        ) from error
+        where_it_fails = f" at {users_line(error)}" if is_users_error(error) else ""
+        cause = f"{type(error).__name__}: {str(error).splitlines()[0].rstrip('.')}"
+        cure = " Use jnp.where in the place of `if`." if isinstance(error, jax.errors.TracerBoolConversionError) else ""
+        raise TroupeError(f"{needed}. It fails{where_it_fails} with {cause}.{cure}") from error

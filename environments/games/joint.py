@@ -9,12 +9,13 @@ import numpy as np
 from ...runtime.errors import TroupeError
 from ..specs.game import AGENTS, REWARDS, STATUS, Game, Status
 from ..specs.reading import Reading
-from ..specs.spaces import Nest, Space, flatten, map_spaces
+from ..specs.spaces import Nest, Space, describe, flatten, map_spaces
 from ..specs.spec import EnvironmentSpec
 from .teams import find_teams, learning_teams
 
 MOST_AGENTS = 256
-STRAY_ACTION = "the function that plays a fixed team or an opponent chose an action outside its space"
+# A policy is compiled and cannot raise. So a user's function that makes a bad choice has it replaced by one of these.
+OUTSIDE_ITS_SPACE, FORBIDDEN_BY_THE_MASK = -1, -2
 LOST_MOVE_STATUS = -1  # compiled code cannot raise, so a game in JAX reports the next problem as this status
 LOST_MOVE = (
     "an agent ended while acting(state) still named it, and then played on, so a move of its was lost. Have "
@@ -90,10 +91,25 @@ def agents_rewards(spec: EnvironmentSpec, observation: Nest) -> Any:
     return observation[REWARDS] if spec.game else None
 
 
-def is_stray(spec: EnvironmentSpec, action: Nest, xp: Any = np) -> Any:
-    """Whether any choice, in the agent's form, is none of its space's. Only a user's function can make one."""
-    pairs = zip(flatten(spec.action, spec.action), flatten(spec.action, action), strict=True)
-    outside = [
-        ((part < 0) | (part >= space.categories.ravel())).any() for space, part in pairs if not space.is_continuous
-    ]
-    return xp.array(outside, bool).any()
+def find_bad_action(spec: EnvironmentSpec, action: Nest, xp: Any = np) -> Any:
+    """Return 0 if every agent's choice is one of its space's, and otherwise a code for `explain_bad_action`."""
+    assert spec.game
+    codes = [0]
+    for index, agent in enumerate(spec.game.agents):
+        spaces = spec.action[agent]
+        for space, part in zip(flatten(spaces, spaces), flatten(spaces, action[agent]), strict=True):
+            if not space.is_continuous:
+                is_bad = ((part < 0) | (part >= space.categories.ravel())).any()
+                codes.append(is_bad * (2 * index + 1 + (part == FORBIDDEN_BY_THE_MASK).any()))
+    return xp.array(codes, xp.int32).max()
+
+
+def explain_bad_action(spec: EnvironmentSpec, code: int) -> str:
+    assert spec.game
+    index, is_forbidden = divmod(int(code) - 1, 2)
+    agent = spec.game.agents[index]
+    if is_forbidden:
+        problem = "that the mask forbids. Have it choose among those that observation['action_mask'] allows"
+    else:
+        problem = f"outside its space, {describe(spec.action[agent])}"
+    return f"the function that plays {agent} chose an action {problem}"

@@ -159,9 +159,10 @@ class JointGame:
 
     def _for_each(self, what: str, value: Any, dtype: Any) -> jax.Array:
         """From a dict by agent, or from one value for all."""
-        values = (
-            [value.get(agent) for agent in self._agents] if isinstance(value, Mapping) else [value] * len(self._agents)
-        )
+        if isinstance(value, Mapping) and (missing := [agent for agent in self._agents if agent not in value]):
+            keys = ", ".join(map(str, value))
+            raise TroupeError(f"{self._name}: {what} has nothing for the agent {missing[0]}. Its keys are {keys:.200}.")
+        values = [value[agent] if isinstance(value, Mapping) else value for agent in self._agents]
         if any(each is None or jnp.size(each) != 1 for each in values):
             raise TroupeError(f"{self._name}: {what} must be one number, or a dict with one for every agent.")
         return jnp.stack([jnp.asarray(each, dtype).reshape(()) for each in values])

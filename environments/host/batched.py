@@ -14,7 +14,7 @@ from ...runtime.errors import TroupeError
 from ...runtime.lending import lent_instance
 from ..episodes.info import by_key
 from ..episodes.tally import EpisodeLog, Finished, Tally
-from ..games.joint import STRAY_ACTION, agents_rewards, is_stray
+from ..games.joint import agents_rewards, explain_bad_action, find_bad_action
 from ..games.rules import BrokenRuleError, Rules
 from ..pure.libraries import NotOnHostError
 from ..pure.opening import LIMIT, make_pure
@@ -90,8 +90,8 @@ class BatchedEnvironment:
 
     def step(self, actions: Nest) -> dm_env.TimeStep:
         self._steps += 1
-        if self.spec.game and is_stray(self.spec, actions):
-            raise TroupeError(f"{self.name} (step {self._steps}): {STRAY_ACTION}.")
+        if self.spec.game and (code := find_bad_action(self.spec, actions)):
+            raise BrokenRuleError(f"{self.name} (step {self._steps}): {explain_bad_action(self.spec, code)}.")
         raw_actions = map_spaces(Space.to_raw_action, self.spec.action, actions)
         observation, reward, discount, last, score, info = self._checked(self.pool.step, self._everyone, raw_actions)
         reward = reward.astype(np.float32)  # before the check, since it may overflow

@@ -5,20 +5,22 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from ..games.joint import LOST_MOVE, LOST_MOVE_STATUS, STRAY_ACTION
+from ..games.joint import LOST_MOVE, LOST_MOVE_STATUS, explain_bad_action, find_bad_action
 from ..specs.checks import PROBLEMS, explain, find_problem
-from ..specs.game import STATUS, Game, Status
+from ..specs.game import STATUS, Status
 from ..specs.spaces import Nest, Space, by_path, flatten
+from ..specs.spec import EnvironmentSpec
 
-_SEVERAL_MOVERS, BAD_ACTION, _LOST_MOVE = 2**30, 2**30 + 1, 2**30 + 2
+_SEVERAL_MOVERS, _LOST_MOVE = 2**30, 2**30 + 1
+_BAD_ACTIONS = 2**30 + 2  # the codes of `find_bad_action` are added to this
 
 
 class Faults:
     """A code is 0 where all is well. Any other stands for the first part with a problem, and that problem."""
 
-    def __init__(self, observation: Nest, info_keys: Sequence[str], game: Game | None = None) -> None:
-        self._observation, self._game = observation, game
-        self._parts: list[tuple[str, Space | None]] = [*by_path(observation, "observation").items()]
+    def __init__(self, spec: EnvironmentSpec, info_keys: Sequence[str]) -> None:
+        self._spec, self._observation, self._game = spec, spec.observation, spec.game
+        self._parts: list[tuple[str, Space | None]] = [*by_path(spec.observation, "observation").items()]
         self._parts += [(name, None) for name in ("the reward", *(f"info['{key}']" for key in info_keys))]
 
     def find(self, observation: Nest, *numbers: jax.Array) -> jax.Array:
@@ -33,9 +35,14 @@ class Faults:
             code = first_fault(code, jnp.where((observation[STATUS] == Status.ACTS).sum() > 1, _SEVERAL_MOVERS, 0))
         return code
 
+    def find_in_action(self, action: Nest) -> jax.Array:
+        """Check a game's joint action, in the agent's form."""
+        code = find_bad_action(self._spec, action, jnp)
+        return jnp.where(code > 0, _BAD_ACTIONS + code, 0)
+
     def explain(self, code: int) -> str:
-        if code == BAD_ACTION:
-            return STRAY_ACTION
+        if code > _BAD_ACTIONS:
+            return explain_bad_action(self._spec, code - _BAD_ACTIONS)
         if code == _LOST_MOVE:
             return LOST_MOVE
         if code == _SEVERAL_MOVERS:

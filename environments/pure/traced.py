@@ -13,7 +13,6 @@ from ...runtime.errors import TroupeError, suggestion, warn
 from ...runtime.seeds import KEY_KIND
 from ...runtime.users_code import users_line
 from ..episodes.info import SUCCESS, look_up, success_in
-from ..games.joint import is_stray
 from ..games.pure_games import JointGame
 from ..host.calls import SET_PARAMS, Call
 from ..host.repeats import check_repeatable
@@ -22,7 +21,7 @@ from ..specs.observations import pick_parts
 from ..specs.reading import IGNORE_MASKS, Reading
 from ..specs.spaces import MASK, Nest, Space, by_path, map_spaces, paths_of
 from ..specs.spec import EnvironmentSpec
-from .faults import BAD_ACTION, Faults
+from .faults import Faults, first_fault
 from .parameters import Heritage, Parametrized, Params
 from .protocol import PureEnvironment, PureStep
 from .repeats import repeated
@@ -55,7 +54,7 @@ class TracedEnvironment:
         self.metadata: Mapping[str, Any] = getattr(env, "metadata", {})
         self.parametrized = env if isinstance(env, Parametrized) else None
         self.joint_game = env if isinstance(env, JointGame) else None
-        self.faults = Faults(self.spec.observation, self.info_keys, self.spec.game)
+        self.faults = Faults(self.spec, self.info_keys)
         # Jitted, so that the environment's Python runs once however often it is used.
         self._reset: Callable[..., Any] = jax.jit(env.reset, inline=True)
         self._step: Callable[..., Any] = jax.jit(env.step, inline=True)
@@ -87,7 +86,7 @@ class TracedEnvironment:
     def step(self, key: jax.Array, leaves: Leaves, action: Nest) -> tuple[Leaves, PureStep, jax.Array]:
         """The step's `info` also has each of `info_keys` as one float32."""
         leaves, step, fault = self.step_raw(key, leaves, map_spaces(_raw_action, self.spec.action, action))
-        return leaves, step, jnp.where(is_stray(self.spec, action, jnp), BAD_ACTION, fault) if self.spec.game else fault
+        return leaves, step, first_fault(self.faults.find_in_action(action), fault) if self.spec.game else fault
 
     def step_raw(self, key: jax.Array, leaves: Leaves, action: Nest) -> tuple[Leaves, PureStep, jax.Array]:
         """With the action in the environment's own form."""
