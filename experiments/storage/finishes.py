@@ -1,15 +1,17 @@
-"""`summaries.json`: how a run had finished each time before it was given more steps."""
+"""How a run had finished each time before it was trained further: `summaries.json`, and in a sweep its checkpoint."""
 
 import dataclasses
 import json
+import shutil
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...configs.run import RunConfig
 from ...configs.yaml_text import plain
-from ...runtime.errors import TroupeError
+from ...runtime.errors import SaveError, TroupeError
 from ...runtime.files import write_atomically
-from .run_folder import Result, RunFolder, check_format
+from .run_folder import CHECKPOINTS, SWEEP, Result, RunFolder, check_format, saved_in
 
 _FILE, _FORMAT_VERSION = "summaries.json", 1
 # A resume may change these settings, which decide when a run ends and how it is scored.
@@ -52,6 +54,33 @@ def keep_finishes(folder: RunFolder, finishes: Sequence[Finish]) -> None:
     }
     stored = {"format": _FORMAT_VERSION, "summaries": list(entries.values())}
     write_atomically(folder.handle / _FILE, json.dumps(stored, indent=1) + "\n")
+
+
+def keep_end(folder: RunFolder, steps: int) -> None:
+    """Copy the config and the last checkpoint, without replay, of a sweep's run that has finished at these steps.
+
+    The sweep has ranked that policy, and needs it even after the run's own checkpoints have been replaced.
+    """
+    end, saved = _end(folder.handle, steps), saved_in(folder.checkpoints)
+    is_in_a_sweep = any((parent / SWEEP).is_file() for parent in folder.path.resolve().parents[:3])
+    if not (is_in_a_sweep and saved) or end.exists():
+        return
+    partial, without_replay = end.with_name(f".{end.name}.partial"), shutil.ignore_patterns("replay")
+    try:
+        shutil.copytree(saved[-1], partial / CHECKPOINTS / saved[-1].name, ignore=without_replay, dirs_exist_ok=True)
+        shutil.copy(folder.config_file, partial)
+        partial.rename(end)
+    except OSError as error:
+        raise SaveError(f"cannot keep the checkpoint with which {folder.path} has finished: {error}") from None
+
+
+def as_it_ended(run: Path, steps: int | None) -> Path:
+    """The folder from which to load the policy that a sweep's run had at these steps."""
+    return end if steps is not None and (end := _end(run, steps)).is_dir() else run
+
+
+def _end(run: Path, steps: int) -> Path:
+    return run / CHECKPOINTS / f"end-{steps}"
 
 
 def _without_folder(summary: Result) -> dict[str, Any]:

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from ...runtime.errors import TroupeError
-from ...runtime.files import PathLike
+from ...runtime.files import PathLike, write_atomically
+from .finishes import as_it_ended
 from .run_folder import SWEEP, check_format
 
 FORMAT_VERSION = 3  # 3 leaves scores, failures and a population's history to the run folders
@@ -47,12 +48,13 @@ def searched_by_its_population(run: Path) -> list[str]:
 
 
 def run_or_winner(path: PathLike) -> Path:
-    """The path itself, unless it is a sweep's folder. That stands for the best run, as the sweep last reported it."""
+    """The path itself, unless it is a sweep's folder. That stands for the best run, as the sweep last ranked it."""
     if not ((folder := Path(path)) / SWEEP).is_file():
         return folder
-    if (best := _winner(folder)) and (folder / best).is_dir():
-        print(f"Using the sweep's best run, {folder / best}", file=sys.stderr)
-        return folder / best
+    best, steps = read_winner(folder)
+    if best and (run := as_it_ended(folder / best, steps)).is_dir():
+        print(f"Using the sweep's best run, {run}", file=sys.stderr)
+        return run
     example = min([*folder.glob("trial-*/seed-*"), *folder.glob("member-*")], default=None)
     raise TroupeError(
         f"{folder} is a sweep that has no best run yet. Repeat its command to finish it"
@@ -60,10 +62,12 @@ def run_or_winner(path: PathLike) -> Path:
     )
 
 
-def _winner(folder: Path) -> str | None:
+def read_winner(folder: Path) -> tuple[str | None, int | None]:
+    """The place of the sweep's best run, and the steps at which it was ranked. Older formats lack the steps."""
     for report in (folder / RESULTS, folder / SCHEDULE):
         try:
-            return str(json.loads(report.read_bytes())["best"])
+            reported = json.loads(report.read_bytes())
+            return str(reported["best"]), reported.get("steps")
         except FileNotFoundError:
             continue
         except (ValueError, KeyError, TypeError):
@@ -76,4 +80,10 @@ def _winner(folder: Path) -> str | None:
         if trial.get("score") is not None
         for seed, score in enumerate(trial["returns"], start=stored["plan"]["seed"])
     }
-    return max(scores, key=scores.__getitem__, default=None)
+    return max(scores, key=scores.__getitem__, default=None), None
+
+
+def write_results(folder: Path, best: str, steps: int | None, **results: Any) -> None:
+    """Write the report of a finished sweep. `best` is the place of its best run, which was ranked at `steps`."""
+    report = {"format": FORMAT_VERSION, "best": best, "steps": steps, **results}
+    write_atomically(folder / RESULTS, json.dumps(report, indent=1) + "\n")

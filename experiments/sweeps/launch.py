@@ -79,6 +79,8 @@ def run_sweep(
         runner = choose_runner(run, config, space.fields, options, ray)
         signals = contextlib.nullcontext() if isinstance(runner, InTurn) else _saving_at_a_signal()
         with signals, contextlib.closing(runner):
+            if state.trials:  # only now, so that a command that is refused leaves the plan as it was
+                state.save()
             study = Study(agent, run, options, space, state, held, runner)
             if not runner.shows_progress:
                 study.say(f"Training {runner.manner}, in {held.path}")

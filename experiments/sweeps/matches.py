@@ -8,13 +8,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from ...configs.run import RunConfig
+from ...runtime.errors import SweepError, TroupeError, warn
 from ...runtime.seeds import Stream
 from ...runtime.xla.compilation_cache import caching_compilations
+from ..storage.finishes import as_it_ended
 from ..storage.logs import read_rows
 from ..storage.run_folder import RunFolder
 from .ranking import Ranking
 
-if TYPE_CHECKING:  # it loads JAX
+if TYPE_CHECKING:  # these load JAX
+    from ..results.loading import Loaded
     from ..results.matches import Match
 
 RIVALS = 4  # at least this many entrants, or else all, play against everyone
@@ -38,20 +41,28 @@ class Matches:
         self._run, self._may_apply = run, ranking.metric == "eval_return" and not run.fixed_teams
         self._sign = ranking.sign
         self._played: dict[tuple[Player, Player], Match] = {}
+        self._has_warned = False
 
-    def are_needed(self, returns: Sequence[float], example: RunFolder, after: int = -1) -> bool:
-        """Whether these returns are all the same, and come from a game in which a run plays against itself.
+    def are_needed(self, returns: Sequence[float], runs: Sequence[RunFolder]) -> bool:
+        """Whether these runs play a zero-sum game against themselves. `returns` are their scores.
 
-        `example` is one of their runs, which has been evaluated after the step `after`.
+        Equal scores alone may be a tie. So the return must never have varied in all that the runs have logged, which
+        includes the exploring moves with which their training began.
         """
-        if not self._may_apply or max(returns) - min(returns) > _ROUNDING:
+        if not self._may_apply or _varies(returns):
             return False
-        if not any(name.startswith(_OF_A_TEAM) for row in read_rows(example.metrics_file, after) for name in row):
-            return False
+        logged: dict[str, list[float]] = {"eval_return": [], "episode_return": []}
+        for run in runs:
+            rows = list(read_rows(run.metrics_file))
+            for name, values in logged.items():
+                values += [row[name] for row in rows if row.get(name) is not None]
+            is_a_game = any(name.startswith(_OF_A_TEAM) for row in rows for name in row)
+            if not is_a_game or any(map(_varies, logged.values())):
+                return False
         from ...environments.specs.spec import EnvironmentSpec
         from ..storage.checkpoints import find_policy
 
-        game = EnvironmentSpec.from_json(find_policy(example, "last")[0].read("policy")["spec"]).game
+        game = EnvironmentSpec.from_json(find_policy(runs[0], "last")[0].read("policy")["spec"]).game
         return game is not None and len(game.agents) > 1
 
     def league(self, entrants: Mapping[int, Sequence[Player]], tie: float) -> tuple[dict[int, list[float]], list[int]]:
@@ -83,27 +94,39 @@ class Matches:
 
         The games are the league's, unless `new_episodes` asks for that many others from each seat.
         """
-        from ..results.loading import load
-        from ..results.matches import play_runs
-
         played = {} if new_episodes else self._played
         episodes = new_episodes or max(self._run.eval_episodes, 1)
         for rival in rivals:
             if (own, rival) not in played:
-                sides = load(own.folder, own.steps), load(rival.folder, rival.steps)
-                seed = (self._run.seed, Stream.EVALUATION, new_episodes)
-                with caching_compilations():
-                    played[own, rival] = play_runs(*sides, str(rival.folder), episodes, seed)
+                played[own, rival] = self._play(own, rival, episodes, (self._run.seed, Stream.EVALUATION, new_episodes))
         return statistics.fmean(_mean_return(played[own, rival]) for rival in rivals)
+
+    def _play(self, own: Player, rival: Player, episodes: int, seed: Sequence[int]) -> "Match":
+        from ..results.matches import play_runs
+
+        def play(sample: bool | None) -> "Match":
+            with caching_compilations():
+                return play_runs(_load(own, sample), _load(rival, sample), str(rival.folder), episodes, seed)
+
+        match = play(None)
+        if match.repeated_seats and not self._run.eval_sample:  # one game is too little to rank by
+            match = play(True)
+        if match.repeated_seats and not self._has_warned:
+            self._has_warned = True
+            warn(
+                f"{own.folder} and {rival.folder} repeat the same game from a seat, even with drawn moves. The "
+                "ranking rests on a single game there, as it may in other matches."
+            )
+        return match
 
     def progress(self, own: Player, score: float, may_play: bool = True) -> float | None:
         """A score by which to compare a run with others that it cannot meet, as pruning must.
 
-        It is `score`, unless that is the 0 of a zero-sum game. It is then the return against random play, which is
+        It is `score`, unless the game is zero-sum. It is then the return against random play, which is
         kept in the run's folder. It is None if that match was never played and `may_play` is false.
         """
         folder = RunFolder(own.folder)
-        if not self.are_needed([score, 0], folder):
+        if not self.are_needed([score], [folder]):
             return score
         if (known := read_scores(folder, AGAINST_RANDOM).get(own.steps)) is not None or not may_play:
             return known
@@ -111,7 +134,8 @@ class Matches:
         from ..results.matches import Match
 
         episodes = max(self._run.eval_episodes, 1)
-        match = evaluate(own.folder, checkpoint=own.steps, against="random", episodes=episodes, seed=self._run.seed)
+        path = _holding(own)
+        match = evaluate(path, checkpoint=own.steps, against="random", episodes=episodes, seed=self._run.seed)
         assert isinstance(match, Match)
         score = score if _is_all_draws(match) else _mean_return(match)
         write_score(folder, AGAINST_RANDOM, own.steps, score)
@@ -126,6 +150,30 @@ def read_scores(folder: RunFolder, kind: str, after: float = -math.inf) -> dict[
 def write_score(folder: RunFolder, kind: str, steps: int, score: float) -> None:
     with (folder.path / _FILE).open("a") as file:
         file.write(json.dumps({"steps": steps, kind: score}) + "\n")
+
+
+def _holding(player: Player) -> Path:
+    """The folder that holds the player's policy."""
+    from ..storage.checkpoints import find_policy
+
+    try:
+        find_policy(RunFolder(path := as_it_ended(player.folder, player.steps)), player.steps)
+    except TroupeError:
+        raise SweepError(
+            f"{player.folder} has lost its policy of step {player.steps:,}, so it cannot play the sweep's matches. "
+            "Move it out of the sweep, which then trains it anew."
+        ) from None
+    return path
+
+
+def _load(player: Player, sample: bool | None) -> "Loaded":
+    from ..results.loading import load
+
+    return load(_holding(player), player.steps, {"eval_sample": sample})
+
+
+def _varies(returns: Sequence[float]) -> bool:
+    return bool(returns) and max(returns) - min(returns) > _ROUNDING
 
 
 def _is_all_draws(match: "Match") -> bool:

@@ -18,9 +18,10 @@ from ...configs.numbers import describe_numbers
 from ...runtime.errors import TroupeError
 from ...runtime.files import write_atomically
 from ...runtime.interrupts import Interrupted, Interrupts
+from ..storage.finishes import as_it_ended
 from ..storage.logs import read_rows
 from ..storage.run_folder import RunFolder
-from ..storage.sweep_file import FORMAT_VERSION, SCHEDULE, member_place
+from ..storage.sweep_file import FORMAT_VERSION, SCHEDULE, member_place, write_results
 from .history import Generation, ancestors, read_generations, values_at
 from .matches import AGAINST_MEMBERS, RIVALS, Player, read_scores, write_score
 from .ranking import Ranking
@@ -125,18 +126,20 @@ def _train(study: Study, after: int, end: int) -> _Pause:
 
 
 def _rank_by_matches(study: Study, pause: _Pause) -> None:
-    """Where the members' returns cannot tell them apart, score them by matches, and keep those in their folders."""
+    """In a zero-sum game, score the members by matches, and keep those scores in their folders."""
     numbers = [n for n in pause.steps if pause.members[n]["score"] is not None and n not in pause.untouchable]
-    returns = [pause.members[number]["score"] for number in numbers]
-    if len(numbers) < 2 or not study.matches.are_needed(returns, _folder(study, numbers[0]), pause.until - 1):
+    returns, folders = [pause.members[n]["score"] for n in numbers], {n: _folder(study, n) for n in numbers}
+    if not numbers or not study.matches.are_needed(returns, list(folders.values())):
         return
-    kept = {n: read_scores(_folder(study, n), AGAINST_MEMBERS, pause.until - 1) for n in numbers}
+    kept = {number: read_scores(folder, AGAINST_MEMBERS) for number, folder in folders.items()}
     scores = {number: each[pause.until] for number, each in kept.items() if pause.until in each}
     if len(scores) < len(numbers):
-        players = {number: [Player(_folder(study, number).path, pause.steps[number])] for number in numbers}
+        players = {number: [Player(folder.path, pause.steps[number])] for number, folder in folders.items()}
         scores = {number: each[0] for number, each in study.matches.league(players, returns[0])[0].items()}
+        if not scores and any(kept.values()):  # earlier matches had winners, so the game is not a cooperative one
+            scores = dict.fromkeys(numbers, returns[0])
         for number, score in scores.items():
-            write_score(_folder(study, number), AGAINST_MEMBERS, pause.until, score)
+            write_score(folders[number], AGAINST_MEMBERS, pause.until, score)
     for number in range(len(pause.members)) if scores else ():
         pause.members[number]["score"], pause.by_matches = scores.get(number), True
 
@@ -196,7 +199,7 @@ def _result(study: Study, pauses: list[list[int]], last: _Pause) -> PopulationRe
     stored = {"format": FORMAT_VERSION, "best": member_place(best), "schedule": schedule}
     write_atomically(study.folder.handle / SCHEDULE, json.dumps(stored, indent=1) + "\n")
     write_atomically(study.folder.handle / "lineage.png", draw_lineage(generations, line, ranking, study.space))
-    study.write_results(member_place(best), generations=generations)
+    write_results(study.folder.handle, member_place(best), last.steps[best], generations=generations)
     segments = list(zip([*ends, math.inf], [each["values"] for each in schedule], strict=True))
     rivals = [
         Player(folders[n].path, last.steps[n])
@@ -206,8 +209,8 @@ def _result(study: Study, pauses: list[list[int]], last: _Pause) -> PopulationRe
     rerun = study.rerun(member_place(best), segments, rivals) if study.options.rerun else []
     folder = _folder(study, best).path
     if rivals:
-        again = study.matches.score(rivals[0], rivals[1:], _LAST_EPISODES)
+        again = study.matches.score(rivals[0], rivals[1:] or rivals, _LAST_EPISODES)
     else:
-        again = evaluate(folder, episodes=_LAST_EPISODES).mean_return
+        again = evaluate(as_it_ended(folder, last.steps[best]), episodes=_LAST_EPISODES).mean_return
     picture = folder.with_name("lineage.png")
     return PopulationResult(folder, again, schedule, rerun, members, picture, ranking, generations)

@@ -13,7 +13,7 @@ from ...runtime.errors import TroupeError, warn
 from ...runtime.files import write_atomically
 from ..storage.data_records import DATA_FIELDS, fingerprint
 from ..storage.run_folder import SWEEP, RunFolder
-from ..storage.sweep_file import FORMAT_VERSION, RESULTS, SCHEDULE, read_sweep, trial_place
+from ..storage.sweep_file import FORMAT_VERSION, read_sweep, read_winner, trial_place, write_results
 from ..training.launch import settle_run
 from .format_2 import upgrade
 from .lengths import change_length
@@ -47,6 +47,9 @@ class SweepState:
         data = {field: fingerprint(settings[field]) for field in DATA_FIELDS if settings[field]}
         if (folder.path / SWEEP).exists():
             stored = read_sweep(folder.path)
+            is_an_older_search = stored["format"] < FORMAT_VERSION and not stored.get("population")
+            if is_an_older_search and (best := read_winner(folder.path)[0]):
+                write_results(folder.handle, best, None)  # today's sweep.json holds no scores from which to tell it
             self._stored = stored if stored["format"] == FORMAT_VERSION else upgrade(folder.path, stored)
             searched = self._check_plan(plan, options.population, config)
             self._follow_data(data, settings)
@@ -59,12 +62,8 @@ class SweepState:
                 last_pause = (self.pauses[-1][1] if self.pauses else 0) if options.population else None
                 self._stored["lengths"] = change_length(self._runs(), self._stored["lengths"], run.steps, last_pause)
             self._stored["plan"]["seeds"] = options.seeds
-            for report in (RESULTS, SCHEDULE):  # they are written again at the end
-                (folder.handle / report).unlink(missing_ok=True)
         self._stored["data"] = self._stored.get("data", {}) | {field: each for field, each in data.items() if each}
         self._stored |= new | {"format": FORMAT_VERSION}
-        if self.trials:
-            self.save()
 
     @property
     def trials(self) -> list[dict[str, Any]]:

@@ -1,11 +1,9 @@
 """What trials and populations have in common: their runs, where those pause, and their scores."""
 
 import dataclasses
-import json
 import math
 import sys
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from ...configs.layers import Layer
 from ...configs.numbers import numbers_in
@@ -14,13 +12,11 @@ from ...configs.settings import values_of
 from ...configs.sweep import MOST_SEEDS, SweepConfig
 from ...configs.yaml_text import plain
 from ...runtime.errors import SweepError, TroupeError, warn
-from ...runtime.files import write_atomically
 from ..storage.changes import TRAINING_FIELDS
 from ..storage.data_records import DATA_FIELDS
 from ..storage.finishes import SCORING_FIELDS, Finish
 from ..storage.logs import read_rows
 from ..storage.run_folder import RERUN, RunFolder
-from ..storage.sweep_file import FORMAT_VERSION, RESULTS
 from ..training.expected_metric import never_logged
 from ..training.launch import fails_only_its_run, settle_run
 from .jobs import Job, Outcome, Runner
@@ -150,11 +146,6 @@ class Study:
             if not isinstance(scores[job.seed], TroupeError):
                 scores[job.seed] = self.matches.score(self.player(job), rivals)
         return [None if isinstance(score, TroupeError) else score for score in scores.values()]
-
-    def write_results(self, best: str, **results: Any) -> None:
-        """Write the report of a finished sweep. `best` is the place of its best run."""
-        report = {"format": FORMAT_VERSION, "best": best, **results}
-        write_atomically(self.folder.handle / RESULTS, json.dumps(report, indent=1) + "\n")
 
     def _check(self, job: Job) -> tuple[StoredRun | None, Finish | None]:
         """Return the job's run if it has begun, and its finish if it has one. Raise if it has failed."""

@@ -19,7 +19,7 @@ from ...runtime.errors import SweepError, TroupeError
 from ...runtime.files import write_atomically
 from ..storage.logs import last_row, read_rows
 from ..storage.run_folder import RunFolder
-from ..storage.sweep_file import trial_place
+from ..storage.sweep_file import trial_place, write_results
 from ..training.launch import settle_run
 from .jobs import Job
 from .matches import RIVALS, Player
@@ -153,14 +153,14 @@ class Trials:
         """A trial's score, or in a zero-sum game its runs' mean return against random play."""
         study, row = self._study, self._row(number)
         if (score := row["score"]) is not None and number not in self._progress:
-            if study.matches.are_needed([score, 0], self._first_run(number)):
+            if study.matches.are_needed(row["returns"], self._runs([number])):
                 scores = [study.matches.progress(each, score) for each in self._players(number)]
                 score = statistics.fmean(each for each in scores if each is not None)
             self._progress[number] = score
         return self._progress.get(number)
 
-    def _first_run(self, number: int) -> RunFolder:
-        return self._study.run_folder(trial_place(number, self._seeds[0]))
+    def _runs(self, numbers: list[int]) -> list[RunFolder]:
+        return [self._study.run_folder(trial_place(number, seed)) for number in numbers for seed in self._seeds]
 
     def _players(self, number: int) -> list[Player]:
         return [self._study.player(self._job(number, seed)) for seed in self._seeds]
@@ -212,10 +212,10 @@ class Trials:
         return bool(known) and self._pruning.judge(number, steps // self._checks[0], statistics.fmean(known))
 
     def _rank_by_matches(self, rows: list[Row]) -> list[Player]:
-        """Where the trials' returns cannot tell them apart, score them by matches. Return the rivals that they met."""
+        """In a zero-sum game, score the trials by matches. Return the rivals that they met."""
         study, numbers = self._study, [number for number, row in enumerate(rows) if row["score"] is not None]
         returns = [each for number in numbers for each in rows[number]["returns"]]
-        if len(numbers) < 2 or not study.matches.are_needed(returns, self._first_run(numbers[0])):
+        if len(numbers) < 2 or not study.matches.are_needed(returns, self._runs(numbers)):
             return []
         study.say("Every trial has the same return against itself, so the trials play each other.")
         if len(numbers) > RIVALS:  # the likeliest winners are the first rivals
@@ -245,7 +245,9 @@ class Trials:
         run, config = settle_run(study.agent, [*study.state.layers, Layer(best["values"])])
         write_atomically(study.folder.handle / "best.yaml", dump_yaml(values_of(run, config)))
         seed = max(self._seeds, key=lambda seed: ranking.sign * best["returns"][seed - self._seeds[0]])
-        study.write_results(place := trial_place(number, seed), trials=rows)
+        place, job = trial_place(number, seed), self._job(number, seed)
+        steps = study.player(job).steps if study.state.score_without_a_run(place) is None else None
+        write_results(study.folder.handle, place, steps, trials=rows)
         is_chosen = study.options.rerun and len(rows) > 1
         rerun = study.rerun(f"trial-{number:03d}", [(math.inf, best["values"])], rivals) if is_chosen else []
         return SweepResult(rows, study.folder.path / "best.yaml", rerun, ranking, study.run_folder(place).path)

@@ -12,7 +12,7 @@ from ...configs.run import RunConfig
 from ...configs.yaml_text import plain
 from ...runtime.errors import TroupeError
 from ..storage.changes import TRAINING_FIELDS, Cause, Change, read_changes, undoing, write_changes
-from ..storage.finishes import keep_finishes, read_finishes
+from ..storage.finishes import keep_end, keep_finishes, read_finishes
 from ..storage.run_folder import RunFolder
 
 
@@ -71,8 +71,10 @@ class Changes:
         folder = self._folder
         if self.all != self._recorded:
             write_changes(folder, self.all)
-        if self._run.steps > self._stored_run.steps and folder.summary_file.exists():
-            keep_finishes(folder, read_finishes(folder, self._stored_run))
+        if folder.summary_file.exists():
+            keep_end(folder, self._steps)
+            if self._run.steps > self._stored_run.steps:
+                keep_finishes(folder, read_finishes(folder, self._stored_run))
         folder.clear_outcome()  # first, so that a kill never leaves the old summary beside the new config
         folder.write_config(self._run, self.config)
 

@@ -132,6 +132,32 @@ def test_ctrl_c_at_a_runs_last_row_stops_the_sweep_which_then_has_no_best_run(re
         load_policy("s")
 
 
+@pytest.mark.parametrize("options", [{"trials": 2}, pytest.param({"population": 2}, marks=on_request)])
+def test_a_sweeps_folder_stands_for_the_policy_that_won_until_another_command_has_ended(options, refused):
+    result = study(**options)
+    won, plan = str(load_policy("s").params()), Path("s/sweep.json").read_text()
+    with refused("--jobs 10000 starts"), pytest.MonkeyPatch.context() as patch:
+        patch.setattr("troupe.experiments.sweeps.choice._BYTES_PER_PROCESS", 1e18)
+        study(**options, steps=96, jobs=10_000)
+    assert str(load_policy("s").params()) == won and Path("s/sweep.json").read_text() == plan
+    resume(result.best, steps=128, keep_checkpoints=1, quiet=True)
+    assert str(load_policy("s").params()) == won != str(load_policy(result.best).params())
+    assert str(study(**options)) == str(result) and str(load_policy("s").params()) == won
+    assert train_small("ppo", env="pure_toys:Cue", init_from="s", steps=64, out="warm").env_steps == 64
+    assert len(compare("s").environments[0].groups) == 2
+    stopped_after(1, **options, steps=96)
+    assert str(load_policy("s").params()) == won
+
+
+def test_an_older_sweep_keeps_its_best_run_when_a_command_fails(refused):
+    shutil.copytree(DATA / "format-2/sweep", "s")
+    stored, won = json.loads(Path("s/sweep.json").read_text()), str(load_policy("s").params())
+    given = {key: stored["plan"][key] for key in stored["given"]}
+    with refused("absent"):
+        sweep("ppo", out="s", seeds=2, trials=2, search={"epochs": [1, 2, 3]}, metric="absent", quiet=True, **given)
+    assert str(load_policy("s").params()) == won
+
+
 def heavy(key, params):
     return {"gravity": 12.0}
 
