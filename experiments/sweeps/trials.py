@@ -217,7 +217,7 @@ class Trials:
         returns = [each for number in numbers for each in rows[number]["returns"]]
         if len(numbers) < 2 or not study.matches.are_needed(returns, self._runs(numbers)):
             return []
-        study.say("Every trial has the same return against itself, so the trials play each other.")
+        study.say("The game is zero-sum, so the trials play each other.")
         if len(numbers) > RIVALS:  # the likeliest winners are the first rivals
             numbers.sort(key=lambda number: -study.ranking.sign * (self._progress_of(number) or 0))
         players = {number: self._players(number) for number in numbers}

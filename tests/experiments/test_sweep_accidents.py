@@ -20,7 +20,7 @@ EVENTS = ("ctrl-c", "fail", "resume", "resume and ctrl-c", "grow", "mistype")
 
 
 def runs():
-    return sorted(path.parent for path in Path("s").rglob("config.yaml"))
+    return sorted(path.parent for path in Path("s").rglob("config.yaml") if "checkpoints" not in path.parts)
 
 
 def config_of(run):
