@@ -1,7 +1,7 @@
 """What a release stored keeps opening. The files in tests/data are never rewritten; a new format adds its own.
 
 The folders are named for their checkpoints' format. tests/support/write_samples.py wrote format-2, with release 0.1.0,
-and write_format_3.py the kinds of run and study that format 2 lacks.
+and write_format_3.py and write_format_4.py the kinds of run and study that each format adds.
 """
 
 import json
@@ -16,10 +16,10 @@ import onnxruntime
 import pytest
 import samples
 import yaml
-from kit import ROOT, Background, on_request, rows_of, some_of, summary_of
+from kit import ROOT, Background, on_request, rows_of, small, some_of, summary_of
 
 from troupe.configs.catalog import BUILT_IN
-from troupe.experiments import compare, load_policy, resume, sweep, train
+from troupe.experiments import compare, load_policy, record, resume, sweep, train
 from troupe.experiments.storage.checkpoints import newest_checkpoint
 from troupe.replay.datasets.loading import load_dataset
 
@@ -29,10 +29,12 @@ FORMAT_2 = ROOT / "tests" / "data" / "format-2"
 ANSWERS = json.loads((FORMAT_2 / "answers.json").read_text())  # of each run's policy, to `samples.questions`
 FORMAT_3 = ROOT / "tests" / "data" / "format-3"
 WEIGHTS = json.loads((FORMAT_3 / "weights.json").read_text())  # of each run, by `samples.weights`
+FORMAT_4 = ROOT / "tests" / "data" / "format-4"
 OBSERVATIONS = ROOT / "tests" / "data" / "format-3-observations" / "runs"
 # What these hold is stored just as in a run that is always resumed.
 RESUMED_ON_REQUEST = ("ddpg", "td3", "sac", "crr", "bc", "dqn", "dqn-own-parts", "dqn-actors", "dqn-callbacks")
 RESUMED_ON_REQUEST += ("dqn-masks", "ppo-warm", "ppo-gymnax")
+RESUMED_APART = {"dqn-hosted", "ppo-wrapped", "dqn-demonstrations"}  # each has a test of its own
 
 
 def observations(policy):
@@ -97,7 +99,7 @@ def assert_goes_on(run, **changes):
 
 
 @pytest.mark.parametrize(
-    "name", some_of(sorted(ANSWERS.keys() - {"dqn-hosted", "ppo-wrapped"}), lambda name: name not in RESUMED_ON_REQUEST)
+    "name", some_of(sorted(ANSWERS.keys() - RESUMED_APART), lambda name: name not in RESUMED_ON_REQUEST)
 )
 def test_a_run_of_format_2_resumes_with_its_replay(name):
     assert_goes_on(copy_of_run(name))
@@ -111,6 +113,17 @@ def test_a_run_of_format_2_resumes_once_the_statistics_of_its_wrapper_are_frozen
 
     monkeypatch.setattr(samples, "normalized_cue", frozen)
     assert_goes_on(copy_of_run("ppo-wrapped"))
+
+
+@on_request
+def test_a_run_of_format_2_whose_demonstrations_lack_masks_goes_on_only_as_a_new_run(refused):
+    rows = rows_of(copy_of_run("dqn-demonstrations"))
+    with refused("masked.npz has no action masks"):
+        resume("run", steps=200, quiet=True)
+    assert rows_of("run") == rows
+    record("run", "with-masks.npz", episodes=4)
+    settings = small("dqn", env="samples:GatedCue", hidden_sizes=[4], demonstrations="with-masks.npz")
+    assert train("dqn", init_from="run", quiet=True, **settings).learner_steps > 0
 
 
 def test_a_compiled_run_of_format_2_keeps_its_episodes_and_the_steps_that_were_not_yet_items(capsys):
@@ -241,3 +254,17 @@ def test_a_pruned_sweep_and_a_population_of_format_3_keep_their_decisions():
     generations = samples.population(steps=96).generations
     assert first.pop("stage") == "copied" and generations[0] == first and len(generations) == 3
     assert any("copies" in each for each in first["members"])
+
+
+@pytest.mark.parametrize("name", some_of(["ppo-waiting", "dqn-simulator"], lambda name: name == "ppo-waiting"))
+def test_a_run_of_format_4_has_its_weights_and_resumes_with_its_replay(name):
+    weights = json.loads((FORMAT_4 / "weights.json").read_text())[name]
+    assert samples.weights(load_policy(FORMAT_4 / "runs" / name)) == pytest.approx(weights)
+    assert_goes_on(shutil.copytree(FORMAT_4 / "runs" / name, "run"))
+
+
+def test_a_pruned_sweep_and_a_population_of_format_4_give_their_results_again():
+    shutil.copytree(FORMAT_4, ".", ignore=shutil.ignore_patterns("runs"), dirs_exist_ok=True)
+    pruned, population = (json.loads(Path(name, "results.json").read_text()) for name in ("pruned", "population"))
+    assert samples.pruned_sweep().trials == pruned["trials"]
+    assert samples.population(steps=96).generations == population["generations"]
