@@ -21,10 +21,10 @@ def call_with_bfloat16_products(function: Callable[[], Any]) -> Any:
 
 def _rewritten(value: Any) -> Any:
     """Rewrites a program, or those among an operation's parameters, such as the body of a scan."""
+    if isinstance(value, Jaxpr):  # This comes first, since newer versions of JAX have one class for both.
+        return value.replace(eqns=[_rewritten_operation(each) for each in value.eqns])
     if isinstance(value, ClosedJaxpr):
         return ClosedJaxpr(_rewritten(value.jaxpr), value.consts)
-    if isinstance(value, Jaxpr):
-        return value.replace(eqns=[_rewritten_operation(each) for each in value.eqns])
     return tuple(map(_rewritten, value)) if type(value) is tuple else value
 
 
