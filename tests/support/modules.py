@@ -76,4 +76,12 @@ class Weightless(linen.Module):
         return observation
 
 
-wide = StatefulLinen(width=24)
+class DropoutLinen(linen.Module):
+    width: int
+
+    @linen.compact
+    def __call__(self, observation, train):
+        return linen.Dropout(0.1, deterministic=not train)(jax.nn.relu(linen.Dense(self.width)(observation)))
+
+
+wide = DropoutLinen(width=24)
