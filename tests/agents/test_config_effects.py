@@ -128,10 +128,12 @@ def test_every_field_has_an_effect(agent):
     if agent not in ("dqn", "td3", "ppo", "bc") and not os.environ.get("TROUPE_TEST_LONG"):  # those try the shared ones
         fields = {name: fields[name] for name in fields if name in vars(config_type(agent))["__annotations__"]}
     fields = {name: each for name, each in fields.items() if each.type != Literal["none"]}  # it cannot change
+    if agent == "alphazero":  # a policy that plans refuses the normalising of observations
+        fields = {name: each for name, each in fields.items() if name != "normalize_observations"}
     special, idle = set().union(*(names for _, names in CONTEXTS)), []
     for context, names in CONTEXTS:
         names = [name for name in fields if name in names or (not context and name not in special)]
-        if not names:
+        if not names or (agent == "alphazero" and "env" in context):  # it cannot plan in those environments
             continue
         context = {
             key: loss if key == "loss" else value

@@ -46,7 +46,8 @@ def test_a_mask_of_any_form_is_read_as_it_was_recorded(form):
             masks = flatten(dataset.spec.observation["action_mask"], dataset.episodes[2].observations["action_mask"])
             read.append(np.concatenate(masks, axis=1).tolist())
     assert all(each == read[0] for each in read)
-    assert len(read[0]) == 5 and 0 < np.mean(read[0]) < 0.5
+    share = np.mean(read[0])  # with two entries for each switch, exactly one of them is allowed
+    assert len(read[0]) == 5 and (share == 0.5 if form == "switches, off and on" else 0 < share < 0.5)
 
 
 def test_masks_that_minaris_collector_kept_are_read():

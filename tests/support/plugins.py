@@ -16,7 +16,8 @@ def scaled(step, config, networks, *, original, scale=2.0):
 
 
 def torso(observation, is_training):
-    features = hk.BatchNorm(True, True, 0.9)(hk.Linear(8)(observation), is_training)
+    inputs = observation.reshape(len(observation), -1).astype(float)
+    features = hk.BatchNorm(True, True, 0.9)(hk.Linear(8)(inputs), is_training)
     return jax.nn.relu(hk.dropout(hk.next_rng_key(), 0.1, features) if is_training else features)
 
 
