@@ -150,7 +150,8 @@ class _WeightsAndBiases:
     def __init__(self, folder: RunFolder) -> None:
         manifest = folder.manifest()
         run_id = f"{manifest['id']}-{rewinds}" if (rewinds := manifest.get("rewinds")) else manifest["id"]
-        is_new = not any((folder.handle / "wandb").glob(f"*run-*-{run_id}"))
+        # The folder's name does not tell the id, since wandb adds "-1" to it for a second start within one second.
+        is_new = not any((folder.handle / "wandb").glob(f"*run-*/run-{run_id}.wandb"))
         with environment_variables({}):  # wandb sets some of its own
             wandb = import_extra("wandb", "wandb", "the wandb logger")
             try:

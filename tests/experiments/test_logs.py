@@ -124,6 +124,8 @@ def test_wandb_learns_of_a_crash_and_its_latest_run_has_no_abandoned_rows(monkey
         resume("run", steps=512, callbacks=[lambda run, row: {"x": 1 / (row["steps"] < 256)}], quiet=True)
     crashed = ([64, 128, 192, 256], [0, 1])
     assert wandb_runs("run") == [crashed]
+    first = min(Path("run/wandb").glob("offline-*"))
+    first.with_name(f"{first.name}-1").mkdir(exist_ok=True)  # as wandb names a second start within one second
     shutil.rmtree("run/checkpoints/000002")  # as if it had been killed before that save
     resume("run", steps=300, log_every=100, callbacks=[], quiet=True)
     assert wandb_runs("run") == [crashed, ([64, 128, 200, 300], [0])]
