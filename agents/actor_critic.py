@@ -19,7 +19,7 @@ from ..networks.network import for_inference
 from ..networks.statistics import normalize_observation, observation_statistics
 from ..replay import Trajectory
 from ..runtime.fixed_loops import can_end_early
-from .normalization import STATISTICS, normalize_observations, with_raw_observations
+from .addons.normalization import STATISTICS, normalize_observations, with_raw_observations
 from .running_returns import SequenceEnds, running_returns
 
 __all__ = ["ActorCriticNetworks", "lambda_returns"]

@@ -9,7 +9,7 @@ from ..configs.agent import ActorCriticConfig
 from ..learners.recipe import Group, LossInputs, Objective, Prepared, Recipe, merge_metrics
 from ..replay.table_specs import MAIN, SideTable, TableSpec, side_rows
 from ..runtime.errors import TroupeError
-from .normalization import STATISTICS, normalizing_prepare
+from .addons.normalization import STATISTICS, normalizing_prepare
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

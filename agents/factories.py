@@ -13,10 +13,10 @@ from ..learners import Group
 from ..networks.statistics import observation_statistics
 from ..runtime.errors import TroupeError, suggestion
 from ..runtime.references import resolve
+from .addons.normalization import STATISTICS, normalizing_act, normalizing_prepare
+from .addons.random_shifts import shifting_prepare
+from .addons.shared_torso import with_shared_torso
 from .agent import Agent
-from .augmentation import shifting_prepare
-from .normalization import STATISTICS, normalizing_act, normalizing_prepare
-from .shared_torso import with_shared_torso
 
 
 def make_agent(name: str, config: AgentConfig, spec: EnvironmentSpec, source: str) -> Agent:

@@ -14,8 +14,8 @@ from ..learners import Loss, LossInputs, Objective, Prepared, Schedule
 from ..replay import Queue, Sequences, TableSpec, Trajectory
 from ..runtime.fixed_loops import can_end_early
 from .actor_critic import ActorCriticNetworks, act, actor_critic_parts, lambda_returns, next_values, normalize_batch
+from .addons.normalization import is_first_batch
 from .agent import Agent
-from .normalization import is_first_batch
 
 __all__ = ["PPOConfig", "make_ppo", "ppo_loss", "prepare"]
 

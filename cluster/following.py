@@ -6,7 +6,7 @@ import time
 from typing import Any
 
 from ..agents import Parts
-from ..agents.blueprint import Blueprint
+from ..agents.building.blueprint import Blueprint
 from ..configs.layers import load_config
 from ..configs.run import RunConfig
 from ..environments.specs.spec import EnvironmentSpec

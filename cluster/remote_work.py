@@ -12,7 +12,7 @@ from ..actors import Actor, VariableClient
 from ..actors.rollouts import Environments, open_for_rollouts
 from ..actors.variables import RemoteVariables
 from ..agents import Parts
-from ..agents.blueprint import Blueprint
+from ..agents.building.blueprint import Blueprint
 from ..configs.layers import load_config
 from ..environments.games.rules import BrokenRuleError
 from ..environments.host.calls import Call

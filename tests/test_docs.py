@@ -34,6 +34,7 @@ def has_code(page):
     return re.search(r"(?m)^```(python|sh|console)$", page.read_text())
 
 
+@pytest.mark.manual
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("page", list(filter(has_code, PAGES)), ids=lambda page: page.name)
 def test_the_code_on_a_page_runs(page, monkeypatch):

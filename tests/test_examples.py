@@ -4,7 +4,7 @@ import importlib
 
 import numpy as np
 import pytest
-from kit import ROOT, blueprint_of, on_request, rows_of, small
+from kit import ROOT, blueprint_of, rows_of, small
 
 from troupe.experiments import load_policy, train
 
@@ -82,20 +82,20 @@ def test_an_auxiliary_head_learns_the_dynamics_while_ppo_learns_the_task(run):
     assert result.eval_return > -4
 
 
-@on_request
+@pytest.mark.slow
 def test_curiosity_opens_a_lock_that_ppo_alone_gives_up_on(run):
     assert run("rnd")[0].eval_return == 1
     assert run("rnd", curiosity=0.0)[0].eval_return < 0.1
 
 
-@on_request
+@pytest.mark.slow
 def test_hindsight_learns_to_flip_bits_and_dqn_alone_does_not(run):
     settings = {"bits": 10, "steps": 16_000, "hidden_sizes": [64], "eval_episodes": 20, "eval_every": 0}
     assert run("bit_flipping", **settings)[1]("eval_success_rate")[-1] > 0.8
     assert run("bit_flipping", **settings, hindsight=0)[1]("eval_success_rate")[-1] < 0.2
 
 
-@on_request
+@pytest.mark.slow
 def test_compiled_hindsight_flips_twenty_bits(run):
     _, series = run("bit_flipping_in_jax", eval_episodes=100, eval_every=0)
     assert series("eval_success_rate")[-1] > 0.9 and series("time/program")

@@ -10,7 +10,7 @@ import onnxruntime
 import pytest
 from beacons import Beacon, JaxBeacon
 from features import AGENTS, KINDS, LOOPS, OPTIONS, REFUSED, WAYS, covering_runs, is_slow, suits, tables
-from kit import MODEL_FREE, ROOT, flags, on_request, rows_of, small, summary_of
+from kit import MODEL_FREE, ROOT, flags, rows_of, small, summary_of
 
 from troupe.cli.main import main
 from troupe.experiments import load_policy
@@ -86,7 +86,9 @@ def name_of(value):
 
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize(
-    ("agent", "run"), [pytest.param(*each, marks=() if each in ALWAYS else on_request) for each in RUNS], ids=name_of
+    ("agent", "run"),
+    [pytest.param(*each, marks=() if each in ALWAYS else pytest.mark.slow) for each in RUNS],
+    ids=name_of,
 )
 def test_these_features_train_together_to_the_end(agent, run, recorded):
     if run & {"dataset", "demonstrations"}:

@@ -4,9 +4,11 @@ from pathlib import Path
 
 import nbclient
 import nbformat
+import pytest
 from kit import ROOT
 
 
+@pytest.mark.manual
 def test_the_tutorial_runs_with_its_loss_edited_and_trained_again():
     notebook = nbformat.read(ROOT / "docs/tutorial.ipynb", as_version=4)
     code = [cell for cell in notebook.cells if cell.cell_type == "code"]

@@ -16,7 +16,7 @@ import onnxruntime
 import pytest
 import samples
 import yaml
-from kit import ROOT, Background, on_request, rows_of, small, some_of, summary_of
+from kit import ROOT, Background, rows_of, small, some_of, summary_of
 
 from troupe.configs.catalog import BUILT_IN
 from troupe.experiments import compare, load_policy, record, resume, sweep, train
@@ -115,7 +115,7 @@ def test_a_run_of_format_2_resumes_once_the_statistics_of_its_wrapper_are_frozen
     assert_goes_on(copy_of_run("ppo-wrapped"))
 
 
-@on_request
+@pytest.mark.slow
 def test_a_run_of_format_2_whose_demonstrations_lack_masks_goes_on_only_as_a_new_run(refused):
     rows = rows_of(copy_of_run("dqn-demonstrations"))
     with refused("masked.npz has no action masks"):
@@ -228,7 +228,7 @@ def test_a_policy_of_format_3_that_reads_the_critics_group_keeps_it():
     assert list(load_policy("run").spec.observation) == ["critic", "policy"]
 
 
-@pytest.mark.parametrize("declared", [pytest.param({"observation/stack": 0}, marks=on_request), {}], ids=str)
+@pytest.mark.parametrize("declared", [pytest.param({"observation/stack": 0}, marks=pytest.mark.slow), {}], ids=str)
 def test_replay_of_format_3_with_a_stack_of_frames_is_kept_whether_or_not_that_is_declared(declared):
     assert_goes_on(shutil.copytree(OBSERVATIONS / "dqn-stack", "run"), stack_axes=declared)
     ring = newest_checkpoint(Path("run/checkpoints")).replay_shape().ring

@@ -27,9 +27,9 @@ from ...replay.adders import cut_items
 from ...runtime.errors import TroupeError
 from ...runtime.references import resolve
 from ..actor_critic import lambda_returns
+from ..addons.normalization import normalize_observations
 from ..agent import Agent
 from ..dqn import make_dqn
-from ..normalization import normalize_observations
 from ..pqn import make_pqn
 from .learning import TeamLearning
 from .team import Team, merged, parted, stacked, where, world_of

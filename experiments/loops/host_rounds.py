@@ -3,7 +3,7 @@
 import dataclasses
 import math
 
-from ...agents.blueprint import Blueprint
+from ...agents.building.blueprint import Blueprint
 from ...environments.opening import find_stacks
 from ...replay.device.table import DeviceTable
 from ...replay.footprint import TooLargeError

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...actors.policy import Decision, PolicyInputs, as_decision
-from ...agents.blueprint import Blueprint
+from ...agents.building.blueprint import Blueprint
 from ...environments.specs.spaces import MASK, Space, by_path, map_spaces
 from ...environments.specs.spec import EnvironmentSpec
 from ...runtime.errors import TroupeError

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 
 from ...actors.evaluator import Evaluation, limit_notice
-from ...agents.blueprint import Blueprint
+from ...agents.building.blueprint import Blueprint
 from ...agents.teams.fixed import scripted_player
 from ...configs.layers import load_config
 from ...configs.run import RunConfig, Which

@@ -12,7 +12,7 @@ import numpy as np
 
 from ...actors import Decision, Policy, PolicyInputs
 from ...actors.evaluator import Evaluation, play_episodes
-from ...agents.blueprint import Blueprint
+from ...agents.building.blueprint import Blueprint
 from ...agents.teams.fixed import Player, trained_player
 from ...environments.episodes.tally import TEAM_RETURN
 from ...environments.games.joint import check_same_game

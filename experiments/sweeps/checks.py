@@ -93,7 +93,7 @@ def _check_members_fit(agent: str, layers: Sequence[Layer], space: SearchSpace) 
     read_numbers(first, type(settle_run(agent, layers)[1]), agent, "in a population")
     run, config = settle_run(agent, [*layers, first])
 
-    from ...agents.building import make_blueprint
+    from ...agents.building.build import make_blueprint
     from ...environments.pure.opening import open_pure
     from ...runtime.xla.process import prepare_jax
     from ..loops.compiled.design import needs_the_host

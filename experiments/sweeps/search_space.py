@@ -44,7 +44,7 @@ class SearchSpace:
                 )
             of_the_loss = None
             if field == OF_THE_LOSS and key and "loss" not in search:
-                from ...agents.users_losses import loss_setting  # loads JAX
+                from ...agents.building.users_losses import loss_setting  # loads JAX
 
                 of_the_loss = loss_setting(config, key)
 

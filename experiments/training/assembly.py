@@ -9,8 +9,8 @@ from typing import Any
 
 from ...actors.evaluator import Evaluator
 from ...agents import Parts
-from ...agents.building import make_blueprint
-from ...agents.extra_experience import HINDSIGHT
+from ...agents.addons.extra_experience import HINDSIGHT
+from ...agents.building.build import make_blueprint
 from ...configs.layers import preset_for
 from ...configs.numbers import describe_numbers
 from ...configs.run import RunConfig

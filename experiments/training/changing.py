@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from ...agents.blueprint import Blueprint
+from ...agents.building.blueprint import Blueprint
 from ...configs.layers import load_config
 from ...configs.numbers import Numbers, describe_numbers, numbers_in, with_numbers
 from ...configs.run import RunConfig

@@ -10,7 +10,7 @@ from typing import Any, get_args
 import numpy as np
 
 from ...actors.evaluator import Evaluation, limit_notice
-from ...agents.blueprint import Blueprint
+from ...agents.building.blueprint import Blueprint
 from ...configs.catalog import built_in_base
 from ...configs.run import RunConfig
 from ...configs.yaml_text import plain

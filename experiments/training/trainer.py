@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ...actors.evaluator import Evaluation, Evaluator
-from ...agents.blueprint import Blueprint
+from ...agents.building.blueprint import Blueprint
 from ...learners import Learner
 from ...learners.layout import Vectors
 from ...learners.snapshots import Snapshot

@@ -1,6 +1,6 @@
 """A team that another run plays. The new run takes that one's settings and parameters, and never needs it again."""
 
-from ...agents.blueprint import Blueprint
+from ...agents.building.blueprint import Blueprint
 from ...environments.games.joint import check_same_game
 from ...learners import Learner
 from ..results.loading import load

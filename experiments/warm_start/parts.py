@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ...agents.blueprint import Blueprint
+from ...agents.building.blueprint import Blueprint
 from ...agents.factories import make_agent
 from ...environments.specs.spaces import Nest, Space, by_path, describe, map_spaces, paths_of
 from ...environments.specs.spec import EnvironmentSpec

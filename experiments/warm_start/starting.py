@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ...agents.blueprint import Blueprint
+from ...agents.building.blueprint import Blueprint
 from ...configs.run import Which
 from ...configs.yaml_text import plain
 from ...environments.games.joint import check_same_game

@@ -6,7 +6,7 @@ import gymnasium
 import jax
 import numpy as np
 import pytest
-from kit import CONTINUOUS, ROOT, assert_trees_close, blueprint_of, on_request, rows_of, small, some_of, train_small
+from kit import CONTINUOUS, ROOT, assert_trees_close, blueprint_of, rows_of, small, some_of, train_small
 from toys import Cue
 
 from troupe.agents import build
@@ -100,7 +100,7 @@ def test_r2d2_holds_its_importance_exponent_but_in_runs_stored_when_it_rose():
     assert last_weight(load("run", "last").blueprint.agent) == pytest.approx(0.25)
 
 
-@on_request
+@pytest.mark.slow
 def test_ppo_learns_the_same_from_the_values_of_acting_as_from_a_second_pass():
     def after_two_batches(reuse):
         settings = small("ppo", env="toys:PixelCue", sequence_length=12, steps=96, optimizer="sgd", reuse_values=reuse)

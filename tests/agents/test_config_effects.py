@@ -2,7 +2,7 @@
 
 import dataclasses
 import hashlib
-import os
+import itertools
 import re
 from typing import Literal
 
@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 from kit import CONTINUOUS, blueprint_of, cue_dataset, small, some_of
 
-from troupe.agents.blueprint import Blueprint
-from troupe.agents.users_losses import with_users_losses
+from troupe.agents.building.blueprint import Blueprint
+from troupe.agents.building.users_losses import with_users_losses
 from troupe.configs.catalog import BUILT_IN, config_type
 from troupe.configs.settings import alternatives, settings_of
 from troupe.environments.opening import open_environment
@@ -120,13 +120,18 @@ def digest(function, *inputs):
     return hashlib.sha256((re.sub(r"0x[0-9a-f]+", "", str(program)) + str(program.consts)).encode()).hexdigest()
 
 
-@pytest.mark.parametrize("agent", some_of(BUILT_IN, lambda agent: agent != "alphazero"))
-def test_every_field_has_an_effect(agent):
+def is_quick(agent, whose):
+    """Four agents stand for the rest in the fields that agents inherit."""
+    return agent != "alphazero" if whose == "own" else agent in ("dqn", "td3", "ppo", "bc")
+
+
+@pytest.mark.parametrize(("agent", "whose"), some_of(itertools.product(BUILT_IN, ["own", "inherited"]), is_quick))
+def test_every_field_has_an_effect(agent, whose):
     cue_dataset()
     fields = settings_of(config_type(agent))
     loss = {next(iter(blueprint_of(agent).agent.objectives)): "plugins:scaled"}
-    if agent not in ("dqn", "td3", "ppo", "bc") and not os.environ.get("TROUPE_TEST_LONG"):  # those try the shared ones
-        fields = {name: fields[name] for name in fields if name in vars(config_type(agent))["__annotations__"]}
+    own = vars(config_type(agent))["__annotations__"]
+    fields = {name: each for name, each in fields.items() if (name in own) == (whose == "own")}
     fields = {name: each for name, each in fields.items() if each.type != Literal["none"]}  # it cannot change
     if agent == "alphazero":  # a policy that plans refuses the normalising of observations
         fields = {name: each for name, each in fields.items() if name != "normalize_observations"}

@@ -5,7 +5,7 @@ import itertools
 import jax
 import numpy as np
 import pytest
-from kit import CONTINUOUS, OFFLINE, ONLINE, blueprint_of, cue_dataset, on_request, rows_of, some_of, train_small
+from kit import CONTINUOUS, OFFLINE, ONLINE, blueprint_of, cue_dataset, rows_of, some_of, train_small
 
 from troupe.experiments import record, train
 from troupe.learners.sgd_step import Batches, SGDStep
@@ -55,7 +55,7 @@ def test_a_continuous_action_is_credited_for_the_state_that_it_leads_to(agent):
     assert train_small(agent, env="tasks:Putt", discount=0.9, eval_episodes=20, **settings).eval_return > 0.8
 
 
-@on_request
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_a_task_that_ppo_has_solved_stays_solved(seed):
     rows = rows_of(train("ppo", "tasks:Signal", seed=seed, log_every=1024, eval_every=0, quiet=True))

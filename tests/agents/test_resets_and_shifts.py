@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from kit import blueprint_of, on_request, rows_of, train_small
+from kit import blueprint_of, rows_of, train_small
 
-from troupe.agents.augmentation import shifting_prepare
+from troupe.agents.addons.random_shifts import shifting_prepare
 from troupe.environments import EnvironmentSpec, Space
 from troupe.learners import LossInputs
 from troupe.learners.sgd_step import Batches
@@ -63,7 +63,7 @@ def test_a_shift_is_a_crop_of_the_image_padded_with_its_edges(shape):
     np.testing.assert_array_equal(batch.observation["speed"], seen["speed"])
 
 
-@pytest.mark.parametrize("agent", ["dqn", pytest.param("r2d2", marks=on_request)])
+@pytest.mark.parametrize("agent", ["dqn", pytest.param("r2d2", marks=pytest.mark.slow)])
 def test_an_agent_learns_from_shifted_images(agent):
     assert train_small(agent, env="toys:PixelCue", image_torso="flatten", random_shift=1, steps=2000).eval_return == 8
 

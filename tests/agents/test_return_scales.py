@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from kit import on_request, rows_of, train_small
+from kit import rows_of, train_small
 
 from troupe.agents.running_returns import SequenceEnds, running_returns
 from troupe.experiments import load_policy
@@ -17,8 +17,8 @@ WAGES_SO_FAR = np.cumsum(0.9 ** np.arange(40))
     [
         ("ppo", {"sequence_length": 4}),
         ("impala", {"env": "payers:PureWage", "sequence_length": 5, "num_envs": 2, "batch_size": 8, "devices": 2}),
-        pytest.param("ppo", {"sequence_length": 40}, marks=on_request),
-        pytest.param("ppo", {"sequence_length": 4, "actors": 2}, marks=on_request),
+        pytest.param("ppo", {"sequence_length": 40}, marks=pytest.mark.slow),
+        pytest.param("ppo", {"sequence_length": 4, "actors": 2}, marks=pytest.mark.slow),
     ],
 )
 def test_the_scale_of_rewards_does_not_depend_on_where_sequences_are_cut(agent, settings):

@@ -10,7 +10,6 @@ from kit import (
     blueprint_of,
     cue_dataset,
     flags,
-    on_request,
     rows_of,
     small,
     some_of,
@@ -102,14 +101,14 @@ def test_only_the_critics_train_the_torso_and_only_they_read_the_privileged_part
     assert features + 2 + 1 + (agent == "simba") in widths
 
 
-@on_request
+@pytest.mark.slow
 def test_a_users_loss_and_a_mask_work_behind_a_core():
     task = {"env": "toys:Spaces", "env_args": {"observation": "masked"}, "loss": {"critic": "plugins:scaled"}}
     result = train_small("sac", **task, **RECURRENT, random_steps=0)
     assert result.learner_steps > 0 == result.skipped_updates
 
 
-@on_request
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "way", [{}, {"env": "pure_toys:Cue"}, {"actors": 2, "replay": "memory"}, {"devices": 2}], ids=str
 )
@@ -122,7 +121,7 @@ def test_a_resumed_recurrent_run_ends_as_an_unbroken_one(way):
     assert resume("run", steps=512, quiet=True).params_sha256 == whole.params_sha256
 
 
-@on_request
+@pytest.mark.slow
 def test_a_core_learns_through_reverbs_actors():
     result = train_small("sac", env="toys:Recall", **RECURRENT, actors=1, steps=6000, eval_episodes=20, out="run")
     assert result.eval_return == 1 and rows_of("run")

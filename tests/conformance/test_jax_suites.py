@@ -1,6 +1,6 @@
 """Every id of the suites in JAX gives in Troupe what it gives in its library's own loop, or is refused by name.
 
-The usual tests play cheap ids of every suite. All of them are played with TROUPE_TEST_LONG=1.
+The usual tests play cheap ids of every suite. All of them are played by `scripts/test --all`.
 """
 
 import functools
@@ -11,7 +11,7 @@ import jax
 import numpy as np
 import pytest
 import suite_loops
-from kit import ROOT, on_request, some_of
+from kit import ROOT, some_of
 from suite_loops import Seen
 
 from troupe.configs import RunConfig
@@ -231,7 +231,7 @@ def test_a_variant_of_a_jaxmarl_task_plays_as_in_its_library(task, arguments):
     play_both(Ours(f"jaxmarl/{task}", **arguments), suite_loops.JaxMARL(task, **arguments))
 
 
-@on_request
+@pytest.mark.slow
 def test_playground_repeats_actions_as_its_config_says():
     from mujoco_playground import registry
 

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 import pytest
-from kit import Background, flags, latest, on_request, small, summary_of, train_small
+from kit import Background, flags, latest, small, summary_of, train_small
 from namespaces import hosts
 
 from troupe.cluster import control
@@ -60,7 +60,7 @@ def cluster(start, agent, actors, delay=0.0, **settings):
         yield every, servers, learners, acting
 
 
-@on_request
+@pytest.mark.slow
 def test_a_run_learns_across_hosts_lets_only_key_holders_in_and_outlasts_a_cut_and_a_lost_shard(start):
     settings = {"prioritized": True, "exploration_fraction": 1e-5, "checkpoint_seconds": 3}
     with cluster(start, "dqn", 1, **settings) as (every, servers, (leader, follower), (actor,)):
@@ -114,7 +114,7 @@ print(json.dumps(managed))
 """
 
 
-@on_request
+@pytest.mark.slow
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize("delay", [0, 0.02])
 @pytest.mark.parametrize(("agent", "settings"), [("dqn", {"prioritized": True}), ("impala", {})])
@@ -125,7 +125,7 @@ def test_two_shards_two_learners_and_four_actors_learn(start, agent, settings, d
     print(summary_of("run"))
 
 
-@on_request
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", [0, 1])
 def test_when_one_learner_dies_the_other_ends_and_the_run_resumes(start, victim):
     with cluster(start, "impala", 1, checkpoint_seconds=1) as (_, servers, learners, (actor,)):
@@ -152,8 +152,8 @@ def test_a_default_server_refuses_other_hosts_and_ends_when_unused(start):
         assert "no run has used this server" in server.output
 
 
-@on_request
-@pytest.mark.parametrize("victim", [pytest.param("server", marks=on_request), "learner"])
+@pytest.mark.slow
+@pytest.mark.parametrize("victim", [pytest.param("server", marks=pytest.mark.slow), "learner"])
 def test_when_the_server_or_learner_dies_the_rest_end_with_the_cause(start, replay, victim):
     roles = {"server": replay, "learner": start(*learner_words("impala", replay.address))}
     roles["actor"] = start("actor", "--replay", replay.address, "--allow", "toys")
@@ -165,7 +165,7 @@ def test_when_the_server_or_learner_dies_the_rest_end_with_the_cause(start, repl
         assert "Traceback" not in role.output
 
 
-@on_request
+@pytest.mark.slow
 def test_actors_and_items_that_do_not_fit_are_refused(start, replay):
     learner = start(*learner_words("impala", replay.address, env="toys:DependsOnTheProcess"))
     unlisted = start("actor", "--replay", replay.address)
@@ -192,14 +192,14 @@ def test_an_allowed_module_is_no_way_into_those_that_it_imports(monkeypatch, ref
         references.resolve("toys:os.getcwd")
 
 
-@on_request
+@pytest.mark.slow
 def test_one_process_trains_and_resumes_on_a_server_run_by_hand(replay):
     train_small("dqn", replay=replay.address, n_step=1, out="run")
     resume("run", steps=1600, quiet=True)
     assert (latest("replay/size"), summary_of("run")["eval_return"]) == (1600, 8)
 
 
-@on_request
+@pytest.mark.slow
 def test_shards_that_resume_in_another_order_are_refused_and_lose_nothing(start, refused):
     servers = [start("replay", "--port", "0", "--out", f"saved-{shard}") for shard in range(2)]
     addresses = [each.until(lambda each=each: re.search(r"127.0.0.1:\d+", each.output))[0] for each in servers]
@@ -212,7 +212,7 @@ def test_shards_that_resume_in_another_order_are_refused_and_lose_nothing(start,
     assert latest("replay/size") == 400
 
 
-@on_request
+@pytest.mark.slow
 def test_an_open_server_without_a_key_warns_and_refuses_a_key(start):
     with hosts(2) as (own, other):
         server = start("replay", "--open-server", prefix=own.prefix)

@@ -10,7 +10,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from kit import Background, flags, is_running, latest, on_request, rows_of, small, some_of, wait_until
+from kit import Background, flags, is_running, latest, rows_of, small, some_of, wait_until
 from numbered_items import numbered, plan_of
 from one_update import update
 
@@ -45,7 +45,7 @@ def test_two_processes_make_the_update_that_one_makes_on_the_same_data(agent):
     np.testing.assert_allclose(pair[0]["loss"], alone["loss"], rtol=1e-4)
 
 
-@on_request
+@pytest.mark.slow
 def test_learners_with_different_settings_are_both_told_which():
     for said in start_pair({"agent": "dqn"}, {"agent": "dqn", "n_step": 2}):
         assert "learner 1 has n_step 2, but learner 0 has 3" in said
@@ -80,7 +80,7 @@ def learners_of(run):
     return sorted(run.descendants("learner_process"), key=lambda each: each.create_time())
 
 
-@on_request
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("victim", "harm"),
     some_of([(1, "kill"), (0, "kill"), (1, "suspend"), (0, "suspend")], lambda *case: case == (1, "kill")),

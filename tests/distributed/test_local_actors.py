@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 import pytest
-from kit import Background, flags, is_running, latest, on_request, rows_of, small, summary_of, train_small, wait_until
+from kit import Background, flags, is_running, latest, rows_of, small, summary_of, train_small, wait_until
 
 from troupe.experiments import resume
 from troupe.experiments.storage.checkpoints import newest_checkpoint
@@ -38,7 +38,7 @@ def test_an_off_policy_run_holds_its_ratio_adds_up_its_steps_and_resumes_with_ot
     assert alone.learner_steps - result.learner_steps == pytest.approx(200, abs=16)
 
 
-@on_request
+@pytest.mark.slow
 def test_ppo_stays_on_policy_while_actors_are_killed_or_frozen_and_sigterm_saves():
     with launch("ppo", actors=2, epochs=1, minibatches=1, timeout=8, eval_every=400) as run:
         run.until(lambda: latest("actors/connected") == 2 and latest("eval_return") == 8)
@@ -57,7 +57,7 @@ def test_ppo_stays_on_policy_while_actors_are_killed_or_frozen_and_sigterm_saves
     assert max(abs(row.get("learner/kl", 0)) for row in rows_of("run")) < 1e-6
 
 
-@on_request
+@pytest.mark.slow
 def test_a_hung_actor_is_restarted_and_stale_items_are_dropped():
     Path("once").touch()
     faulty = {"env": "toys:Faulty", "env_args": {"fault": "hang", "at": 50, "while_exists": "once"}, "env_timeout": 4}
@@ -72,7 +72,7 @@ def test_a_hung_actor_is_restarted_and_stale_items_are_dropped():
     assert 0 <= summary_of("run")["env_steps"] // 4 - learned - dropped <= 32
 
 
-@on_request
+@pytest.mark.slow
 def test_past_the_restart_limit_the_run_shows_the_environments_error():
     with launch("dqn", env="toys:Faulty", env_args={"fault": "crash"}, max_restarts=1) as run:
         assert run.wait() == 1
@@ -82,7 +82,7 @@ def test_past_the_restart_limit_the_run_shows_the_environments_error():
     )
 
 
-@on_request
+@pytest.mark.slow
 def test_a_slow_learner_makes_actors_wait_and_kill_9_leaves_no_process():
     with launch("dqn", samples_per_insert=4000, log_every=1) as run:
         run.until(lambda: latest("learner_steps") > 10_000)
@@ -92,7 +92,7 @@ def test_a_slow_learner_makes_actors_wait_and_kill_9_leaves_no_process():
     wait_until(lambda: not any(map(is_running, children)), 5)
 
 
-@on_request
+@pytest.mark.slow
 def test_a_dead_server_is_restarted_until_max_restarts_and_then_the_run_saves_and_ends():
     with launch("ppo", max_restarts=1) as run:
         run.until(lambda: latest("learner_steps"))
@@ -110,7 +110,7 @@ def test_a_dead_server_is_restarted_until_max_restarts_and_then_the_run_saves_an
     assert not any(map(is_running, children))
 
 
-@pytest.mark.parametrize("state", ["starting", pytest.param("hung", marks=on_request)])
+@pytest.mark.parametrize("state", ["starting", pytest.param("hung", marks=pytest.mark.slow)])
 def test_ctrl_c_ends_a_run_in_any_state(state):
     Path("once").touch()
     faulty = {"env": "toys:Faulty", "env_args": {"fault": "hang", "while_exists": "once"}, "actors": 0}
@@ -124,7 +124,7 @@ def test_ctrl_c_ends_a_run_in_any_state(state):
     assert not any(map(is_running, children))
 
 
-@on_request
+@pytest.mark.slow
 def test_actors_and_the_evaluator_close_every_environment_when_all_are_sent_sigterm():
     slow = {"env": "worlds:Licensed", "env_args": {"folder": "sims", "closing": 2.0}, "eval_episodes": 1}
     with launch("dqn", **slow, eval_every=200) as run:

@@ -7,7 +7,6 @@ import subprocess
 import sys
 
 import pytest
-from kit import on_request
 
 PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 
@@ -91,7 +90,7 @@ table.prefetch(8)
 """
 
 
-@on_request
+@pytest.mark.slow
 def test_no_thread_is_left_in_grpc_when_python_ends():
     """Python ends such a thread in the middle of C++ code, which can abort the process."""
     assert python(LEFT_OPEN) == "['MainThread']\n"

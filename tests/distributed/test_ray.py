@@ -10,13 +10,13 @@ from pathlib import Path
 
 import psutil
 import pytest
-from kit import Background, flags, is_running, latest, on_request, rows_of, small, summary_of, train_small, wait_until
+from kit import Background, flags, is_running, latest, rows_of, small, summary_of, train_small, wait_until
 from namespaces import hosts
 
 from troupe.runtime.cache import cache_folder
 
 
-@on_request
+@pytest.mark.slow
 def test_ray_trains_on_an_ordinary_environment_id(monkeypatch):
     monkeypatch.delenv("PYTHONPATH")
     words = "train impala --env CartPole-v1 --actors 1 --launcher ray --steps 2000 --eval-every 0 --out run"
@@ -27,7 +27,7 @@ def test_ray_trains_on_an_ordinary_environment_id(monkeypatch):
     assert summary_of("run")["learner_steps"] > 0
 
 
-@on_request
+@pytest.mark.slow
 def test_impala_trains_on_ray_with_the_users_module_and_recovers_from_a_killed_worker():
     Path("own_task.py").write_text("import toys\nclass Task(toys.Cue): pass\n")
     settings = small(
@@ -53,7 +53,7 @@ def test_impala_trains_on_ray_with_the_users_module_and_recovers_from_a_killed_w
     wait_until(lambda: not any(map(is_running, children)), 10)
 
 
-@on_request
+@pytest.mark.slow
 def test_two_learners_train_on_a_private_ray():
     settings = small("impala", actors=1, learners=2, launcher="ray", steps=3000)
     with (
@@ -85,7 +85,7 @@ def ray_node(host, *options):
         node.wait(10)
 
 
-@pytest.mark.skipif("TROUPE_TEST_CLUSTER" not in os.environ, reason="slow; set TROUPE_TEST_CLUSTER=1")
+@pytest.mark.slow
 def test_actors_on_another_host_of_an_existing_cluster_get_a_key_by_themselves(monkeypatch):
     monkeypatch.setenv("RAY_AUTH_TOKEN", "0" * 64)
     with hosts(2) as (head, worker):
@@ -101,7 +101,7 @@ def test_actors_on_another_host_of_an_existing_cluster_get_a_key_by_themselves(m
     assert "no authentication" not in run.output
 
 
-@pytest.mark.skipif("TROUPE_TEST_CLUSTER" not in os.environ, reason="slow; set TROUPE_TEST_CLUSTER=1")
+@pytest.mark.slow
 def test_learners_and_shards_run_on_another_host_and_a_lost_learner_resumes(monkeypatch):
     monkeypatch.setenv("RAY_AUTH_TOKEN", "0" * 64)
     Path("own_task.py").write_text("import toys\nclass Task(toys.Cue): pass\n")
@@ -143,7 +143,7 @@ def assert_ends_as_without_ray():
     assert len(json.loads(Path("s/trial-000/seed-1/run.json").read_text())["starts"]) > 1
 
 
-@on_request
+@pytest.mark.slow
 def test_a_sweep_spreads_over_ray_and_survives_the_loss_of_its_workers():
     with hosts(1) as (host,), Background(*sweep_on_ray(), prefix=host.prefix) as run:
         run.until(lambda: has_saved(0) and has_saved(1))
@@ -157,7 +157,7 @@ def test_a_sweep_spreads_over_ray_and_survives_the_loss_of_its_workers():
     wait_until(lambda: not any(map(is_running, children)), 10)
 
 
-@on_request
+@pytest.mark.slow
 def test_ctrl_c_saves_the_runs_of_a_sweep_on_ray():
     with hosts(1) as (host,), Background(*sweep_on_ray(), "--checkpoint-seconds=999", prefix=host.prefix) as run:
         run.until(lambda: rows_of("s/trial-000/seed-0") and rows_of("s/trial-000/seed-1"))
@@ -166,7 +166,7 @@ def test_ctrl_c_saves_the_runs_of_a_sweep_on_ray():
     assert has_saved(0) and has_saved(1) and not list(Path("s").glob("*/*/summary.json"))
 
 
-@pytest.mark.skipif("TROUPE_TEST_CLUSTER" not in os.environ, reason="slow; set TROUPE_TEST_CLUSTER=1")
+@pytest.mark.slow
 def test_a_sweep_survives_the_loss_of_a_node(monkeypatch):
     monkeypatch.setenv("RAY_AUTH_TOKEN", "0" * 64)
     with hosts(2) as (head, worker):
@@ -240,7 +240,7 @@ print(json.dumps(ray.get(list(launcher._calls.values()), timeout=120)))
 """
 
 
-@on_request
+@pytest.mark.slow
 def test_a_role_that_ray_gives_a_gpu_may_use_it():
     variables = {name: value for name, value in os.environ.items() if name != "JAX_PLATFORMS"}
     with hosts(1) as (host,):
@@ -251,7 +251,7 @@ def test_a_role_that_ray_gives_a_gpu_may_use_it():
     assert json.loads(done.stdout) == [[None, "0"], ["cpu", None]], done.stderr
 
 
-@on_request
+@pytest.mark.slow
 def test_a_private_ray_inside_a_job_leaves_variables_and_the_sigterm_handler_as_they_were():
     with hosts(1) as (host,):
         done = launch_one_role(host, {}, TROUPE_CACHE="p[lr=3] *{a,b}\\'q\"", **job_with_modules())
@@ -260,7 +260,7 @@ def test_a_private_ray_inside_a_job_leaves_variables_and_the_sigterm_handler_as_
     assert (address, host, uploads) == ("127.0.0.1:1234", "127.0.0.1", 0)
 
 
-@pytest.mark.skipif("TROUPE_TEST_CLUSTER" not in os.environ, reason="slow; set TROUPE_TEST_CLUSTER=1")
+@pytest.mark.slow
 def test_roles_of_a_closed_server_are_tied_to_its_host_and_a_jobs_modules_are_kept(monkeypatch):
     monkeypatch.setenv("RAY_AUTH_TOKEN", "0" * 64)
     with hosts(1) as (head,), ray_node(head, "--head", "--port=6379", "--num-cpus=1", "--include-dashboard=false"):

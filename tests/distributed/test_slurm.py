@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from kit import ROOT, flags, latest, on_request, rows_of, small, wait_until
+from kit import ROOT, flags, latest, rows_of, small, wait_until
 from namespaces import hosts
 
 from troupe.experiments.storage.checkpoints import newest_checkpoint
@@ -57,7 +57,7 @@ def saved_updates():
     return newest_checkpoint(Path("run/checkpoints")).read("training")["learner"]["counts"][0]
 
 
-@on_request
+@pytest.mark.slow
 def test_the_script_saves_when_its_steps_are_signalled():
     """With stand-ins for Slurm's commands, and one task in each step."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -128,7 +128,7 @@ def slurm():
             shutil.rmtree(here)
 
 
-@on_request
+@pytest.mark.slow
 @pytest.mark.timeout(900)
 @pytest.mark.skipif(not shutil.which("slurmctld"), reason="needs Slurm and munge")
 def test_under_slurm_the_run_saves_at_its_time_limit_and_on_scancel_and_resumes():

@@ -1,7 +1,7 @@
 import jax
 import numpy as np
 import pytest
-from kit import on_request, train_small
+from kit import train_small
 
 from troupe.agents import build
 from troupe.configs.run import RunConfig
@@ -39,7 +39,7 @@ def test_small_codes_are_learned_from_and_every_copy_of_the_policy_reads_them_al
     assert not build("bc", dataset="data.npz", uint8="pixels").spec.observation.holds_codes
 
 
-@on_request
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_ppo_solves_minigrid_from_its_image_with_default_settings(seed):
     assert train("ppo", "MiniGrid-Empty-5x5-v0", observation_keys=["image"], seed=seed, quiet=True).eval_return > 0.9

@@ -5,7 +5,7 @@ import gymnasium
 import psutil
 import pytest
 from batches import batch_of, play
-from kit import Background, flags, latest, on_request, small, train_small
+from kit import Background, flags, latest, small, train_small
 
 from troupe.experiments import evaluate
 
@@ -53,7 +53,7 @@ def test_a_worker_that_hangs_in_a_step_still_closes(refused):
     assert held() == 0
 
 
-@on_request
+@pytest.mark.slow
 def test_sigterm_to_every_process_saves_and_closes():
     settings = small("ppo", env="worlds:Licensed", env_args={"closing": 0.2}, env_workers=2, steps=10**7, log_every=64)
     with Background("train", "ppo", "--out=run", *flags(settings)) as run:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import worlds
 from batches import play
-from kit import CONTINUOUS, ONLINE, blueprint_of, on_request, rows_of, train_small, troupe
+from kit import CONTINUOUS, ONLINE, blueprint_of, rows_of, train_small, troupe
 
 from troupe.agents import build
 from troupe.configs.run import RunConfig
@@ -160,7 +160,7 @@ def test_success_and_info_reach_the_logs_the_loss_and_eval_and_survive_a_resume(
         resume("run", info=["cost"])
 
 
-@on_request
+@pytest.mark.slow
 def test_actor_processes_carry_info_and_honour_masks():
     settings = {"env": "worlds:MaskedAndReporting", "info": ["cost"], "eval_every": 32, "log_every": 32}
     result = train_small("ppo", **settings, actors=1, steps=128, out="run")

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 import robots
-from kit import flags, on_request, rows_of, small, train_small
+from kit import flags, rows_of, small, train_small
 
 from troupe.cli.main import main
 from troupe.configs import RunConfig
@@ -45,7 +45,7 @@ def test_a_draw_lasts_for_an_episode_or_for_good(per, backend, monkeypatch):
     assert len(np.unique(by_episode)) == (15 if per == "episode" else 5)
 
 
-@pytest.mark.parametrize("way", ["compiled", "threads", pytest.param("actors", marks=on_request)])
+@pytest.mark.parametrize("way", ["compiled", "threads", pytest.param("actors", marks=pytest.mark.slow)])
 def test_a_callback_changes_parameters_which_the_randomiser_and_a_resume_go_on_from(way, monkeypatch):
     compiled, start = [], Program.start_compiling
     monkeypatch.setattr(Program, "start_compiling", lambda program: compiled.append(1) or start(program))
@@ -73,7 +73,7 @@ def test_each_member_of_a_population_has_parameters_of_its_own():
     assert [last_of("level", f"sweep/trial-000/seed-{seed}")[-1] for seed in (0, 1)] == [1, 2]
 
 
-@on_request
+@pytest.mark.slow
 def test_a_policy_from_randomised_masses_does_better_on_masses_that_neither_saw():
     settings = {"env_args": {"max_episode_steps": 40}, "steps": 100_000, "num_envs": 32, "sequence_length": 40}
     settings |= {"discount": 0.97, "initial_scale": 0.5, "minibatches": 4, "eval_episodes": 0, "quiet": True}
@@ -99,7 +99,7 @@ def test_gymnaxs_parameters_are_drawn():
     assert speed_after_a_step(randomize=refer_to(no_gravity)) == 0 != speed_after_a_step()
 
 
-@on_request
+@pytest.mark.slow
 def test_playgrounds_own_randomisers_reach_the_physics(monkeypatch):
     def heavy(model, keys):
         masses = jax.vmap(lambda key: model.body_mass * jax.random.uniform(key, minval=9, maxval=11))(keys)

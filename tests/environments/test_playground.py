@@ -5,7 +5,7 @@ import jax
 import numpy as np
 import pure_toys
 import pytest
-from kit import on_request, train_small, troupe
+from kit import train_small, troupe
 
 from troupe.configs import RunConfig
 from troupe.environments.pure.opening import open_pure
@@ -37,7 +37,7 @@ def test_a_task_that_needs_a_download_says_what_and_from_where(refused, monkeypa
     assert not (tmp_path / "robots").exists()
 
 
-@on_request
+@pytest.mark.slow
 def test_a_playground_task_is_filmed():
     train_small("ppo", env="playground/CartpoleBalance", steps=32, eval_episodes=0, out="run")
     result = troupe("eval", "run", "--episodes=1", "--max-steps=40", "--video=film.gif", MUJOCO_GL="egl")

@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from kit import on_request, rows_of, train_small
+from kit import rows_of, train_small
 from pure_libraries import search_and_rescue
 
 from troupe.configs.run import RunConfig
@@ -59,7 +59,7 @@ def test_a_time_limit_keeps_the_discount(name, arguments, choose):
         ("gymnax/Breakout-MinAtar", {}, lambda _: 1),
         ("pgx/minatar-breakout", {}, lambda _: 1),
         ("jumanji/Snake-v1", {}, lambda _: 0),  # up, and into the wall
-        pytest.param("brax/inverted_pendulum", {"backend": "spring"}, lambda _: 1, marks=on_request),
+        pytest.param("brax/inverted_pendulum", {"backend": "spring"}, lambda _: 1, marks=pytest.mark.slow),
     ],
 )
 def test_a_termination_has_no_discount(name, arguments, choose):
@@ -172,10 +172,10 @@ def test_what_cannot_be_made_is_refused_by_name(name, arguments, words, refused)
 @pytest.mark.parametrize(
     ("name", "arguments"),
     [
-        pytest.param("pgx/2048", {}, marks=on_request),
+        pytest.param("pgx/2048", {}, marks=pytest.mark.slow),
         ("jumanji/Knapsack-v1", {}),
-        pytest.param("jumanji/Maze-v0", {}, marks=on_request),  # nested
-        pytest.param("brax/inverted_pendulum", {"backend": "spring"}, marks=on_request),
+        pytest.param("jumanji/Maze-v0", {}, marks=pytest.mark.slow),  # nested
+        pytest.param("brax/inverted_pendulum", {"backend": "spring"}, marks=pytest.mark.slow),
         ("brax/fast", {}),
     ],
 )
@@ -193,7 +193,7 @@ CRAFTAX = (
 )
 
 
-@on_request
+@pytest.mark.slow
 @pytest.mark.parametrize(("package", "name", "arguments"), [NAVIX, XMINIGRID, CRAFTAX])
 def test_other_libraries_train_as_they_come(package, name, arguments):
     pytest.importorskip(package)
@@ -212,14 +212,14 @@ def test_a_gridworlds_goal_is_a_termination_and_its_time_limit_is_not(package, n
     assert [result.discount[0] for _, result in first_episode(env, lambda _: right)] == [1] * 5
 
 
-@on_request
+@pytest.mark.slow
 def test_craftaxs_time_limit_keeps_the_discount():
     pytest.importorskip("craftax")
     steps = first_episode(opened(CRAFTAX[1], **CRAFTAX[2], max_episode_steps=3), lambda _: 0)
     assert [result.discount[0] for _, result in steps] == [1, 1, 1]
 
 
-@on_request
+@pytest.mark.slow
 def test_xland_needs_a_ruleset_and_draws_one_of_several_for_each_episode(refused):
     pytest.importorskip("xminigrid")
     with refused("no goal", "params.replace(ruleset="):

@@ -4,7 +4,7 @@ import contextlib
 
 import numpy as np
 import pytest
-from kit import on_request, rows_of, small, train_small
+from kit import rows_of, small, train_small
 from pure_envs import Count
 from pure_toys import Cue
 
@@ -117,7 +117,7 @@ def test_nan_in_a_rollout_is_named_with_its_step_and_never_reaches_the_table(ref
         assert table.size() == 0
 
 
-@on_request
+@pytest.mark.slow
 def test_distributed_actors_learn_from_compiled_rollouts():
     settings = {"env": "pure_toys:Recall", "core": "gru", "core_size": 8, "steps": 6000, "eval_episodes": 40}
     result = train_small("ppo", **settings, sequence_length=8, actors=1, eval_every=2000)

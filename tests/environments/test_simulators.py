@@ -6,7 +6,7 @@ import importlib.util
 import numpy as np
 import pytest
 import simulators
-from kit import on_request, rows_of, summary_of, train_small, troupe
+from kit import rows_of, summary_of, train_small, troupe
 
 from troupe.configs import RunConfig
 from troupe.environments.host.vector_pool import unknown_next_observations
@@ -150,9 +150,11 @@ def counts_false_steps(step, config, networks, *, original):
     [
         ("r2d2", {"env": "simulators:Wheel"}),
         ("r2d2", {"env": "simulators:WheelAsAVectorEnv", **THREADS}),  # on the device
-        pytest.param("ppo", {"env": "simulators:Wheel", **RAW}, marks=on_request),
-        pytest.param("ppo", {"env": "simulators:WheelAsAVectorEnv", **THREADS, "devices": 2, **RAW}, marks=on_request),
-        pytest.param("impala", {"env": "simulators:WheelAsAVectorEnv", "actors": 1, **RAW}, marks=on_request),
+        pytest.param("ppo", {"env": "simulators:Wheel", **RAW}, marks=pytest.mark.slow),
+        pytest.param(
+            "ppo", {"env": "simulators:WheelAsAVectorEnv", **THREADS, "devices": 2, **RAW}, marks=pytest.mark.slow
+        ),
+        pytest.param("impala", {"env": "simulators:WheelAsAVectorEnv", "actors": 1, **RAW}, marks=pytest.mark.slow),
     ],
     ids=str,
 )

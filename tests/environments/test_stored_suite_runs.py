@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 import samples
-from kit import ROOT, on_request, rows_of
+from kit import ROOT, rows_of
 
-from troupe.agents.parts import Parts
+from troupe.agents.building.parts import Parts
 from troupe.experiments import compare, load_policy, resume
 from troupe.experiments.results.loading import _load_all
 
@@ -43,7 +43,7 @@ def test_a_run_on_hanabi_without_its_rules_is_not_trained_further_and_stays_as_i
     assert (files(), rows_of("run")) == before
 
 
-@on_request
+@pytest.mark.slow
 def test_a_run_on_mabrax_goes_on_with_its_replay_and_logs():
     rows = rows_of(shutil.copytree(SAMPLES / "runs" / "td3-hopper", "run"))
     resume("run", steps=96, quiet=True)

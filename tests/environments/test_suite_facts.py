@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from kit import on_request, train_small
+from kit import train_small
 
 from troupe.configs import RunConfig
 from troupe.environments import PureStep
@@ -112,7 +112,7 @@ def test_a_weight_for_shaped_rewards_is_refused_where_there_are_none(refused):
         opened("jaxmarl/switch_riddle", shaped_reward_weight="all")
 
 
-@on_request
+@pytest.mark.slow
 def test_importing_jaxmarl_prints_nothing():
     code = "from troupe.environments.pure.suites.jaxmarl_suite import *; make_jaxmarl('switch_riddle', {}, '')"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, check=True, timeout=300).stdout == b""
@@ -278,7 +278,7 @@ def test_a_run_records_its_tasks_action_repeat_and_is_not_played_at_another_in_s
     assert open_pure(dataclasses.replace(run, env_args={"repeat": 4, "action_repeat": 1}), spec).spec is spec
 
 
-@on_request
+@pytest.mark.slow
 @pytest.mark.parametrize(("agent", "settings"), [("ppo", {"central_value": True}), ("dqn", {})])
 def test_hanabi_trains_in_turns(agent, settings):
     result = train_small(agent, env="jaxmarl/hanabi", env_args={"num_colors": 2, "hand_size": 2}, **settings)

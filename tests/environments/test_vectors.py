@@ -6,7 +6,7 @@ import gymnasium
 import numpy as np
 import pytest
 import vectors
-from kit import on_request, small, train_small
+from kit import small, train_small
 
 from troupe.environments.host.batched import BatchedEnvironment
 from troupe.environments.host.calls import Call
@@ -29,7 +29,7 @@ def opened(name, count, arguments=(), **source):
             for mode in ("NextStep", "SameStep", "Disabled")
             for where in ("info", "method")
         ),
-        pytest.param({"kind": "AsyncVectorEnv"}, marks=on_request),
+        pytest.param({"kind": "AsyncVectorEnv"}, marks=pytest.mark.slow),
     ],
     ids=str,
 )

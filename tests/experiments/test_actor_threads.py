@@ -11,7 +11,7 @@ import jax
 import numpy as np
 import pytest
 import threaded
-from kit import ONLINE, Background, flags, latest, on_request, rows_of, small, some_of, summary_of, train_small, troupe
+from kit import ONLINE, Background, flags, latest, rows_of, small, some_of, summary_of, train_small, troupe
 
 from troupe.actors import compiled_policy
 from troupe.agents import blueprint, build
@@ -87,8 +87,8 @@ def test_every_online_agent_learns_with_threads(agent):
     ("agent", "settings", "on_device"),
     [
         ("dqn", {"prioritized": True, "n_step": 3, "replay_size": 200}, True),
-        pytest.param("dqn", {"prioritized": True, "n_step": 3, "replay_size": 200}, False, marks=on_request),
-        pytest.param("impala", {"core": "gru", "core_size": 4, "sequence_period": 3}, True, marks=on_request),
+        pytest.param("dqn", {"prioritized": True, "n_step": 3, "replay_size": 200}, False, marks=pytest.mark.slow),
+        pytest.param("impala", {"core": "gru", "core_size": 4, "sequence_period": 3}, True, marks=pytest.mark.slow),
         ("ppo", {"policy_lag": 1, "sequence_length": 12}, True),
     ],
 )
@@ -121,7 +121,7 @@ def test_a_pause_by_the_clock_changes_no_result(monkeypatch):
 
 @pytest.mark.parametrize(
     "settings",
-    [{"policy_lag": 1}, pytest.param({"devices": 2, "core": "gru", "core_size": 4}, marks=on_request)],
+    [{"policy_lag": 1}, pytest.param({"devices": 2, "core": "gru", "core_size": 4}, marks=pytest.mark.slow)],
     ids=str,
 )
 def test_the_devices_queue_gives_the_batches_of_the_hosts(settings, monkeypatch):
@@ -169,7 +169,7 @@ def test_each_observation_crosses_to_the_device_once(agent, settings, accelerato
     assert result.episodes > 10
 
 
-@on_request
+@pytest.mark.slow
 def test_an_accelerators_forms_of_acting_and_storing_fill_replay_as_a_cpus_do(request):
     settings = THREADS | FILM | {"steps": 400, "replay_size": 200, "log_every": 40}
     on_a_cpu = train_small("dqn", **settings)
@@ -233,7 +233,7 @@ def test_a_thread_that_fails_is_named_and_the_run_is_saved(fault, words, monkeyp
     assert resume("run", quiet=True).env_steps == 640
 
 
-@on_request
+@pytest.mark.slow
 def test_ctrl_c_saves_the_run_and_ends_the_workers_of_every_thread():
     settings = small("ppo", **THREADS, env_workers=1, policy_lag=1, steps=10**8, log_every=64)
     with Background("train", "ppo", *flags(settings), "--out=run") as run:

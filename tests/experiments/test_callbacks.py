@@ -9,7 +9,7 @@ import lessons
 import numpy as np
 import pytest
 import toys
-from kit import cue_dataset, latest, on_request, rows_of, train_small
+from kit import cue_dataset, latest, rows_of, train_small
 
 from troupe.experiments import resume
 from troupe.experiments.storage.checkpoints import newest_checkpoint
@@ -84,12 +84,12 @@ def test_memory_and_calls_that_were_saved_as_plain_json_come_back():
     assert (run.memory, run.calls) == (memory, [tuple(call)])
 
 
-@on_request
+@pytest.mark.slow
 def test_the_corridor_is_too_long_without_a_curriculum():
     assert train_small("ppo", **CORRIDOR).best_eval_return == 0
 
 
-@pytest.mark.parametrize("actors", [0, pytest.param(2, marks=on_request)])
+@pytest.mark.parametrize("actors", [0, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_curriculum_solves_it_across_a_resume(actors):
     callbacks = [lessons.curriculum, lessons.pause_halfway]
     assert train_small("ppo", **CORRIDOR, actors=actors, callbacks=callbacks, out="run").eval_return == 0

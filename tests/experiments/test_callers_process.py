@@ -7,7 +7,7 @@ import sys
 
 import jax
 import pytest
-from kit import cue_dataset, flags, on_request, small, summary_of, train_small, troupe
+from kit import cue_dataset, flags, small, summary_of, train_small, troupe
 
 PROGRAM = """
 import gc, os, signal, sys, threading
@@ -51,7 +51,7 @@ def test_settings_are_left_alone_the_callers_own_work_and_a_forked_child_is_refu
     assert "get_context('spawn')" in result.stdout
 
 
-@on_request
+@pytest.mark.slow
 def test_a_call_computes_on_one_thread_as_the_command_does_and_its_caller_keeps_all(monkeypatch):
     settings = small("dqn", batch_size=512, hidden_sizes=[64, 64], steps=512, samples_per_insert=64)
     program = f"""
@@ -78,9 +78,9 @@ train("dqn", quiet=True, out="call", **{settings})
     [
         ("ppo", {}),
         ("dqn", {"env": "pure_toys:Cue"}),
-        pytest.param("dqn", {"actors": 2, "replay": "memory"}, marks=on_request),
-        pytest.param("ppo", {"devices": 2}, marks=on_request),
-        pytest.param("bc", {"dataset": "cue.npz"}, marks=on_request),
+        pytest.param("dqn", {"actors": 2, "replay": "memory"}, marks=pytest.mark.slow),
+        pytest.param("ppo", {"devices": 2}, marks=pytest.mark.slow),
+        pytest.param("bc", {"dataset": "cue.npz"}, marks=pytest.mark.slow),
     ],
 )
 def test_a_finished_run_leaves_no_compiled_program_behind(agent, settings):

@@ -7,7 +7,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from kit import assert_trees_close, cue_dataset, on_request, rows_of, some_of, summary_of, train_small
+from kit import assert_trees_close, cue_dataset, rows_of, some_of, summary_of, train_small
 
 from troupe.cli.main import main
 from troupe.experiments import compare, evaluate, load_policy, plot_figure, resume
@@ -55,7 +55,7 @@ def stops_there(run, row):
         run.stop()
 
 
-@pytest.mark.parametrize("env", [HOST, pytest.param(IN_JAX, marks=on_request)])
+@pytest.mark.parametrize("env", [HOST, pytest.param(IN_JAX, marks=pytest.mark.slow)])
 def test_a_callbacks_change_is_that_of_a_resume_and_outlasts_a_kill(env):
     settings = {"env": env, "log_every": 64, "loss": "plugins:scaled"}
     whole = train_small("dqn", **settings, callbacks=[changes_once], loggers=["plugins:FileLogger"], out="whole")
@@ -128,7 +128,7 @@ def test_a_callbacks_change_that_cannot_work_is_refused_at_once_and_the_run_can_
     assert [after for *_, after in changes_of("run")] == [{"callbacks": []}]
 
 
-@on_request
+@pytest.mark.slow
 def test_a_callback_changes_the_exploration_of_actors_in_other_processes():
     def explores(run, row):
         if row["steps"] > 2000:

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from kit import TROUPE, flags, on_request, rows_of, small, summary_of, troupe
+from kit import TROUPE, flags, rows_of, small, summary_of, troupe
 
 from troupe.cli.commands import COMMANDS
 from troupe.cli.main import main
@@ -112,7 +112,7 @@ def test_a_missing_extra_is_named(monkeypatch, capsys):
     assert "the 'mujoco' extra" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("width", "threads"), [(16, "1"), pytest.param(1024, None, marks=on_request)])
+@pytest.mark.parametrize(("width", "threads"), [(16, "1"), pytest.param(1024, None, marks=pytest.mark.slow)])
 def test_small_updates_get_one_thread_before_jax_starts(width, threads):
     Path("spy.py").write_text(
         "import os\n"

@@ -2,14 +2,13 @@
 
 import dataclasses
 import functools
-import os
 import signal
 from pathlib import Path
 
 import numpy as np
 import pytest
 from goal_toys import PureLadder
-from kit import CONTINUOUS, ONLINE, Background, cue_dataset, flags, on_request, rows_of, small, train_small
+from kit import CONTINUOUS, ONLINE, Background, cue_dataset, flags, rows_of, small, some_of, train_small
 
 from troupe.agents import build
 from troupe.agents.dqn import DQNConfig, make_dqn
@@ -23,21 +22,18 @@ from troupe.learners import Loss
 from troupe.replay.adders import WindowAdder
 from troupe.replay.items import select
 
-EVERY_AGENT = bool(os.environ.get("TROUPE_TEST_COMPILED"))
-
 
 def train_compiled(agent, toy="Cue", **changes):
     arguments = {"continuous": True} if agent in CONTINUOUS else {}
     return train_small(agent, **{"env": f"pure_toys:{toy}", "env_args": arguments} | changes)
 
 
-@pytest.mark.parametrize("agent", ONLINE if EVERY_AGENT else ["td3"])
+@pytest.mark.parametrize("agent", some_of(ONLINE, lambda agent: agent == "td3"))
 def test_an_agent_learns_compiled(agent):
-    """TROUPE_TEST_COMPILED=1 tries every agent."""
     assert train_compiled(agent, steps=1600).eval_return > 7
 
 
-@on_request
+@pytest.mark.slow
 @pytest.mark.parametrize(("agent", "settings"), [("r2d2", {"devices": 2}), ("ppo", {"core": "lstm", "core_size": 8})])
 def test_a_core_remembers_a_cue_compiled(agent, settings):
     assert train_compiled(agent, "Recall", steps=6000, eval_episodes=40, **settings).eval_return == 1
@@ -55,7 +51,7 @@ def reporting(step, config, networks, *, original):
             "impala",
             {"sequence_length": 5, "sequence_period": 2, "batch_size": 3},
             ["learner/lag", "learner/reward"],
-            marks=on_request,
+            marks=pytest.mark.slow,
         ),
         ("dqn", {"n_step": 3, "samples_per_insert": 7.3, "replay_size": 90}, []),
     ],
@@ -107,7 +103,7 @@ def test_exploration_does_not_start_again_after_2_to_the_32_steps_of_each_enviro
     assert rows[-1]["episode_return"] > 7  # random play earns 4
 
 
-@on_request
+@pytest.mark.slow
 def test_random_numbers_do_not_repeat_after_2_to_the_32_steps_of_each_environment(monkeypatch):
     monkeypatch.setattr(RunStreams, "of", functools.partial(lambda of, _, devices: of([0], devices), RunStreams.of))
     returns = []
@@ -160,7 +156,7 @@ def items_of(run, agent="dqn", **settings):
     return select(items, np.unique(keys, return_index=True)[1])
 
 
-@on_request
+@pytest.mark.slow
 def test_replay_goes_from_the_device_to_other_devices_and_ages_out_there():
     """Each step pays its time, and an episode has 5."""
     settings = {"n_step": 2, "prioritized": True, "replay_size": 200, "min_replay_size": 32}
@@ -259,7 +255,7 @@ def test_a_gymnax_task_has_the_preset_of_its_twin():
     assert preset_for("dqn", "gymnax/CartPole-v1").values == preset_for("dqn", "CartPole-v1").values != {}
 
 
-@pytest.mark.skipif(not EVERY_AGENT, reason="TROUPE_TEST_COMPILED=1 runs it, which takes minutes")
+@pytest.mark.slow
 @pytest.mark.parametrize("agent", ONLINE)
 def test_every_agent_learns_a_gymnax_task_with_its_preset(agent):
     """Random play earns about -1,200 on Pendulum, and 22 on CartPole."""

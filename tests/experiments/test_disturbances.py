@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 import pytest
 from disks import fill, small_disk
-from kit import Background, flags, is_running, on_request, small, wait_until
+from kit import Background, flags, is_running, small, wait_until
 
 from troupe.experiments import resume
 from troupe.experiments.storage.checkpoints import newest_checkpoint
@@ -61,7 +61,7 @@ def disturb(kind, run, disk, children):
     run.wait()
 
 
-@on_request
+@pytest.mark.slow
 @pytest.mark.timeout(600 + 60 * TOTAL)
 @pytest.mark.parametrize("way", WAYS)
 def test_a_disturbed_run_resumes_and_keeps_its_updates(way):

@@ -5,7 +5,7 @@ import lessons
 import numpy as np
 import pytest
 import toys
-from kit import cue_dataset, on_request, rows_of, some_of, train_small
+from kit import cue_dataset, rows_of, some_of, train_small
 
 from troupe.agents import build
 from troupe.experiments import evaluate, load_policy, resume, train
@@ -78,7 +78,7 @@ def test_sampled_actions_follow_the_probabilities_and_their_seed():
     assert (policy(many) == 6).all()
 
 
-@on_request
+@pytest.mark.slow
 def test_a_batch_keeps_a_recurrent_state_for_each_row(refused):
     parts = build("ppo", toys.Cue(), core="gru", core_size=4, hidden_sizes=[8])
     batched, single = (parts.policy(learner) for learner in [parts.learner(parts.table())] * 2)

@@ -6,7 +6,7 @@ from pathlib import Path
 import imageio.v3
 import jax
 import pytest
-from kit import ROOT, on_request, small
+from kit import ROOT, small
 
 from troupe.experiments import evaluate, export_policy, load_policy, plot, record, sweep
 from troupe.replay.datasets.loading import load_dataset
@@ -47,7 +47,7 @@ def test_exports_datasets_plots_and_videos_go_to_any_path():
     assert sorted(os.listdir(folder)) == [AWKWARD + ending for ending in ("", ".jax", ".mp4", ".npz", ".pdf")]
 
 
-@on_request
+@pytest.mark.slow
 def test_a_sweep_runs_goes_on_and_is_plotted_under_any_path():
     settings = small("ppo", steps=64, loggers=["tensorboard"]) | {"out": AWKWARD, "seeds": 1, "quiet": True}
     settings["search"] = {"gae_lambda": [0.5, 0.8]}

@@ -17,13 +17,12 @@ from kit import (
     ROOT,
     assert_trees_close,
     cue_dataset,
-    on_request,
     rows_of,
     some_of,
     train_small,
 )
 
-from troupe.agents.building import make_blueprint
+from troupe.agents.building.build import make_blueprint
 from troupe.configs.layers import Layer, settle
 from troupe.environments.pure.opening import open_pure
 from troupe.experiments import load_policy
@@ -127,7 +126,7 @@ def test_masked_turns_give_what_loops_that_end_early_do(agent, settings, request
         assert [row[key] for row in rows_of(masked)] == [row[key] for row in rows_of(on_cpu)]
 
 
-@on_request
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("pace", "width", "period", "per_call", "steps"),
     [
@@ -185,7 +184,7 @@ def test_a_steady_call_sends_its_plan_and_fetches_its_counts_and_nothing_else_tr
     assert max(moved["device_get"]) < 1000  # the parameters alone would be 70,000 bytes
 
 
-@on_request
+@pytest.mark.slow
 def test_deterministic_gives_xla_its_flags_and_leaves_the_callers_as_they_were():
     script = """if True:
         import os, kit

@@ -7,7 +7,7 @@ import opponents
 import pytest
 import toys
 import worlds
-from kit import assert_trees_close, on_request, train_small
+from kit import assert_trees_close, train_small
 
 from troupe.agents import build
 from troupe.experiments import export_policy, load_policy
@@ -26,7 +26,7 @@ def test_a_loaded_policy_plays_inside_an_environment_of_a_compiled_run():
     assert result.eval_return == 8
 
 
-@on_request
+@pytest.mark.slow
 def test_an_environment_carries_the_memory_of_a_recurrent_policy():
     settings = {"core": "gru", "core_size": 8, "learning_rate": 0.02, "eval_episodes": 16}
     assert train_small("ppo", env="pure_toys:Recall", steps=4000, out="player", **settings).eval_return == 1

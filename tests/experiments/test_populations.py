@@ -13,7 +13,6 @@ from kit import (
     assert_trees_close,
     cue_dataset,
     flags,
-    on_request,
     rows_of,
     small,
     some_of,
@@ -132,7 +131,7 @@ def test_two_copies_of_one_member_with_the_same_settings_draw_other_random_numbe
     assert ends[0] != ends[1] and keys[0].tolist() != keys[1].tolist()
 
 
-@on_request
+@pytest.mark.slow
 def test_a_population_that_is_stopped_amid_its_copies_ends_as_the_unbroken_one(monkeypatch):
     def copies_and_stops(*arguments):
         monkeypatch.undo()
@@ -149,7 +148,7 @@ def test_a_population_that_is_stopped_amid_its_copies_ends_as_the_unbroken_one(m
     assert hashes("s") == hashes("unbroken") and generations() == generations("unbroken")
 
 
-@pytest.mark.parametrize("share", [0.25, pytest.param(0, marks=on_request)])
+@pytest.mark.parametrize("share", [0.25, pytest.param(0, marks=pytest.mark.slow)])
 def test_a_member_that_diverges_is_replaced_or_counted_as_failed(share, capsys):
     result = population([-1, 1, 2, 3], replace_share=share, steps=96)
     (diverged,) = (number for number, member in enumerate(generations()[0]["members"]) if "failure" in member)
@@ -160,7 +159,7 @@ def test_a_member_that_diverges_is_replaced_or_counted_as_failed(share, capsys):
     assert max(member["score"] or 0 for member in result.members) == 3
 
 
-@on_request
+@pytest.mark.slow
 def test_a_population_takes_more_steps_and_copies_where_it_had_ended(refused):
     population(steps=64)
     before = generations()
@@ -194,7 +193,7 @@ def test_what_a_population_cannot_do_is_named_before_anything_trains(options, wo
     assert not Path("s").exists()
 
 
-@on_request
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "way", [{"actors": 1}, {"actors": 2, "replay": "memory"}, {"replay": "reverb"}, {"jobs": 2}, {"dataset": "cue.npz"}]
 )
@@ -209,7 +208,7 @@ def test_a_population_trains_in_every_way_of_running(way):
     )
 
 
-@on_request
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("agent", "env"),
     [*((agent, None) for agent in BUILT_IN), ("ppo", "games:Nim"), ("dqn", "jaxmarl/MPE_simple_spread_v3")],

@@ -21,7 +21,6 @@ from kit import (
     cue_dataset,
     flags,
     is_running,
-    on_request,
     rows_of,
     small,
     some_of,
@@ -127,7 +126,7 @@ def test_kills_at_random_moments_never_lose_the_run(replay):
         assert result.params_sha256 == train_small("dqn", **settings).params_sha256
 
 
-@on_request
+@pytest.mark.slow
 def test_a_finished_run_goes_on_with_more_steps_devices_and_another_back_end(refused):
     first = train_small("dqn", prioritized=True, keep_checkpoints=2, out="run")
     assert resume("run", quiet=True) == first

@@ -6,7 +6,7 @@ import signal
 from pathlib import Path
 
 import pytest
-from kit import cue_dataset, on_request, rows_of, summary_of, train_small, troupe
+from kit import cue_dataset, rows_of, summary_of, train_small, troupe
 
 from troupe.experiments import record, resume
 from troupe.experiments.storage import saver
@@ -63,7 +63,7 @@ def test_a_run_whose_folder_is_deleted_stops_and_leaves_the_next_run_there_alone
     assert contents("run") == contents("other")
 
 
-@pytest.mark.parametrize("replay", ["memory", pytest.param("reverb", marks=on_request)])
+@pytest.mark.parametrize("replay", ["memory", pytest.param("reverb", marks=pytest.mark.slow)])
 def test_a_run_follows_its_folder_when_that_is_renamed(replay, capsys):
     def rename():
         os.rename("run", "moved")

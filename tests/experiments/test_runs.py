@@ -10,7 +10,7 @@ import numpy as np
 import plugins
 import pytest
 import toys
-from kit import cue_dataset, on_request, rows_of, some_of, summary_of, train_small
+from kit import cue_dataset, rows_of, some_of, summary_of, train_small
 from tensorboardX.proto.event_pb2 import Event
 
 from troupe.actors.evaluator import play_episodes
@@ -44,7 +44,7 @@ def test_overlap_changes_when_actors_get_parameters_but_not_the_work_done():
     assert results[0].params_sha256 != results[1].params_sha256
 
 
-@on_request
+@pytest.mark.slow
 def test_a_users_loss_network_optimiser_environment_and_logger_work_together():
     own = {
         "loss": plugins.scaled,

@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 import toys
 from disks import fill, small_disk
-from kit import ROOT, Background, flags, latest, on_request, rows_of, small, some_of, train_small
+from kit import ROOT, Background, flags, latest, rows_of, small, some_of, train_small
 
 from troupe.agents import build
 from troupe.environments import EnvironmentSpec, Space
@@ -36,7 +36,7 @@ def updates_in(folder):
     return newest_checkpoint(Path(folder, "checkpoints")).read("training")["learner"]["counts"][0]
 
 
-@pytest.mark.parametrize("replay", ["memory", pytest.param("reverb", marks=on_request)])
+@pytest.mark.parametrize("replay", ["memory", pytest.param("reverb", marks=pytest.mark.slow)])
 def test_any_legal_path_holds_a_run(replay, capsys):
     train_small("dqn", replay=replay, out=AWKWARD)
     resume(AWKWARD, steps=1600, quiet=True)
@@ -203,7 +203,7 @@ def test_resuming_without_a_checkpoint_says_that_it_starts_again_unless_it_had_f
     assert load_policy("run")([1.0]) in (5, 6)
 
 
-@on_request
+@pytest.mark.slow
 def test_a_suspended_job_goes_on_with_no_restart():
     settings = small("dqn", actors=1, steps=10**8, log_every=200, timeout=8, env_timeout=8, max_restarts=0)
     with Background("train", "dqn", *flags(settings), "--out", "run") as run:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import optuna
 import pytest
-from kit import flags, on_request, rows_of, small, summary_of
+from kit import flags, rows_of, small, summary_of
 from studies import graded_runs
 
 from troupe.cli.main import main
@@ -134,7 +134,7 @@ def test_a_pruned_trial_stays_pruned_until_it_is_resumed_or_pruning_is_left_out(
     assert [score for _, (score, _) in sorted(scores().items())] == [1, 2, 9]
 
 
-@on_request
+@pytest.mark.slow
 @pytest.mark.parametrize("pruner", ["halving", "hyperband"])
 def test_a_pruner_that_is_started_again_decides_as_one_that_was_not(pruner):
     options = {"search": {GRADE: "0..1"}, "pruner": pruner, "metric": "learner/grade", "minimize": True}

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pure_toys
 import pytest
-from kit import Background, assert_trees_close, flags, on_request, rows_of, small, summary_of, train_small, troupe
+from kit import Background, assert_trees_close, flags, rows_of, small, summary_of, train_small, troupe
 
 from troupe.experiments import load_policy, sweep
 from troupe.experiments.loops.compiled.program import Program
@@ -84,7 +84,7 @@ def branching(step, config, networks, *, original, scale=1.0):
     [
         ("dqn", "plugins:scaled", ["learning_rate", "l2_penalty", "loss_settings.scale"], 1),
         ("dqn", branching, ["loss_settings.scale"], 2),
-        pytest.param("ppo", None, ["entropy_reward", "value_warmup", "policy_rate"], 1, marks=on_request),
+        pytest.param("ppo", None, ["entropy_reward", "value_warmup", "policy_rate"], 1, marks=pytest.mark.slow),
     ],
 )
 def test_runs_in_turn_share_a_program_unless_python_needs_the_number(agent, loss, fields, compiled, programs):
@@ -96,7 +96,7 @@ def test_runs_in_turn_share_a_program_unless_python_needs_the_number(agent, loss
     assert_ends_as_alone(finished()[-1], agent, **settings | result.trials[-1]["values"])
 
 
-@pytest.mark.parametrize("vectorize", [pytest.param(False, marks=on_request), True])
+@pytest.mark.parametrize("vectorize", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_a_member_of_a_population_without_copying_ends_as_alone_and_all_share_a_program(vectorize, programs):
     settings = small("dqn", env="pure_toys:Cue", steps=192, log_every=32, eval_every=64, loss="plugins:scaled")
     search = {"learning_rate": "log:1e-3..1e-2", "loss_settings.scale": "1..3"}
@@ -125,7 +125,7 @@ class Fragile(pure_toys.Clock):
         return time, step._replace(reward=jnp.where(jax.random.uniform(key) < 0.0015, jnp.nan, action))
 
 
-@on_request
+@pytest.mark.slow
 def test_a_fault_names_its_member_and_the_others_end_as_they_would_alone(programs, refused, capsys):
     settings = small("dqn", env=lambda: Fragile(), steps=400, log_every=100, eval_every=200, checkpoint_seconds=0.05)
     with refused("the reward is NaN"):
@@ -142,7 +142,7 @@ def stops_one_seed(run, row):
         signal.raise_signal(signal.SIGINT)
 
 
-@on_request
+@pytest.mark.slow
 def test_a_signal_saves_every_member_and_they_go_on_from_wherever_each_was(programs):
     settings = small("dqn", env="pure_toys:Cue", log_every=32, n_step=3, prioritized=True, callbacks=[stops_one_seed])
     with pytest.raises(KeyboardInterrupt):
@@ -163,7 +163,7 @@ def test_a_population_that_cannot_fit_is_refused_with_the_size_that_would(monkey
     assert not programs and not list(Path("s").glob("[!.]*"))
 
 
-@on_request
+@pytest.mark.slow
 def test_ctrl_c_saves_every_member_and_the_command_goes_on():
     words = ["sweep", "ppo", *flags(small("ppo", env="pure_toys:Cue", steps=10**9, log_every=10**4)), "--vectorize"]
     folders, reached = [Path(f"s/trial-000/seed-{seed}") for seed in (0, 1)], 0

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from kit import ROOT, on_request, rows_of, summary_of, train_small
+from kit import ROOT, rows_of, summary_of, train_small
 from studies import graded_runs
 
 from troupe.cli.main import main
@@ -45,7 +45,7 @@ def test_a_population_catches_up_with_a_member_that_was_resumed_alone_and_leaves
         assert len(json.loads(manifest.read_text())["starts"]) == 2
 
 
-@on_request
+@pytest.mark.slow
 def test_a_member_that_was_resumed_with_other_numbers_is_neither_scored_nor_overwritten():
     stopped_after(2, population=2, steps=96)
     own = resume("s/member-000", learning_rate=1e-4, quiet=True).params_sha256
@@ -73,7 +73,7 @@ def test_an_older_sweep_that_lists_other_values_than_its_runs_have_takes_those_o
     assert [(trial["values"], trial["score"]) for trial in result.trials] == [({"epochs": 2}, 8), ({"epochs": 1}, 8)]
 
 
-@pytest.mark.parametrize("options", [{"trials": 2}, pytest.param({"population": 2}, marks=on_request)])
+@pytest.mark.parametrize("options", [{"trials": 2}, pytest.param({"population": 2}, marks=pytest.mark.slow)])
 def test_a_mistyped_number_of_steps_can_be_taken_back_and_leaves_no_trace(options):
     options = options | {"learning_rate_schedule": "linear", "eval_every": None if "trials" in options else 64}
     options |= {"steps": 128}
@@ -90,7 +90,7 @@ def test_a_mistyped_number_of_steps_can_be_taken_back_and_leaves_no_trace(option
         assert [row["steps"] for row in rows_of(summary.parent)] == [row["steps"] for row in rows_of(twin)]
 
 
-@on_request
+@pytest.mark.slow
 def test_a_mistyped_number_of_seeds_can_be_taken_back():
     first = study(trials=1).trials
     stopped_after(3, trials=1, seeds=20)
@@ -132,7 +132,7 @@ def test_ctrl_c_at_a_runs_last_row_stops_the_sweep_which_then_has_no_best_run(re
         load_policy("s")
 
 
-@pytest.mark.parametrize("options", [{"trials": 2}, pytest.param({"population": 2}, marks=on_request)])
+@pytest.mark.parametrize("options", [{"trials": 2}, pytest.param({"population": 2}, marks=pytest.mark.slow)])
 def test_a_sweeps_folder_stands_for_the_policy_that_won_until_another_command_has_ended(options, refused):
     result = study(**options)
     won, plan = str(load_policy("s").params()), Path("s/sweep.json").read_text()

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import optuna
 import pytest
-from kit import ROOT, cue_dataset, flags, on_request, small, some_of
+from kit import ROOT, cue_dataset, flags, small, some_of
 
 from troupe.cli.main import main
 from troupe.configs.catalog import config_type
@@ -49,7 +49,7 @@ def test_choices_read_as_they_were_meant(refused):
         suggested({"learning_rate": "0,001"}, 1)
 
 
-@on_request
+@pytest.mark.slow
 def test_a_sweep_ends_when_all_is_tried_and_goes_on_only_with_the_same_settings(capsys, refused):
     settings = small("ppo", steps=32)
     assert main(["sweep", "ppo", *flags(settings), "--out=s", "--seeds=1", "--search", "gae_lambda=0.5,0.8,0.5"]) == 0

@@ -4,7 +4,8 @@ import signal
 from pathlib import Path
 
 import pure_toys
-from kit import Background, flags, is_running, on_request, rows_of, small, summary_of, train_small, wait_until
+import pytest
+from kit import Background, flags, is_running, rows_of, small, summary_of, train_small, wait_until
 
 from troupe.experiments import sweep
 
@@ -19,7 +20,7 @@ def summaries(folder):
     return sorted(Path(folder).glob("*/*/summary.json"))
 
 
-@on_request
+@pytest.mark.slow
 def test_processes_give_each_seed_its_own_result_and_go_on_past_a_refused_trial():
     settings = small("ppo") | {"seeds": 2, "search": {"minibatches": [2, 7]}, "quiet": True}
     del settings["minibatches"]
@@ -29,7 +30,7 @@ def test_processes_give_each_seed_its_own_result_and_go_on_past_a_refused_trial(
     assert hashes("jobs-2") == hashes("jobs-1") and len(set(hashes("jobs-1").values())) == 2
 
 
-@on_request
+@pytest.mark.slow
 def test_a_signal_saves_every_run_and_a_killed_sweep_leaves_no_process():
     words = ["sweep", "ppo", *flags(small("ppo", steps=10**8, log_every=64)), "--out=s", "--seeds=2", "--jobs=2"]
     folders = [Path(f"s/trial-000/seed-{seed}") for seed in (0, 1)]
@@ -44,7 +45,7 @@ def test_a_signal_saves_every_run_and_a_killed_sweep_leaves_no_process():
     wait_until(lambda: not any(map(is_running, children)))
 
 
-@on_request
+@pytest.mark.slow
 def test_runs_that_no_process_can_import_take_turns_and_end_as_they_would_alone(capsys):
     sweep("ppo", out="s", seeds=3, jobs=2, quiet=True, **small("ppo", env=lambda: pure_toys.Cue()))
     assert "the runs take turns" in capsys.readouterr().err

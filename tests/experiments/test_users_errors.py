@@ -5,7 +5,7 @@ from pathlib import Path
 
 import mistakes
 import pytest
-from kit import flags, on_request, small, train_small, troupe
+from kit import flags, small, train_small, troupe
 
 from troupe.agents import build
 from troupe.cli.main import main
@@ -44,9 +44,9 @@ def test_the_command_shows_the_users_line_and_the_cause(name, capsys):
     [
         ("Crashing", "train --actors 2 --replay memory"),
         ("Crashing", "train --env-workers 2"),
-        pytest.param("Crashing", "sweep --seeds 2 --jobs 2", marks=on_request),
-        pytest.param("Crashing", "train --actors 1", marks=on_request),
-        pytest.param("bad_loss", "train --actors 1 --learners 2", marks=on_request),
+        pytest.param("Crashing", "sweep --seeds 2 --jobs 2", marks=pytest.mark.slow),
+        pytest.param("Crashing", "train --actors 1", marks=pytest.mark.slow),
+        pytest.param("bad_loss", "train --actors 1 --learners 2", marks=pytest.mark.slow),
     ],
 )
 def test_other_threads_and_processes_show_the_users_line_too(name, way):

@@ -7,7 +7,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from kit import ROOT, cue_dataset, flags, on_request, rows_of, small, some_of, summary_of, train_small
+from kit import ROOT, cue_dataset, flags, rows_of, small, some_of, summary_of, train_small
 
 from troupe.agents import build
 from troupe.cli.main import main
@@ -140,7 +140,7 @@ def test_a_resume_needs_no_source_with_or_without_a_checkpoint(refused):
         resume(result, init_from=DATA / "bc")
 
 
-@on_request
+@pytest.mark.slow
 def test_actors_in_other_processes_start_with_what_was_taken():
     result = train_from(clone(), "ppo", actors=1, steps=96, log_every=1, quiet=True)
     first = next(row["episode_return"] for row in rows_of(result) if "episode_return" in row)
@@ -165,7 +165,7 @@ def test_a_layer_that_read_other_parts_of_the_observation_starts_afresh(before, 
     assert "q/linear (for other parts" in capsys.readouterr().err.partition("did not fit: ")[2]
 
 
-@on_request
+@pytest.mark.slow
 def test_a_head_for_other_parts_of_the_action_starts_afresh(capsys):
     source = train_small("ppo", **sensing({"a": 1}, ["left", "right"]), steps=16)
     train_from(source, "ppo", **sensing({"a": 1}, ["right", "up"]), steps=16)

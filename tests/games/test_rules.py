@@ -1,9 +1,9 @@
 """What AlphaZero and the mixers need of a game is checked on every step, and neither drops a user's code."""
 
 import pytest
-from kit import on_request, small, some_of, train_small
+from kit import small, some_of, train_small
 
-from troupe.agents.building import make_blueprint
+from troupe.agents.building.build import make_blueprint
 from troupe.configs.layers import Layer, settle
 
 LOOPS = [{}, {"actors": 1}, {"actors": 1, "replay": "memory"}]
@@ -29,7 +29,7 @@ def test_a_mixer_is_refused_at_the_first_step_whose_reward_is_not_shared(game, a
         train_small("dqn", env=f"awkward_games:{game}", env_args=arguments, **loop, mixer="vdn", steps=1000)
 
 
-@on_request
+@pytest.mark.slow
 def test_with_average_rewards_a_mixer_learns_the_best_mean():
     assert train_small("pqn", env="games:Roles", mixer="vdn", average_rewards=True, steps=3200).eval_return == 4
 

@@ -8,9 +8,9 @@ import numpy as np
 import onnxruntime
 import pgx
 import pytest
-from kit import Background, flags, latest, on_request, small, train_small
+from kit import Background, flags, latest, small, train_small
 
-from troupe.agents.building import make_blueprint
+from troupe.agents.building.build import make_blueprint
 from troupe.agents.teams.opponents import refreshed
 from troupe.cli.main import main
 from troupe.configs.layers import Layer, settle
@@ -85,7 +85,7 @@ def test_an_earlier_self_plays_one_seat_of_half_the_games_and_is_not_learned_fro
     assert (action["first"] == members.is_opponent[:, 0]).all() and (move.is_open[:, 0] != action["first"]).all()
 
 
-@pytest.mark.parametrize("env", ["games:Nim", pytest.param("games:Turns", marks=on_request)])
+@pytest.mark.parametrize("env", ["games:Nim", pytest.param("games:Turns", marks=pytest.mark.slow)])
 def test_a_killed_and_resumed_self_play_run_ends_as_an_unbroken_one(env):
     steps = 40_000 if env == "games:Nim" else 12_000
     settings = small("ppo", env=env, opponents=2, steps=steps, checkpoint_seconds=0.2)
@@ -107,7 +107,7 @@ def test_alphazero_learns_nim_and_its_network_alone_beats_another_run(capsys):
     assert evaluate("run", against="novice", episodes=50).total.wins > 60
 
 
-@on_request
+@pytest.mark.slow
 def test_an_untrained_search_finds_a_win_from_the_games_own_state(refused):
     policy = load_policy(train_small("alphazero", env="pgx/tic_tac_toe", steps=64, simulations=16, eval_episodes=0))
     game = pgx.make("tic_tac_toe")
@@ -120,13 +120,13 @@ def test_an_untrained_search_finds_a_win_from_the_games_own_state(refused):
         policy({"observation": state.observation, "action_mask": state.legal_action_mask}, state=state.observation)
 
 
-@on_request
+@pytest.mark.slow
 def test_one_agent_plans_too_and_so_do_reverbs_actors():
     assert train_small("alphazero", env="pure_toys:Cue", steps=1600).eval_return == 8
     assert train_small("alphazero", **NIM, actors=1, opponents=2).learner_steps
 
 
-@on_request
+@pytest.mark.slow
 def test_players_with_policies_of_their_own_must_be_named(refused):
     result = train_small("ppo", **NIM, agent_ids=True)
     with refused("Name one of first, second with agent="):

@@ -6,7 +6,7 @@ from pathlib import Path
 import games
 import optuna
 import pytest
-from kit import on_request, rows_of, small
+from kit import rows_of, small
 
 from troupe.configs.yaml_text import plain, read_mapping
 from troupe.experiments import resume, sweep
@@ -50,7 +50,7 @@ def test_teams_whose_returns_are_independent_are_ranked_by_those_even_if_all_tri
     assert [trial["score"] for trial in result.trials] == [6, 6] and "in matches" not in str(result)
 
 
-@on_request
+@pytest.mark.slow
 def test_a_population_on_a_game_with_independent_returns_plays_no_matches():
     options = {"env": Chores, "search": {"learning_rate": [LEARNS, 2 * LEARNS]}, "population": 2, "eval_every": 4096}
     result = study(**options, teams={"one": ["agent_0"], "other": ["agent_1"]})
@@ -63,14 +63,14 @@ def test_where_a_match_would_repeat_one_game_the_moves_are_drawn():
     assert any(trial["score"] % 0.5 for trial in trials)
 
 
-@on_request
+@pytest.mark.slow
 def test_a_match_whose_drawn_moves_still_repeat_one_game_is_reported(capsys):
     settings = small("dqn", env="games:FixedNim")
     sweep("dqn", **settings, out="s", seeds=1, rerun=False, quiet=True, search={"epsilon_end": [0.1, 0.2]})
     assert capsys.readouterr().err.count("the same game") == 1
 
 
-@on_request
+@pytest.mark.slow
 def test_a_search_with_more_trials_than_rivals_is_won_by_the_only_one_that_learns():
     rates = [*(NEVER * each for each in range(1, RIVALS + 2)), LEARNS]
     result = study(search={"learning_rate": rates}, opponents=2, rerun=True)
@@ -79,7 +79,7 @@ def test_a_search_with_more_trials_than_rivals_is_won_by_the_only_one_that_learn
     assert result.ranking.by_matches and {row.get("episode_return", 0) for row in rows_of(result.best)} == {0}
 
 
-@on_request
+@pytest.mark.slow
 def test_in_a_zero_sum_game_optuna_proposes_from_the_returns_against_random_play(monkeypatch):
     told, create = [], optuna.trial.create_trial
     monkeypatch.setattr(optuna.trial, "create_trial", lambda **own: told.append(own) or create(**own))
@@ -90,7 +90,7 @@ def test_in_a_zero_sum_game_optuna_proposes_from_the_returns_against_random_play
     assert plain(read_mapping(result.best_config))["learning_rate"] > 1e-4
 
 
-@on_request
+@pytest.mark.slow
 def test_a_seed_whose_policy_is_lost_is_named_with_the_cure(refused):
     first = study().trials
     resume("s/trial-000/seed-0", steps=9216, keep_checkpoints=1, quiet=True)
@@ -101,14 +101,14 @@ def test_a_seed_whose_policy_is_lost_is_named_with_the_cure(refused):
     assert study().trials == first
 
 
-@on_request
+@pytest.mark.slow
 def test_the_winners_fresh_seeds_play_the_same_rivals_and_matches_have_no_curve(refused):
     assert study(rerun=True).rerun[0] > 0
     with refused("zero-sum", "without --whole-curve"):
         study(whole_curve=True)
 
 
-@on_request
+@pytest.mark.slow
 def test_in_a_zero_sum_game_the_member_that_loses_copies_the_one_that_wins():
     result = study(population=2, eval_every=4096, rerun=True)
     members = result.generations[0]["members"]
@@ -118,7 +118,7 @@ def test_in_a_zero_sum_game_the_member_that_loses_copies_the_one_that_wins():
     assert study(population=2, eval_every=4096, rerun=True) == result
 
 
-@on_request
+@pytest.mark.slow
 def test_a_population_keeps_to_matches_at_a_pause_where_only_one_member_can_play():
     options = {"population": 2, "eval_every": 4096}
     study(**options)
@@ -127,7 +127,7 @@ def test_a_population_keeps_to_matches_at_a_pause_where_only_one_member_can_play
     assert result.ranking.by_matches and result.best.name == "member-001"
 
 
-@on_request
+@pytest.mark.slow
 def test_in_a_zero_sum_game_a_pruner_sees_the_return_against_random_play():
     options = {"pruner": optuna.pruners.ThresholdPruner(lower=0.4), "eval_every": 4096}
     trials = study(**options).trials
@@ -135,7 +135,7 @@ def test_in_a_zero_sum_game_a_pruner_sees_the_return_against_random_play():
     assert study(**options).trials == trials
 
 
-@on_request
+@pytest.mark.slow
 def test_trials_that_tie_in_a_cooperative_game_keep_their_returns():
     result = study("games:FriendlyNim", search={"learning_rate": [NEVER, 2 * NEVER]}, steps=1024)
     returns = [float(plain(read_mapping(each))["eval_return"]) for each in Path("s").glob("*/*/summary.json")]

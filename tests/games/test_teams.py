@@ -6,7 +6,7 @@ import games
 import numpy as np
 import onnxruntime
 import pytest
-from kit import CONTINUOUS, ONLINE, flags, on_request, rows_of, small, some_of, train_small
+from kit import CONTINUOUS, ONLINE, flags, rows_of, small, some_of, train_small
 from mpe2 import simple_spread_v4
 from paper import check, huber, inputs
 
@@ -45,12 +45,12 @@ def test_every_agent_shares_one_network_between_members_that_must_act_unlike(age
     assert train_small(agent, **task, **slowly, steps=2400).eval_return > 3.5
 
 
-@on_request
+@pytest.mark.slow
 def test_without_their_ids_they_cannot():
     assert train_small("ppo", env="games:Roles", agent_ids=False, steps=1600).eval_return == 2
 
 
-@on_request
+@pytest.mark.slow
 @pytest.mark.parametrize("agent", some_of(["ppo", "r2d2", "sac"], lambda agent: agent == "r2d2"))
 def test_each_member_has_a_memory_of_its_own(agent):
     core = {"core": "gru", "core_size": 8, "sequence_length": 4}
@@ -78,7 +78,7 @@ def test_two_teams_learn_side_by_side_and_one_can_be_played_by_an_earlier_run(ca
 
 
 @pytest.mark.parametrize(
-    ("speaker", "low", "high"), [(games.honest_speaker, 1, 1), pytest.param("random", 0.3, 0.7, marks=on_request)]
+    ("speaker", "low", "high"), [(games.honest_speaker, 1, 1), pytest.param("random", 0.3, 0.7, marks=pytest.mark.slow)]
 )
 def test_a_fixed_team_is_a_function_or_random(speaker, low, high):
     result = train_small("dqn", env="games:Signal", fixed_teams={"speaker": speaker}, steps=1200, eval_episodes=100)
@@ -128,7 +128,7 @@ def test_a_mixers_loss_leaves_absent_members_out():
     )
 
 
-@on_request
+@pytest.mark.slow
 def test_teams_are_swept_as_one_population_and_warm_started():
     sweep(
         "ppo",

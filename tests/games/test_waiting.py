@@ -6,11 +6,11 @@ import shutil
 import jax
 import numpy as np
 import pytest
-from kit import ROOT, on_request, rows_of, small, some_of, train_small
+from kit import ROOT, rows_of, small, some_of, train_small
 
 from troupe.actors.rollouts import open_for_rollouts
 from troupe.agents import Parts
-from troupe.agents.building import make_blueprint
+from troupe.agents.building.build import make_blueprint
 from troupe.agents.teams.steps import member_steps
 from troupe.configs.layers import Layer, settle
 from troupe.configs.run import RunConfig
@@ -75,7 +75,7 @@ def test_the_baker_learns_to_bake(agent, game, more):
     ("settings", "words"),
     [
         ({"mixer": "vdn"}, "a mixer has no value for an agent that waits"),
-        pytest.param({"info": ["cost"]}, "--info would miss the steps", marks=on_request),
+        pytest.param({"info": ["cost"]}, "--info would miss the steps", marks=pytest.mark.slow),
     ],
 )
 def test_a_wait_that_cannot_be_credited_is_refused(settings, words, refused):
@@ -102,7 +102,7 @@ def test_a_stored_run_whose_agents_never_wait_resumes_with_its_replay():
     assert rows_of("run")[-1]["replay/size"] == before["replay/size"] + 32
 
 
-@on_request
+@pytest.mark.slow
 def test_a_stored_run_whose_agents_wait_still_plays_and_can_start_a_new_run(refused):
     shutil.copytree(STORED / "dqn-baker", "run")
     assert evaluate("run", episodes=2).mean_return == 8

@@ -9,7 +9,7 @@ import numpy as np
 import onnxruntime
 import pytest
 from flax import linen, nnx
-from kit import assert_trees_close, blueprint_of, on_request, some_of, summary_of, train_small, troupe
+from kit import assert_trees_close, blueprint_of, some_of, summary_of, train_small, troupe
 
 from troupe.experiments import export_policy, load_policy, resume
 from troupe.learners import LossInputs
@@ -21,7 +21,7 @@ STATEFUL = ["StatefulLinen", "StatefulNNX", "StatefulEquinox"]
 X = np.random.default_rng(0).normal(3, 2, (64, 2)).astype(np.float32)
 
 
-@on_request
+@pytest.mark.slow
 def test_a_linen_module_is_named_on_the_command_line():
     result = troupe("train", "ppo", "--env", "toys:Cue", "--network", "modules:wide", "--steps", "4096", "--out", "run")
     assert result.returncode == 0, result.stderr

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 import pytest
 import toys
-from kit import CONTINUOUS, OFFLINE, ONLINE, assert_trees_close, cue_dataset, on_request, small, some_of
+from kit import CONTINUOUS, OFFLINE, ONLINE, assert_trees_close, cue_dataset, small, some_of
 
 from troupe.agents import build, dqn
 from troupe.environments import EnvironmentSpec
@@ -274,7 +274,7 @@ print(actor.env_steps)
 """
 
 
-@on_request
+@pytest.mark.slow
 def test_an_actor_in_another_process_reaches_the_table_and_parameters_by_address(refused):
     changes = {"n_step": 1, "prioritized": True, "steps": 1600}
     env, parts = parts_for("dqn", **changes)

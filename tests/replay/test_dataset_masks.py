@@ -8,7 +8,7 @@ import worlds
 from kit import some_of, train_small
 
 from troupe.agents import build
-from troupe.agents.building import make_blueprint
+from troupe.agents.building.build import make_blueprint
 from troupe.configs.layers import Layer, settle
 from troupe.environments.opening import probe_spec
 from troupe.environments.specs.spaces import flatten

@@ -5,7 +5,7 @@ from pathlib import Path
 import gymnasium
 import numpy as np
 import pytest
-from kit import ROOT, cue_dataset, on_request, rows_of, some_of, train_small
+from kit import ROOT, cue_dataset, rows_of, some_of, train_small
 from lessons import Corridor
 from recorded_tasks import Homing
 from toys import Cue
@@ -45,7 +45,7 @@ def test_each_batch_has_its_share_also_after_a_resume_and_the_pace_stays(monkeyp
     assert evaluate(run, episodes=1).episodes == 1
 
 
-@on_request
+@pytest.mark.slow
 def test_shards_hold_every_step_of_demonstrations_and_of_a_dataset():
     cue_dataset(episodes=111)
     offline = build("bc", dataset="cue.npz", validation_fraction=0, replay_shards=2)
@@ -55,7 +55,7 @@ def test_shards_hold_every_step_of_demonstrations_and_of_a_dataset():
         assert table["demonstrations"].size() == 888
 
 
-@on_request
+@pytest.mark.slow
 def test_a_server_that_comes_back_empty_gets_them_again(monkeypatch):
     marked_dataset()
     processes, start = [], Server._start

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from goal_toys import BatchLadder, EdgeLadder, EndingLadder, ForgivingLadder, Ladder, PricedLadder, TollLadder
 from gymnasium import spaces
-from kit import assert_trees_close, on_request, rows_of, some_of, train_small
+from kit import assert_trees_close, rows_of, some_of, train_small
 from toys import box
 
 from troupe.agents import build
@@ -187,7 +187,7 @@ def test_a_restored_actor_relabels_its_unfinished_episodes_as_the_first_would_ha
     assert_trees_close(relabelled(pause=7), relabelled(pause=None))
 
 
-@on_request
+@pytest.mark.slow
 def test_learning_starts_before_an_episode_has_ended_and_then_keeps_its_pace():
     settings = {"env": "goal_toys:Ladder", "steps": 1200, "eval_episodes": 0, "batch_size": 20}
     assert train_small("dqn", **settings | {"steps": 240}, env_args={"length": 90}, hindsight=4).learner_steps > 0

@@ -12,7 +12,7 @@ import numpy as np
 import psutil
 import pytest
 
-from troupe.agents.blueprint import Blueprint
+from troupe.agents.building.blueprint import Blueprint
 from troupe.configs.catalog import BUILT_IN
 from troupe.configs.layers import Layer, settle
 from troupe.environments.opening import probe_spec
@@ -60,13 +60,10 @@ _SMALL = {
 }
 
 
-on_request = pytest.mark.skipif(not os.environ.get("TROUPE_TEST_LONG"), reason="slow; set TROUPE_TEST_LONG=1")
-
-
 def some_of(cases, always):
-    """Parameters of which those that `always` turns down run on request. For code that all of them share."""
+    """Marks as slow the cases that `always` turns down. Use it where all the cases share the code under test."""
     rows = [case if isinstance(case, tuple) else (case,) for case in cases]
-    return [pytest.param(*row, marks=() if always(*row) else on_request) for row in rows]
+    return [pytest.param(*row, marks=() if always(*row) else pytest.mark.slow) for row in rows]
 
 
 def small(agent, **changes):

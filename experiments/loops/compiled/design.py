@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from ....agents.blueprint import Blueprint
-from ....agents.extra_experience import DEMONSTRATIONS, HINDSIGHT
+from ....agents.addons.extra_experience import DEMONSTRATIONS, HINDSIGHT
+from ....agents.building.blueprint import Blueprint
 from ....environments.opening import find_stacks
 from ....environments.pure.traced import TracedEnvironment
 from ....learners.devices import Devices

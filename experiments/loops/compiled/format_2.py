@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from ....actors.scanned import Acting, StepCount
-from ....agents.blueprint import Blueprint
+from ....agents.building.blueprint import Blueprint
 from ....environments.episodes.tally import Tally
 from ....replay.device.table import DeviceTable
 from ....replay.items import Sequences, Trajectory, select

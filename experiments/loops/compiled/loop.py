@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from ....actors.scanned import StepCount
-from ....agents.blueprint import Blueprint
+from ....agents.building.blueprint import Blueprint
 from ....environments.episodes.tally import EpisodeLog
 from ....environments.host.calls import Call
 from ....environments.pure.batch import PureBatch

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from ....actors.scanned import StepCount
-from ....agents.blueprint import Blueprint
+from ....agents.building.blueprint import Blueprint
 from ....environments.pure.traced import TracedEnvironment
 from ....learners import Learner
 from ....learners.sgd_step import LearnerState

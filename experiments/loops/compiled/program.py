@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from ....actors.scanned import Acting, StepCount, Streams
-from ....agents.blueprint import Blueprint
+from ....agents.building.blueprint import Blueprint
 from ....environments.pure.traced import TracedEnvironment
 from ....learners.sgd_step import Counts, LearnerState
 from ....replay.device.table import DeviceTable

@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from ....actors.scanned import Acting, ScannedActor, StepCount, Streams
-from ....agents.blueprint import Blueprint
-from ....agents.extra_experience import HINDSIGHT
+from ....agents.addons.extra_experience import HINDSIGHT
+from ....agents.building.blueprint import Blueprint
 from ....environments.episodes.tally import Tally
 from ....environments.pure.batch import PureBatch, counted_key
 from ....environments.pure.traced import TracedEnvironment

@@ -8,16 +8,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ..actors import PolicyInputs
-from ..learners import LossInputs, Prepared
-from ..learners.checks import checked_prepared
-from ..learners.recipe import merge_metrics
-from ..networks.statistics import (
+from ...actors import PolicyInputs
+from ...learners import LossInputs, Prepared
+from ...learners.checks import checked_prepared
+from ...learners.recipe import merge_metrics
+from ...networks.statistics import (
     normalize_observation,
     statistics_in,
     update_observation_statistics,
 )
-from ..replay import Trajectory, Transition
+from ...replay import Trajectory, Transition
 
 STATISTICS = "statistics"
 

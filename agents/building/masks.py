@@ -5,12 +5,12 @@ from collections.abc import Iterator
 
 import jax.numpy as jnp
 
-from ..actors.compiled_policy import CompiledPolicy
-from ..environments.specs.spaces import MASK, Nest
-from ..environments.specs.spec import EnvironmentSpec
-from ..learners.layout import Trees
-from ..runtime.errors import TroupeError
-from ..runtime.users_code import users_line
+from ...actors.compiled_policy import CompiledPolicy
+from ...environments.specs.spaces import MASK, Nest
+from ...environments.specs.spec import EnvironmentSpec
+from ...learners.layout import Trees
+from ...runtime.errors import TroupeError
+from ...runtime.users_code import users_line
 from .dependence import depends_on
 
 _OR_IGNORE = "To train without masks, add --action-masks ignore."

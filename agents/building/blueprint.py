@@ -10,41 +10,41 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..actors.compiled_policy import CompiledPolicy
-from ..actors.evaluator import Evaluator
-from ..actors.game_policy import GamePolicy
-from ..actors.policy import PolicyInputs
-from ..actors.trained_policy import PolicyMakers, TrainedPolicy
-from ..configs.numbers import as_fields
-from ..configs.run import RunConfig
-from ..environments.games.joint import spec_of_agent
-from ..environments.goals.judge import Goals
-from ..environments.specs.spaces import map_spaces
-from ..environments.specs.spec import EnvironmentSpec
-from ..learners.compiled_step import CompiledStep
-from ..learners.layout import Trees, Vectors, layouts_of, unflatten_all
-from ..learners.peers import ALONE, Peers
-from ..learners.recipe import Schedule
-from ..learners.sgd_step import SGDStep
-from ..networks.views import policy_view
-from ..replay.adders import blank_item
-from ..replay.back_ends import TablePlan
-from ..replay.datasets.episodes import Dataset
-from ..replay.datasets.offline import OfflineData
-from ..replay.items import Sequences, Trajectory, Transition, select, with_info
-from ..replay.table_specs import MAIN, Prioritized, TableSpec, side_rows
-from ..runtime.errors import TroupeError
-from ..runtime.seeds import Stream
-from ..runtime.stopwatch import Stopwatch
-from ..runtime.xla.threads import cpu_for_learning
-from .agent import Agent
+from ...actors.compiled_policy import CompiledPolicy
+from ...actors.evaluator import Evaluator
+from ...actors.game_policy import GamePolicy
+from ...actors.policy import PolicyInputs
+from ...actors.trained_policy import PolicyMakers, TrainedPolicy
+from ...configs.numbers import as_fields
+from ...configs.run import RunConfig
+from ...environments.games.joint import spec_of_agent
+from ...environments.goals.judge import Goals
+from ...environments.specs.spaces import map_spaces
+from ...environments.specs.spec import EnvironmentSpec
+from ...learners.compiled_step import CompiledStep
+from ...learners.layout import Trees, Vectors, layouts_of, unflatten_all
+from ...learners.peers import ALONE, Peers
+from ...learners.recipe import Schedule
+from ...learners.sgd_step import SGDStep
+from ...networks.views import policy_view
+from ...replay.adders import blank_item
+from ...replay.back_ends import TablePlan
+from ...replay.datasets.episodes import Dataset
+from ...replay.datasets.offline import OfflineData
+from ...replay.items import Sequences, Trajectory, Transition, select, with_info
+from ...replay.table_specs import MAIN, Prioritized, TableSpec, side_rows
+from ...runtime.errors import TroupeError
+from ...runtime.seeds import Stream
+from ...runtime.stopwatch import Stopwatch
+from ...runtime.xla.threads import cpu_for_learning
+from ..addons.extra_experience import DEMONSTRATIONS, demonstration_items, with_extra_experience
+from ..agent import Agent
+from ..factories import make_agent
+from ..teams.checks import check_no_game_settings
+from ..teams.fixed import alone
+from ..teams.game_agent import LearningTeam, make_game_agent
 from .dependence import check_keeps_to_view
-from .extra_experience import DEMONSTRATIONS, demonstration_items, with_extra_experience
-from .factories import make_agent
 from .masks import check_heeds_masks, naming_masks
-from .teams.checks import check_no_game_settings
-from .teams.fixed import alone
-from .teams.game_agent import LearningTeam, make_game_agent
 from .users_losses import with_users_losses
 
 _PAST_ANY_WARM_UP = 1e12  # steps

@@ -6,11 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ..actors.compiled_policy import CompiledPolicy
-from ..environments.specs.spaces import Nest
-from ..environments.specs.spec import EnvironmentSpec
-from ..learners.layout import Trees
-from ..runtime.errors import TroupeError
+from ...actors.compiled_policy import CompiledPolicy
+from ...environments.specs.spaces import Nest
+from ...environments.specs.spec import EnvironmentSpec
+from ...learners.layout import Trees
+from ...runtime.errors import TroupeError
 
 
 def depends_on(function: Callable[..., Any], first: Any, *others: Any) -> bool:

@@ -6,34 +6,34 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..actors.actor import Actor
-from ..actors.compiled_policy import CompiledPolicy
-from ..actors.serving import ServingActor
-from ..actors.trained_policy import TrainedPolicy
-from ..actors.variables import RemoteVariables, VariableClient
-from ..actors.writer import StepWriter
-from ..configs.settings import whole_number
-from ..environments.host.step_reader import StepReader
-from ..learners.device_feed import DeviceFeed
-from ..learners.feed import Feed
-from ..learners.learner import Learner, LearnerSettings
-from ..replay.device.table import DeviceTable
-from ..replay.reverb import messages
-from ..replay.reverb.client import Client
-from ..replay.reverb.hosts import Host, OwnServers
-from ..replay.reverb.running_servers import RunningServers
-from ..replay.reverb.server import server_starter
-from ..replay.reverb.table import ReverbTable
-from ..replay.table_specs import MAIN
-from ..replay.tables import Table
-from ..runtime.addresses import addresses_in
-from ..runtime.errors import TroupeError, suggestion
-from ..runtime.forks import refuse_if_forked
-from ..runtime.keys import Key
-from ..runtime.seeds import Stream
-from ..runtime.users_code import showing_users_frames
+from ...actors.actor import Actor
+from ...actors.compiled_policy import CompiledPolicy
+from ...actors.serving import ServingActor
+from ...actors.trained_policy import TrainedPolicy
+from ...actors.variables import RemoteVariables, VariableClient
+from ...actors.writer import StepWriter
+from ...configs.settings import whole_number
+from ...environments.host.step_reader import StepReader
+from ...learners.device_feed import DeviceFeed
+from ...learners.feed import Feed
+from ...learners.learner import Learner, LearnerSettings
+from ...replay.device.table import DeviceTable
+from ...replay.reverb import messages
+from ...replay.reverb.client import Client
+from ...replay.reverb.hosts import Host, OwnServers
+from ...replay.reverb.running_servers import RunningServers
+from ...replay.reverb.server import server_starter
+from ...replay.reverb.table import ReverbTable
+from ...replay.table_specs import MAIN
+from ...replay.tables import Table
+from ...runtime.addresses import addresses_in
+from ...runtime.errors import TroupeError, suggestion
+from ...runtime.forks import refuse_if_forked
+from ...runtime.keys import Key
+from ...runtime.seeds import Stream
+from ...runtime.users_code import showing_users_frames
+from ..addons.extra_experience import DEMONSTRATIONS
 from .blueprint import Blueprint
-from .extra_experience import DEMONSTRATIONS
 
 _SECONDS_BETWEEN_FETCHES = 0.05
 

@@ -9,11 +9,11 @@ from typing import Any
 
 import jax
 
-from ..configs.settings import Setting, settings_of
-from ..runtime.errors import TroupeError, suggestion
-from ..runtime.references import resolve, texts_in
-from .agent import Agent
-from .teams.game_agent import GameNetworks
+from ...configs.settings import Setting, settings_of
+from ...runtime.errors import TroupeError, suggestion
+from ...runtime.references import resolve, texts_in
+from ..agent import Agent
+from ..teams.game_agent import GameNetworks
 
 _ORIGINAL = "original"
 

@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ..environments.specs.spaces import Nest, Space, map_spaces
-from ..environments.specs.spec import EnvironmentSpec
-from ..learners import LossInputs, Prepared
-from ..replay import Trajectory
+from ...environments.specs.spaces import Nest, Space, map_spaces
+from ...environments.specs.spec import EnvironmentSpec
+from ...learners import LossInputs, Prepared
+from ...replay import Trajectory
 
 
 def shifting_prepare(spec: EnvironmentSpec, most: int) -> Callable[..., Prepared]:

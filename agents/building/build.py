@@ -4,23 +4,23 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from ..configs.agent import OnlineConfig
-from ..configs.catalog import canonical_name
-from ..configs.layers import Layer, file_layers, settle
-from ..configs.run import EXPERIENCE_FIELDS, READING_FIELDS, RunConfig
-from ..configs.settings import settings_of
-from ..environments.host.instances import spec_of_instance
-from ..environments.opening import probe_spec
-from ..environments.specs.reading import Reading
-from ..environments.specs.spec import EnvironmentSpec
-from ..learners.peers import ALONE, Peers
-from ..replay.datasets.checks import check_data, only_clones
-from ..replay.datasets.loading import load_dataset
-from ..runtime.errors import TroupeError
-from ..runtime.files import PathLike
-from ..runtime.lending import id_of_instance, is_instance
-from ..runtime.users_code import showing_users_frames
-from ..runtime.xla.process import prepare_jax
+from ...configs.agent import OnlineConfig
+from ...configs.catalog import canonical_name
+from ...configs.layers import Layer, file_layers, settle
+from ...configs.run import EXPERIENCE_FIELDS, READING_FIELDS, RunConfig
+from ...configs.settings import settings_of
+from ...environments.host.instances import spec_of_instance
+from ...environments.opening import probe_spec
+from ...environments.specs.reading import Reading
+from ...environments.specs.spec import EnvironmentSpec
+from ...learners.peers import ALONE, Peers
+from ...replay.datasets.checks import check_data, only_clones
+from ...replay.datasets.loading import load_dataset
+from ...runtime.errors import TroupeError
+from ...runtime.files import PathLike
+from ...runtime.lending import id_of_instance, is_instance
+from ...runtime.users_code import showing_users_frames
+from ...runtime.xla.process import prepare_jax
 from .blueprint import Blueprint
 from .parts import Parts
 

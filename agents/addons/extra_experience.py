@@ -5,16 +5,16 @@ from collections.abc import Callable
 
 import jax
 
-from ..configs.run import RunConfig
-from ..environments.goals.judge import Goals, check_has_goals
-from ..environments.specs.spec import EnvironmentSpec
-from ..replay.datasets.episodes import Dataset, to_transitions
-from ..replay.hindsight import HindsightAdder
-from ..replay.items import Item, Transition, Transitions
-from ..replay.table_specs import SideTable, Uniform, capacity_to_keep
-from ..runtime.errors import TroupeError
-from ..runtime.seeds import Stream
-from .agent import Agent
+from ...configs.run import RunConfig
+from ...environments.goals.judge import Goals, check_has_goals
+from ...environments.specs.spec import EnvironmentSpec
+from ...replay.datasets.episodes import Dataset, to_transitions
+from ...replay.hindsight import HindsightAdder
+from ...replay.items import Item, Transition, Transitions
+from ...replay.table_specs import SideTable, Uniform, capacity_to_keep
+from ...runtime.errors import TroupeError
+from ...runtime.seeds import Stream
+from ..agent import Agent
 
 HINDSIGHT, DEMONSTRATIONS = "hindsight", "demonstrations"
 

@@ -14,21 +14,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..actors import Decision, PolicyInputs
-from ..actors.policy import as_decision
-from ..configs.agent import PolicyAndCriticConfig
-from ..environments.specs.spaces import MASK, Nest, Space
-from ..environments.specs.spec import EnvironmentSpec
-from ..learners import Group, Loss, LossInputs, Prepared
-from ..learners.checks import checked_prepared
-from ..learners.recipe import CallLoss
-from ..networks import Network, Tower, initial_core_state
-from ..networks.views import policy_view, value_view
-from ..replay import Sequences, TableSpec, Trajectory, Transition, Transitions
-from ..replay.adders import cut_items
-from ..replay.table_specs import Uniform
-from ..runtime.errors import TroupeError
-from .agent import Agent
+from ...actors import Decision, PolicyInputs
+from ...actors.policy import as_decision
+from ...configs.agent import PolicyAndCriticConfig
+from ...environments.specs.spaces import MASK, Nest, Space
+from ...environments.specs.spec import EnvironmentSpec
+from ...learners import Group, Loss, LossInputs, Prepared
+from ...learners.checks import checked_prepared
+from ...learners.recipe import CallLoss
+from ...networks import Network, Tower, initial_core_state
+from ...networks.views import policy_view, value_view
+from ...replay import Sequences, TableSpec, Trajectory, Transition, Transitions
+from ...replay.adders import cut_items
+from ...replay.table_specs import Uniform
+from ...runtime.errors import TroupeError
+from ..agent import Agent
 
 TORSO, FEATURES, _CRITIC = "torso", "features", "critic"
 

@@ -1,0 +1,1 @@
+"""Add-ons: functions that take an agent and return one with a further feature."""
