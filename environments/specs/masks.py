@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from .spaces import Nest, Space, by_path, describe, flatten, has_choices, map_spaces
+from .spaces import MASK, Nest, Space, by_path, describe, flatten, has_choices, map_spaces
+from .spec import EnvironmentSpec
 
 # Places after a mask's last entry, for choices that it does not speak of.
 ALWAYS, NEVER = -2, -1
@@ -13,6 +14,20 @@ ALWAYS, NEVER = -2, -1
 
 class BadMaskError(Exception):
     """Its message says what the mask is, and what its action needs."""
+
+
+def allowed_actions(spec: EnvironmentSpec, observation: Nest, xp: Any = np) -> Nest:
+    """Returns, for each action space, the booleans [..., size, most categories] that the observation's mask allows.
+
+    The result has the structure of `spec.action`. A space that no mask covers, such as a `Box`, gets None.
+    """
+    if not spec.has_mask:
+        return map_spaces(lambda _: None, spec.action)
+
+    def allowed(_: Space, places: np.ndarray | None) -> Any:
+        return None if places is None else allowed_choices(places, spec.observation[MASK], observation[MASK], xp)
+
+    return map_spaces(allowed, spec.action, mask_places(spec.action, spec.observation[MASK]))
 
 
 def plain_mask(raw: Any) -> Nest:
