@@ -6,7 +6,7 @@ import time
 from typing import Any
 
 from ..agents import Parts
-from ..agents.building.blueprint import Blueprint
+from ..agents.building.plan import Plan
 from ..configs.layers import load_config
 from ..configs.run import RunConfig
 from ..environments.specs.spec import EnvironmentSpec
@@ -32,15 +32,15 @@ def follow(run: RunConfig, config: Any, rank: LearnerRank, key: Key | None) -> s
             while not (description := leader.take("run", TICK_SECONDS)):
                 if leader.take("order", 0):
                     return "The run ended before it began."
-            blueprint = Blueprint(
+            plan = Plan(
                 *load_config(description["config"], "the run's config"),
                 EnvironmentSpec.from_json(description["spec"]),
                 peers=group,
             )
             addresses = run.server_addresses or [f"{leader.other_host}:0"]
-            servers = reach_servers(addresses, description["shards"], blueprint.run.timeout, key)
-            with contextlib.closing(servers), blueprint.tables.through(servers, rate_limited=True) as table:
-                learner = Parts(blueprint).learner(table)
+            servers = reach_servers(addresses, description["shards"], plan.run.timeout, key)
+            with contextlib.closing(servers), plan.tables.through(servers, rate_limited=True) as table:
+                learner = Parts(plan).learner(table)
                 take_shared_state(learner, leader.take("bytes"))
                 learner.warm_up()
                 _learn(learner, leader, interrupts)

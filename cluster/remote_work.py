@@ -12,7 +12,7 @@ from ..actors import Actor, VariableClient
 from ..actors.rollouts import Environments, open_for_rollouts
 from ..actors.variables import RemoteVariables
 from ..agents import Parts
-from ..agents.building.blueprint import Blueprint
+from ..agents.building.plan import Plan
 from ..configs.layers import load_config
 from ..environments.games.rules import BrokenRuleError
 from ..environments.host.calls import Call
@@ -35,31 +35,31 @@ _LONGEST_SECONDS_FOR_A_REQUEST = 2.5  # that an actor waits in one call
 def work(connection: RunConnection, slot: str) -> None:
     prepare_jax()
     run, config = load_config(connection.description["config"], "the run's config")
-    blueprint = Blueprint(run, config, EnvironmentSpec.from_json(connection.description["spec"]))
-    connection.stopwatch = blueprint.stopwatch
+    plan = Plan(run, config, EnvironmentSpec.from_json(connection.description["spec"]))
+    connection.stopwatch = plan.stopwatch
     connection.allow_time(compiling=True)
     try:
-        _evaluate(connection, blueprint) if slot == control.EVALUATOR else _act(connection, blueprint, int(slot))
+        _evaluate(connection, plan) if slot == control.EVALUATOR else _act(connection, plan, int(slot))
     except BrokenRuleError as error:
         connection.tell(refusal=str(error))
         raise
 
 
-def _act(connection: RunConnection, blueprint: Blueprint, index: int) -> None:
-    run, seed = blueprint.run, secrets.randbits(32)  # fresh, so that a restarted actor does not repeat itself
+def _act(connection: RunConnection, plan: Plan, index: int) -> None:
+    run, seed = plan.run, secrets.randbits(32)  # fresh, so that a restarted actor does not repeat itself
     calls = _calls_after(connection, 0)
     connection.servers = reach_servers(
         connection.addresses, connection.description["shards"], run.timeout, connection.client.key
     )
     environment = open_for_rollouts(
-        run, blueprint.config.num_envs, (run.seed, seed, Stream.ENVIRONMENT), blueprint.spec, calls=calls
+        run, plan.config.num_envs, (run.seed, seed, Stream.ENVIRONMENT), plan.spec, calls=calls
     )
     with contextlib.closing(environment):
-        _check_fit(connection, blueprint)
-        with blueprint.tables.through(connection.servers, rate_limited=True) as table:
+        _check_fit(connection, plan)
+        with plan.tables.through(connection.servers, rate_limited=True) as table:
             source = RemoteVariables(connection.client, messages.PARAMETERS)
-            variables = VariableClient(source, blueprint.layouts, run.seconds_between_fetches)
-            actor = Parts(blueprint).actor(
+            variables = VariableClient(source, plan.layouts, run.seconds_between_fetches)
+            actor = Parts(plan).actor(
                 variables, table, num_envs=environment.count, index=index, seed=seed, automatic=False
             )
             while not connection.is_over():
@@ -110,9 +110,9 @@ def _act_once(connection: RunConnection, actor: Actor, environment: Environments
                 break
 
 
-def _evaluate(connection: RunConnection, blueprint: Blueprint) -> None:
-    evaluator, evaluated = blueprint.evaluator(blueprint.run.eval_episodes), -1
-    requests = VariableClient(RemoteVariables(connection.client, control.EVALUATING), blueprint.layouts)
+def _evaluate(connection: RunConnection, plan: Plan) -> None:
+    evaluator, evaluated = plan.evaluator(plan.run.eval_episodes), -1
+    requests = VariableClient(RemoteVariables(connection.client, control.EVALUATING), plan.layouts)
 
     def give_way(*_: Any) -> None:
         if connection.is_over():
@@ -125,7 +125,7 @@ def _evaluate(connection: RunConnection, blueprint: Blueprint) -> None:
         if requests.version != evaluated:
             connection.allow_time(compiling=True)
             with contextlib.suppress(InterruptedError), connection.stopwatch.timing("evaluation"):
-                evaluated, seed = requests.version, (blueprint.run.seed, Stream.EVALUATION, requests.version)
+                evaluated, seed = requests.version, (plan.run.seed, Stream.EVALUATION, requests.version)
                 result = evaluator(requests.held().vectors, seed, give_way)
                 connection.env_steps += sum(result.lengths)
                 connection.tell(evaluated=evaluated, evaluation=dataclasses.asdict(result))
@@ -143,8 +143,8 @@ def _waiting(connection: RunConnection) -> Iterator[None]:
         connection.is_over()
 
 
-def _check_fit(connection: RunConnection, blueprint: Blueprint) -> None:
-    for name, ours in (("policy", blueprint.describe_policy()), ("item", {"": blueprint.tables.packer().describe()})):
+def _check_fit(connection: RunConnection, plan: Plan) -> None:
+    for name, ours in (("policy", plan.describe_policy()), ("item", {"": plan.tables.packer().describe()})):
         theirs = connection.description[name]
         for group in theirs | ours:
             one, two = dict(theirs.get(group, [])), dict(ours.get(group, []))

@@ -4,7 +4,7 @@ import importlib
 
 import numpy as np
 import pytest
-from kit import ROOT, blueprint_of, rows_of, small
+from kit import ROOT, plan_of, rows_of, small
 
 from troupe.experiments import load_policy, train
 
@@ -47,7 +47,7 @@ def test_until_its_limit_is_met_constrained_ppo_evaluates_its_latest_network_and
     result = train(example.make_constrained_ppo, quiet=True, **settings)
     policy, row = load_policy(result), rows_of(result)[-1]
     assert "learner/cost" in row and "learner/best_cost" not in row and "learner/best_reward" not in row
-    network = blueprint_of("ppo", env=example.CostlyPoint).agent.networks.network
+    network = plan_of("ppo", env=example.CostlyPoint).agent.networks.network
     latest = network(policy.params()["network"], seen[:, None], np.ones((1, 1), bool), {"policy": (), "value": ()})
     np.testing.assert_allclose(policy(seen), latest.policy.mode()[:, 0], atol=1e-6)
 

@@ -21,8 +21,8 @@ from ...runtime.files import PathLike
 from ...runtime.lending import id_of_instance, is_instance
 from ...runtime.users_code import showing_users_frames
 from ...runtime.xla.process import prepare_jax
-from .blueprint import Blueprint
 from .parts import Parts
+from .plan import Plan
 
 _RUN_FIELDS = (
     "env_args",
@@ -75,14 +75,14 @@ def build(
     check_sources(run, agent_config, has_spec=instance is not None)
     spec = None if instance is None else spec_of_instance(instance, Reading.of(run))
     prepare_jax(run.devices, run.deterministic)
-    blueprint = make_blueprint(run, agent_config, spec, instance=instance)
-    if blueprint.spec.game:
+    plan = plan_run(run, agent_config, spec, instance=instance)
+    if plan.spec.game:
         raise TroupeError("a loop of your own is for one agent that does not plan. Use `train` for games.")
     if run.hindsight:
         if instance is None and not run.env:
             raise TroupeError("hindsight needs compute_reward, which a spec lacks. Pass the environment.")
-        blueprint.goals(instance)
-    return Parts(blueprint, instance is not None)
+        plan.goals(instance)
+    return Parts(plan, instance is not None)
 
 
 def check_sources(run: RunConfig, config: Any, has_spec: bool) -> None:
@@ -92,25 +92,25 @@ def check_sources(run: RunConfig, config: Any, has_spec: bool) -> None:
         raise TroupeError("which environment? Pass one, or its id, as in build('dqn', 'CartPole-v1').")
 
 
-def make_blueprint(
+def plan_run(
     run: RunConfig,
     config: Any,
     spec: EnvironmentSpec | None = None,
     stored: EnvironmentSpec | None = None,
     peers: Peers = ALONE,
     instance: Any = None,
-) -> Blueprint:
+) -> Plan:
     """Without a `spec`, it makes an environment to read one from, or to check the one `stored` with a run."""
     spec = spec or (probe_spec(run, stored) if run.env else stored)
     if spec and spec.game:
-        return Blueprint(run, config, spec, peers=peers)
+        return Plan(run, config, spec, peers=peers)
     name = run.dataset or run.demonstrations
     data = load_dataset(name, spec, run.env, Reading.of(run), only_clones(run, config)) if name else None
     if run.dataset and data:
-        blueprint = Blueprint(run, config, data.spec, data)
+        plan = Plan(run, config, data.spec, data)
     else:
         assert spec
-        blueprint = Blueprint(run, config, spec, peers=peers, demonstrations=data)
+        plan = Plan(run, config, spec, peers=peers, demonstrations=data)
     if data:  # last, since it may step the environment
         check_data(data, run, instance, is_new=not stored)
-    return blueprint
+    return plan

@@ -33,7 +33,7 @@ from ...runtime.keys import Key
 from ...runtime.seeds import Stream
 from ...runtime.users_code import showing_users_frames
 from ..addons.extra_experience import DEMONSTRATIONS
-from .blueprint import Blueprint
+from .plan import Plan
 
 _SECONDS_BETWEEN_FETCHES = 0.05
 
@@ -44,10 +44,10 @@ class Parts:
     `config` is the agent's settled config, `spec` the environment's, and `agent` the `Agent` that they gave.
     """
 
-    def __init__(self, blueprint: Blueprint, is_from_an_instance: bool = False) -> None:
+    def __init__(self, plan: Plan, is_from_an_instance: bool = False) -> None:
         self.is_from_an_instance = is_from_an_instance
-        self.blueprint, self._run = blueprint, blueprint.run
-        self.agent, self.config, self.spec = blueprint.agent, blueprint.config, blueprint.spec
+        self.plan, self._run = plan, plan.run
+        self.agent, self.config, self.spec = plan.agent, plan.config, plan.spec
         self._actors_made = itertools.count()
 
     def table(self, where: str = "memory") -> Table:
@@ -56,41 +56,41 @@ class Parts:
         At an address, it joins the table that another process has made from the same agent and settings, or has
         `troupe replay` make it. Shards' addresses have commas between them.
         """
-        run, plan = self._run, self.blueprint.tables
+        run, tables = self._run, self.plan.tables
         if where == "memory":
             if run.replay_shards > 1:
                 raise TroupeError("`memory` replay has no shards. Use parts.table('reverb').")
-            plan.check_fits(on_reverb=False)
-            return self.fill(plan.in_memory((run.seed, Stream.REPLAY)))
+            tables.check_fits(on_reverb=False)
+            return self.fill(tables.in_memory((run.seed, Stream.REPLAY)))
         if where == "reverb":
-            plan.check_fits(on_reverb=True)
+            tables.check_fits(on_reverb=True)
             key = Key.read(run.key)
             start = server_starter(run.open_server, key)
-            return self.fill(plan.on(OwnServers(start, run.replay_shards, run.timeout, key), joinable=True))
+            return self.fill(tables.on(OwnServers(start, run.replay_shards, run.timeout, key), joinable=True))
         addresses = addresses_in(where, suggestion(where, ["memory", "reverb", "HOST:PORT"]))
-        host = RunningServers(addresses, run.timeout, Key.read(run.key), run.timeout, plan.marker)
-        return self.fill(plan.on(host, joinable=True))
+        host = RunningServers(addresses, run.timeout, Key.read(run.key), run.timeout, tables.marker)
+        return self.fill(tables.on(host, joinable=True))
 
     def table_on(self, host: Host, rate_limited: bool) -> ReverbTable:
-        items_per_call = self.blueprint.step.items_per_call * self.blueprint.peers.count if rate_limited else None
-        return self.blueprint.tables.on(host, items_per_call=items_per_call)
+        items_per_call = self.plan.step.items_per_call * self.plan.peers.count if rate_limited else None
+        return self.plan.tables.on(host, items_per_call=items_per_call)
 
     @showing_users_frames
     def learner(self, table: Table, *, shared: bool = True) -> Learner:
         """A learner that samples `table`. If that has an address, parameters go there too, unless not `shared`."""
         refuse_if_forked()
         self._check_table(table)
-        run, policy, step = self._run, self.agent.policy, self.blueprint.step
+        run, policy, step = self._run, self.agent.policy, self.plan.step
         is_shared = shared and table.address is not None
         settings = LearnerSettings(
             seed=(run.seed, Stream.LEARNER),
             total_steps=run.steps,
-            is_offline=self.blueprint.data is not None,
+            is_offline=self.plan.data is not None,
             acting_groups=policy.groups,
             acting_copy="targets" if policy.uses_targets else "params",
-            publishes=is_shared and not self.blueprint.peers.index,
+            publishes=is_shared and not self.plan.peers.index,
         )
-        learner = Learner(step, self._feed(table, is_shared), settings, self.blueprint.stopwatch)
+        learner = Learner(step, self._feed(table, is_shared), settings, self.plan.stopwatch)
         learner.publish()
         return learner
 
@@ -100,7 +100,7 @@ class Parts:
         An automatic actor fetches at most every `period` seconds: by default always, or 20 times a second by address.
         """
         if isinstance(source, Learner):
-            return VariableClient(source, self.blueprint.layouts, period or 0.0)
+            return VariableClient(source, self.plan.layouts, period or 0.0)
         if not isinstance(source, str):
             raise TroupeError(
                 f"variables come from a learner, or from its table's address as HOST:PORT, not {source!r:.60}. "
@@ -113,7 +113,7 @@ class Parts:
             "no learner shared its parameters there. Make the learner first, or build with a longer timeout.",
         )
         period = _SECONDS_BETWEEN_FETCHES if period is None else period
-        return VariableClient(RemoteVariables(client, messages.PARAMETERS), self.blueprint.layouts, period)
+        return VariableClient(RemoteVariables(client, messages.PARAMETERS), self.plan.layouts, period)
 
     @showing_users_frames
     def actor(
@@ -162,11 +162,11 @@ class Parts:
         adders = {}
         if table is not None:
             self._check_table(table)
-            if self.blueprint.data:
+            if self.plan.data:
                 raise TroupeError("this table holds a dataset, and takes no more steps. Leave out `table`.")
             makers = {MAIN: self.agent.table.adder} | {name: s.adder for name, s in self.agent.side_tables.items()}
             adders = {name: make(self.agent.table.items) for name, make in makers.items() if make}
-        return StepWriter(table, adders, self.blueprint.blank_step)
+        return StepWriter(table, adders, self.plan.blank_step)
 
     @showing_users_frames
     def policy(self, learner: Learner) -> TrainedPolicy:
@@ -174,23 +174,23 @@ class Parts:
         refuse_if_forked()
         if not isinstance(learner, Learner):
             raise TroupeError(f"a policy comes from a learner, not from {learner!r:.60}.")
-        return self.blueprint.trained_policy(learner.evaluation_vectors(), self._run.seed)
+        return self.plan.trained_policy(learner.evaluation_vectors(), self._run.seed)
 
     def fill(self, table: Table) -> Table:
-        if self.blueprint.data and not table.size():
-            table.insert_trusted(self.blueprint.data.training, env_steps=0)
-        if (shown := self.blueprint.demonstrations) and table[DEMONSTRATIONS].size() < shown.size:
+        if self.plan.data and not table.size():
+            table.insert_trusted(self.plan.data.training, env_steps=0)
+        if (shown := self.plan.demonstrations) and table[DEMONSTRATIONS].size() < shown.size:
             table[DEMONSTRATIONS].insert_trusted(shown, env_steps=0)
         return table
 
     def _feed(self, table: Table, is_shared: bool) -> Feed | DeviceFeed:
-        blueprint, step = self.blueprint, self.blueprint.step
+        plan, step = self.plan, self.plan.step
         batches, seed = step.schedule.batches_per_call, (self._run.seed, Stream.REPLAY)
-        if isinstance(table, DeviceTable) and not blueprint.is_compiled:
-            return DeviceFeed(table, step.devices, blueprint.batch_rows, batches, seed, blueprint.stopwatch)
+        if isinstance(table, DeviceTable) and not plan.is_compiled:
+            return DeviceFeed(table, step.devices, plan.batch_rows, batches, seed, plan.stopwatch)
         max_lag = self._run.max_policy_lag if is_shared and table.pace.consumes else None
-        max_lag = blueprint.policy_lag * step.updates_per_call if table.spec.on_policy else max_lag
-        return Feed(table, batches, step.items_per_batch, self.agent.side_tables, max_lag, blueprint.peers)
+        max_lag = plan.policy_lag * step.updates_per_call if table.spec.on_policy else max_lag
+        return Feed(table, batches, step.items_per_batch, self.agent.side_tables, max_lag, plan.peers)
 
     def _acting_policy(
         self,
@@ -206,7 +206,7 @@ class Parts:
         seeds = seed if isinstance(seed, Sequence) else [whole_number(seed, "seed", 0)]
         actors = max(self._run.actors, 1)
         rank = (index % actors + actors * np.arange(width)) / max(actors * width - 1, 1)
-        return self.blueprint.policy(rank, (self._run.seed, *seeds, Stream.POLICY), evaluating=False)
+        return self.plan.policy(rank, (self._run.seed, *seeds, Stream.POLICY), evaluating=False)
 
     def _client(self, variables: Learner | VariableClient | str) -> VariableClient:
         return variables if isinstance(variables, VariableClient) else self.variables(variables)
@@ -217,8 +217,8 @@ class Parts:
     def _check_table(self, table: Table) -> None:
         if not isinstance(table, Table):
             raise TroupeError(f"this needs a table from parts.table(), not {table!r:.60}.")
-        plan = self.blueprint.tables
+        tables = self.plan.tables
         specs = {name: (each.spec.items, each.spec.sampling) for name, each in table.by_name.items()}
-        wanted = {name: (spec.items, spec.sampling) for name, spec in plan.specs.items()}
-        if specs != wanted or table.packer.describe() != plan.packer().describe():
+        wanted = {name: (spec.items, spec.sampling) for name, spec in tables.specs.items()}
+        if specs != wanted or table.packer.describe() != tables.packer().describe():
             raise TroupeError("this table is for another agent, or other settings or spaces. Use parts.table().")

@@ -49,7 +49,7 @@ class Distributed(Loop):
     ) -> None:
         self._calls, self._calls_sent = list(calls), 0
         self._rehearsal: BatchedEnvironment | None = None
-        self._blueprint, self._run = parts.blueprint, parts.blueprint.run
+        self._plan, self._run = parts.plan, parts.plan.run
         assert isinstance(learner.feed, Feed)
         self._feed = learner.feed
         self._learner, self._table, self._interrupts = learner, learner.feed.table, interrupts
@@ -69,12 +69,12 @@ class Distributed(Loop):
         self._closing = contextlib.ExitStack()
 
     def __enter__(self) -> "Distributed":
-        run, blueprint = self._run, self._blueprint
+        run, plan = self._run, self._plan
         self._description = {
             "version": messages.version(),
-            "config": plain(values_of(run, blueprint.config)),
-            "spec": blueprint.spec.to_json(),
-            "policy": blueprint.describe_policy(),
+            "config": plain(values_of(run, plan.config)),
+            "spec": plan.spec.to_json(),
+            "policy": plan.describe_policy(),
             "item": {"": self._table.packer.describe()},
             "shards": [client.address for client in self._servers.shards],
         }
@@ -86,7 +86,7 @@ class Distributed(Loop):
                 self._servers, run.actors, lambda: {"env_steps": self._env_steps, "calls": self._calls_sent}
             )
             closing.callback(self._coordinator.close)
-            self._requests = RolloutRequests(self._client, self._coordinator, blueprint.config.num_envs)
+            self._requests = RolloutRequests(self._client, self._coordinator, plan.config.num_envs)
             slots = [str(index) for index in range(run.actors)] if self._services.starts_actors else []
             slots += [control.EVALUATOR] if run.eval_period else []
             launcher = self._services.launch(
@@ -130,7 +130,7 @@ class Distributed(Loop):
         """Skipped while the evaluator is still busy with the last request."""
         if self._evaluating is None:
             with contextlib.suppress(ServerUnreachableError):
-                request = Snapshot(snapshot.version, self._blueprint.for_policy(snapshot.vectors))
+                request = Snapshot(snapshot.version, self._plan.for_policy(snapshot.vectors))
                 self._client.put(control.EVALUATING, request.to_bytes())
                 self._evaluating = snapshot
         return True
@@ -138,7 +138,7 @@ class Distributed(Loop):
     def call_environments(self, call: Call) -> None:
         """Tried here first. A call that fails would otherwise be saved, and fail every actor of every resume."""
         if self._rehearsal is None:
-            self._rehearsal = open_environment(self._run, 1, [0], self._blueprint.spec, calls=self._calls)
+            self._rehearsal = open_environment(self._run, 1, [0], self._plan.spec, calls=self._calls)
             self._closing.callback(self._rehearsal.close)
         self._rehearsal.call(call)
         self._calls.append(call)
@@ -176,7 +176,7 @@ class Distributed(Loop):
             "replay/dropped_items": self._learner.dropped_items + self._followers.dropped_items,
             "actors/connected": len(coordinator.present(self._client.timeout, evaluator=False)),
             "actors/restarts": self._supervisor.restarts,
-            **self._waits.shares(acting, self._blueprint.stopwatch.read(), totals["actors/waited"]),
+            **self._waits.shares(acting, self._plan.stopwatch.read(), totals["actors/waited"]),
         }
 
     def seconds_elsewhere(self) -> list[dict[str, float]]:

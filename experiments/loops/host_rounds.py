@@ -3,7 +3,7 @@
 import dataclasses
 import math
 
-from ...agents.building.blueprint import Blueprint
+from ...agents.building.plan import Plan
 from ...environments.opening import find_stacks
 from ...replay.device.table import DeviceTable
 from ...replay.footprint import TooLargeError
@@ -26,30 +26,30 @@ class HostRounds:
     most_steps: int = _MOST_STEPS
 
     @classmethod
-    def of(cls, blueprint: Blueprint) -> "HostRounds":
-        run, table = blueprint.run, blueprint.agent.table
-        overlap, fewest = run.overlap and (not table.on_policy or blueprint.policy_lag > 0), 1
+    def of(cls, plan: Plan) -> "HostRounds":
+        run, table = plan.run, plan.agent.table
+        overlap, fewest = run.overlap and (not table.on_policy or plan.policy_lag > 0), 1
         if run.actor_threads and overlap and not table.sampling.pace.consumes:
-            per_call = items_per_call(blueprint) / table.sampling.pace.samples_per_insert / blueprint.width
+            per_call = items_per_call(plan) / table.sampling.pace.samples_per_insert / plan.width
             fewest = min(_FEWEST_STEPS_WITH_THREADS, max(math.floor(per_call * (_MOST_CALLS_WITH_THREADS - 1)), 1))
-        steps = min(max(round_shape(blueprint).steps, fewest), _MOST_STEPS)
+        steps = min(max(round_shape(plan).steps, fewest), _MOST_STEPS)
         return cls(overlap, steps, fewest, _MOST_CALLS_WITH_THREADS if run.actor_threads else _MOST_CALLS)
 
 
-def table_on_devices(blueprint: Blueprint, checkpoint: Checkpoint | None, may_look: bool) -> DeviceTable | None:
+def table_on_devices(plan: Plan, checkpoint: Checkpoint | None, may_look: bool) -> DeviceTable | None:
     """None where the host's memory is to hold replay. With `may_look`, one more environment may be made.
 
     One actor on a CPU gains nothing by the store, and would wait for it to compile. A checkpoint's items stay on the
     device only in a ring of the same shape, since a ring of another could not share their frames.
     """
-    run, is_saved = blueprint.run, bool(checkpoint and checkpoint.replay_back_end())
+    run, is_saved = plan.run, bool(checkpoint and checkpoint.replay_back_end())
     saved = checkpoint.replay_shape() if checkpoint and is_saved else None
-    is_wanted = saved if is_saved else run.actor_threads or blueprint.step.devices.are_accelerators
-    if not is_wanted or run.uses_reverb or run.hindsight or needs_a_hosts_table(blueprint):
+    is_wanted = saved if is_saved else run.actor_threads or plan.step.devices.are_accelerators
+    if not is_wanted or run.uses_reverb or run.hindsight or needs_a_hosts_table(plan):
         return None
-    stack_axes = find_stacks(run, blueprint.spec, may_look)
+    stack_axes = find_stacks(run, plan.spec, may_look)
     try:
-        table = device_table(blueprint, stack_axes, HostRounds.of(blueprint).steps)
+        table = device_table(plan, stack_axes, HostRounds.of(plan).steps)
     except TooLargeError:
         return None
     return table if saved in (None, table.store.shape) else None

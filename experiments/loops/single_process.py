@@ -52,10 +52,10 @@ class SingleProcess(Loop):
         restarter: ServerRestarter | None = None,
     ) -> None:
         """The environments of actor threads are closed by those, and any other by whoever opens it."""
-        blueprint = parts.blueprint
-        self._learner, self._table, self._interrupts, self._run = learner, table, interrupts, blueprint.run
-        self._restarter, self._rounds, self._width = restarter, HostRounds.of(blueprint), blueprint.width
-        self._stopwatch, self._own_time, self._waits = blueprint.stopwatch, Stopwatch(), Waits()
+        plan = parts.plan
+        self._learner, self._table, self._interrupts, self._run = learner, table, interrupts, plan.run
+        self._restarter, self._rounds, self._width = restarter, HostRounds.of(plan), plan.width
+        self._stopwatch, self._own_time, self._waits = plan.stopwatch, Stopwatch(), Waits()
         self._thread = ThreadPoolExecutor(1, "learner")
         closing.callback(self._thread.shutdown, wait=False, cancel_futures=True)
         self._compiling = self._thread.submit(learner.warm_up)  # while the actors start, and gather the first batch
@@ -145,7 +145,7 @@ class SingleProcess(Loop):
 
     def _make_writer(self, parts: Parts) -> HostWriter | DeviceWriter:
         if isinstance(feed := self._learner.feed, DeviceFeed):
-            return DeviceWriter(feed, parts.blueprint.blank_step, self._rounds.steps, self._thread, self._stopwatch)
+            return DeviceWriter(feed, parts.plan.blank_step, self._rounds.steps, self._thread, self._stopwatch)
         return HostWriter(parts.writer(self._table), self._width)
 
     def _start_actors(

@@ -74,8 +74,8 @@ def _policy_of(
     source: PathLike | TrainedPolicy | GamePolicy, checkpoint: Which, action_repeat: int | None
 ) -> TrainedPolicy | GamePolicy:
     if not isinstance(source, TrainedPolicy | GamePolicy):
-        blueprint, vectors = load(source, checkpoint, {"products": "float32"})  # which every runtime has
-        return with_action_repeat(blueprint.trained_policy(vectors), blueprint, action_repeat)
+        plan, vectors = load(source, checkpoint, {"products": "float32"})  # which every runtime has
+        return with_action_repeat(plan.trained_policy(vectors), plan, action_repeat)
     if action_repeat is not None:
         raise TroupeError("action_repeat needs a run's folder. A policy keeps the one with which it was loaded.")
     if checkpoint != "last":

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...actors.policy import Decision, PolicyInputs, as_decision
-from ...agents.building.blueprint import Blueprint
+from ...agents.building.plan import Plan
 from ...environments.specs.spaces import MASK, Space, by_path, map_spaces
 from ...environments.specs.spec import EnvironmentSpec
 from ...runtime.errors import TroupeError
@@ -45,9 +45,9 @@ def check_covers(environment: EnvironmentSpec, inferred: EnvironmentSpec, name: 
             )
 
 
-def acting_in(environment: EnvironmentSpec, blueprint: Blueprint) -> Blueprint:
-    """Returns a blueprint with the environment's spec, whose policy takes the same actions as before."""
-    inferred, policy = blueprint.spec, blueprint.agent.policy
+def acting_in(environment: EnvironmentSpec, plan: Plan) -> Plan:
+    """Returns a plan with the environment's spec, whose policy takes the same actions as before."""
+    inferred, policy = plan.spec, plan.agent.policy
 
     def observe(own: Space, other: Space, seen: Any) -> Any:
         raw = seen if other.is_continuous else seen + other.low.astype(np.int32)
@@ -62,8 +62,8 @@ def acting_in(environment: EnvironmentSpec, blueprint: Blueprint) -> Blueprint:
         decision = as_decision(policy.act(dataclasses.replace(step, observation=observation), config, networks))
         return decision._replace(action=map_spaces(convert, inferred.action, environment.action, decision.action))
 
-    agent = dataclasses.replace(blueprint.agent, policy=dataclasses.replace(policy, act=act))
-    return blueprint.with_agent(agent, environment)
+    agent = dataclasses.replace(plan.agent, policy=dataclasses.replace(policy, act=act))
+    return plan.with_agent(agent, environment)
 
 
 def _fits(path: str, own: Space, other: Space, has_mask: bool) -> bool:

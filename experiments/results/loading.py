@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 
 from ...actors.evaluator import Evaluation, limit_notice
-from ...agents.building.blueprint import Blueprint
+from ...agents.building.plan import Plan
 from ...agents.teams.fixed import scripted_player
 from ...configs.layers import load_config
 from ...configs.run import RunConfig, Which
@@ -34,20 +34,20 @@ from .video import video_writer
 
 
 class Loaded(NamedTuple):
-    blueprint: Blueprint
+    plan: Plan
     vectors: Vectors
 
 
 class _Stored(NamedTuple):
-    blueprint: Blueprint
+    plan: Plan
     vectors: Vectors  # of every group that the checkpoint has
     steps: int | None  # of the run when it had them; None if the checkpoint does not say
 
 
 def load(path: PathLike, checkpoint: Which, changes: Mapping[str, Any] | None = None) -> Loaded:
     """With the groups that the policy needs."""
-    blueprint, vectors, _ = _load_all(path, checkpoint, changes)
-    return Loaded(blueprint, blueprint.for_policy(vectors))
+    plan, vectors, _ = _load_all(path, checkpoint, changes)
+    return Loaded(plan, plan.for_policy(vectors))
 
 
 def _load_all(path: PathLike, checkpoint: Which, changes: Mapping[str, Any] | None = None) -> _Stored:
@@ -75,11 +75,11 @@ def _load_all(path: PathLike, checkpoint: Which, changes: Mapping[str, Any] | No
     environment = None
     if run.env and had_no_environment and may_be_inferred(spec):
         check_covers(environment := probe_spec(run), spec, run.env)
-    blueprint = Blueprint(run, config, with_masks_of(run, spec) if changes_environment and run.env else spec)
-    if blueprint.describe_policy() != saved["layout"]:
+    plan = Plan(run, config, with_masks_of(run, spec) if changes_environment and run.env else spec)
+    if plan.describe_policy() != saved["layout"]:
         raise TroupeError(f"the checkpoint in {folder.path} does not fit the networks that its config now describes.")
-    blueprint = acting_in(environment, blueprint) if environment else blueprint
-    return _Stored(blueprint, saved[policy], saved.get("steps", {}).get(policy))
+    plan = acting_in(environment, plan) if environment else plan
+    return _Stored(plan, saved[policy], saved.get("steps", {}).get(policy))
 
 
 def _environment_arguments(run: RunConfig, changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -102,21 +102,19 @@ def load_policy(
     default as in training. Pass 1 if you repeat its actions yourself.
     """
     with jax.core.eval_context():  # an environment in JAX may load it while it is traced
-        blueprint, vectors, _ = _load_all(folder, checkpoint)
-        return with_action_repeat(
-            blueprint.trained_policy(vectors, whole_number(seed, "seed", 0)), blueprint, action_repeat
-        )
+        plan, vectors, _ = _load_all(folder, checkpoint)
+        return with_action_repeat(plan.trained_policy(vectors, whole_number(seed, "seed", 0)), plan, action_repeat)
 
 
-def with_action_repeat(policy: Any, blueprint: Blueprint, repeat: int | None) -> Any:
+def with_action_repeat(policy: Any, plan: Plan, repeat: int | None) -> Any:
     """Makes a run's policy hold each action for `repeat` steps, or by default for as many as in training."""
-    if blueprint.spec.game:
+    if plan.spec.game:
         if repeat not in (None, 1):
             raise TroupeError("action_repeat is for one agent that does not plan, and this policy plays a game.")
         return policy
     if repeat is None:
         try:
-            repeat = action_repeat_of(blueprint.run, blueprint.spec)
+            repeat = action_repeat_of(plan.run, plan.spec)
         except TroupeError as error:
             raise TroupeError(
                 f"this run has action_repeat in its env_args, and only its environment can tell whether that repeats "
@@ -155,28 +153,28 @@ def evaluate(
     with lending(env) as name, Interrupts():  # so that SIGTERM too closes the environments
         changes = {"env": name, "env_args": env_args, "eval_max_steps": max_steps, "eval_sample": sample}
         changes |= {"env_workers": 0} if name is not env else {}
-        blueprint, vectors, steps = _load_all(folder, checkpoint, changes)
-        vectors = blueprint.for_policy(vectors)
+        plan, vectors, steps = _load_all(folder, checkpoint, changes)
+        vectors = plan.for_policy(vectors)
         if against is not None:
             if video is not None:
                 raise TroupeError("a match cannot be filmed. Leave out --video, or --against.")
-            evaluation: Evaluation = _match(blueprint, vectors, against, episodes, (seed, Stream.EVALUATION))
+            evaluation: Evaluation = _match(plan, vectors, against, episodes, (seed, Stream.EVALUATION))
         elif video is None:
-            is_alone = is_lent(blueprint.run.env) or blueprint.run.eval_episodes == 0  # there may be only one robot
-            evaluation = blueprint.evaluator(episodes, 1 if is_alone else None)(vectors, (seed, Stream.EVALUATION))
+            is_alone = is_lent(plan.run.env) or plan.run.eval_episodes == 0  # there may be only one robot
+            evaluation = plan.evaluator(episodes, 1 if is_alone else None)(vectors, (seed, Stream.EVALUATION))
         else:
-            with video_writer(video, blueprint.run.for_evaluation()) as film:
-                evaluator = blueprint.evaluator(episodes, environments=1)
+            with video_writer(video, plan.run.for_evaluation()) as film:
+                evaluator = plan.evaluator(episodes, environments=1)
                 evaluation = evaluator(vectors, (seed, Stream.EVALUATION), film, render=True)
-    if notice := limit_notice(evaluation, blueprint.run.eval_max_steps):
+    if notice := limit_notice(evaluation, plan.run.eval_max_steps):
         warn(notice)
     return dataclasses.replace(evaluation, checkpoint=checkpoint, checkpoint_steps=steps)
 
 
-def _match(blueprint: Blueprint, vectors: Vectors, against: Any, episodes: int, seed: tuple[int, int]) -> Match:
-    spec, seats = blueprint.spec, seats_of(blueprint.spec)
+def _match(plan: Plan, vectors: Vectors, against: Any, episodes: int, seed: tuple[int, int]) -> Match:
+    spec, seats = plan.spec, seats_of(plan.spec)
     assert spec.game and seats
     name = refer_to(against) if callable(against) else os.fspath(against)
     if is_scripted(name):
-        return play_match(blueprint, vectors, scripted_player(name, spec.game.agents, spec), spec, episodes, seed)
-    return play_runs((blueprint, vectors), load(name, "last"), name, episodes, seed)
+        return play_match(plan, vectors, scripted_player(name, spec.game.agents, spec), spec, episodes, seed)
+    return play_runs((plan, vectors), load(name, "last"), name, episodes, seed)

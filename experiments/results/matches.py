@@ -12,7 +12,7 @@ import numpy as np
 
 from ...actors import Decision, Policy, PolicyInputs
 from ...actors.evaluator import Evaluation, play_episodes
-from ...agents.building.blueprint import Blueprint
+from ...agents.building.plan import Plan
 from ...agents.teams.fixed import Player, trained_player
 from ...environments.episodes.tally import TEAM_RETURN
 from ...environments.games.joint import check_same_game
@@ -83,28 +83,28 @@ def seats_of(spec: EnvironmentSpec) -> dict[str, tuple[str, ...]]:
 
 
 def play_runs(
-    own: tuple[Blueprint, Vectors], other: tuple[Blueprint, Vectors], name: str, episodes: int, seed: Sequence[int]
+    own: tuple[Plan, Vectors], other: tuple[Plan, Vectors], name: str, episodes: int, seed: Sequence[int]
 ) -> Match:
     """Play one loaded run against another, `episodes` games from each seat. `name` names the other run in errors."""
-    (blueprint, vectors), (rival, theirs) = own, other
-    check_same_game(rival.spec, blueprint.spec, name)
-    spec = dataclasses.replace(blueprint.spec, observation=rival.spec.observation | blueprint.spec.observation)
+    (plan, vectors), (rival, theirs) = own, other
+    check_same_game(rival.spec, plan.spec, name)
+    spec = dataclasses.replace(plan.spec, observation=rival.spec.observation | plan.spec.observation)
     both = Vectors(vectors | {THEIRS + group: vector for group, vector in theirs.items()})
-    opponent = trained_player(rival.agent, THEIRS, blueprint.run.eval_sample)
-    return play_match(blueprint, both, opponent, spec, episodes, seed)
+    opponent = trained_player(rival.agent, THEIRS, plan.run.eval_sample)
+    return play_match(plan, both, opponent, spec, episodes, seed)
 
 
 def play_match(
-    blueprint: Blueprint, vectors: Vectors, opponent: Player, spec: EnvironmentSpec, episodes: int, seed: Sequence[int]
+    plan: Plan, vectors: Vectors, opponent: Player, spec: EnvironmentSpec, episodes: int, seed: Sequence[int]
 ) -> Match:
     """Play `episodes` games from each seat. `spec` and `vectors` must have what both sides need."""
     assert spec.game
-    own = trained_player(blueprint.agent, "", blueprint.run.eval_sample)
+    own = trained_player(plan.agent, "", plan.run.eval_sample)
     records, played, repeated = {}, [], []
-    for place, (seat, agents) in enumerate(seats_of(blueprint.spec).items()):
+    for place, (seat, agents) in enumerate(seats_of(plan.spec).items()):
         teams = {_OWN: agents, _OTHERS: tuple(each for each in spec.game.agents if each not in agents)}
         sides = dataclasses.replace(spec, game=dataclasses.replace(spec.game, teams=teams, scored=(_OWN,)))
-        seated = blueprint.with_agent(_both(blueprint, own, opponent, agents), sides)
+        seated = plan.with_agent(_both(plan, own, opponent, agents), sides)
         evaluation = _play_seat(seated, vectors, episodes, (*seed, place))
         played.append(evaluation)
         repeated += [seat] if evaluation.episodes < episodes else []
@@ -118,14 +118,14 @@ def play_match(
 _JOINED = ("returns", "lengths", "episode_info")
 
 
-def _play_seat(blueprint: Blueprint, vectors: Vectors, episodes: int, seed: Sequence[int]) -> Evaluation:
+def _play_seat(plan: Plan, vectors: Vectors, episodes: int, seed: Sequence[int]) -> Evaluation:
     """Play the games from one seat. If they are all the same game, the result holds that game once."""
-    run = blueprint.run.for_evaluation()
+    run = plan.run.for_evaluation()
     count = 1 if is_lent(run.env) else min(episodes, _MOST_ENVIRONMENTS)
-    policy = (blueprint.sampling_policy if run.eval_sample else blueprint.policy)(np.zeros(count), [0], True)
-    policy.use(unflatten_all(blueprint.layouts, vectors))
-    games = _SameGameCheck(blueprint.spec, count)
-    with contextlib.closing(open_environment(run, count, seed, blueprint.spec, limited=True)) as environment:
+    policy = (plan.sampling_policy if run.eval_sample else plan.policy)(np.zeros(count), [0], True)
+    policy.use(unflatten_all(plan.layouts, vectors))
+    games = _SameGameCheck(plan.spec, count)
+    with contextlib.closing(open_environment(run, count, seed, plan.spec, limited=True)) as environment:
         played = play_episodes(environment, policy, episodes, seed, games.watch)
     if games.differ:
         return played
@@ -159,7 +159,7 @@ class _SameGameCheck:
                 self._unfinished[row] = hashlib.sha256()
 
 
-def _both(blueprint: Blueprint, own: Player, opponent: Player, agents: tuple[str, ...]) -> Any:
+def _both(plan: Plan, own: Player, opponent: Player, agents: tuple[str, ...]) -> Any:
     def act(step: PolicyInputs, config: Any, networks: Any) -> Decision:
         ours, state = own.act(dataclasses.replace(step, state=step.state[0]))
         theirs, other = opponent.act(
@@ -169,4 +169,4 @@ def _both(blueprint: Blueprint, own: Player, opponent: Player, agents: tuple[str
 
     groups = {**own.groups, **opponent.groups}
     policy = Policy(act, list(groups), (own.initial_state, opponent.initial_state))
-    return dataclasses.replace(blueprint.agent, groups=groups, policy=policy)
+    return dataclasses.replace(plan.agent, groups=groups, policy=policy)

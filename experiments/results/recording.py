@@ -51,7 +51,7 @@ def record(
     random_fraction = Setting("random_fraction", float, 0.0, bounds).convert(random_fraction, "random_fraction")
     destination = unused_destination(name)
     loaded = load(folder, checkpoint, {"env": env, "env_args": env_args})
-    run, spec = loaded.blueprint.run.for_evaluation(), loaded.blueprint.spec
+    run, spec = loaded.plan.run.for_evaluation(), loaded.plan.spec
     if spec.game:
         raise TroupeError("a dataset holds the episodes of one agent, so a game cannot be recorded.")
     by_policy = episodes - round(random_fraction * episodes)
@@ -73,8 +73,8 @@ def record(
 
 
 def _policy_actions(loaded: Loaded) -> Any:
-    policy = loaded.blueprint.policy(np.zeros(1), [0], evaluating=True)
-    policy.use(loaded.blueprint.unflatten(loaded.vectors))
+    policy = loaded.plan.policy(np.zeros(1), [0], evaluating=True)
+    policy.use(loaded.plan.unflatten(loaded.vectors))
 
     def act(observation: Nest, is_first: bool) -> Nest:
         policy.start_episodes(np.array([is_first]))

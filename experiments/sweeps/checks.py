@@ -93,7 +93,7 @@ def _check_members_fit(agent: str, layers: Sequence[Layer], space: SearchSpace) 
     read_numbers(first, type(settle_run(agent, layers)[1]), agent, "in a population")
     run, config = settle_run(agent, [*layers, first])
 
-    from ...agents.building.build import make_blueprint
+    from ...agents.building.build import plan_run
     from ...environments.pure.opening import open_pure
     from ...runtime.xla.process import prepare_jax
     from ..loops.compiled.design import needs_the_host
@@ -101,11 +101,11 @@ def _check_members_fit(agent: str, layers: Sequence[Layer], space: SearchSpace) 
 
     prepare_jax(run.devices, run.deterministic)
     pure = None if run.dataset or run.actors else open_pure(run)
-    blueprint = make_blueprint(run, config, pure.spec if pure else None)
-    blueprint.is_compiled = bool(pure or run.dataset) and not needs_the_host(blueprint)
+    plan = plan_run(run, config, pure.spec if pure else None)
+    plan.is_compiled = bool(pure or run.dataset) and not needs_the_host(plan)
     for name in space.fields:
         for value in space.examples(name)[1:]:
             try:
-                check_change(blueprint, {name: value})
+                check_change(plan, {name: value})
             except TroupeError as error:
                 raise TroupeError(f"in a population, {error}") from None

@@ -10,7 +10,7 @@ from typing import Any
 from ...actors.evaluator import Evaluator
 from ...agents import Parts
 from ...agents.addons.extra_experience import HINDSIGHT
-from ...agents.building.build import make_blueprint
+from ...agents.building.build import plan_run
 from ...configs.layers import preset_for
 from ...configs.numbers import describe_numbers
 from ...configs.run import RunConfig
@@ -109,25 +109,25 @@ class _Assembly:
         self._cohort = invocation.cohort
         self._cohort.vary([name for each in self._changes.all if each.by == "callback" for name in each.after])
         self._pure = self._build(config)
-        blueprint = self._parts.blueprint
+        plan = self._parts.plan
 
         self._host = services.start_host(run)  # its server loads while the step is traced
         self._starting_seconds = 0.0
         with self._starting("compiling"):
-            if blueprint.is_compiled:  # the step holds no seed
-                key = (dataclasses.replace(run, seed=0), config, blueprint.spec.to_json())
-                blueprint.step = self._cohort.once("step", repr(key), lambda: blueprint.step, _STEPS_KEPT)
-            _ = blueprint.step
+            if plan.is_compiled:  # the step holds no seed
+                key = (dataclasses.replace(run, seed=0), config, plan.spec.to_json())
+                plan.step = self._cohort.once("step", repr(key), lambda: plan.step, _STEPS_KEPT)
+            _ = plan.step
             if checkpoint and (change := self._changes.new) and change.by == "resume":  # the others are checked ahead
-                check_change(blueprint, change.before)
+                check_change(plan, change.before)
         self._restarter: ServerRestarter | None = None
         self._table = closing.enter_context(self._open_table(checkpoint))
         self._learner = self._parts.learner(self._table, shared=run.actor_processes > 0)
         if self._saved:
             self._learner.load_state(self._saved["learner"])
-        self._warm_start = start_warm(self._learner, blueprint, folder) if run.init_from and not checkpoint else None
+        self._warm_start = start_warm(self._learner, plan, folder) if run.init_from and not checkpoint else None
         if not checkpoint:
-            take_fixed_teams(self._learner, blueprint)
+            take_fixed_teams(self._learner, plan)
         self._board = Scoreboard(run, self._learner, checkpoint)
 
     def carry_out(self) -> Turns[Result | None]:
@@ -172,30 +172,30 @@ class _Assembly:
         pure = self._cohort.once("environment", key, lambda: self._open_pure(stored))
         source = pure or first
         self._parts = Parts(
-            blueprint := make_blueprint(
+            plan := plan_run(
                 run, config, source.spec if source else None, stored, self._services.learner_group or ALONE
             )
         )
         if first and first.is_simulator and run.demonstrations:  # checking them has played in it
             first.restart()
         if run.hindsight:  # now, and not in each actor
-            blueprint.goals()
+            plan.goals()
         if run.eval_env_args and run.evaluates:  # now, and not at the first evaluation
             try:
-                probe_spec(run.for_evaluation(), blueprint.spec)
+                probe_spec(run.for_evaluation(), plan.spec)
             except TroupeError as error:
                 raise TroupeError(f"with eval_env_args, {error}") from None
 
-        if invocation.owns_process and run.devices == 1 and blueprint.has_small_updates:
+        if invocation.owns_process and run.devices == 1 and plan.has_small_updates:
             use_one_thread()
-        self._obstacle = needs_the_host(blueprint) if pure or run.dataset else None
+        self._obstacle = needs_the_host(plan) if pure or run.dataset else None
         if pure and checkpoint and checkpoint.has_items_in(HINDSIGHT):
             self._obstacle = self._obstacle or "the hindsight table that the host loop has saved"
-        blueprint.is_compiled = bool(pure or run.dataset) and not self._obstacle
-        if blueprint.policy_lag:
-            _check_lag(run, blueprint.is_compiled)
-        if not blueprint.is_compiled:
-            blueprint.tables.check_fits(run.uses_reverb)
+        plan.is_compiled = bool(pure or run.dataset) and not self._obstacle
+        if plan.policy_lag:
+            _check_lag(run, plan.is_compiled)
+        if not plan.is_compiled:
+            plan.tables.check_fits(run.uses_reverb)
         return pure
 
     def _open_first_environment(self, count: int, spec: EnvironmentSpec | None) -> BatchedEnvironment:
@@ -219,7 +219,7 @@ class _Assembly:
             display.say(f"From step {change.steps:,}: {describe_numbers(change.after)}")
         can_restart = invocation.starts_actors and not run.has_learner_processes and not run.server_address
         self._callbacks.attach(LiveRun(folder, self._parts, self._learner, loop.call_environments, can_restart))
-        parts = (self._parts.blueprint, self._learner, self._table, loop, board)
+        parts = (self._parts.plan, self._learner, self._table, loop, board)
         expected = ExpectedMetric(invocation.metric, run, read_rows(folder.metrics_file)) if invocation.metric else None
         watching = (logs, display, self._interrupts, self._callbacks, self._make_evaluator())
         training = Training(*parts, folder, *watching, invocation.pause_at, expected, invocation.is_in_a_sweep)
@@ -231,19 +231,19 @@ class _Assembly:
 
     def _open_table(self, checkpoint: Checkpoint | None) -> Table:
         parts, is_distributed = self._parts, self._run.actor_processes > 0
-        if parts.blueprint.is_compiled:
-            table: Table = (on_devices := compiled_table(parts.blueprint, self._pure))
-            check_population_fits(parts.blueprint, on_devices, self._cohort.size)
+        if parts.plan.is_compiled:
+            table: Table = (on_devices := compiled_table(parts.plan, self._pure))
+            check_population_fits(parts.plan, on_devices, self._cohort.size)
         elif self._host:
             table = served = parts.table_on(self._host, rate_limited=is_distributed)
             self._restarter = ServerRestarter(
                 self._host, served, self._run, self._folder.handle / CHECKPOINTS, parts.fill
             )
         else:
-            online = not parts.blueprint.data and table_on_devices(parts.blueprint, checkpoint, self._may_open_others)
+            online = not parts.plan.data and table_on_devices(parts.plan, checkpoint, self._may_open_others)
             table = online or parts.table()
         is_too_old = is_distributed and table.pace.consumes  # by the time actors are up
-        is_cut_anew = parts.blueprint.data and "discount" in self._changes.names()
+        is_cut_anew = parts.plan.data and "discount" in self._changes.names()
         if checkpoint and not (is_too_old or is_cut_anew):
             checkpoint.path = self._folder.check() / CHECKPOINTS / checkpoint.path.name  # compiling has taken a while
             checkpoint.restore_replay(table, self._folder.manifest().get("id"))
@@ -255,18 +255,18 @@ class _Assembly:
         parts, learner, table, interrupts = self._parts, self._learner, self._table, self._interrupts
         steps = self._board.counters.env_steps
         saved = self._saved["loop"] if self._saved else None
-        if parts.blueprint.is_compiled and isinstance(table, DeviceTable):
+        if parts.plan.is_compiled and isinstance(table, DeviceTable):
             shape = self._checkpoint.replay_shape() if self._checkpoint and self._changes.names() else None
             if shape and shape.inheriting() != table.store.shape.inheriting():  # a new ring lacks their first steps
                 saved = None
             with self._starting("compiling"):
-                compiled = Compiled(parts.blueprint, self._pure, learner, table, interrupts, self._cohort, steps, saved)
+                compiled = Compiled(parts.plan, self._pure, learner, table, interrupts, self._cohort, steps, saved)
             self._closing.enter_context(contextlib.closing(compiled))
             for call in self._callbacks.calls:
                 compiled.call_environments(call)
             return compiled
-        if parts.blueprint.data:
-            return Offline(learner, parts.blueprint.data.validation, interrupts)
+        if parts.plan.data:
+            return Offline(learner, parts.plan.data.validation, interrupts)
         if self._restarter and self._run.actors:
             loop = Distributed(
                 parts, learner, self._restarter, self._services, interrupts, steps, self._callbacks.calls
@@ -288,19 +288,17 @@ class _Assembly:
     def _starting(self, work: Work) -> Iterator[None]:
         """This counts as training, although it comes before the first round."""
         began = time.monotonic()
-        with self._parts.blueprint.stopwatch.timing(work):
+        with self._parts.plan.stopwatch.timing(work):
             yield
         self._starting_seconds += time.monotonic() - began
 
     def _make_evaluator(self) -> Evaluator:
-        blueprint, cohort = self._parts.blueprint, self._cohort
-        make = functools.partial(blueprint.evaluator, max(self._run.eval_episodes, 1))
+        plan, cohort = self._parts.plan, self._cohort
+        make = functools.partial(plan.evaluator, max(self._run.eval_episodes, 1))
         if not self._pure:
             return make()
-        policy = blueprint.evaluation_text() if cohort.numbers_of(blueprint.config) else None
-        return cohort.once(
-            "evaluator", (cohort.key_of(self._run, blueprint.config), blueprint.spec.to_json(), policy), make
-        )
+        policy = plan.evaluation_text() if cohort.numbers_of(plan.config) else None
+        return cohort.once("evaluator", (cohort.key_of(self._run, plan.config), plan.spec.to_json(), policy), make)
 
     def _open_pure(self, stored: EnvironmentSpec | None) -> TracedEnvironment | None:
         if self._first_environment:  # asking again would make a second one
@@ -332,7 +330,7 @@ class _Assembly:
             warn(f"{run.env} is written in JAX, but {self._obstacle} needs the host loop, which is slower.")
         if self._warm_start:
             display.say(self._warm_start)
-        if run.actor_threads or (isinstance(self._table, DeviceTable) and not self._parts.blueprint.is_compiled):
+        if run.actor_threads or (isinstance(self._table, DeviceTable) and not self._parts.plan.is_compiled):
             place = "on the learner's device" if isinstance(self._table, DeviceTable) else "in the host's memory"
             display.say(f"Replay is {place}" + (f". Actor threads: {run.actors}" if run.actors else ""))
         elif run.actors and self._invocation.starts_actors:

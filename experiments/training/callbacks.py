@@ -56,16 +56,16 @@ class LiveRun:
 
     def change(self, **settings: Any) -> None:
         """Go on after this row with other numbers, as `resume` would: `run.change(learning_rate=1e-4)`."""
-        blueprint = self._parts.blueprint
+        plan = self._parts.plan
         if not self._can_restart:
             raise TroupeError(
                 "run.change cannot start again learners in other processes, or roles that were started by hand. "
                 "Call run.stop(), and give the numbers to `troupe resume`."
             )
-        numbers = read_numbers(Layer(settings), type(self.config), blueprint.run.agent, "during a run")
+        numbers = read_numbers(Layer(settings), type(self.config), plan.run.agent, "during a run")
         now = numbers_in(self.config)
         if asked := {name: value for name, value in (self.asked | numbers).items() if value != now.get(name)}:
-            check_change(blueprint, asked)
+            check_change(plan, asked)
         self.asked = asked
 
     def params(self) -> Trees:

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from ...agents.building.blueprint import Blueprint
+from ...agents.building.plan import Plan
 from ...configs.layers import load_config
 from ...configs.numbers import Numbers, describe_numbers, numbers_in, with_numbers
 from ...configs.run import RunConfig
@@ -83,24 +83,24 @@ def _training_settings(run: RunConfig) -> dict[str, Any]:
     return plain({name: getattr(run, name) for name in TRAINING_FIELDS})
 
 
-def check_change(blueprint: Blueprint, numbers: Numbers) -> None:
+def check_change(plan: Plan, numbers: Numbers) -> None:
     """Refuse unless what the run has saved would fit one with these numbers, and the other way round."""
-    other = blueprint.with_config(with_numbers(blueprint.config, numbers))
+    other = plan.with_config(with_numbers(plan.config, numbers))
     names = " and ".join(numbers)
 
-    def shapes(each: Blueprint) -> Any:
+    def shapes(each: Plan) -> Any:
         tree = (each.step.shapes, each.tables.blank, each.blank_step if each.width else None)
         items = each.agent.table.items
         return jax.tree.map(lambda leaf: (leaf.shape, leaf.dtype), tree), each.width, items.length, items.period
 
-    if shapes(other) != shapes(blueprint):
-        own = numbers_in(blueprint.config)
+    if shapes(other) != shapes(plan):
+        own = numbers_in(plan.config)
         raise TroupeError(
             f"{names} cannot change: {describe_numbers(numbers)} gives the run's state other shapes than "
             f"{describe_numbers({name: own.get(name) for name in numbers})}."
         )
-    cuts_again = blueprint.data or (blueprint.is_compiled and not blueprint.run.demonstrations)
-    if other.agent.table.items != blueprint.agent.table.items and not cuts_again:
+    cuts_again = plan.data or (plan.is_compiled and not plan.run.demonstrations)
+    if other.agent.table.items != plan.agent.table.items and not cuts_again:
         raise TroupeError(
             f"{names} cannot change here, since the items in this run's replay were made with the old value. "
             "That works on a dataset, and in a compiled run without demonstrations. Or start anew with --init-from."

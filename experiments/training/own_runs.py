@@ -18,16 +18,16 @@ def save_run(parts: Parts, learner: Learner, out: PathLike) -> Result:
 
     It holds the config and one checkpoint, with no metrics and no replay.
     """
-    if not isinstance(parts, Parts) or not isinstance(learner, Learner) or learner.compiled is not parts.blueprint.step:
+    if not isinstance(parts, Parts) or not isinstance(learner, Learner) or learner.compiled is not parts.plan.step:
         raise TroupeError("save_run takes what `build` returned, a learner from parts.learner of that, and a folder.")
-    run, folder = dataclasses.replace(parts.blueprint.run, actors=0), RunFolder(out)
+    run, folder = dataclasses.replace(parts.plan.run, actors=0), RunFolder(out)
     if parts.is_from_an_instance:  # its id says nothing of its arguments and wrappers
         run = dataclasses.replace(run, env=None)
     board = Scoreboard(run, learner, None)
     board.counters.env_steps = board.counters.logged_at = learner.feed.table.env_steps
     with folder.created(run, parts.config):
         folder.record_start(secrets.token_hex(8), learner.compiled.devices.describe())
-        trees = checkpoint_trees(parts.blueprint, learner, board, Callbacks(()).state(), loop=None)
+        trees = checkpoint_trees(parts.plan, learner, board, Callbacks(()).state(), loop=None)
         Saver(folder, run.keep_checkpoints).save(trees, table=None)
         folder.write_summary(result := board.result(folder))
     return result

@@ -10,7 +10,7 @@ from typing import Any, get_args
 import numpy as np
 
 from ...actors.evaluator import Evaluation, limit_notice
-from ...agents.building.blueprint import Blueprint
+from ...agents.building.plan import Plan
 from ...configs.catalog import built_in_base
 from ...configs.run import RunConfig
 from ...configs.yaml_text import plain
@@ -194,12 +194,12 @@ class Scoreboard:
 
 
 def checkpoint_trees(
-    blueprint: Blueprint, learner: Learner, board: Scoreboard, callbacks: dict[str, Any], loop: dict[str, Any] | None
+    plan: Plan, learner: Learner, board: Scoreboard, callbacks: dict[str, Any], loop: dict[str, Any] | None
 ) -> dict[str, Any]:
     """All of a checkpoint but replay, by file."""
     policy = {
-        "spec": blueprint.spec.to_json(),
-        "layout": blueprint.describe_policy(),
+        "spec": plan.spec.to_json(),
+        "layout": plan.describe_policy(),
         "last": learner.evaluation_vectors(),
         "best": board.best,
         "steps": {"last": board.steps, "best": board.counters.best_at},

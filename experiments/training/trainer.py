@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ...actors.evaluator import Evaluation, Evaluator
-from ...agents.building.blueprint import Blueprint
+from ...agents.building.plan import Plan
 from ...learners import Learner
 from ...learners.layout import Vectors
 from ...learners.snapshots import Snapshot
@@ -40,7 +40,7 @@ class _HeldRow(NamedTuple):
 
 @dataclasses.dataclass
 class Training:
-    blueprint: Blueprint
+    plan: Plan
     learner: Learner
     table: Table
     loop: Loop
@@ -56,7 +56,7 @@ class Training:
     is_in_a_sweep: bool = False
 
     def __post_init__(self) -> None:
-        self._run = run = self.blueprint.run
+        self._run = run = self.plan.run
         self._log_every, self._eval_every = run.log_period, run.eval_period
         self._saver = Saver(self.folder, run.keep_checkpoints)
         self._evaluated_when: tuple[int, int] | None = None  # steps and updates
@@ -204,8 +204,8 @@ class Training:
 
         seed = (self._run.seed, Stream.EVALUATION, self.board.steps)
         try:
-            with self.blueprint.stopwatch.timing("evaluation"):
-                evaluation = self.evaluator(self.blueprint.for_policy(vectors), seed, give_way)
+            with self.plan.stopwatch.timing("evaluation"):
+                evaluation = self.evaluator(self.plan.for_policy(vectors), seed, give_way)
         except InterruptedError:
             if not self.interrupts.received:  # the environment's own
                 raise
@@ -249,7 +249,7 @@ class Training:
             self.expected.see(row)
 
     def _read_stopwatches(self) -> None:
-        self.board.take_seconds([self.blueprint.stopwatch.read(), *self.loop.seconds_elsewhere()])
+        self.board.take_seconds([self.plan.stopwatch.read(), *self.loop.seconds_elsewhere()])
 
     def _save_and_go_on(self) -> None:
         try:
@@ -313,7 +313,7 @@ class Training:
             self._saver.save(self._trees(self.loop.state()), table)
 
     def _trees(self, loop: dict[str, Any] | None = None) -> dict[str, Any]:
-        return checkpoint_trees(self.blueprint, self.learner, self.board, self.callbacks.state(), loop)
+        return checkpoint_trees(self.plan, self.learner, self.board, self.callbacks.state(), loop)
 
     def _where_saved(self) -> str:
         advice = "" if self.is_in_a_sweep else f" Go on with `{self.folder.resume_command}`."

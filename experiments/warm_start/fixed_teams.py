@@ -1,14 +1,14 @@
 """A team that another run plays. The new run takes that one's settings and parameters, and never needs it again."""
 
-from ...agents.building.blueprint import Blueprint
+from ...agents.building.plan import Plan
 from ...environments.games.joint import check_same_game
 from ...learners import Learner
 from ..results.loading import load
 
 
-def take_fixed_teams(learner: Learner, blueprint: Blueprint) -> None:
-    for team, given in blueprint.run.fixed_teams.items():
+def take_fixed_teams(learner: Learner, plan: Plan) -> None:
+    for team, given in plan.run.fixed_teams.items():
         if isinstance(given, dict):
             source, vectors = load(given["run"], "last")
-            check_same_game(source.spec, blueprint.spec, given["run"])
+            check_same_game(source.spec, plan.spec, given["run"])
             learner.set_params({f"{team}/fixed/{name}": tree for name, tree in source.unflatten(vectors).items()})

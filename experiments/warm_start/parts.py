@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ...agents.building.blueprint import Blueprint
+from ...agents.building.plan import Plan
 from ...agents.factories import make_agent
 from ...environments.specs.spaces import Nest, Space, by_path, describe, map_spaces, paths_of
 from ...environments.specs.spec import EnvironmentSpec
@@ -13,7 +13,7 @@ from ...learners.layout import layouts_of
 from ...runtime.errors import TroupeError
 
 
-def layers_for_other_parts(source: Blueprint, own: Blueprint) -> set[str]:
+def layers_for_other_parts(source: Plan, own: Plan) -> set[str]:
     """Our layers that read or give a part which the source lacks, or has in another place or form.
 
     No network says which layers those are, so it is built again with such parts wider, to see which shapes change.
@@ -78,7 +78,7 @@ def _widen(spaces: Nest, paths: set[str]) -> Nest:
     return map_spaces(widen, spaces, paths_of(spaces, ""))
 
 
-def _shapes(blueprint: Blueprint, spec: EnvironmentSpec) -> dict[str, list[int]]:
-    agent = make_agent(blueprint.run.agent, blueprint.config, spec, "this run")
+def _shapes(plan: Plan, spec: EnvironmentSpec) -> dict[str, list[int]]:
+    agent = make_agent(plan.run.agent, plan.config, spec, "this run")
     layouts = layouts_of(agent.groups)
     return {f"{group}/{name}": shape for group, layout in layouts.items() for name, shape in layout.describe()}

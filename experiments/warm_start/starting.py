@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ...agents.building.blueprint import Blueprint
+from ...agents.building.plan import Plan
 from ...configs.run import Which
 from ...configs.yaml_text import plain
 from ...environments.games.joint import check_same_game
@@ -25,11 +25,11 @@ _START = "start"
 _OF_THE_ENVIRONMENTS = "sequence_ends"  # a group that follows the episodes under way, which a new run has not begun
 
 
-def start_warm(learner: Learner, blueprint: Blueprint, folder: RunFolder) -> str:
+def start_warm(learner: Learner, plan: Plan, folder: RunFolder) -> str:
     """Return what was taken and what was left, in words."""
     kept = folder.handle / _START
     if not kept.exists():
-        start = _take(learner, blueprint)
+        start = _take(learner, plan)
         with writing(kept, _START) as partial:
             write_tree(partial, _START, start)
     start, state = Archive(kept).read(_START), learner.state()
@@ -39,31 +39,31 @@ def start_warm(learner: Learner, blueprint: Blueprint, folder: RunFolder) -> str
     return start["report"]
 
 
-def _take(learner: Learner, blueprint: Blueprint) -> dict[str, Any]:
-    path, fresh = str(blueprint.run.init_from), _learned(learner.params())
-    source, params, targets = _read(path, blueprint.run.init_checkpoint)
-    clones = is_clone(source.config, blueprint.config)
-    if is_game := bool(source.spec.game or blueprint.spec.game):
-        check_same_game(source.spec, blueprint.spec, path)
-    fit = Fit(fresh, params, clones, () if is_game else layers_for_other_parts(source, blueprint))
+def _take(learner: Learner, plan: Plan) -> dict[str, Any]:
+    path, fresh = str(plan.run.init_from), _learned(learner.params())
+    source, params, targets = _read(path, plan.run.init_checkpoint)
+    clones = is_clone(source.config, plan.config)
+    if is_game := bool(source.spec.game or plan.spec.game):
+        check_same_game(source.spec, plan.spec, path)
+    fit = Fit(fresh, params, clones, () if is_game else layers_for_other_parts(source, plan))
     if not fit.takes_a_layer:
         raise TroupeError(
             f"nothing in {path} fits this run. {fit.describe_shapes()} Start from the same agent with the same "
             "network, or from BC, CRR or IQL into PPO, IMPALA or V-MPO."
         )
-    if (theirs := _uint8_reading(source)) and (ours := _uint8_reading(blueprint)) and theirs != ours:
+    if (theirs := _uint8_reading(source)) and (ours := _uint8_reading(plan)) and theirs != ours:
         raise TroupeError(f"{path} read uint8 observations as {theirs}, and this run as {ours}. Set uint8 to {theirs}.")
-    _warn_if_it_acts_otherwise(fit, source, blueprint)
-    changed = changed_settings((source.run, source.config), (blueprint.run, blueprint.config))
+    _warn_if_it_acts_otherwise(fit, source, plan)
+    changed = changed_settings((source.run, source.config), (plan.run, plan.config))
     settings = [f"set to suit: {', '.join(f'{name} {plain(value)}' for name, value in changed.items())}"]
     trees = {"params": fit.apply(fresh, params), "targets": fit.apply(fresh, params if clones else targets)}
     vectors = {copy: {name: flatten_leaves(tree, np) for name, tree in trees[copy].items()} for copy in trees}
-    which = blueprint.run.init_checkpoint
+    which = plan.run.init_checkpoint
     title = f"Starting from {path}" + ("" if which == "last" else f", checkpoint {which}")
     return vectors | {"report": "\n  ".join([title, *fit.report(), *(settings if changed else [])])}
 
 
-def _read(path: str, which: Which) -> tuple[Blueprint, Trees, Trees]:
+def _read(path: str, which: Which) -> tuple[Plan, Trees, Trees]:
     """Every group, and its target if that was kept. Those that act are as `eval` plays them."""
     source, evaluated = load(path, which)
     found, policy = find_policy(RunFolder(path), which)
@@ -88,24 +88,24 @@ def _learned(trees: Trees) -> Trees:
     return Trees({name: tree for name, tree in trees.items() if not name.endswith(_OF_THE_ENVIRONMENTS)})
 
 
-def _uint8_reading(blueprint: Blueprint) -> str | None:
-    observation = blueprint.spec.declared().observation
+def _uint8_reading(plan: Plan) -> str | None:
+    observation = plan.spec.declared().observation
     spaces = [space for space in flatten(observation, observation) if space.observed_dtype == np.uint8]
     return ("codes" if any(space.holds_codes for space in spaces) else "pixels") if spaces else None
 
 
-def _warn_if_it_acts_otherwise(fit: Fit, source: Blueprint, blueprint: Blueprint) -> None:
-    path, fresh = blueprint.run.init_from, []
+def _warn_if_it_acts_otherwise(fit: Fit, source: Plan, plan: Plan) -> None:
+    path, fresh = plan.run.init_from, []
     for layer in fit.fresh_layers():
         group, _, module = layer.partition("/")
-        if group in blueprint.agent.policy.groups and not is_for_value(module):
+        if group in plan.agent.policy.groups and not is_for_value(module):
             fresh.append(layer)
     if fresh:
         warn(
             f"the policy will not act as that of {path} does, since {name_some(fresh)} start afresh. If it must "
             "explore anew, set random_steps, epsilon_start or value_warmup as for a new run."
         )
-    elif not _have_same_bounds(theirs := source.spec.action, ours := blueprint.spec.action):
+    elif not _have_same_bounds(theirs := source.spec.action, ours := plan.spec.action):
         cure = "" if source.run.env else " Its bounds are its dataset's. To keep its actions, train it with --env."
         theirs, ours = describe(theirs), describe(ours)
         warn(f"{path} acted in {theirs}, so its actions are now stretched or shifted onto {ours}.{cure}")

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import jax
 import numpy as np
-from kit import assert_trees_close, blueprint_of
+from kit import assert_trees_close, plan_of
 
 from troupe.actors import VariableClient
 from troupe.actors.variables import RemoteVariables
@@ -15,17 +15,15 @@ from troupe.replay.reverb.client import Client
 
 def actor_of(agent, index=0, **settings):
     """With a function that runs the actor and gives its items, in order."""
-    parts = Parts(blueprint := blueprint_of(agent, **{"steps": 10**9} | settings))
+    parts = Parts(plan := plan_of(agent, **{"steps": 10**9} | settings))
     start = jax.jit(
-        lambda key: {
-            name: each.flatten(blueprint.agent.groups[name].init(key)) for name, each in blueprint.layouts.items()
-        }
+        lambda key: {name: each.flatten(plan.agent.groups[name].init(key)) for name, each in plan.layouts.items()}
     )
     snapshot = Snapshot(7, jax.device_get(start(jax.random.key(0))))
-    variables = VariableClient(SimpleNamespace(snapshot=lambda: snapshot), blueprint.layouts)
+    variables = VariableClient(SimpleNamespace(snapshot=lambda: snapshot), plan.layouts)
     table, made = parts.table(), []
     table.insert_trusted = lambda items, _: made.append(items)
-    environment = open_environment(blueprint.run, parts.config.num_envs, [0])
+    environment = open_environment(plan.run, parts.config.num_envs, [0])
     actor = parts.actor(variables, table, num_envs=environment.count, index=index, automatic=False)
 
     def run(steps, run_steps=0):
@@ -33,15 +31,15 @@ def actor_of(agent, index=0, **settings):
         actor.flush()
         return made.pop()
 
-    return blueprint, variables.params(), run
+    return plan, variables.params(), run
 
 
 def test_unrolling_a_stored_sequence_from_its_stored_state_gives_what_the_actor_gave():
-    blueprint, params, run = actor_of(
+    plan, params, run = actor_of(
         "impala", env="CartPole-v1", core="gru", core_size=4, sequence_length=6, sequence_period=4
     )
     items = run(60)
-    outputs = jax.jit(blueprint.agent.networks.unroll)(params["network"], items)
+    outputs = jax.jit(plan.agent.networks.unroll)(params["network"], items)
     assert items.first[:, 1:].any()
     assert set(items.version) == {7}
     assert_trees_close(outputs.policy.log_prob(items.action), items.extras["log_prob"])
@@ -50,35 +48,33 @@ def test_unrolling_a_stored_sequence_from_its_stored_state_gives_what_the_actor_
     assert not items.state["value"][items.first[:, 0]].any()
 
 
-def random_share(blueprint, params, items):
-    greedy = blueprint.agent.networks.q(params["q"], items.observation).argmax(axis=-1)
+def random_share(plan, params, items):
+    greedy = plan.agent.networks.q(params["q"], items.observation).argmax(axis=-1)
     return 2 * np.mean(items.action != greedy)
 
 
 def test_epsilon_falls_on_its_schedule():
-    blueprint, params, run = actor_of("dqn", num_envs=50, n_step=1, epsilon_end=0.2, exploration_fraction=0.5)
-    shares = [random_share(blueprint, params, run(60, start)) for start in (0, 25 * 10**7, 9 * 10**8)]
+    plan, params, run = actor_of("dqn", num_envs=50, n_step=1, epsilon_end=0.2, exploration_fraction=0.5)
+    shares = [random_share(plan, params, run(60, start)) for start in (0, 25 * 10**7, 9 * 10**8)]
     np.testing.assert_allclose(shares, [1, 0.6, 0.2], atol=0.06)
 
 
 def test_each_r2d2_actor_has_its_own_epsilon():
     shares = []
     for index in (0, 1):
-        blueprint, params, run = actor_of(
-            "r2d2", index, actors=2, num_envs=1, core="none", epsilon=0.5, epsilon_spread=2
-        )
+        plan, params, run = actor_of("r2d2", index, actors=2, num_envs=1, core="none", epsilon=0.5, epsilon_spread=2)
         items = run(2000)
-        greedy = blueprint.agent.networks.q(params["q"], items.observation, items.first, ())[0].argmax(axis=-1)
+        greedy = plan.agent.networks.q(params["q"], items.observation, items.first, ())[0].argmax(axis=-1)
         shares.append(2 * np.mean(items.action != greedy))
     np.testing.assert_allclose(shares, [0.5, 0.125], atol=0.06)
 
 
 def test_ou_noise_is_correlated_and_starts_afresh_with_each_episode():
-    blueprint, params, run = actor_of(
+    plan, params, run = actor_of(
         "ddpg", exploration="ou", ou_damping=0.2, exploration_noise=0.02, random_steps=0, num_envs=500
     )
     items = run(9)
-    noise = (items.action - blueprint.agent.networks.policy(params["policy"], items.observation)).reshape(9, 500)
+    noise = (items.action - plan.agent.networks.policy(params["policy"], items.observation)).reshape(9, 500)
     np.testing.assert_allclose([np.polyfit(noise[time], noise[time + 1], 1)[0] for time in (6, 7)], [0.8, 0], atol=0.1)
 
 

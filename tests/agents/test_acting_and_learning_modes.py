@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from flax import linen
-from kit import blueprint_of, rows_of, some_of, train_small
+from kit import plan_of, rows_of, some_of, train_small
 
 from troupe.networks import from_module
 
@@ -40,9 +40,9 @@ def test_with_dropout_a_policy_that_does_not_move_equals_the_one_that_acted(agen
     ],
 )
 def test_batch_norm_is_refused_for_learning_where_policies_are_compared(agent, settings, refused):
-    blueprint = blueprint_of(agent, **settings)  # A stored run needs only this to be evaluated or exported.
+    plan = plan_of(agent, **settings)  # A stored run needs only this to be evaluated or exported.
     with refused("batch norm", "the policy that acted", "--normalization layer"):
-        blueprint.step  # noqa: B018
+        plan.step  # noqa: B018
 
 
 def test_state_that_training_does_not_change_is_accepted():
@@ -55,4 +55,4 @@ def test_state_that_training_does_not_change_is_accepted():
     def torso(observation):
         return jax.nn.relu(from_module(Frozen)(observation * hk.get_state("scale", (), init=jnp.ones)))
 
-    assert blueprint_of("ppo", network=torso, core="gru").step.examples == 4
+    assert plan_of("ppo", network=torso, core="gru").step.examples == 4

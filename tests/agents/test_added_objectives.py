@@ -95,7 +95,7 @@ def test_a_group_to_which_its_objective_gives_no_gradient_is_refused(refused):
         return dqn.make_dqn(config, spec).extend(groups={"head": head}, objectives={"detached": objective})
 
     with refused("detached", "no gradient to the group 'q'", 'step.params["q"]'):
-        build(make, "toys:Cue").blueprint.step  # noqa: B018
+        build(make, "toys:Cue").plan.step  # noqa: B018
 
 
 def test_a_penalty_on_the_critics_weights_need_not_reach_the_torso_that_they_share():
@@ -105,7 +105,7 @@ def test_a_penalty_on_the_critics_weights_need_not_reach_the_torso_that_they_sha
     def make(config: td3.TD3Config, spec):
         return td3.make_td3(config, spec).extend(objectives={"penalty": Objective(penalty, ["critic"])})
 
-    assert build(make, "Pendulum-v1", share_torso=True, hidden_sizes=[4], batch_size=8).blueprint.step.examples == 8
+    assert build(make, "Pendulum-v1", share_torso=True, hidden_sizes=[4], batch_size=8).plan.step.examples == 8
 
 
 def logging(name):
@@ -135,4 +135,4 @@ def test_two_metrics_of_one_name_are_refused(name, add, refused):
         return add(ppo.make_ppo(config, spec), name)
 
     with refused(f"two metrics are named '{name}'", "Rename"):
-        build(make, "toys:Cue", normalize_observations=True, hidden_sizes=[4]).blueprint.step  # noqa: B018
+        build(make, "toys:Cue", normalize_observations=True, hidden_sizes=[4]).plan.step  # noqa: B018

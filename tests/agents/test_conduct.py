@@ -6,7 +6,7 @@ import gymnasium
 import jax
 import numpy as np
 import pytest
-from kit import CONTINUOUS, ROOT, assert_trees_close, blueprint_of, rows_of, small, some_of, train_small
+from kit import CONTINUOUS, ROOT, assert_trees_close, plan_of, rows_of, small, some_of, train_small
 from toys import Cue
 
 from troupe.agents import build
@@ -97,14 +97,14 @@ def test_r2d2_holds_its_importance_exponent_but_in_runs_stored_when_it_rose():
     shutil.copytree(ROOT / "tests" / "data" / "format-1" / "r2d2", "run")
     assert last_weight(build("r2d2", env).agent) == pytest.approx(0.25**0.6)
     assert last_weight(build("dqn", gymnasium.make("Acrobot-v1"), prioritized=True).agent) == pytest.approx(0.25)
-    assert last_weight(load("run", "last").blueprint.agent) == pytest.approx(0.25)
+    assert last_weight(load("run", "last").plan.agent) == pytest.approx(0.25)
 
 
 @pytest.mark.slow
 def test_ppo_learns_the_same_from_the_values_of_acting_as_from_a_second_pass():
     def after_two_batches(reuse):
         settings = small("ppo", env="toys:PixelCue", sequence_length=12, steps=96, optimizer="sgd", reuse_values=reuse)
-        extras = blueprint_of("ppo", **settings).blank_step.extras
+        extras = plan_of("ppo", **settings).blank_step.extras
         assert ("value" in extras) == reuse
         return load_policy(train("ppo", quiet=True, **settings | {"eval_episodes": 0})).params()
 

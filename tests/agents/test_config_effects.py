@@ -9,9 +9,9 @@ from typing import Literal
 import jax
 import numpy as np
 import pytest
-from kit import CONTINUOUS, blueprint_of, cue_dataset, small, some_of
+from kit import CONTINUOUS, cue_dataset, plan_of, small, some_of
 
-from troupe.agents.building.blueprint import Blueprint
+from troupe.agents.building.plan import Plan
 from troupe.agents.building.users_losses import with_users_losses
 from troupe.configs.catalog import BUILT_IN, config_type
 from troupe.configs.settings import alternatives, settings_of
@@ -83,31 +83,31 @@ def another_value(setting, current):
     return current * 2 + 2 * (current == 0) if isinstance(current, int) else 0.7 * current if current else 0.3
 
 
-def parts_of(blueprint):
+def parts_of(plan):
     """What runs, cheapest first: the table, the actor's width, the data, and the traced programs."""
-    agent, run = with_users_losses(blueprint.agent), blueprint.run
+    agent, run = with_users_losses(plan.agent), plan.run
     yield (
         "table",
         (
             agent.table,
-            blueprint.policy_lag,
+            plan.policy_lag,
             dataclasses.replace(agent.schedule, prepare=None),
             [each.every for each in agent.objectives.values()],
         ),
     )
-    if hasattr(blueprint.config, "num_envs"):
-        yield "actor", open_environment(run, blueprint.config.num_envs, [0]).count
-    if hasattr(blueprint.config, "validation_fraction") and run.env == "toys:Cue" and not run.env_args:
-        dataset = load_dataset("cue.npz", blueprint.spec, run.env)
-        yield "data", Blueprint(run, blueprint.config, blueprint.spec, dataset).data.training.size
+    if hasattr(plan.config, "num_envs"):
+        yield "actor", open_environment(run, plan.config.num_envs, [0]).count
+    if hasattr(plan.config, "validation_fraction") and run.env == "toys:Cue" and not run.env_args:
+        dataset = load_dataset("cue.npz", plan.spec, run.env)
+        yield "data", Plan(run, plan.config, plan.spec, dataset).data.training.size
 
     step = SGDStep(agent, None)
     state = jax.eval_shape(step.init, np.zeros(2, np.uint32))
     yield "state", str(state)
-    items = jax.tree.map(lambda leaf: np.zeros((1, 4, *leaf.shape), leaf.dtype), blueprint.tables.blank)
+    items = jax.tree.map(lambda leaf: np.zeros((1, 4, *leaf.shape), leaf.dtype), plan.tables.blank)
     yield "learner", digest(step, state, Batches(items, None, None, np.float32(0)))
-    policy, blank = blueprint.policy(np.zeros(1), [0], evaluating=False), blueprint.blank_step
-    params = {name: layout.shapes for name, layout in blueprint.layouts.items()}
+    policy, blank = plan.policy(np.zeros(1), [0], evaluating=False), plan.blank_step
+    params = {name: layout.shapes for name, layout in plan.layouts.items()}
     yield (
         "policy",
         digest(policy.decide, params, blank.observation, blank.state, np.zeros(2, np.uint32), np.zeros(2, np.float32)),
@@ -129,7 +129,7 @@ def is_quick(agent, whose):
 def test_every_field_has_an_effect(agent, whose):
     cue_dataset()
     fields = settings_of(config_type(agent))
-    loss = {next(iter(blueprint_of(agent).agent.objectives)): "plugins:scaled"}
+    loss = {next(iter(plan_of(agent).agent.objectives)): "plugins:scaled"}
     own = vars(config_type(agent))["__annotations__"]
     fields = {name: each for name, each in fields.items() if (name in own) == (whose == "own")}
     fields = {name: each for name, each in fields.items() if each.type != Literal["none"]}  # it cannot change
@@ -147,14 +147,14 @@ def test_every_field_has_an_effect(agent, whose):
         }
         if agent in CONTINUOUS and context.get("env"):
             context["env_args"] = context["env_args"] | {"action": "box"}
-        base = blueprint_of(agent, **context)
+        base = plan_of(agent, **context)
         before = dict(parts_of(base))
         if not context:
-            assert dict(parts_of(blueprint_of(agent))) == before, "the parts must repeat, or any change would pass"
+            assert dict(parts_of(plan_of(agent))) == before, "the parts must repeat, or any change would pass"
         for name in names:
             value = loss if name == "loss" else another_value(fields[name], getattr(base.config, name))
             value = 4 if (name, getattr(base.config, name)) == ("sequence_length", 16) else value  # to fit a batch
-            changed = blueprint_of(agent, **context | {name: value})
+            changed = plan_of(agent, **context | {name: value})
             if all(part == before[key] for key, part in parts_of(changed)):
                 idle.append(name)
     assert not idle, small(agent)

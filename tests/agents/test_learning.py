@@ -5,7 +5,7 @@ import itertools
 import jax
 import numpy as np
 import pytest
-from kit import CONTINUOUS, OFFLINE, ONLINE, blueprint_of, cue_dataset, rows_of, some_of, train_small
+from kit import CONTINUOUS, OFFLINE, ONLINE, cue_dataset, plan_of, rows_of, some_of, train_small
 
 from troupe.experiments import record, train
 from troupe.learners.sgd_step import Batches, SGDStep
@@ -135,14 +135,14 @@ CLAIMS = [
 def test_every_agents_policy_and_update_trace_on_every_space_that_it_claims(agent, observation, action):
     """Tracing checks the shapes and types of the action, the losses, and the state that an update leaves."""
     settings = {"env": "tasks:PaidSpaces", "env_args": {"observation": observation, "action": action}}
-    blueprint = blueprint_of(agent, **settings, **{"image_torso": "resnet"} if observation == "image" else {})
-    step, size = SGDStep(blueprint.agent, None), blueprint.agent.schedule.batch_size
+    plan = plan_of(agent, **settings, **{"image_torso": "resnet"} if observation == "image" else {})
+    step, size = SGDStep(plan.agent, None), plan.agent.schedule.batch_size
     state = jax.eval_shape(step.init, np.zeros(2, np.uint32))
-    items = jax.tree.map(lambda leaf: np.zeros((1, size, *leaf.shape), leaf.dtype), blueprint.tables.blank)
+    items = jax.tree.map(lambda leaf: np.zeros((1, size, *leaf.shape), leaf.dtype), plan.tables.blank)
     after, metrics, _ = jax.eval_shape(step, state, Batches(items, None, None, np.float32(0)))
     assert jax.tree.map(np.shape, after) == jax.tree.map(np.shape, state)
     assert any(name.endswith("gradient_norm") for name in metrics.names)
-    assert jax.tree.map(np.shape, blueprint.blank_step.action) == jax.tree.map(np.shape, blueprint.spec.blank_action(1))
+    assert jax.tree.map(np.shape, plan.blank_step.action) == jax.tree.map(np.shape, plan.spec.blank_action(1))
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import yaml
-from kit import CONTINUOUS, MODEL_FREE, blueprint_of, flags, small, summary_of, train_small
+from kit import CONTINUOUS, MODEL_FREE, flags, plan_of, small, summary_of, train_small
 
 from troupe.agents import dqn
 from troupe.cli.main import main
@@ -44,18 +44,18 @@ def test_a_policy_that_is_trained_with_a_privileged_critic_is_deployed_without_i
 def acting_and_values(agent, privileged, **settings):
     """The decision after two steps, and every critic's output."""
     settings |= {"env_args": {"action": settings.pop("action", "box" if agent in CONTINUOUS else "discrete")}}
-    blueprint = blueprint_of(agent, **ROBOT, **settings)
-    networks, seen = blueprint.agent.networks, observed(privileged)
-    policy = blueprint.explaining_policy(np.zeros(1), [0], evaluating=True)
+    plan = plan_of(agent, **ROBOT, **settings)
+    networks, seen = plan.agent.networks, observed(privileged)
+    policy = plan.explaining_policy(np.zeros(1), [0], evaluating=True)
 
     def compute(key):
-        params = {name: group.init(key) for name, group in blueprint.agent.groups.items()}
+        params = {name: group.init(key) for name, group in plan.agent.groups.items()}
         inputs = (np.zeros(2, np.uint32), np.zeros(2, np.float32))
         decision = policy.decide(params, seen, policy.decide(params, seen, policy.state, *inputs).state, *inputs)
         extras = dict(decision.extras or {})
         values = [extras.pop("value")] if hasattr(networks, "unroll") and agent != "r2d2" else []
         if hasattr(networks, "critics"):
-            action = () if agent == "sac" and blueprint.spec.is_discrete else (blueprint.spec.blank_action(1),)
+            action = () if agent == "sac" and plan.spec.is_discrete else (plan.spec.blank_action(1),)
             values += list(networks.critics(params["critic"], seen, *action))
         values += [networks.value(params["value"], seen)] if agent == "iql" else []
         return (decision.action, extras), values

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from kit import blueprint_of, rows_of, train_small
+from kit import plan_of, rows_of, train_small
 
 from troupe.agents.addons.random_shifts import shifting_prepare
 from troupe.environments import EnvironmentSpec, Space
@@ -20,9 +20,9 @@ def test_an_agent_learns_again_after_each_reset_and_none_comes_at_the_end():
 
 
 def test_a_reset_renews_weights_targets_and_optimisers_but_keeps_statistics():
-    blueprint = blueprint_of("sac", reset_every=2, updates_per_call=1, normalize_observations=True, learning_rate=1e-6)
-    step, state = jax.jit(blueprint.step.sgd_step), blueprint.step.initial_state([0])
-    items = jax.tree.map(lambda leaf: np.ones((1, 16, *leaf.shape), leaf.dtype), blueprint.tables.blank)
+    plan = plan_of("sac", reset_every=2, updates_per_call=1, normalize_observations=True, learning_rate=1e-6)
+    step, state = jax.jit(plan.step.sgd_step), plan.step.initial_state([0])
+    items = jax.tree.map(lambda leaf: np.ones((1, 16, *leaf.shape), leaf.dtype), plan.tables.blank)
     states = [state := step(state, Batches(items, None, None, np.float32(0.01)))[0] for _ in range(5)]
 
     def moved(part):

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from kit import (
     CONTINUOUS,
-    blueprint_of,
     cue_dataset,
     flags,
+    plan_of,
     rows_of,
     small,
     some_of,
@@ -49,16 +49,14 @@ def test_a_continuous_policy_remembers_a_cue(agent, toys):
     assert result.eval_return > 0.9
 
 
-def random_items(blueprint, count):
+def random_items(plan, count):
     random = np.random.default_rng(0)
-    return jax.tree.map(
-        lambda leaf: (1.3 * random.random((count, *leaf.shape))).astype(leaf.dtype), blueprint.tables.blank
-    )
+    return jax.tree.map(lambda leaf: (1.3 * random.random((count, *leaf.shape))).astype(leaf.dtype), plan.tables.blank)
 
 
 def test_a_loss_sees_n_step_transitions_between_the_features_that_an_actor_had():
-    blueprint = blueprint_of("td3", **RECURRENT, n_step=3)
-    agent, batch = blueprint.agent, random_items(blueprint, 1)
+    plan = plan_of("td3", **RECURRENT, n_step=3)
+    agent, batch = plan.agent, random_items(plan, 1)
     last = np.array([[0, 0, 0, 1, 0, 0]], bool)
     batch = batch._replace(last=last, first=np.roll(last, 1), discount=np.ones((1, 6), np.float32))
     following = np.where(last[..., None], batch.next_observation, np.roll(batch.observation, -1, axis=1))
@@ -72,7 +70,7 @@ def test_a_loss_sees_n_step_transitions_between_the_features_that_an_actor_had()
     r = batch.reward[0]
     np.testing.assert_allclose(seen.reward, [r[2] + r[3] / 2, r[3], r[4] + r[5] / 2, r[5]], rtol=1e-6)
     np.testing.assert_allclose(seen.discount, [0.25, 0.5, 0.25, 0.5])
-    policy, state, acted = blueprint.policy(np.zeros(1), [0], evaluating=True), batch.state, []
+    policy, state, acted = plan.policy(np.zeros(1), [0], evaluating=True), batch.state, []
 
     def decide(observation, state):
         return policy.decide(params, observation, state, np.zeros(2, np.uint32), np.zeros(2))
@@ -89,15 +87,15 @@ def test_a_loss_sees_n_step_transitions_between_the_features_that_an_actor_had()
 
 @pytest.mark.parametrize("agent", CONTINUOUS)
 def test_only_the_critics_train_the_torso_and_only_they_read_the_privileged_part(agent):
-    blueprint = blueprint_of(agent, env="robots:Privileged", env_args={"action": "box"}, **RECURRENT, prioritized=True)
-    assert [name for name, each in blueprint.agent.objectives.items() if "torso" in each.groups] == ["critic"]
-    assert blueprint.blank_step  # which refuses a policy that reads what it must not
-    step, items = SGDStep(blueprint.agent, None), jax.tree.map(lambda leaf: leaf[None], random_items(blueprint, 4))
+    plan = plan_of(agent, env="robots:Privileged", env_args={"action": "box"}, **RECURRENT, prioritized=True)
+    assert [name for name, each in plan.agent.objectives.items() if "torso" in each.groups] == ["critic"]
+    assert plan.blank_step  # which refuses a policy that reads what it must not
+    step, items = SGDStep(plan.agent, None), jax.tree.map(lambda leaf: leaf[None], random_items(plan, 4))
     state = jax.eval_shape(step.init, np.zeros(2, np.uint32))
     *_, priorities = jax.eval_shape(step, state, Batches(items, np.ones((1, 4), "f"), None, np.float32(0)))
     assert priorities.shape == (1, 4)
     widths = {leaf.shape[0] for leaf in jax.tree.leaves(state.params["critic"]) if leaf.ndim == 2}
-    features = blueprint.config.hidden_sizes[0] + 8
+    features = plan.config.hidden_sizes[0] + 8
     assert features + 2 + 1 + (agent == "simba") in widths
 
 

@@ -2,7 +2,7 @@
 
 import jax
 import numpy as np
-from kit import blueprint_of, flags, small, summary_of, train_small
+from kit import flags, plan_of, small, summary_of, train_small
 
 from troupe.cli.main import main
 from troupe.experiments import load_policy
@@ -32,7 +32,7 @@ def test_a_critic_follows_the_papers_equations_once_its_scalers_have_moved():
     both its first value and the scale at which it is stored.
     """
     width, draw = 16, np.random.default_rng(0)
-    critics = blueprint_of("simba", critics=1, hidden_sizes=[width, width]).agent.networks.critics
+    critics = plan_of("simba", critics=1, hidden_sizes=[width, width]).agent.networks.critics
     start = critics.init(jax.random.key(0))
     steps = jax.tree.map(lambda leaf: draw.choice([-0.1, 0.1], leaf.shape).astype("f"), start)
     params = jax.tree.map(np.add, start, steps)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import worlds
 from batches import play
-from kit import CONTINUOUS, ONLINE, blueprint_of, rows_of, train_small, troupe
+from kit import CONTINUOUS, ONLINE, plan_of, rows_of, train_small, troupe
 
 from troupe.agents import build
 from troupe.configs.run import RunConfig
@@ -135,13 +135,13 @@ def test_info_is_refused_for_a_dataset_and_named_where_a_loss_lacks_it(refused):
     with refused("datasets", "'cost'"):
         train_small("bc", dataset="any.npz", info=["cost"])
     with refused("--info KEY"):
-        _ = build("dqn", "CartPole-v1", loss=checks_the_cost).blueprint.step
+        _ = build("dqn", "CartPole-v1", loss=checks_the_cost).plan.step
 
 
 @pytest.mark.parametrize("agent", ONLINE)
 def test_every_agents_items_grow_by_the_named_keys_alone(agent):
     settings = {"env": "worlds:Reporting", "env_args": {"continuous": agent in CONTINUOUS}}
-    plain, named = (blueprint_of(agent, info=info, **settings).tables.blank for info in ([], ["cost"]))
+    plain, named = (plan_of(agent, info=info, **settings).tables.blank for info in ([], ["cost"]))
     assert named.info["cost"].shape == named.reward.shape
     assert len(jax.tree.leaves(named)) == len(jax.tree.leaves(plain)) + 1
 

@@ -76,7 +76,7 @@ def test_a_dataset_with_text_trains_on_the_kept_parts(kind, as_tuple, refused):
     for env in (None, worlds.Wordy(as_tuple)):
         parts = build("bc", env, dataset=name, observation_keys=[key], validation_fraction=0)
         assert paths(parts.spec) == [f"/{key}"]
-        (kept,) = parts.blueprint.data.training.observation.values()
+        (kept,) = parts.plan.data.training.observation.values()
         assert sorted(kept["codes"].tolist()) == sorted(row[f"observations/{key}"].tolist() for row in rows)
 
 

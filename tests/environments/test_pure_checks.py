@@ -11,8 +11,8 @@ from troupe.environments.opening import open_environment
 
 
 def evaluated(env, **settings):
-    blueprint = build("dqn", env, hidden_sizes=[], **settings).blueprint
-    return blueprint.evaluator(2)({"q": np.zeros(blueprint.layouts["q"].size, np.float32)}, [0])
+    plan = build("dqn", env, hidden_sizes=[], **settings).plan
+    return plan.evaluator(2)({"q": np.zeros(plan.layouts["q"].size, np.float32)}, [0])
 
 
 def in_training(arguments):
@@ -32,7 +32,7 @@ def in_an_actor(arguments):
     parts = build("dqn", "pure_faults:Strays", env_args=arguments, hidden_sizes=[], replay_size=2000)
     with parts.table() as table:
         actor = parts.actor(parts.learner(table), table, num_envs=2, automatic=False)
-        actor.roll_out(open_for_rollouts(parts.blueprint.run, 2, [0], parts.spec), 5, 0)
+        actor.roll_out(open_for_rollouts(parts.plan.run, 2, [0], parts.spec), 5, 0)
 
 
 @pytest.mark.parametrize("play", [in_training, in_evaluation, in_a_pool, in_an_actor])

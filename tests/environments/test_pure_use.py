@@ -44,8 +44,8 @@ def test_a_run_is_evaluated_recorded_and_loaded_but_not_filmed(refused):
 
 def test_evaluation_sums_info_counts_success_and_cuts_long_episodes():
     parts = build("dqn", "pure_envs:Goal", env_args={"length": 600}, info=["time", "costs/fuel"], hidden_sizes=[])
-    blueprint, size = parts.blueprint, parts.blueprint.layouts["q"].size
-    play = blueprint.evaluator(3)
+    plan, size = parts.plan, parts.plan.layouts["q"].size
+    play = plan.evaluator(3)
     waits = play({"q": np.zeros(size, np.float32)}, [0])  # of equal values, the first action is taken
     assert waits.lengths == (600,) * 3
     assert waits.info == {
@@ -60,8 +60,8 @@ def test_evaluation_sums_info_counts_success_and_cuts_long_episodes():
 
 
 def test_an_episode_of_one_step_reports_no_success_unless_its_environment_does():
-    blueprint = build("dqn", "pure_envs:Count", env_args={"length": 1}, hidden_sizes=[]).blueprint
-    played = blueprint.evaluator(2)({"q": np.zeros(blueprint.layouts["q"].size, np.float32)}, [0])
+    plan = build("dqn", "pure_envs:Count", env_args={"length": 1}, hidden_sizes=[]).plan
+    played = plan.evaluator(2)({"q": np.zeros(plan.layouts["q"].size, np.float32)}, [0])
     assert (played.lengths, played.info) == ((1, 1), {})
 
 
@@ -89,7 +89,7 @@ def acting(agent, **settings):
     parts = build(agent, **kept)
     with parts.table() as table:
         actor = parts.actor(parts.learner(table), table, num_envs=2, automatic=False)
-        yield actor, open_for_rollouts(parts.blueprint.run, 2, [0], parts.spec), table
+        yield actor, open_for_rollouts(parts.plan.run, 2, [0], parts.spec), table
 
 
 def test_rollouts_of_any_length_are_one_program_and_join_into_whole_items():

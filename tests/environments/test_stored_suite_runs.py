@@ -26,8 +26,8 @@ def test_a_stored_run_keeps_its_policy_and_logs(name):
 @pytest.mark.parametrize("name", WEIGHTS)
 def test_a_stored_runs_replay_opens_with_its_own_spaces(name):
     run = Path(shutil.copytree(SAMPLES / "runs" / name, "run"))
-    blueprint, *_ = _load_all(run, "last")
-    with Parts(blueprint).table() as table:
+    plan, *_ = _load_all(run, "last")
+    with Parts(plan).table() as table:
         table.restore(run / "checkpoints" / "000001" / "replay")
         assert table.size() == rows_of(run)[-1]["replay/size"] > 0
 

@@ -14,7 +14,8 @@ import threaded
 from kit import ONLINE, Background, flags, latest, rows_of, small, some_of, summary_of, train_small, troupe
 
 from troupe.actors import compiled_policy
-from troupe.agents import blueprint, build
+from troupe.agents import build
+from troupe.agents.building import plan
 from troupe.agents.ppo import ppo_loss
 from troupe.experiments import resume
 from troupe.experiments.loops import host_rounds
@@ -31,7 +32,7 @@ def accelerator(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     monkeypatch.setattr(devices, "is_accelerator", lambda device: True)
     monkeypatch.setattr(compiled_policy, "cpu_for_acting", lambda is_small: None)
-    monkeypatch.setattr(blueprint, "cpu_for_learning", lambda *_, **__: None)
+    monkeypatch.setattr(plan, "cpu_for_learning", lambda *_, **__: None)
 
 
 def in_hosts_memory(monkeypatch):

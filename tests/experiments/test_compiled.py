@@ -14,8 +14,8 @@ from troupe.agents import build
 from troupe.agents.dqn import DQNConfig, make_dqn
 from troupe.configs.layers import preset_for
 from troupe.experiments import resume, train
-from troupe.experiments.loops.compiled.population import Population
 from troupe.experiments.loops.compiled.round import RunStreams
+from troupe.experiments.loops.compiled.run_batch import Population
 from troupe.experiments.storage.checkpoints import newest_checkpoint
 from troupe.experiments.training.scoreboard import Counters
 from troupe.learners import Loss

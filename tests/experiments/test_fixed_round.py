@@ -22,14 +22,14 @@ from kit import (
     train_small,
 )
 
-from troupe.agents.building.build import make_blueprint
+from troupe.agents.building.build import plan_run
 from troupe.configs.layers import Layer, settle
 from troupe.environments.pure.opening import open_pure
 from troupe.experiments import load_policy
-from troupe.experiments.loops.compiled import loop, population
+from troupe.experiments.loops.compiled import loop, run_batch
 from troupe.experiments.loops.compiled.design import compiled_table, round_shape
-from troupe.experiments.loops.compiled.plan import Planner, RoundShape
 from troupe.experiments.loops.compiled.program import Program
+from troupe.experiments.loops.compiled.schedule import RoundShape, Scheduler
 from troupe.replay.pacing import Pace
 
 
@@ -42,10 +42,10 @@ def gpu(monkeypatch):
 def lowered_for_cuda(agent, size=1, numbers=(), **settings):
     run, config = settle(agent, [Layer(settings)])
     env = None if run.dataset else open_pure(run)
-    blueprint = make_blueprint(run, config, env and env.spec)
-    blueprint.is_compiled = True
+    plan = plan_run(run, config, env and env.spec)
+    plan.is_compiled = True
     numbers = {name: np.float32(0.5) for name in numbers}
-    program = Program(blueprint, env, round_shape(blueprint), compiled_table(blueprint, env), numbers, size)
+    program = Program(plan, env, round_shape(plan), compiled_table(plan, env), numbers, size)
     inputs = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), program.input_shapes)
     return jax.jit(program.play).trace(*inputs).lower(lowering_platforms=("cuda",))
 
@@ -139,16 +139,16 @@ def test_masked_turns_give_what_loops_that_end_early_do(agent, settings, request
 def test_an_accelerator_is_given_few_rounds_with_nothing_to_do(pace, width, period, per_call, steps, gpu):
     run, _ = settle("dqn", [Layer({"env": "CartPole-v1", "steps": steps})])
     shape = RoundShape.of(run, pace, width, period, per_call, updates=4)
-    planner, plans = Planner(run, shape, pace, period, per_call, 4, 0, 0, 0, period, 0), []
-    while planner.has_work_left:
-        plans.append(planner.plan(shape.rounds)[0])
-    assert sum(plan.steps.sum() for plan in plans) > 0.93 * len(plans) * shape.rounds * shape.steps
-    assert sum(plan.calls.sum() for plan in plans) > 0.93 * len(plans) * shape.rounds * shape.calls
+    scheduler, schedules = Scheduler(run, shape, pace, period, per_call, 4, 0, 0, 0, period, 0), []
+    while scheduler.has_work_left:
+        schedules.append(scheduler.next_rounds(shape.rounds)[0])
+    assert sum(schedule.steps.sum() for schedule in schedules) > 0.93 * len(schedules) * shape.rounds * shape.steps
+    assert sum(schedule.calls.sum() for schedule in schedules) > 0.93 * len(schedules) * shape.rounds * shape.calls
 
 
 def test_the_next_call_is_sent_before_the_last_is_read_except_at_an_evaluation(monkeypatch):
-    behind, read = [], population.Population._read
-    monkeypatch.setattr(population.Population, "_read", lambda self: behind.append(len(self._sent) - 1) or read(self))
+    behind, read = [], run_batch.Population._read
+    monkeypatch.setattr(run_batch.Population, "_read", lambda self: behind.append(len(self._sent) - 1) or read(self))
     rows = rows_of(train_small("ppo", env="pure_toys:Cue", steps=640, log_every=16, eval_every=320))
     assert behind == ([1] * 19 + [0]) * 2
     assert [(row["steps"], row["learner_steps"]) for row in rows] == [(16 * n, 4 * n) for n in range(1, 41)]

@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 import pytest
 import toys
-from kit import MODEL_FREE, ROOT, blueprint_of, train_small
+from kit import MODEL_FREE, ROOT, plan_of, train_small
 
 from troupe.agents import build
 from troupe.cli.main import main
@@ -68,16 +68,16 @@ CASES = {
 
 def untrained(agent):
     """Random parameters, whose actions vary with the observation. Variances among them must be positive."""
-    blueprint, random = blueprint_of(agent, **CASES[agent]), np.random.default_rng(0)
+    plan, random = plan_of(agent, **CASES[agent]), np.random.default_rng(0)
     vectors = {}
-    for name, layout in blueprint.layouts.items():
-        places = blueprint.unflatten({key: np.arange(each.size, dtype="f") for key, each in blueprint.layouts.items()})
+    for name, layout in plan.layouts.items():
+        places = plan.unflatten({key: np.arange(each.size, dtype="f") for key, each in plan.layouts.items()})
         vectors[name] = vector = np.zeros(layout.size, np.float32)
         for path, place in jax.tree.leaves_with_path(places[name]):
             values = random.normal(size=place.shape) * (2 / np.prod(place.shape[:-1])) ** 0.5
             values = values / 10 if place.ndim < 2 else values
             vector[np.asarray(place, int)] = 1 + abs(values) if "var" in jax.tree_util.keystr(path) else values
-    return blueprint.trained_policy(vectors)
+    return plan.trained_policy(vectors)
 
 
 def assert_the_file_acts_as(policy):

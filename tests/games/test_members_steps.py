@@ -14,7 +14,7 @@ from kit import rows_of, small, some_of, train_small
 
 from troupe.actors.rollouts import open_for_rollouts
 from troupe.agents import Parts
-from troupe.agents.building.build import make_blueprint
+from troupe.agents.building.build import plan_run
 from troupe.agents.teams.packing import pack_sequences, pack_transitions
 from troupe.agents.teams.steps import MemberSteps, member_steps
 from troupe.configs.layers import Layer, settle
@@ -29,7 +29,7 @@ def test_every_step_reward_and_ending_reaches_replay_exactly_once(game, seed):
     """Both ways of acting, against one reference. Sequences are short, so many steps span two of them."""
     task, takes_turns = {"env": f"games:{game}", "env_args": {"script_seed": seed}, "num_envs": 1}, "Turns" in game
     run, config = settle("impala", [Layer(small("impala", **task, sequence_length=2, batch_size=1))])
-    parts = Parts(make_blueprint(run, config))
+    parts = Parts(plan_run(run, config))
     table, team = parts.table(), parts.agent.networks.teams["a"].team
     actor = parts.actor(parts.learner(table), table, num_envs=1, automatic=False)
     with contextlib.closing(open_for_rollouts(run, 1, [seed], parts.spec)) as environment:

@@ -3,7 +3,7 @@
 import pytest
 from kit import small, some_of, train_small
 
-from troupe.agents.building.build import make_blueprint
+from troupe.agents.building.build import plan_run
 from troupe.configs.layers import Layer, settle
 
 LOOPS = [{}, {"actors": 1}, {"actors": 1, "replay": "memory"}]
@@ -42,9 +42,9 @@ def test_a_mixer_takes_the_particle_tasks_that_are_known_to_be_cooperative(env):
     assert train_small("pqn", env=env, mixer="vdn", steps=400, eval_episodes=0).learner_steps
 
 
-def blueprint_with_a_mixer(agent, like):
+def plan_with_a_mixer(agent, like):
     settings = small(like, env="games:Roles", env_args={"shared": True}, mixer="vdn", normalize_observations=True)
-    return make_blueprint(*settle(f"awkward_games:{agent}", [Layer(settings)]))
+    return plan_run(*settle(f"awkward_games:{agent}", [Layer(settings)]))
 
 
 @pytest.mark.parametrize(
@@ -57,8 +57,8 @@ def blueprint_with_a_mixer(agent, like):
 )
 def test_a_mixer_is_refused_where_it_would_drop_a_part_of_a_users_agent(agent, part, refused):
     with refused(f"awkward_games:{agent} has its own {part}, which a mixer would replace"):
-        blueprint_with_a_mixer(agent, agent[:3])
+        plan_with_a_mixer(agent, agent[:3])
 
 
 def test_a_mixer_takes_a_users_agent_that_keeps_the_built_in_loss():
-    assert list(blueprint_with_a_mixer("plain_dqn", "dqn").agent.objectives) == ["q"]
+    assert list(plan_with_a_mixer("plain_dqn", "dqn").agent.objectives) == ["q"]

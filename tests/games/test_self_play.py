@@ -10,7 +10,7 @@ import pgx
 import pytest
 from kit import Background, flags, latest, small, train_small
 
-from troupe.agents.building.build import make_blueprint
+from troupe.agents.building.build import plan_run
 from troupe.agents.teams.opponents import refreshed
 from troupe.cli.main import main
 from troupe.configs.layers import Layer, settle
@@ -70,13 +70,11 @@ def test_the_pool_is_filled_at_first_and_then_loses_its_oldest_in_each_period():
 
 
 def test_an_earlier_self_plays_one_seat_of_half_the_games_and_is_not_learned_from():
-    blueprint = make_blueprint(
-        *settle("dqn", [Layer(small("dqn", **NIM, opponents=3, epsilon_start=0, epsilon_end=0))])
-    )
-    params = {name: blueprint.agent.groups[name].init(jax.random.key(0)) for name in blueprint.layouts}
+    plan = plan_run(*settle("dqn", [Layer(small("dqn", **NIM, opponents=3, epsilon_start=0, epsilon_end=0))]))
+    params = {name: plan.agent.groups[name].init(jax.random.key(0)) for name in plan.layouts}
     params["q"]["linear_1"]["b"] = np.array([9.0, 0], "f")
     params["opponents"]["selves"]["q"]["linear_1"]["b"] = np.array([[0, 9.0]] * 3, "f")
-    policy, seen = blueprint.policy(np.zeros(1000), [0], evaluating=False), blueprint.spec.blank_observation(1000)
+    policy, seen = plan.policy(np.zeros(1000), [0], evaluating=False), plan.spec.blank_observation(1000)
     seen["status"][:, 0] = 1
     action, extras, state = jax.jit(policy.decide)(params, seen, policy.state, np.zeros(2, np.uint32), np.zeros(2))
     (members,), (move,) = state.values(), extras.values()

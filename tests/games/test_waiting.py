@@ -10,7 +10,7 @@ from kit import ROOT, rows_of, small, some_of, train_small
 
 from troupe.actors.rollouts import open_for_rollouts
 from troupe.agents import Parts
-from troupe.agents.building.build import make_blueprint
+from troupe.agents.building.build import plan_run
 from troupe.agents.teams.steps import member_steps
 from troupe.configs.layers import Layer, settle
 from troupe.configs.run import RunConfig
@@ -25,7 +25,7 @@ def bakers_steps(env, **env_args):
     """Return the baker's steps in 60 steps of play. They are stored in sequences of three, so most span two."""
     settings = small("impala", env=env, env_args=env_args, num_envs=1, sequence_length=3, batch_size=1, **BAKER_LEARNS)
     run, config = settle("impala", [Layer(settings)])
-    parts = Parts(make_blueprint(run, config))
+    parts = Parts(plan_run(run, config))
     table = parts.table()
     actor = parts.actor(parts.learner(table), table, num_envs=1, automatic=False)
     with contextlib.closing(open_for_rollouts(run, 1, [0], parts.spec)) as environment:

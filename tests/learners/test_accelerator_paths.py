@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import pytest
 import toys
-from kit import assert_trees_close, blueprint_of, small, train_small
+from kit import assert_trees_close, plan_of, small, train_small
 
 from troupe.actors import compiled_policy
 from troupe.agents import Parts
@@ -38,7 +38,7 @@ def test_a_run_ends_the_same_whether_or_not_the_learner_runs_ahead(acts_on_host,
 
 
 def test_a_call_is_read_only_once_the_next_has_started(accelerator, refused):
-    parts = Parts(blueprint_of("dqn", prioritized=True, loss="plugins:nan_from_update_20", max_skipped_updates=10))
+    parts = Parts(plan_of("dqn", prioritized=True, loss="plugins:nan_from_update_20", max_skipped_updates=10))
     learner = parts.learner(table := parts.table())
     table.insert(
         jax.tree.map(lambda leaf: np.full((500, *leaf.shape), 9, leaf.dtype), table.packer.blank)._replace(
@@ -57,7 +57,7 @@ def test_a_call_is_read_only_once_the_next_has_started(accelerator, refused):
 
 def test_bfloat16_products_keep_float32_parameters_and_nearly_the_same_outputs():
     exact, rough = (
-        blueprint_of("dqn", env="toys:PixelCue", products=kind).agent.networks.q for kind in ("float32", "bfloat16")
+        plan_of("dqn", env="toys:PixelCue", products=kind).agent.networks.q for kind in ("float32", "bfloat16")
     )
     params, image = rough.init(jax.random.key(0)), toys.PixelCue().reset(seed=0)[0][None]
     assert {leaf.dtype for leaf in jax.tree.leaves(params)} == {np.dtype(np.float32)}

@@ -5,7 +5,7 @@ import itertools
 
 import numpy as np
 import pytest
-from kit import blueprint_of, rows_of, train_small
+from kit import plan_of, rows_of, train_small
 
 from troupe.agents.ppo import ppo_loss
 from troupe.experiments import resume
@@ -48,6 +48,6 @@ def test_the_logged_rate_is_the_one_that_was_applied_also_after_a_resume():
 
 @pytest.mark.parametrize("agent", ["td3", "sac", "crossq"])
 def test_five_critics_are_traced_through_every_loss(agent):
-    blueprint = blueprint_of(agent, critics=5)
-    one, five = (each.step.layouts["critic"].size for each in (blueprint_of(agent, critics=1), blueprint))
+    plan = plan_of(agent, critics=5)
+    one, five = (each.step.layouts["critic"].size for each in (plan_of(agent, critics=1), plan))
     assert five == 5 * one

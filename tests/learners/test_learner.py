@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from kit import assert_trees_close, blueprint_of
+from kit import assert_trees_close, plan_of
 
 from troupe.agents import Parts
 from troupe.configs import AgentConfig
@@ -117,7 +117,7 @@ def test_devices_and_accumulation_give_the_update_of_one_whole_batch(devices, ac
 def test_a_real_agent_makes_the_same_update_on_one_device_and_on_two():
     results = []
     for devices in (1, 2):
-        parts, draw = Parts(blueprint_of("dqn", devices=devices, optimizer="sgd")), np.random.default_rng(0)
+        parts, draw = Parts(plan_of("dqn", devices=devices, optimizer="sgd")), np.random.default_rng(0)
         learner = parts.learner(table := parts.table())
         start = learner.vectors(["q"])
         table.insert_trusted(

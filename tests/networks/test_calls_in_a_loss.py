@@ -4,7 +4,7 @@ import haiku as hk
 import jax
 import numpy as np
 import pytest
-from kit import blueprint_of
+from kit import plan_of
 from paper import inputs
 
 from troupe.networks import Network
@@ -23,8 +23,8 @@ def test_no_two_calls_share_a_dropout_mask():
 
 @pytest.mark.parametrize("name", ["dqn", "r2d2", "impala"])
 def test_next_observations_stay_out_of_batch_norms_statistics(name):
-    blueprint = blueprint_of(name, normalization="batch")
-    agent, blank = blueprint.agent, blueprint.tables.blank
+    plan = plan_of(name, normalization="batch")
+    agent, blank = plan.agent, plan.tables.blank
     (objective,) = agent.objectives.values()
     (group,) = objective.groups
     batch = jax.tree.map(lambda leaf: np.ones((4, *leaf.shape), leaf.dtype), blank)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.stats
-from kit import assert_trees_close, blueprint_of
+from kit import assert_trees_close, plan_of
 
 from troupe.configs.agent import NetworkConfig
 from troupe.environments.specs.conversion import make_spec
@@ -36,8 +36,8 @@ def test_a_nested_distribution_multiplies_its_parts_and_its_samples_carry_no_gra
 
 
 def test_looking_ahead_stays_in_the_episode_while_the_unroll_starts_afresh():
-    network = blueprint_of("ppo", core="lstm", core_size=4).agent.networks.network
-    state = blueprint_of("ppo", core="lstm", core_size=4).blank_step.state
+    network = plan_of("ppo", core="lstm", core_size=4).agent.networks.network
+    state = plan_of("ppo", core="lstm", core_size=4).blank_step.state
     params, seen = (jax.jit(network.init)(jax.random.key(0)), np.arange(1, 6, dtype=np.float32).reshape(1, 5, 1) / 5)
     unroll, never = jax.jit(network), np.zeros((1, 4), bool)
     unbroken = unroll(params, seen[:, :4], never, state, seen[:, 1:])
@@ -51,8 +51,8 @@ def test_looking_ahead_stays_in_the_episode_while_the_unroll_starts_afresh():
 
 @pytest.mark.parametrize("core", ["none", "lstm"])
 def test_next_values_taken_from_the_following_steps_equal_those_of_a_second_pass(core):
-    blueprint, random = blueprint_of("ppo", core=core, core_size=4), np.random.default_rng(0)
-    networks, state = blueprint.agent.networks, jax.tree.map(lambda leaf: leaf.repeat(3, 0), blueprint.blank_step.state)
+    plan, random = plan_of("ppo", core=core, core_size=4), np.random.default_rng(0)
+    networks, state = plan.agent.networks, jax.tree.map(lambda leaf: leaf.repeat(3, 0), plan.blank_step.state)
     last = np.array([[0, 0, 0, 0], [1, 1, 0, 1], [0, 1, 0, 0]], bool)
     seen, final = random.normal(size=(2, 3, 5, 1)).astype(np.float32)
     following = np.where(last[..., None], final[:, 1:], seen[:, 1:])

@@ -9,7 +9,7 @@ import numpy as np
 import onnxruntime
 import pytest
 from flax import linen, nnx
-from kit import assert_trees_close, blueprint_of, some_of, summary_of, train_small, troupe
+from kit import assert_trees_close, plan_of, some_of, summary_of, train_small, troupe
 
 from troupe.experiments import export_policy, load_policy, resume
 from troupe.learners import LossInputs
@@ -36,7 +36,7 @@ def test_equal_weights_give_equal_losses_and_gradients_in_every_library():
     batch = Transition(seen[0], np.arange(8) % 2, np.ones(8), np.full(8, 0.9), seen[1], (), np.zeros(8))
 
     def loss_and_gradients(network):
-        blueprint = blueprint_of("dqn", network=f"modules:{network}")
+        plan = plan_of("dqn", network=f"modules:{network}")
 
         def loss(layers):
             def fill(path, _):
@@ -44,9 +44,9 @@ def test_equal_weights_give_equal_losses_and_gradients_in_every_library():
                 matrix, bias = layers[layer]
                 return {"w": matrix, "kernel": matrix, "weight": matrix.T, "b": bias, "bias": bias}[name]
 
-            params = {"q": jax.tree.map_with_path(fill, blueprint.layouts["q"].shapes)}
+            params = {"q": jax.tree.map_with_path(fill, plan.layouts["q"].shapes)}
             step = LossInputs(params, jax.lax.stop_gradient(params), batch, jnp.ones(8), jax.random.key(0), 0, 0.0)
-            return blueprint.agent.objectives["q"].loss(step, blueprint.config, blueprint.agent.networks).value
+            return plan.agent.objectives["q"].loss(step, plan.config, plan.agent.networks).value
 
         return jax.jit(jax.value_and_grad(loss))(layers)
 
@@ -94,7 +94,7 @@ def test_each_critic_and_each_call_inside_a_haiku_function_has_weights_of_its_ow
     def mixed(observation):
         return linear_head(from_module(modules.InNNX)(from_module(linen.Dense(3))(observation)), 4)
 
-    critic = blueprint_of("td3", network=mixed).agent.networks.critics.init(jax.random.key(0))
+    critic = plan_of("td3", network=mixed).agent.networks.critics.init(jax.random.key(0))
     assert {"linen", "linen_1", "nnx", "nnx_1"} < critic.keys()
     assert not np.allclose(critic["nnx"]["first/kernel"], critic["nnx_1"]["first/kernel"])
 
@@ -111,7 +111,7 @@ def test_each_critic_and_each_call_inside_a_haiku_function_has_weights_of_its_ow
 )
 def test_a_module_that_cannot_be_made_or_trained_is_named(network, words, refused):
     with refused(words):
-        blueprint_of("dqn", network=network)
+        plan_of("dqn", network=network)
 
 
 def scanned_linen_dropout(stream, split):
@@ -201,7 +201,7 @@ def test_a_torso_with_an_nnx_rnn_learns_and_exports(agent):
 @pytest.mark.parametrize("network", [modules.InLinen, modules.InNNX, modules.InEquinox, modules.in_haiku])
 def test_a_torso_for_one_array_is_told_that_the_observation_is_a_dict(network, refused):
     with refused("is a Dict", "with the key 'state'", "observation['state']"):
-        blueprint_of("dqn", env="robots:Privileged", network=network)
+        plan_of("dqn", env="robots:Privileged", network=network)
 
 
 def test_a_torso_that_reads_a_key_hidden_from_the_policy_is_told_how_to_show_it(refused):
@@ -209,14 +209,14 @@ def test_a_torso_that_reads_a_key_hidden_from_the_policy_is_told_how_to_show_it(
         return modules.in_haiku(observation["privileged_state"])
 
     with refused("reads 'privileged_state'", "the policy", "--policy-keys", "if 'privileged_state' in observation"):
-        blueprint_of("ppo", env="robots:Privileged", network=torso)
+        plan_of("ppo", env="robots:Privileged", network=torso)
 
 
 def test_a_torso_that_reads_a_privileged_key_where_it_is_given_has_it_for_the_value_alone():
     def torso(observation):
         return modules.in_haiku(observation.get("privileged_state", observation["state"]))
 
-    shapes = blueprint_of("ppo", env="robots:Privileged", network=torso).layouts["network"].shapes
+    shapes = plan_of("ppo", env="robots:Privileged", network=torso).layouts["network"].shapes
     assert [module["w"].shape for name, module in shapes.items() if name.endswith("first")] == [(1, 6), (2, 6)]
 
 
@@ -231,7 +231,7 @@ class ConvolvedLinen(linen.Module):
 )
 def test_bfloat16_reaches_every_product_of_a_module_and_leaves_the_head_and_weights_in_float32(network):
     exact, rounded = (
-        blueprint_of("dqn", network=network, products=kind).agent.networks.q for kind in ("float32", "bfloat16")
+        plan_of("dqn", network=network, products=kind).agent.networks.q for kind in ("float32", "bfloat16")
     )
     params, seen = jax.jit(exact.init)(jax.random.key(0)), X[:, :1]
     lines = jax.jit(rounded).lower(params, seen).as_text().splitlines()

@@ -8,7 +8,7 @@ import worlds
 from kit import some_of, train_small
 
 from troupe.agents import build
-from troupe.agents.building.build import make_blueprint
+from troupe.agents.building.build import plan_run
 from troupe.configs.layers import Layer, settle
 from troupe.environments.opening import probe_spec
 from troupe.environments.specs.spaces import flatten
@@ -82,7 +82,7 @@ def test_a_resumed_run_checks_its_datas_masks_too(driver, refused):
     without_masks(driver)
     run, config = settle("crr", [Layer({"env": TOLL, "dataset": "plain.npz"})])
     with refused("plain.npz", "no action masks"):
-        make_blueprint(run, config, stored=probe_spec(run))
+        plan_run(run, config, stored=probe_spec(run))
 
 
 def test_an_action_that_its_own_mask_forbids_is_refused(driver, refused):

@@ -60,7 +60,7 @@ def test_a_warm_start_calls_actions_stretched_only_if_their_bounds_differ(spread
 def test_bc_needs_only_observations_and_actions(lacking, refused):
     arrays = cue_dataset()
     np.savez("cue.npz", **{name: values for name, values in arrays.items() if name not in lacking})
-    data = build("bc", dataset="cue.npz", validation_fraction=0).blueprint.data.training
+    data = build("bc", dataset="cue.npz", validation_fraction=0).plan.data.training
     np.testing.assert_equal(data.action, data.observation[:, 0] > 0)
     assert data.size == 320
     for agent, settings in [("iql", {}), ("bc", {"loss": "troupe.agents.bc:squared_error_loss"})]:

@@ -12,7 +12,7 @@ import numpy as np
 import psutil
 import pytest
 
-from troupe.agents.building.blueprint import Blueprint
+from troupe.agents.building.plan import Plan
 from troupe.configs.catalog import BUILT_IN
 from troupe.configs.layers import Layer, settle
 from troupe.environments.opening import probe_spec
@@ -92,11 +92,9 @@ def flags(settings):
     return [f"--{key.replace('_', '-')}={text(value)}" for key, value in settings.items()]
 
 
-def blueprint_of(agent, **changes):
+def plan_of(agent, **changes):
     run, config = settle(agent, [Layer(small(agent, **changes))])
-    return Blueprint(
-        run, config, probe_spec(run) if run.planning else EnvironmentSource(run.env, run.env_args).make(0).spec
-    )
+    return Plan(run, config, probe_spec(run) if run.planning else EnvironmentSource(run.env, run.env_args).make(0).spec)
 
 
 def cue_dataset(path="cue.npz", continuous=False, expert_share=1.0, episodes=40):

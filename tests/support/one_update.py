@@ -12,7 +12,7 @@ import numpy as np
 from kit import small
 
 from troupe.agents import Parts
-from troupe.agents.building.build import make_blueprint
+from troupe.agents.building.build import plan_run
 from troupe.cluster.learner_group import joining
 from troupe.cluster.learner_rank import LearnerRank
 from troupe.configs.layers import Layer, settle
@@ -24,8 +24,8 @@ def update(settings, join):
     settings = dict(settings)
     run, config = settle(settings["agent"], [Layer(small(settings.pop("agent"), **settings))])
     peers = join(run, config)
-    parts = Parts(make_blueprint(run, config, peers=peers))
-    table, step = parts.table(), parts.blueprint.step
+    parts = Parts(plan_run(run, config, peers=peers))
+    table, step = parts.table(), parts.plan.step
     count, random = step.items_per_call * peers.count, np.random.default_rng(0)
     items = jax.tree.map(lambda leaf: (2 * random.random((count, *leaf.shape))).astype(leaf.dtype), table.packer.blank)
     batches = Sample(

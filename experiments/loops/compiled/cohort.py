@@ -10,7 +10,7 @@ from ....configs.settings import values_of
 from ....runtime.errors import SweepError
 
 if TYPE_CHECKING:  # these load JAX
-    from .population import Member, Population
+    from .run_batch import Member, Population
 
 Made = TypeVar("Made")
 
@@ -53,17 +53,17 @@ class Cohort:
         """With every waiting member that the same program can run."""
         import numpy as np
 
-        from .population import Population
         from .program import Program
+        from .run_batch import Population
 
         def program_key(member: "Member") -> tuple[Any, ...]:
-            blueprint, stores = member.blueprint, [each.store.shape for each in member.table.tables.values()]
-            return self.key_of(blueprint.run, blueprint.config), blueprint.spec.to_json(), member.planner.shape, stores
+            plan, stores = member.plan, [each.store.shape for each in member.table.tables.values()]
+            return self.key_of(plan.run, plan.config), plan.spec.to_json(), member.scheduler.shape, stores
 
         key = program_key(first)
         members = [each for each in self.waiting if program_key(each) == key]
-        numbers = [{n: np.float32(x) for n, x in self.numbers_of(each.blueprint.config).items()} for each in members]
-        parts = (first.blueprint, first.env, first.planner.shape, first.table, numbers[0], len(members))
+        numbers = [{n: np.float32(x) for n, x in self.numbers_of(each.plan.config).items()} for each in members]
+        parts = (first.plan, first.env, first.scheduler.shape, first.table, numbers[0], len(members))
         try:
             program = self.once("program", (key, len(members)), lambda: Program(*parts).start_compiling())
         except Exception:

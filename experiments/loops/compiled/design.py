@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from ....agents.addons.extra_experience import DEMONSTRATIONS, HINDSIGHT
-from ....agents.building.blueprint import Blueprint
+from ....agents.building.plan import Plan
 from ....environments.opening import find_stacks
 from ....environments.pure.traced import TracedEnvironment
 from ....learners.devices import Devices
@@ -17,85 +17,85 @@ from ....replay.device.table import DeviceTable
 from ....replay.footprint import TooLargeError, bytes_for_store, check_fits_devices, how_many_fit
 from ....replay.table_specs import MAIN
 from ....runtime.seeds import Stream
-from .plan import RoundShape
+from .schedule import RoundShape
 
 _MOST_FRAMES = 2**30  # a frame's place is an int32
 
 
-def needs_the_host(blueprint: Blueprint) -> str | None:
+def needs_the_host(plan: Plan) -> str | None:
     """What keeps this run, on a dataset or an environment in JAX, from being compiled."""
-    run, agent = blueprint.run, blueprint.agent
+    run, agent = plan.run, plan.agent
     if run.uses_reverb:
         return f"--replay {run.replay}"
-    if blueprint.data:
+    if plan.data:
         if any(objective.limits for objective in agent.objectives.values()):  # the plan counts on every update
             return "an objective with limits"
-        size = sum(leaf.nbytes for leaf in jax.tree.leaves(blueprint.data.training))
+        size = sum(leaf.nbytes for leaf in jax.tree.leaves(plan.data.training))
         free = Devices(run.devices).free_bytes()
         return None if how_many_fit(bytes_for_store(size, run.devices, free), free) else "a dataset of this size"
-    if obstacle := needs_a_hosts_table(blueprint):
+    if obstacle := needs_a_hosts_table(plan):
         return obstacle
-    if run.hindsight and not blueprint.goals().can_be_traced(blueprint.spec.blank_observation(1), run.info):
+    if run.hindsight and not plan.goals().can_be_traced(plan.spec.blank_observation(1), run.info):
         return "a compute_reward or compute_terminated that JAX cannot trace"
     return None
 
 
-def needs_a_hosts_table(blueprint: Blueprint) -> str | None:
+def needs_a_hosts_table(plan: Plan) -> str | None:
     """What keeps this run's steps out of a store on the device."""
-    run, agent, schedule, width = blueprint.run, blueprint.agent, blueprint.schedule, blueprint.width
+    run, agent, schedule, width = plan.run, plan.agent, plan.schedule, plan.width
     table, added = agent.table, {DEMONSTRATIONS: run.demonstrations, HINDSIGHT: run.hindsight}
     if own := next((name for name in agent.side_tables if not added.get(name)), None):
         return f"the side table '{own}'"
     if table.has_own_adder:
         return "the agent's own adder"
-    batches = schedule.batches_per_call * (1 if schedule.shuffles else blueprint.config.accumulate)
+    batches = schedule.batches_per_call * (1 if schedule.shuffles else plan.config.accumulate)
     if table.on_policy and (table.items.period < table.items.length or batches * schedule.batch_size % width):
         return "an on-policy queue that has to drop stale items"
     if width % run.devices:
         return f"num_envs {width} on {run.devices} devices"
-    if agent.side_tables and blueprint.batch_rows[MAIN] < 1:
+    if agent.side_tables and plan.batch_rows[MAIN] < 1:
         return f"a batch that is too small to share out on {run.devices} devices"
     return None
 
 
-def items_per_call(blueprint: Blueprint) -> int:
+def items_per_call(plan: Plan) -> int:
     """Of the main table, on all devices."""
-    return blueprint.batch_rows[MAIN] * blueprint.run.devices * blueprint.schedule.batches_per_call
+    return plan.batch_rows[MAIN] * plan.run.devices * plan.schedule.batches_per_call
 
 
-def round_shape(blueprint: Blueprint) -> RoundShape:
-    table, width = blueprint.tables.specs[MAIN], blueprint.width
-    per_call = items_per_call(blueprint), blueprint.step.updates_per_call
-    return RoundShape.of(blueprint.run, table.sampling.pace, width, table.items.period, *per_call)
+def round_shape(plan: Plan) -> RoundShape:
+    table, width = plan.tables.specs[MAIN], plan.width
+    per_call = items_per_call(plan), plan.step.updates_per_call
+    return RoundShape.of(plan.run, table.sampling.pace, width, table.items.period, *per_call)
 
 
-def compiled_table(blueprint: Blueprint, env: TracedEnvironment | None) -> DeviceTable:
-    stack_axes = find_stacks(blueprint.run, env.spec, may_look=False) if env else ()
-    return device_table(blueprint, stack_axes, round_shape(blueprint).steps)
+def compiled_table(plan: Plan, env: TracedEnvironment | None) -> DeviceTable:
+    stack_axes = find_stacks(plan.run, env.spec, may_look=False) if env else ()
+    return device_table(plan, stack_axes, round_shape(plan).steps)
 
 
-def device_table(blueprint: Blueprint, stack_axes: Sequence[int | None], most_steps: int) -> DeviceTable:
+def device_table(plan: Plan, stack_axes: Sequence[int | None], most_steps: int) -> DeviceTable:
     """For up to `most_steps` at once. It allocates nothing, and is refused if it would not fit."""
-    specs, devices = blueprint.tables.specs, blueprint.step.devices
+    specs, devices = plan.tables.specs, plan.step.devices
     shapes = dict.fromkeys(specs, StoreShape(1))  # hindsight's stays empty, since it draws from the main one
-    for name, items in ((MAIN, blueprint.data and blueprint.data.training), (DEMONSTRATIONS, blueprint.demonstrations)):
+    for name, items in ((MAIN, plan.data and plan.data.training), (DEMONSTRATIONS, plan.demonstrations)):
         shapes |= {name: StoreShape(items.size, items.size)} if items else {}
-    if blueprint.width:
+    if plan.width:
         shapes[MAIN] = shape_for_steps(
             specs[MAIN],
-            blueprint.tables.blank,
+            plan.tables.blank,
             stack_axes,
             devices=devices.count,
-            width=blueprint.width // devices.count,
+            width=plan.width // devices.count,
             most_steps=most_steps,
-            per_draw=items_per_call(blueprint) // devices.count,
-            has_goals=blueprint.run.hindsight > 0,
+            per_draw=items_per_call(plan) // devices.count,
+            has_goals=plan.run.hindsight > 0,
         )
 
     def table(name: str, sides: dict[str, DeviceTable] | None = None) -> DeviceTable:
         check = functools.partial(check_fits_devices, specs[name].sampling, devices.count, devices.free_bytes())
-        seed = (blueprint.run.seed, Stream.REPLAY)
-        return DeviceTable(specs[name], blueprint.tables.packer(), shapes[name], devices.count, seed, check, sides)
+        seed = (plan.run.seed, Stream.REPLAY)
+        return DeviceTable(specs[name], plan.tables.packer(), shapes[name], devices.count, seed, check, sides)
 
     main = table(MAIN, {name: table(name) for name in specs if name != MAIN})
     if (ring := shapes[MAIN].ring) and ring.frame_rows * ring.width > _MOST_FRAMES:
@@ -103,9 +103,9 @@ def device_table(blueprint: Blueprint, stack_axes: Sequence[int | None], most_st
     return main
 
 
-def bytes_for_a_run(blueprint: Blueprint, table: DeviceTable) -> float:
+def bytes_for_a_run(plan: Plan, table: DeviceTable) -> float:
     """On a device: its stores, the learner's state before and after a call, and the least that an update needs."""
-    step = blueprint.step
+    step = plan.step
     stores = sum(each.bytes_on_a_device for each in table.tables.values())
     state = sum(leaf.size * np.dtype(leaf.dtype).itemsize for leaf in jax.tree.leaves(step.shapes))
     return bytes_for_store(stores, step.devices.count, step.devices.free_bytes()) + 3 * state + step.bytes_for_batches

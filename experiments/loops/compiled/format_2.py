@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from ....actors.scanned import Acting, StepCount
-from ....agents.building.blueprint import Blueprint
+from ....agents.building.plan import Plan
 from ....environments.episodes.tally import Tally
 from ....replay.device.table import DeviceTable
 from ....replay.items import Sequences, Trajectory, select
@@ -21,13 +21,13 @@ def migrate(
     saved: dict[str, Any],
     shapes: tuple[RunStreams, Acting],
     count: StepCount,
-    blueprint: Blueprint,
+    plan: Plan,
     table: DeviceTable,
     env_steps: int,
 ) -> list[np.ndarray]:
     """The leaves of the streams and episodes, or none if they do not fit. The window's steps go into `table`."""
     streams, (_, environments, policy_state, first) = shapes
-    tally, keys, blank_step = environments.tally, blueprint.run.info, blueprint.blank_step
+    tally, keys, blank_step = environments.tally, plan.run.info, plan.blank_step
     old = (streams, environments._replace(tally=tally[:2]), policy_state, first, blank_step, dict.fromkeys(keys, 0))  # type: ignore[arg-type]
     if len(saved["compiled"]) != len(jax.tree.leaves(old)) or saved["compiled"][0].shape != streams.start.shape:
         return []

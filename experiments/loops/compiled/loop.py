@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from ....actors.scanned import StepCount
-from ....agents.building.blueprint import Blueprint
+from ....agents.building.plan import Plan
 from ....environments.episodes.tally import EpisodeLog
 from ....environments.host.calls import Call
 from ....environments.pure.batch import PureBatch
@@ -28,15 +28,15 @@ from ..offline import validation_metrics
 from . import format_2
 from .cohort import Cohort, PopulationTooLargeError
 from .design import bytes_for_a_run, items_per_call, round_shape
-from .plan import Planner
-from .population import Called, Member
 from .round import Round, RunStreams, Seen
+from .run_batch import Called, Member
+from .schedule import Scheduler
 
 
 class Compiled(Loop):
     def __init__(
         self,
-        blueprint: Blueprint,
+        plan: Plan,
         env: TracedEnvironment | None,
         learner: Learner,
         table: DeviceTable,
@@ -45,23 +45,23 @@ class Compiled(Loop):
         env_steps: int = 0,
         saved: dict[str, Any] | None = None,
     ) -> None:
-        self._blueprint, self._env, self._learner, self._table = blueprint, env, learner, table
+        self._plan, self._env, self._learner, self._table = plan, env, learner, table
         self._interrupts, self._cohort = interrupts, cohort
         self._fault: TroupeError | None = None
-        run, self._shape = blueprint.run, round_shape(blueprint)
+        run, self._shape = plan.run, round_shape(plan)
         self._rewards = RewardCheck(str(run.env))
         # After a fault or a stretch in another loop there is nothing to restore, and numbers must not repeat.
         streams, acting = RunStreams.of((run.seed, env_steps, Stream.ENVIRONMENT), run.devices), None
         if env:
             streams, acting = self._restore(saved, streams, env_steps)
         self._until_item = int(table.contents().steps.until_item[0]) if env else 0
-        planner = Planner(
+        scheduler = Scheduler(
             run,
             self._shape,
             table.pace,
             table.spec.items.period,
-            items_per_call(blueprint),
-            blueprint.step.updates_per_call,
+            items_per_call(plan),
+            plan.step.updates_per_call,
             steps=env_steps if env else learner.steps,
             inserted=table.inserted,
             sampled=table.sampled,
@@ -69,9 +69,9 @@ class Compiled(Loop):
             scheduled_steps=learner.scheduled_steps,
         )
         pauses = [run.eval_period] if run.eval_period else []
-        if run.callbacks or (blueprint.data and blueprint.data.validation):
+        if run.callbacks or (plan.data and plan.data.validation):
             pauses.append(run.log_period)
-        self._member = Member(blueprint, env, learner, table, planner, streams, acting, pauses)
+        self._member = Member(plan, env, learner, table, scheduler, streams, acting, pauses)
         cohort.waiting.append(self._member)
 
     @property
@@ -103,7 +103,7 @@ class Compiled(Loop):
     def has_work_left(self) -> bool:
         member = self._member
         is_waiting = member.unread or (member.population and member.population.is_working_for(member))
-        return bool(self._fault or is_waiting or member.planner.has_work_left)
+        return bool(self._fault or is_waiting or member.scheduler.has_work_left)
 
     def call_environments(self, call: Call) -> None:
         if not self._env:
@@ -113,7 +113,7 @@ class Compiled(Loop):
             self._member.population.change_env_params(self._member)
 
     def metrics(self) -> dict[str, float]:
-        if data := self._blueprint.data:
+        if data := self._plan.data:
             return validation_metrics(self._learner, data.validation)
         return {"replay/size": self._table.size()}
 
@@ -140,7 +140,7 @@ class Compiled(Loop):
         population = self._member.population
         with contextlib.ExitStack() as timings:
             for member in population.members if population else self._cohort.waiting:
-                timings.enter_context(member.blueprint.stopwatch.timing(work))
+                timings.enter_context(member.plan.stopwatch.timing(work))
             yield
 
     def _restore(self, saved: dict[str, Any] | None, streams: RunStreams, env_steps: int) -> tuple[RunStreams, Any]:
@@ -148,11 +148,11 @@ class Compiled(Loop):
         if not env_steps:
             return streams, None
         table, leaves = self._table, (saved or {}).get("scanned", [])
-        actor = Round(self._blueprint, self._env, self._shape, {}).actor
+        actor = Round(self._plan, self._env, self._shape, {}).actor
         count = StepCount.of(env_steps // self._shape.width, len(streams.start))
         shapes = streams, jax.eval_shape(jax.vmap(actor.start), streams.acting, count)
         if saved and format_2.holds_episodes(saved):
-            leaves = format_2.migrate(saved, shapes, count, self._blueprint, table, env_steps)
+            leaves = format_2.migrate(saved, shapes, count, self._plan, table, env_steps)
         fits = [(each.shape, each.dtype) for each in leaves] == [(e.shape, e.dtype) for e in jax.tree.leaves(shapes)]
         if not fits or table.env_steps != env_steps:
             contents = table.contents()
@@ -160,7 +160,7 @@ class Compiled(Loop):
             table.env_steps = env_steps
         if not fits:
             cause = "its episodes are of another loop or other devices" if saved else "it holds no unfinished episodes"
-            warn(f"seed {self._blueprint.run.seed} goes on from a checkpoint, but {cause}, so new ones begin.")
+            warn(f"seed {self._plan.run.seed} goes on from a checkpoint, but {cause}, so new ones begin.")
         return jax.tree.unflatten(jax.tree.structure(shapes), leaves) if fits else (streams, None)
 
     def _take(self, called: Called) -> Report:
@@ -171,7 +171,7 @@ class Compiled(Loop):
         if steps:
             items, self._until_item = items_completed(steps, self._until_item, table.spec.items.period)
             table.inserted, table.env_steps = table.inserted + items * width, table.env_steps + steps * width
-        table.sampled += calls * self._member.planner.items_per_call
+        table.sampled += calls * self._member.scheduler.items_per_call
         for name, each in table.tables.items():
             each.note(sizes[name], float(max_priorities[name][0]))
         self._learner.take_over(called.learner, counts, called.scheduled_steps[calls], done.metrics)
@@ -181,7 +181,7 @@ class Compiled(Loop):
                 wrong = done.seen.unexplained.argmax()
                 example = (each.flat[wrong] for each in done.seen.example)
                 self._rewards.add(steps * width, int(done.seen.unexplained.sum()), *example)
-            self._blueprint.step.refuse_streak(counts.skipped_in_a_row)
+            self._plan.step.refuse_streak(counts.skipped_in_a_row)
         except TroupeError as fault:  # raised once the steps before it have been counted
             self._fault = fault
             return Report(steps * width)
@@ -190,14 +190,14 @@ class Compiled(Loop):
     def _report(self, seen: Seen, env_steps: int) -> Report:
         if not (count := int(seen.episodes.sum())):
             return Report(env_steps)
-        log = EpisodeLog(self._blueprint.run.info, self._blueprint.spec.game)
+        log = EpisodeLog(self._plan.run.info, self._plan.spec.game)
         log.add(jax.tree.map(lambda sums: sums.sum(axis=(0, 1), dtype=np.float64)[None] / count, seen.tally), 0)
         return Report(env_steps, [(mean.score, mean.length, mean.info) for mean in log.take()], episodes_each=count)
 
 
-def check_population_fits(blueprint: Blueprint, table: DeviceTable, size: int) -> None:
-    needed = bytes_for_a_run(blueprint, table)
-    if size > 1 and size > (fitting := how_many_fit(needed, blueprint.step.devices.free_bytes())):
+def check_population_fits(plan: Plan, table: DeviceTable, size: int) -> None:
+    needed = bytes_for_a_run(plan, table)
+    if size > 1 and size > (fitting := how_many_fit(needed, plan.step.devices.free_bytes())):
         raise PopulationTooLargeError(
             f"{size:,} runs at once do not fit the device, since each needs {readable_size(needed)}. "
             + (f"Add --jobs {fitting}, which fits, or" if fitting > 1 else "Add --no-vectorize, or")

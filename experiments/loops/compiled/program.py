@@ -8,13 +8,13 @@ import jax
 import numpy as np
 
 from ....actors.scanned import Acting, StepCount, Streams
-from ....agents.building.blueprint import Blueprint
+from ....agents.building.plan import Plan
 from ....environments.pure.traced import TracedEnvironment
 from ....learners.sgd_step import Counts, LearnerState
 from ....replay.device.table import DeviceTable
 from ....runtime.xla.compiling import FOR_COMPILED_RUNS, RUN_ONCE, compile_for_cpu
-from .plan import Plan, RoundShape
 from .round import Round, RoundsDone, RunState, RunStreams
+from .schedule import RoundSchedule, RoundShape
 
 _POPULATION = "population"
 
@@ -34,29 +34,31 @@ class Program:
 
     def __init__(
         self,
-        blueprint: Blueprint,
+        plan: Plan,
         env: TracedEnvironment | None,
         shape: RoundShape,
         table: DeviceTable,
         numbers: Mapping[str, np.float32],
         size: int,
     ) -> None:
-        self._blueprint, self._env, self._shape, self._size = blueprint, env, shape, size
+        self._plan, self._env, self._shape, self._size = plan, env, shape, size
         self._stores = {name: each.store.shape for name, each in table.tables.items()}
-        plain = Round(blueprint, env, shape, self._stores)
+        plain = Round(plan, env, shape, self._stores)
         self._start = jax.jit(jax.vmap(plain.actor.start), compiler_options=RUN_ONCE) if env else None
         streams = jax.tree.map(np.squeeze, RunStreams.of([0], 1))
         acting = jax.eval_shape(plain.actor.start, streams.acting, StepCount.of(0)) if env else None
         stores = {name: each.store.empty() for name, each in table.tables.items()}
         rounds = np.zeros(shape.rounds, np.int32)
-        plan = Plan(np.int32(0), rounds, rounds, np.zeros((shape.rounds, shape.calls), np.float32), np.float32(0))
-        inputs = ((streams, acting, stores), blueprint.step.shapes, plan, dict(numbers))
-        self.input_shapes = blueprint.step.devices.shapes_of(inputs, *([size] if size > 1 else []))
+        schedule = RoundSchedule(
+            np.int32(0), rounds, rounds, np.zeros((shape.rounds, shape.calls), np.float32), np.float32(0)
+        )
+        inputs = ((streams, acting, stores), plan.step.shapes, schedule, dict(numbers))
+        self.input_shapes = plan.step.devices.shapes_of(inputs, *([size] if size > 1 else []))
 
     def start_compiling(self) -> "Program":
         """Trace it, which checks the losses, and then compile it on a thread of its own."""
         # The learner's state is not donated, so that it can be saved whatever becomes of a call.
-        lowered = self._blueprint.step.devices.pmap(self.play, donate_first=True).lower(*self.input_shapes)
+        lowered = self._plan.step.devices.pmap(self.play, donate_first=True).lower(*self.input_shapes)
         thread = ThreadPoolExecutor(1, "compiling")
         self._compiling = thread.submit(compile_for_cpu, lowered, FOR_COMPILED_RUNS)
         thread.shutdown(wait=False)
@@ -70,18 +72,20 @@ class Program:
     def wait_until_compiled(self) -> None:
         self._compiling.result()
 
-    def __call__(self, state: RunState, plan: Plan, numbers: Any) -> tuple[RunState, Outcome]:
+    def __call__(self, state: RunState, schedule: RoundSchedule, numbers: Any) -> tuple[RunState, Outcome]:
         """It uses up all of `state` but the learner's."""
-        return self._compiling.result()(tuple(state[1:]), state.learner, plan, numbers)
+        return self._compiling.result()(tuple(state[1:]), state.learner, schedule, numbers)
 
     def play(self, *inputs: Any) -> tuple[RunState, Outcome]:
         """On one device."""
         return (jax.vmap(self._play, axis_name=_POPULATION) if self._size > 1 else self._play)(*inputs)
 
-    def _play(self, rest: Any, learner: LearnerState, plan: Plan, numbers: dict[str, Any]) -> tuple[RunState, Outcome]:
-        blueprint = self._blueprint.with_numbers(numbers) if numbers else self._blueprint
-        round = Round(blueprint, self._env, self._shape, self._stores, _POPULATION if self._size > 1 else None)
-        state, done = round.play(RunState(learner, *rest), plan)
+    def _play(
+        self, rest: Any, learner: LearnerState, schedule: RoundSchedule, numbers: dict[str, Any]
+    ) -> tuple[RunState, Outcome]:
+        plan = self._plan.with_numbers(numbers) if numbers else self._plan
+        round = Round(plan, self._env, self._shape, self._stores, _POPULATION if self._size > 1 else None)
+        state, done = round.play(RunState(learner, *rest), schedule)
         sizes = {name: each.size for name, each in state.stores.items()}
         max_priorities = {name: each.max_priority for name, each in state.stores.items()}
         faults = state.acting and (state.acting.environments.fault, state.acting.environments.steps)

@@ -15,7 +15,7 @@ import numpy as np
 
 from ....actors.scanned import Acting, ScannedActor, StepCount, Streams
 from ....agents.addons.extra_experience import HINDSIGHT
-from ....agents.building.blueprint import Blueprint
+from ....agents.building.plan import Plan
 from ....environments.episodes.tally import Tally
 from ....environments.pure.batch import PureBatch, counted_key
 from ....environments.pure.traced import TracedEnvironment
@@ -30,7 +30,7 @@ from ....replay.hindsight import audit
 from ....replay.items import Trajectory
 from ....replay.table_specs import MAIN, TableSpec
 from ....runtime.fixed_loops import Flag, keep_if, repeat
-from .plan import Plan, RoundShape
+from .schedule import RoundSchedule, RoundShape
 
 
 class RunStreams(NamedTuple):
@@ -84,41 +84,41 @@ Carry = tuple[RunState, RoundsDone]
 class Round:
     def __init__(
         self,
-        blueprint: Blueprint,
+        plan: Plan,
         env: TracedEnvironment | None,
         shape: RoundShape,
         stores: Mapping[str, StoreShape],
         population_axis: str | None = None,
     ) -> None:
-        self._blueprint, self._shape, self._population_axis = blueprint, shape, population_axis
-        agent, devices = blueprint.agent, blueprint.step.devices
+        self._plan, self._shape, self._population_axis = plan, shape, population_axis
+        agent, devices = plan.agent, plan.step.devices
         self._device_axis = devices.axis_name
         specs = {name: TableSpec(agent.table.items, side.sampling) for name, side in agent.side_tables.items()}
-        specs[MAIN], blank = agent.table, blueprint.tables.blank
+        specs[MAIN], blank = agent.table, plan.tables.blank
         self._stores = {name: Store(each, specs[name], blank, devices.axis_name) for name, each in stores.items()}
         batches, derived = (
             agent.schedule.batches_per_call,
-            {HINDSIGHT: self._relabelled} if blueprint.run.hindsight else {},
+            {HINDSIGHT: self._relabelled} if plan.run.hindsight else {},
         )
-        self._sampler = Sampler(self._stores, blueprint.batch_rows, batches, derived)
-        self._sgd_step = jax.jit(blueprint.step.sgd_step.__call__)  # so that asking for its metrics traces it only once
+        self._sampler = Sampler(self._stores, plan.batch_rows, batches, derived)
+        self._sgd_step = jax.jit(plan.step.sgd_step.__call__)  # so that asking for its metrics traces it only once
         if env:
             ranks = np.arange(shape.width, dtype=np.float32) / max(shape.width - 1, 1)
             self._ranks = ranks.reshape(devices.count, -1)
-            policy = blueprint.policy(self._ranks[0], [0], evaluating=False)
+            policy = plan.policy(self._ranks[0], [0], evaluating=False)
             self.actor = ScannedActor(PureBatch(env, len(self._ranks[0])), policy, population_axis)
 
-    def play(self, state: RunState, plan: Plan) -> Carry:
-        """The rounds of a plan."""
+    def play(self, state: RunState, schedule: RoundSchedule) -> Carry:
+        """The rounds of a schedule."""
 
         def one_round(index: jax.Array, carry: Carry, due: Flag) -> Carry:
             if state.acting:
-                carry = self._act(carry, plan.steps[index] * due, plan.total_steps)
+                carry = self._act(carry, schedule.steps[index] * due, schedule.total_steps)
             return repeat(
-                lambda call, carry, due: self._learn(carry, plan.progress[index, call], due),
+                lambda call, carry, due: self._learn(carry, schedule.progress[index, call], due),
                 carry,
                 self._shape.calls,
-                lambda call, carry: (call < plan.calls[index]) & self._is_sound(carry),
+                lambda call, carry: (call < schedule.calls[index]) & self._is_sound(carry),
                 self._population_axis,
             )
 
@@ -126,13 +126,13 @@ class Round:
             one_round,
             (state, self._nothing_done(state)),
             self._shape.rounds,
-            lambda index, carry: (index < plan.rounds) & self._is_sound(carry),
+            lambda index, carry: (index < schedule.rounds) & self._is_sound(carry),
             self._population_axis,
         )
 
     def _act(self, carry: Carry, steps: jax.Array, total_steps: jax.Array) -> Carry:
         """Only the steps before a fault reach replay."""
-        (state, done), policy, axis = carry, self._blueprint.agent.policy, self._device_axis
+        (state, done), policy, axis = carry, self._plan.agent.policy, self._device_axis
 
         def clock(_: jax.Array, count: StepCount) -> tuple[jax.Array, jax.Array]:
             env_steps = count.as_float() * self._shape.width
@@ -140,7 +140,7 @@ class Round:
 
         groups = state.learner.groups(policy.groups, "targets" if policy.uses_targets else "params")
         acting, (contents, seen) = self.actor.play(
-            join_all(self._blueprint.step.layouts, groups),
+            join_all(self._plan.step.layouts, groups),
             state.streams.acting,
             (state.acting, (state.stores[MAIN], done.seen)),
             most=self._shape.steps,
@@ -163,7 +163,7 @@ class Round:
         totals = jax.tree.map(lambda total, new: total + jnp.where(ended, new.T, 0).T, seen.tally, tally)
         seen = seen._replace(episodes=seen.episodes + ended, tally=totals)
         if contents.episodes:
-            found = audit(step, self._blueprint.goals())
+            found = audit(step, self._plan.goals())
             contents = contents._replace(episodes=note_step(ring, contents.steps, contents.episodes, index, found, due))
             is_wrong = found.is_unexplained & due
             example = keep_if(is_wrong, (step.reward, found.computed), seen.example)
@@ -171,7 +171,7 @@ class Round:
         return contents._replace(steps=ring.write(contents.steps, index, step, due)), seen
 
     def _learn(self, carry: Carry, progress: jax.Array, due: Flag) -> Carry:
-        (state, done), step = carry, self._blueprint.step
+        (state, done), step = carry, self._plan.step
         schedule, updates, order = step.schedule, state.learner.counts.updates, None
         drawn, stores = self._sampler.draw(state.stores, state.streams.replay, updates, progress, due)
         if schedule.shuffles:
@@ -191,7 +191,7 @@ class Round:
     def _relabelled(self, contents: Contents, key: jax.Array, count: int) -> Any:
         """They are drawn evenly, since a priority belongs to a step with its goal, and the goal is new each time."""
         store, (for_ages, for_goals) = self._stores[MAIN], jax.random.split(key)
-        ages, goals = store.any_ages(contents, for_ages, count), self._blueprint.goals()
+        ages, goals = store.any_ages(contents, for_ages, count), self._plan.goals()
         items = relabelled(store.ring, contents.steps, contents.episodes, ages, for_goals, goals)
         return store.items_at(contents, ages, items)
 
@@ -203,7 +203,7 @@ class Round:
 
     def _is_sound(self, carry: Carry) -> jax.Array:
         state, done = carry
-        return ~done.has_fault & (state.learner.counts.skipped_in_a_row < self._blueprint.config.max_skipped_updates)
+        return ~done.has_fault & (state.learner.counts.skipped_in_a_row < self._plan.config.max_skipped_updates)
 
     def _nothing_done(self, state: RunState) -> RoundsDone:
         zero, has_fault, seen = jnp.int32(0), jnp.array(False), None

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from ....actors.scanned import StepCount
-from ....agents.building.blueprint import Blueprint
+from ....agents.building.plan import Plan
 from ....environments.pure.traced import TracedEnvironment
 from ....learners import Learner
 from ....learners.sgd_step import LearnerState
@@ -20,9 +20,9 @@ from ....replay.device.store import Contents
 from ....replay.device.table import DeviceTable
 from ....replay.items import select
 from ....runtime.fixed_loops import can_end_early
-from .plan import Plan, Planner
 from .program import Outcome, Program
 from .round import RunState, RunStreams
+from .schedule import RoundSchedule, Scheduler
 
 _SECONDS_PER_CALL = 0.25
 _MOST_GROWTH = 8
@@ -38,11 +38,11 @@ class Called(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class Member:
-    blueprint: Blueprint
+    plan: Plan
     env: TracedEnvironment | None
     learner: Learner
     table: DeviceTable
-    planner: Planner
+    scheduler: Scheduler
     streams: RunStreams
     acting: Any  # to start from, on the host; None for new episodes
     pause_periods: Sequence[int]  # at which the host may change the run's course, so that no call may go past them
@@ -64,12 +64,12 @@ class Population:
 
     def __init__(self, members: Sequence[Member], program: Program, numbers: Sequence[dict[str, np.float32]]) -> None:
         self.members, self._program = members, program
-        self._devices = devices = members[0].blueprint.step.devices
+        self._devices = devices = members[0].plan.step.devices
         self._numbers = devices.replicate(self._stacked(numbers, axis=0))
         self._state: RunState = devices.place(self._stacked([self._first_state(each) for each in members], axis=1))
         self._thread = ThreadPoolExecutor(1, "compiled")  # a CPU computes on it, and the main one takes signals
         self._sent: collections.deque[_Sent] = collections.deque()
-        self._most_rounds, self._read_at = 1 if can_end_early() else members[0].planner.shape.rounds, 0.0
+        self._most_rounds, self._read_at = 1 if can_end_early() else members[0].scheduler.shape.rounds, 0.0
         self.error: Exception | None = None  # of a call, which has used up the state
         for member in members:
             member.population, member.acting = self, None
@@ -125,7 +125,7 @@ class Population:
     def _first_state(self, member: Member) -> RunState:
         acting, count = member.acting, self._devices.count
         if member.env and not acting:
-            steps = StepCount.of(member.planner.steps // member.planner.shape.width, count)
+            steps = StepCount.of(member.scheduler.steps // member.scheduler.shape.width, count)
             acting = self._program.start(member.streams.acting, steps)
         if member.env and member.env_params:
             acting = acting.with_inner(member.env.with_changes(acting.environments.inner, member.env_params))
@@ -137,24 +137,24 @@ class Population:
         return trees[0] if len(trees) == 1 else jax.tree.map(lambda *leaves: np.stack(leaves, axis), *trees)
 
     def _send(self) -> None:
-        plans, scheduled, pauses = [], [], False
-        planned: dict[tuple[Any, ...], tuple[Planner, Plan, list[int]]] = {}  # members are nearly always in step
+        schedules, scheduled, pauses = [], [], False
+        planned: dict[tuple[Any, ...], tuple[Scheduler, RoundSchedule, list[int]]] = {}
         for member in self.members:
-            before = member.planner
+            before = member.scheduler
             if (key := (member.is_present, before.position)) not in planned:
-                planner = dataclasses.replace(before)
-                planned[key] = planner, *planner.plan(self._most_rounds if member.is_present else 0)
-            member.planner, plan, own = planned[key]
-            plans.append(plan)
+                scheduler = dataclasses.replace(before)
+                planned[key] = scheduler, *scheduler.next_rounds(self._most_rounds if member.is_present else 0)
+            member.scheduler, schedule, own = planned[key]
+            schedules.append(schedule)
             scheduled.append(own)
-            crossed = (member.planner.steps // period > before.steps // period for period in member.pause_periods)
-            pauses |= member.is_present and (any(crossed) or not member.planner.has_work_left)
-        result = self._thread.submit(self._call, self._stacked(plans, axis=0))
-        self._sent.append(_Sent(result, scheduled, [int(plan.rounds) for plan in plans], pauses))
+            crossed = (member.scheduler.steps // period > before.steps // period for period in member.pause_periods)
+            pauses |= member.is_present and (any(crossed) or not member.scheduler.has_work_left)
+        result = self._thread.submit(self._call, self._stacked(schedules, axis=0))
+        self._sent.append(_Sent(result, scheduled, [int(schedule.rounds) for schedule in schedules], pauses))
 
-    def _call(self, plan: Plan) -> tuple[LearnerState, Outcome]:
-        """A plan goes to the devices, and a few numbers will come back. Nothing else travels."""
-        self._state, outcome = self._program(self._state, self._devices.replicate(plan), self._numbers)
+    def _call(self, schedule: RoundSchedule) -> tuple[LearnerState, Outcome]:
+        """A schedule goes to the devices, and a few numbers will come back. Nothing else travels."""
+        self._state, outcome = self._program(self._state, self._devices.replicate(schedule), self._numbers)
         return self._state.learner, outcome
 
     def _read(self) -> None:

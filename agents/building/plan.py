@@ -51,7 +51,7 @@ _PAST_ANY_WARM_UP = 1e12  # steps
 _SMALL_UPDATE = 8_000_000  # the policy's parameters times the steps in a minibatch
 
 
-class Blueprint:
+class Plan:
     def __init__(
         self,
         run: RunConfig,
@@ -76,7 +76,7 @@ class Blueprint:
         self.stopwatch = Stopwatch()
         self.is_compiled = False  # a run sets it, before `step` is used
 
-    def with_numbers(self, numbers: Mapping[str, Any]) -> "Blueprint":
+    def with_numbers(self, numbers: Mapping[str, Any]) -> "Plan":
         """For tracing: its agent and `sgd_step` have these arrays in the place of those fields of the config."""
         twin, config = copy.copy(self), copy.copy(self.config)
         vars(config).update(as_fields(config, numbers))
@@ -87,7 +87,7 @@ class Blueprint:
         twin.step.sgd_step = SGDStep(with_users_losses(twin.agent), self.step.devices.axis_name)
         return twin
 
-    def with_config(self, config: Any) -> "Blueprint":
+    def with_config(self, config: Any) -> "Plan":
         """For checking other numbers. Its step is never traced whole."""
         twin = copy.copy(self)
         for cached in ("demonstrations", "blank_step", "tables", "step"):
@@ -137,7 +137,7 @@ class Blueprint:
         search = first.planner and first.planner.searcher(first.policy.decide_for_rows, params, seed)
         return GamePolicy(self.spec.game, members, fixed, not (others or first.team.has_ids), search)
 
-    def with_agent(self, agent: Agent, spec: EnvironmentSpec) -> "Blueprint":
+    def with_agent(self, agent: Agent, spec: EnvironmentSpec) -> "Plan":
         """For acting alone."""
         twin = copy.copy(self)
         twin.agent, twin.spec, twin._policy_view = agent, spec, spec
@@ -150,7 +150,7 @@ class Blueprint:
         check_no_game_settings(self.run, self._source)
         return make_agent(self.run.agent, config, self.spec, self._source)
 
-    def _as_member(self, team: LearningTeam, name: str) -> "Blueprint":
+    def _as_member(self, team: LearningTeam, name: str) -> "Plan":
         twin, spec = copy.copy(self), team.team.own_spec
         twin.agent, twin.spec, twin._policy_view = team.member(name), spec, policy_view(spec, self.config)
         return twin

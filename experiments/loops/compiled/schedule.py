@@ -43,7 +43,7 @@ class RoundShape:
         return cls(width, steps, calls, math.ceil(between_rows / math.ceil(between_rows / most)))
 
 
-class Plan(NamedTuple):
+class RoundSchedule(NamedTuple):
     """Of each round: how many of its steps and calls are due, and the run's progress at each call."""
 
     rounds: Any
@@ -54,7 +54,7 @@ class Plan(NamedTuple):
 
 
 @dataclasses.dataclass
-class Planner:
+class Scheduler:
     """As in the host loop without overlap: act until a call is due, and make every call that is due.
 
     Its counts are those after all that it has planned, which may be more than the device has done.
@@ -74,14 +74,14 @@ class Planner:
 
     @property
     def position(self) -> tuple[Any, ...]:
-        """Planners of runs that are alike give the same plan from the same position."""
+        """Planners of runs that are alike give the same schedule from the same position."""
         return self.pace, self.steps, self.inserted, self.sampled, self.until_item, self.scheduled_steps
 
     @property
     def has_work_left(self) -> bool:
         return self.steps < self.run.steps or (self.shape.width > 0 and self._inserts_missing() <= 0)
 
-    def plan(self, most_rounds: int) -> tuple[Plan, list[int]]:
+    def next_rounds(self, most_rounds: int) -> tuple[RoundSchedule, list[int]]:
         """Up to the round after which a row or an evaluation is due, so that those do not depend on `most_rounds`.
 
         Also return `scheduled_steps` before each call of the learner, and after the last.
@@ -98,7 +98,7 @@ class Planner:
                 progress[rounds, made], made = self._learn(), made + 1
                 scheduled.append(self.scheduled_steps)
             calls[rounds], rounds = made, rounds + 1
-        return Plan(np.int32(rounds), steps, calls, progress, np.float32(run.steps)), scheduled
+        return RoundSchedule(np.int32(rounds), steps, calls, progress, np.float32(run.steps)), scheduled
 
     def _act(self, pause_at: float) -> int:
         width = self.shape.width
