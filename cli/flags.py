@@ -7,11 +7,13 @@ import shutil
 import textwrap
 import typing
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
+from ..configs.agent import AgentConfig
 from ..configs.layers import suggest_field
-from ..configs.settings import Setting, alternatives
-from ..configs.yaml_text import Unquoted
+from ..configs.settings import Setting, alternatives, settings_of
+from ..configs.yaml_text import Unquoted, read_mapping
 from ..runtime.errors import TroupeError
 
 HELP_FLAGS = ("-h", "--help")
@@ -60,6 +62,19 @@ def parse_flags(words: Sequence[str], known: Mapping[str, Setting], command: str
         else:  # as in most programs, the last of a repeated flag counts
             values[name] = Unquoted(given[0])
     return positional, values
+
+
+def add_ons_among(words: Sequence[str]) -> tuple[str, ...]:
+    """Returns the add-ons that `--add` names, or else the file of `--config`. They decide which other flags exist."""
+    known = {"add": settings_of(AgentConfig)["add"], "config": Setting("config", str, None)}
+    own, is_own = [], False
+    for word in words:
+        is_own = word.partition("=")[0].lstrip("-") in known if _is_flag(word) else is_own
+        own += [word] * is_own
+    _, values = parse_flags(own, known, "train")
+    if "add" not in values and "config" in values:
+        values = read_mapping(Path(values["config"]))
+    return known["add"].convert(values.get("add", ()), "--add")
 
 
 def _is_flag(word: str) -> bool:

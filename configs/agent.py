@@ -74,6 +74,7 @@ class OptimizerConfig:
 class AgentConfig(OptimizerConfig, NetworkConfig):
     """What every agent can be told. Derive a new agent's config from one of the subclasses below."""
 
+    add: tuple[str, ...] = setting((), "Add-ons, such as rnd or MODULE:FUNCTION. Name one to see its flags too.")
     loss: dict[str, str] | str | None = setting(
         None, "MODULE:FUNCTION of a loss of your own; OBJECTIVE=MODULE:FUNCTION names the one it replaces."
     )

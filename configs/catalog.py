@@ -1,11 +1,12 @@
 """The built-in agents by name, and the config class of any agent."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ..runtime.errors import TroupeError, suggestion
 from ..runtime.references import refer_to, resolve
+from .add_ons import with_add_on_settings
 from .agent import AgentConfig
 from .built_in.alphazero import AlphaZeroConfig
 from .built_in.bc import BCConfig
@@ -76,10 +77,13 @@ def built_in_base(name: str) -> str | None:
     return next((by_config[kind] for kind in config_type(name).__mro__ if kind in by_config), None)
 
 
-def config_type(name: str) -> type[AgentConfig]:
-    """For a user's agent, the class that its factory's first parameter is annotated with."""
-    if name in BUILT_IN:
-        return BUILT_IN[name].config
+def config_type(name: str, add: Sequence[str] = ()) -> type[AgentConfig]:
+    """Returns the config class of this agent, with the settings of the add-ons in `add`."""
+    return with_add_on_settings(BUILT_IN[name].config if name in BUILT_IN else _users_config_type(name), add)
+
+
+def _users_config_type(name: str) -> type[AgentConfig]:
+    """A user's agent names its config class in the annotation of its first parameter."""
     factory = resolve(name)
     parameters = list(inspect.signature(factory, eval_str=True).parameters.values()) if callable(factory) else []
     kind = parameters[0].annotation if len(parameters) >= 2 else None

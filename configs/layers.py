@@ -118,9 +118,15 @@ def all_settings(kind: type) -> dict[str, Setting]:
     return settings_of(RunConfig) | settings_of(kind)
 
 
-def values_before(agent: str, stored: Collection[str]) -> dict[str, Any]:
-    """For each field that a stored config lacks, the value under which its run goes on as it began."""
-    known = all_settings(config_type(agent))
+def config_type_of(agent: str, layers: Sequence[Layer]) -> type:
+    """Returns the agent's config class, with the settings of the add-ons that the last layer to name any gives."""
+    setting = settings_of(config_type(agent))["add"]
+    named = [setting.convert(layer.values["add"], layer.spell("add")) for layer in layers if "add" in layer.values]
+    return config_type(agent, named[-1] if named else setting.default)
+
+
+def values_before(known: Mapping[str, Setting], stored: Collection[str]) -> dict[str, Any]:
+    """For each field that a stored config lacks, returns the value under which its run goes on as it began."""
     values = {name: each.metadata.get("before", each.default) for name, each in known.items() if name not in stored}
     return {name: value for name, value in values.items() if value is not MISSING}
 
@@ -130,13 +136,13 @@ def settle(agent: str, layers: Sequence[Layer]) -> tuple[RunConfig, Any]:
     for layer in layers:
         if (named := layer.values.get("agent")) and canonical_name(str(named)) not in (agent, built_in_base(agent)):
             raise TroupeError(f"{layer.file or 'the config'} is for the agent {named}, not {agent}.")
-    kind = config_type(agent)
+    kind = config_type_of(agent, layers)
     known = all_settings(kind)
     given = [layer.convert(known, agent) for layer in layers]
     env = next((values["env"] for values in reversed(given) if "env" in values), None)
     stored = next((layer for layer in layers if layer.is_stored), None)
     machine = next((values["preset"] for values in reversed(given) if "preset" in values), "cpu")
-    base = values_before(agent, stored.values) if stored else preset_for(agent, env, machine).convert(known, agent)
+    base = values_before(known, stored.values) if stored else preset_for(agent, env, machine).convert(known, agent)
     values: dict[str, Any] = {}
     for converted in [base, *given]:
         for key, value in converted.items():
