@@ -89,7 +89,7 @@ def busy_share(agent: str, changes: dict[str, Any], calls: list[tuple[type, str]
 
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
-    networks = [(CompiledPolicy, "__call__"), (CompiledStep, "__call__")]
+    networks = [(CompiledPolicy, "__call__"), (CompiledStep, "batches")]
     rows = [
         [name, *(f"{busy_share(*workload, calls):.2f}" for calls in (networks, [*networks, (DeviceFeed, "_run")]))]
         for name, workload in WORKLOADS.items()

@@ -1,8 +1,8 @@
-"""`sgd_step`, pmapped and compiled for one shape of batch. It holds no state, so learners can share it."""
+"""Checks `sgd_step`, and compiles it for the devices and for one shape of batch."""
 
 import functools
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -26,9 +26,9 @@ _ROWS_PER_MEASUREMENT = 1024
 
 
 class CompiledStep:
-    """Making one traces the step, which checks the losses. The first call compiles it, unless `compile` has.
+    """The compiled `sgd_step`, with the shapes of its state and batches. It holds no state, so learners can share it.
 
-    `items_per_batch` and `items_per_call` are this process's share.
+    Making one checks the losses. `items_per_batch` and `items_per_call` count this process's share.
     """
 
     def __init__(
@@ -37,7 +37,7 @@ class CompiledStep:
         blank: Item,
         devices: int,
         weighted: bool,
-        traces: bool = True,
+        traces: bool = False,
         peers: Peers = ALONE,
         own_cpu: Any = None,
     ) -> None:
@@ -45,7 +45,8 @@ class CompiledStep:
         self.devices = Devices(devices, peers, own_cpu)
         self.sgd_step = SGDStep(recipe, self.devices.axis_name)
         self.layouts = self.sgd_step.layouts
-        self.optional_groups = {name for name, group in recipe.groups.items() if group.optional}
+        self.network_settings = {name: getattr(recipe.config, name) for name in settings_of(NetworkConfig)}
+        self._optional_groups = {name for name, group in recipe.groups.items() if group.optional}
         # Accumulation draws several batches for an update, or, within an epoch, several minibatches.
         schedule, accumulate = self.schedule, self._config.accumulate
         self.items_per_batch = schedule.batch_size // peers.count * (1 if schedule.shuffles else accumulate)
@@ -58,73 +59,76 @@ class CompiledStep:
         self.shapes: LearnerState = jax.eval_shape(self.sgd_step.init, np.zeros(2, np.uint32))
         self._check_fits(blank)
         self.examples = self._check_losses(blank)
-        # A call that fails in another process must leave this one a state to save.
-        self._uses_up_state = not self.devices.are_accelerators and peers.count == 1
-        self._pmapped = self.devices.pmap(
-            self._step_everywhere if peers.count > 1 else self.sgd_step, self._uses_up_state
-        )
-        self._lower = functools.cache(functools.partial(self._trace, blank, weighted))
-        if traces:  # the compiled loop traces it as part of its own program
-            self._lower()
+        # The state is donated only on a lone CPU. An accelerator's is read while the next call runs, and a call
+        # that fails in another process must leave this one a state to save.
+        donates = not self.devices.are_accelerators and peers.count == 1
+        self._pmapped = self.devices.pmap(self._step_with_peers if peers.count > 1 else self.sgd_step, donates)
+        # `trace()` shows the faults that only the whole step has. The compiled loop traces it in its own program.
+        self.trace = functools.cache(functools.partial(self._trace, blank, weighted))
+        if traces:
+            self.trace()
         self._init = jax.jit(self.sgd_step.init, compiler_options=RUN_ONCE)
         self._measure = self.devices.pmap(self.sgd_step.measure)
-        self._compiled: Any = None
+        self._compiled: Callable[..., Any] | None = None
         self._compiling = threading.Lock()
 
-    def network_settings(self) -> dict[str, Any]:
-        """Under others, the same weights might fit, and mean something else."""
-        return {name: getattr(self._config, name) for name in settings_of(NetworkConfig)}
-
     def initial_state(self, seed: Sequence[int]) -> LearnerState:
-        """On the host."""
         return jax.device_get(self._init(np.random.SeedSequence(list(seed)).generate_state(2)))
 
     def stored_form(self, state: LearnerState) -> dict[str, Any]:
-        """A state on the host, as dicts and lists of arrays. Each group is a vector, of a type that rounds nothing."""
+        """Returns a state as dicts and lists of arrays. Each group is one vector, of a type that rounds nothing."""
 
-        def vectors(groups: dict[str, Variables]) -> dict[str, np.ndarray]:
-            wide = {name for name in groups if any(map(is_whole, jax.tree.leaves(groups[name])))}
-            return {n: flatten_leaves(groups[n], np, np.float64 if n in wide else np.float32) for n in groups}
+        def vector(group: Variables) -> np.ndarray:
+            return flatten_leaves(group, np, np.float64 if any(map(is_whole, jax.tree.leaves(group))) else np.float32)
 
-        return {copy: vectors(getattr(state, copy)) for copy in COPIES} | {
+        return {copy: {name: vector(each) for name, each in getattr(state, copy).items()} for copy in COPIES} | {
             "optimizers": {name: jax.tree.leaves(each) for name, each in state.optimizers.items()},
             "key": state.key,
             "counts": np.array(state.counts, np.int32),
         }
 
-    def from_stored_form(self, stored: Mapping[str, Any]) -> LearnerState:
-        """On the host."""
-        shapes = self.shapes
-        found = [jax.tree.map(np.shape, {copy: stored[copy] for copy in COPIES})]
-        needed = [{copy: {name: (self.layouts[name].size,) for name in getattr(shapes, copy)} for copy in COPIES}]
-        found += map(np.shape, optimizers := jax.tree.leaves(stored["optimizers"]))
-        if found != [*needed, *(leaf.shape for leaf in jax.tree.leaves(shapes.optimizers))]:
+    def from_stored_form(self, stored: Mapping[str, Any], seed: Sequence[int]) -> LearnerState:
+        """Returns the state that was stored. Optional groups that it lacks are initialised from `seed`."""
+        shapes, copies = self.shapes, {copy: dict(stored[copy]) for copy in COPIES}
+        if lacking := self._optional_groups - stored["params"].keys():
+            fresh = self.stored_form(self.initial_state(seed))
+            for copy in ("params", "targets"):
+                copies[copy] |= {name: each for name, each in fresh[copy].items() if name in lacking}
+        optimizers = jax.tree.leaves(stored["optimizers"])
+        sizes = {copy: {name: (self.layouts[name].size,) for name in getattr(shapes, copy)} for copy in COPIES}
+        needed = (sizes, [leaf.shape for leaf in jax.tree.leaves(shapes.optimizers)])
+        if jax.tree.map(np.shape, (copies, optimizers)) != needed:
             raise TroupeError("the checkpoint does not fit the networks or optimiser that the config now describes.")
-        params, targets, averages = (
-            jax.tree.map(unflatten_leaves, dict(stored[copy]), getattr(shapes, copy)) for copy in COPIES
+        return LearnerState(
+            **{copy: jax.tree.map(unflatten_leaves, copies[copy], getattr(shapes, copy)) for copy in COPIES},
+            optimizers=jax.tree.unflatten(jax.tree.structure(shapes.optimizers), optimizers),
+            key=stored["key"],
+            counts=Counts(*np.array([*stored["counts"][:2], 0], np.int32)),  # A streak of skipped updates starts anew.
         )
-        optimizers = jax.tree.unflatten(jax.tree.structure(shapes.optimizers), optimizers)
-        counts = Counts(*np.asarray(stored["counts"], np.int32))
-        return LearnerState(params, targets, averages, optimizers, stored["key"], counts)
 
-    def compile(self) -> None:
+    def compile(self) -> Callable[[LearnerState, Batches], tuple[LearnerState, Metrics, Any]]:
+        """Returns `sgd_step` for all devices. Only the first call compiles it."""
+        peers = self.devices.peers
         with self._compiling:
-            if self._compiled is None and self.devices.peers.count > 1:
-                self._lower().compile()
-                self._compiled = self._pmapped  # which finds that, and unlike it takes each process's own arrays
-            self._compiled = self._compiled or compile_for_cpu(self._lower(), FOR_UPDATES)
+            if self._compiled is None and peers.count > 1:
+                self.trace().compile()  # `pmap` finds this in its cache, and also joins the processes' arrays.
+                self._compiled = lambda *inputs: peers.compute(functools.partial(self._pmapped, *inputs))
+            self._compiled = self._compiled or compile_for_cpu(self.trace(), FOR_UPDATES)
+        return self._compiled
 
-    def __call__(
-        self, state: LearnerState, items: Item, weights: Any, progress: float, seed: Sequence[int]
-    ) -> tuple[LearnerState, Metrics, jax.Array | None]:
-        """Start to learn from `items_per_call` items. There are priorities only if `weights` came.
-
-        Alone on a CPU, this uses up `state`. An accelerator keeps it, to be read while the next call runs.
-        """
-        self.compile()
-        call = functools.partial(self._compiled, state, self._batches(items, weights, progress, seed))
-        state, metrics, priorities = self.devices.peers.compute(call)
-        return state, metrics, None if weights is None else priorities
+    def batches(self, items: Item, weights: Any, progress: float, seed: Sequence[int]) -> Batches:
+        """Returns the input of one call, from `items_per_call` items and their importance weights, if any."""
+        schedule, devices, order = self.schedule, self.devices.count, None
+        if schedule.shuffles:
+            # The host shuffles, because a shuffle takes longer to compile than everything else in the step.
+            shape = (self.devices.total, schedule.batches_per_call, schedule.epochs, self.examples)
+            rows = np.broadcast_to(np.arange(self.examples, dtype=np.int32), shape)
+            order = np.random.default_rng(list(seed)).permuted(rows, axis=-1)
+            own = order[self.devices.peers.index * devices :][:devices]
+            order = own.reshape(devices, schedule.batches_per_call, self.updates_per_batch, -1)
+        if isinstance(items.reward, np.ndarray):  # Batches that were drawn on the devices are split already.
+            items, weights = self.devices.split((items, weights), schedule.batches_per_call)
+        return Batches(items, weights, order, np.full(devices, progress, np.float32))
 
     def refuse_streak(self, streak: int) -> None:
         if streak >= self._config.max_skipped_updates:
@@ -136,7 +140,7 @@ class CompiledStep:
             )
 
     def measure(self, state: LearnerState, items: Item, progress: float) -> dict[str, float]:
-        """The losses on `items`, with no update. Every device takes the same rows."""
+        """Returns the losses on `items`, and makes no update. Every device takes the same rows."""
         totals, size = MetricTotals(), items.size // -(-items.size // _ROWS_PER_MEASUREMENT)
         for start in range(0, items.size - size + 1, size):
             inputs = (select(items, slice(start, start + size)), np.float32(progress))
@@ -145,17 +149,17 @@ class CompiledStep:
 
     def _trace(self, blank: Item, weighted: bool) -> Any:
         zeros = jax.tree.map(lambda leaf: np.zeros((self.items_per_call, *leaf.shape), leaf.dtype), blank)
-        batches = self._batches(zeros, np.ones(self.items_per_call, np.float32) if weighted else None, 0.0, [0])
+        batches = self.batches(zeros, np.ones(self.items_per_call, np.float32) if weighted else None, 0.0, [0])
         state = self.devices.replicate(jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), self.shapes))
         return self._pmapped.lower(state, batches)
 
-    def _step_everywhere(self, state: LearnerState, batches: Batches) -> tuple[LearnerState, Metrics, Any]:
-        """With metrics of the whole batch, since the host reads only its own devices'."""
+    def _step_with_peers(self, state: LearnerState, batches: Batches) -> tuple[LearnerState, Metrics, Any]:
+        """Also averages the metrics over all devices, since a process can read only those of its own."""
         state, metrics, priorities = self.sgd_step(state, batches)
         return state, jax.lax.pmean(metrics, self.devices.axis_name), priorities
 
     def _check_fits(self, blank: Item) -> None:
-        """Before anything is allocated. Both sizes are the least that an update needs."""
+        """Refuses networks or batches for which even the least memory that an update needs is lacking."""
         free = self.devices.free_bytes()
         state = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self.shapes))
         # Gradients and updates take about as much again.
@@ -168,7 +172,7 @@ class CompiledStep:
         check_room(f"learning from {self.items_per_call:,} items at once", needed, free, cure)
 
     def _check_losses(self, blank: Item) -> int:
-        """Return the number of examples on one device after `prepare`."""
+        """Traces each loss to check it, and returns the number of examples on one device after `prepare`."""
         devices, schedule, accumulate = self.devices.total, self.schedule, self._config.accumulate
         examples = 0
 
@@ -189,15 +193,3 @@ class CompiledStep:
         axes = [(self.devices.axis_name, devices)] if self.devices.axis_name else None
         jax.make_jaxpr(check, axis_env=axes)(self.shapes, items)
         return examples
-
-    def _batches(self, items: Item, weights: np.ndarray | None, progress: float, seed: Sequence[int]) -> Batches:
-        schedule, devices, order = self.schedule, self.devices.count, None
-        if schedule.shuffles:
-            # On the host, because a shuffle takes longer to compile than everything else in the step.
-            shape = (self.devices.total, schedule.batches_per_call, schedule.epochs, self.examples)
-            rows = np.broadcast_to(np.arange(self.examples, dtype=np.int32), shape)
-            order = np.random.default_rng(list(seed)).permuted(rows, axis=-1)
-            own = order[self.devices.peers.index * devices :][:devices]
-            order = own.reshape(devices, schedule.batches_per_call, self.updates_per_batch, -1)
-        items, weights = self.devices.split((items, weights), schedule.batches_per_call)
-        return Batches(items, weights, order, np.full(devices, progress, np.float32))

@@ -1,4 +1,4 @@
-"""A learner's side of a store that stays on its devices, while the host steps the environments."""
+"""Feeds a learner from replay that stays on its devices, while the host steps the environments."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -7,11 +7,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..replay.device.batches import Mixed, Sampler, Stores
+from ..replay.device.batches import Sampler, Stores
 from ..replay.device.store import Contents, Store
 from ..replay.device.table import DeviceTable
 from ..replay.items import Trajectory, select
 from ..replay.table_specs import MAIN
+from ..replay.tables import Draw
 from ..runtime.errors import TroupeError
 from ..runtime.fixed_loops import repeat
 from ..runtime.stopwatch import Stopwatch
@@ -20,9 +21,9 @@ from .devices import Devices
 
 
 class DeviceFeed:
-    """Batches are drawn where they are learned from, and priorities never leave. Use it from one thread at a time.
+    """Draws batches and updates priorities on the devices. Only one thread at a time may use it.
 
-    Each table gives its `rows` of one device's batch.
+    `rows` says how many rows of one device's batch each table gives.
     """
 
     def __init__(
@@ -52,21 +53,21 @@ class DeviceFeed:
     def is_ready(self, version: int, wait: float = 0.0) -> bool:
         return self.table.can_sample(self._items_per_call)
 
-    def draw(self, version: int, progress: float) -> Mixed:
+    def draw(self, version: int, progress: float) -> Draw:
         count = self.devices.count
         drawn = self._run(self._draw, self._streams, np.full(count, version, np.int32), np.full(count, progress, "f"))
         self.table.sampled += self._items_per_call
         return drawn
 
-    def update_priorities(self, drawn: Mixed, priorities: jax.Array) -> None:
+    def update_priorities(self, drawn: Draw, priorities: jax.Array) -> None:
         self._run(self._update_priorities, drawn.slots, priorities)
 
     def write(self, steps: Trajectory, count: int) -> None:
-        """The first `count` of steps [devices, T, B], whose shape must not change."""
+        """Stores the first `count` of steps [devices, T, B], whose shape must be the same in every call."""
         self._run(self._write, steps, np.full(self.devices.count, count, np.int32))
 
     def end_episodes(self, rows: np.ndarray | bool = True) -> None:
-        """Treat the latest step as a time limit in the environments where `rows`, [devices, B], is true."""
+        """Treats the latest step as a time limit in the environments where `rows`, [devices, B], is true."""
         stores = self._placed()
         steps = stores[MAIN].steps
         ended = self._main.ring.end_episodes(steps, rows)
@@ -75,7 +76,7 @@ class DeviceFeed:
         stores[MAIN] = stores[MAIN]._replace(steps=steps)
 
     def note_sizes(self) -> None:
-        """This waits for the devices."""
+        """Waits for the devices, and tells the tables their sizes."""
         for name, contents in self._stores.items() if self._stores else ():
             self.table.tables[name].note(np.asarray(contents.size), float(np.asarray(contents.max_priority)[0]))
 
@@ -83,7 +84,7 @@ class DeviceFeed:
         return []
 
     def restore(self, state: list[np.ndarray]) -> None:
-        """Items that waited in a host's feed have no place here."""
+        """Drops the items that were waiting in a host's feed, which have no place here."""
         self.dropped += len(state[-1]) if state else 0
 
     def _placed(self) -> Stores:
@@ -99,7 +100,7 @@ class DeviceFeed:
         return jax.device_get(self._placed()[name])
 
     def _run(self, program: Callable[..., tuple[Any, Stores]], *inputs: Any) -> Any:
-        """The call uses up the stores, so that they change in place."""
+        """Calls a program that changes the stores in place, and compiles it the first time."""
         stores, name = self._placed(), program.__name__
         if name not in self._programs:
             with self._stopwatch.timing("compiling"):
@@ -112,7 +113,7 @@ class DeviceFeed:
             raise
         return result
 
-    def _draw(self, stores: Stores, stream: jax.Array, updates: jax.Array, progress: jax.Array) -> tuple[Mixed, Stores]:
+    def _draw(self, stores: Stores, stream: jax.Array, updates: jax.Array, progress: jax.Array) -> tuple[Draw, Stores]:
         return self._sampler.draw(stores, stream, updates, progress, True)
 
     def _update_priorities(self, stores: Stores, slots: Any, priorities: jax.Array) -> tuple[None, Stores]:

@@ -1,4 +1,4 @@
-"""All device placement."""
+"""The learner's devices, and the placement of arrays and functions on them."""
 
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +18,7 @@ def is_accelerator(device: Any) -> bool:
 
 
 class Devices:
-    """This process's devices, among the learner's `total`. Arrays on them have a leading axis of `count`."""
+    """The `count` devices of this process, of `total` in all learners. Arrays on them start with [count]."""
 
     def __init__(self, count: int, peers: Peers = ALONE, own_cpu: Any = None) -> None:
         available = [own_cpu] if own_cpu else jax.local_devices()
@@ -31,19 +31,15 @@ class Devices:
         self.first, self.are_accelerators = available[0], is_accelerator(available[0])
         self.peers, self.total = peers, count * peers.count
         self.axis_name = AXIS if self.total > 1 else None
-        self._everyones = self._devices
-        if peers.count > 1:
-            self._everyones = [each for process in range(peers.count) for each in jax.local_devices(process)[:count]]
         self._sharding = NamedSharding(Mesh(np.array(self._devices), (AXIS,)), PartitionSpec(AXIS))
 
     def describe(self) -> str:
-        own = (f"{self.count} × " if self.count > 1 else "") + (
-            self.first.device_kind if self.are_accelerators else "CPU"
-        )
+        kind = self.first.device_kind if self.are_accelerators else "CPU"
+        own = f"{self.count} × {kind}" if self.count > 1 else kind
         return own + (f" in each of {self.peers.count} processes" if self.peers.count > 1 else "")
 
     def pmap(self, function: Callable[..., Any], donate_first: bool = False) -> Any:
-        """Map a function over the leading axis of its arguments, with one slice on each device.
+        """Maps a function over the leading axis of its arguments, with one slice on each device.
 
         `jax.pmap` keeps every function and its compiled code until the process ends, which exhausts Linux's memory maps
         after about 200 runs. So one process uses the `shard_map` that `jax.pmap` is made of. Learners that span
@@ -51,7 +47,8 @@ class Devices:
         """
         donated, sharding = (0,) if donate_first else (), self._sharding
         if self.peers.count > 1:
-            return jax.pmap(function, AXIS, devices=self._everyones, donate_argnums=donated)
+            devices = [each for peer in range(self.peers.count) for each in jax.local_devices(peer)[: self.count]]
+            return jax.pmap(function, AXIS, devices=devices, donate_argnums=donated)
 
         def on_one_device(*arguments: Any) -> Any:
             outputs = function(*jax.tree.map(lambda leaf: jax.lax.squeeze(leaf, [0]), arguments))
@@ -66,35 +63,29 @@ class Devices:
         return self.place(jax.tree.map(lambda leaf: np.stack([leaf] * self.count), tree))
 
     def place(self, tree: Any) -> Any:
-        """Arrays that start with [devices]."""
+        """Puts each slice of arrays that start with [devices] on its device."""
         return jax.device_put(tree, self._sharding)
 
     def shapes_of(self, tree: Any, *axes: int) -> Any:
-        """What `replicate` would give, with these further leading axes."""
+        """Returns the shapes that `replicate` would give, with these further leading axes."""
         return jax.tree.map(
             lambda leaf: jax.ShapeDtypeStruct((self.count, *axes, *leaf.shape), leaf.dtype, sharding=self._sharding),
             tree,
         )
 
     def free_bytes(self) -> int | None:
-        """On the fullest device, or None where devices share the host's memory."""
+        """Returns the free memory of the fullest device, or None where devices share the host's memory."""
         stats = [device.memory_stats() for device in self._devices if device.platform != "cpu"]
         return min((each["bytes_limit"] - each["bytes_in_use"] for each in stats if each), default=None)
 
     def first_replica(self, tree: Any) -> Any:
-        """A copy on the host, which outlives the donation of the original."""
+        """Copies the first device's arrays to the host, where they outlive a donation of the originals."""
         return jax.tree.map(lambda leaf: np.array(leaf if self.count == 1 else leaf.addressable_data(0))[0, ...], tree)
 
-    def on_first(self, tree: Any) -> Any:
-        """The first device's arrays, each with a leading axis of 1."""
-        return jax.tree.map(lambda leaf: leaf.addressable_data(0), tree)
-
     def split(self, tree: Any, batches: int) -> Any:
-        """[batches * B, ...] as [devices, batches, B / devices, ...]. What was drawn on the devices is so already."""
+        """Reshapes arrays [batches * B, ...] to [devices, batches, B / devices, ...]."""
 
-        def split(leaf: np.ndarray | jax.Array) -> np.ndarray | jax.Array:
-            if isinstance(leaf, jax.Array):
-                return leaf
+        def split(leaf: np.ndarray) -> np.ndarray:
             share = len(leaf) // (batches * self.count)
             return leaf.reshape(batches, self.count, share, *leaf.shape[1:]).swapaxes(0, 1)
 

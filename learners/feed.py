@@ -1,28 +1,20 @@
-"""A learner's side of replay: when it may draw, what it draws, and the priorities that go back."""
+"""Feeds a learner from a table on the host or in Reverb, and sends priorities back."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
-from ..replay.items import Item, concatenate, select
+from ..replay.items import concatenate, select
 from ..replay.table_specs import MAIN, Prioritized, SideTable, side_rows
-from ..replay.tables import Sample, Table
+from ..replay.tables import Draw, Sample, Table
 from ..runtime.errors import TroupeError
 from .peers import ALONE, Peers
 
 
-class Drawn(NamedTuple):
-    """The batches of one call, end to end."""
-
-    items: Item
-    weights: np.ndarray | None  # None unless a table is prioritised
-    keys: dict[str, np.ndarray]  # by table: [batches, its rows in each]
-
-
 class Feed:
-    """With `max_lag`, it drops queued items that were made more updates ago than that."""
+    """Draws a learner's batches. With `max_lag`, it drops queued items that were made more updates ago."""
 
     def __init__(
         self,
@@ -41,7 +33,7 @@ class Feed:
                 f"the shares of {' and '.join(sides)} leave the main table no part of a learner's {batch_size} rows "
                 "of each batch. Raise batch_size, or use fewer learners."
             )
-        self._fresh: list[Sample] = []
+        self._fresh: list[Sample] = []  # items that have left the queue, and are young enough
         self.dropped = self.drawn = self.total_lag = 0
 
     def inserts_missing(self, calls: int) -> int:
@@ -58,7 +50,7 @@ class Feed:
             wait = 0.0
         return not missing
 
-    def draw(self, version: int, progress: float) -> Drawn:
+    def draw(self, version: int, progress: float) -> Draw:
         rows = self._rows()
         if self._fresh:
             samples, self._fresh = {MAIN: concatenate(self._fresh)}, []
@@ -67,17 +59,16 @@ class Feed:
         self.table.prefetch(self._batches * rows[MAIN])  # arrives while the device computes
         self.drawn += len(samples[MAIN].keys)
         self.total_lag += int((version - samples[MAIN].items.version).sum(dtype=np.int64))
-        weights = None
-        if any(isinstance(table.spec.sampling, Prioritized) for table in self.table.by_name.values()):
-            weights = self._interleave(self._weights(samples, progress))
+        is_prioritized = any(isinstance(table.spec.sampling, Prioritized) for table in self.table.by_name.values())
+        weights = self._interleave(self._weights(samples, progress)) if is_prioritized else None
         keys = {name: sample.keys.reshape(self._batches, -1) for name, sample in samples.items()}
-        return Drawn(self._interleave([sample.items for sample in samples.values()]), weights, keys)
+        return Draw(self._interleave([sample.items for sample in samples.values()]), weights, keys)
 
-    def update_priorities(self, drawn: Drawn, priorities: jax.Array) -> None:
-        """`priorities` is [devices, batches, B / devices], and NaN where an update was skipped."""
-        edges = np.cumsum([keys.shape[1] for keys in drawn.keys.values()])[:-1]
+    def update_priorities(self, drawn: Draw, priorities: jax.Array) -> None:
+        """Sends priorities [devices, batches, B / devices] to their tables. A skipped update gives NaN."""
+        edges = np.cumsum([keys.shape[1] for keys in drawn.slots.values()])[:-1]
         by_table = np.split(np.asarray(priorities).swapaxes(0, 1).reshape(self._batches, -1), edges, axis=1)
-        for (name, keys), own in zip(drawn.keys.items(), by_table, strict=True):
+        for (name, keys), own in zip(drawn.slots.items(), by_table, strict=True):
             if isinstance(self.table[name].spec.sampling, Prioritized):
                 known = np.isfinite(own)
                 self.table[name].update_priorities(keys[known], own[known])
@@ -104,25 +95,25 @@ class Feed:
                 self._fresh[place] = select(sample, is_fresh)
 
     def _rows(self) -> dict[str, int]:
-        """How many rows of a batch each table gives now."""
+        """Returns how many rows of a batch each table gives now."""
         sides = {name: rows for name, rows in self._side_rows.items() if self.table[name].has_min_size()}
         return {MAIN: self._batch_size - sum(sides.values()), **sides}
 
     def _weights(self, samples: dict[str, Sample], progress: float) -> list[np.ndarray]:
-        """Scaled by the least likely item of the whole batch, whichever process has drawn it."""
+        """Returns each table's importance weights, scaled by the least likely item that any process has drawn."""
         chances = {name: sample.probabilities.reshape(self._batches, -1) for name, sample in samples.items()}
         least = self._peers.gather({name: each.min(axis=-1).tolist() for name, each in chances.items()})
         weights = []
         for name, own in chances.items():
             if isinstance(sampling := self.table[name].spec.sampling, Prioritized):
-                with_least = np.column_stack([own, *(each[name] for each in least if name in each)])
-                weights.append(sampling.weights(with_least, progress)[:, : own.shape[1]].ravel())
+                smallest = np.min([each[name] for each in least if name in each], axis=0)[:, None]
+                weights.append(sampling.weights(own, progress, smallest).ravel())
             else:
                 weights.append(np.ones(own.size, np.float32))
         return weights
 
     def _interleave(self, by_table: list[Any]) -> Any:
-        """Each batch has its rows from every table, the main one's first."""
+        """Joins the tables' samples so that each batch has its rows from every table."""
 
         def join(*leaves: np.ndarray) -> np.ndarray:
             batches = [leaf.reshape(self._batches, len(leaf) // self._batches, *leaf.shape[1:]) for leaf in leaves]

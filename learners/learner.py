@@ -1,5 +1,6 @@
-"""The learner: it holds the state that `sgd_step` changes, and feeds it from a table."""
+"""The learner holds the state that `sgd_step` changes, and feeds it batches from a table."""
 
+import functools
 import hashlib
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..replay.items import Item
+from ..replay.tables import Draw
 from ..runtime.archives import open_saved, write_tree, writing
 from ..runtime.errors import TroupeError, suggestion, warn
 from ..runtime.files import PathLike
@@ -29,26 +31,26 @@ Copy = Literal["params", "targets", "averages"]
 
 @dataclass(frozen=True)
 class LearnerSettings:
-    """What a learner needs to know of its run."""
+    """What a learner needs to know about its run."""
 
     seed: Sequence[int]
-    total_steps: int  # of environments, or of updates if offline
+    total_steps: int  # environment steps, or updates if the run is offline
     is_offline: bool
     acting_groups: Sequence[str]
     acting_copy: Copy
-    publishes: bool  # to the table's server, for actors in other processes
+    publishes: bool  # whether parameters go to the table's server, for actors in other processes
 
 
-class _Call(NamedTuple):
-    """One that has been started, and whose results the host has not read."""
+class _PendingCall(NamedTuple):
+    """A call of `sgd_step` that has started, and whose results the host has not read yet."""
 
     state: LearnerState
-    drawn: Any  # as the feed gave it
-    priorities: jax.Array | None
+    draw: Draw
+    priorities: jax.Array
 
 
 class Learner:
-    """From `Parts.learner`, ready to use. It keeps the agent's pace, and is where actors get their parameters.
+    """Updates an agent's parameters at the agent's pace, and gives them to actors. `Parts.learner` makes one.
 
     `steps` counts its updates, `skipped` those that it refused, as when they were not finite, and `dropped_items` the
     items that were too old to learn from.
@@ -57,43 +59,36 @@ class Learner:
     def __init__(
         self, step: CompiledStep, feed: Feed | DeviceFeed, settings: LearnerSettings, stopwatch: Stopwatch
     ) -> None:
-        self._stopwatch = stopwatch
-        self.compiled, self.feed, self._settings = step, feed, settings
-        self.steps = self.skipped = 0
-        self._scheduled_steps = 0
+        self.compiled, self.feed, self._settings, self._stopwatch = step, feed, settings, stopwatch
         self._totals = MetricTotals()
-        self._held: LearnerState | None = None  # on the devices
-        self._fetch: Callable[[], LearnerState] = lambda: step.initial_state(settings.seed)  # where that is None
-        self._lock = threading.RLock()  # an update donates the state, and another thread may want to save it
-        self._snapshot: Snapshot | None = None
-        self._message: bytes | None = None
-        self._unread: _Call | None = None
-        self._runs_ahead = step.devices.are_accelerators and not feed.table.spec.on_policy
-        self._runs_ahead &= step.devices.peers.count == 1
-        self._warned: set[str] = set()
+        self._lock = threading.RLock()  # An update donates the state, which another thread may be saving.
+        self._runs_ahead = step.devices.are_accelerators and step.devices.peers.count == 1
+        self._runs_ahead &= not feed.table.spec.on_policy
+        self._has_warned = False
+        self.take_over(lambda: step.initial_state(settings.seed), Counts(0, 0, 0), scheduled_steps=0)
 
     @property
     def dropped_items(self) -> int:
         return self.feed.dropped
 
     def can_step(self, wait: float = 0.0) -> bool:
-        """Whether the table has enough for `step`. It waits only if told to, for actors in other processes."""
+        """Returns whether the table has enough for `step`. It waits up to `wait` seconds for remote actors."""
         self.publish()
         if self._settings.is_offline and self.steps >= self._settings.total_steps:
             return False
         return self.feed.is_ready(self.steps, wait)
 
     def inserts_missing(self, calls: int = 1) -> int:
-        """The items that the table still needs before `step` can be called this often."""
+        """Returns how many more items the table needs before `step` can be called this often."""
         return self.feed.inserts_missing(calls)
 
     def step(self) -> dict[str, float]:
-        """Make the updates of one device call, and return their mean metrics."""
+        """Makes the updates of one device call, and returns their mean metrics."""
         self.update()
         return self.take_metrics()
 
     def update(self, env_steps: int | None = None) -> None:
-        """`step` without reading the metrics. Schedules follow `env_steps`, which by default the table counts."""
+        """Does what `step` does, but reads no metrics. Schedules follow `env_steps`, by default the table's count."""
         refuse_if_forked()
         if not self.feed.is_ready(self.steps):
             raise TroupeError(
@@ -102,133 +97,124 @@ class Learner:
             )
         progress = self._progress
         with self._stopwatch.timing("replay"):
-            drawn = self.feed.draw(self.steps, progress)
-        self.warm_up()
+            draw = self.feed.draw(self.steps, progress)
+        sgd_step = self.warm_up()
         with self._stopwatch.timing("updates"), self._lock:
-            seed = [*self._settings.seed, self.steps]
-            self._held, metrics, priorities = self.compiled(self._state, drawn.items, drawn.weights, progress, seed)
-            self.steps += self.compiled.updates_per_call  # until the call is read: it may end its epochs early
-            self._snapshot = None
+            batches = self.compiled.batches(draw.items, draw.weights, progress, [*self._settings.seed, self.steps])
+            state, metrics, priorities = sgd_step(self._state, batches)
+            self._on_devices, self._snapshot = state, None
+            self.steps += self.compiled.updates_per_call  # `_read` corrects this if the call ends its epochs early.
             self._advance_schedule(env_steps)
-            before, self._unread = self._unread, _Call(self._held, drawn, priorities)
+            previous, self._pending = self._pending, _PendingCall(state, draw, priorities)
         self._totals.add(metrics)
-        # An accelerator is kept one call ahead: the host reads the last call, and draws the next, while it computes.
-        if before:
-            self._read(before)
+        # An accelerator stays one call ahead: while it computes, the host reads the last call and draws the next.
+        if previous:
+            self._read(previous)
         if not self._runs_ahead:
             self.settle()
         self.publish()
 
-    def warm_up(self) -> None:
-        # What the first update would otherwise have to wait for.
+    def warm_up(self) -> Callable[..., Any]:
+        # Returns the compiled `sgd_step`. A loop may call this early, so that the first update need not wait.
         with self._stopwatch.timing("compiling"):
-            self.compiled.compile()
+            return self.compiled.compile()
 
     def settle(self) -> None:
+        # Waits for the call that is under way, and reads its results.
         with self._lock:
-            call, self._unread = self._unread, None
+            call, self._pending = self._pending, None
         if call:
             self._read(call)
 
     def take_metrics(self) -> dict[str, float]:
-        """The means over the updates since metrics were last read."""
+        """Returns the mean metrics of the updates since metrics were last taken."""
         self.settle()
         return self._totals.take()
 
     def metrics_so_far(self) -> dict[str, float]:
-        # `take_metrics`, but they stay for it.
         self.settle()
         return self._totals.means()
 
     def measure(self, items: Item) -> dict[str, float]:
-        """The losses and their metrics on a batch of items, with no update."""
+        """Returns the losses and their metrics on a batch of items, and makes no update."""
         with self._lock:
             return self.compiled.measure(self._state, items, self._progress)
 
     def params(self, copy: Copy = "params") -> Trees:
-        """Every group's parameters by name, as trees of NumPy arrays; or its `targets` or `averages`, where kept."""
+        """Returns every group's parameters as trees of NumPy arrays, or its `targets` or `averages` if it has them."""
         if copy not in COPIES:
             raise TroupeError(f"a learner has no copy '{copy}'.{suggestion(copy, COPIES)}")
-        return join_all(self.compiled.layouts, self._groups(self.compiled.layouts, copy))
+        return join_all(self.compiled.layouts, self.on_host(lambda state: state.groups(state.params, copy)))
 
     def set_params(self, params: Mapping[str, Any]) -> None:
-        """Replace these groups, with their targets and averages. Optimisers keep their state."""
-        vectors = {}
+        """Replaces these groups, with their targets and averages. Optimisers keep their state."""
+        state = self.state()
         for name, tree in params.items():
             if (layout := self.compiled.layouts.get(name)) is None:
                 raise TroupeError(f"this agent has no group '{name}'.{suggestion(name, self.compiled.layouts)}")
             if difference := layout.difference(tree):
                 raise TroupeError(f"these parameters do not fit the group '{name}': {difference}.")
-            vectors[name] = layout.flatten(tree, np, np.float64)
-        state = self.state()
-        for copy in COPIES:
-            state[copy] = {name: vectors.get(name, old) for name, old in state[copy].items()}
+            for copy in COPIES:
+                if name in state[copy]:
+                    state[copy][name] = layout.flatten(tree, np, np.float64)
         self.load_state(state)
 
     def save(self, folder: PathLike) -> None:
-        """Write parameters, targets, optimiser state and counts, in place of an earlier save."""
+        """Writes parameters, targets, optimiser state and counts, in place of an earlier save."""
         with writing(folder, "learner") as partial:
-            write_tree(partial, "learner", self.state() | {"network": self.compiled.network_settings()})
+            write_tree(partial, "learner", self.state() | {"network": self.compiled.network_settings})
 
     def restore(self, folder: PathLike) -> None:
-        """Go on from what `save` wrote."""
-        saved, own = open_saved(folder, "learner").read("learner"), self.compiled.network_settings()
+        """Continues from what `save` wrote."""
+        saved, own = open_saved(folder, "learner").read("learner"), self.compiled.network_settings
+        # Under other network settings, the same weights might fit and mean something else.
         for name in own.keys() & saved["network"].keys() - {"products", "network"}:
             if saved["network"][name] != own[name]:
                 raise TroupeError(f"{folder} was saved with {name} {saved['network'][name]}, not {own[name]}.")
         self.load_state(saved)
 
     def state(self) -> dict[str, Any]:
-        """What `save` writes, as dicts and lists of arrays, for a checkpoint of your own."""
+        """Returns what `save` writes, as dicts and lists of arrays, for a checkpoint of your own."""
         stored = self.compiled.stored_form(self.on_host())
-        return stored | {"waiting": self.feed.state(), "scheduled_steps": self._scheduled_steps}
+        return stored | {"waiting": self.feed.state(), "scheduled_steps": self.scheduled_steps}
 
     def load_state(self, saved: Mapping[str, Any]) -> None:
-        """The inverse of `state`."""
-        steps, skipped, _ = saved["counts"].tolist()
-        stored = {**saved, "counts": [steps, skipped, 0]}
-        if lacking := self.compiled.optional_groups - stored["params"].keys():
-            fresh = self.compiled.stored_form(self.compiled.initial_state(self._settings.seed))
-            for copy in ("params", "targets"):
-                stored[copy] = stored[copy] | {name: each for name, each in fresh[copy].items() if name in lacking}
-        state = self.compiled.from_stored_form(stored)
+        """Continues from what `state` returned."""
+        state = self.compiled.from_stored_form(saved, self._settings.seed)
         self.feed.restore(saved["waiting"])
         self.take_over(lambda: state, state.counts, saved["scheduled_steps"])
         self.publish()
 
-    @property
-    def scheduled_steps(self) -> int:
-        return self._scheduled_steps
-
     def on_host(self, part: Callable[[LearnerState], Any] = lambda state: state) -> Any:
-        # A copy of the state, or of a part of it, which outlives the next update.
+        # Returns a copy of the state, or of a part of it, which outlives the next update.
         with self._lock:
-            if self._held is not None:
-                return self.compiled.devices.first_replica(part(self._held))
+            if self._on_devices is not None:
+                return self.compiled.devices.first_replica(part(self._on_devices))
             with self._stopwatch.timing(None if self.steps else "compiling"):
-                state = self._fetch()
-            self._fetch = lambda: state
-            return jax.tree.map(np.array, part(state))
+                return jax.tree.map(np.array, part(self._fetch()))
 
     def take_over(
         self, fetch: Callable[[], LearnerState], counts: Counts, scheduled_steps: int, metrics: Metrics | None = None
     ) -> None:
-        # A state from a save, or from the compiled loop, which calls `sgd_step` itself. It is fetched when needed.
+        # Adopts a state from the seed, a checkpoint or the compiled loop. It is fetched only if it is needed.
         with self._lock:
-            self._held, self._fetch, self._scheduled_steps = None, fetch, scheduled_steps
+            self._fetch, self.scheduled_steps = functools.cache(fetch), scheduled_steps
             self.steps, self.skipped = int(counts.updates), int(counts.skipped)
-            self._snapshot = self._message = self._unread = None
+            self._on_devices: LearnerState | None = None
+            self._pending: _PendingCall | None = None
+            self._snapshot: Snapshot | None = None
+            self._message: bytes | None = None
         if metrics:
             self._totals.add(metrics)
 
     def vectors(self, groups: Iterable[str], copy: Copy = "params") -> Vectors:
-        return _flattened(self._groups(groups, copy), np)
+        return _flatten(self.on_host(lambda state: state.groups(groups, copy)), np)
 
     def evaluation_vectors(self) -> Vectors:
         return self.vectors(self.compiled.layouts, "averages")
 
     def params_sha256(self) -> str:
-        """A hash of all parameters, as in a run's summary."""
+        """Returns a hash of all parameters, as a run's summary has it."""
         vectors = self.vectors(self.compiled.layouts)
         return hashlib.sha256(b"".join(vectors[name].tobytes() for name in sorted(vectors))).hexdigest()
 
@@ -241,36 +227,30 @@ class Learner:
 
     def publish(self) -> None:
         if self._settings.publishes:
-            if self._unread and self._unread.state.counts.updates.is_ready():
+            if self._pending and self._pending.state.counts.updates.is_ready():
                 self.settle()
-            if self._message is None:
-                self._message = self._as_message(self.snapshot())
+            self._message = self._message or self._as_message(self.snapshot())
             self.feed.table.publish(self._message)
 
-    def _read(self, call: _Call) -> None:
-        devices = self.compiled.devices
-        with self._stopwatch.timing("updates"):  # unless JAX computes on the calling thread, this waits for them
-            steps, self.skipped, streak = map(int, devices.first_replica(call.state.counts))
-        self.steps = steps + (self.compiled.updates_per_call if self._unread else 0)
+    def _read(self, call: _PendingCall) -> None:
+        with self._stopwatch.timing("updates"):  # Reading the counts waits for the devices.
+            steps, self.skipped, streak = map(int, self.compiled.devices.first_replica(call.state.counts))
+        self.steps = steps + (self.compiled.updates_per_call if self._pending else 0)
         self.compiled.refuse_streak(streak)
         try:
-            if call.priorities is not None:
+            if call.draw.weights is not None:
                 with self._stopwatch.timing("replay"):
-                    self.feed.update_priorities(call.drawn, call.priorities)
+                    self.feed.update_priorities(call.draw, call.priorities)
         finally:
             if self._settings.publishes:
                 self._message = self._as_message(self._snapshot_of(call.state, steps))
 
-    def _groups(self, names: Iterable[str], copy: Copy) -> dict[str, Variables]:
-        return self.on_host(lambda state: state.groups(names, copy))
-
     def _snapshot_of(self, state: LearnerState, steps: int) -> Snapshot:
-        """On an accelerator, for an actor in this process, the parameters stay where they are."""
-        groups = state.groups(self._settings.acting_groups, self._settings.acting_copy)
-        devices = self.compiled.devices
+        """Returns the actors' parameters. They stay on an accelerator if the actors are in this process."""
+        groups, devices = state.groups(self._settings.acting_groups, self._settings.acting_copy), self.compiled.devices
         if devices.are_accelerators and not self._settings.publishes:
-            return Snapshot(steps, _flattened_on_device(devices.on_first(groups)))
-        return Snapshot(steps, _flattened(devices.first_replica(groups), np))
+            return Snapshot(steps, _flatten_on_device(jax.tree.map(lambda leaf: leaf.addressable_data(0), groups)))
+        return Snapshot(steps, _flatten(devices.first_replica(groups), np))
 
     def _as_message(self, snapshot: Snapshot) -> bytes:
         priorities = {name: table.max_priority for name, table in self.feed.table.by_name.items()}
@@ -278,35 +258,29 @@ class Learner:
 
     @property
     def _state(self) -> LearnerState:
-        """Placed on first use, so a learner that is restored first never pays for initialising."""
-        if self._held is None:
-            self._held = self.compiled.devices.replicate(self.on_host())
-        return self._held
+        """The state on the devices. It is placed on first use, so a restored learner never initialises one."""
+        if self._on_devices is None:
+            self._on_devices = self.compiled.devices.replicate(self.on_host())
+        return self._on_devices
 
     @property
     def _progress(self) -> float:
-        done = self.steps if self._settings.is_offline else self._scheduled_steps
+        done = self.steps if self._settings.is_offline else self.scheduled_steps
         return min(done / self._settings.total_steps, 1.0)
 
     def _advance_schedule(self, env_steps: int | None) -> None:
-        """A call is scheduled by the steps before its batch: the first is at a rate's peak, and none at its end."""
-        total, is_own_count = self._settings.total_steps, env_steps is None and not self._settings.is_offline
+        """Schedules the next call. They lag one call behind, so the first has the full rate and none has zero."""
+        total, is_own_loop = self._settings.total_steps, env_steps is None and not self._settings.is_offline
         env_steps = self.feed.table.env_steps if env_steps is None else env_steps
         if env_steps < total:
-            self._scheduled_steps = env_steps
-        elif env_steps > 1.1 * total and is_own_count:
-            self._warn_once(
-                f"the loop is past steps={total:,}, where schedules end. Build with the steps that you take."
-            )
-
-    def _warn_once(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            warn(message)
+            self.scheduled_steps = env_steps
+        elif env_steps > 1.1 * total and is_own_loop and not self._has_warned:
+            self._has_warned = True
+            warn(f"the loop is past steps={total:,}, where schedules end. Build with the steps that you take.")
 
 
-def _flattened(groups: dict[str, Variables], xp: Any = jnp) -> Vectors:
+def _flatten(groups: dict[str, Variables], xp: Any = jnp) -> Vectors:
     return Vectors({name: flatten_leaves(each, xp) for name, each in groups.items()})
 
 
-_flattened_on_device = jax.jit(_flattened)
+_flatten_on_device = jax.jit(_flatten)

@@ -19,7 +19,7 @@ class Metrics:
 
     @classmethod
     def of(cls, metrics: Mapping[str, Any], counted: Any = True) -> "Metrics":
-        """A plain value is a ratio over 1. Where `counted` is false, nothing is added."""
+        """Makes metrics of values and ratios. A value counts as a ratio over 1. They are 0 unless `counted`."""
         pairs = [value if isinstance(value, Ratio) else (value, 1) for value in metrics.values()]
         numbers = [jnp.asarray(number, jnp.float32) for pair in pairs for number in pair]
         return cls(tuple(metrics), jnp.where(counted, jnp.array(numbers, jnp.float32).reshape(-1, 2), 0.0))
@@ -31,12 +31,11 @@ class Metrics:
         return cls(names, jnp.concatenate([part.sums for part in parts]))
 
     def total(self) -> "Metrics":
-        """Summed over all leading axes."""
         return Metrics(self.names, self.sums.sum(axis=tuple(range(self.sums.ndim - 2))))
 
 
 class MetricTotals:
-    """Leaves each call's metrics on the device until they are read."""
+    """Adds up the metrics of many calls, and leaves them on the device until they are read."""
 
     _MOST_WAITING = 256
 
@@ -50,7 +49,7 @@ class MetricTotals:
             self._fetch()
 
     def means(self) -> dict[str, float]:
-        """Since the last `take`."""
+        """Returns the means since the last `take`."""
         self._fetch()
         return {name: float(above / below) for name, (above, below) in self._totals.items() if below}
 

@@ -7,16 +7,16 @@ Result = TypeVar("Result")
 
 
 class Peers:
-    """A process that learns alone. Where there are several, each draws its own share of every batch."""
+    """Stands for a process that learns alone. In a subclass, `count` processes each draw a share of every batch."""
 
     count, index = 1, 0
 
     def gather(self, value: Any) -> list[Any]:
-        """Every process's value, which JSON must be able to hold. All call this together."""
+        """Returns every process's value, which JSON must be able to hold. All processes call this together."""
         return [value]
 
     def compute(self, call: Callable[[], Result]) -> Result:
-        """Make a device call that waits for the other processes, and raise if one of them has gone."""
+        """Makes a device call that waits for the other processes, and raises if one of them has gone."""
         return call()
 
 

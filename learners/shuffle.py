@@ -1,4 +1,4 @@
-"""Random orders on the device. Sorting random numbers would take longer to compile, and to run, than a small update."""
+"""Shuffles on the device. Sorting random numbers would take longer to compile and run than a small update."""
 
 import jax
 import jax.numpy as jnp
@@ -7,7 +7,7 @@ _ROUNDS = 24  # each halves the chance that two rows are still as far apart as t
 
 
 def random_orders(key: jax.Array, orders: int, size: int) -> jax.Array:
-    """[orders, size], each a permutation: the swap-or-not shuffle (Hoang, Morris and Rogaway, 2012)."""
+    """Returns permutations [orders, size], by the swap-or-not shuffle (Hoang, Morris and Rogaway, 2012)."""
 
     def swap_or_not(rows: jax.Array, draws: jax.Array) -> tuple[jax.Array, None]:
         pivot, salt = draws
@@ -21,6 +21,6 @@ def random_orders(key: jax.Array, orders: int, size: int) -> jax.Array:
 
 
 def _coin(bits: jax.Array) -> jax.Array:
-    """The top bit of MurmurHash3's finaliser."""
+    """Returns the top bit of MurmurHash3's finaliser."""
     bits = (bits ^ (bits >> 16)) * jnp.uint32(0x85EBCA6B)
     return (bits ^ (bits >> 13)) * jnp.uint32(0xC2B2AE35) >= jnp.uint32(2**31)

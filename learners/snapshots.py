@@ -16,7 +16,7 @@ class Snapshot(NamedTuple):
     max_priorities: Mapping[str, float] = {}  # by table, for actors whose own `Table` sees no updates
 
     def to_bytes(self) -> bytes:
-        """A line of JSON, then the vectors' bytes."""
+        """Returns a line of JSON, followed by the vectors' bytes."""
         sizes = {name: len(vector) for name, vector in self.vectors.items()}
         header = {"version": self.version, "sizes": sizes, "max_priorities": self.max_priorities}
         return b"".join([json.dumps(header).encode(), b"\n", *(each.tobytes() for each in self.vectors.values())])
@@ -38,4 +38,4 @@ class Snapshot(NamedTuple):
 
 class VariableSource(Protocol):
     def snapshot(self) -> Snapshot | None:
-        """The latest, if there is one. It is the same object for as long as it has not changed."""
+        """Returns the latest parameters, if there are any. They are the same object until they change."""

@@ -40,10 +40,14 @@ class Prioritized(Uniform):
     importance_exponent: float = 0.4
     anneal_importance: bool = True
 
-    def weights(self, probabilities: Array, progress: Array | float) -> Array:
-        """Importance weights, whose largest is 1 along the last axis. If annealed, their exponent rises to 1."""
+    def weights(self, probabilities: Array, progress: Array | float, least: Array | None = None) -> Array:
+        """Returns importance weights. If they are annealed, their exponent rises to 1 with `progress`.
+
+        The probability `least` gets the weight 1. By default it is the smallest along the last axis.
+        """
         exponent = self.importance_exponent + (1 - self.importance_exponent) * progress * self.anneal_importance
-        return ((probabilities.min(axis=-1, keepdims=True) / probabilities) ** exponent).astype(np.float32)
+        least = probabilities.min(axis=-1, keepdims=True) if least is None else least
+        return ((least / probabilities) ** exponent).astype(np.float32)
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,14 @@ class Sample(NamedTuple):
     probabilities: np.ndarray
 
 
+class Draw(NamedTuple):
+    """The batches of one call of `sgd_step`. In each batch, the main table's rows come before the side tables'."""
+
+    items: Item
+    weights: Any  # importance weights, or None unless replay is prioritised
+    slots: dict[str, Any]  # for each table, [batches, rows]: where the items' priorities go
+
+
 class Table(abc.ABC):
     """Replay, from `Parts.table`. Close it, or use it in a `with` block.
 

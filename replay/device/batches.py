@@ -1,7 +1,7 @@
 """One call's batches from a device's stores, and their priorities on the way back. These functions are pure."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,18 +11,11 @@ from ...environments.pure.batch import counted_key
 from ...runtime.fixed_loops import Flag
 from ..items import Item
 from ..table_specs import MAIN
+from ..tables import Draw
 from .store import Contents, Drawn, Store, in_batches
 
 Stores = dict[str, Contents]  # by table
 MakeItems = Callable[[Contents, jax.Array, int], Item]
-
-
-class Mixed(NamedTuple):
-    """Every array starts with [batches, items in a batch]. Each batch has the main table's rows first."""
-
-    items: Item
-    weights: jax.Array | None  # None unless replay is prioritised
-    slots: dict[str, Any]  # by table
 
 
 class Sampler:
@@ -41,7 +34,7 @@ class Sampler:
     def is_prioritized(self) -> bool:
         return self._stores[MAIN].is_prioritized
 
-    def draw(self, stores: Stores, stream: Any, updates: Any, progress: jax.Array, due: Flag) -> tuple[Mixed, Stores]:
+    def draw(self, stores: Stores, stream: Any, updates: Any, progress: jax.Array, due: Flag) -> tuple[Draw, Stores]:
         """The same `stream` and count of `updates` give the same draw."""
         drawn, stores = {}, dict(stores)
         for place, (name, rows) in enumerate(self._rows.items()):
@@ -54,7 +47,7 @@ class Sampler:
         parts = [(each.items, each.weights) for each in drawn.values()]
         items, weights = jax.tree.map(lambda *leaves: jnp.concatenate(leaves, axis=1), *parts)
         slots = {name: each.slots for name, each in drawn.items()}
-        return Mixed(items, weights if self.is_prioritized else None, slots), stores
+        return Draw(items, weights if self.is_prioritized else None, slots), stores
 
     def update_priorities(self, stores: Stores, slots: Mapping[str, Any], priorities: jax.Array, due: Flag) -> Stores:
         by_table = jnp.split(priorities, np.cumsum(list(self._rows.values()))[:-1], axis=1)
