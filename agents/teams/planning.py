@@ -33,7 +33,7 @@ class Planner:
 
     def planning_at(self, observation: Nest) -> Planning:
         mover = (observation[STATUS] == Status.ACTS).argmax(axis=-1)
-        return self.planning_from(jax.vmap(self.game.from_bytes)(observation[PLANNING_STATE]), mover)
+        return self.planning_from(jax.vmap(self.game.layout.from_bytes)(observation[PLANNING_STATE]), mover)
 
     def searcher(self, decide: Callable[[PolicyInputs], Decision], params: Any, seed: int) -> Search:
         """For a loaded policy: from one observation and the game's own state to an action."""
@@ -41,10 +41,9 @@ class Planner:
 
         @functools.partial(jax.jit, static_argnums=2)
         def search(observation: Nest, state: Any, agent: str, count: jax.Array) -> Nest:
-            state = self.game.checked(state)
-            mover = self.game.mover(state)[None]
+            state, mover = self.game.adopt(state)
             own = map_spaces(lambda space, part: space.observe(part, jnp)[None], team.own_spec.observation, observation)
-            planning = self.planning_from(jax.tree.map(lambda leaf: leaf[None], state), mover)
+            planning = self.planning_from(jax.tree.map(lambda leaf: leaf[None], state), mover[None])
             key, one = jax.random.fold_in(jax.random.key(seed), count), jnp.ones(())
             step = PolicyInputs(
                 params, team.observe_alone(own, agent), (), key, one, one, one[None], True, False, planning

@@ -1,4 +1,4 @@
-"""The spec of a game, from those of its agents."""
+"""Joins the specs of a game's agents into one, takes that apart again, and checks joint actions."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -16,23 +16,12 @@ from .teams import find_teams, learning_teams
 MOST_AGENTS = 256
 # A policy is compiled and cannot raise. So a user's function that makes a bad choice has it replaced by one of these.
 OUTSIDE_ITS_SPACE, FORBIDDEN_BY_THE_MASK = -1, -2
-LOST_MOVE_STATUS = -1  # compiled code cannot raise, so a game in JAX reports the next problem as this status
-LOST_MOVE = (
-    "an agent ended while acting(state) still named it, and then played on, so a move of its was lost. Have "
-    "acting(state) leave it out after the step that ends it, or keep it terminated"
-)
 
 
 def joint_spec(
-    specs: Mapping[str, EnvironmentSpec],
-    more: Mapping[str, Nest],
-    reading: Reading,
-    name: str,
-    *,
-    takes_turns: bool,
-    may_wait: bool,
+    specs: Mapping[str, EnvironmentSpec], more: Nest, reading: Reading, name: str, *, takes_turns: bool, may_wait: bool
 ) -> EnvironmentSpec:
-    """`more` has the spaces of further parts of the observation. A run that has its teams keeps them."""
+    """Returns the game's spec. `more` has the spaces of further parts of its observation. A run keeps its teams."""
     if not 0 < len(specs) <= MOST_AGENTS:
         raise TroupeError(f"{name} has {len(specs):,} agents, and Troupe takes from 1 to {MOST_AGENTS}.")
     if not (game := reading.spec and reading.spec.game):
@@ -61,7 +50,7 @@ def spec_of_agent(spec: EnvironmentSpec, agent: str) -> EnvironmentSpec:
 
 
 def with_teams(spec: EnvironmentSpec, patterns: Mapping[str, tuple[str, ...]], fixed: Any = ()) -> EnvironmentSpec:
-    """The same game, as another run divides it."""
+    """Returns the same game with another run's teams."""
     assert spec.game
     teams = find_teams({agent: spec_of_agent(spec, agent) for agent in spec.game.agents}, patterns)
     game = dataclasses.replace(spec.game, teams=teams, scored=learning_teams(teams, fixed))
@@ -69,7 +58,7 @@ def with_teams(spec: EnvironmentSpec, patterns: Mapping[str, tuple[str, ...]], f
 
 
 def check_same_game(theirs: EnvironmentSpec, ours: EnvironmentSpec, name: str) -> None:
-    """Of the run `name`, and of this one. They may differ in their teams, and in the states that they read."""
+    """Refuses the run `name` unless it played this game. Its teams, and the states that it reads, may differ."""
     if not (theirs.game and ours.game) or theirs.game.takes_turns != ours.game.takes_turns:
         raise TroupeError(f"{name} was trained on another kind of environment than this run.")
     one, other = (dataclasses.replace(spec, observation=spec.observation[AGENTS]) for spec in (theirs, ours))
@@ -78,7 +67,7 @@ def check_same_game(theirs: EnvironmentSpec, ours: EnvironmentSpec, name: str) -
 
 
 def nothing_seen(spaces: Nest) -> Nest:
-    """What stands for the observation of an agent that is absent, in the environment's own form."""
+    """Returns the observation that stands in for an absent agent's, in the environment's own form."""
 
     def blank(space: Space) -> np.ndarray:
         return (np.zeros(space.shape) if space.is_continuous else space.low).astype(space.dtype)
@@ -87,12 +76,12 @@ def nothing_seen(spaces: Nest) -> Nest:
 
 
 def agents_rewards(spec: EnvironmentSpec, observation: Nest) -> Any:
-    """Of the step that led to this observation; None unless it is a game's."""
+    """Returns each agent's reward for the step that led to this observation, or None outside a game."""
     return observation[REWARDS] if spec.game else None
 
 
 def find_bad_action(spec: EnvironmentSpec, action: Nest, xp: Any = np) -> Any:
-    """Return 0 if every agent's choice is one of its space's, and otherwise a code for `explain_bad_action`."""
+    """Returns 0 if every agent's choice is one of its space's, and otherwise a code for `explain_bad_action`."""
     assert spec.game
     codes = [0]
     for index, agent in enumerate(spec.game.agents):

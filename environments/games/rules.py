@@ -1,7 +1,7 @@
 """The rules that a run needs its game to keep. They are checked on every step, on the host and in compiled code."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -18,85 +18,54 @@ class BrokenRuleError(TroupeError):
     """A game has broken a rule. That is no passing fault, so it stops a run even where actors would be restarted."""
 
 
-class _Step(NamedTuple):
-    """One step of a game. Each array but `last` ends with an axis for the agents."""
-
-    acted: Any
-    status: Any  # after the step
-    rewards: Any
-    last: Any
-
-
-class _Rule(NamedTuple):
-    is_broken: Callable[[_Step], Any]
-    problem: str
-
-
 class Rules:
-    """The rules for one run and its game. They take NumPy's arrays or JAX's, with or without a batch axis."""
+    """Checks the rules for one run and its game, on NumPy's arrays or JAX's, with or without a batch axis."""
 
     def __init__(self, game: Game, reading: Reading) -> None:
-        self._rules = [] if game.takes_turns else [_clear_ending()]
-        if reading.zero_sum and len(game.agents) > 1:
-            self._rules.append(_zero_sum())
-        if reading.shared_rewards:
-            self._rules += [_shared_reward(game, team) for team in game.scored]
-        if reading.learns and not game.takes_turns and (reason := _why_none_may_wait(game, reading)):
-            self._rules += [_no_waiting(game, team, reason) for team in game.scored]
+        self._game, self._reading = game, reading
+        self._places = {team: game.places(game.teams[team]) for team in game.scored}
 
     def find(self, before: Nest, after: Nest, last: Any, xp: Any = np) -> Any:
-        """Return the number of the first rule that a step between these observations breaks, from 1, or else 0."""
-        step = _Step(before[STATUS] == Status.ACTS, after[STATUS], after[REWARDS], last)
+        """Returns the number of the first rule that a step between these observations breaks, from 1, or else 0."""
         number = xp.zeros(xp.shape(last), xp.int32)
-        for index in reversed(range(len(self._rules))):
-            number = xp.where(self._rules[index].is_broken(step), index + 1, number)
+        for index, (_, is_broken) in enumerate(self._check(before[STATUS], after[STATUS], after[REWARDS], last)):
+            number = xp.where((number == 0) & is_broken, index + 1, number)
         return number
 
     def explain(self, number: int) -> str:
-        return self._rules[number - 1].problem
+        blank = np.zeros(len(self._game.agents))
+        return [problem for problem, _ in self._check(blank, blank, blank, np.False_)][number - 1]
 
-
-def _clear_ending() -> _Rule:
-    def is_broken(step: _Step) -> Any:
-        has_ended = step.acted & (step.status >= Status.TERMINATED)
-        return ~step.last & has_ended.any(axis=-1) & ~(step.status == Status.ACTS).any(axis=-1)
-
-    return _Rule(
-        is_broken,
-        "an agent has ended and none is to act, but another has not ended, so it is unclear whether the game is over. "
-        "If it is, set terminated or truncated for every agent. If it is not, have acting(state) name an agent",
-    )
-
-
-def _zero_sum() -> _Rule:
-    return _Rule(
-        lambda step: _differ(step.rewards[..., 0], -step.rewards[..., 1]),
-        "AlphaZero needs two players, of whom one wins what the other loses, but the rewards of this step do not add "
-        "up to 0. Train another agent on this game, such as ppo",
-    )
-
-
-def _shared_reward(game: Game, team: str) -> _Rule:
-    places = game.places(game.teams[team])
-
-    def is_broken(step: _Step) -> Any:
-        acted, rewards = step.acted[..., places], step.rewards[..., places]
-        is_first = acted & (acted.cumsum(axis=-1) == 1)
-        return (acted & _differ(rewards, (rewards * is_first).sum(axis=-1, keepdims=True))).any(axis=-1)
-
-    return _Rule(
-        is_broken,
-        f"a mixer needs a shared reward, but this step pays the agents of team {team} differently. If they work "
-        "together, add --average-rewards, and the team learns from their mean. Otherwise leave out --mixer",
-    )
-
-
-def _no_waiting(game: Game, team: str, reason: str) -> _Rule:
-    places = game.places(game.teams[team])
-    return _Rule(
-        lambda step: ~step.last & (step.acted & (step.status == Status.WAITS))[..., places].any(axis=-1),
-        f"an agent of team {team} stopped acting although it has not ended, and {reason}",
-    )
+    def _check(self, before: Any, status: Any, rewards: Any, last: Any) -> Iterator[tuple[str, Any]]:
+        """Yields each rule's error message, and whether the step breaks the rule."""
+        game, reading, acted = self._game, self._reading, before == Status.ACTS
+        if not game.takes_turns:
+            problem = (
+                "an agent has ended and none is to act, but another has not ended, so it is unclear whether the game "
+                "is over. If it is, set terminated or truncated for every agent. If it is not, have acting(state) "
+                "name an agent"
+            )
+            has_ended = (acted & (status >= Status.TERMINATED)).any(axis=-1)
+            yield problem, ~last & has_ended & ~(status == Status.ACTS).any(axis=-1)
+        if reading.zero_sum and len(game.agents) > 1:
+            problem = (
+                "AlphaZero needs two players, of whom one wins what the other loses, but the rewards of this step do "
+                "not add up to 0. Train another agent on this game, such as ppo"
+            )
+            yield problem, _differ(rewards[..., 0], -rewards[..., 1])
+        for team, places in self._places.items():
+            acts, paid = acted[..., places], rewards[..., places]
+            if reading.shared_rewards:
+                problem = (
+                    f"a mixer needs a shared reward, but this step pays the agents of team {team} differently. If they "
+                    "work together, add --average-rewards, and the team learns from their mean. Otherwise leave out "
+                    "--mixer"
+                )
+                paid_to_first = (paid * (acts & (acts.cumsum(axis=-1) == 1))).sum(axis=-1, keepdims=True)
+                yield problem, (acts & _differ(paid, paid_to_first)).any(axis=-1)
+            if reading.learns and not game.takes_turns and (reason := _why_none_may_wait(game, reading)):
+                problem = f"an agent of team {team} stopped acting although it has not ended, and {reason}"
+                yield problem, ~last & (acts & (status[..., places] == Status.WAITS)).any(axis=-1)
 
 
 def _why_none_may_wait(game: Game, reading: Reading) -> str | None:

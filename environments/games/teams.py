@@ -1,4 +1,4 @@
-"""Which agents share parameters."""
+"""Divides a game's agents into teams. The agents of a team share their parameters."""
 
 import fnmatch
 import re
@@ -11,7 +11,7 @@ Teams = dict[str, tuple[str, ...]]
 
 
 def find_teams(specs: Mapping[str, EnvironmentSpec], patterns: Mapping[str, Sequence[str]]) -> Teams:
-    """Without `patterns`, agents with equal spaces are a team."""
+    """Returns the teams that `patterns` describe. Without any, agents with equal spaces are a team."""
     teams = _matched(list(specs), patterns) if patterns else _by_spaces(specs)
     for team, (first, *others) in teams.items():
         for other in others:
@@ -24,9 +24,7 @@ def learning_teams(teams: Teams, fixed: Collection[str]) -> tuple[str, ...]:
     if unknown := [name for name in fixed if name not in teams]:
         raise TroupeError(f"fixed_teams: there is no team '{unknown[0]}'. The teams are {describe_teams(teams)}.")
     if not (learning := tuple(name for name in teams if name not in fixed)):
-        raise TroupeError(
-            "fixed_teams leaves no team to learn. To have some agents of a team learn, split it in --teams."
-        )
+        raise TroupeError("fixed_teams leaves no team to learn. To have part of a team learn, split it in --teams.")
     return learning
 
 
@@ -56,7 +54,7 @@ def _matches(agent: str, pattern: str) -> bool:
 
 
 def _by_spaces(specs: Mapping[str, EnvironmentSpec]) -> Teams:
-    """A team has its first agent's name, without the number unless another team would then have it too."""
+    """Names each team after its first agent, without the number unless two teams would then share a name."""
     alike: dict[str, list[str]] = {}
     for agent, spec in specs.items():
         first = next((each for each in alike if not specs[each].difference(spec, "", "")), agent)

@@ -1,4 +1,4 @@
-"""A batch of pure environments that start their next episode by themselves, as functions that can be traced."""
+"""Steps a batch of environments in JAX, which start their next episodes by themselves. All of it can be traced."""
 
 from typing import Any, NamedTuple
 
@@ -13,9 +13,8 @@ from ..episodes.tally import Tally
 from ..games.joint import agents_rewards
 from ..games.rules import BrokenRuleError
 from ..specs.spaces import Nest
-from .faults import first_fault
+from .checks import first_fault
 from .parameters import Heritage
-from .protocol import PureEnvironment
 from .state_layout import Leaves
 from .traced import TracedEnvironment
 
@@ -23,7 +22,7 @@ _KEY_STRIDE = 0x9E3779B9  # odd, so that its multiples differ
 
 
 class BatchState(NamedTuple):
-    """Plain arrays, each with a row for every environment."""
+    """Holds plain arrays, each with a row for every environment."""
 
     inner: Leaves  # the environments' own states
     observation: Nest  # what to act on next
@@ -42,24 +41,22 @@ class BatchStep(NamedTuple):
 
 
 def counted_key(stream: Any, count: Any) -> jax.Array:
-    """A random number joined to a count, which costs no hashing."""
+    """Joins a random number and a count into a key, which costs no hashing."""
     return jax.random.wrap_key_data(jnp.stack([stream, jnp.asarray(count).astype(jnp.uint32)]), impl=KEY_KIND)
 
 
 class PureBatch:
-    """`count` environments, with observations and actions in the agent's form. Give each call a key of its own.
+    """Steps `count` environments, with observations and actions in the agent's form. Each call needs a new key.
 
-    Unless it `restarts`, an episode that has ended stays before its last step, which spares compiling the resets.
+    Without `restarts`, an episode that has ended stays before its last step. That spares compiling the resets.
     """
 
-    def __init__(self, env: PureEnvironment | TracedEnvironment, count: int, restarts: bool = True) -> None:
-        self._restarts = restarts
-        self.env = env if isinstance(env, TracedEnvironment) else TracedEnvironment(env)
-        self.name, self.spec, self.count = self.env.name, self.env.spec, count
+    def __init__(self, env: TracedEnvironment, count: int, restarts: bool = True) -> None:
+        self.env, self.name, self.spec, self.count, self._restarts = env, env.name, env.spec, count, restarts
 
     def reset(self, key: jax.Array) -> BatchState:
         zeros = jnp.zeros(self.count, jnp.int32)
-        return jax.vmap(self._start)(self._keys(key, 1), zeros, zeros)
+        return jax.vmap(self._start)(self._keys(key, 1), zeros, zeros, None)
 
     def step(self, key: jax.Array, state: BatchState, action: Nest) -> tuple[BatchState, BatchStep]:
         after, result = jax.vmap(self._advance)(self._keys(key, 0), state, action)
@@ -70,7 +67,7 @@ class PureBatch:
         return restart(self._keys(key, 1), after, result.last), result
 
     def check(self, faults: Any, steps: Any) -> None:
-        """On the host, with these fields of a state: raise at any fault, and name the first step that had one."""
+        """Raises on the host if these fields of a state show a fault, and names the first step that had one."""
         fault = np.asarray(faults).ravel()
         if fault.any():
             steps = np.asarray(steps).ravel().view(np.uint32)
@@ -81,33 +78,30 @@ class PureBatch:
             raise TroupeError(f"{where}: {self.env.faults.explain(fault[row])}.")
 
     def _keys(self, key: jax.Array, purpose: int) -> jax.Array:
-        """Keys that differ give independent numbers, so these are counted out and cost no hashing."""
+        """Counts out a key for each environment. Any keys that differ are independent, so this needs no hashing."""
         data = jax.random.key_data(key)
         offsets = (2 * np.arange(self.count) + purpose + 1) * _KEY_STRIDE % 2**32
         return data[:2] + np.stack([offsets, np.zeros_like(offsets)], axis=1).astype(np.uint32)
 
-    def _start(
-        self, key_data: jax.Array, steps: jax.Array, fault: jax.Array, heritage: Heritage | None = None
-    ) -> BatchState:
-        inner, observation, found = self.env.reset(jax.random.wrap_key_data(key_data, impl=KEY_KIND), heritage)
+    def _start(self, key: jax.Array, steps: jax.Array, fault: jax.Array, heritage: Heritage | None) -> BatchState:
+        inner, observation, found = self.env.reset(jax.random.wrap_key_data(key, impl=KEY_KIND), heritage)
         fault = first_fault(fault, found)
         return BatchState(inner, observation, Tally.start(self.env.info_keys, self.spec.game, xp=jnp), steps, fault)
 
     def _advance(self, key_data: jax.Array, state: BatchState, action: Nest) -> tuple[BatchState, BatchStep]:
         inner, step, fault = self.env.step(jax.random.wrap_key_data(key_data, impl=KEY_KIND), state.inner, action)
-        reward = jnp.asarray(step.reward)
         info = self.env.info_row(step.info) if self.env.reported else None
-        tally = state.tally.add(reward, info, agents_rewards(self.spec, step.observation))
+        tally = state.tally.add(step.reward, info, agents_rewards(self.spec, step.observation))
         last = jnp.logical_or(step.terminated, step.truncated)
         if game := self.env.joint_game:
             fault = first_fault(fault, -game.rules.find(state.observation, step.observation, last, jnp))
         fault = first_fault(state.fault, fault)
         following = BatchState(inner, step.observation, tally, state.steps + (state.fault == 0), fault)
         discount = jnp.where(step.terminated, jnp.float32(0), jnp.float32(1))
-        return following, BatchStep(step.observation, reward, discount, last, tally, step.info)
+        return following, BatchStep(step.observation, step.reward, discount, last, tally, step.info)
 
     def _restart_one_by_one(self, keys: jax.Array, state: BatchState, last: jax.Array) -> BatchState:
-        """Few episodes end at any step, and a CPU pays for each reset that it computes."""
+        """Resets only the episodes that have ended. Few end at any step, and a CPU pays for each reset."""
 
         def restart_next(carry: tuple[BatchState, jax.Array]) -> tuple[BatchState, jax.Array]:
             state, waiting = carry
@@ -120,7 +114,7 @@ class PureBatch:
         return jax.lax.while_loop(lambda carry: carry[1].any(), restart_next, (state, last))[0]
 
     def _restart_all_at_once(self, keys: jax.Array, state: BatchState, last: jax.Array) -> BatchState:
-        """An accelerator computes all in the time of one, and would wait for the host at each turn of a loop."""
+        """Computes a reset for every row. An accelerator would wait for the host at each turn of a loop."""
 
         def restart(key_data: jax.Array, state: BatchState, last: jax.Array) -> BatchState:
             fresh = self._start(key_data, state.steps, state.fault, self.env.heritage_of(state.inner))

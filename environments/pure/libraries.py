@@ -1,16 +1,13 @@
-"""Which interface an environment in JAX was written for. Importing this does not load JAX or those libraries."""
+"""Tells which library's interface an environment in JAX has. Importing this loads neither JAX nor those libraries."""
 
 import inspect
-from typing import Any, Literal, get_args
+from typing import Any
 
 from ...runtime.errors import TroupeError
 from ..host.wrappers import layers_of
 
-Library = Literal[
-    "gymnax", "pgx", "jumanji", "jaxmarl", "brax", "playground", "craftax", "navix", "xminigrid", "troupe"
-]
 _BY_ID = ("gymnax", "pgx", "jumanji", "jaxmarl", "brax", "playground")
-_BY_BASE_CLASS: dict[str, Library] = {
+_BY_BASE_CLASS = {
     "gymnax.Environment": "gymnax",
     "gymnax.GymnaxWrapper": "gymnax",
     "pgx.Env": "pgx",
@@ -40,12 +37,12 @@ def is_pure_id(name: str) -> bool:
 
 
 def is_library_function(factory: Any) -> bool:
-    """Such as `brax.envs.create`."""
-    return (getattr(factory, "__module__", None) or "").partition(".")[0] in set(get_args(Library)) - {"troupe"}
+    """Returns whether a factory is a library's own, such as `brax.envs.create`."""
+    return (getattr(factory, "__module__", None) or "").partition(".")[0] in _BY_BASE_CLASS.values()
 
 
-def library_of(env: Any) -> Library | None:
-    """None for anything that is not an environment in JAX."""
+def library_of(env: Any) -> str | None:
+    """Returns the library's name, "troupe" for Troupe's own interface, or None if it is no environment in JAX."""
     if isinstance(env, tuple) and len(env) == 2:  # as `gymnax.make` returns it, with its parameters
         return library if (library := library_of(env[0])) in _WITH_PARAMETERS else None
     required = _required_by_step(env)
@@ -58,13 +55,13 @@ def library_of(env: Any) -> Library | None:
     return library or ("troupe" if required == 3 or (required == 4 and hasattr(env, "params")) else None)
 
 
-def _by_base_class(env: Any) -> Library | None:
+def _by_base_class(env: Any) -> str | None:
     bases = (f"{kind.__module__.partition('.')[0]}.{kind.__name__}" for kind in type(env).__mro__)
     return next(filter(None, map(_BY_BASE_CLASS.get, bases)), None)
 
 
 def _required_by_step(env: Any) -> int:
-    """The arguments that its `step` needs: in JAX a key, a state and an action, and on the host the action alone."""
+    """Counts the arguments that `step` needs. In JAX they are a key, a state and an action."""
     if isinstance(env, type) or not callable(step := getattr(env, "step", None)):
         return 0
     try:

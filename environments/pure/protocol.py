@@ -1,9 +1,10 @@
-"""What an environment written in JAX offers. Importing this does not load JAX."""
+"""The interface of an environment written in JAX. Importing this does not load JAX."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+from ...runtime.errors import TroupeError
 from ..specs.spaces import Nest
 from ..specs.spec import EnvironmentSpec
 
@@ -34,10 +35,10 @@ class PureEnvironment(Protocol):
     spec: EnvironmentSpec
 
     def reset(self, key: jax.Array) -> tuple[Any, Nest]:
-        """The state and the observation with which an episode starts."""
+        """Returns the state and the observation with which an episode starts."""
 
     def step(self, key: jax.Array, state: Any, action: Nest) -> tuple[Any, PureStep]:
-        """The next state, and what the step gave. It does not reset."""
+        """Returns the next state, and what the step gave. It does not reset."""
 
 
 class PureGame(Protocol):
@@ -53,7 +54,16 @@ class PureGame(Protocol):
     action_spaces: dict[str, Any]
 
     def reset(self, key: jax.Array) -> tuple[Any, dict[str, Nest]]:
-        """The state and the observations with which an episode starts."""
+        """Returns the state and the observations with which an episode starts."""
 
     def step(self, key: jax.Array, state: Any, actions: dict[str, Nest]) -> tuple[Any, PureStep]:
-        """The next state, and what the step gave. It ignores the actions of agents that were not to act."""
+        """Returns the next state, and what the step gave. It ignores the actions of agents that were not to act."""
+
+
+def declared_spaces(env: Any, name: str) -> tuple[Any, Any]:
+    """Returns the spaces of a `PureEnvironment`'s observation and action, in whichever way it declares them."""
+    if isinstance(spec := getattr(env, "spec", None), EnvironmentSpec):
+        return spec.observation, spec.action
+    if hasattr(env, "observation_space") and hasattr(env, "action_space"):
+        return env.observation_space, env.action_space
+    raise TroupeError(f"{name} needs gymnasium's observation_space and action_space, or an EnvironmentSpec as `spec`.")

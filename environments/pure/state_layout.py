@@ -1,6 +1,8 @@
-"""A pure environment's state as plain arrays whose types never change."""
+"""Stores an environment's state as plain arrays, which a scan can carry and a checkpoint can hold."""
 
-from typing import Any, NamedTuple
+import math
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,51 +12,56 @@ from ...runtime.errors import TroupeError
 Leaves = tuple[jax.Array, ...]
 
 
-class Timed(NamedTuple):
-    state: Any
-    time: Any  # None unless Troupe keeps the time limit
-
-
 class StateLayout:
-    """Keys become their raw data, which a checkpoint can hold."""
+    """Finds types that hold the state after a reset, `start`, and after any `step(state)`. Both give shapes.
 
-    def __init__(self, shapes: Timed) -> None:
-        leaves, structure = jax.tree.flatten(shapes)
-        self._structure: Any = structure
-        self._types = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in leaves]
+    The types differ where a reset writes 0 for 0.0. Random keys are stored as their raw data.
+    """
 
-    @property
-    def example(self) -> Timed:
-        return jax.tree.unflatten(self._structure, self._types)
-
-    def widen(self, after: Timed, name: str) -> bool:
-        """Take on types that can also hold the state after a step. Return whether any changed."""
-        before = self.example
-        if self._structure != jax.tree.structure(after):
-            raise TroupeError(
-                f"{name}: the state must keep its structure, but reset gives {jax.tree.structure(before.state)} and "
-                f"step {jax.tree.structure(after.state)}."
-            )
-        widened = []
-        for (path, old), new in zip(jax.tree.leaves_with_path(before), jax.tree.leaves(after), strict=True):
+    def __init__(self, start: Any, step: Callable[[Any], Any], name: str) -> None:
+        def widen(path: Any, old: jax.ShapeDtypeStruct, new: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
             if old.shape != new.shape:
                 raise TroupeError(
-                    f"{name}: the state must keep its shapes, but state{jax.tree_util.keystr(path[1:])} is "
+                    f"{name}: the state must keep its shapes, but state{jax.tree_util.keystr(path)} is "
                     f"{old.shape} after reset and {new.shape} after step."
                 )
-            dtype = old.dtype if _is_key(old) else jnp.result_type(old.dtype, new.dtype)
-            widened.append(jax.ShapeDtypeStruct(old.shape, dtype))
-        has_changed, self._types = widened != self._types, widened
-        return has_changed
+            return jax.ShapeDtypeStruct(old.shape, old.dtype if _is_key(old) else jnp.result_type(old.dtype, new.dtype))
 
-    def pack(self, state: Timed) -> Leaves:
-        pairs = zip(jax.tree.leaves(state), self._types, strict=True)
+        self.example, tried = jax.tree.map_with_path(widen, start, start), None
+        while tried != jax.tree.leaves(self.example):
+            tried, after = jax.tree.leaves(self.example), step(self.example)
+            if (structure := jax.tree.structure(after)) != jax.tree.structure(start):
+                raise TroupeError(
+                    f"{name}: the state must keep its structure, but reset gives {jax.tree.structure(start)} and "
+                    f"step {structure}."
+                )
+            self.example = jax.tree.map_with_path(widen, self.example, after)
+
+    def pack(self, state: Any) -> Leaves:
+        pairs = zip(map(jnp.asarray, jax.tree.leaves(state)), jax.tree.leaves(self.example), strict=True)
         return tuple(jax.random.key_data(leaf) if _is_key(like) else leaf.astype(like.dtype) for leaf, like in pairs)
 
-    def unpack(self, leaves: Leaves) -> Timed:
-        pairs = zip(leaves, self._types, strict=True)
+    def unpack(self, leaves: Leaves) -> Any:
+        """Rebuilds a state from the first of these arrays. Any further ones are the caller's own."""
+        types, structure = jax.tree.flatten(self.example)
+        pairs = zip(leaves, types, strict=False)
         parts = [jax.random.wrap_key_data(leaf, dtype=like.dtype) if _is_key(like) else leaf for leaf, like in pairs]
-        return jax.tree.unflatten(self._structure, parts)
+        return jax.tree.unflatten(structure, parts)
+
+    def to_bytes(self, state: Any) -> jax.Array:
+        leaves = [leaf.astype(jnp.uint8) if leaf.dtype == bool else leaf for leaf in self.pack(state)]
+        return jnp.concatenate([jnp.ravel(jax.lax.bitcast_convert_type(leaf, jnp.uint8)) for leaf in leaves])
+
+    def from_bytes(self, data: jax.Array) -> Any:
+        def leaf(part: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:
+            if like.dtype == bool:
+                return part.reshape(like.shape) > 0
+            width = (like.dtype.itemsize,) if like.dtype.itemsize > 1 else ()
+            return jax.lax.bitcast_convert_type(part.reshape(*like.shape, *width), like.dtype)
+
+        types = jax.eval_shape(self.pack, self.example)
+        parts = jax.lax.split(data, [math.prod(like.shape) * like.dtype.itemsize for like in types])
+        return self.unpack(tuple(map(leaf, parts, types)))
 
 
 def with_fresh_keys(key: jax.Array, state: Any) -> Any:

@@ -1,13 +1,15 @@
-"""A pure environment that has been traced once, checked, and put into the agent's form."""
+"""Traces an environment in JAX once, checks it, and puts it into the form that agents and loops need."""
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import subjaxprs
 
 from ...runtime.errors import TroupeError, suggestion, warn
 from ...runtime.seeds import KEY_KIND
@@ -17,111 +19,85 @@ from ..games.pure_games import JointGame
 from ..host.calls import SET_PARAMS, Call
 from ..host.repeats import check_repeatable
 from ..specs.conversion import make_spec
-from ..specs.observations import pick_parts
 from ..specs.reading import IGNORE_MASKS, Reading
-from ..specs.spaces import MASK, Nest, Space, by_path, map_spaces, paths_of
+from ..specs.spaces import MASK, Nest, Space, map_spaces
 from ..specs.spec import EnvironmentSpec
-from .faults import Faults, first_fault
+from .checks import Faults, checked_number, checked_observation, checked_reset, checked_step, first_fault
 from .parameters import Heritage, Parametrized, Params
-from .protocol import PureEnvironment, PureStep
-from .repeats import repeated
-from .state_layout import Leaves, StateLayout, Timed
+from .protocol import PureStep, declared_spaces
+from .state_layout import Leaves, StateLayout
+
+Stepped = tuple[Leaves, PureStep, jax.Array]  # the state, what the step gave, and the code of a fault
 
 
 class TracedEnvironment:
-    """Its state is a tuple of plain arrays whose types never change, which a scan can carry and a checkpoint hold.
+    """Steps one environment, with observations and actions in the agent's form.
 
-    Observations and actions are in the agent's form. `reset` and `step` also return a code for `faults`.
+    Its state is a tuple of plain arrays. If Troupe keeps the time limit, the last of them counts the episode's steps.
+    `reset` and `step` also return a code that `faults` can explain.
     """
 
-    def __init__(
-        self,
-        env: PureEnvironment,
-        name: str | None = None,
-        reading: Reading | None = None,
-        time_limit: int | None = None,
-        repeat: int = 1,
-    ) -> None:
-        reading = reading or Reading()
-        self.name, self.info_keys, self._time_limit = name or type(env).__name__, reading.info, time_limit
-        self.spec = _declared_spec(env, self.name, reading)
-        if reading.spec:
-            reading.check_fit(self.spec, self.name)
-        self._repeat = repeat
-        if repeat > 1:
-            check_repeatable(self.spec, reading, self.name)
-        self._render: Callable[[Any], Any] | None = getattr(env, "render", None)
-        self.metadata: Mapping[str, Any] = getattr(env, "metadata", {})
+    def __init__(self, env: Any, name: str, reading: Reading, time_limit: int | None = None, repeat: int = 1) -> None:
+        self.name, self.info_keys, self._time_limit, self._repeat = name, reading.info, time_limit, repeat
         self.parametrized = env if isinstance(env, Parametrized) else None
         self.joint_game = env if isinstance(env, JointGame) else None
+        self.spec = env.spec if self.joint_game else make_spec(*declared_spaces(env, name), name, reading)
+        if reading.spec:
+            reading.check_fit(self.spec, name)
+        if repeat > 1:
+            check_repeatable(self.spec, reading, name)
+        self.render_state: Callable[[Any], Any] | None = getattr(env, "render", None)
+        self.metadata: Mapping[str, Any] = getattr(env, "metadata", {})
         self.faults = Faults(self.spec, self.info_keys)
-        # Jitted, so that the environment's Python runs once however often it is used.
+        # These are jitted, so that the environment's Python runs once however often it is used.
         self._reset: Callable[..., Any] = jax.jit(env.reset, inline=True)
         self._step: Callable[..., Any] = jax.jit(env.step, inline=True)
         key = jax.eval_shape(_any_key)
         action = jax.eval_shape(lambda: map_spaces(_raw_action, self.spec.action, self.spec.blank_action()))
+        trace_step = functools.partial(jax.eval_shape, self._checked_step, key, action=action)
         with self._naming_failures("reset(key)"):
-            state, *_ = jax.eval_shape(self._checked_reset, key)
-        self._layout = StateLayout(state)
+            start, _ = jax.eval_shape(self._checked_reset, key)
         with self._naming_failures("step(key, state, action)"):
-            info = self._settle_types(key, action)
-        self._reset = _batchable(self._reset, key)
-        self._step = _batchable(self._step, key, self.own_state, action)
-        self.reported = self._reported_keys(info, reading.needs_info)  # of `info_keys`, and success
+            self.layout = StateLayout(start, lambda state: trace_step(state)[0], name)
+        self._reset, self._step = _batchable(self._reset, key), _batchable(self._step, key, self.layout.example, action)
+        self.reported = self._reported_keys(trace_step(self.layout.example)[1].info, reading.needs_info)
         self.spec = reading.spec or self._settle_spec(reading)
-
-    @property
-    def state_shapes(self) -> tuple[jax.ShapeDtypeStruct, ...]:
-        return jax.eval_shape(lambda: self.reset(_any_key()))[0]
-
-    @property
-    def own_state(self) -> Any:
-        """The shapes of the state, in the environment's own structure."""
-        return self._layout.example.state
 
     def reset(self, key: jax.Array, heritage: Heritage | None = None) -> tuple[Leaves, Nest, jax.Array]:
         state, observation = self._checked_reset(key, heritage)
-        return self._layout.pack(state), self._as_agents_see(observation), self.faults.find(observation)
+        time = [jnp.int32(0)] if self._time_limit else []
+        return (*self.layout.pack(state), *time), self._as_agents_see(observation), self.faults.find(observation)
 
-    def step(self, key: jax.Array, leaves: Leaves, action: Nest) -> tuple[Leaves, PureStep, jax.Array]:
-        """The step's `info` also has each of `info_keys` as one float32."""
+    def step(self, key: jax.Array, leaves: Leaves, action: Nest) -> Stepped:
+        """Takes a step. Its `info` also holds each of `info_keys` as one float32."""
         leaves, step, fault = self.step_raw(key, leaves, map_spaces(_raw_action, self.spec.action, action))
         return leaves, step, first_fault(self.faults.find_in_action(action), fault) if self.spec.game else fault
 
-    def step_raw(self, key: jax.Array, leaves: Leaves, action: Nest) -> tuple[Leaves, PureStep, jax.Array]:
-        """With the action in the environment's own form."""
+    def step_raw(self, key: jax.Array, leaves: Leaves, action: Nest) -> Stepped:
+        """Takes a step with an action in the environment's own form, and repeats it as `action_repeat` says."""
         if self._repeat == 1:
             return self._step_once(key, leaves, action)
-        return repeated(lambda key, leaves: self._step_once(key, leaves, action), self._repeat, key, leaves)
 
-    def _step_once(self, key: jax.Array, leaves: Leaves, action: Nest) -> tuple[Leaves, PureStep, jax.Array]:
-        state, step = self._checked_step(key, self._layout.unpack(leaves), action)
-        numbers = {name: jnp.float32(0) for name in self.info_keys}
-        numbers |= {name: _one_float(look_up(step.info, name)) for name in self.info_keys if name in self.reported}
-        fault = self.faults.find(step.observation, jnp.asarray(step.reward), *map(numbers.__getitem__, self.info_keys))
-        if SUCCESS in self.reported:  # as on the host, a flag that is no number is no success
-            numbers[SUCCESS] = jnp.nan_to_num(_one_float(success_in(step.info)), posinf=0, neginf=0)
-        step = step._replace(observation=self._as_agents_see(step.observation), info=step.info | numbers)
-        return self._layout.pack(state), step, fault
+        def again(before: Stepped, key: jax.Array) -> tuple[Stepped, None]:
+            leaves, so_far, fault = before
+            leaves, result, found = self._step_once(key, leaves, action)
+            after = (leaves, result._replace(reward=so_far.reward + result.reward), first_fault(fault, found))
+            has_ended = jnp.logical_or(so_far.terminated, so_far.truncated)  # Later repeats then change nothing.
+            return jax.tree.map(lambda old, new: jnp.where(has_ended, old, new), before, after), None
 
-    @property
-    def can_render(self) -> bool:
-        return self._render is not None
-
-    def render(self, leaves: Leaves) -> np.ndarray:
-        """On the host, outside any trace."""
-        assert self._render
-        return np.asarray(self._render(self._layout.unpack(leaves).state))
+        _, nothing_yet, no_fault = jax.tree.map(jnp.zeros_like, jax.eval_shape(self._step_once, key, leaves, action))
+        return jax.lax.scan(again, (leaves, nothing_yet, no_fault), jax.random.split(key, self._repeat))[0]
 
     def info_row(self, info: Mapping[str, jax.Array]) -> jax.Array:
-        """Of one step's `info`, what `Tally.add` takes."""
+        """Returns one step's `info` in the form that `Tally.add` takes."""
         return jnp.array([info[name] if name in self.reported else jnp.nan for name in (*self.info_keys, SUCCESS)])
 
     def heritage_of(self, leaves: Leaves) -> Heritage | None:
-        """For the `reset` of the episode after this one."""
-        return self._layout.unpack(leaves).state.heritage if self.parametrized else None
+        """Returns what the next episode's `reset` takes over from this state."""
+        return self.layout.unpack(leaves).heritage if self.parametrized else None
 
     def changes_in(self, call: Call) -> Params:
+        """Returns the parameters that a callback's call sets, and refuses any other call."""
         if call.method != SET_PARAMS:
             raise call.refusal("an environment in JAX is compiled, and would not notice")
         if not self.parametrized:
@@ -129,7 +105,7 @@ class TracedEnvironment:
         return self.parametrized.checked(call.kwargs)
 
     def with_changes(self, leaves: Leaves, changes: Params, rows: Any = ...) -> Leaves:
-        """States with leading axes, whose next episodes will have these parameters. A changed array is on the host."""
+        """Returns a batch of states whose next episodes will have these parameters. Changed arrays are on the host."""
         changed: list[Any] = list(leaves)
         for place, name in enumerate(sorted(self.parametrized.params) if self.parametrized else ()):
             if name in changes:
@@ -137,69 +113,37 @@ class TracedEnvironment:
                 changed[place][rows] = changes[name]
         return tuple(changed)
 
-    def _checked_reset(self, key: jax.Array, heritage: Heritage | None = None) -> tuple[Timed, Nest]:
-        result = self._reset(key, heritage) if heritage else self._reset(key)
-        if not (isinstance(result, tuple) and len(result) == 2):
-            raise TroupeError(f"{self.name}: reset must return (state, observation).")
-        observation = self._checked_observation(result[1], "reset returns (state, observation), in that order")
-        return Timed(result[0], jnp.int32(0) if self._time_limit else None), observation
+    def _step_once(self, key: jax.Array, leaves: Leaves, action: Nest) -> Stepped:
+        state, step = self._checked_step(key, self.layout.unpack(leaves), action)
+        time = [leaves[-1] + 1] if self._time_limit else []
+        step = step._replace(truncated=step.truncated | (time[0] >= self._time_limit)) if self._time_limit else step
+        numbers = {name: _float(look_up(step.info, name) if name in self.reported else 0) for name in self.info_keys}
+        fault = self.faults.find(step.observation, step.reward, *map(numbers.__getitem__, self.info_keys))
+        if SUCCESS in self.reported:  # As on the host, a flag that is not finite is no success.
+            numbers[SUCCESS] = jnp.nan_to_num(_float(success_in(step.info)), posinf=0, neginf=0)
+        step = step._replace(observation=self._as_agents_see(step.observation), info=step.info | numbers)
+        return (*self.layout.pack(state), *time), step, fault
 
-    def _checked_step(self, key: jax.Array, before: Timed, action: Nest) -> tuple[Timed, PureStep]:
-        result = self._step(key, before.state, action)
-        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], PureStep)):
-            raise TroupeError(
-                f"{self.name}: step must return (state, PureStep(observation, reward, terminated, truncated))."
-            )
-        state, step = result
-        if not isinstance(step.info, Mapping):
-            raise TroupeError(f"{self.name}: a step's info must be a dict, not {type(step.info).__name__}.")
-        truncated, time = self._scalar("truncated", step.truncated, bool), before.time
-        if self._time_limit:
-            time += 1
-            truncated |= time >= self._time_limit
-        return Timed(state, time), PureStep(
-            self._checked_observation(step.observation, "a PureStep starts with the observation"),
-            self._scalar("reward", step.reward, jnp.float32),
-            self._scalar("terminated", step.terminated, bool),
-            truncated,
+    def _checked_reset(self, key: jax.Array, heritage: Heritage | None = None) -> tuple[Any, Nest]:
+        state, observation = checked_reset(self._reset(key, heritage) if heritage else self._reset(key), self.name)
+        reminder = "reset returns (state, observation), in that order"
+        return state, checked_observation(observation, self.spec.observation, self.name, reminder)
+
+    def _checked_step(self, key: jax.Array, state: Any, action: Nest) -> tuple[Any, PureStep]:
+        state, step = checked_step(self._step(key, state, action), self.name)
+        return state, PureStep(
+            checked_observation(step.observation, self.spec.observation, self.name, "it comes first in a PureStep"),
+            checked_number(step.reward, f"{self.name}: reward", jnp.float32),
+            checked_number(step.terminated, f"{self.name}: terminated", bool),
+            checked_number(step.truncated, f"{self.name}: truncated", bool),
             dict(step.info),
         )
 
     def _as_agents_see(self, observation: Nest) -> Nest:
         return map_spaces(lambda space, value: space.observe(value, jnp), self.spec.observation, observation)
 
-    def _checked_observation(self, raw: Any, reminder: str) -> Nest:
-        """The parts that the run keeps, with their values as they came."""
-
-        def part(space: Space, path: str, value: Any) -> jax.Array:
-            if not isinstance(value, jax.Array) or value.shape != space.shape:
-                found = f"has shape {value.shape}" if isinstance(value, jax.Array) else f"is a {type(value).__name__}"
-                raise TroupeError(f"{self.name}: {path} {found}, but its space is {space}. Note that {reminder}.")
-            if jnp.iscomplexobj(value):
-                raise TroupeError(f"{self.name}: {path} has {value.dtype} values, but its space is {space}.")
-            return value
-
-        spaces = self.spec.observation
-        try:
-            return map_spaces(part, spaces, paths_of(spaces, "observation"), pick_parts(spaces, raw))
-        except (KeyError, IndexError, TypeError, ValueError):
-            expected = ", ".join(by_path(spaces, "observation"))
-            raise TroupeError(f"{self.name}: the observation does not consist of {expected}.") from None
-
-    def _scalar(self, name: str, value: Any, dtype: Any) -> jax.Array:
-        if not isinstance(value, jax.Array) or value.size != 1:
-            found = f"has shape {value.shape}" if isinstance(value, jax.Array) else f"is {value!r:.60}"
-            raise TroupeError(f"{self.name}: {name} {found}, but must be one number.")
-        return value.reshape(()).astype(dtype)
-
-    def _settle_types(self, key: jax.ShapeDtypeStruct, action: Nest) -> dict[str, Any]:
-        """Give the state types that a step keeps, as where `reset` wrote 0 for 0.0. Return the shapes of its info."""
-        while True:
-            after, step = jax.eval_shape(self._checked_step, key, self._layout.example, action)
-            if not self._layout.widen(after, self.name):
-                return step.info
-
     def _reported_keys(self, info: dict[str, Any], is_needed: bool) -> tuple[str, ...]:
+        """Returns those of `info_keys` that a step's info has, and the key for success if it has a flag for that."""
         if MASK in info and self.spec.may_add_mask:
             raise TroupeError(
                 f"{self.name} has '{MASK}' in its info, which a reset does not give. Make its observation a dict "
@@ -208,25 +152,24 @@ class TracedEnvironment:
         found = {name: value for name in self.info_keys if (value := look_up(info, name)) is not None}
         if (flag := success_in(info)) is not None and (SUCCESS in info or getattr(flag, "size", None) == 1):
             found[SUCCESS] = flag
-        for name in self.info_keys:
-            if name not in found and is_needed:
+        for name in (name for name in self.info_keys if name not in found):
+            if is_needed:
                 raise TroupeError(f"{self.name}: info has no '{name}'.{suggestion(name, map(str, info))}")
-            if name not in found:
-                warn(f"{self.name}: info has no '{name}', so evaluation leaves it out.")
+            warn(f"{self.name}: info has no '{name}', so evaluation leaves it out.")
         for name, value in found.items():
             if getattr(value, "size", None) != 1:
                 raise TroupeError(f"{self.name}: info['{name}'] must be one number, not {value!r:.60}.")
         return tuple(found)
 
     def _settle_spec(self, reading: Reading) -> EnvironmentSpec:
-        """Only uint8 values are settled by a first observation, since masks are always declared."""
+        """Resets once only if the meaning of uint8 values depends on that, since masks are always declared."""
         if not reading.needs_first_observation(dataclasses.replace(self.spec, masks="ignored")):
             return reading.settle(self.spec, self.name)
         return reading.settle(self.spec, self.name, jax.device_get(jax.jit(self.reset)(_any_key())[1]))
 
     @contextlib.contextmanager
     def _naming_failures(self, call: str) -> Iterator[None]:
-        """Say what to do about code that JAX cannot trace."""
+        """Says what to do about code that JAX cannot trace."""
         try:
             yield
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
@@ -238,35 +181,23 @@ class TracedEnvironment:
             ) from None
 
 
-def _declared_spec(env: Any, name: str, reading: Reading) -> EnvironmentSpec:
-    if isinstance(spec := getattr(env, "spec", None), EnvironmentSpec):
-        return spec if spec.game else make_spec(spec.observation, spec.action, name, reading)
-    if hasattr(env, "observation_space") and hasattr(env, "action_space"):
-        return make_spec(env.observation_space, env.action_space, name, reading)
-    raise TroupeError(f"{name} needs gymnasium's observation_space and action_space, or an EnvironmentSpec as `spec`.")
-
-
 def _batchable(function: Callable[..., Any], *arguments: Any) -> Callable[..., Any]:
-    """An exported function has no rule for `vmap`, so whatever calls one is mapped row by row."""
+    """Maps a function row by row if it calls an exported one, for which `vmap` has no rule."""
 
     def calls_an_export(jaxpr: Any) -> bool:
-        for equation in getattr(jaxpr, "eqns", ()):
-            inner = (part for each in equation.params.values() for part in (each if type(each) is tuple else [each]))
-            if equation.primitive.name == "call_exported" or any(map(calls_an_export, inner)):
-                return True
-        return False
+        names = (equation.primitive.name for equation in jaxpr.eqns)
+        return "call_exported" in names or any(map(calls_an_export, subjaxprs(jaxpr)))
 
-    is_needed = calls_an_export(jax.make_jaxpr(function)(*arguments))
+    is_needed = calls_an_export(jax.make_jaxpr(function)(*arguments).jaxpr)
     return jax.custom_batching.sequential_vmap(function) if is_needed else function
 
 
 def _raw_action(space: Space, action: jax.Array) -> jax.Array:
-    space = dataclasses.replace(space, dtype=jax.dtypes.canonicalize_dtype(space.dtype))
     return space.to_raw_action(jnp.asarray(action)[None], jnp)[0]
 
 
-def _one_float(value: jax.Array) -> jax.Array:
-    return value.reshape(()).astype(jnp.float32)
+def _float(value: Any) -> jax.Array:
+    return jnp.asarray(value, jnp.float32).reshape(())
 
 
 def _any_key() -> jax.Array:

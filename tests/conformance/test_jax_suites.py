@@ -101,7 +101,7 @@ class Ours:
     def __init__(self, name, **arguments):
         self.env = open_pure(RunConfig(env=name, env_args=arguments, central_value=name.startswith("jaxmarl/")))
         self._reset, self._step = jax.jit(self.env.reset), jax.jit(self.env.step_raw)
-        self._structure = jax.tree.structure(self.env.own_state)
+        self._structure = jax.tree.structure(self.env.layout.example)
 
     def reset(self, seed):
         state, observation, fault = self._reset(jax.random.key(seed))

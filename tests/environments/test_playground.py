@@ -9,7 +9,7 @@ from kit import train_small, troupe
 
 from troupe.configs import RunConfig
 from troupe.environments.pure.opening import open_pure
-from troupe.environments.pure.suites.playground_suite import make_playground
+from troupe.environments.pure.suites.brax_suite import make_playground
 from troupe.experiments import evaluate
 
 
@@ -62,5 +62,5 @@ def test_an_environment_in_jax_that_can_render_is_filmed(trained):
 
 
 def test_the_reachers_load_although_playground_misreads_mujocos_version():
-    easy, hard = (make_playground(task, {}, task).mj_model.geom("target") for task in ("ReacherEasy", "ReacherHard"))
+    easy, hard = (make_playground(f"playground/Reacher{kind}", {}).mj_model.geom("target") for kind in ("Easy", "Hard"))
     assert easy.size[0] > hard.size[0]

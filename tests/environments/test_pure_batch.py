@@ -7,7 +7,13 @@ from pure_envs import Count
 
 from troupe.environments import PureStep
 from troupe.environments.pure.batch import PureBatch
+from troupe.environments.pure.traced import TracedEnvironment
+from troupe.environments.specs.reading import Reading
 from troupe.runtime.errors import TroupeError
+
+
+def batch_of(env, count):
+    return PureBatch(TracedEnvironment(env, type(env).__name__, Reading()), count)
 
 
 def play(batch, actions):
@@ -23,7 +29,7 @@ def play(batch, actions):
 
 def test_a_batch_resets_without_a_false_step_and_keeps_time_limits_apart():
     actions = np.random.default_rng(0).choice(2, (40, 6), p=[0.8, 0.2]).astype(np.int32)
-    _, (acted_on, result) = jax.device_get(play(PureBatch(Count(length=3), 6), actions))
+    _, (acted_on, result) = jax.device_get(play(batch_of(Count(length=3), 6), actions))
     time = np.zeros(6, int)
     for index, action in enumerate(actions):
         assert acted_on[index, :, 0].tolist() == time.tolist()
@@ -40,13 +46,13 @@ def test_a_batch_resets_without_a_false_step_and_keeps_time_limits_apart():
 
 def test_an_accelerator_gets_the_same_episodes_as_a_cpu(monkeypatch):
     actions = np.random.default_rng(1).choice(2, (12, 4)).astype(np.int32)
-    on_cpu = play(PureBatch(Count(), 4), actions)
+    on_cpu = play(batch_of(Count(), 4), actions)
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    jax.tree.map(np.testing.assert_array_equal, play(PureBatch(Count(), 4), actions), on_cpu)
+    jax.tree.map(np.testing.assert_array_equal, play(batch_of(Count(), 4), actions), on_cpu)
 
 
 def test_nan_is_named_with_its_environment_and_first_step():
-    batch = PureBatch(Count(nan_at=3), 2)
+    batch = batch_of(Count(nan_at=3), 2)
 
     def faults_after(actions):
         state, _ = play(batch, actions)
@@ -69,7 +75,7 @@ def test_an_environment_may_call_an_exported_function():
             state, step = super().step(key, state, action)
             return state, step._replace(reward=jax.jit(double)(action + 1.0))
 
-    _, (acted_on, result) = play(PureBatch(Calls(), 2), [[0, 1], [0, 0]])
+    _, (acted_on, result) = play(batch_of(Calls(), 2), [[0, 1], [0, 0]])
     assert (acted_on[..., 0].tolist(), result.reward.tolist()) == ([[8, 8], [1, 8]], [[2, 4], [2, 2]])
 
 
@@ -87,7 +93,7 @@ def test_actions_arrive_in_the_environments_form_and_a_state_may_hold_keys_and_c
             total = state["sum"] + action[0]
             return state | {"sum": total}, PureStep({"sum": total, "code": 7}, 0, False, False)
 
-    state, (_, result) = play(PureBatch(Echo(), 1), np.array([-1, 0.25, 3], np.float32).reshape(3, 1, 1))
+    state, (_, result) = play(batch_of(Echo(), 1), np.array([-1, 0.25, 3], np.float32).reshape(3, 1, 1))
     assert result.observation["sum"].ravel().tolist() == [2, 6.5, 12.5]
     assert result.observation["code"].ravel().tolist() == [2, 2, 2]
     assert all(np.asarray(leaf).dtype.kind in "fiu" for leaf in jax.tree.leaves(state))
@@ -111,4 +117,4 @@ def test_an_environment_that_cannot_be_compiled_is_named_with_the_cause(step, me
             return step(state, action)
 
     with pytest.raises(TroupeError, match=f"^Faulty.*{message}"):
-        PureBatch(Faulty(), 2)
+        batch_of(Faulty(), 2)

@@ -160,7 +160,6 @@ def test_a_jumanji_action_has_no_more_choices_than_its_mask():
         ("brax/inverted_pendulum", {"backend": "rubber"}, ["backend", "positional"]),
         ("jumanji/MMST-v0", {"max_episode_steps": -1}, ["sized by its time limit"]),
         ("pure_libraries:own_five_values", {}, ["five values", "step_env"]),
-        ("pure_libraries:unpacks_five", {}, ["before gymnax 1.0", "LegacyStepAPIWrapper"]),
         ("gymnax:make", {"env_id": "Cartpole"}, ["env_args do not fit gymnax:make", "Cartpole"]),
     ],
 )

@@ -16,7 +16,7 @@ from kit import train_small
 from troupe.configs import RunConfig
 from troupe.environments import PureStep
 from troupe.environments.pure.opening import open_pure
-from troupe.environments.pure.suites.playground_suite import PlaygroundEnvironment
+from troupe.environments.pure.suites.brax_suite import PlaygroundEnvironment
 from troupe.environments.specs.game import AGENTS, REWARDS
 from troupe.runtime.references import refer_to
 
@@ -114,7 +114,7 @@ def test_a_weight_for_shaped_rewards_is_refused_where_there_are_none(refused):
 
 @pytest.mark.slow
 def test_importing_jaxmarl_prints_nothing():
-    code = "from troupe.environments.pure.suites.jaxmarl_suite import *; make_jaxmarl('switch_riddle', {}, '')"
+    code = "from troupe.environments.pure.suites.jaxmarl_suite import *; make_jaxmarl('jaxmarl/switch_riddle', {})"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, check=True, timeout=300).stdout == b""
 
 

@@ -68,15 +68,6 @@ def doubled(five_values=False):
     return Doubled(LegacyStepAPIWrapper(old_gymnax())) if five_values else LogWrapper(Doubled(old_gymnax()))
 
 
-def unpacks_five():
-    class Unpacks(Doubled):
-        def step(self, key, state, action, params=None):
-            observation, state, reward, done, info = self._env.step(key, state, action, params)
-            return observation, state, reward, done, info
-
-    return Unpacks(old_gymnax())
-
-
 def own_five_values():
     class Hides(type(old_gymnax())):
         def step(self, key, state, action, params=None):
