@@ -13,10 +13,11 @@ import rlax
 from ..actors import PolicyInputs, random_at_first
 from ..configs.built_in.sac import SACConfig
 from ..environments import EnvironmentSpec, Nest
+from ..environments.specs.masks import allowed_actions
 from ..environments.specs.spaces import Space, describe, flatten, map_spaces
 from ..learners import Loss, LossInputs
 from ..networks import Gaussian, Network, gaussian_before_tanh, linear_head, squashed_sample, torso
-from ..networks.heads import FORBIDDEN, choices_head
+from ..networks.heads import FORBIDDEN, choice_logits
 from ..replay import Transition
 from ..runtime.errors import TroupeError
 
@@ -149,7 +150,12 @@ def mixed_sac_networks(spec: EnvironmentSpec, config: SACConfig) -> MixedSACNetw
     def policy(observation: Nest) -> MixedPolicy:
         features = torso(observation, spec, config)
         outputs = linear_head(features, 2 * size) if size else features[:, :0]
-        return MixedPolicy(choices_head(features, observation, spec), gaussian_before_tanh(outputs))
+        choices, masks = [], flatten(spec.action, allowed_actions(spec, observation, jnp))
+        for space, allowed in zip(_spaces(spec), masks, strict=True):
+            if not space.is_continuous:
+                logits = choice_logits(features, space, allowed)
+                choices += [logits[:, place, :count] for place, count in enumerate(_categories(space))]
+        return MixedPolicy(choices, gaussian_before_tanh(outputs))
 
     def critics(observation: Nest, continuous: jax.Array) -> jax.Array:
         features = (torso(observation, spec, config, continuous) for _ in range(config.critics))

@@ -1,6 +1,5 @@
 """A torso followed by an optional recurrent core, run over sequences."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,9 +14,9 @@ from ..environments.specs.spec import EnvironmentSpec
 from ..runtime.errors import TroupeError, suggestion
 from ..runtime.references import resolve
 from ..runtime.users_code import blaming
-from .libraries.modules import is_module
-from .libraries.untrained import refusing_untrained_modules
-from .network import leaving_state_alone, note_features, noting_features
+from .jax_internals import outside_any_trace
+from .libraries.modules import library_of, refusing_untrained_modules
+from .modes import FEATURES, note_features, setting
 from .torsos import KEEP_VARIANCE, torso
 from .transformer import Transformer
 
@@ -25,11 +24,11 @@ _BUILT_IN: dict[str, Callable[[int], hk.RNNCore]] = {"lstm": hk.LSTM, "gru": hk.
 
 
 def initial_core_state(core: str, size: int, *batch: int) -> Any:
-    """The state of a `Tower`'s core at an episode's start, with these leading axes."""
+    """Returns the state of a `Tower`'s core at an episode's start, with these leading axes."""
     if core == "none":
         return ()
     start = hk.transform(lambda: _make_core(core, size).initial_state(1))
-    with jax.core.eval_context():  # a population's agent is made while it is traced
+    with outside_any_trace():  # An agent may be made while JAX traces its hyperparameters.
         if jax.eval_shape(start.init, None):
             raise TroupeError(f"core {core} learns its initial state, but actors need a fixed one. Start from zeros.")
         state = jax.device_get(start.apply({}, None))
@@ -43,14 +42,14 @@ def _make_core(core: str, size: int) -> hk.RNNCore:
         raise TroupeError(f"there is no core '{core}'.{suggestion(core, ['none', *_BUILT_IN, 'MODULE:NAME'])}")
     make = _BUILT_IN.get(core) or resolve(core)
     with blaming(make, f"core {core} cannot be made as NAME(core_size)"):
-        made = make(size) if callable(make) and not is_module(make) else make
+        made = make(size) if callable(make) and not library_of(make) else make
     if not isinstance(made, hk.RNNCore):
         raise TroupeError(f"core {core} must be an hk.RNNCore that is made as NAME(core_size), or a function to one.")
     return made
 
 
 class Tower(hk.Module):
-    """Features for every step of sequences [B, T, ...]. A core's output is joined to its input."""
+    """Computes features for every step of sequences [B, T, ...]. A core's output is joined to its input."""
 
     def __init__(
         self,
@@ -69,18 +68,18 @@ class Tower(hk.Module):
         self._start = initial_core_state(core, core_size)
 
     def __call__(self, observation: Nest, first: jax.Array, state: Any) -> tuple[jax.Array, Any]:
-        """The features, and the state after each step. The state is cleared where an episode starts."""
+        """Returns the features, and the state after each step. The state is cleared where an episode starts."""
         features, core = self._encode(observation), self._core
         if core is None:
             return note_features(features), ()
 
         def advance(state: Any, inputs: tuple[jax.Array, jax.Array]) -> tuple[Any, Any]:
             features_t, first_t = inputs
-            state = jax.tree.map(functools.partial(_where, first_t), self._start, state)
+            state = jax.tree.map(lambda *pair: jax.vmap(jnp.where, (0, None, 0))(first_t, *pair), self._start, state)
             output, state = core(features_t, state)
             return state, (output, state)
 
-        if hk.running_init() and not isinstance(core, hk.LSTM | hk.GRU):  # the check cannot see inside a scan
+        if hk.running_init() and not isinstance(core, hk.LSTM | hk.GRU):  # The check cannot see inside a scan.
             with refusing_untrained_modules():
                 core(features[:, 0], state)
         _, by_time = hk.scan(advance, state, (features.swapaxes(0, 1), first.swapaxes(0, 1)))
@@ -88,8 +87,8 @@ class Tower(hk.Module):
         return note_features(jnp.concatenate([outputs, features], axis=-1)), states
 
     def look_ahead(self, next_observation: Nest, states: Any) -> jax.Array:
-        """Features of each step's true next observation, within that step's own episode."""
-        with leaving_state_alone():  # batch norm has seen these as observations, or will
+        """Returns the features of each step's true next observation, within that step's own episode."""
+        with hk.custom_setter(lambda *_: hk.DO_NOT_STORE):  # Batch norm counts these once, as observations.
             features = self._encode(next_observation)
         if self._core is None:
             return features
@@ -97,9 +96,5 @@ class Tower(hk.Module):
 
     @hk.transparent
     def _encode(self, observation: Nest) -> jax.Array:
-        with noting_features():  # a tower's features are those after its core
+        with setting(FEATURES, None):  # A tower's features are those after its core.
             return hk.BatchApply(self._torso)(observation)
-
-
-def _where(rows: jax.Array, start: np.ndarray, now: jax.Array) -> jax.Array:
-    return jnp.where(rows.reshape(-1, *[1] * start.ndim), start, now)

@@ -1,33 +1,28 @@
-"""How the network that is running computes: whether it is being trained, and in which type its products are."""
+"""What a `Network` tells the layers inside it, and what it collects from them, without passing arguments."""
 
 import contextlib
-import contextvars
 from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import TypeVar
 
-_training = contextvars.ContextVar("training", default=False)
-_bfloat16_products = contextvars.ContextVar("bfloat16_products", default=False)
+import jax
 
-
-def is_training() -> bool:
-    return _training.get()
-
-
-def has_bfloat16_products() -> bool:
-    return _bfloat16_products.get()
-
-
-def training_mode(is_on: bool) -> contextlib.AbstractContextManager[None]:
-    return _switched(_training, is_on)
-
-
-def bfloat16_products() -> contextlib.AbstractContextManager[None]:
-    return _switched(_bfloat16_products, True)
+Value = TypeVar("Value")
+TRAINING = ContextVar("training", default=False)
+FEATURES = ContextVar[list[jax.Array] | None]("features", default=None)  # the outputs of torsos, while they are wanted
 
 
 @contextlib.contextmanager
-def _switched(mode: contextvars.ContextVar[bool], is_on: bool) -> Iterator[None]:
-    token = mode.set(is_on)
+def setting(variable: ContextVar[Value], value: Value) -> Iterator[None]:
+    token = variable.set(value)
     try:
         yield
     finally:
-        mode.reset(token)
+        variable.reset(token)
+
+
+def note_features(features: jax.Array) -> jax.Array:
+    """Offers a torso's output to `Network.features`, and returns it."""
+    if (noted := FEATURES.get()) is not None:
+        noted.append(features)
+    return features

@@ -1,8 +1,6 @@
 """A Haiku function with the inputs that it is initialised on."""
 
-import contextlib
-import contextvars
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import haiku as hk
@@ -10,61 +8,36 @@ import jax
 
 from ..runtime.errors import TroupeError
 from ..runtime.users_code import blaming
-from .libraries.modules import from_module, is_module
-from .libraries.untrained import refusing_untrained_modules
-from .modes import training_mode
+from .libraries.modules import from_module, library_of, refusing_untrained_modules
+from .modes import FEATURES, TRAINING, setting
 
 Params = Any
-STATE = "~state"  # sorts after every Haiku module, so state follows weights when a group is flattened
-_features = contextvars.ContextVar[list[jax.Array] | None]("features", default=None)
-
-
-def note_features(features: jax.Array) -> jax.Array:
-    """Offer a torso's output to `Network.features`."""
-    if (noted := _features.get()) is not None:
-        noted.append(features)
-    return features
-
-
-@contextlib.contextmanager
-def noting_features() -> Iterator[list[jax.Array]]:
-    """Collect what is noted inside, and hide it from any collector further out."""
-    noted: list[jax.Array] = []
-    token = _features.set(noted)
-    try:
-        yield noted
-    finally:
-        _features.reset(token)
+STATE = "~state"  # This sorts after every Haiku module, so state follows weights when a group is flattened.
 
 
 class Training:
-    """Put at `params[STATE]` by the learner: the network runs in training mode and leaves its new state here."""
+    """The learner puts this at `params[STATE]`. The network then trains, and leaves its new state here."""
 
     def __init__(self, state: Params, key: jax.Array) -> None:
         self.state, self.first_state, self._key, self._calls = state, state, key, 0
 
     def next_key(self) -> jax.Array:
-        """Each call of the network gets its own, so that no two share a dropout mask."""
+        """Each call of the network gets its own key, so that no two share a dropout mask."""
         self._calls += 1
         return self._key if self._calls == 1 else jax.random.fold_in(self._key, self._calls)
 
 
-# No leaves: a loss may map over its parameters without touching this.
+# It has no leaves, so a loss may map over its parameters without touching this.
 jax.tree_util.register_pytree_node(Training, lambda training: ((), training), lambda training, _: training)
 
 
 def for_inference(params: Params) -> Params:
-    """`params`, with which a network runs as it does when acting, even in the loss that trains it.
+    """Returns `params` with which a network runs as it does when acting, even in the loss that trains it.
 
     Use it for a call that must not feed batch norm's statistics or drop units, such as one on next observations.
     """
     held = params.get(STATE) if isinstance(params, Mapping) else None
     return {**params, STATE: held.first_state} if isinstance(held, Training) else params
-
-
-def leaving_state_alone() -> contextlib.AbstractContextManager[None]:
-    """Inside a `Network`: what runs in this context does not change its state."""
-    return hk.custom_setter(lambda *_: hk.DO_NOT_STORE)
 
 
 class Network:
@@ -77,15 +50,15 @@ class Network:
     """
 
     def __init__(self, function: Callable[..., Any], *example_inputs: Any) -> None:
-        if is_module(function):
+        if library_of(function):
             function = blaming(function, "a module of Flax or Equinox fails on its inputs")(from_module(function))
         is_built_in = getattr(function, "__module__", "").startswith("troupe.")
         self._transformed = hk.transform_with_state(function if is_built_in else refusing_untrained_modules()(function))
         self._example_inputs = example_inputs
 
     def init(self, key: jax.Array) -> Params:
-        """New parameters."""
-        with training_mode(True):
+        """Returns new parameters."""
+        with setting(TRAINING, True):
             weights, state = self._transformed.init(key, *self._example_inputs)
         return {**weights, STATE: state}
 
@@ -93,7 +66,7 @@ class Network:
         weights = {name: module for name, module in params.items() if name != STATE}
         held = params.get(STATE, {})
         training = isinstance(held, Training)
-        with training_mode(training):
+        with setting(TRAINING, training):
             state, key = (held.state, held.next_key()) if training else (held, None)
             outputs, state = self._transformed.apply(weights, state, key, *inputs, **options)
         if training:
@@ -101,8 +74,9 @@ class Network:
         return outputs
 
     def features(self, params: Params, *inputs: Any, torso: int = 0) -> jax.Array:
-        """What the network's heads see: the output of its first `torso` or `Tower`, or of another by its place."""
-        with noting_features() as noted:
+        """Returns what the heads see: the output of the first `torso` or `Tower`, or of another by its index."""
+        noted: list[jax.Array] = []
+        with setting(FEATURES, noted):
             self(params, *inputs)
         if not -len(noted) <= torso < len(noted):
             raise TroupeError(
@@ -111,6 +85,6 @@ class Network:
         return noted[torso]
 
     def blank_features(self, torso: int = 0) -> jax.Array:
-        """Zeros in the shape of `features` on the example inputs, to initialise a head of your own on."""
+        """Returns zeros in the shape of `features` on the example inputs, to initialise a head of your own on."""
         shape = jax.eval_shape(lambda: self.features(self.init(jax.random.key(0)), *self._example_inputs, torso=torso))
         return jax.numpy.zeros(shape.shape, shape.dtype)

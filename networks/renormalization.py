@@ -4,7 +4,7 @@ import haiku as hk
 import jax
 import jax.numpy as jnp
 
-from .modes import is_training
+from .modes import TRAINING
 
 _MOMENTUM, _EPSILON = 0.99, 1e-3
 _WARM_UP = 100_000  # training passes in which it is plain batch norm
@@ -12,14 +12,14 @@ _LARGEST_SCALE, _LARGEST_SHIFT = 3.0, 5.0
 
 
 class BatchRenorm(hk.Module):
-    """Training gives the outputs that the running statistics would, with the gradient of the batch's own."""
+    """In training, outputs follow the running statistics, and gradients follow those of the batch."""
 
     def __call__(self, x: jax.Array) -> jax.Array:
         size = x.shape[-1:]
         scale, offset = hk.get_parameter("scale", size, init=jnp.ones), hk.get_parameter("offset", size, init=jnp.zeros)
         mean, variance = hk.get_state("mean", size, init=jnp.zeros), hk.get_state("variance", size, init=jnp.ones)
         passes, std = hk.get_state("passes", (), init=jnp.zeros), jnp.sqrt(variance + _EPSILON)
-        if not is_training() or hk.running_init():
+        if not TRAINING.get() or hk.running_init():
             return (x - mean) * (scale / std) + offset
 
         own_mean, own_variance = x.mean(axis=0), x.var(axis=0)

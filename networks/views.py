@@ -3,7 +3,7 @@
 import dataclasses
 
 from ..configs.agent import NetworkConfig
-from ..environments.specs.spaces import MASK, Nest, describe
+from ..environments.specs.spaces import MASK, describe
 from ..environments.specs.spec import EnvironmentSpec
 from ..runtime.errors import TroupeError, suggestion
 
@@ -11,7 +11,7 @@ PRIVILEGED = "privileged_state"  # MuJoCo Playground's name for what only a simu
 
 
 def policy_view(spec: EnvironmentSpec, config: NetworkConfig) -> EnvironmentSpec:
-    """`spec` itself if that is everything. A mask is always kept."""
+    """Returns the spec of what the policy sees, which is `spec` itself if it sees all. A mask is always kept."""
     own, hidden = spec.declared().observation, {PRIVILEGED, *spec.critic_keys}
     if config.policy_keys is None and isinstance(own, dict) and own.keys() - {*hidden, MASK}:
         return _view(spec, tuple(key for key in own if key not in hidden), "policy_keys")
@@ -20,10 +20,6 @@ def policy_view(spec: EnvironmentSpec, config: NetworkConfig) -> EnvironmentSpec
 
 def value_view(spec: EnvironmentSpec, config: NetworkConfig) -> EnvironmentSpec:
     return _view(spec, getattr(config, "value_keys", ()), "value_keys")
-
-
-def seen_through(view: EnvironmentSpec, observation: Nest) -> Nest:
-    return {key: observation[key] for key in view.observation} if isinstance(view.observation, dict) else observation
 
 
 def _view(spec: EnvironmentSpec, keys: tuple[str, ...], field: str) -> EnvironmentSpec:

@@ -1,107 +1,90 @@
-"""Let Haiku hold another library's weights and state. All that works with Haiku's then works with those."""
+"""Lets Haiku hold another library's weights and state, so that all that works with Haiku's works with those."""
 
 import abc
 import inspect
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+import sys
+from collections.abc import Callable
+from typing import Any
 
 import haiku as hk
 import jax
 import jax.numpy as jnp
 
 from ...runtime.errors import TroupeError
-from ..modes import has_bfloat16_products
-from .products import call_with_bfloat16_products
+from ..jax_internals import call_with_bfloat16_products
+from ..linear import Linear
+from ..modes import TRAINING
 
 _TRAINING_FLAGS = {"train": True, "training": True, "is_training": True, "deterministic": False, "inference": False}
 
 
-class Arrays(NamedTuple):
-    """Trees in the library's own form."""
-
-    weights: Any
-    state: Any
-
-
-class Foreign(abc.ABC):
-    """A library's way to make a module's arrays and to call it."""
-
-    library: str
-
-    def __init__(self, module: Any) -> None:
-        self.module, self.name = module, getattr(module, "__name__", type(module).__name__)
-
-    @abc.abstractmethod
-    def init(self, key: jax.Array, inputs: tuple[Any, ...], options: Mapping[str, Any]) -> tuple[Arrays, Any]:
-        """New arrays, and whatever else `apply` needs of the module."""
-
-    @abc.abstractmethod
-    def apply(
-        self, arrays: Arrays, rest: Any, key: jax.Array | None, inputs: tuple[Any, ...], options: Mapping[str, Any]
-    ) -> tuple[Any, Any]:
-        """The outputs and the new state. It trains if there is a `key`."""
-
-
-def check_arguments(kind: Any, form: str, *arguments: Any, **named: Any) -> None:
-    if not inspect.isclass(kind):
-        raise TroupeError(
-            f"this {type(kind).__name__} has its weights already. Name its class, which is made as {form}."
-        )
-    try:
-        inspect.signature(kind.__init__).bind(None, *arguments, **named)
-    except TypeError as error:
-        raise TroupeError(f"network {kind.__name__} cannot be made ({error}). Troupe makes it as {form}.") from None
-
-
-def mode_arguments(call: Callable[..., Any], is_training: bool) -> dict[str, bool]:
-    """For whichever of the usual flags it takes."""
-    taken = inspect.signature(call).parameters
-    return {flag: value == is_training for flag, value in _TRAINING_FLAGS.items() if flag in taken}
-
-
 class Bridge(hk.Module):
-    """Its parameters have the paths that the library gives them."""
+    """Holds a `module` of the package `library`. Its parameters have the paths that the library gives them."""
 
-    def __init__(self, foreign: Foreign) -> None:
-        super().__init__(name=foreign.library)
-        self._foreign = foreign
+    def __init__(self, module: Any, library: str) -> None:
+        super().__init__(name=library.rpartition(".")[2])
+        self.module, self.library = module, sys.modules[library]
+        self.label = getattr(module, "__name__", type(module).__name__)
+        self.structure: Any = None  # what `init` finds out for `apply`, apart from the arrays
 
-    def __call__(self, is_training: bool, inputs: tuple[Any, ...], options: Mapping[str, Any]) -> Any:
-        arrays, rest = self._new(inputs, options)
-        if not jax.tree.leaves(arrays.weights):
-            raise TroupeError(f"network {self._foreign.name} has no trainable parameter, so it could never learn.")
-        weights = _by_name(lambda name, leaf: hk.get_parameter(name, leaf.shape, leaf.dtype, _is(leaf)), arrays.weights)
-        state = _by_name(_get_state, arrays.state)
-        key = hk.next_rng_key() if is_training else None
+    @abc.abstractmethod
+    def init(self, key: jax.Array, inputs: Any, options: dict[str, Any]) -> tuple[Any, Any]:
+        """Returns new weights and state, as trees in the library's own form."""
+
+    @abc.abstractmethod
+    def apply(self, weights: Any, state: Any, key: jax.Array | None, inputs: Any, options: dict[str, Any]) -> Any:
+        """Returns the outputs and the new state. The module trains if there is a `key`."""
+
+    def __call__(self, *inputs: Any, **options: Any) -> Any:
+        if hk.running_init():
+            weights, state = self.init(hk.next_rng_key(), inputs, options)
+        else:  # Haiku holds the arrays, so only their shapes are needed.
+            weights, state = jax.eval_shape(lambda inputs: self.init(jax.random.key(0), inputs, options), inputs)
+        if not jax.tree.leaves(weights):
+            raise TroupeError(f"network {self.label} has no trainable parameter, so it could never learn.")
+        weights, state = jax.tree.map_with_path(_get_parameter, weights), jax.tree.map_with_path(_get_state, state)
+        key = hk.next_rng_key() if TRAINING.get() else None
 
         def apply() -> tuple[Any, dict[str, Any]]:
             """Returns only the state that has changed, so that the learner can tell constants from batch norm's."""
             before = _named_leaves(state)
-            outputs, after = self._foreign.apply(Arrays(weights, state), rest, key, inputs, options)
+            outputs, after = self.apply(weights, state, key, inputs, options)
             return outputs, {name: leaf for name, leaf in _named_leaves(after).items() if leaf is not before.get(name)}
 
-        outputs, changed = call_with_bfloat16_products(apply) if has_bfloat16_products() else apply()
-        if is_training:
+        # With `--products bfloat16`, the torso has given its own layers a mixed-precision policy.
+        outputs, changed = call_with_bfloat16_products(apply) if hk.mixed_precision.get_policy(Linear) else apply()
+        if key is not None:
             for name, leaf in changed.items():
-                hk.set_state(name, leaf.astype(_held_type(leaf)))
+                hk.set_state(name, leaf.astype(_stored_type(leaf)))
         return outputs
 
-    def _new(self, inputs: tuple[Any, ...], options: Mapping[str, Any]) -> tuple[Arrays, Any]:
-        """Once Haiku holds the arrays, only their shapes are needed."""
-        if hk.running_init():
-            return self._foreign.init(hk.next_rng_key(), inputs, options)
-        others = []
-
-        def init(inputs: tuple[Any, ...]) -> Arrays:
-            arrays, rest = self._foreign.init(jax.random.key(0), inputs, options)
-            others.append(rest)
-            return arrays
-
-        return jax.eval_shape(init, inputs), others[0]
+    def check_constructor(self, form: str, *arguments: Any, **named: Any) -> None:
+        if not inspect.isclass(self.module):
+            raise TroupeError(f"this {self.label} has its weights already. Name its class, which is made as {form}.")
+        try:
+            inspect.signature(self.module.__init__).bind(None, *arguments, **named)
+        except TypeError as error:
+            raise TroupeError(f"network {self.label} cannot be made ({error}). Troupe makes it as {form}.") from None
 
 
-def _by_name(function: Callable[[str, Any], Any], tree: Any) -> Any:
-    return jax.tree.map_with_path(lambda path, leaf: function(_name(path), leaf), tree)
+def mode_arguments(call: Callable[..., Any], is_training: bool) -> dict[str, bool]:
+    """Returns a value for each of the usual flags of training that `call` takes."""
+    taken = inspect.signature(call).parameters
+    return {flag: value == is_training for flag, value in _TRAINING_FLAGS.items() if flag in taken}
+
+
+def _get_parameter(path: Any, start: Any) -> jax.Array:
+    return hk.get_parameter(_name(path), start.shape, start.dtype, lambda _, dtype: jnp.asarray(start, dtype))
+
+
+def _get_state(path: Any, start: Any) -> jax.Array:
+    stored = hk.get_state(_name(path), start.shape, _stored_type(start), lambda _, dtype: jnp.asarray(start, dtype))
+    return stored.astype(start.dtype)
+
+
+def _stored_type(leaf: Any) -> Any:
+    """Target networks copy integers, but would blend booleans."""
+    return jnp.int32 if leaf.dtype == bool else leaf.dtype
 
 
 def _named_leaves(tree: Any) -> dict[str, Any]:
@@ -110,16 +93,3 @@ def _named_leaves(tree: Any) -> dict[str, Any]:
 
 def _name(path: Any) -> str:
     return jax.tree_util.keystr(path, simple=True, separator="/")
-
-
-def _is(value: Any) -> Callable[[Any, Any], jax.Array]:
-    return lambda _, dtype: jnp.asarray(value, dtype)
-
-
-def _get_state(name: str, like: Any) -> jax.Array:
-    return hk.get_state(name, like.shape, _held_type(like), _is(like)).astype(like.dtype)
-
-
-def _held_type(leaf: Any) -> Any:
-    """Targets copy whole numbers, but would blend a truth value."""
-    return jnp.int32 if leaf.dtype == bool else leaf.dtype

@@ -1,10 +1,10 @@
-"""The rewriting of products to bfloat16 builds JAX's programs by hand, so it is also tested on the newest JAX."""
+"""What Troupe takes from the unstable parts of JAX. These tests also run on the newest JAX."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from troupe.networks.libraries.products import call_with_bfloat16_products
+from troupe.networks.jax_internals import call_with_bfloat16_products, depends_on, is_tracing, outside_any_trace
 
 
 def test_a_product_inside_a_scan_is_rounded_and_has_a_gradient():
@@ -15,3 +15,22 @@ def test_a_product_inside_a_scan_is_rounded_and_has_a_gradient():
     value, gradient = jax.value_and_grad(lambda w: call_with_bfloat16_products(lambda: twice(w)))(weight)
     assert value == 1 and twice(weight) > 1.002
     np.testing.assert_array_equal(gradient, [[2.0]])
+
+
+def test_is_tracing_sees_a_transformation_whatever_the_arguments_and_none_outside_any_trace():
+    seen = [is_tracing()]
+
+    def look(x):
+        seen.append(is_tracing())
+        with outside_any_trace():
+            seen.append(is_tracing())
+        return x
+
+    jax.jit(look)(1.0), jax.vmap(look)(jnp.ones(2))
+    assert seen == [False, True, False, True, False]
+
+
+def test_depends_on_follows_the_first_argument_through_nested_calls_and_past_constants():
+    constant, inner = jnp.ones(2), jax.jit(lambda used, unused: 2 * used)
+    assert depends_on(lambda first, other: constant * inner(first["a"], other), {"a": 1.0, "b": 1.0}, 1.0)
+    assert not depends_on(lambda first, other: constant * inner(other, first["a"]), {"a": 1.0, "b": 1.0}, 1.0)
