@@ -1,4 +1,4 @@
-"""An agent's policy as one jitted call on a batch of observations."""
+"""An agent's policy as one compiled call on a batch of observations. All acting on the host goes through it."""
 
 import contextlib
 import struct
@@ -24,12 +24,12 @@ from .policy import Decision, PolicyInputs, as_decision
 
 # Below this many multiply-adds, handing work to another thread takes longer than doing it.
 _SMALL_POLICY = 1_000_000
-_setting_up = threading.RLock()  # actor threads share a device, and networks that were not written for threads
-_put_on_device = jax.jit(lambda tree: tree)  # many times faster than `jax.device_put` for small arrays
+_setting_up = threading.RLock()  # Actor threads share a device, and networks that were not written for threads.
+_put_on_device = jax.jit(lambda tree: tree)  # This is many times faster than `jax.device_put` for small arrays.
 
 
 class CompiledPolicy:
-    """Holds the parameters, the recurrent state and a stream of keys for `len(rank)` environments."""
+    """Holds the parameters, the recurrent state and a stream of random keys for `len(rank)` environments."""
 
     def __init__(
         self,
@@ -44,50 +44,55 @@ class CompiledPolicy:
         refuse_if_forked()
         self.stopwatch = stopwatch
         self._act, self._spec, self._rank, self._evaluating = act, spec, rank.astype(np.float32), evaluating
-        self.initial_state = jax.tree.map(
-            lambda leaf: np.array([leaf] * len(rank), jnp.result_type(leaf)), initial_state
-        )
-        self.state = self.initial_state
-        self._is_recurrent = bool(jax.tree.leaves(initial_state))
-        self._jitted = jax.jit(self._decide_from_scalars)
-        self._compiled: Any = None
+        self.state = jax.tree.map(lambda leaf: np.array([leaf] * len(rank), jnp.result_type(leaf)), initial_state)
+        self.initial_state, self._is_recurrent = self.state, bool(jax.tree.leaves(initial_state))
+        self._jitted, self._is_small = jax.jit(self._decide_from_scalars), False
         self.params: Any = None
-        self._vectors: Vectors | None = None
+        self._vectors: Vectors | None = None  # from which `params` came
+        self._compiled: Any = None
         self._unflatten: Any = None
-        self._host: Any = None
-        self._is_small = False
+        self._cpu: Any = None  # the device on which it acts, or None for an accelerator
         self.seed(seed)
 
-    def seed(self, seed: Sequence[int]) -> None:
-        self._stream, self.calls = int(np.random.SeedSequence(list(seed)).generate_state(1)[0]), 0
+    def __call__(self, observation: Nest, env_steps: int = 0, progress: float = 1.0) -> tuple[Nest, Any]:
+        """Returns actions and extras, and advances the recurrent state. The key is the seed and the call's number."""
+        refuse_if_forked()
+        scalars = np.frombuffer(struct.pack("IIff", self._stream, self.calls % 2**32, env_steps, progress), np.uint32)
+        self.calls += 1
+        inputs = (self.params, observation, self.state, scalars)
+        self._compiled = self._compiled or self._compile(inputs)
+        leaves, structure = jax.tree_util.tree_flatten(self._compiled(*inputs))
+        action, extras, self.state = jax.tree_util.tree_unflatten(structure, map(np.asarray, leaves))
+        return action, extras
 
     def decide(
         self, params: Any, observation: Nest, state: Any, key_data: Any, clock: Any, rank: Any = None
     ) -> Decision:
-        """The pure function. `clock` holds the run's steps and its progress. `rank` replaces its own."""
+        """Runs the policy as a pure function. `clock` holds the run's steps and its progress."""
         key, rank = jax.random.wrap_key_data(key_data, impl=KEY_KIND), jnp.asarray(self._rank if rank is None else rank)
-        decision = self._act(PolicyInputs(params, observation, state, key, clock[0], clock[1], rank, self._evaluating))
-        decision = as_decision(decision)
-        return Decision(
-            _conform(decision.action, self._spec.blank_action(len(rank)), "action"),
-            () if self._evaluating else decision.extras,
-            _conform(decision.state, self.initial_state, "state"),
-        )
+        step = PolicyInputs(params, observation, state, key, clock[0], clock[1], rank, self._evaluating)
+        action, extras, state = as_decision(self._act(step))
+        action = _conform(action, self._spec.blank_action(len(rank)), "action")
+        return Decision(action, () if self._evaluating else extras, _conform(state, self.initial_state, "state"))
+
+    def seed(self, seed: Sequence[int]) -> None:
+        self._stream, self.calls = int(np.random.SeedSequence(list(seed)).generate_state(1)[0]), 0
 
     def use(self, params: Any) -> None:
+        """Takes parameters, whose size decides on which device the policy runs."""
         refuse_if_forked()
-        self._is_small = len(self._rank) * sum(map(np.size, jax.tree.leaves(params))) < _SMALL_POLICY
-        self._is_small &= not self._spec.has_images
+        multiply_adds = len(self._rank) * sum(map(np.size, jax.tree.leaves(params)))
+        self._is_small = multiply_adds < _SMALL_POLICY and not self._spec.has_images
         with _setting_up:
-            self._host, self._vectors = cpu_for_acting(self._is_small), None
-        with jax.default_device(self._host) if self._host else contextlib.nullcontext():
+            self._cpu, self._vectors = cpu_for_acting(self._is_small), None
+        with self._on_its_device():
             self.params = _put_on_device(params)
 
     def use_vectors(self, vectors: Vectors, unflatten: Callable[[Vectors], Trees]) -> None:
-        """Vectors on an accelerator stay there, if that is where this policy acts."""
-        if vectors is self._vectors:  # several actors may share this policy
+        """Takes flat parameters. Those on an accelerator stay there, if that is where the policy runs."""
+        if vectors is self._vectors:  # Several actors may share this policy.
             return
-        if self.params is not None and not self._host and isinstance(next(iter(vectors.values()), None), jax.Array):
+        if self.params is not None and not self._cpu and isinstance(next(iter(vectors.values()), None), jax.Array):
             self._unflatten = self._unflatten or jax.jit(unflatten)
             self.params = self._unflatten(vectors)
         else:
@@ -95,61 +100,55 @@ class CompiledPolicy:
         self._vectors = vectors
 
     def place(self, observation: Nest) -> Nest:
-        """On the accelerator, if that is where this policy acts."""
-        return observation if self._host else jax.device_put(observation)
-
-    def __call__(self, observation: Nest, env_steps: int = 0, progress: float = 1.0) -> tuple[Nest, Any]:
-        """The actions and extras. Each call's key is its stream and number, which costs no hashing."""
-        refuse_if_forked()
-        scalars = np.frombuffer(struct.pack("IIff", self._stream, self.calls % 2**32, env_steps, progress), np.uint32)
-        self.calls += 1
-        inputs = (self.params, observation, self.state, scalars)
-        if self._compiled is None:
-            with self.stopwatch.timing("compiling"):
-                self._compiled = self._compile(inputs)
-        leaves, structure = jax.tree_util.tree_flatten(self._compiled(*inputs))
-        action, extras, self.state = jax.tree_util.tree_unflatten(structure, map(np.asarray, leaves))
-        return action, extras
+        """Transfers an observation to the accelerator, if that is where the policy runs."""
+        return observation if self._cpu else jax.device_put(observation)
 
     def start_episodes(self, rows: np.ndarray) -> None:
         if self._is_recurrent and rows.any():
             self.state = self.restarted(self.state, rows)
 
     def restarted(self, state: Any, rows: Any, xp: Any = np) -> Any:
-        """`state`, but as at an episode's start where `rows` is true."""
-        return jax.tree.map(
-            lambda start, now: xp.where(rows.reshape(-1, *[1] * (now.ndim - 1)), start, now), self.initial_state, state
-        )
+        """Returns `state` with the initial state in the `rows` that are true."""
+        return where_rows(rows, self.initial_state, state, xp)
 
     def blank_step(self, params: Any) -> Trajectory:
-        """A step of zeros, in the shapes that tracing the policy gives."""
+        """Returns a step of zeros, in the shapes that tracing the policy gives."""
         count = len(self._rank)
         observation = self._spec.blank_observation(count)
-        inputs = (params, observation, self.state, np.zeros(4, np.uint32))
-        action, extras, state = jax.tree.map(
-            lambda leaf: np.zeros(leaf.shape, leaf.dtype), jax.eval_shape(self._jitted, *inputs)
-        )
+        shapes = jax.eval_shape(self._jitted, params, observation, self.state, np.zeros(4, np.uint32))
+        action, extras, state = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
         for leaf in jax.tree.leaves(extras):
             if leaf.shape[:1] != (count,):
                 raise TroupeError(f"the policy returned extras of shape {leaf.shape}. Give each environment a row.")
-        zeros, flags = np.zeros(count, np.float32), np.zeros(count, bool)
-        version = np.zeros(count, np.int32)
+        zeros, flags, version = (np.zeros(count, dtype) for dtype in (np.float32, bool, np.int32))
         return Trajectory(observation, action, zeros, zeros, flags, flags, observation, extras, state, version)
 
     def _decide_from_scalars(self, params: Any, observation: Nest, state: Any, scalars: jax.Array) -> Decision:
-        """Key and clock travel as one array, since each array costs as much to pass as a small layer to compute."""
+        """Key and clock travel as one array, since passing an array costs as much as computing a small layer."""
         return self.decide(params, observation, state, scalars[:2], scalars[2:].view(jnp.float32))
 
     def _compile(self, inputs: tuple[Any, ...]) -> Any:
-        with jax.default_device(self._host) if self._host else contextlib.nullcontext():
-            options = ON_THE_CALLING_THREAD if self._is_small else FOR_ACTING
+        with self.stopwatch.timing("compiling"), self._on_its_device():
             with _setting_up:
                 lowered = self._jitted.lower(*inputs)
-            return compile_for_cpu(lowered, options, is_on_cpu=self._host is not None)
+            options = ON_THE_CALLING_THREAD if self._is_small else FOR_ACTING
+            return compile_for_cpu(lowered, options, is_on_cpu=self._cpu is not None)
+
+    def _on_its_device(self) -> contextlib.AbstractContextManager[Any]:
+        return jax.default_device(self._cpu) if self._cpu else contextlib.nullcontext()
 
 
 class MakePolicy(Protocol):
     def __call__(self, rank: np.ndarray, seed: Sequence[int], evaluating: bool) -> CompiledPolicy: ...
+
+
+def where_rows(rows: Any, chosen: Any, others: Any, xp: Any = np) -> Any:
+    """Takes the tree `chosen` where `rows` is true, and `others` elsewhere. Every leaf starts with `rows`' axes."""
+
+    def choose(one: Any, other: Any) -> Any:
+        return xp.where(rows.reshape(rows.shape + (1,) * (one.ndim - rows.ndim)), one, other)
+
+    return jax.tree.map(choose, chosen, others)
 
 
 def _conform(value: Any, like: Any, name: str) -> Any:

@@ -1,4 +1,4 @@
-"""Play whole episodes with the evaluation policy."""
+"""Plays whole episodes with the evaluation policy, on the host or in compiled code."""
 
 import contextlib
 import functools
@@ -7,24 +7,29 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import dm_env
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ..configs.run import RunConfig
 from ..environments.episodes.info import EpisodeInfo, mean_info
-from ..environments.episodes.tally import Finished
+from ..environments.episodes.tally import EpisodeLog, Finished, Tally
 from ..environments.host.batched import BatchedEnvironment
 from ..environments.opening import may_be_a_simulator, open_environment
+from ..environments.pure.batch import PureBatch
 from ..environments.pure.opening import open_pure
 from ..environments.pure.pool import PurePool
 from ..environments.specs.spec import EnvironmentSpec
 from ..learners.layout import Layout, Vectors, unflatten_all
+from ..replay.items import Trajectory
+from ..runtime.fixed_loops import Flag
 from ..runtime.lending import is_batch, lent_instance, width_of
+from ..runtime.xla.compiling import RUN_ONCE, compile_for_cpu
 from .compiled_policy import CompiledPolicy, MakePolicy
-from .scanned_episodes import ScannedEpisodes
-from .stepped import play_steps
+from .scanned import ScannedActor, StepCount, Streams
 
-Watch = Callable[[Any, Any, dm_env.TimeStep], None]
 _MOST_ENVIRONMENTS = 20
+_STEPS_PER_CALL = 250  # of compiled code. A signal is handled only between calls.
 
 
 @dataclass(frozen=True)
@@ -60,7 +65,7 @@ class Evaluation:
 
     @classmethod
     def of(cls, episodes: Sequence[Finished]) -> "Evaluation":
-        """From what a batch of environments reports."""
+        """Sums up the episodes that a batch of environments reports."""
         _, returns, lengths, info, are_cut = zip(*episodes, strict=True)
         return cls(returns, tuple(map(int, lengths)), info, int(sum(are_cut)))
 
@@ -86,26 +91,24 @@ class Evaluator:
     def __call__(
         self, vectors: Vectors, seed: Sequence[int], watch: Callable[..., Any] | None = None, render: bool = False
     ) -> Evaluation:
-        """`watch(environment, observation, action, result)` is called after every step.
-
-        Environments written in JAX are played in a few compiled calls, and `watch()` is called after each.
-        """
+        """Calls `watch(environment, observation, action, result)` after each step, or `watch()` in compiled play."""
         params = unflatten_all(self._layouts, vectors)
-        # Finding out whether it is written in JAX would make a simulator, and it may not be made again.
+        # Asking whether the environment is written in JAX makes one, and a simulator may not be made twice.
         if render or self._may_be_a_simulator or not self._compiled:
             environment = open_environment(self._run, self._count, seed, self._spec, render=render, limited=True)
             with contextlib.closing(environment):
                 if render or not (isinstance(environment.pool, PurePool) and self._compiled):
                     self._policy.use(params)
-                    watcher = (lambda *step: watch(environment, *step)) if watch else None
+                    watcher = functools.partial(watch, environment) if watch else None
                     return play_episodes(environment, self._policy, self._episodes, seed, watcher)
         self._may_be_a_simulator = False
-        return Evaluation.of(self._compiled.play(params, self._episodes, seed, watch or (lambda: None)))
+        return self._compiled.play(params, self._episodes, seed, watch or (lambda: None))
 
     @functools.cached_property
-    def _compiled(self) -> ScannedEpisodes | None:
-        pure = open_pure(self._run, self._spec, needs_info=False)
-        return ScannedEpisodes(pure, self._policy, self._count, self._run.eval_max_steps) if pure else None
+    def _compiled(self) -> "_ScannedEpisodes | None":
+        if not (pure := open_pure(self._run, self._spec, needs_info=False)):
+            return None
+        return _ScannedEpisodes(PureBatch(pure, self._count, restarts=False), self._policy, self._run.eval_max_steps)
 
 
 def limit_notice(evaluation: Evaluation, limit: int) -> str | None:
@@ -119,37 +122,64 @@ def play_episodes(
     policy: CompiledPolicy,
     episodes: int,
     seed: Sequence[int],
-    watch: Watch | None = None,
+    watch: Callable[[Any, Any, dm_env.TimeStep], None] | None = None,
 ) -> Evaluation:
-    """`watch(observation, action, result)` is called after every step.
+    """Gives each environment a fixed share of the episodes, since taking the first to finish would favour short ones.
 
-    Each environment plays a fixed share of the episodes: taking the first to finish would favour short ones.
+    A simulator cannot reset a single environment whose episode was cut, so all play one episode and then restart.
     """
     policy.seed(seed)
-    if not environment.is_simulator:
-        return Evaluation.of(_play_shares(environment, policy, episodes, watch))
-    # It cannot reset one environment whose episode was cut, so each plays one episode, and then all start again.
-    counted = _play_shares(environment, policy, min(episodes, environment.count), watch)
+    counted: list[Finished] = []
     while missing := episodes - len(counted):
-        environment.restart()
-        counted += _play_shares(environment, policy, min(missing, environment.count), watch)
+        if counted:
+            environment.restart()
+        wanted = min(missing, environment.count) if environment.is_simulator else missing
+        shares = np.bincount(np.arange(wanted) % environment.count, minlength=environment.count)
+        policy.state = policy.initial_state
+        while shares.any():
+            action, _ = policy(observation := environment.observation)
+            result = environment.step(action)
+            policy.start_episodes(result.last())
+            if watch:
+                watch(observation, action, result)
+            for episode in environment.take_finished():
+                if shares[episode.row]:
+                    shares[episode.row] -= 1
+                    counted.append(episode)
     return Evaluation.of(counted)
 
 
-def _play_shares(
-    environment: BatchedEnvironment, policy: CompiledPolicy, episodes: int, watch: Watch | None
-) -> list[Finished]:
-    remaining = np.bincount(np.arange(episodes) % environment.count, minlength=environment.count)
-    policy.state = policy.initial_state
-    counted = []
-    for observation, action, result in play_steps(environment, lambda observation: policy(observation)[0]):
-        policy.start_episodes(result.last())
-        if watch:
-            watch(observation, action, result)
-        for episode in environment.take_finished():
-            if remaining[episode.row]:
-                remaining[episode.row] -= 1
-                counted.append(episode)
-        if not remaining.any():
-            break
-    return counted
+class _ScannedEpisodes:
+    """Plays environments in JAX, one episode in each at a time. It carries each row's `(ended, is_cut, tally)`."""
+
+    def __init__(self, batch: PureBatch, policy: CompiledPolicy, max_steps: int) -> None:
+        self._batch, self._actor, self._max_steps = batch, ScannedActor(batch, policy), min(max_steps, 2**31 - 1)
+        self._start = compile_for_cpu(jax.jit(self._actor.start).lower(Streams.of([0]), StepCount.of(0)), RUN_ONCE)
+        self._take_steps = jax.jit(
+            functools.partial(self._actor.play, most=_STEPS_PER_CALL, is_due=self._is_due, keep=self._keep)
+        )
+
+    def play(self, params: Any, episodes: int, seed: Sequence[int], between_calls: Callable[[], None]) -> Evaluation:
+        batch = self._batch
+        log = EpisodeLog(batch.env.info_keys, batch.spec.game)
+        for played in range(0, episodes, batch.count):
+            streams, unwanted = Streams.of([*seed, played]), np.arange(batch.count) >= episodes - played
+            acting = self._start(streams, StepCount.of(0))
+            ended, is_cut, tally = unwanted, unwanted, acting.environments.tally
+            while not np.asarray(ended).all():
+                acting, (ended, is_cut, tally) = self._take_steps(params, streams, (acting, (ended, is_cut, tally)))
+                batch.check(acting.environments.fault, acting.environments.steps)
+                between_calls()
+            is_cut, tally = jax.device_get((is_cut, tally))
+            for row in np.flatnonzero(~unwanted).tolist():
+                log.add(tally, row, bool(is_cut[row]))
+        return Evaluation.of(log.take())
+
+    def _is_due(self, _: jax.Array, kept: Any) -> jax.Array:
+        return ~kept[0].all()
+
+    def _keep(self, _: jax.Array, kept: Any, step: Trajectory, tally: Tally, due: Flag) -> Any:
+        """A row stays as it is once its episode has ended."""
+        is_cut = ~step.last & (tally.length >= self._max_steps)
+        latest = (step.last | is_cut, is_cut, tally)
+        return jax.tree.map(lambda old, new: jax.vmap(jnp.where)(kept[0], old, new), kept, latest)

@@ -2,10 +2,9 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from ..environments.specs.masks import allowed_choices, mask_places
-from ..environments.specs.spaces import MASK, Nest, Space, flatten, map_spaces
+from ..environments.specs.masks import allowed_actions
+from ..environments.specs.spaces import Nest, Space, flatten, map_spaces
 from ..environments.specs.spec import EnvironmentSpec
 from ..networks.distributions import ActionDistribution
 from ..networks.heads import FORBIDDEN
@@ -13,25 +12,25 @@ from .policy import Decision, PolicyInputs
 
 
 def epsilon_greedy(values: jax.Array, epsilon: jax.Array | float, key: jax.Array) -> jax.Array:
-    """The best action of `values` [B, A], or with probability ε any that `mask_actions` left allowed."""
+    """Returns the best action of `values` [B, A], or with probability ε any that `mask_actions` left allowed."""
     draws = jax.random.uniform(key, (len(values), values.shape[1] + 1))
     any_allowed = jnp.where(values > FORBIDDEN, draws[:, 1:], -1.0)
     return jnp.where((draws[:, 0] < epsilon)[:, None], any_allowed, values).argmax(axis=-1)
 
 
 def falling_epsilon(step: PolicyInputs, start: float, end: float, fraction: float) -> jax.Array:
-    """An ε that falls in a straight line from `start` to `end`, over the first `fraction` of the run."""
+    """Returns an ε that falls linearly from `start` to `end`, over the first `fraction` of the run."""
     return start + jnp.minimum(step.progress / fraction, 1.0) * (end - start)
 
 
 def random_at_first(action: jax.Array, normal_noise: jax.Array, step: PolicyInputs, random_steps: int) -> jax.Array:
-    """`action` clipped to [-1, 1], but a uniform one during the run's first `random_steps`."""
-    uniform = jax.lax.erf(normal_noise / jnp.sqrt(2.0))  # spares a second draw
+    """Returns `action` clipped to [-1, 1], or a uniform action during the run's first `random_steps`."""
+    uniform = jax.lax.erf(normal_noise / jnp.sqrt(2.0))  # This spares a second draw.
     return jnp.where(step.env_steps < random_steps, uniform, jnp.clip(action, -1.0, 1.0))
 
 
 def random_choice_at_first(policy: ActionDistribution, step: PolicyInputs, random_steps: int) -> jax.Array:
-    """A sample of a policy over one `Discrete` action, but any allowed one during the run's first `random_steps`."""
+    """Samples a policy over one `Discrete` action, or any allowed action during the run's first `random_steps`."""
     logits = policy.parts.logits[:, 0]
     return jax.random.categorical(
         step.key, jnp.where((step.env_steps < random_steps) & (logits > FORBIDDEN), 0, logits)
@@ -39,29 +38,28 @@ def random_choice_at_first(policy: ActionDistribution, step: PolicyInputs, rando
 
 
 def greedy(values: jax.Array, step: PolicyInputs) -> jax.Array | Decision:
-    """The best action of `values` [B, A], with those values if `step` asks for an explanation."""
+    """Returns the best action of `values` [B, A], with those values if `step` asks for an explanation."""
     action = values.argmax(axis=-1)
     return Decision(action, {"action_values": values, "value": values.max(axis=-1)}) if step.explaining else action
 
 
 def mode_or_sample(distribution: ActionDistribution, step: PolicyInputs) -> Nest | Decision:
-    """The mode when evaluating, with the distribution if `step` asks for an explanation; otherwise a sample."""
+    """Returns a sample, or the mode when evaluating. It adds the distribution if `step` asks for an explanation."""
     action = distribution.mode() if step.evaluating else distribution.sample(step.key)
     return Decision(action, {"distribution": distribution}) if step.explaining else action
 
 
 def random_action(spec: EnvironmentSpec, observation: Nest, key: jax.Array) -> Nest:
-    """Any that the mask allows, for a batch of observations."""
-    count, spaces = len(jax.tree.leaves(observation)[0]), flatten(spec.action, spec.action)
-    keys, no_mask = iter(jax.random.split(key, len(spaces))), map_spaces(lambda _: None, spec.action)
+    """Draws uniformly among the actions that the mask allows, for a batch of observations."""
+    count = len(jax.tree.leaves(observation)[0])
+    keys = iter(jax.random.split(key, len(flatten(spec.action, spec.action))))
 
-    def draw(space: Space, places: np.ndarray | None) -> jax.Array:
+    def draw(space: Space, allowed: jax.Array | None) -> jax.Array:
         shape = (count, *space.blank_action().shape)
         if space.is_continuous:
             return jax.random.uniform(next(keys), shape, minval=-1.0)
-        if places is None:
+        if allowed is None:
             return jax.random.randint(next(keys), shape, 0, space.categories.reshape(shape[1:]))
-        allowed = allowed_choices(places, spec.observation[MASK], observation[MASK], jnp)
         return (jax.random.uniform(next(keys), allowed.shape) + allowed).argmax(axis=-1).reshape(shape)
 
-    return map_spaces(draw, spec.action, mask_places(spec.action, spec.observation[MASK]) if spec.has_mask else no_mask)
+    return map_spaces(draw, spec.action, allowed_actions(spec, observation, jnp))

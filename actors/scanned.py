@@ -18,7 +18,7 @@ _LAP_STRIDE = np.uint32(0x85EBCA6B)  # odd, so that its multiples differ
 
 
 class Streams(NamedTuple):
-    """A key is one of these numbers joined to a count, which costs no hashing."""
+    """The seeds of three random streams. A key is a seed joined to a step's number, which needs no hashing."""
 
     start: Any
     policy: Any
@@ -30,7 +30,7 @@ class Streams(NamedTuple):
 
 
 class StepCount(NamedTuple):
-    """The steps of each environment, in two words of 32 bits. Each lap has keys of its own."""
+    """Counts each environment's steps in two words of 32 bits. Each lap of `steps` has keys of its own."""
 
     laps: Any
     steps: Any
@@ -47,7 +47,7 @@ class StepCount(NamedTuple):
 
 
 class Acting(NamedTuple):
-    """What one step leaves for the next."""
+    """The state that is carried from one step to the next."""
 
     taken: StepCount
     environments: BatchState
@@ -55,11 +55,13 @@ class Acting(NamedTuple):
     first: Any
 
     def with_inner(self, inner: Any) -> "Acting":
-        """With other states of the environments' own."""
+        """Replaces the environments' own states."""
         return self._replace(environments=self.environments._replace(inner=inner))
 
 
 class ScannedActor:
+    """Steps a batch of environments with a policy, inside a traced loop."""
+
     def __init__(self, environments: PureBatch, policy: CompiledPolicy, vmap_axis: str | None = None) -> None:
         self.environments, self._policy, self._vmap_axis = environments, policy, vmap_axis
 
@@ -80,7 +82,7 @@ class ScannedActor:
         version: Any = 0,
         rank: Any = None,
     ) -> tuple[Acting, Kept]:
-        """Step as long as `is_due(index, kept)`. `clock(index, count)` gives the run's steps and its progress.
+        """Steps as long as `is_due(index, kept)`. `clock(index, count)` gives the run's steps and its progress.
 
         `keep(index, kept, step, tally, due)` sees each step and its episode so far, and must ignore them unless `due`.
         """

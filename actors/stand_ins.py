@@ -1,4 +1,4 @@
-"""Leave out of replay the steps whose next observation is unknown.
+"""Leaves out of replay the steps whose next observation is unknown.
 
 A simulator that resets within the step, and gives no `final_obs`, never shows the observation at which a time limit
 cut an episode. No value can be bootstrapped for that step, so its episode is cut one step earlier. The steps of a
@@ -14,6 +14,7 @@ import numpy as np
 
 from ..replay.items import Trajectory, select
 from ..runtime.errors import TroupeError
+from .compiled_policy import where_rows
 
 
 class StandIns:
@@ -50,9 +51,5 @@ class StandIns:
 
 
 def _choose(rows: np.ndarray, chosen: Trajectory, others: Trajectory) -> Trajectory:
-    """Takes `chosen` where `rows` is true, and `others` elsewhere."""
-    if rows.all() or not rows.any():
-        return chosen if rows.all() else others
-    return jax.tree.map(
-        lambda one, other: np.where(rows.reshape(-1, *[1] * (one.ndim - 1)), one, other), chosen, others
-    )
+    """Does `where_rows`, without copying if all rows come from one side."""
+    return chosen if rows.all() else where_rows(rows, chosen, others) if rows.any() else others

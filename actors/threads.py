@@ -1,4 +1,4 @@
-"""Actors on threads of this process. Each makes, steps and closes its environments on its own thread."""
+"""Runs the actors of one process, each on a thread that makes, steps and closes its own environments."""
 
 import contextlib
 import ctypes
@@ -6,21 +6,58 @@ import queue
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from ..environments.host.batched import BatchedEnvironment
 from ..runtime.clocks import AwakeClock, wait_awake
 from ..runtime.closing import releasing
 from ..runtime.errors import TroupeError, warn
-from .collector import Collector
+from .actor import Actor
+from .writer import Rollout
 
 Result = TypeVar("Result")
 _TICK_SECONDS = 0.1
-_SHORTEST_START = 120.0
+_LEAST_SECONDS_TO_START = 120.0
 _SECONDS_TO_END_A_STEP = 2.0
 
 
+class Finish:
+    """Tells the actors of a round when to stop. All take the same number of steps, also if the round pauses early."""
+
+    def __init__(self, steps: int, should_pause: Callable[[], bool]) -> None:
+        self.steps, self._should_pause = steps, should_pause
+        self._begun, self._lock = 1, threading.Lock()  # the most steps that any actor has begun
+
+    def is_reached(self, taken: int) -> bool:
+        """Whether an actor may stop after `taken` steps. If not, it must take another."""
+        with self._lock:
+            if self._should_pause():
+                self.steps = min(self.steps, self._begun)
+            if taken < self.steps:
+                self._begun = max(self._begun, taken + 1)
+            return taken >= self.steps
+
+    def give_up(self) -> None:
+        with self._lock:
+            self.steps = 0
+
+
+@dataclass(eq=False)
+class Collector:
+    """An actor with the environments that it steps."""
+
+    actor: Actor
+    environment: BatchedEnvironment
+    keeps_on_device: bool = False
+    stopwatch: Any = None
+
+    def collect(self, finish: Finish, run_steps: int, width: int) -> Rollout:
+        return self.actor.collect(self.environment, finish.is_reached, run_steps, width, self.keeps_on_device)
+
+
 class OneActor:
-    """On the calling thread, which signals can interrupt."""
+    """Runs a single actor on the calling thread, where signals can interrupt it."""
 
     def __init__(self, collector: Collector) -> None:
         self.collectors = [collector]
@@ -30,133 +67,116 @@ class OneActor:
 
 
 class ActorThreads:
-    """`make(index)` is called on each thread in turn. An environment's call that takes `timeout` seconds is hung.
+    """Calls `make(index)` on each of `count` threads, and refuses an environment that takes `timeout` seconds.
 
-    With `has_workers`, the environments are in other processes, whose pools keep that time themselves.
+    With `has_workers`, the environments are in other processes, whose pools enforce that limit themselves.
     """
 
     def __init__(self, count: int, make: Callable[[int], Collector], timeout: float, has_workers: bool) -> None:
         self._timeout, self._has_workers = timeout, has_workers
         self._threads: list[_ActorThread] = []
-        self.collectors: list[Collector] = []
-        try:
-            for index in range(count):  # few libraries are safe to set up from several threads at once
-                self._threads.append(thread := _ActorThread(index))
-                making, limit = thread.submit(thread.open, make), max(timeout, _SHORTEST_START)
-                if not wait_awake(lambda seconds, making=making: bool(wait([making], seconds).done), limit):  # type: ignore[misc]
-                    raise TroupeError(f"actor {index} did not make its environments in {limit:g} s. Raise env_timeout.")
-                self.collectors.append(_result_of(making, index))
+        try:  # One starts after another, since few libraries can be set up from several threads at once.
+            self.collectors = [self._start(index, make) for index in range(count)]
         except BaseException:
             self.close()
             raise
 
     def each(self, work: Callable[[Collector], Result]) -> list[Result]:
-        """All at once. The first fault is raised while the others are still at work."""
+        """Runs `work` on all threads at once. The first failure is raised while the others are still at work."""
         jobs = [thread.submit(work, each) for thread, each in zip(self._threads, self.collectors, strict=True)]
-        clock, seen = AwakeClock(10 * _TICK_SECONDS), dict[int, tuple[int, float]]()
+        clock, first_seen = AwakeClock(10 * _TICK_SECONDS), dict[tuple[int, int], float]()
         while wait(jobs, _TICK_SECONDS, FIRST_EXCEPTION).not_done:
             for index, job in enumerate(jobs):
+                environment, now = self.collectors[index].environment, clock.now()
+                call = None if self._has_workers else environment.call_under_way
                 if job.done():
-                    _result_of(job, index)
-                elif not self._has_workers:
-                    self._refuse_if_hung(index, seen, clock.now())
-        return [_result_of(job, index) for index, job in enumerate(jobs)]
+                    job.result()
+                elif call is not None and now - first_seen.setdefault((index, call), now) > self._timeout:
+                    raise TroupeError(
+                        f"actor {index}: {environment.name} did not answer for {self._timeout:g} s. "
+                        "If it is slow, raise env_timeout."
+                    )
+        return [job.result() for job in jobs]
 
     def close(self) -> None:
-        """A step that does not end soon is interrupted, as a signal would interrupt it on the main thread."""
+        """Closes the environments. A step that does not end soon is interrupted, as a signal would interrupt it."""
         with releasing():
-            busy = _still_at_work(self._threads)
-            for thread in busy:
+            for thread in (busy := _still_at_work(self._threads)):
                 thread.interrupt()
             stuck = _still_at_work(busy)
-            closing = {thread: thread.submit(thread.closing.close) for thread in self._threads}
+            closings = [thread.finish() for thread in self._threads]
             for thread in self._threads:
-                thread.finish()
-            for thread in stuck:
-                warn(
-                    f"actor {thread.index} is stuck in a call that Python cannot interrupt. Its thread ends when that "
-                    "does, or with this process. With --env-workers, a hung environment is killed."
-                )
-            for thread in [each for each in self._threads if each not in stuck]:
-                thread.join(self._timeout + _SECONDS_TO_END_A_STEP)
-                if thread.is_alive():
-                    warn(f"actor {thread.index} did not close its environments within {self._timeout:g} s.")
-            for thread, job in closing.items():
-                if job.done():
-                    _result_of(job, thread.index)
+                thread.join(0 if thread in stuck else self._timeout + _SECONDS_TO_END_A_STEP)
+                if thread in stuck:
+                    warn(
+                        f"{thread.name} is stuck in a call that Python cannot interrupt. Its thread ends when that "
+                        "does, or with this process. With --env-workers, a hung environment is killed."
+                    )
+                elif thread.is_alive():
+                    warn(f"{thread.name} did not close its environments within {self._timeout:g} s.")
+            for job in filter(Future.done, closings):
+                job.result()
 
-    def _refuse_if_hung(self, index: int, seen: dict[int, tuple[int, float]], now: float) -> None:
-        environment = self.collectors[index].environment
-        if (call := environment.call_under_way) is None:
-            return
-        if seen.get(index, (None,))[0] != call:
-            seen[index] = call, now
-        if now - seen[index][1] > self._timeout:
-            raise TroupeError(
-                f"actor {index}: {environment.name} did not answer for {self._timeout:g} s. "
-                "If it is slow, raise env_timeout."
-            )
+    def _start(self, index: int, make: Callable[[int], Collector]) -> Collector:
+        def open_on_thread() -> Collector:
+            collector = make(index)
+            thread.closing.callback(collector.environment.close)
+            return collector
+
+        self._threads.append(thread := _ActorThread(f"actor {index}"))
+        making, limit = thread.submit(open_on_thread), max(self._timeout, _LEAST_SECONDS_TO_START)
+        if not wait_awake(lambda seconds: bool(wait([making], seconds).done), limit):
+            raise TroupeError(f"actor {index} did not make its environments in {limit:g} s. Raise env_timeout.")
+        return making.result()
 
 
-class _Abandoned(BaseException):
+class _Interrupted(BaseException):
     """The run has stopped waiting for what this thread does."""
 
 
 class _ActorThread(threading.Thread):
-    """A daemon, unlike an executor's, which Python would wait for as it exits."""
+    """Runs jobs in order. It is a daemon, because Python would wait at its exit for an executor's hung thread."""
 
-    def __init__(self, index: int) -> None:
-        super().__init__(name=f"actor {index}", daemon=True)
-        self.index, self.closing = index, contextlib.ExitStack()
-        self.latest: Future[Any] = Future()
+    def __init__(self, name: str) -> None:
+        super().__init__(name=name, daemon=True)
+        self.closing, self.latest = contextlib.ExitStack(), Future[Any]()
         self._jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self.start()
-
-    def open(self, make: Callable[[int], Collector]) -> Collector:
-        collector = make(self.index)
-        self.closing.callback(collector.environment.close)
-        return collector
 
     def submit(self, work: Callable[..., Result], *arguments: Any) -> Future[Result]:
         self.latest = Future()
         self._jobs.put((self.latest, work, arguments))
         return self.latest
 
-    def finish(self) -> None:
+    def finish(self) -> Future[None]:
+        closing = self.submit(self.closing.close)
         self._jobs.put(None)
+        return closing
 
     def interrupt(self) -> None:
-        """It takes effect once the thread runs Python again."""
-        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self.ident or 0), ctypes.py_object(_Abandoned))
+        """Raises an exception on the thread, as soon as that runs Python again."""
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self.ident or 0), ctypes.py_object(_Interrupted))
 
     def run(self) -> None:
         while True:
-            with contextlib.suppress(_Abandoned):  # it came just after its job had ended
+            with contextlib.suppress(_Interrupted):  # It came just after its job had ended.
                 if (job := self._jobs.get()) is None:
                     return
-                _carry_out(*job)
+                self._run_job(*job)
 
-
-def _carry_out(future: Future[Any], work: Callable[..., Any], arguments: Sequence[Any]) -> None:
-    try:
-        result = work(*arguments)
-    except BaseException as error:
-        future.set_exception(error)
-    else:
-        future.set_result(result)
+    def _run_job(self, future: Future[Any], work: Callable[..., Any], arguments: Sequence[Any]) -> None:
+        try:
+            result = work(*arguments)
+        except TroupeError as error:
+            error.args = (f"{self.name}: {error}",)
+            future.set_exception(error)
+        except BaseException as error:
+            error.add_note(f"This was raised by {self.name}.")
+            future.set_exception(error)
+        else:
+            future.set_result(result)
 
 
 def _still_at_work(threads: Sequence[_ActorThread]) -> list[_ActorThread]:
     waiting = wait([thread.latest for thread in threads], _SECONDS_TO_END_A_STEP).not_done
     return [thread for thread in threads if thread.latest in waiting]
-
-
-def _result_of(job: Future[Result], index: int) -> Result:
-    try:
-        return job.result()
-    except TroupeError as error:
-        error.args = (f"actor {index}: {error}",)
-        raise
-    except Exception as error:
-        error.add_note(f"This was raised by actor {index}.")
-        raise
