@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all."""
+"""Writes files so that they appear whole or not at all."""
 
 import os
 from pathlib import Path
@@ -8,7 +8,9 @@ from .errors import TroupeError
 PathLike = str | os.PathLike[str]
 
 
-def write_atomically(path: Path, data: str | bytes) -> None:
+def write_atomically(path: Path, data: str | bytes, make_folder: bool = False) -> None:
+    if make_folder:
+        path.parent.mkdir(parents=True, exist_ok=True)
     if path.is_dir():
         raise TroupeError(f"{path} is a folder. Name a file.")
     partial = path.with_name(f".{path.name}.partial")

@@ -1,25 +1,20 @@
-"""Rank groups of runs by their final scores."""
+"""Ranks groups of runs by their final scores."""
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import NamedTuple
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from ...configs.settings import Setting
 from ...runtime.errors import TroupeError, suggestion
+from ..storage.logs import read_rows
+from ..storage.sweep_file import pruned_at
 from .comparison import Comparison, Ranking, Standing
-from .estimates import FAILED, interquartile_mean, trimmed_mean
-from .groups import Folders, Group, Run, find_runs, groups_with_any
-from .scores import Ending, Scores, read_endings, scores_of
+from .estimates import FAILED, fill_missing, interquartile_mean, known, trimmed_mean
+from .groups import Folders, FoundRun, Group, by_seed, describe_size, find_runs, group_runs, split_by
 
-
-class _Entry(NamedTuple):
-    label: str
-    scores: list[Scores]  # for each environment
-    runs: list[Run]  # that finished or failed
-    steps: list[int]  # of each finished run; empty across environments
+Tasks = Mapping[str, Mapping[str, Group]]  # the groups on each environment, by label
 
 
 def compare(
@@ -37,114 +32,145 @@ def compare(
     """
     ranges = Setting("score_ranges", dict[str, tuple[float, ...]], {}).convert(score_ranges or {}, "score_ranges")
     runs, notes = find_runs(folders, labels)
-    endings = read_endings(runs, metric, notes)
-    by_task: dict[str, list[Run]] = defaultdict(list)
-    for run in runs:
-        by_task[_task_of(run, metric)].append(run)
-    by_task = {task: own for task, own in by_task.items() if any(run.folder.path in endings for run in own)}
-    _check_ranges(ranges, by_task)
-    entries: dict[str, list[_Entry]] = {}
-    for task, members in sorted(by_task.items()):
-        groups = sorted(groups_with_any(members, endings), key=lambda group: group.label)
-        notes += _cautions(task, [group.among(endings) for group in groups], len(by_task))
-        entries[task] = [_entry_of(group, endings) for group in groups]
-    if any(entry.scores[0].missing for own in entries.values() for entry in own):
+    logged: set[str] = set()
+    runs = [_with_score(run, metric, notes, logged) for run in runs]
+    if not any(math.isfinite(run.score) for run in runs):
+        hint = "" if metric in logged else f" No run has logged '{metric}'.{suggestion(metric, sorted(logged))}"
+        raise TroupeError("\n".join([f"there is nothing to compare.{hint}", *notes]))
+    by_task = split_by(runs, lambda run: _task_of(run, metric))
+    tasks = {task: groups for task, own in by_task.items() if (groups := group_runs(own, _has_ended))}
+    _check_ranges(ranges, sorted({run.source for run in runs if _has_ended(run)}), len(tasks))
+    notes += _cautions(tasks)
+    rankings = [_rank(task, {label: [group] for label, group in groups.items()}) for task, groups in tasks.items()]
+    if any(group.missing for ranking in rankings for group in ranking.groups):
         notes.append("a group with seeds that were left out is placed as if those had failed.")
-    overall = _rank_overall(entries, ranges, notes) if len(entries) > 1 else None
-    return Comparison(metric, [_rank(task, own) for task, own in entries.items()], overall, notes)
+    return Comparison(metric, rankings, _rank_overall(tasks, ranges, notes) if len(tasks) > 1 else None, notes)
 
 
-def _entry_of(group: Group, endings: Mapping[Path, Ending]) -> _Entry:
-    ended = group.among(endings).runs
-    steps = [endings[run.folder.path].steps for run in ended]
-    return _Entry(group.label, [scores_of(group, endings)], ended, [each for each in steps if each is not None])
+def _with_score(run: FoundRun, metric: str, notes: list[str], logged: set[str]) -> FoundRun:
+    """Reads a run's score. It adds to `notes` if there is none, and adds the run's metrics to `logged`."""
+    path, is_evaluation = run.folder.path, metric.startswith("eval_")
+    try:
+        summary = run.folder.read_summary()
+    except (ValueError, TypeError) as error:
+        notes.append(f"left out {path}: its summary.json cannot be read ({error}).")
+        return run
+    last = {key: value for row in read_rows(run.folder.metrics_file) for key, value in row.items()}
+    last |= {key: value for key, value in vars(summary).items() if type(value) in (int, float)} if summary else {}
+    logged.update(last)
+    if summary is None and (failure := run.failure()):
+        notes.append(f"{path} failed: {failure}")
+        return replace(run, score=FAILED)
+    if summary is None:
+        steps = pruned_at(path)
+        notes.append(f"left out {path}: " + (f"it was pruned at step {steps:,}." if steps else "it has not finished."))
+    elif metric not in last:
+        notes.append(f"left out {path}: it has no {metric}.")
+    elif is_evaluation and (summary.eval_return is None or run.config.get("eval_episodes") == 0):
+        notes.append(f"left out {path}: its final policy was not evaluated.")
+    elif last[metric] is None or not math.isfinite(last[metric]):
+        notes.append(f"{path} failed: its last {metric} is not finite.")
+        return replace(run, score=FAILED)
+    else:
+        if is_evaluation and summary.eval_cut_episodes:
+            notes.append(f"{path}: {summary.eval_cut_episodes} of its final episodes were cut at eval_max_steps.")
+        steps = summary.learner_steps if run.config.get("dataset") else summary.env_steps
+        return replace(run, score=last[metric], steps=steps)
+    return run
 
 
-def _task_of(run: Run, metric: str) -> str:
-    """Scores are comparable only in one environment with the same arguments."""
+def _has_ended(run: FoundRun) -> bool:
+    return not math.isnan(run.score)
+
+
+def _seed_scores(group: Group) -> np.ndarray:
+    """Returns each seed's mean score. A seed has failed only if one of its runs has, and none has finished."""
+    scores = []
+    for repeats in by_seed(group):
+        finished = [run.score for run in repeats if math.isfinite(run.score)]
+        scores.append(np.mean(finished) if finished else FAILED if any(map(_has_ended, repeats)) else math.nan)
+    return np.array(scores)
+
+
+def _task_of(run: FoundRun, metric: str) -> str:
+    """Names the environment and its arguments, since scores are comparable only where both are the same."""
     arguments = run.config.get("env_args") or {}
     if metric.removeprefix("best_").startswith("eval"):
         arguments = arguments | (run.config.get("eval_env_args") or {})
     return " ".join([run.source, *(f"{key}={value}" for key, value in sorted(arguments.items()))])
 
 
-def _check_ranges(ranges: Mapping[str, Sequence[float]], by_task: Mapping[str, Sequence[Run]]) -> None:
-    sources = sorted({runs[0].source for runs in by_task.values()})
+def _check_ranges(ranges: Mapping[str, Sequence[float]], sources: Sequence[str], tasks: int) -> None:
     for env, bounds in ranges.items():
         if env not in sources:
             raise TroupeError(f"a score range is given for {env}, on which no run is.{suggestion(env, sources)}")
         if len(bounds) != 2 or bounds[0] >= bounds[1]:
             raise TroupeError(f"the score range of {env} must be a low and a high score, as in {env}=[0,500].")
-    if ranges and len(by_task) == 1:
+    if ranges and tasks == 1:
         raise TroupeError("score ranges put several environments on one scale, and these runs are all on one.")
 
 
-def _cautions(task: str, groups: Sequence[Group], tasks: int) -> list[str]:
-    notes = [
-        f"on {task}, {group.label} has {group.describe_size()}. Runs with one seed were averaged; labels keep "
-        "folders apart."
-        for group in groups
-        if len(group.runs) > len(group.seeds)
-    ]
-    if len(groups) == 1 and tasks > 1:
-        notes.append(f"{groups[0].label} is alone on {task}, and scores on another environment are no match for it.")
-    for key in ("steps", "eval_max_steps", "eval_sample", "target_return"):
-        if len({group.runs[0].config.get(key) or None for group in groups}) > 1:
-            values = "; ".join(f"{group.runs[0].config.get(key)} for {group.label}" for group in groups)
-            notes.append(f"on {task}, the groups were given different {key}: {values}.")
-    return notes
+def _cautions(tasks: Tasks) -> Iterator[str]:
+    for task, groups in tasks.items():
+        ended = {label: list(filter(_has_ended, group)) for label, group in groups.items()}
+        for label, runs in ended.items():
+            if len(runs) > len(by_seed(runs)):
+                advice = "Runs with one seed were averaged; labels keep folders apart."
+                yield f"on {task}, {label} has {describe_size(runs)}. {advice}"
+            if len(groups) == 1 and len(tasks) > 1:
+                yield f"{label} is alone on {task}, and scores on another environment are no match for it."
+        for key in ("steps", "eval_max_steps", "eval_sample", "target_return"):
+            if len({runs[0].config.get(key) or None for runs in ended.values()}) > 1:
+                values = "; ".join(f"{runs[0].config.get(key)} for {label}" for label, runs in ended.items())
+                yield f"on {task}, the groups were given different {key}: {values}."
 
 
-def _rank(env: str, entries: Sequence[_Entry]) -> Ranking:
-    ordered = sorted(entries, key=_place)
-    return Ranking(env, [_standing(entry) for entry in ordered], {entry.label: entry.scores for entry in ordered})
+def _rank(env: str, groups: Mapping[str, Sequence[Group]]) -> Ranking:
+    """Ranks the labels in `groups`, which has each label's group on each environment."""
+    scores = {label: [_seed_scores(group) for group in own] for label, own in groups.items()}
+    standings = []
+    for label in sorted(groups, key=lambda label: _sort_key(scores[label])):
+        runs = [run for group in groups[label] for run in group if _has_ended(run)]
+        steps = [run.steps for run in runs if run.steps is not None]
+        ended = np.concatenate(known(scores[label])).tolist()
+        standing = Standing(
+            label=label,
+            iqm=interquartile_mean(known(scores[label])),
+            scores=ended,
+            runs=[str(run.folder.path) for run in runs],
+            steps=max(steps, default=None),
+            fewest_steps=min(steps, default=None),
+            failed=ended.count(FAILED),
+            missing=sum(map(len, scores[label])) - len(ended),
+        )
+        standings.append(standing)
+    return Ranking(env, standings, scores)
 
 
-def _place(entry: _Entry) -> tuple[float, float, float, str]:
-    """A missing seed counts as failed, since it may have been killed: no group may lead on its survivors alone."""
-    scores = np.concatenate([each.filled(FAILED) for each in entry.scores])
-    finished = scores[scores != FAILED]
-    mean = float(finished.mean()) if len(finished) else FAILED
-    return -float(trimmed_mean(scores)), -len(finished) / len(scores), -mean, entry.label
+def _sort_key(scores: Sequence[np.ndarray]) -> tuple[float, float, float]:
+    """A missing seed counts as failed, since it may have been killed. So no group leads on its survivors alone."""
+    pooled = np.concatenate(fill_missing(scores, FAILED))
+    finished = pooled[pooled != FAILED]
+    return -float(trimmed_mean(pooled)), -len(finished) / len(pooled), -(finished.mean() if len(finished) else FAILED)
 
 
-def _standing(entry: _Entry) -> Standing:
-    known = [each.known for each in entry.scores]
-    scores = np.concatenate(known).tolist()
-    return Standing(
-        label=entry.label,
-        iqm=interquartile_mean(known),
-        scores=scores,
-        runs=[str(run.folder.path) for run in entry.runs],
-        steps=max(entry.steps, default=None),
-        fewest_steps=min(entry.steps, default=None),
-        failed=scores.count(FAILED),
-        missing=sum(each.missing for each in entry.scores),
-    )
-
-
-def _rank_overall(
-    entries: Mapping[str, Sequence[_Entry]], ranges: Mapping[str, Sequence[float]], notes: list[str]
-) -> Ranking | None:
-    scaled: dict[str, list[_Entry]] = defaultdict(list)
+def _rank_overall(tasks: Tasks, ranges: Mapping[str, Sequence[float]], notes: list[str]) -> Ranking | None:
+    """Ranks the groups that ran on every environment by their scaled scores, and adds to `notes`."""
+    scaled: dict[str, list[Group]] = {}
     scales = []
-    for task, own in entries.items():
-        seen = [score for entry in own for score in entry.scores[0].known if score != FAILED]
-        low, high = ranges.get(own[0].runs[0].source, (min(seen, default=0), max(seen, default=1)))
+    for task, groups in tasks.items():
+        seen = [score for group in groups.values() for score in _seed_scores(group) if math.isfinite(score)]
+        low, high = ranges.get(next(iter(groups.values()))[0].source, (min(seen, default=0), max(seen, default=1)))
         scales.append(f"{low:g} to {high:g} on {task}")
-        for entry in own:
-            known, missing = entry.scores[0]
-            scaled[entry.label].append(entry._replace(scores=[Scores((known - low) / ((high - low) or 1), missing)]))
-    everywhere = [
-        _Entry(label, [part.scores[0] for part in parts], [run for part in parts for run in part.runs], [])
-        for label, parts in scaled.items()
-        if len(parts) == len(entries)
-    ]
-    if len(everywhere) < (1 if ranges else 2):  # one group's own range would say nothing
+        for label, group in groups.items():
+            runs = [replace(run, score=(run.score - low) / ((high - low) or 1), steps=None) for run in group]
+            scaled.setdefault(label, []).append(runs)
+    everywhere = {label: scaled[label] for label in sorted(scaled) if len(scaled[label]) == len(tasks)}
+    if len(everywhere) < (1 if ranges else 2):  # scaling one group by its own range would say nothing
         return None
-    if partial := [label for label, parts in scaled.items() if len(parts) < len(entries)]:
+    if partial := [label for label in scaled if label not in everywhere]:
         notes.append(f"not on every environment, and so not ranked across them: {'; '.join(partial)}.")
     notes.append(f"across environments, 0 to 1 stands for {'; '.join(scales)}.")
-    if len({len(scores.known) for entry in everywhere for scores in entry.scores}) > 1:
+    if len({len(by_seed(filter(_has_ended, group))) for groups in everywhere.values() for group in groups}) > 1:
         notes.append("across environments, one with more seeds weighs more in the IQM.")
-    return _rank(f"all {len(entries)} environments, scaled", everywhere)
+    return _rank(f"all {len(tasks)} environments, scaled", everywhere)

@@ -1,4 +1,4 @@
-"""What `compare` found, as text, Markdown or JSON."""
+"""Holds the result of `compare`, and writes it as text, Markdown or JSON."""
 
 import functools
 import itertools
@@ -9,8 +9,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from .estimates import FAILED, Estimate, chance_of_beating
-from .scores import Scores
+import numpy as np
+
+from .estimates import FAILED, Estimate, chance_of_beating, fill_missing, known
 
 FORMAT_VERSION = 2
 _MOST_GROUPS_WITH_ALL_PAIRS = 4
@@ -38,22 +39,20 @@ class Contest(NamedTuple):
 class Ranking:
     env: str
     groups: list[Standing]  # the highest first
-    _scores: Mapping[str, Sequence[Scores]] = field(repr=False, compare=False)  # by label, for each environment
+    _scores: Mapping[str, Sequence[np.ndarray]] = field(repr=False, compare=False)  # by label; NaN for a missing seed
 
     @functools.cached_property
     def pairs(self) -> list[Contest]:
-        """Every group against each below it."""
+        """The contest of every group with each group below it."""
         return [self.contest(first.label, second.label) for first, second in itertools.combinations(self.groups, 2)]
 
     def contest(self, first: str, second: str) -> Contest:
-        """Between the groups with these labels. Its interval holds however their missing seeds turn out."""
+        """Compares the groups with these labels. The interval holds however their missing seeds turn out."""
         own, others = self._scores[first], self._scores[second]
-        chance = chance_of_beating([each.known for each in own], [each.known for each in others])
-        if chance.low is not None and any(each.missing for each in [*own, *others]):
-            worst, best = (
-                chance_of_beating([each.filled(luck) for each in own], [each.filled(-luck) for each in others])
-                for luck in (FAILED, math.inf)
-            )
+        chance = chance_of_beating(known(own), known(others))
+        if chance.low is not None and np.isnan(np.concatenate([*own, *others])).any():
+            worst = chance_of_beating(fill_missing(own, FAILED), fill_missing(others, math.inf))
+            best = chance_of_beating(fill_missing(own, math.inf), fill_missing(others, FAILED))
             chance = Estimate(chance.value, worst.low, best.high)
         return Contest(first, second, chance)
 
@@ -71,11 +70,11 @@ class Comparison:
         return self._render(str, text_table, "note: {}".format)
 
     def markdown(self) -> str:
-        """The same tables in Markdown."""
+        """Returns the same tables in Markdown."""
         return self._render(lambda title: f"**{_escape(title)}**", _markdown_table, lambda note: f"- {_escape(note)}")
 
     def json(self) -> str:
-        """One JSON object with these fields, and every pair of groups. A failure's -inf is null."""
+        """Returns one JSON object with these fields, and every pair of groups. A failure's -inf is null."""
         return json.dumps({"format": FORMAT_VERSION, **_as_plain(vars(self))}, allow_nan=False)
 
     def _repr_markdown_(self) -> str:
@@ -95,8 +94,10 @@ def _standings(groups: Sequence[Standing]) -> Cells:
     rows = [["group", "seeds", "runs", "failed", "steps", "IQM", "95% interval"]]
     for group in groups:
         seeds = f"{len(group.scores)} of {len(group.scores) + group.missing}" if group.missing else len(group.scores)
-        counts = map(str, [seeds, len(group.runs), group.failed])
-        rows.append([group.label, *counts, _steps_taken(group), *_show(group.iqm, decimals)])
+        steps = " to ".join(f"{n:,}" for n in dict.fromkeys([group.fewest_steps, group.steps]) if n is not None)
+        rows.append(
+            [group.label, *map(str, [seeds, len(group.runs), group.failed]), steps, *_show(group.iqm, decimals)]
+        )
     has_steps = any(group.steps is not None for group in groups)
     is_shown = {
         "seeds": has_steps or any(group.missing for group in groups),
@@ -104,10 +105,6 @@ def _standings(groups: Sequence[Standing]) -> Cells:
         "steps": has_steps,
     }
     return [[cell for name, cell in zip(rows[0], row, strict=True) if is_shown.get(name, True)] for row in rows]
-
-
-def _steps_taken(group: Standing) -> str:
-    return " to ".join(f"{steps:,}" for steps in dict.fromkeys([group.fewest_steps, group.steps]) if steps is not None)
 
 
 def _contests(ranking: Ranking) -> Cells:
@@ -119,13 +116,8 @@ def _contests(ranking: Ranking) -> Cells:
 
 
 def _show(estimate: Estimate, decimals: int) -> list[str]:
-    def number(value: float) -> str:
-        return "failed" if value == FAILED else f"{value:,.{decimals}f}"
-
-    value, low, high = estimate
-    if low is None or high is None:
-        return [number(value), "" if value == FAILED else "needs 2 seeds"]
-    return [number(value), f"{number(low)} to {number(high)}"]
+    value, low, high = ("failed" if each == FAILED else f"{each or 0:,.{decimals}f}" for each in estimate)
+    return [value, f"{low} to {high}" if estimate.low is not None else "" if value == "failed" else "needs 2 seeds"]
 
 
 def text_table(rows: Cells) -> str:

@@ -1,10 +1,9 @@
-"""Estimates from few runs, with 95% intervals.
+"""Estimates how well agents do from few runs, with 95% intervals.
 
 The estimates are those of "Deep RL at the Edge of the Statistical Precipice" (Agarwal et al., 2021). Scores come as
 one array for each environment, with an entry for each seed.
 """
 
-import functools
 import math
 import statistics
 from collections.abc import Sequence
@@ -21,21 +20,30 @@ _Z = statistics.NormalDist().inv_cdf(1 - _TAIL)
 
 
 class Estimate(NamedTuple):
-    """`low` and `high` are None where there is only one seed, or too many have failed."""
+    """A value and its interval. `low` and `high` are None if there is only one seed, or if too many have failed."""
 
     value: float
     low: float | None
     high: float | None
 
 
+def known(scores: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Leaves out the seeds that have no score, which are NaN."""
+    return [each[~np.isnan(each)] for each in scores]
+
+
+def fill_missing(scores: Sequence[np.ndarray], value: float) -> list[np.ndarray]:
+    return [np.where(np.isnan(each), value, each) for each in scores]
+
+
 def trimmed_mean(scores: np.ndarray) -> np.ndarray:
-    """Over the last axis, without the lowest and the highest quarter, each rounded down to whole runs."""
+    """Averages the last axis without its lowest and highest quarter, each rounded down to whole runs."""
     cut = scores.shape[-1] // 4
     return np.sort(scores)[..., cut : scores.shape[-1] - cut].mean(axis=-1)
 
 
 def interquartile_mean(scores: Sequence[np.ndarray]) -> Estimate:
-    """The trimmed mean of all scores. Each end of its interval is the farther of a t interval's and a bootstrap's.
+    """Estimates the IQM of all scores. Each end of its interval is the farther of a t interval's and a bootstrap's.
 
     The bootstrap alone is much too narrow with few seeds. The t interval alone is blind to the trimmed scores, and so
     too narrow where some seeds learn and others do not.
@@ -44,14 +52,15 @@ def interquartile_mean(scores: Sequence[np.ndarray]) -> Estimate:
     value = float(trimmed_mean(pooled))
     if min(map(len, scores)) < 2 or value == FAILED:
         return Estimate(value, None, None)
-    resampled = trimmed_mean(pooled[_stratified_resamples(tuple(map(len, scores)))])
+    random = np.random.default_rng(0)
+    resampled = trimmed_mean(np.hstack([random.choice(each, (_RESAMPLES, len(each))) for each in scores]))
     low, high = np.quantile(resampled, [_TAIL, 1 - _TAIL], method="nearest").tolist()
     margin = _trimmed_t_margin(scores)
     return Estimate(value, min(low, value - margin), max(high, value + margin))
 
 
 def chance_of_beating(scores: Sequence[np.ndarray], others: Sequence[np.ndarray]) -> Estimate:
-    """How often a run scores above one of the others, where a tie counts half, averaged over the environments.
+    """Estimates how often a run scores above one of the others, averaged over the environments. A tie counts half.
 
     However scores are distributed, its variance is at most that of a share among as many trials as the smaller group
     has seeds. The interval is Wilson's for that many trials.
@@ -68,13 +77,13 @@ def chance_of_beating(scores: Sequence[np.ndarray], others: Sequence[np.ndarray]
 
 
 def interval_of_mean(curves: np.ndarray) -> np.ndarray:
-    """The low and the high end [2, T] of Student's t interval for the mean of curves [seeds, T]."""
+    """Returns both ends [2, T] of Student's t interval for the mean of curves [seeds, T]."""
     margin = _t_quantile(len(curves) - 1) * curves.std(axis=0, ddof=1) / math.sqrt(len(curves))
     return curves.mean(axis=0) + np.stack([-margin, margin])
 
 
 def _trimmed_t_margin(scores: Sequence[np.ndarray]) -> float:
-    """Half the width of Tukey and McLaughlin's interval, from the spread within each environment."""
+    """Returns half the width of Tukey and McLaughlin's interval, from the spread within each environment."""
     ordered = np.sort(np.concatenate(scores))
     count, cut = len(ordered), len(ordered) // 4
     winsorized = [np.clip(each, ordered[cut], ordered[-1 - cut]) for each in scores]
@@ -85,13 +94,3 @@ def _trimmed_t_margin(scores: Sequence[np.ndarray]) -> float:
 
 def _t_quantile(degrees_of_freedom: float) -> float:
     return float(scipy.special.stdtrit(degrees_of_freedom, 1 - _TAIL))
-
-
-@functools.lru_cache(maxsize=8)
-def _stratified_resamples(counts: tuple[int, ...]) -> np.ndarray:
-    """Indices [resamples, all seeds] that draw each environment's seeds again, with replacement."""
-    random, starts = np.random.default_rng(0), np.cumsum([0, *counts[:-1]])
-    draws = [
-        start + random.integers(count, size=(_RESAMPLES, count)) for start, count in zip(starts, counts, strict=True)
-    ]
-    return np.concatenate(draws, axis=1)

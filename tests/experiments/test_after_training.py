@@ -17,7 +17,7 @@ from kit import assert_trees_close, rows_of, small, train_small
 
 from troupe.configs.yaml_text import plain, read_mapping
 from troupe.experiments import evaluate, export_policy, load_policy, plot, sweep
-from troupe.experiments.results.curves import curves
+from troupe.experiments.results.plotting import curves
 
 
 def test_a_loaded_and_an_exported_policy_normalise_scale_and_remember():
