@@ -20,9 +20,8 @@ from ..configs.yaml_text import read_mapping
 from ..experiments.storage.run_folder import RunFolder
 from ..experiments.training.launch import FIXED_AT_START
 from ..runtime.errors import TroupeError, suggestion
-from ..runtime.forks import has_joined_processes
+from ..runtime.xla.process import has_joined_processes
 from ..runtime.interrupts import Interrupts
-from ..runtime.library_logs import quieten_libraries
 from ..runtime.users_code import describe, is_users_error
 from ..runtime.xla.process import claim_process, leave_accelerators_free
 from .command import Command
@@ -33,7 +32,6 @@ _TITLES = {"RunConfig": "The run", "NetworkConfig": "Networks", "OptimizerConfig
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    quieten_libraries()
     claim_process()
     atexit.register(gc.freeze)  # or Python spends half a second at its exit, looking for garbage among JAX's objects
     code = 1

@@ -1,6 +1,6 @@
-"""Values that people type where no field's type says what they are, as in `--env-args`.
+"""Reads the values that people type where no field's type says what they are, as in `--env-args`.
 
-Each is read as it was meant, or raises a `ValueError` whose text, a sentence or none, says how to write it.
+An ambiguous value raises a `ValueError`. Its text is empty, or is a sentence that says how to write the value.
 """
 
 import re
@@ -20,7 +20,7 @@ _AS_TEXT = "To keep it as text, quote it; in a shell, twice, as in KEY='\"TEXT\"
 
 
 def read_users_config(path: Path) -> dict[str, Any]:
-    """A file that a person wrote. A run's own `config.yaml` is read to the letter, by `read_mapping`."""
+    """Reads a file that a person wrote. A run's own `config.yaml` is read literally, by `read_mapping`."""
     values = read_mapping(path)
     if not values:
         warn(f"{path} holds no settings.")
@@ -33,7 +33,7 @@ def read_users_config(path: Path) -> dict[str, Any]:
 
 
 def read_pairs(text: str) -> Any:
-    """A mapping from `KEY=VALUE`, from several with commas or spaces between them, or from `{KEY: VALUE, ...}`."""
+    """Reads `KEY=VALUE` pairs with commas or spaces between them, or `{KEY: VALUE, ...}`."""
     if text.lstrip().startswith("{"):
         return parse_yaml(text, repr(str(text[:80])))
     pairs, pieces = {}, _split_pairs(text)
@@ -63,7 +63,7 @@ def _split_pairs(text: str) -> list[str]:
 
 
 def as_meant(value: Any) -> Any:
-    """`value` with Python's spellings of a tuple and of infinity understood, which YAML takes for text."""
+    """Converts Python's spellings of a tuple and of infinity, which YAML takes for text."""
     if isinstance(value, dict):
         for key, element in value.items():
             if isinstance(element, Unquoted) and not element and re.search(r"[:=)]|^\d+$", key):

@@ -1,7 +1,8 @@
-"""YAML as people mean it. Scalars stay text until a field's type says what they are."""
+"""Reads and writes YAML. A scalar stays text until a field's type says what it is."""
 
+import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,8 @@ MAX_DEPTH = 20
 MAX_VALUES = 10_000
 _INTEGER = re.compile(r"[-+]?\d+(_\d+)*")
 _FLOAT = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d+)?")
-_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_WORDS_FOR_NONE = ("", "~", "null")
+_WORDS: dict[str, Any] = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_WORDS |= {"": None, "~": None, "null": None, ".inf": float("inf"), "-.inf": -float("inf")}
 
 
 class Unquoted(str):
@@ -23,7 +24,7 @@ class Unquoted(str):
 
 
 def plain(value: Any) -> Any:
-    """`value` as built-in types, for a field that has no declared type."""
+    """Converts `value` to built-in types. An unquoted scalar gets the type that it looks like."""
     if isinstance(value, Mapping):
         return {str(key): plain(element) for key, element in value.items()}
     if isinstance(value, list | tuple):
@@ -34,15 +35,11 @@ def plain(value: Any) -> Any:
         return int(value)
     if _FLOAT.fullmatch(value):
         return float(value)
-    if value.lower() in (".inf", "-.inf"):
-        return float(value.replace(".", ""))
-    if value.lower() in _WORDS_FOR_NONE or value == "None":
-        return None
-    return _WORDS.get(value.lower(), str(value))
+    return None if value == "None" else _WORDS.get(value.lower(), str(value))
 
 
 def read_mapping(path: Path) -> dict[str, Any]:
-    """The `key: value` pairs of a YAML file."""
+    """Reads the `key: value` pairs of a YAML file."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -65,7 +62,6 @@ def parse_yaml(text: str, source: str) -> Any:
     # Editors leave tabs at line ends, and text copied from a web page brings no-break spaces.
     text = "\n".join(line.rstrip() for line in text.replace("\xa0", " ").splitlines())
     try:
-        _check_size(text, source)
         root = yaml.compose(text, Loader=yaml.BaseLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
@@ -74,54 +70,35 @@ def parse_yaml(text: str, source: str) -> Any:
         raise TroupeError(f"{source}{line}: not valid YAML ({cause}).{advice}") from None
     except yaml.YAMLError as error:
         raise TroupeError(f"{source}: not valid YAML ({str(error).splitlines()[0]}).") from None
-    return None if root is None else _Builder(source).build(root, depth=0)
+    except RecursionError:
+        raise TroupeError(f"{source} is nested more than {MAX_DEPTH} deep.") from None
+    return None if root is None else _value_of(root, source, itertools.count(1))
 
 
-def _check_size(text: str, source: str) -> None:
-    """Refuse deep or long input before the composer recurses into it."""
-    depth = 0
-    for count, event in enumerate(yaml.parse(text, Loader=yaml.BaseLoader)):
-        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-        _check_limits(depth, count, source)
-
-
-def _check_limits(depth: int, count: int, source: str) -> None:
+def _value_of(node: yaml.Node, source: str, counter: Iterator[int], depth: int = 0) -> Any:
+    """Converts a node, and refuses one that is too deep or too large once its aliases are expanded."""
     if depth > MAX_DEPTH:
         raise TroupeError(f"{source} is nested more than {MAX_DEPTH} deep.")
-    if count > MAX_VALUES:
+    if next(counter) > MAX_VALUES:
         raise TroupeError(f"{source} holds more than {MAX_VALUES:,} values, counting aliases.")
-
-
-class _Builder:
-    def __init__(self, source: str) -> None:
-        self._source = source
-        self._count = 0
-
-    def build(self, node: yaml.Node, depth: int) -> Any:
-        self._count += 1
-        _check_limits(depth, self._count, self._source)
-        if not re.fullmatch(r"tag:yaml.org,2002:(str|int|float|bool|null|seq|map)", node.tag):
-            raise self._error(node, f"the tag {node.tag} is not supported")
-        if isinstance(node, yaml.ScalarNode):
-            return node.value if node.style else Unquoted(node.value)
-        if isinstance(node, yaml.SequenceNode):
-            return [self.build(element, depth + 1) for element in node.value]
-        merged: dict[str, Any] = {}
-        own: dict[str, Any] = {}
-        for key, element in node.value:
-            if not isinstance(key, yaml.ScalarNode):
-                raise self._error(key, "a key must be a name")
-            if key.value in own:
-                raise self._error(key, f"'{key.value}' is set twice")
-            value = self.build(element, depth + 1)
-            if key.value == "<<" and isinstance(value, dict):
-                merged |= value
-            else:
-                own[key.value] = value
-        return merged | own
-
-    def _error(self, node: yaml.Node, message: str) -> TroupeError:
-        return TroupeError(f"{self._source}, line {node.start_mark.line + 1}: {message}.")
+    if not re.fullmatch(r"tag:yaml.org,2002:(str|int|float|bool|null|seq|map)", node.tag):
+        raise TroupeError(f"{source}, line {node.start_mark.line + 1}: the tag {node.tag} is not supported.")
+    if isinstance(node, yaml.ScalarNode):
+        return node.value if node.style else Unquoted(node.value)
+    if isinstance(node, yaml.SequenceNode):
+        return [_value_of(element, source, counter, depth + 1) for element in node.value]
+    merged: dict[str, Any] = {}
+    own: dict[str, Any] = {}
+    for key, element in node.value:
+        if not (is_name := isinstance(key, yaml.ScalarNode)) or key.value in own:
+            fault = f"'{key.value}' is set twice" if is_name else "a key must be a name"
+            raise TroupeError(f"{source}, line {key.start_mark.line + 1}: {fault}.")
+        value = _value_of(element, source, counter, depth + 1)
+        if key.value == "<<" and isinstance(value, dict):
+            merged |= value
+        else:
+            own[key.value] = value
+    return merged | own
 
 
 class _Dumper(yaml.SafeDumper):

@@ -1,4 +1,4 @@
-"""What every other package stands on: errors, extras, users' modules and child processes."""
+"""Holds what every other package needs: errors, files, references to users' code, signals and child processes."""
 
 from .errors import TroupeError
 

@@ -1,4 +1,4 @@
-"""How users name servers and keys."""
+"""Reads and checks the addresses of servers, and the names of key files."""
 
 import re
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from .errors import TroupeError
 
 
 def addresses_in(given: str | Sequence[str], advice: str = "", name: str = "replay") -> list[str]:
-    """One or several, in a list or with commas or spaces between them."""
+    """Reads one or several HOST:PORT addresses, given as a list or with commas or spaces between them."""
     text = ",".join(map(str, given)) if isinstance(given, list | tuple) else str(given)
     addresses = text.replace(",", " ").split() or [text]
     for address in addresses:
@@ -29,6 +29,6 @@ def is_loopback(host: str) -> bool:
 
 
 def check_key_file(name: str) -> None:
-    """A key in place of its file's name would be stored with the run, and shown in messages."""
+    """Refuses a key in place of its file's name, since the name is stored with the run and shown in messages."""
     if "PRIVATE KEY" in name:
         raise TroupeError("--key takes the name of a key file, not what it holds.")

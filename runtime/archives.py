@@ -1,4 +1,4 @@
-"""A saved folder: trees as JSON and `.npz`, any other files, and a checksum of each. Nothing is pickled."""
+"""Writes and reads saved folders, which hold trees as JSON and `.npz`, and a checksum of each file. None is pickled."""
 
 import contextlib
 import errno
@@ -27,7 +27,7 @@ class DamagedError(TroupeError):
 
 
 class Archive:
-    """A saved folder whose files match their checksums: all of them, or those whose names start with `only`."""
+    """An open saved folder. Opening it verifies the checksums of the files whose names start with `only`."""
 
     def __init__(self, path: PathLike, only: str = "") -> None:
         self.path = Path(path)
@@ -46,12 +46,12 @@ class Archive:
                     raise ValueError(f"{name} has changed")
 
     def read(self, name: str) -> Any:
-        """The tree that `write_tree` wrote under this name."""
+        """Reads the tree that `write_tree` wrote under this name."""
         with self._reading(), np.load(self.path / f"{name}.npz", allow_pickle=False) as arrays:
             return self.read_around(name, arrays.__getitem__)
 
     def read_around(self, name: str, array: Callable[[str], np.ndarray]) -> Any:
-        """The same, with arrays from elsewhere."""
+        """Reads a tree whose arrays are stored elsewhere, and gets each by calling `array` with its name."""
         with self._reading():
             return _insert_arrays(json.loads((self.path / f"{name}.json").read_bytes()), array)
 
@@ -64,7 +64,7 @@ class Archive:
 
 
 def open_saved(path: PathLike, part: str) -> Archive:
-    """What `part.save(path)` wrote, where `part` is "learner", "actor" or "table"."""
+    """Opens what `part.save(path)` wrote, where `part` is "learner", "actor" or "table"."""
     if not Path(path).exists() and not _aside(Path(path), "old").exists():
         raise TroupeError(f"there is no saved {part} at {path}: it does not exist.")
     if Path(path).exists() and not Path(path, f"{part}.json").exists():
@@ -106,7 +106,7 @@ def writing(path: PathLike, part: str) -> Iterator[Path]:
 
 
 def write_tree(folder: Path, name: str, tree: Any) -> None:
-    """`tree` is made of dicts, lists, tuples, arrays and what JSON holds."""
+    """Writes a tree of dicts, lists, tuples, arrays and JSON's own values."""
     arrays: dict[str, Any] = {}
     (folder / f"{name}.json").write_text(json.dumps(_extract_arrays(tree, arrays)))
     np.savez(folder / f"{name}.npz", allow_pickle=False, **arrays)
@@ -128,7 +128,7 @@ def _aside(path: Path, purpose: str) -> Path:
 
 
 def _seal(folder: Path) -> None:
-    """Index the files, but for those of a saved folder inside, which has its own index."""
+    """Writes the index and syncs the files. A saved folder inside is skipped, since it has its own index."""
     inner = [path.parent for path in folder.rglob(INDEX)]
     entries = [path for path in folder.rglob("*") if not any(map(path.is_relative_to, inner))]
     checksums = {path.relative_to(folder).as_posix(): _checksum(path) for path in entries if path.is_file()}
@@ -138,7 +138,7 @@ def _seal(folder: Path) -> None:
 
 
 def _extract_arrays(tree: Any, arrays: dict[str, np.ndarray]) -> Any:
-    """`tree` as JSON, with its arrays moved into `arrays`."""
+    """Converts `tree` for JSON, and moves its arrays into `arrays`."""
     if isinstance(tree, np.ndarray | np.generic):
         if not tree.size:
             return {"empty": list(tree.shape), "dtype": tree.dtype.name}

@@ -1,8 +1,10 @@
-"""The error that users can act on."""
+"""Defines the errors that users can act on, and helps to word them."""
 
 import difflib
+import importlib
 import sys
 from collections.abc import Iterable
+from types import ModuleType
 
 
 class TroupeError(Exception):
@@ -14,11 +16,11 @@ class SaveError(TroupeError):
 
 
 class DiskFullError(SaveError):
-    """There was no room for it."""
+    """The disk had no room for a checkpoint."""
 
 
 class SweepError(TroupeError):
-    """It is no fault of any one run's settings, so it stops a whole sweep."""
+    """A fault that no one run's settings have caused, and that therefore stops a whole sweep."""
 
 
 class FolderBusyError(SweepError):
@@ -30,11 +32,11 @@ class RunLostError(TroupeError):
 
 
 class RoleLostError(TroupeError):
-    """A process that the run cannot do without has gone. It can start again from its last checkpoint."""
+    """A process that the run needs has gone. The run can start again from its last checkpoint."""
 
 
 class RoleSilentError(RoleLostError):
-    """It may still be running, and hung."""
+    """A process that the run needs has stopped answering. It may have hung, and still be running."""
 
 
 def warn(message: str) -> None:
@@ -48,7 +50,7 @@ def nearest(name: object, valid: Iterable[str]) -> str | None:
 
 
 def suggestion(name: object, valid: Iterable[str]) -> str:
-    """A sentence to append to an error: the nearest valid name, or all of them if they are few."""
+    """Returns a sentence to append to an error. It gives the nearest valid name, or all of them if they are few."""
     names = list(valid)
     if match := nearest(name, names):
         return f" Did you mean {match}?"
@@ -61,3 +63,14 @@ def readable_size(size: float) -> str:
             return f"{size:.3g} {unit}"
         size /= 1000
     return f"{size:,.1f} TB"
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    """Imports an optional dependency, or says which extra to install."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise TroupeError(
+            f"{purpose} needs the '{extra}' extra ({error}). In Troupe's checkout, run "
+            f"`pip install '.[{extra}]'`, or put TROUPE_EXTRAS={extra} before scripts/run."
+        ) from error

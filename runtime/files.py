@@ -1,4 +1,4 @@
-"""Writes files so that they appear whole or not at all."""
+"""Writes files so that they appear whole or not at all, and finds Troupe's cache folder."""
 
 import os
 from pathlib import Path
@@ -25,9 +25,16 @@ def write_atomically(path: Path, data: str | bytes, make_folder: bool = False) -
 
 
 def sync(path: Path) -> None:
-    """Wait until a file, or a folder's list of entries, is on the disk."""
+    """Waits until a file, or a folder's list of entries, is on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def cache_folder() -> Path:
+    """Returns where Troupe keeps what it can rebuild: the Reverb server's environment and compiled programs."""
+    if chosen := os.environ.get("TROUPE_CACHE"):
+        return Path(chosen).absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "troupe"

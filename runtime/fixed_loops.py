@@ -1,7 +1,7 @@
-"""Loops in compiled code that may end early.
+"""Runs loops in compiled code that may end early.
 
-An accelerator waits for the host at every turn of a loop whose length depends on data. So there a loop takes all its
-turns, and the needless ones change nothing. A CPU pays for each turn, and not for ending early.
+An accelerator waits for the host at every iteration of a loop whose length depends on data. So there a loop runs all
+its iterations, and the needless ones are masked. On a CPU, ending early is free, and each iteration has a cost.
 """
 
 from collections.abc import Callable
@@ -15,7 +15,7 @@ Flag = jax.Array | Literal[True]  # True where it is known while tracing
 
 
 def can_end_early() -> bool:
-    """Asked while tracing: `lax.platform_dependent` would trace both forms, at every level of nested loops."""
+    """Decides while tracing, since `lax.platform_dependent` would trace both forms at every level of nested loops."""
     return jax.default_backend() == "cpu"
 
 
@@ -26,9 +26,10 @@ def repeat(
     is_due: Callable[[jax.Array, Carry], Any],
     vmap_axis: str | None = None,
 ) -> Carry:
-    """`turn(index, carry, due)`, which must change nothing unless `due`. Once `is_due` is false, it must stay so.
+    """Calls `turn(index, carry, due)` up to `most` times, while `is_due(index, carry)` holds.
 
-    Under `vmap`, name the axis. JAX would otherwise copy the whole carry at every turn, to keep the rows that are done.
+    `turn` must change nothing unless `due`, and `is_due` must stay false once it is. Under `vmap`, name the axis, or
+    JAX copies the whole carry at every iteration to keep the rows that are done.
     """
 
     def masked(index: jax.Array, carry: Carry) -> Carry:
@@ -48,7 +49,7 @@ def repeat(
 
 
 def change_if(condition: jax.Array, change: Callable[[Carry], Carry], value: Carry) -> Carry:
-    """On a CPU it works in place, where `lax.cond` would copy `value`."""
+    """Applies `change` if `condition` holds. On a CPU this works in place, whereas `lax.cond` would copy `value`."""
     return repeat(lambda _, old, due: keep_if(due, change(old), old), value, 1, lambda *_: condition)
 
 

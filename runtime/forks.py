@@ -1,15 +1,15 @@
-"""JAX and gRPC work on threads of their own. A forked child has none of those, and would wait for them forever."""
+"""Refuses to work in a forked child, which lacks the threads of JAX and gRPC and would wait for them forever."""
 
 import os
-import sys
 
 from .errors import TroupeError
+from .xla.private import jax_has_started
 
 _has_library_threads = _is_forked = False
 
 
 def refuse_if_forked() -> None:
-    """Call before anything that computes with JAX or talks to a server."""
+    """Call this before anything that computes with JAX or talks to a server."""
     if _is_forked:
         raise TroupeError(
             "this process was forked from one that had used JAX or Reverb, which would hang it. Start it with spawn: "
@@ -28,18 +28,9 @@ def note_use_of_threads() -> None:
     _has_library_threads = True
 
 
-def jax_has_started() -> bool:
-    bridge = sys.modules.get("jax._src.xla_bridge")  # JAX has no public way to ask
-    return bridge is not None and bridge.backends_are_initialized()
-
-
 def _note_fork() -> None:
     global _is_forked
     _is_forked = _is_forked or _has_library_threads or jax_has_started()
 
 
 os.register_at_fork(after_in_child=_note_fork)
-
-
-def has_joined_processes() -> bool:
-    return jax_has_started() and sys.modules["jax"].distributed.is_initialized()

@@ -1,4 +1,4 @@
-"""Ctrl-C, SIGTERM and a closed terminal stop a run at its next consistent state, or by force if it is stuck."""
+"""Lets Ctrl-C, SIGTERM and a closed terminal stop a run at its next consistent state, or by force if it is stuck."""
 
 import contextlib
 import os
@@ -9,9 +9,30 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from .closing import is_closing
-
 _GRACE_SECONDS = 5.0
+_closing = 0  # how many blocks of `releasing` are open, on all threads
+
+
+@contextlib.contextmanager
+def releasing() -> Iterator[None]:
+    """Marks the closing of an environment. That may take long, and is not cut short as a stuck step would be."""
+    global _closing
+    _closing += 1
+    try:
+        yield
+    finally:
+        _closing -= 1
+
+
+def is_closing() -> bool:
+    return _closing > 0
+
+
+def release(thing: object) -> None:
+    """Closes what a user's function has returned, if it can be closed. It may be anything, even a class."""
+    if hasattr(thing, "close") and not isinstance(thing, type):
+        with releasing():
+            thing.close()
 
 
 class Interrupted(KeyboardInterrupt):
@@ -21,9 +42,9 @@ class Interrupted(KeyboardInterrupt):
 
 
 class Interrupts:
-    """Outside `deferred`, the first signal raises `Interrupted` at once.
+    """Handles signals inside a `with` block. Outside `deferred`, the first signal raises `Interrupted` at once.
 
-    After it, only Ctrl-C has an effect: schedulers and shells often send one SIGTERM along several paths.
+    After that only Ctrl-C has an effect, because schedulers and shells often send one SIGTERM along several paths.
     """
 
     def __init__(self) -> None:
@@ -49,9 +70,9 @@ class Interrupts:
 
     @contextlib.contextmanager
     def deferred(self, rescue: Callable[[], None] | None = None) -> Iterator[None]:
-        """A signal only sets `received`, and raises once a grace period is over.
+        """Inside this block a signal only sets `received`, and raises when a grace period is over.
 
-        If the main thread is by then so deep in a library that it has not even noticed, another one calls `rescue`.
+        If the main thread is stuck in a library and has not seen the signal by then, another thread calls `rescue`.
         """
         if not self._previous:
             yield
@@ -70,12 +91,12 @@ class Interrupts:
             signal.set_wakeup_fd(theirs)
             with writer, contextlib.suppress(OSError):  # the watcher may have closed its end
                 writer.shutdown(socket.SHUT_WR)  # a forked child would keep it open
-            # Through `rescue` it holds the run. To free JAX's objects on a daemon thread as Python exits is to abort.
+            # The watcher refers to the run, and Python aborts if a daemon thread frees JAX's objects during its exit.
             watcher.join(_GRACE_SECONDS)
 
     @contextlib.contextmanager
     def patient(self) -> Iterator[None]:
-        """No grace period runs out in here, so an update or a save is not cut short. A second Ctrl-C still raises."""
+        """Holds the grace period open, so that an update or a save is not cut short. A second Ctrl-C still raises."""
         self._patience += 1
         try:
             yield
@@ -83,7 +104,7 @@ class Interrupts:
             self._patience -= 1
 
     def force(self, number: int = signal.SIGTERM) -> None:
-        """From another thread: end the grace period now."""
+        """Ends the grace period now. Another thread may call this."""
         if self._previous and not self._is_patient:
             self._is_overdue = True
             signal.pthread_kill(threading.main_thread().ident or 0, number)

@@ -1,4 +1,4 @@
-"""A run's key: one certificate and its private key, which both ends of every connection show and trust."""
+"""Makes and reads a run's key: a certificate and its private key, which both ends of a connection show and trust."""
 
 import dataclasses
 import datetime
@@ -18,8 +18,8 @@ from .errors import TroupeError
 from .files import PathLike
 from .own_user import is_another_users
 
-SERVER_NAME = "troupe"  # in place of a host's, so that one key serves every host
-_VALID = (datetime.datetime(2000, 1, 1), datetime.datetime(9999, 12, 31))  # whatever a node's clock says
+SERVER_NAME = "troupe"  # stands for the host's name, so that one key serves every host
+_VALID = (datetime.datetime(2000, 1, 1), datetime.datetime(9999, 12, 31))  # so that a wrong clock does no harm
 _LONGEST_FILE = 65_536
 _SECONDS_TO_PROBE = 2
 
@@ -72,7 +72,7 @@ class Key:
         return self.certificate + self.secret
 
     def write(self, path: PathLike) -> None:
-        """To a new file that only its owner can read."""
+        """Writes the key to a new file that only its owner can read."""
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         try:
             descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
@@ -87,7 +87,7 @@ class Key:
 
 
 def refuse_wrong_key(address: str, key: Key | None) -> None:
-    """gRPC gives no cause for a failed handshake, so this makes one of its own. A server that is down passes."""
+    """Tries a TLS handshake and explains a failure, for which gRPC gives no cause. A server that is down passes."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     if key:
         context.load_verify_locations(cadata=key.certificate)

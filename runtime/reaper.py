@@ -1,6 +1,6 @@
-"""Kill a process's descendants once it has died: `python reaper.py PID`.
+"""Kills a process's descendants once it has died: `python reaper.py PID`, with a pipe from that process as its input.
 
-For children that a library starts, which Troupe cannot tether. Its standard input is a pipe from that process.
+This is for the children that a library starts, which Troupe cannot start through `tether.py`.
 """
 
 import contextlib
@@ -11,8 +11,8 @@ import sys
 import psutil
 
 
-def main(parent: psutil.Process) -> None:
-    descendants: set[psutil.Process] = set()
+if __name__ == "__main__":
+    parent, descendants = psutil.Process(int(sys.argv[1])), set[psutil.Process]()
     while not select.select([sys.stdin], [], [], 0.5)[0]:
         with contextlib.suppress(psutil.Error):
             descendants = {each for each in descendants if each.is_running()} | set(parent.children(recursive=True))
@@ -20,7 +20,3 @@ def main(parent: psutil.Process) -> None:
         if each.pid != os.getpid():
             with contextlib.suppress(psutil.Error):
                 each.kill()
-
-
-if __name__ == "__main__":
-    main(psutil.Process(int(sys.argv[1])))

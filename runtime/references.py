@@ -1,4 +1,4 @@
-"""`MODULE:NAME` references to users' code. A config stores these, never the objects."""
+"""Turns users' code into `MODULE:NAME` references, and back. A config stores the references, never the objects."""
 
 import importlib
 import os
@@ -11,6 +11,9 @@ from typing import Any
 
 from .errors import TroupeError, suggestion
 
+# These settings can hold references.
+_FIELDS = {"agent", "add", "env", "randomize", "network", "core", "loss", "optimizer"}
+_FIELDS |= {"callbacks", "loggers", "fixed_teams"}
 _in_this_process: dict[str, Any] = {}
 _being_imported: list[str] = []
 _named_packages: set[str] = set()
@@ -18,7 +21,7 @@ _allowed: tuple[str, ...] | None = None
 
 
 def allow_only(modules: Iterable[str]) -> None:
-    """From now on, references reach only what these modules and packages define. For configs from the network."""
+    """Limits references to what these modules and packages define, for configs that come over the network."""
     global _allowed
     _allowed = tuple(modules)
 
@@ -29,7 +32,7 @@ def _check_allowed(module: str) -> None:
 
 
 def import_module(name: str) -> ModuleType:
-    """Import a user's module, looking in the current folder too."""
+    """Imports a user's module, which may be in the current folder."""
     if not re.fullmatch(r"[\w-]+(\.[\w-]+)*", name) or name.endswith(".py"):
         raise TroupeError(f"'{name}' is not a module name. Write it as in an import: no slashes, no '.py'.")
     _check_allowed(name)
@@ -72,7 +75,7 @@ def resolve(reference: str) -> Any:
 
 
 def refer_to(target: Any) -> str:
-    """The reference to an object passed from Python. One that no import can find works in this process only."""
+    """Returns the reference to an object. If no import can find the object, it works in this process only."""
     module = getattr(target, "__module__", None) or type(target).__module__
     name = getattr(target, "__qualname__", f"<{type(target).__name__}>")
     if module == "__main__":
@@ -92,37 +95,25 @@ def was_named(package: str) -> bool:
 
 
 def is_local(text: str) -> bool:
-    """Whether it refers to something that was passed from Python, and that no other process could import."""
+    """Whether `text` refers to an object that was passed from Python, and that no other process could import."""
     return "<" in text and text in _in_this_process
 
 
 def texts_in(value: Any) -> list[str]:
-    """Those in a setting's value, however deep in its lists and mappings."""
+    """Returns every string in a setting's value, however deep in its lists and mappings."""
     if isinstance(value, dict | list | tuple):
         return [text for part in (value.values() if isinstance(value, dict) else value) for text in texts_in(part)]
     return [value] if isinstance(value, str) else []
 
 
 def references_in(values: Mapping[str, Any]) -> list[str]:
-    """Those among a run's settings."""
-    fields = (
-        "agent",
-        "env",
-        "randomize",
-        "network",
-        "core",
-        "loss",
-        "optimizer",
-        "callbacks",
-        "loggers",
-        "fixed_teams",
-    )
-    named = [values.get(name) for name in fields]
+    """Returns the references among a run's settings."""
+    named = [value for name, value in values.items() if name in _FIELDS]
     return [text for text in texts_in(named) if re.match(r"[\w.<>-]+:", text)]
 
 
 def refuse_while_importing() -> None:
-    """Keep a script that trains at its top level from training again whenever its functions are looked up."""
+    """Keeps a script that trains at its top level from training again whenever its functions are looked up."""
     if _being_imported:
         raise TroupeError(
             f"importing '{_being_imported[-1]}' starts a run. Put that call under `if __name__ == \"__main__\":`."

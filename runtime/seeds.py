@@ -1,4 +1,4 @@
-"""The streams of random numbers that one seed gives."""
+"""Names the independent streams of random numbers that one seed gives."""
 
 import enum
 
@@ -6,6 +6,6 @@ KEY_KIND = "threefry2x32"  # whatever the caller's default, since checkpoints ho
 
 
 class Stream(enum.IntEnum):
-    """What a seed is for. Joined to the run's seed, each gives numbers unrelated to the others'."""
+    """A use of random numbers. With the run's seed, each gives numbers that are unrelated to the others'."""
 
     ENVIRONMENT, POLICY, LEARNER, REPLAY, EVALUATION, SPLIT, RECORDING, HINDSIGHT = range(1, 9)

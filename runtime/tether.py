@@ -1,6 +1,6 @@
-"""Run a command that cannot outlive its parent: `python tether.py PARENT_PID COMMAND...`.
+"""Runs a command that cannot outlive its parent: `python tether.py PARENT_PID COMMAND...`.
 
-A script of its own, because the alternative, `preexec_fn`, forks, and neither JAX nor gRPC survives that.
+This is a script because the alternative, `preexec_fn`, forks, and neither JAX nor gRPC survives a fork.
 """
 
 import ctypes
@@ -20,11 +20,7 @@ def main(parent: int, command: list[str]) -> None:
         if os.getppid() == parent:
             os.execv(command[0], command)
         sys.exit(1)
-    _watch_over(parent, command)
-
-
-def _watch_over(parent: int, command: list[str]) -> None:
-    """Stand in for the command: pass signals on to it, end as it ends, and kill it if the parent dies."""
+    # Elsewhere this process stays. It passes signals on, ends as the command ends, and kills it if the parent dies.
     received: list[int] = []
     for number in _FORWARDED:
         signal.signal(number, lambda number, _: received.append(number))

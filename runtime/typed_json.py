@@ -1,4 +1,4 @@
-"""Users' values as JSON that gives them back with their types. Plain JSON makes text of keys, and lists of tuples."""
+"""Stores users' values as JSON with their types. Plain JSON would turn keys into text, and tuples into lists."""
 
 import collections
 from typing import Any
@@ -13,7 +13,7 @@ _DEFAULTS = {kind.__name__: kind for kind in (int, float, str, list, set, dict)}
 
 
 def encode(value: Any) -> Any:
-    """It raises TypeError for anything that `decode` could not give back as it is."""
+    """Converts a value for JSON. It raises TypeError for anything that `decode` could not give back unchanged."""
     kind = type(value)
     if value is None or kind in (bool, int, float, str):
         return value

@@ -1,4 +1,4 @@
-"""Report an error in a user's own code by their lines alone, without the frames of Troupe and its libraries."""
+"""Reports an error in a user's own code by their lines alone, without the frames of Troupe and its libraries."""
 
 import contextlib
 import functools
@@ -29,7 +29,7 @@ def is_users_error(error: BaseException) -> bool:
 
 
 def describe(error: BaseException) -> str:
-    """The text that a user should read about any error. Only a fault of Troupe's own keeps its whole traceback."""
+    """Returns what a user should read about an error. Only a fault of Troupe's own keeps its whole traceback."""
     if isinstance(error, TroupeError):
         return str(error)
     if not is_users_error(error):
@@ -38,7 +38,7 @@ def describe(error: BaseException) -> str:
 
 
 def users_line(error: BaseException) -> str:
-    """The last line of the user's code that the error passed through, or else the line that raised it."""
+    """Names the last line of the user's code that the error passed through, or else the line that raised it."""
     frame = traceback.extract_tb(_users_traceback(error) or error.__traceback__)[-1]
     return f"{frame.filename}:{frame.lineno}, `{frame.line}`"
 
@@ -87,7 +87,7 @@ def _lines_and_cause(error: BaseException) -> str:
 
 
 def _definition_of(function: Any) -> str:
-    """The line that defines a function or class, as a traceback would show it. It is empty if there is no source."""
+    """Returns the line that defines a function or class as a traceback would show it, or nothing without its source."""
     defined = function if inspect.isroutine(function) or inspect.isclass(function) else type(function)
     try:
         (first, *_), number = inspect.getsourcelines(defined)

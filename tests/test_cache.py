@@ -1,12 +1,12 @@
 import os
 from pathlib import Path
 
-from troupe.runtime.cache import trim
+from troupe.runtime.xla.compilation_cache import trim
 
 
 def test_trimming_keeps_what_was_written_or_read_last():
     for name, (read, written) in {"old": (1, 1), "read": (4, 1), "middle": (2, 2), "new": (1, 3)}.items():
         Path(name).write_bytes(bytes(10))
         os.utime(name, (read, written))
-    trim(Path(), 25)
+    trim(Path.cwd(), 25)
     assert sorted(os.listdir()) == ["new", "read"]

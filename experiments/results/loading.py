@@ -19,7 +19,7 @@ from ...learners.layout import Vectors
 from ...runtime.errors import TroupeError, warn
 from ...runtime.files import PathLike
 from ...runtime.interrupts import Interrupts
-from ...runtime.lending import is_lent, lending
+from ...runtime.user_instances import is_instance_name, using_instance
 from ...runtime.references import refer_to
 from ...runtime.seeds import Stream
 from ...runtime.users_code import showing_users_frames
@@ -150,7 +150,7 @@ def evaluate(
     """
     episodes, seed = whole_number(episodes, "episodes", 1), whole_number(seed, "seed", 0)
     max_steps = None if max_steps is None else whole_number(max_steps, "max_steps", 1)
-    with lending(env) as name, Interrupts():  # so that SIGTERM too closes the environments
+    with using_instance(env) as name, Interrupts():  # so that SIGTERM too closes the environments
         changes = {"env": name, "env_args": env_args, "eval_max_steps": max_steps, "eval_sample": sample}
         changes |= {"env_workers": 0} if name is not env else {}
         plan, vectors, steps = _load_all(folder, checkpoint, changes)
@@ -160,7 +160,7 @@ def evaluate(
                 raise TroupeError("a match cannot be filmed. Leave out --video, or --against.")
             evaluation: Evaluation = _match(plan, vectors, against, episodes, (seed, Stream.EVALUATION))
         elif video is None:
-            is_alone = is_lent(plan.run.env) or plan.run.eval_episodes == 0  # there may be only one robot
+            is_alone = is_instance_name(plan.run.env) or plan.run.eval_episodes == 0  # there may be only one robot
             evaluation = plan.evaluator(episodes, 1 if is_alone else None)(vectors, (seed, Stream.EVALUATION))
         else:
             with video_writer(video, plan.run.for_evaluation()) as film:

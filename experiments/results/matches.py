@@ -22,7 +22,7 @@ from ...environments.specs.spaces import Nest
 from ...environments.specs.spec import EnvironmentSpec
 from ...learners.layout import Vectors, unflatten_all
 from ...runtime.errors import TroupeError
-from ...runtime.lending import is_lent
+from ...runtime.user_instances import is_instance_name
 
 _MOST_ENVIRONMENTS = 50
 _OWN, _OTHERS = "own", "others"
@@ -121,7 +121,7 @@ _JOINED = ("returns", "lengths", "episode_info")
 def _play_seat(plan: Plan, vectors: Vectors, episodes: int, seed: Sequence[int]) -> Evaluation:
     """Play the games from one seat. If they are all the same game, the result holds that game once."""
     run = plan.run.for_evaluation()
-    count = 1 if is_lent(run.env) else min(episodes, _MOST_ENVIRONMENTS)
+    count = 1 if is_instance_name(run.env) else min(episodes, _MOST_ENVIRONMENTS)
     policy = (plan.sampling_policy if run.eval_sample else plan.policy)(np.zeros(count), [0], True)
     policy.use(unflatten_all(plan.layouts, vectors))
     games = _SameGameCheck(plan.spec, count)

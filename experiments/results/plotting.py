@@ -13,7 +13,7 @@ import numpy as np
 
 from ...configs.settings import Setting
 from ...runtime.errors import TroupeError, suggestion, warn
-from ...runtime.extras import import_extra
+from ...runtime.errors import import_extra
 from ...runtime.files import PathLike, write_atomically
 from ..storage.changes import read_changes
 from ..storage.logs import read_rows

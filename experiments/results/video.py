@@ -13,9 +13,9 @@ from ...environments.host.vector_pool import VectorPool
 from ...environments.host.wrappers import layers_of
 from ...environments.opening import action_repeat_of
 from ...environments.pure.pool import PurePool
-from ...runtime.environment_variables import environment_variables
+from ...runtime.processes import environment_variables
 from ...runtime.errors import TroupeError
-from ...runtime.extras import import_extra
+from ...runtime.errors import import_extra
 
 _ENDINGS = (".mp4", ".gif")
 _USUAL_FPS = 30.0

@@ -1,59 +1,63 @@
-"""Compiled programs that are kept from one process to the next."""
+"""Keeps compiled programs in Troupe's cache folder, so that later processes need not compile them again."""
 
 import contextlib
 import functools
+import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ..cache import cache_folder, trim
+from ..files import cache_folder
 
 _CACHE_BYTES = 1_000_000_000
 
 
 @contextlib.contextmanager
 def caching_compilations() -> Iterator[None]:
-    """Keep compiled programs in Troupe's cache for this long, unless the caller has a cache of their own."""
-    before = _set(_cache_settings())
+    """Uses Troupe's cache inside the block, and then restores the caller's settings."""
+    before = start_caching()
     try:
         yield
     finally:
-        _set(before)
+        _configure(before)
 
 
-def start_caching() -> None:
-    """For the rest of a process of Troupe's own."""
-    _set(_cache_settings())
-
-
-def _cache_settings() -> dict[str, Any]:
+def start_caching() -> dict[str, Any]:
+    """Turns Troupe's cache on, unless the caller has set one, and returns the settings that it has replaced."""
     import jax
 
     if jax.config.values["jax_compilation_cache_dir"] is not None:
         return {}
     try:
-        folder = _trimmed(cache_folder() / "compiled")
-    except OSError:  # as on a node with a read-only home; it only costs time
+        trim(folder := cache_folder() / "compiled", _CACHE_BYTES)
+    except OSError:  # a node's home may be read-only, and doing without the cache only costs time
         return {}
-    return {"jax_compilation_cache_dir": str(folder), "jax_persistent_cache_min_compile_time_secs": 0.1}
+    return _configure({"jax_compilation_cache_dir": str(folder), "jax_persistent_cache_min_compile_time_secs": 0.1})
 
 
 @functools.cache
-def _trimmed(folder: Path) -> Path:
-    """Once in a process. JAX's own limit opens a file for every entry at every write, which comes to take seconds."""
+def trim(folder: Path, most_bytes: int) -> None:
+    """Deletes the least recently used files until the rest fit, once in each process.
+
+    JAX's own limit opens every entry at every write, which takes seconds when the cache is large.
+    """
     folder.mkdir(parents=True, exist_ok=True)
-    trim(folder, _CACHE_BYTES)
-    return folder
+    files = []
+    for entry in os.scandir(folder):
+        with contextlib.suppress(FileNotFoundError):  # another process is trimming too
+            status = entry.stat()
+            files.append((max(status.st_atime, status.st_mtime), status.st_size, entry.name))
+    for _, size, name in sorted(files, reverse=True):
+        if (most_bytes := most_bytes - size) < 0:
+            (folder / name).unlink(missing_ok=True)
 
 
-def _set(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Change the cache's settings, and return what they were."""
+def _configure(settings: Mapping[str, Any]) -> dict[str, Any]:
     import jax
     from jax.experimental.compilation_cache import compilation_cache
 
     before = {name: jax.config.values[name] for name in settings}
     for name, value in settings.items():
         jax.config.update(name, value)
-    if settings:
         compilation_cache.reset_cache()
     return before

@@ -1,4 +1,4 @@
-"""The compiler's options for each kind of program on a CPU."""
+"""Chooses the compiler's options for each kind of program on a CPU."""
 
 import functools
 import os
@@ -25,7 +25,7 @@ RUN_ONCE = {"xla_backend_optimization_level": 0}  # optimising would cost more t
 
 
 def compile_for_cpu(lowered: Any, options: Mapping[str, Any], is_on_cpu: bool = False) -> Any:
-    """With these options where they apply: on a CPU, if this version of XLA has them, and XLA_FLAGS does not."""
+    """Compiles with these options on a CPU, if this version of XLA has them. XLA_FLAGS overrides any of them."""
     import jax
 
     options = {name: value for name, value in options.items() if f"--{name}=" not in os.environ.get("XLA_FLAGS", "")}

@@ -1,48 +1,78 @@
-"""How JAX starts in a process: its devices, memory and flags."""
+"""Sets up a process for JAX: its devices, memory, flags, logging and garbage collector."""
 
+import contextlib
+import gc
 import os
+import sys
+import warnings
+from collections.abc import Iterator
+from typing import Any
 
-from ..environment_variables import environment_variables
 from ..errors import TroupeError
-from ..forks import jax_has_started, refuse_if_forked
-from ..garbage import collect_rarely
-from ..gpus import memory_on_demand
+from ..forks import refuse_if_forked
+from ..processes import environment_variables
 from .compilation_cache import start_caching
+from .private import jax_has_started
 
 CPU_ONLY = {"JAX_PLATFORMS": "cpu"}
-# One thread each, and no accelerator: roles share cores with each other, and the learner owns the device.
-ROLE_ENVIRONMENT = {
-    **CPU_ONLY,
-    "PJRT_NPROC": "1",
-    "OMP_NUM_THREADS": "1",
-    "OPENBLAS_NUM_THREADS": "1",
-    "MKL_NUM_THREADS": "1",
-}
-# Sums and scatters in a fixed order, and no kernels chosen by timing them.
+THREAD_VARIABLES = ("PJRT_NPROC", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+# A role gets one thread and no accelerator, because roles share the cores and the learner owns the device.
+ROLE_ENVIRONMENT = CPU_ONLY | dict.fromkeys(THREAD_VARIABLES, "1")
+# With its default thresholds, the garbage collector takes a quarter of the time to import and trace.
+_GC_THRESHOLDS = (50_000, 20, 100)
+# These flags fix the order of sums and scatters, and keep XLA from choosing kernels by timing them.
 _DETERMINISTIC = "--xla_gpu_deterministic_ops=true --xla_gpu_autotune_level=0"
 _process_is_ours = _is_deterministic = False
 
 
 def role_environment(has_accelerator: bool) -> dict[str, str]:
-    """With an accelerator, JAX chooses its platform as it would by itself."""
-    return {name: value for name, value in ROLE_ENVIRONMENT.items() if not (has_accelerator and name in CPU_ONLY)}
+    return dict.fromkeys(THREAD_VARIABLES, "1") | ({} if has_accelerator else CPU_ONLY)
 
 
 def claim_process() -> None:
-    """For the `troupe` command and the roles that it starts."""
+    """Changes settings of the whole process for good. The `troupe` command and the roles that it starts call this."""
     global _process_is_ours
     _process_is_ours = True
-    os.environ.update(memory_on_demand())
-    collect_rarely()
+    os.environ.update(_memory_on_demand())
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+    gc.set_threshold(*_GC_THRESHOLDS)
+    show = warnings.showwarning
+
+    def show_unless_a_librarys(message: Any, category: Any, filename: str, *rest: Any) -> None:
+        if "-packages" not in filename and not filename.startswith(("<frozen", os.path.dirname(os.__file__))):
+            show(message, category, filename, *rest)
+
+    if not sys.warnoptions:
+        warnings.showwarning = show_unless_a_librarys  # type: ignore[assignment]
+
+
+def is_own_process() -> bool:
+    return _process_is_ours
+
+
+def has_joined_processes() -> bool:
+    return jax_has_started() and sys.modules["jax"].distributed.is_initialized()
+
+
+@contextlib.contextmanager
+def collecting_rarely() -> Iterator[None]:
+    """Collects garbage rarely inside the block, and then restores the caller's thresholds."""
+    before = gc.get_threshold()
+    gc.set_threshold(*(_GC_THRESHOLDS if 0 < before[0] < _GC_THRESHOLDS[0] else before))
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
 
 
 def leave_accelerators_free() -> None:
-    """For a process of Troupe's own that only plays or converts a policy. Call it before JAX loads."""
+    """Keeps this process on the CPU. Call it before JAX loads."""
     os.environ.update(CPU_ONLY)
 
 
 def prepare_jax(devices: int = 1, deterministic: bool = False) -> None:
-    """Call before JAX first computes."""
+    """Sets up JAX's devices. Call it before JAX first computes."""
     global _is_deterministic
     refuse_if_forked()
     import jax
@@ -59,7 +89,7 @@ def prepare_jax(devices: int = 1, deterministic: bool = False) -> None:
                 f"XLA_FLAGS='{_DETERMINISTIC}'."
             )
         return
-    variables = memory_on_demand()
+    variables = _memory_on_demand()
     if deterministic:
         variables["XLA_FLAGS"], _is_deterministic = f"{flags} {_DETERMINISTIC}", True
     if devices > 1:
@@ -71,5 +101,7 @@ def prepare_jax(devices: int = 1, deterministic: bool = False) -> None:
             jax.local_devices()
 
 
-def is_own_process() -> bool:
-    return _process_is_ours
+def _memory_on_demand() -> dict[str, str]:
+    """Returns the variable that keeps JAX from taking 75% of a GPU's memory at once, unless the user has chosen."""
+    is_chosen = any(name.startswith(("XLA_PYTHON_CLIENT_", "XLA_CLIENT_MEM_FRACTION")) for name in os.environ)
+    return {} if is_chosen else {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}

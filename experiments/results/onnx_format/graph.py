@@ -12,7 +12,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from ....runtime.errors import TroupeError
-from ....runtime.extras import import_extra
+from ....runtime.errors import import_extra
 
 onnx = import_extra("onnx", "onnx", "an .onnx file")
 

@@ -8,9 +8,9 @@ import jax
 import numpy as np
 
 from ....environments.specs.spaces import Space
-from ....runtime.environment_variables import environment_variables
+from ....runtime.processes import environment_variables
 from ....runtime.errors import TroupeError
-from ....runtime.extras import import_extra
+from ....runtime.errors import import_extra
 from . import arithmetic, movement
 from .graph import BATCH, Graph, Operand, Tensor, onnx
 
