@@ -1,11 +1,13 @@
-"""Every command by name, and those that sweep or use runs. Imports wait until a command runs."""
+"""Lists every command, and defines those that sweep or use runs. They import JAX only when they run."""
 
 import contextlib
 import json
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from .. import experiments
 from ..configs.catalog import BUILT_IN
 from ..configs.layers import Layer, file_layers, presets_of
 from ..configs.run import Which
@@ -49,40 +51,32 @@ class Eval(_Plays):
     against: str | None = setting(None, "In a game: another run, random or MODULE:FUNCTION, to play from each seat.")
 
     def __call__(self, words: list[str], settings: Layer) -> None:
-        from ..experiments.results.loading import evaluate
-        from ..experiments.results.matches import Match
-
-        options = {name: value for name, value in vars(self).items() if name != "json"}
         with contextlib.redirect_stdout(sys.stderr):  # environments print too
-            result = evaluate(words[0], **options)
-        seats = result.seats | {"all seats": result.total} if isinstance(result, Match) else {}
-        repeated = result.repeated_seats if isinstance(result, Match) else ()
-        if self.json:
-            records = {seat: each._asdict() | {"interval": each.interval} for seat, each in seats.items()}
-            names = ("mean_return", "std_return", "episodes", "cut_episodes", "checkpoint", "checkpoint_steps")
-            print(
-                json.dumps(
-                    {name: getattr(result, name) for name in names}
-                    | result.info
-                    | ({"seats": records, "repeated_seats": repeated} if seats else {})
-                )
-            )
-        else:
-            score = f"return {result.mean_return:.1f} ± {result.std_return:.1f} over {_count_episodes(result)}"
-            step = "" if result.checkpoint_steps is None else f" (step {result.checkpoint_steps:,})"
-            which = f"{self.checkpoint} " if isinstance(self.checkpoint, str) else ""
-            print(f"{score}, with the {which}checkpoint{step}")
-            if result.cut_episodes:
-                print(f"{result.cut_episodes} of them had not ended at the step limit, and were cut (--max-steps)")
-            for name, mean in result.info.items():
-                print(f"{name} {mean:.4g}")
-            for seat, each in seats.items():
-                print(f"{seat}: {each}")
-            if repeated:
-                print(
-                    f"All {self.episodes} games as {' or '.join(repeated)} were the same game, so it counts once. "
-                    "With --sample, both sides draw their moves."
-                )
+            result = experiments.evaluate(words[0], **{key: each for key, each in vars(self).items() if key != "json"})
+        print(json.dumps(self._fields(result)) if self.json else "\n".join(self._lines(result)))
+
+    def _fields(self, result: Any) -> dict[str, Any]:
+        names = ("mean_return", "std_return", "episodes", "cut_episodes", "checkpoint", "checkpoint_steps")
+        fields = {name: getattr(result, name) for name in names} | result.info
+        if self.against:
+            seats = result.seats | {"all seats": result.total}
+            fields["seats"] = {seat: each._asdict() | {"interval": each.interval} for seat, each in seats.items()}
+            fields["repeated_seats"] = result.repeated_seats
+        return fields
+
+    def _lines(self, result: Any) -> Iterator[str]:
+        score = f"return {result.mean_return:.1f} ± {result.std_return:.1f} over {_count_episodes(result)}"
+        step = "" if result.checkpoint_steps is None else f" (step {result.checkpoint_steps:,})"
+        which = f"{self.checkpoint} " if isinstance(self.checkpoint, str) else ""
+        yield f"{score}, with the {which}checkpoint{step}"
+        if result.cut_episodes:
+            yield f"{result.cut_episodes} of them had not ended at the step limit, and were cut (--max-steps)"
+        yield from (f"{name} {mean:.4g}" for name, mean in result.info.items())
+        if self.against:
+            yield from (f"{seat}: {each}" for seat, each in (result.seats | {"all seats": result.total}).items())
+            if seats := " or ".join(result.repeated_seats):
+                advice = "With --sample, both sides draw their moves."
+                yield f"All {self.episodes} games as {seats} were the same game, so it counts once. {advice}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,9 +90,7 @@ class Record(_Plays):
     def __call__(self, words: list[str], settings: Layer) -> None:
         if self.dataset is None:
             raise TroupeError("where to? Add --dataset, with an .npz file or a Minari id.")
-        from ..experiments.results.recording import record
-
-        result = record(words[0], **vars(self))
+        result = experiments.record(words[0], **vars(self))
         print(f"{_count_episodes(result)} of mean return {result.mean_return:.1f} written to {self.dataset}")
 
 
@@ -113,10 +105,7 @@ class Export(_UsesPolicy):
     )
 
     def __call__(self, words: list[str], settings: Layer) -> None:
-        from ..experiments.results.export import export_policy
-
-        choices: dict[str, Any] = {"agent": self.agent, "action_repeat": self.action_repeat}
-        print(export_policy(words[0], self.out, checkpoint=self.checkpoint, **choices))
+        print(experiments.export_policy(words[0], **vars(self)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -137,9 +126,7 @@ class Plot(_ReadsRuns):
     title: str | None = setting(None, "A title for the figure.")
 
     def __call__(self, words: list[str], settings: Layer) -> None:
-        from ..experiments.results.plotting import plot
-
-        print(plot(words, **vars(self)))
+        print(experiments.plot(words, **vars(self)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -156,9 +143,7 @@ class Compare(_ReadsRuns):
     def __call__(self, words: list[str], settings: Layer) -> None:
         if self.json and self.markdown:
             raise TroupeError("choose one of --json and --markdown.")
-        from ..experiments.results.comparing import compare
-
-        found = compare(words, metric=self.metric, labels=self.labels, score_ranges=self.score_ranges)
+        found = experiments.compare(words, metric=self.metric, labels=self.labels, score_ranges=self.score_ranges)
         print(found.json() if self.json else found.markdown() if self.markdown else found)
 
 

@@ -1,4 +1,4 @@
-"""`troupe`: find the command, parse its flags, and turn faults into messages."""
+"""Runs `troupe`: finds the command, parses its flags, and turns errors into messages."""
 
 import atexit
 import gc
@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ..configs.agent import OnlineConfig
 from ..configs.catalog import BUILT_IN, canonical_name, config_type
-from ..configs.layers import Layer, all_settings
+from ..configs.layers import Layer, all_settings, config_type_of
 from ..configs.numbers import can_change
 from ..configs.run import RunConfig
 from ..configs.settings import Setting, settings_of
@@ -20,13 +20,12 @@ from ..configs.yaml_text import read_mapping
 from ..experiments.storage.run_folder import RunFolder
 from ..experiments.training.launch import FIXED_AT_START
 from ..runtime.errors import TroupeError, suggestion
-from ..runtime.xla.process import has_joined_processes
 from ..runtime.interrupts import Interrupts
 from ..runtime.users_code import describe, is_users_error
-from ..runtime.xla.process import claim_process, leave_accelerators_free
+from ..runtime.xla.process import claim_process, has_joined_processes, leave_accelerators_free
 from .command import Command
 from .commands import COMMANDS
-from .flags import HELP_FLAGS, describe_flags, parse_flags
+from .flags import HELP_FLAGS, add_ons_among, describe_flags, parse_flags
 
 _TITLES = {"RunConfig": "The run", "NetworkConfig": "Networks", "OptimizerConfig": "Optimiser"}
 
@@ -85,7 +84,8 @@ def _run(arguments: list[str]) -> None:
     kind = COMMANDS[name]
     own, wants_help = settings_of(kind), any(word in HELP_FLAGS for word in words)
     agent = _find_agent(name, words, wants_help) if kind.takes == "agent" else None
-    fields = all_settings(config_type(agent)) if agent else {} if kind.takes == "nothing" else settings_of(RunConfig)
+    fields = {} if kind.takes == "nothing" else settings_of(RunConfig)
+    fields |= all_settings(config_type(agent, add_ons_among(words))) if agent else {}
     of_the_agent = _settings_of_stored_agent(words) if kind.takes == "run" else {}
     if wants_help:
         hidden = FIXED_AT_START if kind.takes == "run" else ("agent",)
@@ -110,7 +110,7 @@ def _run(arguments: list[str]) -> None:
 
 
 def _find_agent(command: str, words: list[str], wants_help: bool) -> str | None:
-    """Take the agent from the first word, or else from the config file."""
+    """Takes the agent from the first word, or else from the config file."""
     if words and not words[0].startswith("-"):
         return canonical_name(words.pop(0))
     words = [part for word in words for part in (word.split("=", 1) if word.startswith("--config=") else [word])]
@@ -124,27 +124,25 @@ def _find_agent(command: str, words: list[str], wants_help: bool) -> str | None:
 
 
 def _settings_of_stored_agent(words: list[str]) -> dict[str, Setting]:
-    """Without a run among the words, those that most agents have, so that the error is about the folder."""
-    folder = next((RunFolder(word) for word in words if os.path.isfile(RunFolder(word).config_file)), None)
-    return settings_of(config_type(canonical_name(folder.read_config().values["agent"])) if folder else OnlineConfig)
+    """If no word names a run, this returns the settings that most agents have, so that the error names the folder."""
+    stored = next((each.read_config() for each in map(RunFolder, words) if os.path.isfile(each.config_file)), None)
+    return settings_of(config_type_of(canonical_name(stored.values["agent"]), [stored]) if stored else OnlineConfig)
 
 
 def _overview() -> str:
-    lines = [f"  {f'{name} {kind.usage}':16}{kind.__doc__}" for name, kind in COMMANDS.items()]
-    return "\n".join(
-        [
-            "Troupe trains reinforcement-learning agents.\n\nusage: troupe COMMAND ...\n",
-            *lines,
-            "\nStart with:  troupe train ppo --env CartPole-v1",
-            "`troupe COMMAND --help` lists a command's flags, and `troupe train AGENT --help` an agent's too.",
-        ]
+    commands = "\n".join(f"  {f'{name} {kind.usage}':16}{kind.__doc__}" for name, kind in COMMANDS.items())
+    return (
+        f"Troupe trains reinforcement-learning agents.\n\nusage: troupe COMMAND ...\n\n{commands}\n\n"
+        "Start with:  troupe train ppo --env CartPole-v1\n"
+        "`troupe COMMAND --help` lists a command's flags, and `troupe train AGENT --help` an agent's too."
     )
 
 
 def _help(name: str, kind: type[Command], agent: str | None, fields: list[Setting]) -> str:
     sections: dict[str, list[Setting]] = {"Flags": list(settings_of(kind).values()), "The run": [], "The agent": []}
     for field in fields:
-        sections.setdefault(_TITLES.get(field.owner, "The agent"), []).append(field)
+        title = field.owner if field.owner.startswith("The add-on") else _TITLES.get(field.owner, "The agent")
+        sections.setdefault(title, []).append(field)
     parts = [f"usage: troupe {name} {agent or kind.usage} [FLAGS]\n\n{kind.__doc__}"]
     parts += [describe_flags(title, settings) for title, settings in sections.items() if settings]
     if kind.takes == "agent":

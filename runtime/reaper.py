@@ -10,7 +10,6 @@ import sys
 
 import psutil
 
-
 if __name__ == "__main__":
     parent, descendants = psutil.Process(int(sys.argv[1])), set[psutil.Process]()
     while not select.select([sys.stdin], [], [], 0.5)[0]:

@@ -1,4 +1,4 @@
-"""Load what a run has learned, to act with or to evaluate."""
+"""Loads what a run has learned, to act with or to evaluate."""
 
 import dataclasses
 import os
@@ -19,9 +19,9 @@ from ...learners.layout import Vectors
 from ...runtime.errors import TroupeError, warn
 from ...runtime.files import PathLike
 from ...runtime.interrupts import Interrupts
-from ...runtime.user_instances import is_instance_name, using_instance
 from ...runtime.references import refer_to
 from ...runtime.seeds import Stream
+from ...runtime.user_instances import is_instance_name, using_instance
 from ...runtime.users_code import showing_users_frames
 from ...runtime.xla.process import prepare_jax
 from ..storage.checkpoints import find_policy
@@ -38,20 +38,16 @@ class Loaded(NamedTuple):
     vectors: Vectors
 
 
-class _Stored(NamedTuple):
-    plan: Plan
-    vectors: Vectors  # of every group that the checkpoint has
-    steps: int | None  # of the run when it had them; None if the checkpoint does not say
-
-
 def load(path: PathLike, checkpoint: Which, changes: Mapping[str, Any] | None = None) -> Loaded:
-    """With the groups that the policy needs."""
+    """Loads a run's plan, with the parameter groups that its policy needs."""
     plan, vectors, _ = _load_all(path, checkpoint, changes)
     return Loaded(plan, plan.for_policy(vectors))
 
 
-def _load_all(path: PathLike, checkpoint: Which, changes: Mapping[str, Any] | None = None) -> _Stored:
-    """This imports the run's agent and network, if they are the user's, but never its loss or optimiser."""
+def _load_all(
+    path: PathLike, checkpoint: Which, changes: Mapping[str, Any] | None = None
+) -> tuple[Plan, Vectors, int | None]:
+    """Returns a run's plan, all of its parameter groups, and their step. It imports no user's loss or optimiser."""
     checkpoint = Setting("checkpoint", Which, "last").convert(checkpoint, "checkpoint")
     if not isinstance(path, str | os.PathLike):
         raise TroupeError(
@@ -79,7 +75,7 @@ def _load_all(path: PathLike, checkpoint: Which, changes: Mapping[str, Any] | No
     if plan.describe_policy() != saved["layout"]:
         raise TroupeError(f"the checkpoint in {folder.path} does not fit the networks that its config now describes.")
     plan = acting_in(environment, plan) if environment else plan
-    return _Stored(plan, saved[policy], saved.get("steps", {}).get(policy))
+    return plan, saved[policy], saved.get("steps", {}).get(policy)
 
 
 def _environment_arguments(run: RunConfig, changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -96,7 +92,7 @@ def _environment_arguments(run: RunConfig, changes: Mapping[str, Any]) -> dict[s
 def load_policy(
     folder: PathLike, *, checkpoint: Which = "last", seed: int = 0, action_repeat: int | None = None
 ) -> Any:
-    """A run's `last` or `best` policy, or the one kept from a step: a `TrainedPolicy`, or for a game a `GamePolicy`.
+    """Load a run's `last` or `best` policy, or one kept from a step, as a `TrainedPolicy` or a `GamePolicy`.
 
     `seed` is that of its sampled actions. `action_repeat` is the number of calls for which it holds each action, by
     default as in training. Pass 1 if you repeat its actions yourself.

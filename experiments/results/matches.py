@@ -1,4 +1,4 @@
-"""Play a run's policy against another, from every seat."""
+"""Plays a run's policy against another, from every seat."""
 
 import contextlib
 import dataclasses
@@ -30,7 +30,7 @@ THEIRS = "opponent/"
 
 
 class Record(NamedTuple):
-    """A game is won with a higher return than the others' mean."""
+    """The games that were won, drawn and lost. A game is won with a higher return than the others' mean."""
 
     wins: int
     draws: int
@@ -46,8 +46,8 @@ class Record(NamedTuple):
 
     @property
     def interval(self) -> tuple[float, float]:
-        """Of the win rate: Clopper and Pearson's, which covers it at least 95 times in 100."""
-        from scipy.stats import binomtest  # half a second, which every run's start would pay
+        """Clopper and Pearson's interval, which covers the win rate at least 95 times in 100."""
+        from scipy.stats import binomtest  # importing it at the top would add half a second to every run
 
         low, high = binomtest(self.wins, self.games).proportion_ci()
         return float(low), float(high)
@@ -75,7 +75,7 @@ class Match(Evaluation):
 
 
 def seats_of(spec: EnvironmentSpec) -> dict[str, tuple[str, ...]]:
-    """Each team that has learned; or where all agents are one team, each agent."""
+    """Returns each seat's agents. A seat is a team that has learned, or one agent if all agents are one team."""
     if not spec.game or len(spec.game.agents) < 2:
         raise TroupeError("--against needs a game for several agents, and this run has one.")
     game = spec.game
@@ -110,12 +110,10 @@ def play_match(
         repeated += [seat] if evaluation.episodes < episodes else []
         leads = [each[TEAM_RETURN + _OWN] - each[TEAM_RETURN + _OTHERS] for each in evaluation.episode_info]
         records[seat] = Record(*(int((np.sign(leads) == sign).sum()) for sign in (1, 0, -1)))
-    returns, lengths, info = (sum((getattr(each, name) for each in played), ()) for name in _JOINED)
+    names = ("returns", "lengths", "episode_info")
+    returns, lengths, info = (sum((getattr(each, name) for each in played), ()) for name in names)
     cut = sum(each.cut_episodes for each in played)
     return Match(returns, lengths, info, cut, seats=records, repeated_seats=tuple(repeated))
-
-
-_JOINED = ("returns", "lengths", "episode_info")
 
 
 def _play_seat(plan: Plan, vectors: Vectors, episodes: int, seed: Sequence[int]) -> Evaluation:
@@ -124,47 +122,34 @@ def _play_seat(plan: Plan, vectors: Vectors, episodes: int, seed: Sequence[int])
     count = 1 if is_instance_name(run.env) else min(episodes, _MOST_ENVIRONMENTS)
     policy = (plan.sampling_policy if run.eval_sample else plan.policy)(np.zeros(count), [0], True)
     policy.use(unflatten_all(plan.layouts, vectors))
-    games = _SameGameCheck(plan.spec, count)
+    under_way, finished = [hashlib.sha256() for _ in range(count)], set[bytes]()
+
+    def hash_step(observation: Nest, action: Nest, result: dm_env.TimeStep) -> None:
+        """Hashes each game's observations, rewards and moves, until two games have differed."""
+        assert plan.spec.game
+        for row, is_last in enumerate(result.last() if len(finished) < 2 else ()):
+            acts = zip(plan.spec.game.agents, observation[STATUS][row] == Status.ACTS, strict=True)
+            moves = [action[agent] for agent, is_acting in acts if is_acting]
+            for part in jax.tree.leaves((observation, result.observation, moves)):
+                under_way[row].update(np.asarray(part)[row].tobytes())
+            if is_last:
+                finished.add(under_way[row].digest())
+                under_way[row] = hashlib.sha256()
+
     with contextlib.closing(open_environment(run, count, seed, plan.spec, limited=True)) as environment:
-        played = play_episodes(environment, policy, episodes, seed, games.watch)
-    if games.differ:
+        played = play_episodes(environment, policy, episodes, seed, hash_step)
+    if len(finished) > 1:
         return played
     return Evaluation(played.returns[:1], played.lengths[:1], played.episode_info[:1], min(played.cut_episodes, 1))
 
 
-class _SameGameCheck:
-    """Finds out whether any two games differ in an observation, a reward or a move."""
-
-    def __init__(self, spec: EnvironmentSpec, count: int) -> None:
-        assert spec.game
-        self._agents = spec.game.agents
-        self._unfinished = [hashlib.sha256() for _ in range(count)]
-        self._finished: set[bytes] = set()
-
-    @property
-    def differ(self) -> bool:
-        return len(self._finished) > 1
-
-    def watch(self, observation: Nest, action: Nest, result: dm_env.TimeStep) -> None:
-        if self.differ:
-            return
-        seen = jax.tree.leaves((observation, result.observation))
-        for row, is_last in enumerate(result.last()):
-            acts = zip(self._agents, observation[STATUS][row] == Status.ACTS, strict=True)
-            moves = jax.tree.leaves([action[agent] for agent, is_acting in acts if is_acting])
-            for part in (*seen, *moves):
-                self._unfinished[row].update(np.asarray(part)[row].tobytes())
-            if is_last:
-                self._finished.add(self._unfinished[row].digest())
-                self._unfinished[row] = hashlib.sha256()
-
-
 def _both(plan: Plan, own: Player, opponent: Player, agents: tuple[str, ...]) -> Any:
+    """Returns an agent whose policy lets `own` move for `agents`, and `opponent` for the others."""
+
     def act(step: PolicyInputs, config: Any, networks: Any) -> Decision:
         ours, state = own.act(dataclasses.replace(step, state=step.state[0]))
-        theirs, other = opponent.act(
-            dataclasses.replace(step, state=step.state[1], key=jax.random.fold_in(step.key, 1))
-        )
+        their_key = jax.random.fold_in(step.key, 1)
+        theirs, other = opponent.act(dataclasses.replace(step, state=step.state[1], key=their_key))
         return Decision({name: (ours if name in agents else theirs)[name] for name in ours}, state=(state, other))
 
     groups = {**own.groups, **opponent.groups}

@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import numpy as np
 
 from ...configs.settings import Setting
-from ...runtime.errors import TroupeError, suggestion, warn
-from ...runtime.errors import import_extra
+from ...runtime.errors import TroupeError, import_extra, suggestion, warn
 from ...runtime.files import PathLike, write_atomically
 from ..storage.changes import read_changes
 from ..storage.logs import read_rows

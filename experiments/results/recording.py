@@ -1,7 +1,7 @@
-"""Record a trained policy's episodes as a dataset."""
+"""Records a trained policy's episodes as a dataset."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import gymnasium
@@ -14,8 +14,8 @@ from ...configs.settings import Setting, whole_number
 from ...environments.host.batched import BatchedEnvironment
 from ...environments.host.vector_pool import unknown_next_observations
 from ...environments.opening import open_environment
-from ...environments.specs.masks import allowed_choices, mask_places
-from ...environments.specs.spaces import MASK, Nest, Space, map_spaces
+from ...environments.specs.masks import allowed_actions
+from ...environments.specs.spaces import Nest, Space, map_spaces
 from ...environments.specs.spec import EnvironmentSpec
 from ...environments.suites.atari import is_atari_id
 from ...replay.datasets.episodes import Dataset, Episode
@@ -27,7 +27,7 @@ from ...runtime.files import PathLike
 from ...runtime.interrupts import Interrupts
 from ...runtime.seeds import Stream
 from ...runtime.users_code import showing_users_frames
-from .loading import Loaded, load
+from .loading import load
 
 
 @showing_users_frames
@@ -50,64 +50,46 @@ def record(
     bounds = {"at_least": 0, "at_most": 1}
     random_fraction = Setting("random_fraction", float, 0.0, bounds).convert(random_fraction, "random_fraction")
     destination = unused_destination(name)
-    loaded = load(folder, checkpoint, {"env": env, "env_args": env_args})
-    run, spec = loaded.plan.run.for_evaluation(), loaded.plan.spec
+    plan, vectors = load(folder, checkpoint, {"env": env, "env_args": env_args})
+    run, spec = plan.run.for_evaluation(), plan.spec
     if spec.game:
         raise TroupeError("a dataset holds the episodes of one agent, so a game cannot be recorded.")
-    by_policy = episodes - round(random_fraction * episodes)
+    policy, random = plan.policy(np.zeros(1), [0], evaluating=True), np.random.default_rng([seed, Stream.POLICY])
+    policy.use(plan.unflatten(vectors))
+    played = []
     with (
         Interrupts(),  # so that SIGTERM too closes the environment
         contextlib.closing(open_environment(run, 1, (seed, Stream.RECORDING), spec, limited=True)) as environment,
     ):
-        policies = (_policy_actions(loaded), _random_actions(spec, seed))
-        played = [_play(environment, policies[index >= by_policy]) for index in range(episodes)]
+        for _ in range(episodes - round(random_fraction * episodes)):
+            policy.start_episodes(np.array([True]))
+            played.append(_play(environment, lambda observation: policy(observation)[0]))
+        while len(played) < episodes:
+            played.append(_play(environment, lambda observation: _random_action(spec, observation, random)))
     recorded = Dataset(f"{run.agent} on {run.env}, recorded by Troupe", spec, [each for each in played if each])
     if is_npz(name):
         write_npz(destination, recorded)
     else:
-        is_plain = run.env in gymnasium.registry and not (
-            run.env_args or run.observation_keys or is_atari_id(str(run.env))
-        )
-        write_minari(name, recorded, run.env if is_plain else None)
+        is_altered = run.env_args or run.observation_keys or is_atari_id(str(run.env))
+        write_minari(name, recorded, run.env if run.env in gymnasium.registry and not is_altered else None)
     return Evaluation.of(environment.take_finished())
 
 
-def _policy_actions(loaded: Loaded) -> Any:
-    policy = loaded.plan.policy(np.zeros(1), [0], evaluating=True)
-    policy.use(loaded.plan.unflatten(loaded.vectors))
+def _random_action(spec: EnvironmentSpec, observation: Nest, random: np.random.Generator) -> Nest:
+    def draw(space: Space, blank: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
+        if space.is_continuous:
+            return random.uniform(-1, 1, blank.shape)
+        if allowed is None:
+            return random.integers(space.categories.reshape(blank.shape))
+        return (random.random(allowed.shape) + allowed).argmax(axis=-1).reshape(blank.shape)
 
-    def act(observation: Nest, is_first: bool) -> Nest:
-        policy.start_episodes(np.array([is_first]))
-        return policy(observation)[0]
-
-    return act
-
-
-def _random_actions(spec: EnvironmentSpec, seed: int) -> Any:
-    random = np.random.default_rng([seed, Stream.POLICY])
-
-    no_mask = map_spaces(lambda _: None, spec.action)
-    all_places = mask_places(spec.action, spec.observation[MASK]) if spec.has_mask else no_mask
-
-    def act(observation: Nest, is_first: bool) -> Nest:
-        def draw(space: Space, blank: np.ndarray, places: np.ndarray | None) -> np.ndarray:
-            if space.is_continuous:
-                return random.uniform(-1, 1, blank.shape)
-            if places is None:
-                return random.integers(space.categories.reshape(blank.shape))
-            allowed = allowed_choices(places, spec.observation[MASK], observation[MASK])
-            return (random.random(places.shape) + allowed).argmax(axis=-1).reshape(blank.shape)
-
-        return map_spaces(draw, spec.action, spec.blank_action(1), all_places)
-
-    return act
+    return map_spaces(draw, spec.action, spec.blank_action(1), allowed_actions(spec, observation))
 
 
-def _play(environment: BatchedEnvironment, act: Any) -> Episode | None:
+def _play(environment: BatchedEnvironment, act: Callable[[Nest], Nest]) -> Episode | None:
     """Plays one episode. A last step whose next observation is unknown is left out, which may leave none."""
-    spec, observations, rewards = environment.spec, [environment.observation], []
-    actions: list[Nest] = []
-    for _, action, result in play_steps(environment, lambda observation: act(observation, not actions)):
+    spec, observations, actions, rewards = environment.spec, [environment.observation], [], []
+    for _, action, result in play_steps(environment, act):
         if (unknown := unknown_next_observations(environment.pool)) is not None and unknown[0]:
             break
         actions.append(action)

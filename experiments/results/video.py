@@ -1,4 +1,4 @@
-"""Film an evaluation."""
+"""Films an evaluation."""
 
 import contextlib
 import os
@@ -13,9 +13,8 @@ from ...environments.host.vector_pool import VectorPool
 from ...environments.host.wrappers import layers_of
 from ...environments.opening import action_repeat_of
 from ...environments.pure.pool import PurePool
+from ...runtime.errors import TroupeError, import_extra
 from ...runtime.processes import environment_variables
-from ...runtime.errors import TroupeError
-from ...runtime.errors import import_extra
 
 _ENDINGS = (".mp4", ".gif")
 _USUAL_FPS = 30.0
@@ -67,7 +66,7 @@ def _options(path: Path, fps: float) -> dict[str, Any]:
 
 
 def _render_fps(pool: Pool) -> float:
-    """The environment's steps in a second, as gymnasium's metadata or dm_control's time step gives them."""
+    """Returns the environment's steps per second, from gymnasium's metadata or dm_control's time step."""
     env = pool.env if isinstance(pool, VectorPool | PurePool) else None
     for layer in layers_of(pool.environments[0].instance if isinstance(pool, LocalPool) else env):
         if fps := (getattr(layer, "metadata", None) or {}).get("render_fps"):

@@ -20,7 +20,6 @@ from troupe.cli.main import main
 from troupe.environments.specs.conversion import to_gymnasium
 from troupe.environments.specs.spaces import Space, by_path, flatten
 from troupe.experiments import export_policy, load_policy
-from troupe.experiments.results.export import as_function, as_onnx
 from troupe.experiments.results.onnx_format import arithmetic
 from troupe.experiments.results.onnx_format.model import onnxruntime, to_onnx
 
@@ -107,7 +106,7 @@ def assert_the_file_acts_as(policy):
 @pytest.mark.parametrize("agent", MODEL_FREE)
 def test_onnxruntime_gives_each_agents_actions_for_any_batch(agent):
     policy = untrained(agent)
-    Path("policy.onnx").write_bytes(as_onnx(as_function(policy)))
+    export_policy(policy, "policy.onnx")
     onnx.checker.check_model("policy.onnx", full_check=True)
     found = assert_the_file_acts_as(policy)
     actions = {found[name][row].tobytes() for name in found if name[0] == "5" for row in range(ENVIRONMENTS)}
@@ -158,6 +157,8 @@ def test_without_the_extra_it_is_named_and_nothing_is_written(monkeypatch, refus
     monkeypatch.setitem(sys.modules, "onnx", None)
     with refused("'onnx' extra"):
         export_policy(STORED / "td3", "policy.ONNX")
+    with refused("as .pt", ".jax or .onnx"):
+        export_policy(STORED / "td3", "policy.pt")
     assert not list(Path().iterdir())
 
 
@@ -181,6 +182,7 @@ LAYERS = {
     "embedding": lambda x: hk.Embed(19, 3)(places(x) + 9),
     "indexing": lambda x: jnp.take(x, places(x), axis=0, fill_value=7) + x[places(x)] + x[places(x)[0], ::-1],
     "picking": lambda x: jnp.take_along_axis(x, x.argmin(axis=1)[:, None], axis=1) + x[1:6:2, 2:].sum(),
+    "slices": lambda x: jax.lax.dynamic_slice(x, (5, 1), (2, 3)) + jnp.stack(jnp.unstack(jnp.split(x, 3)[1]))[:, 1:],
     "segments": lambda x: jax.ops.segment_sum(x, places(x), 4),
     "recurrent": lambda x: hk.dynamic_unroll(hk.GRU(3), x, jnp.zeros(3), reverse=True)[0],
     "scans": lambda x: scans(x),

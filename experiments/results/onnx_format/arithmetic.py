@@ -1,4 +1,4 @@
-"""Rules for the primitives that compute: element by element, along axes, and over windows."""
+"""Translates the primitives that compute: element by element, along axes, and over windows."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ _SAME_IN_ONNX |= {name.lower(): name for name in ("Exp", "Log", "Sqrt", "Tanh", 
 _SAME_IN_ONNX |= {name.lower(): name for name in ("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Atanh")}
 _SAME_IN_ONNX |= {"eq": "Equal", "lt": "Less", "le": "LessOrEqual", "gt": "Greater", "ge": "GreaterOrEqual"}
 _SAME_IN_ONNX |= {"logistic": "Sigmoid", "copy": "Identity", "stop_gradient": "Identity"}
-_FORMULAS: dict[str, Callable[..., Any]] = {
+FORMULAS: dict[str, Callable[..., Any]] = {
     "ne": lambda x, y: ~(x == y),
     "square": lambda x: x * x,
     "rsqrt": lambda x: 1 / lax.sqrt(x),
@@ -31,10 +31,6 @@ def _same(kind: str) -> Rule:
     return lambda graph, _, *operands: graph.op(kind, *operands)
 
 
-def _formula(function: Callable[..., Any]) -> Rule:
-    return lambda graph, _, *operands: graph.call(function, *operands)[0]
-
-
 def _logical(kind: str) -> Rule:
     return lambda graph, result, *operands: graph.op(kind if result.dtype == bool else f"Bitwise{kind}", *operands)
 
@@ -42,16 +38,10 @@ def _logical(kind: str) -> Rule:
 def _reduction(kind: str) -> Rule:
     def rule(graph: Graph, result: Any, x: Value, *, axes: Sequence[int]) -> Operand:
         numbers = graph.cast(x, np.int32) if x.dtype == bool else x
+        if kind.startswith("Arg"):
+            return graph.cast(graph.op(kind, numbers, axis=axes[0], keepdims=0), result.dtype)
         reduced = graph.op(kind, numbers, graph.sizes(axes), keepdims=0, noop_with_empty_axes=1)
         return graph.cast(reduced, bool) if x.dtype == bool else reduced
-
-    return rule
-
-
-def _place_of(kind: str) -> Rule:
-    def rule(graph: Graph, result: Any, x: Value, *, axes: Sequence[int]) -> Operand:
-        numbers = graph.cast(x, np.int32) if x.dtype == bool else x
-        return graph.cast(graph.op(kind, numbers, axis=axes[0], keepdims=0), result.dtype)
 
     return rule
 
@@ -81,11 +71,7 @@ def _dot(graph: Graph, result: Any, left: Value, right: Value, *, dimension_numb
         free = [axis for axis in range(len(x.shape)) if axis not in (*summed, *shared)]
         rows, columns = (free, summed) if summed_last else (summed, free)
         shape = [math.prod(x.shape[axis] for axis in axes) for axes in ([shared] if shared else []) + [rows, columns]]
-
-        def arrange(x: Any) -> Any:
-            return x.astype(result.dtype).transpose(*shared, *rows, *columns).reshape(shape)
-
-        return graph.call(arrange, x)[0]
+        return graph.call(lambda x: x.astype(result.dtype).transpose(*shared, *rows, *columns).reshape(shape), x)[0]
 
     (left_summed, right_summed), (left_shared, right_shared) = dimension_numbers
     matrices = as_matrices(left, left_summed, left_shared, True), as_matrices(right, right_summed, right_shared, False)
@@ -117,7 +103,7 @@ def _convolution(
         pads=[int(amount) for side in zip(*padding, strict=True) for amount in side],
         group=feature_group_count,
     )
-    return graph.transpose(convolved, np.argsort(dimension_numbers.out_spec).tolist())
+    return graph.transpose(convolved, np.argsort(dimension_numbers.out_spec))
 
 
 def _pooling(kind: str, padding_value: float) -> Rule:
@@ -146,22 +132,19 @@ def _pooling(kind: str, padding_value: float) -> Rule:
         planes = graph.op(kind, graph.call(as_planes, x)[0], kernel_shape=window, strides=steps)
         if kind == "AveragePool":
             planes = graph.op("Mul", planes, np.array(math.prod(window), result.dtype))
-        return graph.transpose(
-            graph.reshape(planes, [result.shape[axis] for axis in order]), np.argsort(order).tolist()
-        )
+        return graph.transpose(graph.reshape(planes, [result.shape[axis] for axis in order]), np.argsort(order))
 
     return rule
 
 
 RULES: dict[str, Rule] = {
     **{name: _same(kind) for name, kind in _SAME_IN_ONNX.items()},
-    **{name: _formula(function) for name, function in _FORMULAS.items()},
     **{kind.lower(): _logical(kind) for kind in ("And", "Or", "Xor", "Not")},
     **{f"reduce_{kind.lower()}": _reduction(f"Reduce{kind}") for kind in ("Sum", "Prod", "Max", "Min")},
     "reduce_or": _reduction("ReduceMax"),
     "reduce_and": _reduction("ReduceMin"),
-    "argmax": _place_of("ArgMax"),
-    "argmin": _place_of("ArgMin"),
+    "argmax": _reduction("ArgMax"),
+    "argmin": _reduction("ArgMin"),
     "convert_element_type": lambda graph, result, x: graph.cast(x, result.dtype),
     "integer_pow": lambda graph, result, x, *, y: graph.op("Pow", x, np.array(y, result.dtype)),
     "rem": lambda graph, _, x, y: graph.op("Mod", x, y, fmod=1),

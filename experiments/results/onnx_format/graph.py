@@ -1,7 +1,8 @@
-"""Walk a traced JAX function, and collect the ONNX nodes that its primitives' rules make."""
+"""Translates a traced JAX function to ONNX nodes, one primitive at a time."""
 
+import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,13 +12,12 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from ....runtime.errors import TroupeError
-from ....runtime.errors import import_extra
+from ....runtime.errors import TroupeError, import_extra
 
 onnx = import_extra("onnx", "onnx", "an .onnx file")
 
 BATCH = jax.export.symbolic_shape("batch")[0]
-# Primitives that only wrap a function.
+# These primitives only wrap a function.
 _WRAPPERS = {"jit", "remat2", "closed_call", "custom_jvp_call", "custom_vjp_call"}
 
 
@@ -32,8 +32,8 @@ class Tensor:
 
 Value = Tensor | np.ndarray
 Operand = Value | str  # or a node's output by name
-# Called with the graph, the result's shape and dtype, the operands, and those parameters of the primitive that it
-# names as keyword-only arguments.
+# A rule adds a primitive's nodes. It gets the graph, the result's shape and dtype, the operands, and the parameters
+# of the primitive that it names as keyword-only arguments.
 Rule = Callable[..., Operand | Sequence[Operand]]
 
 
@@ -42,8 +42,10 @@ def unsupported(what: str) -> TroupeError:
 
 
 class Graph:
-    def __init__(self, rules: Mapping[str, Rule], batched_input: str) -> None:
-        self._rules, self._nodes = rules, list[Any]()
+    """Collects nodes. Each primitive needs a rule, or a formula: a JAX function that does its job with simpler ones."""
+
+    def __init__(self, rules: Mapping[str, Rule], formulas: Mapping[str, Callable], batched_input: str) -> None:
+        self._rules, self._formulas, self._nodes = rules, formulas, list[Any]()
         self._constants: dict[int, tuple[str, np.ndarray]] = {}
         self._batch = self.op("Shape", batched_input, end=1)
 
@@ -62,20 +64,20 @@ class Graph:
             return operand
         return self.op("Reshape", operand, self.sizes(shape), allowzero=1)
 
-    def transpose(self, operand: Operand, order: Sequence[int]) -> Operand:
+    def transpose(self, operand: Operand, order: Iterable[int]) -> Operand:
         order = [int(axis) for axis in order]
         return operand if order == sorted(order) else self.op("Transpose", operand, perm=order)
 
     def sizes(self, sizes: Sequence[Any]) -> Operand:
-        """A vector of whole numbers, in which multiples of the batch's size are worked out when the model runs."""
-        if not any(map(_is_symbolic, sizes)):
+        """Returns a vector of sizes, in which multiples of the batch's size are computed when the model runs."""
+        if not any(map(jax.export.is_symbolic_dim, sizes)):
             return np.array(sizes, np.int64)
-        factors = [size // BATCH if _is_symbolic(size) else 0 for size in sizes]
+        factors = [size // BATCH if jax.export.is_symbolic_dim(size) else 0 for size in sizes]
         rests = [size - factor * BATCH for size, factor in zip(sizes, factors, strict=True)]
         return self.op("Add", self.op("Mul", self._batch, np.array(factors, np.int64)), np.array(rests, np.int64))
 
     def call(self, function: Callable[..., Any], *operands: Value) -> list[Value]:
-        """Add what a JAX function computes, and return the leaves of its result."""
+        """Adds what a JAX function computes, and returns the leaves of its result."""
         with jax.disable_jit():  # which unrolls every scan. A policy's own, over time, has one step
             traced = jax.make_jaxpr(function)(*(jax.ShapeDtypeStruct(each.shape, each.dtype) for each in operands))
         needed, _ = dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals), instantiate=True)
@@ -87,8 +89,7 @@ class Graph:
         values |= dict(zip(jaxpr.invars, operands, strict=True))
 
         def read(atom: Any) -> Value:
-            aval = atom.aval
-            return np.asarray(atom.val, aval.dtype) if isinstance(atom, Literal) else values[atom]
+            return np.asarray(atom.val, atom.aval.dtype) if isinstance(atom, Literal) else values[atom]
 
         for equation in jaxpr.eqns:
             results = self._translate(equation, [*map(read, equation.invars)])
@@ -96,7 +97,7 @@ class Graph:
         return [*map(read, jaxpr.outvars)]
 
     def needed_for(self, outputs: Sequence[str]) -> tuple[list[Any], list[Any]]:
-        """The nodes and the initialisers on which these outputs depend."""
+        """Returns the nodes and the initialisers on which these outputs depend."""
         needed, nodes = set(outputs), []
         for node in reversed(self._nodes):
             if node.output[0] in needed:
@@ -111,10 +112,12 @@ class Graph:
             (wrapped,) = (each for each in parameters.values() if isinstance(each, ClosedJaxpr | Jaxpr))
             return self.inline(wrapped, operands)
         results: list[Any] = [variable.aval for variable in equation.outvars]
-        is_fixed = not any(_is_symbolic(size) for result in results for size in result.shape)
+        is_fixed = not any(jax.export.is_symbolic_dim(size) for result in results for size in result.shape)
         if is_fixed and not any(isinstance(operand, Tensor) for operand in operands):
             computed = primitive.bind(*operands, **parameters)
             return [*map(_on_host, computed if primitive.multiple_results else [computed])]
+        if formula := self._formulas.get(primitive.name):
+            return self.call(functools.partial(formula, **_parameters_for(formula, equation)), *operands)
         if primitive.name not in self._rules:
             raise unsupported(f"JAX's `{primitive.name}`")
         if any(result.dtype == jnp.bfloat16 for result in results):
@@ -133,15 +136,11 @@ class Graph:
 
 
 def _parameters_for(rule: Rule, equation: JaxprEqn) -> dict[str, Any]:
-    """Those that the rule names. A new JAX may add others, and the trial of each file shows whether they matter."""
+    """Returns the parameters that a rule names. If a new JAX adds others, each file's trial shows if they matter."""
     wanted = [name for name, each in inspect.signature(rule).parameters.items() if each.kind == each.KEYWORD_ONLY]
     if not all(name in equation.params for name in wanted):
         raise unsupported(f"`{equation.primitive.name}` in the form that JAX {jax.__version__} gives it")
     return {name: equation.params[name] for name in wanted}
-
-
-def _is_symbolic(size: Any) -> bool:
-    return jax.export.is_symbolic_dim(size)
 
 
 def _on_host(value: Any) -> Any:

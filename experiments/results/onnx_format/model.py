@@ -1,4 +1,4 @@
-"""Make an ONNX model of a function, and see that onnxruntime computes what JAX does."""
+"""Makes an ONNX model of a function, and checks that onnxruntime computes what JAX does."""
 
 import importlib.metadata
 from collections.abc import Callable, Mapping, Sequence
@@ -8,9 +8,8 @@ import jax
 import numpy as np
 
 from ....environments.specs.spaces import Space
+from ....runtime.errors import TroupeError, import_extra
 from ....runtime.processes import environment_variables
-from ....runtime.errors import TroupeError
-from ....runtime.errors import import_extra
 from . import arithmetic, movement
 from .graph import BATCH, Graph, Operand, Tensor, onnx
 
@@ -31,7 +30,8 @@ def to_onnx(
 ) -> bytes:
     """`function` takes and gives one array for each space. The model takes and gives a batch of each."""
     batched = jax.vmap(function)
-    graph, operands = Graph(arithmetic.RULES | movement.RULES, next(iter(inputs))), []
+    graph = Graph(arithmetic.RULES | movement.RULES, arithmetic.FORMULAS | movement.FORMULAS, next(iter(inputs)))
+    operands = []
     for name, space in inputs.items():
         dtype = jax.dtypes.canonicalize_dtype(space.dtype)
         narrowed = name if dtype == space.dtype else str(graph.cast(name, dtype))
@@ -42,10 +42,9 @@ def to_onnx(
             widened = graph.op("Min", graph.op("Max", widened, np.array(space.low)), np.array(space.high))
         graph.op("Identity", widened, output=name)
     nodes, constants = graph.needed_for(list(outputs))
+    title = f"troupe_policy_v{FORMAT_VERSION}"
     model = onnx.helper.make_model(
-        onnx.helper.make_graph(
-            nodes, f"troupe_policy_v{FORMAT_VERSION}", _declare(inputs), _declare(outputs), constants
-        ),
+        onnx.helper.make_graph(nodes, title, _declare(inputs), _declare(outputs), constants),
         opset_imports=[onnx.helper.make_opsetid("", _OPERATOR_SET)],
         ir_version=_IR_VERSION,
         model_version=FORMAT_VERSION,
@@ -54,7 +53,7 @@ def to_onnx(
     )
     onnx.helper.set_model_props(model, {"format_version": str(FORMAT_VERSION), **notes})
     serialized = model.SerializeToString()
-    _check_agreement(serialized, batched, inputs, list(outputs))
+    _check_results(serialized, batched, inputs, list(outputs))
     return serialized
 
 
@@ -66,9 +65,7 @@ def _declare(spaces: Mapping[str, Space]) -> list[Any]:
     ]
 
 
-def _check_agreement(
-    model: bytes, batched: Callable[..., Any], inputs: Mapping[str, Space], outputs: list[str]
-) -> None:
+def _check_results(model: bytes, batched: Callable[..., Any], inputs: Mapping[str, Space], outputs: list[str]) -> None:
     """A user's network may hold anything, so each file is tried before it is written."""
     random = np.random.default_rng(0)
     trial = {name: _draw(space, random) for name, space in inputs.items()}

@@ -1,7 +1,7 @@
-"""Rules for the primitives that only arrange, pick or repeat values."""
+"""Translates the primitives that only arrange, pick or repeat values."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -26,21 +26,9 @@ def _iota(graph: Graph, result: Any, *, dimension: int) -> Operand:
     return _broadcast(graph, result, counts, broadcast_dimensions=[dimension])
 
 
-def _reshape(graph: Graph, result: Any, x: Value, *, dimensions: Sequence[int] | None) -> Operand:
-    return graph.reshape(graph.transpose(x, dimensions or ()), result.shape)
-
-
 def _concatenate(graph: Graph, _: Any, *parts: Value, dimension: int) -> Operand:
     filled = [part for part in parts if part.shape[dimension] != 0] or parts[:1]
     return filled[0] if len(filled) == 1 else graph.op("Concat", *filled, axis=dimension)
-
-
-def _stack(graph: Graph, _: Any, *parts: Value, axis: int) -> Operand:
-    return graph.op("Concat", *(graph.op("Unsqueeze", part, graph.sizes([axis])) for part in parts), axis=axis)
-
-
-def _unstack(graph: Graph, _: Any, x: Value, *, axis: int) -> list[Value]:
-    return graph.call(lambda x: [lax.index_in_dim(x, index, axis, False) for index in range(x.shape[axis])], x)
 
 
 def _slice(graph: Graph, result: Any, x: Value, *, start_indices: Any, limit_indices: Any, strides: Any) -> Operand:
@@ -49,20 +37,15 @@ def _slice(graph: Graph, result: Any, x: Value, *, start_indices: Any, limit_ind
     return graph.op("Slice", x, *(graph.sizes([each[axis] for axis in axes]) for each in bounds)) if axes else x
 
 
-def _dynamic_slice(graph: Graph, result: Any, x: Value, *starts: Value, slice_sizes: Sequence[Any]) -> Operand:
-    sliced: Operand = x
+def _dynamic_slice(x: jax.Array, *starts: jax.Array, slice_sizes: Sequence[Any]) -> jax.Array:
     for axis, (start, size) in enumerate(zip(starts, slice_sizes, strict=True)):
         if size != x.shape[axis]:
-            last = x.shape[axis] - size
-            (first,) = graph.call(lambda start, last=last: jnp.clip(start, 0, last)[None].astype(np.int32), start)
-            end = graph.op("Add", first, np.array([size], np.int32))
-            sliced = graph.op("Slice", sliced, first, end, np.array([axis], np.int32))
-    return sliced
+            x = jnp.take(x, jnp.clip(start, 0, x.shape[axis] - size) + jnp.arange(size), axis, mode="clip")
+    return x
 
 
-def _split(graph: Graph, _: Any, x: Value, *, sizes: Sequence[int], axis: int) -> list[Value]:
-    edges = [0, *itertools.accumulate(sizes)]
-    return graph.call(lambda x: [lax.slice_in_dim(x, *ends, axis=axis) for ends in itertools.pairwise(edges)], x)
+def _split(x: jax.Array, *, sizes: Sequence[int], axis: int) -> list[jax.Array]:
+    return [lax.slice_in_dim(x, *ends, axis=axis) for ends in itertools.pairwise([0, *itertools.accumulate(sizes)])]
 
 
 def _reverse(graph: Graph, _: Any, x: Value, *, dimensions: Sequence[int]) -> Operand:
@@ -80,7 +63,7 @@ def _pad(graph: Graph, _: Any, x: Value, value: Value, *, padding_config: Sequen
 def _coordinates(
     indices: jax.Array, source: Sequence[Any], shape: Sequence[Any], numbers: lax.GatherDimensionNumbers
 ) -> tuple[jax.Array, jax.Array]:
-    """For each element of a gather's result, its place in the source, and whether its index was in range."""
+    """Returns for each element of a gather's result its place in the source, and whether its index was in range."""
     unsliced = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
     offsets = dict(zip([axis for axis in range(len(source)) if axis not in unsliced], numbers.offset_dims, strict=True))
     index_axes = [axis for axis in range(len(shape)) if axis not in numbers.offset_dims]
@@ -125,19 +108,21 @@ def _choose_branch(graph: Graph, _: Any, which: Value, *operands: Value, branche
     return graph.inline(branches[int(which)], operands)
 
 
+FORMULAS: dict[str, Callable[..., Any]] = {
+    "stack": lambda *parts, axis: lax.concatenate([lax.expand_dims(part, [axis]) for part in parts], axis),
+    "unstack": lambda x, *, axis: [lax.index_in_dim(x, index, axis, False) for index in range(x.shape[axis])],
+    "dynamic_slice": _dynamic_slice,
+    "split": _split,
+}
 RULES: dict[str, Rule] = {
     "broadcast_in_dim": _broadcast,
     "iota": _iota,
-    "reshape": _reshape,
+    "reshape": lambda graph, out, x, *, dimensions: graph.reshape(graph.transpose(x, dimensions or ()), out.shape),
     "squeeze": lambda graph, result, x: graph.reshape(x, result.shape),
     "transpose": lambda graph, _, x, *, permutation: graph.transpose(x, permutation),
     "tile": lambda graph, _, x, *, reps: graph.op("Tile", x, graph.sizes(reps)),
     "concatenate": _concatenate,
-    "stack": _stack,
-    "unstack": _unstack,
     "slice": _slice,
-    "dynamic_slice": _dynamic_slice,
-    "split": _split,
     "rev": _reverse,
     "pad": _pad,
     "gather": _gather,
