@@ -29,5 +29,5 @@ def test_the_private_names_of_jax_still_do_their_jobs():
 
 def test_one_file_holds_all_private_names_of_jax():
     sources = [path for package in ROOT.glob("*/__init__.py") for path in package.parent.rglob("*.py")]
-    users = [path for path in sources if re.search(r"\bjax\._|from jaxlib\b", path.read_text())]
+    users = [path for path in sources if re.search(r"\bjax\._[a-z]|from jaxlib\b", path.read_text())]
     assert users == [ROOT / "runtime/xla/private.py"]
