@@ -1,12 +1,9 @@
-"""`changes.json`: each change of a run's numbers or `TRAINING_FIELDS`. `config.yaml` has those that hold now."""
+"""`changes.json` lists how a run's hyperparameters and `TRAINING_FIELDS` changed. `config.yaml` has the latest."""
 
-import json
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
-from ...runtime.errors import TroupeError
-from ...runtime.files import write_atomically
-from .run_folder import RunFolder, check_format
+from .run_folder import RunFolder, read_record, write_record
 
 _FILE = "changes.json"
 _FORMAT_VERSION = 2  # 2 added the run's own settings, and `replaced`
@@ -25,22 +22,15 @@ class Change(NamedTuple):
 
 
 def read_changes(folder: RunFolder) -> list[Change]:
+    cure = "It only records earlier settings, so you may delete it."
     path = folder.path / _FILE
-    try:
-        stored = json.loads(path.read_bytes())
-        check_format(stored["format"], path, _FORMAT_VERSION)
-        return [Change(**each) for each in stored["changes"]]
-    except (FileNotFoundError, NotADirectoryError):
-        return []
-    except (ValueError, KeyError, TypeError):
-        raise TroupeError(f"{path} is damaged. It only records earlier settings, so you may delete it.") from None
+    return read_record(path, lambda stored: [Change(**each) for each in stored["changes"]], cure, _FORMAT_VERSION) or []
 
 
 def write_changes(folder: RunFolder, changes: Sequence[Change]) -> None:
-    lines = ",\n".join(json.dumps(each._asdict()) for each in changes)
-    write_atomically(folder.handle / _FILE, f'{{"format": {_FORMAT_VERSION}, "changes": [\n{lines}\n]}}\n')
+    write_record(folder.handle / _FILE, {"changes": [each._asdict() for each in changes]}, _FORMAT_VERSION)
 
 
 def undoing(changes: Sequence[Change]) -> dict[str, Any]:
-    """The values from before all of these."""
+    """Return the values that held before all of these changes."""
     return {name: value for change in reversed(changes) for name, value in change.before.items()}

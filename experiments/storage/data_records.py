@@ -1,4 +1,4 @@
-"""`data.json`: a run knows its dataset or demonstrations by their content, so they may move but not change."""
+"""`data.json` identifies a run's dataset or demonstrations by their content, so they may move but not change."""
 
 import dataclasses
 import functools
@@ -11,15 +11,14 @@ from typing import Any
 from ...configs.run import RunConfig
 from ...configs.yaml_text import plain
 from ...runtime.errors import TroupeError
-from ...runtime.files import write_atomically
-from .run_folder import DATA, FORMAT_VERSION, RunFolder, check_format
+from .run_folder import DATA, RunFolder, read_record, write_record
 
 DATA_FIELDS = ("dataset", "demonstrations")
 _READ_WITH_MASKS = {"terminations": "masks"}  # in the record of a file in OGBench's form
 
 
 def fingerprint(name: str) -> str | None:
-    """A hash of a dataset's bytes, or None if there is no such dataset."""
+    """Return a hash of a dataset's bytes, or None if there is no such dataset."""
     path = _path_of(name)
     path = path / "data" if (path / "data").is_dir() else path
     if path.is_file():
@@ -33,7 +32,7 @@ def fingerprint(name: str) -> str | None:
 
 
 def fingerprints(folder: RunFolder) -> dict[str, str]:
-    """By field, for the data that a run learns from. Runs of earlier releases have none until they resume."""
+    """Return the hashes of a run's data, by field. Runs of earlier releases have none until they resume."""
     return {field: record["sha256"] for field, record in _read(folder).items()}
 
 
@@ -45,11 +44,11 @@ def record_data(folder: RunFolder, run: RunConfig) -> None:
         if (name := getattr(run, field)) and (found := fingerprint(name))
     }
     if records and records != _read(folder):
-        write_atomically(folder.handle / DATA, json.dumps({"format": FORMAT_VERSION, **records}, indent=1) + "\n")
+        write_record(folder.handle / DATA, records)
 
 
 def with_data_found(folder: RunFolder, run: RunConfig) -> RunConfig:
-    """`run`, naming the data that it has learned from: where the user says, where it was, or moved with the folder."""
+    """Return `run` with the present place of its data: where the user says, where it was, or moved with the folder."""
     records, stored = _read(folder), folder.read_config().values
     for field in DATA_FIELDS:
         old, new = plain(stored.get(field)), getattr(run, field)
@@ -100,18 +99,11 @@ def _find(folder: RunFolder, field: str, old: str, new: str, record: dict[str, s
 
 
 def _read(folder: RunFolder) -> dict[str, dict[str, str]]:
-    path = folder.path / DATA
-    try:
-        stored = json.loads(path.read_bytes())
-        check_format(stored["format"], path)
-        fields = [field for field in DATA_FIELDS if field in stored]
-        return {
-            field: {key: str(stored[field][key]) for key in ("sha256", "place", *stored[field])} for field in fields
-        }
-    except FileNotFoundError:
-        return {}
-    except (ValueError, KeyError, TypeError):
-        raise TroupeError(f"{path} is damaged. If the run's data has not changed, delete this file.") from None
+    def parse(stored: dict[str, Any]) -> dict[str, dict[str, str]]:
+        records = {field: stored[field] for field in DATA_FIELDS if field in stored}
+        return {field: {key: str(each[key]) for key in ("sha256", "place", *each)} for field, each in records.items()}
+
+    return read_record(folder.path / DATA, parse, "If the run's data has not changed, delete this file.") or {}
 
 
 def _path_of(name: str) -> Path:

@@ -1,7 +1,5 @@
-"""How a run had finished each time before it was trained further: `summaries.json`, and in a sweep its checkpoint."""
+"""A finished run that is trained further keeps its summary in `summaries.json`, and in a sweep its checkpoint too."""
 
-import dataclasses
-import json
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,20 +8,12 @@ from typing import Any, NamedTuple
 from ...configs.run import RunConfig
 from ...configs.yaml_text import plain
 from ...runtime.errors import SaveError, TroupeError
-from ...runtime.files import write_atomically
-from .run_folder import CHECKPOINTS, SWEEP, Result, RunFolder, check_format, saved_in
+from .run_folder import CHECKPOINTS, SWEEP, Result, RunFolder, read_record, saved_in, summary_of, write_record
 
-_FILE, _FORMAT_VERSION = "summaries.json", 1
+_FILE = "summaries.json"
 # A resume may change these settings, which decide when a run ends and how it is scored.
-SCORING_FIELDS = (
-    "steps",
-    "target_return",
-    "eval_every",
-    "eval_episodes",
-    "eval_env_args",
-    "eval_max_steps",
-    "eval_sample",
-)
+_OF_EVALUATION = ("eval_every", "eval_episodes", "eval_env_args", "eval_max_steps", "eval_sample")
+SCORING_FIELDS = ("steps", "target_return", *_OF_EVALUATION)
 
 
 class Finish(NamedTuple):
@@ -38,8 +28,12 @@ def scoring_settings(run: RunConfig) -> dict[str, Any]:
 
 
 def read_finishes(folder: RunFolder, run: RunConfig) -> list[Finish]:
-    """The earlier finishes, and then the present one if the run has finished. `run` is its stored config."""
-    earlier = _read_earlier(folder)
+    """Return the earlier finishes, and then the present one if the run has finished. `run` is its stored config."""
+
+    def parse(stored: dict[str, Any]) -> list[Finish]:
+        return [Finish(each["settings"], Result(folder.path, **each["summary"])) for each in stored["summaries"]]
+
+    earlier = read_record(folder.path / _FILE, parse, "It only records earlier summaries, so you may delete it.") or []
     try:
         summary = folder.read_summary()
     except (ValueError, TypeError):
@@ -49,11 +43,8 @@ def read_finishes(folder: RunFolder, run: RunConfig) -> list[Finish]:
 
 def keep_finishes(folder: RunFolder, finishes: Sequence[Finish]) -> None:
     """Store these as the run's earlier finishes, one for each value of `steps`."""
-    entries = {
-        settings["steps"]: {"settings": settings, "summary": _without_folder(summary)} for settings, summary in finishes
-    }
-    stored = {"format": _FORMAT_VERSION, "summaries": list(entries.values())}
-    write_atomically(folder.handle / _FILE, json.dumps(stored, indent=1) + "\n")
+    entries = {each["steps"]: {"settings": each, "summary": summary_of(summary)} for each, summary in finishes}
+    write_record(folder.handle / _FILE, {"summaries": list(entries.values())})
 
 
 def keep_end(folder: RunFolder, steps: int) -> None:
@@ -75,25 +66,9 @@ def keep_end(folder: RunFolder, steps: int) -> None:
 
 
 def as_it_ended(run: Path, steps: int | None) -> Path:
-    """The folder from which to load the policy that a sweep's run had at these steps."""
+    """Return the folder from which to load the policy that a sweep's run had at these steps."""
     return end if steps is not None and (end := _end(run, steps)).is_dir() else run
 
 
 def _end(run: Path, steps: int) -> Path:
     return run / CHECKPOINTS / f"end-{steps}"
-
-
-def _without_folder(summary: Result) -> dict[str, Any]:
-    return {key: value for key, value in dataclasses.asdict(summary).items() if key != "folder"}
-
-
-def _read_earlier(folder: RunFolder) -> list[Finish]:
-    path = folder.path / _FILE
-    try:
-        stored = json.loads(path.read_bytes())
-        check_format(stored["format"], path, _FORMAT_VERSION)
-        return [Finish(each["settings"], Result(folder.path, **each["summary"])) for each in stored["summaries"]]
-    except FileNotFoundError:
-        return []
-    except (ValueError, KeyError, TypeError):
-        raise TroupeError(f"{path} is damaged. It only records earlier summaries, so you may delete it.") from None

@@ -1,15 +1,14 @@
-"""Where rows of metrics go: `metrics.jsonl`, and any of TensorBoard, Weights & Biases and users' loggers."""
+"""Reads and writes rows of metrics: `metrics.jsonl`, and any of TensorBoard, Weights & Biases and users' loggers."""
 
 import contextlib
 import io
-import itertools
 import json
 import math
 import os
-import struct
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, Protocol
 
 from ...configs.yaml_text import plain, read_mapping
@@ -18,56 +17,57 @@ from ...runtime.errors import TroupeError, suggestion, warn
 from ...runtime.extras import import_extra
 from ...runtime.references import resolve
 from ...runtime.users_code import blaming
-from .run_folder import METRICS, OWN_EVENTS, TENSORBOARD, RunFolder, remove_events
+from .run_folder import METRICS, OWN_EVENTS, TENSORBOARD, RunFolder
 
 Row = Mapping[str, float]
-Line = tuple[bytes, dict[str, Any] | None]  # of `metrics.jsonl`, with its row if it holds one
-_BLOCK_BYTES, _CHECKSUM_BYTES = 2**14, 4
+_CHECKSUM_BYTES = 4
 
 
 class Logger(Protocol):
-    """Made by calling its class, or any function, with the run folder's path. `close()` is optional."""
+    """A run makes its logger by calling the class, or any function, with the folder's path. `close()` is optional."""
 
     def write(self, row: Row) -> None:
         """`row["steps"]` rises from row to row; other keys come and go."""
 
 
 def read_rows(path: Path, after: float = -1) -> Iterator[dict[str, Any]]:
-    """The rows of a `metrics.jsonl` after a step, without a last one that is still being written.
-
-    Earlier rows are not read. Damage gets a warning.
-    """
-    _, lines = _read_tail(path, after)
-    _warn_of_damage(path, lines)
-    return (row for _, row in lines if row and row["steps"] > after)
+    """Return the rows of a `metrics.jsonl` that follow a step. Damaged lines among them get a warning."""
+    return iter(_split_at(path, after)[1])
 
 
 def last_row(path: Path) -> dict[str, Any] | None:
-    return next((row for _, row in _read_tail(path, math.inf)[1] if row), None)
+    return next(filter(None, map(_parse, reversed(_split_at(path, math.inf)[0]))), None)
 
 
-def _read_tail(path: Path, steps: float) -> tuple[int, list[Line]]:
-    """The lines from the last row that is not beyond `steps`, or else all lines, and the byte at which they start."""
-    start, lines = path.stat().st_size if path.exists() else 0, list[Line]()
-    for text in _lines_backwards(path, start):
-        start, row = start - len(text), _parse(text)
-        if row or text.endswith(b"\n"):  # any other line is still being written
-            lines.append((text, row))
-        if row and row["steps"] <= steps:
+def drop_rows_after(folder: RunFolder, steps: int) -> None:
+    """Cut `metrics.jsonl` off at the first row after this step. Damaged lines before it stay, for a person to mend."""
+    kept, dropped = _split_at(folder.check() / METRICS, steps)
+    if dropped:
+        folder.record_rewind()
+    with (folder.handle / METRICS).open("ab") as file:
+        file.truncate(sum(map(len, kept)))
+        if kept and not kept[-1].endswith(b"\n"):
+            file.write(b"\n")
+
+
+def _split_at(path: Path, steps: float) -> tuple[list[bytes], list[dict[str, Any]]]:
+    """Return the lines before the first row after this step, which are not parsed, and the rows from there on."""
+    lines = io.BytesIO(path.read_bytes()).readlines() if path.exists() else []
+    if lines and not lines[-1].endswith(b"\n") and not _parse(lines[-1]):
+        lines.pop()  # it is still being written
+    first, rows, damaged = len(lines), [], []
+    for index in reversed(range(len(lines))):
+        if (row := _parse(lines[index])) and row["steps"] <= steps:
             break
-    return start, lines[::-1]
-
-
-def _lines_backwards(path: Path, end: int) -> Iterator[bytes]:
-    """The lines before the byte `end`, last first."""
-    unfinished: list[bytes] = []  # the end of a line that starts in an earlier block
-    while end:
-        with path.open("rb") as file:
-            start = file.seek(max(end - _BLOCK_BYTES, 0))
-            lines = io.BytesIO(b"".join([file.read(end - start), *unfinished])).readlines()
-        end, unfinished = start, lines[:1]
-        yield from reversed(lines[1:])
-    yield from unfinished
+        if row:
+            first = index
+            rows.append(row)
+        elif lines[index].strip():
+            damaged.append(index + 1)
+    if damaged:
+        others = f" and {len(damaged) - 1} more" if len(damaged) > 1 else ""
+        warn(f"{path}: left out line {min(damaged)}{others}, damaged or no row of numbers.")
+    return lines[:first], rows[::-1]
 
 
 def _parse(line: bytes) -> dict[str, Any] | None:
@@ -79,70 +79,53 @@ def _parse(line: bytes) -> dict[str, Any] | None:
     return row if has_steps and all(isinstance(value, int | float | None) for value in row.values()) else None
 
 
-def _warn_of_damage(path: Path, lines: Sequence[Line]) -> None:
-    if any(not row and text.strip() for text, row in lines):
-        numbered = enumerate(_read_tail(path, -math.inf)[1], start=1)
-        damaged = [number for number, (text, row) in numbered if not row and text.strip()]
-        others = f" and {len(damaged) - 1} more" if len(damaged) > 1 else ""
-        warn(f"{path}: left out line {min(damaged, default=1)}{others}, damaged or no row of numbers.")
-
-
 class _TensorBoard:
-    """One file with an event for each row of `metrics.jsonl`.
+    """Keeps one file with an event for each row of `metrics.jsonl`.
 
     A start appends to the file if it ends with the last row. Otherwise the file is written anew from the rows, so that
-    a resumed run shows each step once. For the same reason, it is never synced to the disk.
+    a resumed run shows each step once.
     """
 
     def __init__(self, folder: RunFolder) -> None:
-        with environment_variables({}):  # importing it sets one
+        with environment_variables({}):  # importing tensorboardX sets one
             from tensorboardX.proto.event_pb2 import Event
-            from tensorboardX.record_writer import masked_crc32c
+            from tensorboardX.record_writer import RecordWriter, register_writer_factory
 
-        self._event, self._checksum = Event, masked_crc32c
+        # Left to itself, the writer would empty the file, and wait for the disk at every flush.
+        register_writer_factory("troupe", SimpleNamespace(open=lambda name: io.FileIO(name.partition(":")[2], "a")))
+        self._event = Event
         (events := folder.handle.absolute() / TENSORBOARD).mkdir(exist_ok=True)
         earlier, last = list(events.glob(OWN_EVENTS)), last_row(folder.metrics_file)
         if len(earlier) == 1 and last and self._ends_with(earlier[0], last):
-            self._file = earlier[0].open("ab")
+            self._writer = RecordWriter(f"troupe:{earlier[0]}")
             return
-        remove_events(folder.handle)
-        self._file = (events / OWN_EVENTS.replace("*", str(int(time.time())))).open("wb")
-        self._append(Event(wall_time=time.time(), file_version="brain.Event:2"))
-        for _, row in _read_tail(folder.metrics_file, -1)[1]:
-            if row:
-                self._append(self._as_event(row))
+        for path in earlier:
+            path.unlink()
+        self._writer = RecordWriter(f"troupe:{events / OWN_EVENTS.replace('*', str(int(time.time())))}")
+        self._writer.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
+        for row in read_rows(folder.metrics_file):
+            self.write(row)
 
     def write(self, row: Row) -> None:
-        self._append(self._as_event(row))
-        self._file.flush()
+        self._writer.write(self._serialize(row, time.time()))
 
     def finish(self, error: BaseException | None) -> None:
-        self._file.close()
+        self._writer.close()
 
-    def _as_event(self, row: Row) -> Any:
+    def _serialize(self, row: Row, wall_time: float | None) -> bytes:
         values = [
             {"tag": name, "simple_value": value if value is not None and math.isfinite(value) else math.nan}
             for name, value in row.items()
         ]
-        return self._event(wall_time=time.time(), step=int(row["steps"]), summary={"value": values})
-
-    def _append(self, event: Any) -> None:
-        """Write a TFRecord: the event's length and then its bytes, each followed by a checksum."""
-        data = event.SerializeToString()
-        for part in (struct.pack("<Q", len(data)), data):
-            self._file.write(part + struct.pack("<I", self._checksum(part)))
+        return self._event(wall_time=wall_time, step=int(row["steps"]), summary={"value": values}).SerializeToString()
 
     def _ends_with(self, path: Path, row: Row) -> bool:
-        event = self._as_event(row)
-        event.ClearField("wall_time")  # which comes first, and is the only field that the row does not decide
-        expected = event.SerializeToString()
-        with path.open("rb") as file:
-            file.seek(max(path.stat().st_size - len(expected) - _CHECKSUM_BYTES, 0))
-            return file.read()[:-_CHECKSUM_BYTES] == expected
+        """An event's time comes first in its bytes, and the row decides all the rest."""
+        return path.read_bytes()[:-_CHECKSUM_BYTES].endswith(self._serialize(row, None))
 
 
 class _WeightsAndBiases:
-    """Set up by its own variables: WANDB_PROJECT, WANDB_MODE and so on.
+    """Logs to Weights & Biases, which reads its own variables, such as WANDB_PROJECT and WANDB_MODE.
 
     It cannot take rows back. So once a resume has dropped some, a new run there begins with the rows that are left.
     """
@@ -168,16 +151,14 @@ class _WeightsAndBiases:
             except wandb.Error as error:
                 raise TroupeError(f"wandb could not start: {error} Log in, or set WANDB_MODE=offline.") from None
         if is_new or self._run.resumed:
-            first_missing = self._run.step
-            for _, row in _read_tail(folder.metrics_file, first_missing)[1]:
-                if row and row["steps"] >= first_missing:
-                    self.write(row)
+            for row in read_rows(folder.metrics_file, self._run.step - 1):
+                self.write(row)
 
     def write(self, row: Row) -> None:
         self._run.log(dict(row), step=int(row["steps"]), commit=True)
 
     def finish(self, error: BaseException | None) -> None:
-        """With the codes that wandb itself gives to a program that fails, and to one that is stopped."""
+        """End the run with the code that wandb itself gives to a program that fails, or to one that is stopped."""
         self._run.finish(exit_code=0 if error is None else 255 if isinstance(error, KeyboardInterrupt) else 1)
 
 
@@ -185,10 +166,10 @@ _BUILT_IN: dict[str, type[_TensorBoard | _WeightsAndBiases]] = {"tensorboard": _
 
 
 class Logs:
-    """A context manager, so that loggers learn how the run ended."""
+    """Writes each row to `metrics.jsonl` and to the loggers. It is a context manager, so they learn how a run ends."""
 
     def __init__(self, folder: RunFolder, names: Sequence[str], keep_until: int) -> None:
-        """Rows after step `keep_until` go: the run is about to take those steps again."""
+        """Drop the rows after step `keep_until`, since the run is about to take those steps again."""
         self._folder = folder
         drop_rows_after(folder, keep_until)
         with contextlib.ExitStack() as closing:
@@ -233,16 +214,3 @@ def _open(name: str, folder: RunFolder, closing: contextlib.ExitStack) -> Logger
     if not hasattr(logger, "write"):
         raise TroupeError(f"logger {type(logger).__name__} needs a method write(row).")
     return logger
-
-
-def drop_rows_after(folder: RunFolder, steps: int) -> None:
-    """Damaged lines before that point stay, for a person to mend."""
-    start, lines = _read_tail(folder.handle / METRICS, steps)
-    kept = list(itertools.takewhile(lambda pair: not pair[1] or pair[1]["steps"] <= steps, lines))
-    _warn_of_damage(folder.metrics_file, kept)
-    if len(kept) < len(lines):
-        folder.record_rewind()
-    with (folder.handle / METRICS).open("ab") as file:
-        file.truncate(start + sum(len(line) for line, _ in kept))
-        if kept and not kept[-1][0].endswith(b"\n"):
-            file.write(b"\n")

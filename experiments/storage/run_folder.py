@@ -1,4 +1,4 @@
-"""The folder that holds a run: its config, its summary, and the lock that keeps writers apart."""
+"""The folder that holds a run, and the small JSON records in it. docs/runs.md has the layout."""
 
 import contextlib
 import dataclasses
@@ -6,34 +6,55 @@ import functools
 import importlib.metadata
 import itertools
 import json
-import os
 import platform
 import re
 import shlex
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-import filelock
-
-from ...configs.layers import Layer
+from ...configs.layers import Layer, load_config
 from ...configs.run import RunConfig
 from ...configs.settings import values_of
 from ...configs.yaml_text import dump_yaml, read_mapping
-from ...runtime.errors import FolderBusyError, TroupeError, warn
+from ...runtime.errors import TroupeError, warn
 from ...runtime.files import write_atomically
-from .folder_handle import FolderHandle
+from .folder_handle import LOCK, Folder
 
-FORMAT_VERSION = 1
 CHECKPOINTS, TENSORBOARD, RESERVE = "checkpoints", "tensorboard", ".reserve"
 METRICS, SUMMARY, DATA = "metrics.jsonl", "summary.json", "data.json"
 SWEEP, RERUN = "sweep.json", "rerun"  # in a sweep's folder
 OWN_EVENTS = "events.out.tfevents.*.troupe"  # the files that Troupe writes for TensorBoard
 NUMBER = "[0-9]{6}|[1-9][0-9]{6,}"  # the name of a checkpoint
 _OWN_FOLDERS = ("start", "wandb", ".reverb")
-_CONFIG, _MANIFEST, _FAILURE, _LOCK = "config.yaml", "run.json", "failure.json", ".lock"
+_CONFIG, _MANIFEST, _FAILURE = "config.yaml", "run.json", "failure.json"
+Parsed = TypeVar("Parsed")
+
+
+class DamagedRecordError(TroupeError):
+    """A JSON record cannot be parsed, or lacks a key."""
+
+
+def read_record(path: Path, parse: Callable[[Any], Parsed], cure: str, newest_format: int = 1) -> Parsed | None:
+    """Return what `parse` makes of a JSON record, or None if there is no file. `cure` is the advice for damage."""
+    try:
+        stored = json.loads(path.read_bytes())
+        if stored["format"] > newest_format:
+            raise TroupeError(
+                f"{path} has format {stored['format']}, from a newer Troupe; this one reads up to {newest_format}. "
+                "Upgrade Troupe."
+            )
+        return parse(stored)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise DamagedRecordError(f"{path} is damaged. {cure}") from None
+
+
+def write_record(path: Path, content: dict[str, Any], version: int = 1) -> None:
+    write_atomically(path, json.dumps({"format": version} | content, indent=1) + "\n")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,59 +77,12 @@ class Result:
         return str(self.folder)
 
 
-def check_format(version: Any, path: Path, newest: int = FORMAT_VERSION) -> None:
-    if isinstance(version, int) and version > newest:
-        raise TroupeError(
-            f"{path} has format {version}, from a newer Troupe; this one reads up to {newest}. Upgrade Troupe."
-        )
+def summary_of(result: Result) -> dict[str, Any]:
+    return {key: value for key, value in vars(result).items() if key != "folder"}
 
 
-@functools.cache  # reading them takes a good part of a second
-def _packages() -> dict[str, str]:
-    described = (each.metadata for each in importlib.metadata.distributions())
-    return dict(sorted((each["Name"], each["Version"]) for each in described if each["Name"]))
-
-
-def slug(text: str) -> str:
-    return re.sub(r"[^\w.-]+", "-", text).strip("-.")[:60]
-
-
-def unused_path(parent: str, run: RunConfig) -> Path:
-    source = slug(run.env or Path(run.dataset or "").stem)
-    stem = f"{slug(run.agent)}-{source}-{time.strftime('%Y%m%d-%H%M%S')}"
-    Path(parent).mkdir(exist_ok=True)
-    for attempt in itertools.count(1):
-        path = Path(parent, stem if attempt == 1 else f"{stem}-{attempt}")
-        with contextlib.suppress(FileExistsError):
-            path.mkdir()
-            break
-    return path
-
-
-class RunFolder:
-    """While it is `locked` or `followed`, its paths follow the folder if that is moved. Write under `handle`."""
-
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._path = Path(path)
-        self._held: FolderHandle | None = None
-
-    @property
-    def path(self) -> Path:
-        return self._held.location() if self._held else self._path
-
-    @property
-    def handle(self) -> Path:
-        """A path that leads to no other folder, valid on this host. It raises `FolderLostError` if this one is gone."""
-        return self._held.handle() if self._held else self._path
-
-    def check(self) -> Path:
-        """`path`, once it is known to be the folder that was locked."""
-        _ = self.handle
-        return self.path
-
-    def readable(self, message: object) -> str:
-        """`message`, with the folder's name in place of its handle."""
-        return self._held.readable(str(message)) if self._held else str(message)
+class RunFolder(Folder):
+    """Reads and writes a run's config, its summary or failure, and `run.json`."""
 
     @property
     def config_file(self) -> Path:
@@ -127,45 +101,12 @@ class RunFolder:
         return self.path / SUMMARY
 
     @property
-    def _manifest(self) -> Path:
-        return self.path / _MANIFEST
-
-    @property
     def resume_command(self) -> str:
         return shlex.join(["troupe", "resume", str(self.path)])
 
     @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        try:
-            lock = filelock.FileLock(self.path / _LOCK, timeout=0).acquire()
-        except filelock.Timeout:
-            raise FolderBusyError(f"another process is writing to {self.path}. Stop it first.") from None
-        with lock, self.followed():
-            yield
-
-    @contextlib.contextmanager
-    def followed(self) -> Iterator[None]:
-        """For a process that writes under a lock which it holds, or which its parent does."""
-        if self._held:
-            yield
-            return
-        self._held = held = FolderHandle(self._path, _LOCK)
-        try:
-            yield
-        except TroupeError as error:
-            error.args = (held.readable(str(error)),)
-            raise
-        except OSError as error:
-            self.check()  # its loss says more than the call that failed on it
-            error.filename = held.readable(error.filename) if isinstance(error.filename, str) else error.filename
-            raise
-        finally:
-            self._path, self._held = held.location(), None
-            held.close()
-
-    @contextlib.contextmanager
     def created(self, run: RunConfig, config: Any) -> Iterator[None]:
-        """Make the folder and hold its lock."""
+        """Make the folder, write the config, and hold the lock."""
         self._refuse_if_used()
         self.path.mkdir(parents=True, exist_ok=True)
         with self.locked():
@@ -175,127 +116,127 @@ class RunFolder:
 
     def move_aside_if_used(self) -> None:
         """Free the name of an earlier run, and keep that run in a hidden folder beside it."""
-        if self.config_file.is_file() and self._manifest.is_file():
+        if self.config_file.is_file() and (self.path / _MANIFEST).is_file():
             earlier, name = self.path.absolute().parent / ".earlier", self.path.absolute().name
             earlier.mkdir(exist_ok=True)
             aside = next(path for count in itertools.count(1) if not (path := earlier / f"{name}-{count}").exists())
-            with RunFolder(self.path).locked():  # this one keeps its name
+            with Folder(self.path).locked():  # through another object, so that this one does not follow the move
                 self.path.rename(aside)
             warn(f"the run that was in {self.path} is now in {aside}.")
 
     def discard(self, keep_folder: bool) -> None:
-        """Remove a run that failed with nothing logged or saved, so that the corrected command can use its folder.
-
-        A file that is not Troupe's stays, and the folder with it.
-        """
+        """Remove Troupe's own files of a run that failed at its start, so that the folder can be used again."""
         handle = self.handle
-        remove_events(handle)
         for name in _OWN_FOLDERS:
             shutil.rmtree(handle / name, ignore_errors=True)
-        for name in (CHECKPOINTS, TENSORBOARD):
-            if (handle / name).is_dir() and not any((handle / name).iterdir()):
-                (handle / name).rmdir()
-        for name in (_CONFIG, _MANIFEST, DATA, METRICS, RESERVE, _LOCK):
-            (handle / name).unlink(missing_ok=True)
-        if not keep_folder and not any(handle.iterdir()):
-            self.path.rmdir()
-        self._held = None  # it has not been lost, so no later error is blamed on that
-
-    def write_config(self, run: RunConfig, config: Any) -> None:
-        write_atomically(self.handle / _CONFIG, dump_yaml(values_of(run, config)))
-
-    def record_start(self, run_id: str, devices: str, only_if_new: bool = False) -> None:
-        """Note the devices, and the versions of the packages, that this start, or restart, runs on.
-
-        With `only_if_new`, nothing is noted if they are those of the start before.
-        """
-        manifest = self.manifest() or {"format": FORMAT_VERSION, "id": run_id, "starts": []}
-        start = {"python": platform.python_version(), "devices": devices, "packages": _packages()}
-        if not (only_if_new and any(start.items() <= each.items() for each in manifest["starts"][-1:])):
-            manifest["starts"].append({"time": time.strftime("%Y-%m-%dT%H:%M:%S%z")} | start)
-            self._write_manifest(manifest)
-
-    def record_rewind(self) -> None:
-        """Note that rows of metrics are about to be dropped, since a logger elsewhere may not be able to drop them."""
-        if manifest := self.manifest():
-            self._write_manifest(manifest | {"rewinds": manifest.get("rewinds", 0) + 1})
-
-    def count_starts(self) -> int:
-        return len(self.manifest().get("starts", ()))
-
-    def manifest(self) -> dict[str, Any]:
-        try:
-            manifest = json.loads(self._manifest.read_bytes())
-            check_format(manifest["format"], self.path)
-        except (FileNotFoundError, NotADirectoryError):
-            return {}
-        except (ValueError, KeyError, TypeError):
-            raise TroupeError(f"{self._manifest} is damaged. It only records versions, so you may delete it.") from None
-        return manifest
+        for name in (_CONFIG, _MANIFEST, DATA, METRICS, RESERVE, LOCK, f"{TENSORBOARD}/{OWN_EVENTS}"):
+            for path in handle.glob(name):
+                path.unlink()
+        for path in (handle / CHECKPOINTS, handle / TENSORBOARD, *([] if keep_folder else [self.path])):
+            if path.is_dir() and not any(path.iterdir()):
+                path.rmdir()
+        self._stop_following()  # so that no later error is blamed on the folder's loss
 
     def read_config(self) -> Layer:
-        self.manifest()
+        self.manifest()  # it refuses a newer format
         if not self.config_file.is_file():
             problem = "has no config.yaml" if self.path.exists() else "does not exist"
-            if seed := min([*self.path.glob("trial-*/seed-*"), *self.path.glob("member-*")], default=None):
-                problem = f"is a sweep. Repeat its command to go on with it, or name one of its runs, such as {seed}"
+            if runs := runs_of_sweep(self.path):
+                problem = f"is a sweep. Repeat its command to go on with it, or name one of its runs, such as {runs[0]}"
             raise TroupeError(f"{self.path} is not a run folder: it {problem}.")
         values = read_mapping(self.config_file)
         if not isinstance(values.get("agent"), str):
             raise TroupeError(f"{self.config_file} does not name its agent.")
         return Layer(values, str(self.config_file), is_stored=True)
 
-    def write_summary(self, result: Result) -> None:
-        summary = {key: value for key, value in dataclasses.asdict(result).items() if key != "folder"}
-        write_atomically(self.handle / SUMMARY, json.dumps(summary, indent=1) + "\n")
-        (self.handle / _FAILURE).unlink(missing_ok=True)
+    def load_configs(self) -> tuple[RunConfig, Any]:
+        """Return the run's config and its agent's, as they are stored."""
+        return load_config(self.read_config().values, str(self.config_file))
 
-    def clear_outcome(self) -> None:
-        """The run is under way again: neither finished nor failed."""
-        for name in (SUMMARY, _FAILURE):
-            (self.handle / name).unlink(missing_ok=True)
+    def write_config(self, run: RunConfig, config: Any) -> None:
+        write_atomically(self.handle / _CONFIG, dump_yaml(values_of(run, config)))
+
+    def manifest(self) -> dict[str, Any]:
+        """Return the content of `run.json`, which is empty before the run's first start."""
+        return read_record(self.path / _MANIFEST, dict, "It only records versions, so you may delete it.") or {}
+
+    def record_start(self, run_id: str, devices: str, only_if_new: bool = False) -> None:
+        """Note the devices and package versions of this start. `only_if_new` skips it if they have not changed."""
+        manifest = self.manifest() or {"id": run_id, "starts": []}
+        start = {"python": platform.python_version(), "devices": devices, "packages": _packages()}
+        if not (only_if_new and any(start.items() <= each.items() for each in manifest["starts"][-1:])):
+            manifest["starts"].append({"time": time.strftime("%Y-%m-%dT%H:%M:%S%z")} | start)
+            write_record(self.handle / _MANIFEST, manifest)
+
+    def record_rewind(self) -> None:
+        """Note that rows of metrics are about to be dropped, since a logger elsewhere may not be able to drop them."""
+        if manifest := self.manifest():
+            write_record(self.handle / _MANIFEST, manifest | {"rewinds": manifest.get("rewinds", 0) + 1})
+
+    def count_starts(self) -> int:
+        return len(self.manifest().get("starts", ()))
+
+    def read_summary(self) -> Result | None:
+        return Result(self.path, **json.loads(self.summary_file.read_bytes())) if self.summary_file.is_file() else None
+
+    def write_summary(self, result: Result) -> None:
+        write_atomically(self.handle / SUMMARY, json.dumps(summary_of(result), indent=1) + "\n")
+        self.clear_failure()
+
+    def read_failure(self) -> str | None:
+        """Return the error that ended the run. A run that is finished, under way, stopped or killed has none."""
+        try:
+            return read_record(self.path / _FAILURE, lambda stored: str(stored["error"]), "So the cause is unknown.")
+        except DamagedRecordError as error:
+            return str(error)
+
+    def write_failure(self, error: Exception) -> None:
+        cause = self.readable(error) if isinstance(error, TroupeError) else repr(error)
+        write_record(self.handle / _FAILURE, {"error": cause})
 
     def clear_failure(self) -> None:
         (self.handle / _FAILURE).unlink(missing_ok=True)
 
-    def write_failure(self, error: Exception) -> None:
-        cause = self.readable(error) if isinstance(error, TroupeError) else repr(error)
-        failure = {"format": FORMAT_VERSION, "error": cause}
-        write_atomically(self.handle / _FAILURE, json.dumps(failure, indent=1) + "\n")
-
-    def read_failure(self) -> str | None:
-        """The error that ended the run. None if it has finished, is under way, or was stopped or killed."""
-        path = self.path / _FAILURE
-        try:
-            failure = json.loads(path.read_bytes())
-            check_format(failure["format"], path)
-            return str(failure["error"])
-        except (FileNotFoundError, NotADirectoryError):
-            return None
-        except (ValueError, KeyError, TypeError):
-            return f"its cause is unknown, since {path} is damaged."
-
-    def read_summary(self) -> Result | None:
-        if not self.summary_file.is_file():
-            return None
-        return Result(self.path, **json.loads(self.summary_file.read_bytes()))
-
-    def _write_manifest(self, manifest: dict[str, Any]) -> None:
-        write_atomically(self.handle / _MANIFEST, json.dumps(manifest, indent=1))
+    def clear_outcome(self) -> None:
+        """Mark the run as under way again: neither finished nor failed."""
+        (self.handle / SUMMARY).unlink(missing_ok=True)
+        self.clear_failure()
 
     def _refuse_if_used(self) -> None:
-        if self.path.exists() and (not self.path.is_dir() or {each.name for each in self.path.iterdir()} - {_LOCK}):
+        if self.path.exists() and (not self.path.is_dir() or {each.name for each in self.path.iterdir()} - {LOCK}):
             resumable = f", or go on with `{self.resume_command}`" if self.config_file.exists() else ""
             raise TroupeError(f"{self.path} already exists, and is never overwritten. Choose another --out{resumable}.")
 
 
-def remove_events(folder: Path) -> None:
-    """Those that Troupe wrote for TensorBoard. A user's own may lie beside them."""
-    for path in (folder / TENSORBOARD).glob(OWN_EVENTS):
-        path.unlink()
+def run_name(run: RunConfig) -> str:
+    """Return a folder name made of the run's agent and its environment or dataset."""
+    parts = run.agent, run.env or Path(run.dataset or "").stem
+    return "-".join(re.sub(r"[^\w.-]+", "-", part).strip("-.")[:60] for part in parts)
+
+
+def unused_path(parent: str, run: RunConfig) -> Path:
+    """Make a new folder in `parent`, named for the run and the time."""
+    stem = f"{run_name(run)}-{time.strftime('%Y%m%d-%H%M%S')}"
+    Path(parent).mkdir(exist_ok=True)
+    for attempt in itertools.count(1):
+        path = Path(parent, stem if attempt == 1 else f"{stem}-{attempt}")
+        with contextlib.suppress(FileExistsError):
+            path.mkdir()
+            break
+    return path
+
+
+def runs_of_sweep(sweep: Path) -> list[Path]:
+    return sorted([*sweep.glob("trial-*/seed-*"), *sweep.glob("member-*")])
 
 
 def saved_in(checkpoints: Path) -> list[Path]:
-    """Oldest first."""
+    """Return the checkpoints in this folder, oldest first."""
     entries = checkpoints.iterdir() if checkpoints.is_dir() else ()
     return sorted((path for path in entries if re.fullmatch(NUMBER, path.name)), key=lambda path: int(path.name))
+
+
+@functools.cache  # reading the versions takes a good part of a second
+def _packages() -> dict[str, str]:
+    described = (each.metadata for each in importlib.metadata.distributions())
+    return dict(sorted((each["Name"], each["Version"]) for each in described if each["Name"]))

@@ -1,9 +1,10 @@
-"""How a sweep's runs share the machine."""
+"""Chooses how a sweep's runs share the machine: in turn, in one program, in processes, or on Ray."""
 
 import math
 from collections.abc import Collection
 from typing import Any
 
+import jax
 import psutil
 
 from ...configs.agent import PolicyAndCriticConfig
@@ -11,13 +12,16 @@ from ...configs.numbers import OF_THE_LOSS
 from ...configs.run import RunConfig
 from ...configs.settings import values_of
 from ...configs.sweep import SweepConfig
+from ...environments.opening import probe_spec
+from ...environments.pure.opening import open_pure
+from ...environments.specs.spaces import flatten
 from ...runtime.errors import TroupeError, readable_size, warn
 from ...runtime.references import import_module, is_local, references_in, texts_in
 from ...runtime.xla.process import prepare_jax
 from ...runtime.xla.threads import for_one_of, usable_cores
+from .job_process import InProcesses
 from .jobs import InTurn, Runner
-from .processes import SideBySide
-from .ray_runner import OnRay, RayOrder
+from .ray_runner import OnRay, RayRequest
 from .together import Together
 
 _BYTES_PER_PROCESS = 600e6
@@ -25,7 +29,7 @@ _RUNS_IN_A_PROGRAM = 8  # by default; with more, Optuna would propose most trial
 
 
 def choose_runner(
-    run: RunConfig, config: Any, searched: dict[str, Any], options: SweepConfig, ray: RayOrder | None = None
+    run: RunConfig, config: Any, searched: dict[str, Any], options: SweepConfig, ray: RayRequest | None = None
 ) -> Runner:
     """`searched` has each field's range or choices."""
     jobs, vectorize, together = options.jobs, options.vectorize, options.population or options.seeds
@@ -43,8 +47,6 @@ def choose_runner(
         return in_turn
     if run.server_address and (jobs or vectorize):
         raise TroupeError(f"runs cannot share the server at {run.replay}. Use --jobs 1, or --replay reverb.")
-    import jax
-
     prepare_jax(run.devices, run.deterministic)
     has_accelerator = jax.default_backend() != "cpu"
     only_numbers = all(_holds_floats(name, field, config) for name, field in searched.items())
@@ -66,7 +68,7 @@ def choose_runner(
             f"--jobs {jobs} starts {count:,} processes of about {readable_size(_BYTES_PER_PROCESS)} each, and this "
             f"machine has {readable_size(memory)} of memory. Lower --jobs, or leave it out."
         )
-    return SideBySide(count, for_one_of(count, splits_batches=run.devices > 1 or "devices" in searched), searched)
+    return InProcesses(count, for_one_of(count, splits_batches=run.devices > 1 or "devices" in searched), searched)
 
 
 def _holds_floats(name: str, field: Any, config: Any) -> bool:
@@ -75,8 +77,7 @@ def _holds_floats(name: str, field: Any, config: Any) -> bool:
 
 
 def _against_vectorizing(run: RunConfig, searched: Collection[str]) -> str | None:
-    from ...environments.pure.opening import open_pure
-
+    """Return why the runs cannot be one program, if they cannot."""
     if name := next((name for name in ("actors", "env_workers") if getattr(run, name) or name in searched), None):
         return f"this one has {name}"
     if run.uses_reverb:
@@ -87,10 +88,7 @@ def _against_vectorizing(run: RunConfig, searched: Collection[str]) -> str | Non
 
 
 def _jobs_that_fit(run: RunConfig, config: Any) -> int:
-    """A core for each process, and memory for each replay, reckoned without any packing."""
-    from ...environments.opening import probe_spec
-    from ...environments.specs.spaces import flatten
-
+    """Return how many runs get a core for each process, and memory for their replay, reckoned without packing."""
     if run.server_address or run.launcher == "ray" or run.devices > 1 or run.dataset:
         return 1
     processes, replay = run.learners + run.replay_shards - 1 + run.actors + run.env_workers * max(run.actors, 1), 0

@@ -1,4 +1,4 @@
-"""Give one member of a population the state of another."""
+"""Gives one member of a population the state of another, which is the exploit step of population-based training."""
 
 import dataclasses
 import shutil
@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from ...configs.layers import load_config
 from ...configs.numbers import Numbers, as_fields
 from ...runtime.archives import INDEX, Archive, write_tree, writing
 from ...runtime.errors import TroupeError
@@ -18,7 +17,7 @@ from ..storage.checkpoints import REPLAY, newest_checkpoint, next_checkpoint
 from ..storage.run_folder import RunFolder
 from ..training.scoreboard import Counters
 
-_OWN_COUNTERS = ("episodes", "train_seconds", "spent", "best_eval_return", "best_at")  # they go with its log
+_OWN_COUNTERS = ("episodes", "train_seconds", "spent", "best_eval_return", "best_at")  # the target keeps these
 
 
 def copy_member(
@@ -29,13 +28,12 @@ def copy_member(
     after: Numbers,
     replaced: dict[str, Any] | None = None,
 ) -> None:
-    """The source's whole checkpoint becomes the target's newest, so replay and episodes match the weights.
+    """Make the source's whole checkpoint the target's newest, so that replay and episodes match the weights.
 
     The target keeps its log and its best policy, and draws its random numbers from its own `seed`. `replaced` has the
     score or the failure of the state that it loses. A second call changes nothing more.
     """
-    stored = source.read_config()
-    run, config = load_config(stored.values, str(stored.file))
+    run, config = source.load_configs()
     vars(config).update(as_fields(config, after))  # values that are refused fail only this member
     if (theirs := newest_checkpoint(source.checkpoints)) is None:
         raise TroupeError(f"{source.path} has lost its checkpoints, so {target.path} cannot copy it.")
@@ -45,7 +43,7 @@ def copy_member(
         own = newest_checkpoint(target.checkpoints)
         counters = own.read("training")["counters"] if own else dataclasses.asdict(Counters())
         training["counters"] |= {name: counters[name] for name in _OWN_COUNTERS}
-        steps = policy["steps"]["last"]  # which stays the name of the policy that the target has logged there
+        steps = policy["steps"]["last"]  # this step must still name the policy that the target itself has logged there
         policy |= {"best": own and own.read("policy")["best"], "steps": {"last": None, "best": counters["best_at"]}}
         _reseed(training, (seed, steps))
         with writing(next_checkpoint(target.checkpoints), "training") as partial:

@@ -1,11 +1,11 @@
-"""Open a sweep of format 1 or 2, whose `sweep.json` also held scores, failures and a population's history."""
+"""Opens a sweep of format 1 or 2, whose `sweep.json` also held scores, failures and a population's history."""
 
 from pathlib import Path
 from typing import Any
 
 from ..storage.changes import read_changes, write_changes
-from ..storage.run_folder import RunFolder
-from ..storage.sweep_file import member_place, trial_place
+from ..storage.run_folder import RunFolder, write_record
+from ..storage.sweep_file import FORMAT_VERSION, RESULTS, member_place, read_winner, trial_place
 
 _FIRST_RANKING = {"metric": "eval_return", "minimize": False, "whole_curve": False}
 
@@ -32,7 +32,10 @@ def upgrade(folder: Path, old: dict[str, Any]) -> dict[str, Any]:
     ]
     if new["population"]:
         _move_into_members(folder, generations, new["population"])
-    elif scores := _move_into_trials(folder, old):
+        return new
+    if best := read_winner(folder)[0]:  # today's sweep.json holds no scores from which to tell the best run
+        write_record(folder / RESULTS, {"best": best, "steps": None}, FORMAT_VERSION)
+    if scores := _move_into_trials(folder, old):
         new["scores_without_runs"] = {"steps": plan["steps"], "ranking": ranking, "scores": scores}
     return new
 

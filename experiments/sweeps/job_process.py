@@ -1,90 +1,122 @@
-"""A process that carries out one job after another, and keeps what it has compiled."""
+"""Trains a sweep's runs in child processes. Each takes one job after another, and keeps what it has compiled."""
 
 import contextlib
-import json
-import socket
 import subprocess
 import sys
+import time
 from collections.abc import Collection, Mapping
-from multiprocessing.connection import Connection
-from pathlib import Path
+from multiprocessing.connection import Connection, Pipe, wait
 from typing import IO, Any
 
-from ...configs.catalog import config_type
-from ...configs.layers import Layer, all_settings
+from ...configs.layers import Layer
+from ...configs.settings import values_of
 from ...configs.yaml_text import plain
-from ...runtime.errors import FolderBusyError, SaveError, SweepError, TroupeError
+from ...runtime.errors import FolderBusyError, SaveError, SweepError, TroupeError, warn
 from ...runtime.library_logs import quieten_libraries
-from ...runtime.processes import end_child, start_module
+from ...runtime.processes import describe_exit, end_child, start_module
 from ...runtime.users_code import describe
 from ...runtime.xla.process import claim_process
-from ..loops.compiled.cohort import Cohort
-from ..training.invocation import Invocation
-from .jobs import Job, Outcome
+from ..training.launch import settle_run
+from .jobs import InTurn, Job, Outcome
 
 SECONDS_TO_SAVE = 600
-_ERRORS = {kind.__name__: kind for kind in (FolderBusyError, SweepError, SaveError, TroupeError)}  # narrowest first
+_ERRORS = (FolderBusyError, SweepError, SaveError, TroupeError)  # narrowest first
+
+
+def portable(job: Job) -> Job:
+    """Return the job with its settings as plain data, such as `MODULE:NAME` in place of a function."""
+    return job._replace(layers=[Layer(plain(values_of(*settle_run(job.agent, job.layers))), is_stored=True)])
 
 
 class JobProcess:
-    def __init__(
-        self, searched: Collection[str], environment: Mapping[str, str], stderr: IO[Any] | None = None
-    ) -> None:
-        ours, theirs = socket.socketpair()
+    def __init__(self, searched: Collection[str], variables: Mapping[str, str], stderr: IO[str] | None = None) -> None:
+        self.connection, theirs = Pipe()
         with theirs:
             number = theirs.fileno()
             self.child = start_module(
-                __name__, str(number), *searched, environment=environment, pass_fds=[number], stderr=stderr
+                __name__, str(number), *searched, environment=variables, pass_fds=[number], stderr=stderr
             )
-        self.connection = Connection(ours.detach())
 
     def fileno(self) -> int:
         return self.connection.fileno()
 
-    def send(self, message: bytes) -> None:
-        with contextlib.suppress(OSError):  # `receive` tells of its death
-            self.connection.send_bytes(message)
+    def send(self, job: Job) -> None:
+        with contextlib.suppress(OSError):  # `receive` reports that the process has ended
+            self.connection.send(job)
 
-    def receive(self) -> bytes | None:
-        """None once it has ended."""
+    def receive(self) -> Outcome | int:
+        """Return the job's outcome, or the exit code of a process that has ended without one."""
         try:
-            return self.connection.recv_bytes()
+            return self.connection.recv()
         except (EOFError, OSError):
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self.child.wait(timeout=5)
             end_child(self.child)
-            return None
+            return self.child.returncode or 0
 
     def close(self) -> None:
         end_child(self.child)
         self.connection.close()
 
 
-def as_message(job: Job) -> bytes:
-    known = all_settings(config_type(job.agent))
-    layers = [(plain(layer.convert(known, job.agent)), layer.file, layer.is_stored) for layer in job.layers]
-    return json.dumps(job._asdict() | {"layers": layers, "root": str(job.root)}).encode()
+class InProcesses:
+    """A runner with up to `count` processes on this machine."""
 
+    shows_progress, manner = False, "side by side"
 
-def as_outcome(answer: bytes) -> Outcome:
-    kind, message = json.loads(answer)
-    return _ERRORS[kind](message) if kind else None
+    def __init__(self, count: int, variables: Mapping[str, str], searched: Collection[str]) -> None:
+        self._count, self._variables, self._searched = count, variables, searched
+        self._processes: list[JobProcess] = []
+        self._busy: dict[Any, Job] = {}  # by process
+
+    @property
+    def room(self) -> int:
+        return self._count - len(self._busy)
+
+    def advance(self, waiting: list[Job]) -> list[tuple[Job, Outcome]]:
+        while waiting and self.room:
+            if len(self._processes) == len(self._busy):
+                self._processes.append(JobProcess(self._searched, self._variables))
+            process = next(each for each in self._processes if each not in self._busy)
+            process.send(job := portable(waiting.pop(0)))
+            self._busy[process] = job
+        if not self._busy:
+            return []
+        ready: Any = wait(list(self._busy))[0]
+        job, outcome = self._busy.pop(ready), ready.receive()
+        if isinstance(outcome, int):
+            advice = " If memory ran out, lower --jobs." if outcome < 0 else ""
+            raise TroupeError(
+                f"the process that trained {job.folder} {describe_exit(outcome)}.{advice} "
+                "The same command goes on from the runs' checkpoints."
+            )
+        return [(job, outcome)]
+
+    def close(self) -> None:
+        """Let the runs that are under way save, unless another Ctrl-C comes."""
+        try:
+            for process in self._busy:
+                process.child.terminate()
+            deadline = time.monotonic() + SECONDS_TO_SAVE
+            for process, job in self._busy.items():
+                if wait([process], deadline - time.monotonic()) and isinstance(error := process.receive(), TroupeError):
+                    warn(f"{job.folder}: {error}")
+        finally:
+            for process in self._processes:
+                process.close()
 
 
 def _work(connection: Connection, searched: Collection[str]) -> None:
     quieten_libraries()
     claim_process()
-    invocation = Invocation(quiet=True, cohort=Cohort(searched))
-    while True:
-        fields = json.loads(connection.recv_bytes())
-        layers = [Layer(values, file, is_stored=is_stored) for values, file, is_stored in fields["layers"]]
-        job = Job(**fields | {"layers": layers, "root": Path(fields["root"])})
+    runner = InTurn(quiet=True, searched=searched)
+    while job := connection.recv():
         try:
-            outcome = job.carry_out(invocation)
+            ((_, outcome),) = runner.advance([job])
         except Exception as error:  # it stops the whole sweep, as it would in the sweep's own process
             outcome = error if isinstance(error, TroupeError) else SweepError(f"in {job.folder}, {describe(error)}")
-        kind = next((name for name, each in _ERRORS.items() if isinstance(outcome, each)), None)
-        connection.send_bytes(json.dumps([kind, str(outcome)]).encode())
+        # Only the message and the kind are sent, since a user's own class of error may not survive pickling.
+        connection.send(next((kind(str(outcome)) for kind in _ERRORS if isinstance(outcome, kind)), None))
         sys.stdout.flush()
 
 

@@ -1,33 +1,44 @@
-"""`sweep`: check what is asked, take the folder, and start. Every run is an ordinary one, and resumes as those do."""
+"""`sweep` checks what it is asked to do, locks its folder, and starts a search or a population."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from ...agents.building.build import plan_run
 from ...configs.catalog import canonical_name
-from ...configs.layers import Layer, file_layers
+from ...configs.layers import Layer, all_settings, file_layers
+from ...configs.numbers import read_numbers
+from ...configs.run import RunConfig
 from ...configs.settings import settings_of
 from ...configs.sweep import SweepConfig
+from ...environments.opening import probe_spec
+from ...environments.pure.opening import open_pure
+from ...runtime.errors import TroupeError
+from ...runtime.extras import import_extra
 from ...runtime.files import PathLike
 from ...runtime.interrupts import Interrupted, Interrupts
 from ...runtime.references import refer_to
 from ...runtime.users_code import showing_users_frames
+from ...runtime.xla.process import prepare_jax
 from ..loops.compiled.cohort import PopulationTooLargeError
-from ..storage.run_folder import SWEEP, RunFolder, slug
+from ..loops.compiled.design import needs_the_host
+from ..storage.folder_handle import LOCK, Folder
+from ..storage.run_folder import SWEEP, run_name, runs_of_sweep
 from ..storage.sweep_file import read_sweep
+from ..training.changing import check_change
 from ..training.launch import settle_run
-from .checks import check_runs, check_search, refuse_values_of_searched_fields
 from .choice import choose_runner
 from .jobs import InTurn
 from .population import train_population
-from .pruning import make_pruner
+from .ranking import ONLY_IN_THE_SUMMARY
 from .ray_runner import without_ray
 from .results import PopulationResult, SweepResult
 from .search_space import SearchSpace
-from .state import SweepState, refuse_if_no_sweep
+from .state import open_state
+from .stored_run import flat_settings
 from .study import Study
-from .trials import Trials
+from .trials import Trials, make_pruner
 
 
 @showing_users_frames
@@ -63,37 +74,43 @@ def run_sweep(
     layers, ray = without_ray(agent, layers)
     run, config = settle_run(agent, layers)
     space = SearchSpace(options.search, config, agent)
-    check_runs(run, space, options)
+    _check_ranking_and_pauses(run, space, options)
     pruner = make_pruner(options.pruner or "median", run) if options.prunes else None
-    folder = (
-        Path("sweeps", f"{slug(agent)}-{slug(run.env or Path(str(run.dataset)).stem)}") if out is None else Path(out)
-    )
-    refuse_if_no_sweep(folder)
-    began_with = read_sweep(folder).get("given", space.fields) if (folder / SWEEP).exists() else ()
-    refuse_values_of_searched_fields(agent, layers, space, began_with)
-    check_search(agent, layers, space, options)
-    folder.mkdir(parents=True, exist_ok=True)
-    with (held := RunFolder(folder)).locked():
-        state = SweepState(held, agent, layers, options)
-        run, config = settle_run(agent, state.layers)
+    path = Path("sweeps", run_name(run)) if out is None else Path(out)
+    is_taken = path.is_file() or {each.name for each in path.glob("*")} - {LOCK, f".{SWEEP}.partial"}
+    if not (stored := read_sweep(path)) and is_taken:
+        raise TroupeError(f"{path} already exists and is no sweep. Choose another --out.")
+    _refuse_flags_of_searched_fields(agent, config, layers, space, stored.get("given", space.fields) if stored else ())
+    if options.population:
+        _check_members_can_copy(agent, layers, space)
+    elif options.search:
+        import_extra("optuna", "sweep", "--search")
+        _check_environment_takes_arguments(agent, layers, space)
+    path.mkdir(parents=True, exist_ok=True)
+    with (folder := Folder(path)).locked():
+        state, layers = open_state(folder, agent, layers, options)
+        run, config = settle_run(agent, layers)
         runner = choose_runner(run, config, space.fields, options, ray)
         signals = contextlib.nullcontext() if isinstance(runner, InTurn) else _saving_at_a_signal()
         with signals, contextlib.closing(runner):
-            if state.trials:  # only now, so that a command that is refused leaves the plan as it was
-                state.save()
-            study = Study(agent, run, options, space, state, held, runner)
+            if state.trials:  # only now, so that a command that is refused leaves sweep.json as it was
+                state.save(folder)
+            study = Study(run, layers, options, space, state, folder, runner)
             if not runner.shows_progress:
-                study.say(f"Training {runner.manner}, in {held.path}")
+                study.say(f"Training {runner.manner}, in {folder.path}")
             try:
-                return train_population(study) if options.population else Trials(study, pruner).carry_out()
+                return train_population(study) if options.population else Trials(study, pruner).train()
             except PopulationTooLargeError:
-                state.forget_if_unbegun()
+                if not runs_of_sweep(folder.path):  # nothing has trained, so a corrected command may use the folder
+                    for each in folder.handle.glob("trial-*"):
+                        each.rmdir()
+                    (folder.handle / SWEEP).unlink()
                 raise
 
 
 @contextlib.contextmanager
 def _saving_at_a_signal() -> Iterator[None]:
-    """Runs in other processes, or in one program, get no signal, so the sweep takes it for them."""
+    """Take signals for runs that get none themselves, since they are in other processes or share one program."""
     try:
         with Interrupts():
             yield
@@ -101,3 +118,70 @@ def _saving_at_a_signal() -> Iterator[None]:
         if interrupt.is_urgent:
             raise
         raise Interrupted(interrupt.number, "the same command goes on from where each run was saved.") from None
+
+
+def _check_ranking_and_pauses(run: RunConfig, space: SearchSpace, options: SweepConfig) -> None:
+    if not run.evaluates and ("eval_" in options.metric or options.pauses):
+        cure = "Leave out --eval-episodes 0" if run.env else "Add --env"
+        other_cure = "" if options.pauses else ", or choose another --metric"
+        raise TroupeError(f"a sweep ranks runs by their evaluation. {cure}{other_cure}.")
+    if options.metric in ONLY_IN_THE_SUMMARY and (options.pauses or options.whole_curve):
+        raise TroupeError(f"{options.metric} is known only at a run's end. Choose a --metric from metrics.jsonl.")
+    if not options.pauses:
+        return
+    what = "a population" if options.population else "pruning"
+    if not 0 < run.eval_period < run.steps:
+        raise TroupeError(f"{what} decides at evaluations during a run. Set --eval-every between 1 and --steps.")
+    if names := space.fields.keys() & {"steps", "eval_every", "eval_episodes"}:
+        raise TroupeError(f"{what} compares runs at the same steps, so it cannot search over {min(names)}.")
+    if run.has_learner_processes or run.server_address:
+        raise TroupeError(f"{what} cannot pause learners in other processes, or a server that was started by hand.")
+    if options.population and run.target_return is not None:
+        raise TroupeError("a population's members all take the same steps. Leave out --target-return.")
+
+
+def _refuse_flags_of_searched_fields(
+    agent: str, config: Any, layers: Sequence[Layer], space: SearchSpace, allowed: Collection[str]
+) -> None:
+    """A search must not override a flag in silence. `allowed` names the flags with which a stored sweep began."""
+    for layer in (each for each in layers if each.file is None):
+        given = layer.convert(all_settings(type(config)), agent)
+        for name, value in (given | flat_settings(given)).items():
+            if name not in space.fields or name.partition(".")[0] in allowed:
+                continue
+            if name not in ("env", "dataset"):
+                raise TroupeError(f"{name} is both set, to {value}, and searched over. Leave out one of the two.")
+            if value not in space.fields[name]:  # every sweep must be given one of these two fields
+                raise TroupeError(f"{name} is set to {value}, which the search lacks. Set it to one of the choices.")
+
+
+def _check_environment_takes_arguments(agent: str, layers: Sequence[Layer], space: SearchSpace) -> None:
+    """A value that the environment refuses fails only its trial, but a key that it lacks would fail them all."""
+    names = [name for name in space.fields if name.startswith("env_args.") and "env" not in space.fields]
+    first, errors = {name: space.examples(name)[0] for name in names}, []
+    for values in (first | {name: value} for name in names for value in space.examples(name)):
+        try:
+            probe_spec(settle_run(agent, [*layers, Layer(values)])[0])
+            return
+        except TroupeError as error:
+            errors.append(error)
+    if errors:
+        raise TroupeError(f"search: {errors[0]}")
+
+
+def _check_members_can_copy(agent: str, layers: Sequence[Layer], space: SearchSpace) -> None:
+    """One member's checkpoint must fit a member with any other of the searched values."""
+    import_extra("matplotlib", "sweep", "a population's picture")
+    first = Layer({name: space.examples(name)[0] for name in space.fields})
+    read_numbers(first, type(settle_run(agent, layers)[1]), agent, "in a population")
+    run, config = settle_run(agent, [*layers, first])
+    prepare_jax(run.devices, run.deterministic)
+    pure = None if run.dataset or run.actors else open_pure(run)
+    plan = plan_run(run, config, pure.spec if pure else None)
+    plan.is_compiled = bool(pure or run.dataset) and not needs_the_host(plan)
+    for name in space.fields:
+        for value in space.examples(name)[1:]:
+            try:
+                check_change(plan, {name: value})
+            except TroupeError as error:
+                raise TroupeError(f"in a population, {error}") from None

@@ -1,4 +1,4 @@
-"""Give a sweep another `--steps`.
+"""Gives a sweep another `--steps`.
 
 A sweep's lengths are the values of `--steps` that it has been given. Every run ends at each of them in turn, so that
 all runs have had the same schedules. A length that was asked for by mistake can be taken back.
@@ -6,40 +6,38 @@ all runs have had the same schedules. A length that was asked for by mistake can
 
 import dataclasses
 from collections.abc import Sequence
+from pathlib import Path
 
 from ...configs.numbers import with_numbers
 from ...runtime.errors import TroupeError
 from ..storage.changes import undoing, write_changes
+from ..storage.checkpoints import Checkpoint, unused_name
 from ..storage.finishes import keep_finishes
 from ..storage.logs import drop_rows_after, last_row
-from ..storage.run_folder import saved_in
+from ..storage.run_folder import RunFolder, runs_of_sweep, saved_in
 from .stored_run import StoredRun
 
 
-def change_length(runs: Sequence[StoredRun], lengths: Sequence[int], steps: int, last_pause: int | None) -> list[int]:
+def change_length(sweep: Path, lengths: Sequence[int], steps: int, last_pause: int | None) -> list[int]:
     """Prepare the runs to end at `steps`, and return the sweep's new lengths.
 
     `last_pause` is the step of a population's last pause, and None for a search.
     """
     shorter = max(length for length in lengths if length <= steps)
-    beyond = [
-        each
-        for each in runs
-        if each.run.steps in lengths
-        and each.run.steps > steps
-        and not any(change.by == "resume" for change in each.changes)
-    ]
+    runs = [StoredRun(folder) for folder in map(RunFolder, runs_of_sweep(sweep)) if folder.config_file.exists()]
+    unchanged = [each for each in runs if not any(change.by == "resume" for change in each.changes)]
+    beyond = [each for each in unchanged if each.run.steps in lengths and each.run.steps > steps]
     ends = {each: _checkpoint_at(each, shorter) for each in beyond}
     stuck = [each for each in beyond if ends[each] is None]
-    if last_pause is not None and beyond and (stuck or last_pause > _steps_at(runs, shorter)):
+    ended_at = max([shorter, *(each.steps_of(finish) for each in runs if (finish := each.finish_at(shorter)))])
+    if last_pause is not None and beyond and (stuck or last_pause > ended_at):
         _shorten_population(beyond, steps)
+    elif lost := next((each for each in stuck if not each.finish_at(steps)), None):
+        raise TroupeError(
+            f"{lost.folder.path} has trained too long with --steps {lost.run.steps} to go back to step {shorter:,}. "
+            f"Ask for --steps {lost.run.steps} or more, or move that run out of the sweep, which then trains it anew."
+        )
     else:
-        if lost := [each for each in stuck if not each.finish_at(steps)]:
-            raise TroupeError(
-                f"{lost[0].folder.path} has trained too long with --steps {lost[0].run.steps} to go back to step "
-                f"{shorter:,}. Ask for --steps {lost[0].run.steps} or more, or move that run out of the sweep, which "
-                "then trains it anew."
-            )
         for each, end in ends.items():
             if end:
                 _rewind(each, shorter, *end)
@@ -50,18 +48,11 @@ def change_length(runs: Sequence[StoredRun], lengths: Sequence[int], steps: int,
     return sorted({steps, *(length for length in lengths if length in used or length < min(shorter, steps))})
 
 
-def _steps_at(runs: Sequence[StoredRun], length: int) -> int:
-    """The most steps that a run had taken when it ended at this length."""
-    return max([length, *(each.steps_of(end.summary) for each in runs if (end := each.finish_at(length)))])
-
-
 def _checkpoint_at(stored: StoredRun, length: int) -> tuple[int, int] | None:
-    """The number and the steps of the checkpoint with which the run ended at this length.
+    """Return the number and the steps of the checkpoint with which the run ended at this length.
 
     It is None if that checkpoint is gone, or if the run has since finished at a greater length.
     """
-    from ..storage.checkpoints import Checkpoint  # loads JAX
-
     if any(finish.settings["steps"] > length for finish in stored.finishes):
         return None
     for path in reversed(saved_in(stored.folder.checkpoints)):
@@ -72,8 +63,6 @@ def _checkpoint_at(stored: StoredRun, length: int) -> tuple[int, int] | None:
 
 def _rewind(stored: StoredRun, length: int, checkpoint: int, steps: int) -> None:
     """Take a run back to its end at `length`. Its later steps followed the schedules of another length."""
-    from ..storage.checkpoints import unused_name
-
     folder = stored.folder
     kept = [each for each in stored.changes if each.steps < steps or (each.steps == steps and each.copied)]
     with folder.locked():

@@ -1,4 +1,4 @@
-"""A population's picture: its members' scores and settings over time, and the line that led to the best."""
+"""Draws a population's scores and settings over time, and the line that led to the best."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +15,7 @@ _BEST = {"color": "C3", "linewidth": 2.2, "zorder": 3}
 def draw_lineage(
     generations: Sequence[dict[str, Any]], line: Sequence[int], ranking: Ranking, space: SearchSpace
 ) -> bytes:
-    """As PNG. `line` has the best member's ancestor in each generation."""
+    """Return the picture as PNG. `line` has the best member's ancestor in each generation."""
     figures = import_extra("matplotlib.figure", "sweep", "a population's picture")
     figure = figures.Figure(figsize=(8, 3.4 + 1.9 * len(space.fields)), layout="constrained")
     scores, *panels = figure.subplots(1 + len(space.fields), sharex=True, height_ratios=[2] + [1] * len(space.fields))

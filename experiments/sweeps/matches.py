@@ -1,24 +1,23 @@
-"""Rank runs by matches, where each plays all sides of a zero-sum game and so always has the same return."""
+"""Ranks runs by matches, where each plays all sides of a zero-sum game and so always has the same return."""
 
 import json
-import math
 import statistics
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from ...configs.run import RunConfig
+from ...environments.specs.spec import EnvironmentSpec
 from ...runtime.errors import SweepError, TroupeError, warn
 from ...runtime.seeds import Stream
 from ...runtime.xla.compilation_cache import caching_compilations
+from ..results.loading import evaluate, load
+from ..results.matches import Match, play_runs
+from ..storage.checkpoints import find_policy
 from ..storage.finishes import as_it_ended
 from ..storage.logs import read_rows
 from ..storage.run_folder import RunFolder
 from .ranking import Ranking
-
-if TYPE_CHECKING:  # these load JAX
-    from ..results.loading import Loaded
-    from ..results.matches import Match
 
 RIVALS = 4  # at least this many entrants, or else all, play against everyone
 AGAINST_RANDOM, AGAINST_MEMBERS = "against_random", "against_members"
@@ -44,7 +43,7 @@ class Matches:
         self._has_warned = False
 
     def are_needed(self, returns: Sequence[float], runs: Sequence[RunFolder]) -> bool:
-        """Whether these runs play a zero-sum game against themselves. `returns` are their scores.
+        """Return whether these runs play a zero-sum game against themselves. `returns` are their scores.
 
         Equal scores alone may be a tie. So the return must never have varied in all that the runs have logged, which
         includes the exploring moves with which their training began.
@@ -59,9 +58,6 @@ class Matches:
             is_a_game = any(name.startswith(_OF_A_TEAM) for row in rows for name in row)
             if not is_a_game or any(map(_varies, logged.values())):
                 return False
-        from ...environments.specs.spec import EnvironmentSpec
-        from ..storage.checkpoints import find_policy
-
         game = EnvironmentSpec.from_json(find_policy(runs[0], "last")[0].read("policy")["spec"]).game
         return game is not None and len(game.agents) > 1
 
@@ -90,7 +86,7 @@ class Matches:
             rivals.append(leader)
 
     def score(self, own: Player, rivals: Sequence[Player], new_episodes: int = 0) -> float:
-        """The player's mean return against these rivals, from every seat.
+        """Return the player's mean return against these rivals, from every seat.
 
         The games are the league's, unless `new_episodes` asks for that many others from each seat.
         """
@@ -101,12 +97,11 @@ class Matches:
                 played[own, rival] = self._play(own, rival, episodes, (self._run.seed, Stream.EVALUATION, new_episodes))
         return statistics.fmean(_mean_return(played[own, rival]) for rival in rivals)
 
-    def _play(self, own: Player, rival: Player, episodes: int, seed: Sequence[int]) -> "Match":
-        from ..results.matches import play_runs
-
-        def play(sample: bool | None) -> "Match":
+    def _play(self, own: Player, rival: Player, episodes: int, seed: Sequence[int]) -> Match:
+        def play(sample: bool | None) -> Match:
             with caching_compilations():
-                return play_runs(_load(own, sample), _load(rival, sample), str(rival.folder), episodes, seed)
+                ours, theirs = (load(_holding(each), each.steps, {"eval_sample": sample}) for each in (own, rival))
+                return play_runs(ours, theirs, str(rival.folder), episodes, seed)
 
         match = play(None)
         if match.repeated_seats and not self._run.eval_sample:  # one game is too little to rank by
@@ -119,32 +114,23 @@ class Matches:
             )
         return match
 
-    def progress(self, own: Player, score: float, may_play: bool = True) -> float | None:
-        """A score by which to compare a run with others that it cannot meet, as pruning must.
+    def against_random(self, own: Player, tie: float) -> float:
+        """Return the player's return against random play, by which it compares with runs that it cannot meet.
 
-        It is `score`, unless the game is zero-sum. It is then the return against random play, which is
-        kept in the run's folder. It is None if that match was never played and `may_play` is false.
+        The score is kept in the run's folder. It is `tie` if every game was drawn.
         """
-        folder = RunFolder(own.folder)
-        if not self.are_needed([score], [folder]):
-            return score
-        if (known := read_scores(folder, AGAINST_RANDOM).get(own.steps)) is not None or not may_play:
-            return known
-        from ..results.loading import evaluate
-        from ..results.matches import Match
-
-        episodes = max(self._run.eval_episodes, 1)
-        path = _holding(own)
-        match = evaluate(path, checkpoint=own.steps, against="random", episodes=episodes, seed=self._run.seed)
-        assert isinstance(match, Match)
-        score = score if _is_all_draws(match) else _mean_return(match)
-        write_score(folder, AGAINST_RANDOM, own.steps, score)
+        if (score := read_scores(folder := RunFolder(own.folder), AGAINST_RANDOM).get(own.steps)) is None:
+            episodes, seed = max(self._run.eval_episodes, 1), self._run.seed
+            match = evaluate(_holding(own), checkpoint=own.steps, against="random", episodes=episodes, seed=seed)
+            assert isinstance(match, Match)
+            score = tie if _is_all_draws(match) else _mean_return(match)
+            write_score(folder, AGAINST_RANDOM, own.steps, score)
         return score
 
 
-def read_scores(folder: RunFolder, kind: str, after: float = -math.inf) -> dict[int, float]:
-    """A run's scores in matches of one kind, by step."""
-    return {row["steps"]: row[kind] for row in read_rows(folder.path / _FILE, after) if kind in row}
+def read_scores(folder: RunFolder, kind: str) -> dict[int, float]:
+    """Return a run's scores in matches of one kind, by step."""
+    return {row["steps"]: row[kind] for row in read_rows(folder.path / _FILE) if kind in row}
 
 
 def write_score(folder: RunFolder, kind: str, steps: int, score: float) -> None:
@@ -153,9 +139,7 @@ def write_score(folder: RunFolder, kind: str, steps: int, score: float) -> None:
 
 
 def _holding(player: Player) -> Path:
-    """The folder that holds the player's policy."""
-    from ..storage.checkpoints import find_policy
-
+    """Return the folder that holds the player's policy."""
     try:
         find_policy(RunFolder(path := as_it_ended(player.folder, player.steps)), player.steps)
     except TroupeError:
@@ -166,21 +150,15 @@ def _holding(player: Player) -> Path:
     return path
 
 
-def _load(player: Player, sample: bool | None) -> "Loaded":
-    from ..results.loading import load
-
-    return load(_holding(player), player.steps, {"eval_sample": sample})
-
-
 def _varies(returns: Sequence[float]) -> bool:
     return bool(returns) and max(returns) - min(returns) > _ROUNDING
 
 
-def _is_all_draws(match: "Match") -> bool:
+def _is_all_draws(match: Match) -> bool:
     return match.total.draws == match.total.games
 
 
-def _mean_return(match: "Match") -> float:
-    """Every seat weighs the same, even one from which the match has only a single game."""
+def _mean_return(match: Match) -> float:
+    """Return the mean over seats, so that a seat with only a single game weighs as much as any other."""
     returns = iter(match.returns)
     return statistics.fmean(statistics.fmean(next(returns) for _ in range(seat.games)) for seat in match.seats.values())

@@ -1,13 +1,12 @@
-"""A run's score in a sweep, from what it has logged."""
+"""Scores a sweep's runs by the rows that they have logged, and puts trials in order."""
 
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping
+import statistics
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ...runtime.errors import TroupeError
-from ..storage.logs import read_rows
-from ..storage.run_folder import Result, RunFolder
 
 ONLY_IN_THE_SUMMARY = ("train_seconds", "best_eval_return", "skipped_updates")
 
@@ -31,28 +30,29 @@ class Ranking:
         name = "return" if self.metric == "eval_return" else self.metric
         return f"mean {name}" if self.whole_curve else name
 
-    def score(self, folder: RunFolder, after: int = -1, until: float = math.inf) -> float | None:
-        """From its rows after one step, up to the first that reaches another. None if none has the metric."""
-        rows = []
-        for row in read_rows(folder.metrics_file, after):
-            rows.append(row)
+    def score(self, rows: Iterable[Mapping[str, Any]], after: int = -1, until: float = math.inf) -> float | None:
+        """Score the rows after step `after`, up to the first that reaches `until`, if any has the metric."""
+        points = []
+        for row in rows:
+            points += [(row["steps"], row[self.metric])] if self.metric in row else []
             if row["steps"] >= until:
                 break
-        return self.score_rows(rows, after)
-
-    def score_rows(self, rows: Iterable[Mapping[str, Any]], after: int) -> float | None:
-        """From these rows, which follow the step `after`."""
-        points = [(row["steps"], row[self.metric]) for row in rows if self.metric in row]
         points = points if self.whole_curve else points[-1:]
         if any(value is None or not math.isfinite(value) for _, value in points):
             raise TroupeError(f"its {self.metric} is not finite.")
         if len(points) < 2:
             return points[0][1] if points else None
-        # A row stands for the steps since the one before.
-        starts = [max(after, 0), *(steps for steps, _ in points[:-1])]
+        starts = [max(after, 0), *(steps for steps, _ in points[:-1])]  # a row stands for the steps since the last
         area = sum(value * (steps - start) for (steps, value), start in zip(points, starts, strict=True))
         return area / (points[-1][0] - starts[0])
 
+    def order(self, trials: Sequence[Mapping[str, Any]]) -> list[int]:
+        """Return the numbers of trials or members, best first. One that lost a seed follows all that lost none."""
 
-def summary_numbers(summary: Result) -> dict[str, Any]:
-    return {key: value for key, value in vars(summary).items() if type(value) in (int, float)}
+        def rank(number: int) -> tuple[bool, float, int, float]:
+            trial = trials[number]
+            finished = [each for each in trial.get("returns", [trial["score"]]) if each is not None]
+            mean = self.sign * statistics.fmean(finished or [0])
+            return trial["score"] is not None, trial.get("pruned_at", 0), len(finished), mean
+
+        return sorted(range(len(trials)), key=rank, reverse=True)

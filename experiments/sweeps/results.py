@@ -1,4 +1,4 @@
-"""What a sweep returns, and prints."""
+"""The results that a sweep returns, and the tables that it prints."""
 
 import statistics
 from collections.abc import Mapping, Sequence
@@ -30,7 +30,7 @@ class SweepResult:
         return str(self.best)
 
     def __str__(self) -> str:
-        again = _describe_rerun(f"Trial {ranked(self.trials, self.ranking)[0]}", self.rerun, self.ranking)
+        again = _describe_rerun(f"Trial {self.ranking.order(self.trials)[0]}", self.rerun, self.ranking)
         return "\n".join([trials_table(self.trials, self.ranking), *again, f"Best config: {self.best_config}"])
 
 
@@ -59,9 +59,9 @@ class PopulationResult:
     def __str__(self) -> str:
         names = list(self.schedule[0]["values"])
         members = [["member", self.ranking.title, *names]]
-        for number in ranked(self.members, self.ranking):
+        for number in self.ranking.order(self.members):
             member = self.members[number]
-            members.append([str(number), _show_score(member["score"]), *map(_show, member["values"].values())])
+            members.append([str(number), _show_each([member["score"]]), *map(_show, member["values"].values())])
         schedule = [["from step", "in member", *names]]
         schedule += [[f"{e['steps']:,}", str(e["member"]), *map(_show, e["values"].values())] for e in self.schedule]
         games = "in new matches" if self.ranking.by_matches else "on new episodes"
@@ -75,21 +75,9 @@ class PopulationResult:
         )
 
 
-def ranked(trials: Sequence[Mapping[str, Any]], ranking: Ranking) -> list[int]:
-    """Their numbers, best first. One that lost a seed comes after all that lost none, however the rest scored."""
-
-    def rank(number: int) -> tuple[bool, float, int, float]:
-        trial = trials[number]
-        finished = [each for each in trial.get("returns", [trial["score"]]) if each is not None]
-        mean = ranking.sign * statistics.fmean(finished or [0])
-        return trial["score"] is not None, trial.get("pruned_at", 0), len(finished), mean
-
-    return sorted(range(len(trials)), key=rank, reverse=True)
-
-
 def trials_table(trials: Sequence[Mapping[str, Any]], ranking: Ranking) -> str:
     rows = [["trial", ranking.title, "each seed", *trials[0]["values"]]]
-    for number in ranked(trials, ranking):
+    for number in ranking.order(trials):
         trial = trials[number]
         score = f"pruned at {trial['pruned_at']:,}" if "pruned_at" in trial else _show_mean(trial["returns"])
         rows.append([str(number), score, _show_each(trial["returns"]), *map(_show, trial["values"].values())])
@@ -107,11 +95,7 @@ def _show_mean(scores: Sequence[Any]) -> str:
 
 
 def _show_each(scores: Sequence[float | None]) -> str:
-    return " ".join(map(_show_score, scores))
-
-
-def _show_score(score: float | None) -> str:
-    return "failed" if score is None else _show(score)
+    return " ".join("failed" if score is None else _show(score) for score in scores)
 
 
 def _show(value: Any) -> str:

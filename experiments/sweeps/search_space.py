@@ -1,14 +1,16 @@
-"""What a sweep searches over: for each config field, a range or a list of choices."""
+"""A sweep searches over a range or a list of choices for each of some settings."""
 
+import functools
 import math
 import random
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ...agents.building.users_losses import loss_setting
 from ...configs.layers import Layer, all_settings
 from ...configs.numbers import OF_THE_LOSS
-from ...configs.settings import alternatives
+from ...configs.settings import Setting, alternatives
 from ...configs.typed_text import as_meant, check_no_thousands
 from ...configs.yaml_text import Unquoted, plain
 from ...runtime.errors import TroupeError, nearest
@@ -27,7 +29,7 @@ class _Range(NamedTuple):
 
 
 class SearchSpace:
-    """It suggests no values twice, and every choice of a field once before any again."""
+    """Proposes values. It proposes no combination twice, and every choice of a field once before any again."""
 
     def __init__(self, search: Mapping[str, Any], config: Any, agent: str) -> None:
         """`config` has the agent's settings, of which those of its loss say what `loss_settings` takes."""
@@ -35,27 +37,16 @@ class SearchSpace:
         known = all_settings(type(config))
         for written, values in search.items():
             field, dot, key = written.partition(".")
-            field = field.replace("-", "_")
-            if field in ("seed", "agent"):
+            name = (field := field.replace("-", "_")) + dot + key
+            if field in ("seed", "agent", "add"):
                 raise TroupeError(f"a sweep does not search over {field}.")
             if field not in known and config.loss and not key and not nearest(field, known):
-                raise TroupeError(
-                    f"search: {agent} has no setting '{field}'. For your loss's, write {OF_THE_LOSS}.{field}."
-                )
-            of_the_loss = None
-            if field == OF_THE_LOSS and key and "loss" not in search:
-                from ...agents.building.users_losses import loss_setting  # loads JAX
-
-                of_the_loss = loss_setting(config, key)
-
-            def convert(value: Any, field: str = field, dot: str = dot, key: str = key, own: Any = of_the_loss) -> Any:
-                value = Layer({field + dot + key: value}, "search").convert(known, agent)[field]
-                value = value[key] if key else value
-                return plain(own.convert(value, f"search: {field}.{key}") if own else value)
-
+                hint = f"For your loss's, write {OF_THE_LOSS}.{field}."
+                raise TroupeError(f"search: {agent} has no setting '{field}'. {hint}")
+            of_the_loss = loss_setting(config, key) if field == OF_THE_LOSS and key and "loss" not in search else None
+            convert = functools.partial(_convert, name, known, agent, of_the_loss)
             is_text = field in known and str in alternatives(known[field].type)  # a path may hold two dots
             is_range = isinstance(values, str) and ".." in values and not is_text and not re.search(r"[/\\]", values)
-            name = field + dot + key
             self.fields[name] = (_read_range if is_range else _read_choices)(name, values, convert)
 
     def is_log(self, name: str) -> bool:
@@ -67,12 +58,12 @@ class SearchSpace:
         return type(value) is type(field.low) and field.low <= value <= field.high
 
     def examples(self, name: str) -> list[Any]:
-        """A range's ends, or a few of the choices."""
+        """Return a range's ends, or a few of the choices."""
         field = self.fields[name]
         return _distinct([*field[:3], field[-1]]) if isinstance(field, list) else [field.low, field.high]
 
     def spread(self, count: int, draws: random.Random) -> list[Values]:
-        """A Latin hypercube: each field has one value from each of `count` equal parts of its range."""
+        """Draw a Latin hypercube: each field has one value from each of `count` equal parts of its range."""
         columns = {
             name: [_at(field, (part + draws.random()) / count) for part in draws.sample(range(count), count)]
             for name, field in self.fields.items()
@@ -82,16 +73,16 @@ class SearchSpace:
     def perturb(self, values: Values, draws: random.Random) -> Values:
         return {name: _perturb(field, values[name], draws) for name, field in self.fields.items()}
 
-    def is_exhausted(self, trials: Sequence[Mapping[str, Any]]) -> bool:
-        return len(_distinct([trial["values"] for trial in trials])) >= math.prod(map(_size, self.fields.values()))
+    def is_exhausted(self, tried: list[Values]) -> bool:
+        return len(_distinct(tried)) >= math.prod(map(_size, self.fields.values()))
 
-    def suggest(self, trials: Sequence[Mapping[str, Any]], seed: int, sign: int = 1) -> Values:
-        """The next values to try, given the `values` and `score` of those tried. Score times `sign` should be high."""
+    def suggest(self, tried: list[Values], scores: Sequence[float | None], seed: int) -> Values:
+        """Return the next values to try. Higher `scores` are better, and the first `EVEN_TRIALS` need none."""
         if not self.fields:
             return {}
-        own_seed, tried = (seed * 10_007 + len(trials)) % 2**32, [trial["values"] for trial in trials]
-        is_early, draws = len(trials) < EVEN_TRIALS, random.Random(own_seed)
-        values = self._evenly(len(trials), seed) if is_early else self._ask_optuna(trials, own_seed, sign)
+        number = len(tried)
+        draws = random.Random(own_seed := (seed * 10_007 + number) % 2**32)
+        values = self._evenly(number, seed) if number < EVEN_TRIALS else self._ask_optuna(tried, scores, own_seed)
         for name, field in self.fields.items():
             used = [each[name] for each in tried]
             untried = [choice for choice in field if choice not in used] if isinstance(field, list) else []
@@ -103,26 +94,33 @@ class SearchSpace:
         return values
 
     def _evenly(self, number: int, seed: int) -> Values:
-        """A Sobol sequence, since a few random draws often lie close together."""
+        """Take a point of a Sobol sequence, since a few random draws often lie close together."""
         from scipy.stats import qmc
 
         shares = qmc.Sobol(len(self.fields), seed=seed).random(EVEN_TRIALS)[number].tolist()
         return {name: _at(field, share) for (name, field), share in zip(self.fields.items(), shares, strict=True)}
 
-    def _ask_optuna(self, trials: Sequence[Mapping[str, Any]], seed: int, sign: int) -> Values:
+    def _ask_optuna(self, tried: list[Values], scores: Sequence[float | None], seed: int) -> Values:
+        """Ask Optuna's TPE sampler. To it, a trial that has failed, was pruned or is under way is worse than any."""
         optuna = import_extra("optuna", "sweep", "--search")
         choices = {name: field for name, field in self.fields.items() if isinstance(field, list)}
         distributions = {name: _distribution(optuna, field) for name, field in self.fields.items()}
-        study = quiet_study(
-            direction="maximize", sampler=optuna.samplers.TPESampler(seed=seed, n_startup_trials=EVEN_TRIALS)
-        )
-        scores = [sign * trial["score"] for trial in trials if trial["score"] is not None]
-        for trial in trials if scores else []:
-            point = {name: choices[name].index(x) if name in choices else x for name, x in trial["values"].items()}
-            score = min(scores) - 1 if trial["score"] is None else sign * trial["score"]  # failed, pruned or under way
-            study.add_trial(optuna.trial.create_trial(params=point, distributions=distributions, value=score))
+        study = optuna_study(1, sampler=optuna.samplers.TPESampler(seed=seed, n_startup_trials=EVEN_TRIALS))
+        known = [score for score in scores if score is not None]
+        for values, score in zip(tried, scores, strict=True) if known else ():
+            point = {name: choices[name].index(value) if name in choices else value for name, value in values.items()}
+            value = min(known) - 1 if score is None else score
+            study.add_trial(optuna.trial.create_trial(params=point, distributions=distributions, value=value))
         point = study.ask(distributions).params
         return {name: choices[name][value] if name in choices else value for name, value in point.items()}
+
+
+def _convert(name: str, known: Mapping[str, Setting], agent: str, of_the_loss: Setting | None, value: Any) -> Any:
+    """Return a searched value as the run's config would hold it."""
+    field, _, key = name.partition(".")
+    value = Layer({name: value}, "search").convert(known, agent)[field]
+    value = value[key] if key else value
+    return plain(of_the_loss.convert(value, f"search: {name}") if of_the_loss else value)
 
 
 def _read_range(name: str, text: str, convert: Callable[[Any], Any]) -> _Range:
@@ -160,7 +158,7 @@ def _size(field: _Range | list[Any]) -> float:
 
 
 def _at(field: _Range | list[Any], share: float) -> Any:
-    """The value that lies this far along, from 0 up to but not including 1."""
+    """Return the value that lies this far along, from 0 up to but not including 1."""
     if isinstance(field, list):
         return field[int(share * len(field))]
     low, high = field.low, field.high + isinstance(field.low, int)
@@ -169,7 +167,7 @@ def _at(field: _Range | list[Any], share: float) -> Any:
 
 
 def _perturb(field: _Range | list[Any], value: Any, draws: random.Random) -> Any:
-    """A step up or down that stays inside, or now and then a new draw."""
+    """Take a step up or down that stays inside the field, or now and then draw anew."""
     if draws.random() < _CHANCE_OF_A_NEW_DRAW:
         return _at(field, draws.random())
     if isinstance(field, list):
@@ -184,12 +182,13 @@ def _perturb(field: _Range | list[Any], value: Any, draws: random.Random) -> Any
     return draws.choice([each for each in steps if each != value] or [value])
 
 
-def quiet_study(**options: Any) -> Any:
+def optuna_study(sign: int, **options: Any) -> Any:
+    """Make a study in memory, in silence. Its name is fixed, since Hyperband deals trials to brackets by the name."""
     optuna = import_extra("optuna", "sweep", "--search")
     verbosity = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     try:
-        return optuna.create_study(**options)
+        return optuna.create_study(study_name="troupe", direction="maximize" if sign > 0 else "minimize", **options)
     finally:
         optuna.logging.set_verbosity(verbosity)
 

@@ -1,48 +1,51 @@
-"""What trials and populations have in common: their runs, where those pause, and their scores."""
+"""What a search and a population have in common: they hand runs to a runner, and score them from their folders."""
 
 import dataclasses
 import math
 import sys
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from ...configs.layers import Layer
 from ...configs.numbers import numbers_in
 from ...configs.run import RunConfig
 from ...configs.settings import values_of
 from ...configs.sweep import MOST_SEEDS, SweepConfig
-from ...configs.yaml_text import plain
 from ...runtime.errors import SweepError, TroupeError, warn
 from ..storage.changes import TRAINING_FIELDS
 from ..storage.data_records import DATA_FIELDS
 from ..storage.finishes import SCORING_FIELDS, Finish
+from ..storage.folder_handle import Folder
 from ..storage.logs import read_rows
-from ..storage.run_folder import RERUN, RunFolder
+from ..storage.run_folder import RERUN, RunFolder, summary_of, write_record
+from ..storage.sweep_file import FORMAT_VERSION
 from ..training.expected_metric import never_logged
 from ..training.launch import fails_only_its_run, settle_run
 from .jobs import Job, Outcome, Runner
 from .matches import Matches, Player
-from .ranking import summary_numbers
+from .ranking import Ranking
 from .search_space import SearchSpace, Values
 from .state import SweepState
-from .stored_run import StoredRun, values_named
+from .stored_run import StoredRun, flat_settings
 
 Score = float | TroupeError | None  # None: the run has not finished, or has paused before it logged the metric
-Segment = tuple[float, Values]  # the steps up to which these values hold
 _COSTS = ("steps", "env_steps", "learner_steps", "episodes", "seconds", "train_seconds")
 
 
 @dataclasses.dataclass
 class Study:
-    agent: str
+    """A sweep that is under way. `run` and `layers` are its runs' settings, without the searched values."""
+
     run: RunConfig
+    layers: Sequence[Layer]
     options: SweepConfig
     space: SearchSpace
     state: SweepState
-    folder: RunFolder  # locked
+    folder: Folder  # locked
     runner: Runner
 
     def __post_init__(self) -> None:
-        self.ranking = self.state.ranking
+        self.ranking = Ranking(**self.state.ranking)
         self.matches = Matches(self.run, self.ranking)
         self._has_seen_metric = self.ranking.metric == "eval_return"
         self._logged_instead: set[str] = set()  # by finished runs that lack the metric
@@ -52,8 +55,12 @@ class Study:
         if not self.options.quiet:
             print(message, file=sys.stderr, flush=True)
 
+    def report(self, name: str, best: str, **content: Any) -> None:
+        """Write one of the files with which a sweep ends. `best` is the place of its best run."""
+        write_record(self.folder.handle / name, {"best": best, **content}, FORMAT_VERSION)
+
     def evaluations(self) -> Iterator[int]:
-        """The steps at which runs are evaluated, up to their end."""
+        """Yield the steps at which runs are evaluated, up to their end."""
         start = 0
         for steps in (*self.state.earlier_steps, self.run.steps):
             period = dataclasses.replace(self.run, steps=steps).eval_period
@@ -61,134 +68,130 @@ class Study:
             yield (start := steps)
 
     def job(self, number: int, seed: int, values: Values, place: str, pause_at: float = math.inf) -> Job:
-        """`place` is its folder within the sweep's."""
+        """`place` is the run's folder within the sweep's."""
         earlier = () if "steps" in values else self.state.earlier_steps
         metric = None if self._has_seen_metric else self.ranking.metric
-        return Job(number, seed, self.agent, [*self.state.layers, Layer(values)], place, earlier, pause_at, metric)
+        return Job(number, seed, self.run.agent, [*self.layers, Layer(values)], place, earlier, pause_at, metric)
 
     def run_folder(self, place: str) -> RunFolder:
         return RunFolder(self.folder.check() / place)  # the sweep may have been moved
 
-    def first_values(self, job: Job) -> Values:
-        """The searched values, as the config of the job's run would hold them."""
+    def stored_run(self, place: str) -> StoredRun | None:
+        return StoredRun(folder) if (folder := self.run_folder(place)).config_file.exists() else None
+
+    def check(self, job: Job) -> tuple[StoredRun | None, Finish | None]:
+        """Return the job's run if it has begun, and its finish if it has one. Raise if it has failed or was changed."""
+        wanted, config = settle_run(job.agent, job.layers)
+        if not (stored := self.stored_run(job.place)):
+            return None, None
         names = self.space.fields.keys() - {*DATA_FIELDS, *SCORING_FIELDS}  # data may move, and `steps` may grow
-        return values_named(plain(values_of(*settle_run(self.agent, job.layers))), names)
+        # A member also takes its source's other hyperparameters, and each environment has a preset that may change.
+        if not (self.options.population or "env" in names):
+            names |= {*numbers_in(config), *TRAINING_FIELDS}
+        settings = flat_settings(values_of(wanted, config)).items()
+        stored.check_unchanged(wanted, {name: each for name, each in settings if names & {name, name.split(".")[0]}})
+        if not (finish := stored.finish_at(wanted.steps)) and (cause := stored.folder.read_failure()):
+            raise TroupeError(cause)
+        return stored, finish
 
     def failure(self, job: Job) -> TroupeError | None:
-        """Why the job's run must not train, if it has failed or has other settings than the sweep."""
+        """Return the reason why the job's run must not train, if there is one."""
         try:
-            self._check(job)
+            self.check(job)
         except TroupeError as error:
             return error
         return None
 
-    def read(self, job: Job, after: int = -1) -> Score:
-        """The run's score at the job's pause or end, from its rows after a step. Only its folder decides this."""
+    def score(self, job: Job, after: int = -1) -> Score:
+        """Return the run's score at the job's pause or end, from its rows after a step."""
         try:
-            score = self._read(job, after)
+            score = self._score(job, after)
         except TroupeError as error:
             return error
         self._has_seen_metric |= score is not None
         return score
 
     def player(self, job: Job) -> Player:
-        """The policy with which the job's run has finished."""
-        stored, finish = self._check(job)
+        """Return the policy with which the job's run has finished."""
+        stored, finish = self.check(job)
         if not (stored and finish):
             raise SweepError(f"{self.run_folder(job.place).path} is gone, so it cannot play the sweep's matches.")
-        return Player(stored.folder.path, stored.steps_of(finish.summary))
+        return Player(stored.folder.path, stored.steps_of(finish))
 
     def refuse_unlogged_metric(self) -> None:
         if self._logged_instead and not self._has_seen_metric:
             raise never_logged(self.ranking.metric, self._logged_instead)
 
-    def warn_of(self, job: Job, failure: TroupeError) -> None:
-        if (job.trial, str(failure)) not in self._warned:
-            self._warned.add((job.trial, str(failure)))
-            warn(f"{self.run_folder(job.place).path} failed: {failure}")
+    def warn_if_failed(self, job: Job, score: Score) -> None:
+        """Each of a trial's errors gets one warning, however many seeds it has failed."""
+        if isinstance(score, TroupeError) and (job.trial, str(score)) not in self._warned:
+            self._warned.add((job.trial, str(score)))
+            warn(f"{self.run_folder(job.place).path} failed: {score}")
 
     def advance(self, waiting: list[Job], after: int = -1) -> list[tuple[Job, Score]]:
-        """Those that have ended or paused next, scored by their rows after that step. A failure stops no other."""
+        """Train until some of the jobs have ended or paused, and return those with their scores."""
         waiting[:] = [job._replace(root=self.folder.check()) for job in waiting]
-        return [(job, self._report(job, outcome, after)) for job, outcome in self.runner.advance(waiting)]
+        return [(job, self._score_ended(job, outcome, after)) for job, outcome in self.runner.advance(waiting)]
 
-    def carry_out(self, jobs: Sequence[Job], after: int = -1) -> list[Score]:
+    def train(self, jobs: Sequence[Job], after: int = -1) -> list[Score]:
         """Train the runs that have not failed, and return every job's score."""
         scores: dict[str, Score] = {job.place: self.failure(job) for job in jobs}
         for job in jobs:
-            if isinstance(failure := scores[job.place], TroupeError):
-                self.warn_of(job, failure)
+            self.warn_if_failed(job, scores[job.place])
         waiting = [job for job in jobs if not scores[job.place]]
         while ended := self.advance(waiting, after):
             scores |= {job.place: score for job, score in ended}
-        return [scores[job.place] for job in jobs]
+        return list(scores.values())
 
-    def rerun(self, name: str, schedule: Sequence[Segment], rivals: Sequence[Player] = ()) -> list[float | None]:
-        """The winner's scores on seeds that no trial has, and so that took no part in choosing it.
+    def rerun(self, name: str, schedule: dict[float, Values], rivals: Sequence[Player]) -> list[float | None]:
+        """Return the winner's scores on fresh seeds, which took no part in choosing it.
 
-        If the winner was chosen by matches, these runs play against `rivals`.
+        `schedule` has the values that hold up to each step. If matches chose the winner, these runs play `rivals`.
         """
-        seeds = range(first := self.run.seed + MOST_SEEDS, first + self.options.seeds)
         self.say(f"Training {name} again, on fresh seeds")
-        places = {seed: f"{RERUN}/{name}-{self.run.steps}-steps/seed-{seed}" for seed in seeds}
-        for place in places.values():
-            self.run_folder(place).clear_failure()
-        scores: dict[int, Score] = dict.fromkeys(seeds)
-        for until, values in schedule:
-            jobs = []
-            for seed in (seed for seed in seeds if not isinstance(scores[seed], TroupeError)):
-                job = self.job(-1, seed, schedule[0][1], places[seed], until)
-                # Settings that never change are trained as best.yaml would be, in one go.
-                jobs.append(job._replace(numbers=values) if schedule[1:] else job._replace(earlier_steps=()))
-            after = -1 if math.isinf(until) else int(until) - 1  # only the score at the end counts
-            scores |= zip([job.seed for job in jobs], self.carry_out(jobs, after), strict=True)
-        for job in jobs if rivals else ():
-            if not isinstance(scores[job.seed], TroupeError):
-                scores[job.seed] = self.matches.score(self.player(job), rivals)
-        return [None if isinstance(score, TroupeError) else score for score in scores.values()]
+        seeds = range(self.run.seed + MOST_SEEDS, self.run.seed + MOST_SEEDS + self.options.seeds)
+        first, place = schedule[min(schedule)], f"{RERUN}/{name}-{self.run.steps}-steps"
+        jobs = [self.job(-1, seed, first, f"{place}/seed-{seed}") for seed in seeds]
+        for job in jobs:
+            self.run_folder(job.place).clear_failure()
+        if len(schedule) == 1:  # settings that never change are trained in one go, as best.yaml would be
+            scores = self.train([job._replace(earlier_steps=()) for job in jobs])
+        else:
+            for until, values in schedule.items():
+                after = -1 if math.isinf(until) else int(until) - 1  # only the score at the end counts
+                scores = self.train([job._replace(pause_at=until, numbers=values) for job in jobs], after)
+        for index, job in enumerate(jobs):
+            if rivals and not isinstance(scores[index], TroupeError):
+                scores[index] = self.matches.score(self.player(job), rivals)
+        return [None if isinstance(score, TroupeError) else score for score in scores]
 
-    def _check(self, job: Job) -> tuple[StoredRun | None, Finish | None]:
-        """Return the job's run if it has begun, and its finish if it has one. Raise if it has failed."""
-        wanted, config = settle_run(self.agent, job.layers)
-        if not (stored := StoredRun.of(self.run_folder(job.place))):
-            return None, None
-        first = self.first_values(job)
-        # A member also takes its source's other numbers, and each environment may have a preset that changes.
-        if not (self.options.population or "env" in self.space.fields):
-            first = numbers_in(config) | plain({name: getattr(wanted, name) for name in TRAINING_FIELDS}) | first
-        stored.check_unchanged(wanted, first)
-        if not (finish := stored.finish_at(wanted.steps)) and (cause := stored.folder.read_failure()):
-            raise TroupeError(cause)
-        return stored, finish
-
-    def _read(self, job: Job, after: int) -> float | None:
+    def _score(self, job: Job, after: int) -> float | None:
         if (recorded := self.state.score_without_a_run(job.place)) is not None:
             return recorded
-        (stored, finish), metric = self._check(job), self.ranking.metric
+        (stored, finish), metric = self.check(job), self.ranking.metric
         if stored and math.isfinite(job.pause_at):
-            return self.ranking.score(stored.folder, after, job.pause_at)
+            return self.ranking.score(read_rows(stored.folder.metrics_file, after), after, job.pause_at)
         if not (stored and finish):
             return None
-        score = self.ranking.score(stored.folder, after, stored.steps_of(finish.summary))
-        score = summary_numbers(finish.summary).get(metric) if score is None else score
-        if score is None:
-            self._logged_instead.update(*read_rows(stored.folder.metrics_file), summary_numbers(finish.summary))
+        score = self.ranking.score(read_rows(stored.folder.metrics_file, after), after, stored.steps_of(finish))
+        summary = {key: value for key, value in summary_of(finish.summary).items() if type(value) in (int, float)}
+        if score is None and metric not in summary:
+            self._logged_instead.update(*read_rows(stored.folder.metrics_file), summary)
             raise TroupeError(f"the sweep ranks runs by {metric}, and this one has none.")
         self._has_seen_metric = True
         target = finish.settings["target_return"]
         if target is not None and metric in _COSTS and not finish.summary.reached_target:
             raise TroupeError(f"it has not reached target_return {target:g}, so its {metric} are only a lower bound.")
-        return score
+        return summary[metric] if score is None else score
 
-    def _report(self, job: Job, outcome: Outcome, after: int) -> Score:
+    def _score_ended(self, job: Job, outcome: Outcome, after: int) -> Score:
         if outcome and not fails_only_its_run(outcome):
             raise outcome
-        score = outcome or self.read(job, after)
+        score = outcome or self.score(job, after)
         self.refuse_unlogged_metric()
         if score is None and math.isinf(job.pause_at):
             score = TroupeError("it has ended without a summary, so it has no score.")
-        if isinstance(score, TroupeError):
-            self.warn_of(job, score)
-        elif math.isinf(job.pause_at) and not self.runner.shows_progress:
+        self.warn_if_failed(job, score)
+        if isinstance(score, int | float) and math.isinf(job.pause_at) and not self.runner.shows_progress:
             self.say(f"{self.run_folder(job.place).path}: {self.ranking.title} {score:.4g}")
         return score

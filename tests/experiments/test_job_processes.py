@@ -11,6 +11,7 @@ import pytest
 from kit import ROOT, is_running, wait_until
 
 from troupe.experiments.sweeps import ray_runner
+from troupe.experiments.sweeps.job_process import JobProcess
 from troupe.runtime.processes import end_child
 
 OFF_LINUX = (
@@ -59,19 +60,16 @@ def test_off_linux_ending_a_child_that_is_still_saving_leaves_no_orphan(tethered
 def test_a_ray_worker_starts_another_process_when_its_task_has_another_gpu(monkeypatch, tmp_path):
     gpus = []
 
-    class Process:
-        def __init__(self, *_):
-            gpus.append(os.environ["CUDA_VISIBLE_DEVICES"])
-            self.child = types.SimpleNamespace(returncode=None, poll=lambda: self.child.returncode)
+    def start(process, searched, variables, stderr):
+        gpus.append(variables["CUDA_VISIBLE_DEVICES"])
+        process.child = types.SimpleNamespace(poll=lambda: None)
 
-        def close(self):
-            self.child.returncode = -9
-
-    monkeypatch.setattr(ray_runner, "JobProcess", Process)
-    monkeypatch.setattr(ray_runner._Worker, "current", None)
-    monkeypatch.setattr(ray_runner._Worker, "ask", lambda *_: b'[null, ""]')
+    monkeypatch.setattr(JobProcess, "__init__", start)
+    monkeypatch.setattr(JobProcess, "close", lambda process: setattr(process.child, "poll", lambda: -9))
+    monkeypatch.setattr(ray_runner._WorkerProcess, "current", None)
+    monkeypatch.setattr(ray_runner._WorkerProcess, "train", lambda *_: None)
     (tmp_path / "sweep.json").touch()
     for gpu in "001":
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", gpu)  # as Ray does before each task
-        ray_runner._carry_out(b"", tmp_path, (), {"CPU": 1, "GPU": 1})
+        ray_runner._train(types.SimpleNamespace(root=tmp_path), [], {"CPU": 1, "GPU": 1})
     assert gpus == ["0", "1"]

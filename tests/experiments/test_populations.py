@@ -141,7 +141,7 @@ def test_a_population_that_is_stopped_amid_its_copies_ends_as_the_unbroken_one(m
 
     here = Path.cwd()
     population(out="unbroken", replace_share=0.5)
-    monkeypatch.setattr(copying, "copy_member", copies_and_stops)
+    monkeypatch.setattr("troupe.experiments.sweeps.population.copy_member", copies_and_stops)
     with pytest.raises(KeyboardInterrupt):
         population(replace_share=0.5)
     population(replace_share=0.5)

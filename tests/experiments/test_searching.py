@@ -10,7 +10,6 @@ from studies import graded_runs
 
 from troupe.cli.main import main
 from troupe.experiments import compare, resume, sweep, train
-from troupe.experiments.storage.run_folder import RunFolder
 from troupe.experiments.sweeps.ranking import Ranking
 
 GRADE = "loss_settings.grade"
@@ -56,12 +55,11 @@ def test_a_seed_that_never_reaches_the_target_has_no_steps_to_it():
 
 def test_a_curves_rows_weigh_as_much_as_their_steps(refused):
     rows = [{"steps": 10, "x": 1}, {"steps": 20}, {"steps": 40, "x": 5}, {"steps": 50, "x": None}]
-    Path("metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    curve, folder = Ranking("x", whole_curve=True), RunFolder(".")
-    assert [curve.score(folder, until=steps) for steps in (5, 20, 30)] == [1, 1, (10 * 1 + 30 * 5) / 40]
-    assert curve.score(folder, after=10, until=20) is None
+    curve = Ranking("x", whole_curve=True)
+    assert [curve.score(rows, until=steps) for steps in (5, 20, 30)] == [1, 1, (10 * 1 + 30 * 5) / 40]
+    assert curve.score(rows[1:], after=10, until=20) is None
     with refused("x is not finite"):
-        curve.score(folder)
+        curve.score(rows)
 
 
 def test_a_range_of_a_losss_float_is_not_one_of_whole_numbers():

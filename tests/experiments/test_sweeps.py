@@ -20,10 +20,10 @@ STORED = ROOT / "tests" / "data" / "format-1" / "sweep"
 
 
 def suggested(search, count, seed=0):
-    space, trials = SearchSpace(search, config_type("ppo")(), "ppo"), []
-    for _ in range(count):
-        trials.append({"values": space.suggest(trials, seed), "score": -len(trials)})
-    return [tuple(trial["values"].values()) for trial in trials]
+    space, tried = SearchSpace(search, config_type("ppo")(), "ppo"), []
+    for number in range(count):
+        tried.append(space.suggest(tried, range(0, -number, -1), seed))
+    return [tuple(values.values()) for values in tried]
 
 
 @pytest.mark.parametrize("seed", range(5))
