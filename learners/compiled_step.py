@@ -163,13 +163,15 @@ class CompiledStep:
         free = self.devices.free_bytes()
         state = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self.shapes))
         # Gradients and updates take about as much again.
-        check_room("training these networks", 2 * state, free, "Lower hidden_sizes, or use a smaller network.")
+        check_room(
+            "training these networks needs over", 2 * state, free, "Lower hidden_sizes, or use a smaller network."
+        )
         item = sum(leaf.nbytes for leaf in jax.tree.leaves(blank))
         widths = 0 if self._config.network else sum(self._config.hidden_sizes)
         activations = self.schedule.batch_size // self.schedule.minibatches * np.size(blank.reward) * widths * 4
         self.bytes_for_batches = needed = (self.items_per_call * item + activations) // self.devices.total
         cure = "Lower batch_size or updates_per_call, or for an on-policy agent num_envs or sequence_length."
-        check_room(f"learning from {self.items_per_call:,} items at once", needed, free, cure)
+        check_room(f"learning from {self.items_per_call:,} items at once needs over", needed, free, cure)
 
     def _check_losses(self, blank: Item) -> int:
         """Traces each loss to check it, and returns the number of examples on one device after `prepare`."""

@@ -8,9 +8,8 @@ from collections.abc import Mapping, Sequence
 from ..environments.specs.spec import EnvironmentSpec
 from .footprint import check_fits
 from .items import Item
-from .memory import MemoryTable
+from .memory import MemoryQueue, MemoryTable
 from .packing import Packer
-from .queue import MemoryQueue
 from .reverb.hosts import Host
 from .reverb.paced_tables import PacedShards, RateLimitedTable
 from .reverb.rate_limiter import tokens_table

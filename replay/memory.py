@@ -1,57 +1,47 @@
-"""Replay in NumPy arrays, inside the process, with seeded sampling."""
+"""Tables in the memory of this process: a ring with seeded sampling, and a queue."""
 
+import collections
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
-from .items import Item
-from .packing import Packed, Packer, distinct_frames
-from .saved import items_per_piece, record_type, saved_items, saved_rings
+from .items import Item, concatenate, select
+from .packing import Packed, Packer
+from .saved import LocalTable, items_per_piece, saved_items, write_items
 from .sum_tree import SumTree
 from .table_specs import SMALLEST_PRIORITY, Prioritized, TableSpec, Uniform
-from .tables import BYTES_SAVED_QUICKLY, Sample, Table
+from .tables import Sample
 
 
-class MemoryTable(Table):
-    """A ring of rows. An item's key is the number of items before it."""
+class MemoryTable(LocalTable):
+    """Holds the newest items in a ring of rows. An item's key is the number of items before it."""
 
     def __init__(
-        self,
-        spec: TableSpec,
-        packer: Packer,
-        seed: Sequence[int],
-        sides: Mapping[str, "MemoryTable"] | None = None,
-        capacity: int | None = None,
+        self, spec: TableSpec, packer: Packer, seed: Sequence[int], sides: Mapping[str, "MemoryTable"] | None = None
     ) -> None:
-        """A queue has no `capacity` of its own, and needs one to have its items saved from here."""
         super().__init__(spec, packer, sides)
-        self._rings = [self, *(sides or {}).values()]
+        assert isinstance(spec.sampling, Uniform)
         self._random = np.random.default_rng(list(seed))
         self._exponent = spec.sampling.priority_exponent if isinstance(spec.sampling, Prioritized) else None
-        self._oldest = self._next = 0
-        self._allocate(spec.sampling.capacity if isinstance(spec.sampling, Uniform) else capacity or 1)
+        self._clear(spec.sampling.capacity)
 
     def size(self) -> int:
         return self._next - self._oldest
 
-    def saves_quickly(self) -> bool:
-        return sum(ring.size() * ring.packer.stored_bytes for ring in self._rings) < BYTES_SAVED_QUICKLY
-
     def _insert(self, items: Item, priority: float) -> None:
-        self.append(self.packer.pack(items), priority ** (self._exponent or 0))
+        self._append(self.packer.pack(items), priority ** (self._exponent or 0))
 
-    def append(self, packed: Packed, weights: np.ndarray | float) -> None:
-        """Hold these too, with no count towards the pace."""
-        count = len(packed.rows)
-        newest = slice(-self._capacity, None)
-        keys = np.arange(self._next, self._next + count)[newest]
-        self._write(keys, Packed(packed.rows[newest], packed.frames[newest]))
+    def _append(self, packed: Packed, weights: np.ndarray | float) -> None:
+        count, newest = len(packed.rows), slice(-self._capacity, None)
+        slots = np.arange(self._next, self._next + count)[newest] % self._capacity
+        self._rows[slots], self._frames[slots] = packed.rows[newest], packed.frames[newest]
         self._next += count
         self._oldest = max(self._oldest, self._next - self._capacity)
         if self._exponent is not None:
-            self._tree.set(keys % self._capacity, np.broadcast_to(weights, count)[newest])
+            self._tree.set(slots, np.broadcast_to(weights, count)[newest])
 
     def _sample(self, count: int) -> Sample:
         self._refuse_too_few(count, self.size())
@@ -64,53 +54,80 @@ class MemoryTable(Table):
             probabilities = self._tree.get(slots) / self._tree.total
         return Sample(self.packer.unpack(self._read(keys)), keys.astype(np.uint64), probabilities)
 
+    def _read(self, keys: np.ndarray) -> Packed:
+        slots = keys % self._capacity
+        return Packed(self._rows.take(slots, axis=0), self._frames.take(slots, axis=0))
+
     def _update_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None:
         if self._exponent is not None:
             held = keys >= self._oldest
             weights = np.maximum(priorities[held].astype(np.float64), SMALLEST_PRIORITY) ** self._exponent
             self._tree.set(keys[held].astype(np.int64) % self._capacity, weights)
 
-    def _save(self, folder: Path) -> dict[str, Any]:
-        rings = [ring.save_ring(folder, index) for index, ring in enumerate(self._rings)]
-        return {"back_end": "memory", "rings": rings}
+    def _save_own(self, folder: Path, index: int) -> dict[str, Any]:
+        def piece(start: int) -> tuple[Packed, Any]:
+            keys = np.arange(start, min(start + step, self._next))
+            return self._read(keys), 1.0 if self._exponent is None else self._tree.get(keys % self._capacity)
 
-    def save_ring(self, folder: Path, index: int) -> dict[str, Any]:
-        stem = folder / f"items-{index}"
-        positions: dict[bytes, int] = {}
         step = items_per_piece(self.packer)
-        with stem.with_suffix(".rows").open("wb") as file:
-            for start in range(self._oldest, self._next, step):
-                keys = np.arange(start, min(start + step, self._next))
-                records, packed = np.empty(len(keys), record_type(self.packer)), self._read(keys)
-                records["row"], records["frames"] = packed.rows, distinct_frames(packed.frames, positions)
-                records["weight"] = 1.0 if self._exponent is None else self._tree.get(keys % self._capacity)
-                file.write(records.tobytes())
-        with stem.with_suffix(".frames").open("wb") as file:
-            file.writelines(positions)
-        sizes = np.fromiter(map(len, positions), np.uint32, len(positions))
-        return {"random": self._random.bit_generator.state, "oldest": self._oldest, "frame_sizes": sizes}
+        pieces = map(piece, range(self._oldest, self._next, step))
+        return write_items(pieces, folder, index, self.packer, self._random, self._oldest)
 
-    def _restore(self, state: dict[str, Any], folder: Path) -> None:
-        for index, (ring, saved) in enumerate(zip(self._rings, saved_rings(state), strict=True)):
-            ring._random.bit_generator.state = saved["random"]
-            ring._oldest = ring._next = saved["oldest"]
-            ring._allocate(ring._capacity)
-            for packed, weights in saved_items(state, folder, index, ring):
-                ring.append(packed, weights)
+    def _restore_own(self, state: dict[str, Any], folder: Path, index: int) -> None:
+        self._random.bit_generator.state = state["rings"][index]["random"]
+        self._clear(self._capacity, state["rings"][index]["oldest"])
+        for packed, weights in saved_items(state, folder, index, self):
+            self._append(packed, weights)
 
     def _close(self) -> None:
-        self._oldest = self._next
-        self._allocate(1)
+        self._clear(1)
 
-    def _allocate(self, capacity: int) -> None:
-        self._capacity = capacity
+    def _clear(self, capacity: int, next_key: int = 0) -> None:
+        self._capacity, self._oldest, self._next = capacity, next_key, next_key
         self._rows = np.empty((capacity, self.packer.row_bytes), np.uint8)
         self._frames = np.empty((capacity, self.packer.frame_count), object)
         self._tree = SumTree(1 if self._exponent is None else capacity)
 
-    def _read(self, keys: np.ndarray) -> Packed:
-        slots = keys % self._capacity
-        return Packed(self._rows.take(slots, axis=0), self._frames.take(slots, axis=0))
 
-    def _write(self, keys: np.ndarray, packed: Packed) -> None:
-        self._rows[keys % self._capacity], self._frames[keys % self._capacity] = packed
+class MemoryQueue(LocalTable):
+    """Gives each item once, in order. Its items are soon used, so it neither packs nor compresses them."""
+
+    def __init__(self, spec: TableSpec, packer: Packer) -> None:
+        super().__init__(spec, packer)
+        self._batches: collections.deque[Item] = collections.deque()
+        self._oldest = 0  # the key of the next item to be sampled
+
+    def size(self) -> int:
+        return sum(batch.size for batch in self._batches)
+
+    def _insert(self, items: Item, priority: float) -> None:
+        self._batches.append(self.packer.typed(items))
+
+    def _sample(self, count: int) -> Sample:
+        self._refuse_too_few(count, self.size())
+        taken, missing = [], count
+        while missing:
+            batch = self._batches.popleft()
+            if batch.size > missing:
+                self._batches.appendleft(select(batch, slice(missing, None)))
+                batch = select(batch, slice(missing))
+            taken.append(batch)
+            missing -= batch.size
+        self._oldest += count
+        items = concatenate(taken) if taken else jax.tree.map(lambda leaf: leaf[None][:0], self.packer.blank)
+        return Sample(items, np.arange(self._oldest - count, self._oldest, dtype=np.uint64), np.ones(count))
+
+    def _update_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None:
+        pass
+
+    def _save_own(self, folder: Path, index: int) -> dict[str, Any]:
+        pieces = ((self.packer.pack(batch), 1.0) for batch in self._batches)
+        return write_items(pieces, folder, index, self.packer, np.random.default_rng([0]), self._oldest)
+
+    def _restore_own(self, state: dict[str, Any], folder: Path, index: int) -> None:
+        pieces = saved_items(state, folder, index, self)
+        self._batches = collections.deque(self.packer.unpack(packed) for packed, _ in pieces)
+        self._oldest = state["rings"][index]["oldest"]
+
+    def _close(self) -> None:
+        self._batches.clear()

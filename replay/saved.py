@@ -1,10 +1,11 @@
-"""Read the items of a table that was saved from memory or from a device, whichever back end is to hold them.
+"""The files of a table that was saved from memory or from a device. Every back end can read them.
 
 Finished items are in a `.rows` and a `.frames` file. A device also saves its own arrays, with its ring of steps.
 """
 
+import abc
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,37 +18,67 @@ from .device.steps import RingShape
 from .device.store import Contents, Store, StoreShape
 from .items import select
 from .packing import Packed, Packer
-from .tables import BYTES_PER_PIECE, Table
+from .tables import Table
 
-Pieces = Iterator[tuple[Packed, np.ndarray]]  # items with their sampling weights, oldest first
+Piece = tuple[Packed, Any]  # some items, oldest first, and their sampling weights
+
+_BYTES_PER_PIECE = 4_000_000  # Saving and restoring need no more memory than this beside the table.
+_BYTES_SAVED_QUICKLY = 64_000_000
+
+
+class LocalTable(Table):
+    """A table in memory or on a device. The main table and each side table save files of their own, by index."""
+
+    def saves_quickly(self) -> bool:
+        # A queue is always saved with the rest of a checkpoint, since its items belong to the episodes there.
+        size = sum(table.size() * table.packer.stored_bytes for table in self.by_name.values())
+        return self.pace.consumes or size < _BYTES_SAVED_QUICKLY
+
+    def _save(self, folder: Path) -> dict[str, Any]:
+        rings = [table._save_own(folder, index) for index, table in enumerate(self.by_name.values())]
+        return {"back_end": "memory", "rings": rings}
+
+    def _restore(self, state: dict[str, Any], folder: Path) -> None:
+        if state["back_end"] != "memory":
+            raise TroupeError("this replay is in a Reverb checkpoint, which `memory` cannot read. Use `reverb`.")
+        for index, table in enumerate(self.by_name.values()):
+            table._restore_own(state, folder, index)
+
+    @abc.abstractmethod
+    def _save_own(self, folder: Path, index: int) -> dict[str, Any]: ...
+
+    @abc.abstractmethod
+    def _restore_own(self, state: dict[str, Any], folder: Path, index: int) -> None: ...
 
 
 def record_type(packer: Packer) -> np.dtype:
-    """One item in a `.rows` file: its row, its frames' places in the `.frames` file, and its weight."""
+    """Returns the type of one item in a `.rows` file: its row, the places of its frames, and its weight."""
     return np.dtype([("row", "u1", (packer.row_bytes,)), ("frames", "<u4", (packer.frame_count,)), ("weight", "<f8")])
 
 
 def items_per_piece(packer: Packer) -> int:
-    return max(BYTES_PER_PIECE // packer.stored_bytes, 1)
+    return max(_BYTES_PER_PIECE // packer.stored_bytes, 1)
 
 
-def saved_rings(state: dict[str, Any]) -> list[dict[str, Any]]:
-    """What the main table and each side table saved beside its items."""
-    if state["back_end"] != "memory":
-        raise TroupeError("this replay is in a Reverb checkpoint, which `memory` cannot read. Use `reverb`.")
-    return state["rings"]
+def write_items(
+    pieces: Iterable[Piece], folder: Path, index: int, packer: Packer, random: np.random.Generator, oldest: int = 0
+) -> dict[str, Any]:
+    """Writes items, with each distinct frame once. Returns what else a `MemoryTable` needs to continue from them."""
+    places: dict[bytes, int] = {}
+    with (folder / f"items-{index}.rows").open("wb") as file:
+        for (rows, frames), weights in pieces:
+            records = np.empty(len(rows), record_type(packer))
+            records["row"], records["weight"] = rows, weights
+            records["frames"] = np.reshape([places.setdefault(each, len(places)) for each in frames.flat], frames.shape)
+            file.write(records.tobytes())
+    with (folder / f"items-{index}.frames").open("wb") as file:
+        file.writelines(places)
+    sizes = np.fromiter(map(len, places), np.uint32, len(places))
+    return {"random": random.bit_generator.state, "oldest": oldest, "frame_sizes": sizes}
 
 
-def saved_items(state: dict[str, Any], folder: Path, index: int, table: Table) -> Pieces:
-    """Of the main table, or of a side table by its place."""
-    yield from finished_items(state, folder, index, table.packer)
-    if (shape := saved_shape(state["rings"][index])) and shape.ring:
-        store = Store(dataclasses.replace(shape, ready_made=0), table.spec, table.packer.blank)
-        contents = read_arrays(store, folder, index)
-        yield from held_items(store, contents, 0, int(np.minimum(contents.size, contents.fresh).max()), table.packer)
-
-
-def finished_items(state: dict[str, Any], folder: Path, index: int, packer: Packer) -> Pieces:
+def read_items(state: dict[str, Any], folder: Path, index: int, packer: Packer) -> Iterator[Piece]:
+    """Yields the items that `write_items` wrote."""
     sizes = state["rings"][index]["frame_sizes"]
     with (folder / f"items-{index}.frames").open("rb") as file:
         frames = np.fromiter(map(file.read, sizes), object, len(sizes))
@@ -56,10 +87,19 @@ def finished_items(state: dict[str, Any], folder: Path, index: int, packer: Pack
             yield Packed(records["row"], frames[records["frames"]]), records["weight"]
 
 
-def held_items(store: Store, contents: Contents, youngest: int, stop: int, packer: Packer) -> Pieces:
-    """Those of these ages, with the devices in turn. `contents` is on the host, and starts with [devices]."""
+def saved_items(state: dict[str, Any], folder: Path, index: int, table: Table) -> Iterator[Piece]:
+    """Yields all items of one saved table: the finished ones, and then those that a device's steps make."""
+    yield from read_items(state, folder, index, table.packer)
+    if (shape := saved_shape(state["rings"][index])) and shape.ring:
+        store = Store(dataclasses.replace(shape, ready_made=0), table.spec, table.packer.blank)
+        contents = read_arrays(store, folder, index)
+        yield from held_items(store, contents, 0, int(np.minimum(contents.size, contents.fresh).max()), table.packer)
+
+
+def held_items(store: Store, contents: Contents, youngest: int, stop: int, packer: Packer) -> Iterator[Piece]:
+    """Yields the items of these ages, from each device in turn. The arrays of `contents` start with [devices]."""
     shares = [select(contents, device) for device in range(len(contents.size))]
-    step = max(BYTES_PER_PIECE // sum(leaf.nbytes for leaf in jax.tree.leaves(packer.blank)), 1)
+    step = max(_BYTES_PER_PIECE // packer.item_bytes, 1)
     for oldest in range(stop - 1, youngest - 1, -step):
         ages, parts = np.arange(oldest, max(oldest - step, youngest - 1), -1), []
         for share in shares:
@@ -70,13 +110,13 @@ def held_items(store: Store, contents: Contents, youngest: int, stop: int, packe
 
 
 def saved_shape(ring: dict[str, Any]) -> StoreShape | None:
-    """None unless a device saved it."""
+    """Returns the shape of the store that saved this table, or None if no device did."""
     shape = ring.get("device_shape")
     return shape and StoreShape(**shape | {"ring": shape["ring"] and RingShape(**shape["ring"])})
 
 
 def write_arrays(contents: Contents, folder: Path, index: int) -> None:
-    """All but the ready-made items. Rows that were never written are left out."""
+    """Writes a store's arrays, without its ready-made items and without rows that were never used."""
 
     def trimmed(array: np.ndarray) -> np.ndarray:
         if array.ndim < 2 or not array.size:
@@ -91,7 +131,7 @@ def read_arrays(store: Store, folder: Path, index: int) -> Contents:
     def padded(array: np.ndarray, like: np.ndarray) -> np.ndarray:
         if array.shape[1:] == like.shape:
             return array
-        whole = np.zeros((len(array), *like.shape), like.dtype)
+        whole = np.zeros((len(array), *like.shape), like.dtype)  # Unlike `np.pad`, this touches no unused page.
         whole[:, : array.shape[1]] = array
         return whole
 

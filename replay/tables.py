@@ -10,13 +10,10 @@ import numpy as np
 from ..runtime.archives import open_saved, write_tree, writing
 from ..runtime.errors import TroupeError, suggestion
 from ..runtime.files import PathLike
-from .checks import checked_items
 from .items import Item
 from .packing import Packer
 from .table_specs import MAIN, SMALLEST_PRIORITY, TableSpec, Uniform
 
-BYTES_PER_PIECE = 4_000_000  # saving and restoring hold no more than this beside the table
-BYTES_SAVED_QUICKLY = 64_000_000
 _COUNTS = ("inserted", "sampled", "env_steps", "max_priority")
 
 
@@ -33,21 +30,21 @@ class Draw(NamedTuple):
 
     items: Item
     weights: Any  # importance weights, or None unless replay is prioritised
-    slots: dict[str, Any]  # for each table, [batches, rows]: where the items' priorities go
+    slots: Any  # where the items' priorities go: [batches, rows], or for several tables a dict of those
 
 
 class Table(abc.ABC):
-    """Replay, from `Parts.table`. Close it, or use it in a `with` block.
+    """Holds the items that actors insert and a learner samples. `Parts.table` makes one.
 
-    `address` is where other processes reach it, or None in memory. `inserted` and `sampled` count items, and
-    `env_steps` the steps behind them. `table[name]` is one of the agent's side tables.
+    Close it, or use it in a `with` block. `address` is where other processes reach it, or None in memory.
+    `inserted` and `sampled` count items, and `env_steps` the steps behind them. `table[name]` is a side table.
     """
 
     address: str | None = None
 
-    def __init__(self, spec: TableSpec, packer: Packer, sides: Mapping[str, "Table"] | None = None) -> None:
+    def __init__(self, spec: TableSpec, packer: Packer, sides: Mapping[str, Any] | None = None) -> None:
         self.spec, self.pace, self.packer = spec, spec.sampling.pace, packer
-        self.by_name: dict[str, Table] = {MAIN: self, **(sides or {})}
+        self.by_name: dict[str, Self] = {MAIN: self, **(sides or {})}
         self.inserted = self.sampled = self.env_steps = 0
         self.max_priority = 1.0
         self._is_closed = False
@@ -64,8 +61,8 @@ class Table(abc.ABC):
         self.close()
 
     def insert(self, items: Item, priority: float | None = None) -> None:
-        """Check a batch of items and add it, by default at the largest priority so far."""
-        items = checked_items(items, self.packer.blank, self.packer.spec)
+        """Checks a batch of items and adds it, by default at the largest priority so far."""
+        items = self.packer.checked(items, copy=self.pace.consumes)  # A queue keeps the arrays that it is given.
         if priority is not None:
             _check_priorities(np.asarray(priority))
         if self.spec.holds_dataset:
@@ -73,7 +70,7 @@ class Table(abc.ABC):
         self.insert_trusted(items, items.size * self.spec.items.period, priority)
 
     def insert_trusted(self, items: Item, env_steps: int, priority: float | None = None) -> None:
-        # For an adder's items, which `env_steps` went into.
+        # Adds an adder's items, which were made from `env_steps` steps, without checking their values.
         self._refuse_if_closed()
         if items.size:
             self._insert(items, max(self.max_priority if priority is None else priority, SMALLEST_PRIORITY))
@@ -81,27 +78,27 @@ class Table(abc.ABC):
         self.env_steps += env_steps
 
     def inserts_missing(self, count: int) -> int:
-        """How many more items must be inserted before the agent's pace allows `count` samples."""
+        """Returns how many more items must be inserted before the agent's pace allows `count` samples."""
         return max(self.pace.inserts_needed(self.sampled + count) - self.inserted, 0)
 
     def can_sample(self, count: int, wait: float = 0.0) -> bool:
-        """Whether the pace allows `count` samples. It waits only if told to, for items from other processes."""
+        """Returns whether the pace allows `count` samples. It waits up to `wait` seconds for remote actors."""
         self._refuse_if_closed()
         return not self.inserts_missing(count)
 
     def has_min_size(self) -> bool:
-        """Whether it holds as many items as learning needs to start."""
+        """Returns whether it holds as many items as learning needs to start."""
         return self.inserted >= self.pace.min_size
 
     def sample(self, count: int) -> Sample:
-        """Draw `count` items, whatever the pace. A queue gives its oldest, once."""
+        """Draws `count` items, whatever the pace. A queue gives its oldest, once."""
         self._refuse_if_closed()
         sample = self._sample(count)
         self.sampled += count
         return sample
 
     def update_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None:
-        """Keys whose items have left the table are ignored."""
+        """Sets the priorities of sampled items. Keys whose items have left the table are ignored."""
         self._refuse_if_closed()
         keys, priorities = np.asarray(keys), np.asarray(priorities)
         if keys.shape != priorities.shape:
@@ -113,10 +110,10 @@ class Table(abc.ABC):
 
     @abc.abstractmethod
     def size(self) -> int:
-        """The number of items that it holds."""
+        """Returns the number of items that it holds."""
 
     def save(self, folder: PathLike) -> None:
-        """Write the items, priorities and pace, with those of the side tables, in place of an earlier save."""
+        """Writes the items, priorities and pace, with those of the side tables, in place of an earlier save."""
         self._refuse_if_closed()
         with writing(folder, "table") as partial:
             described = {"item": self.packer.describe(), "made_by": repr(self.spec.items)}
@@ -124,7 +121,7 @@ class Table(abc.ABC):
             write_tree(partial, "table", described | {"counts": counts, **self._save(partial)})
 
     def restore(self, folder: PathLike) -> None:
-        """Hold what was saved there, and nothing else. Items saved from memory also go into Reverb."""
+        """Replaces its items with those saved there. Reverb can also restore items that were saved from memory."""
         self._refuse_if_closed()
         archive = open_saved(folder, "table")
         state = archive.read("table")
@@ -137,13 +134,13 @@ class Table(abc.ABC):
             table._restore_counts(state["counts"][name])
 
     def close(self) -> None:
-        """Free the items, and stop the server if this table started one."""
+        """Frees the items, and stops the server if this table started one."""
         for table in reversed(self.by_name.values()):
             if not table._is_closed:
                 table._is_closed = True
                 table._close()
 
-    # What a back end may improve on. Callers use these without asking which it is.
+    # A back end may override these, so that callers need not know which one they have.
 
     def prefetch(self, count: int) -> None:  # noqa: B027
         pass
@@ -158,7 +155,7 @@ class Table(abc.ABC):
         return False
 
     def _cuts_anew(self, state: dict[str, Any]) -> bool:
-        """Whether the save holds only steps, from which this table makes its own kind of item."""
+        """Returns whether the save holds only steps, from which this table makes its own kind of item."""
         return False
 
     @abc.abstractmethod
@@ -172,7 +169,7 @@ class Table(abc.ABC):
 
     @abc.abstractmethod
     def _save(self, folder: Path) -> dict[str, Any]:
-        """Write the items of this table and its side tables, and return what `_restore` needs beside them."""
+        """Writes the items of this table and its side tables, and returns what `_restore` needs beside them."""
 
     @abc.abstractmethod
     def _restore(self, state: dict[str, Any], folder: Path) -> None: ...

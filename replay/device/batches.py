@@ -12,7 +12,7 @@ from ...runtime.fixed_loops import Flag
 from ..items import Item
 from ..table_specs import MAIN
 from ..tables import Draw
-from .store import Contents, Drawn, Store, in_batches
+from .store import Contents, Store, in_batches
 
 Stores = dict[str, Contents]  # by table
 MakeItems = Callable[[Contents, jax.Array, int], Item]
@@ -41,7 +41,7 @@ class Sampler:
             key, shape = counted_key(stream + place, updates), (self._batches, rows)
             if name in self._derived:
                 items = self._derived[name](stores[MAIN], key, self._batches * rows)
-                drawn[name] = Drawn(in_batches(items, shape), None, jnp.ones(shape))
+                drawn[name] = Draw(in_batches(items, shape), jnp.ones(shape), None)
             else:
                 drawn[name], stores[name] = self._stores[name].draw(stores[name], key, shape, progress, due)
         parts = [(each.items, each.weights) for each in drawn.values()]

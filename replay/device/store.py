@@ -14,6 +14,7 @@ from ...runtime.fixed_loops import Flag
 from ..adders import cut_items
 from ..items import Item, select
 from ..table_specs import SMALLEST_PRIORITY, Prioritized, Queue, TableSpec
+from ..tables import Draw
 from . import weights as tree
 from .hindsight import no_episodes
 from .steps import RingShape, StepRing, Steps, zeros
@@ -41,14 +42,6 @@ class Contents(NamedTuple):
     size: Any
     fresh: Any  # items below this age are the ring's
     slot: Any  # of the next item
-
-
-class Drawn(NamedTuple):
-    """Every array starts with [batches, items in a batch]."""
-
-    items: Item
-    slots: Any  # for `update_priorities`
-    weights: jax.Array  # of importance
 
 
 class Store:
@@ -93,21 +86,21 @@ class Store:
 
     def draw(
         self, contents: Contents, key: jax.Array, shape: tuple[int, int], progress: jax.Array, due: Flag
-    ) -> tuple[Drawn, Contents]:
+    ) -> tuple[Draw, Contents]:
         sampling, count, weights = self._spec.sampling, shape[0] * shape[1], jnp.ones(shape)
         if isinstance(sampling, Prioritized):
             slots, chances = tree.draw(contents.weights, key, count)
             ages, chances = self.slots_of(contents, slots), chances.reshape(shape)  # which is its own inverse
             least = chances.min(axis=-1, keepdims=True)
             least = jax.lax.pmin(least, self._axis_name) if self._axis_name else least  # of the whole batch
-            weights = sampling.weights(jnp.concatenate([chances, least], axis=-1), progress)[:, :-1]
+            weights = sampling.weights(chances, progress, least)
         elif isinstance(sampling, Queue):
             ages = contents.size - 1 - np.arange(count, dtype=np.int32)
             contents = contents._replace(size=contents.size - count * due)
         else:
             ages = self.any_ages(contents, key, count)
         items, slots = in_batches((self.items_at(contents, ages), self.slots_of(contents, ages)), shape)
-        return Drawn(items, slots, weights), contents
+        return Draw(items, weights, slots), contents
 
     def any_ages(self, contents: Contents, key: jax.Array, count: int) -> jax.Array:
         size = jnp.maximum(contents.size, 1).astype(jnp.uint32)

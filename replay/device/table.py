@@ -1,8 +1,8 @@
-"""The host's side of a table on the devices: its counts, and its stores on their way to and from the devices."""
+"""The host's view of a table on the devices. It keeps the counts, and saves and restores the stores."""
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -11,20 +11,31 @@ import numpy as np
 
 from ...runtime.errors import TroupeError
 from ..items import Item, select
-from ..memory import MemoryTable
 from ..packing import Packer
-from ..saved import Pieces, finished_items, held_items, read_arrays, saved_items, saved_rings, saved_shape, write_arrays
-from ..table_specs import MAIN, TableSpec
-from ..tables import BYTES_SAVED_QUICKLY, Table
+from ..saved import (
+    LocalTable,
+    Piece,
+    held_items,
+    read_arrays,
+    read_items,
+    saved_items,
+    saved_shape,
+    write_arrays,
+    write_items,
+)
+from ..table_specs import TableSpec
 from . import weights as tree
 from .store import Contents, Store, StoreShape
 
 
-class DeviceTable(Table):
-    """Each device has the items of its own environments, but the whole of a dataset.
+class DeviceTable(LocalTable):
+    """A table of which each device holds the items of its own environments, or else the whole of a dataset.
 
-    `check_room(bytes)` refuses a store that one device cannot hold.
+    `contents()` returns the stores on the host, with every array starting with [devices]. `check_room(bytes)` refuses
+    a store that one device cannot hold.
     """
+
+    contents: Callable[[], Contents]
 
     def __init__(
         self,
@@ -33,38 +44,29 @@ class DeviceTable(Table):
         shape: StoreShape,
         devices: int,
         seed: Sequence[int],
-        check_room: Callable[[int], None] = lambda _: None,
+        check_room: Callable[[int], None],
         sides: Mapping[str, "DeviceTable"] | None = None,
     ) -> None:
         super().__init__(spec, packer, sides)
-        self.tables = {MAIN: self, **(sides or {})}
+        self.tables = self.by_name
         self._devices, self._seed, self._check_room = devices, seed, check_room
+        self._shares = 1 if spec.holds_dataset else devices  # how many devices hold distinct items
         self._reshape(shape)
 
-    def contents(self) -> Contents:
-        """On the host. Every array starts with [devices]."""
-        return self._fetch()
-
     def hold(self, contents: Contents) -> None:
-        self._fetch = lambda: contents
+        """Keeps these contents on the host until a loop places them."""
+        self.contents = lambda: contents
         self.note(contents.size, float(contents.max_priority[0]))
 
     def follow(self, fetch: Callable[[], Contents]) -> None:
-        """Its contents are now on the devices."""
-        self._fetch = fetch
+        """Learns that the contents are now on the devices, and how to fetch them."""
+        self.contents = fetch
 
     def note(self, sizes: np.ndarray, max_priority: float) -> None:
         self._size, self.max_priority = int(sizes[: self._shares].sum()), max_priority
 
     def size(self) -> int:
         return self._size
-
-    def saves_quickly(self) -> bool:
-        """A queue's unfinished items must never be parted from their episodes."""
-        return (
-            self.pace.consumes
-            or sum(t.size() * t.packer.stored_bytes for t in self.tables.values()) < BYTES_SAVED_QUICKLY
-        )
 
     def _reshape(self, shape: StoreShape) -> None:
         self.store = Store(shape, self.spec, self.packer.blank)
@@ -76,38 +78,27 @@ class DeviceTable(Table):
     def _on_each_device(self, tree: Any) -> Any:
         return jax.tree.map(lambda leaf: np.broadcast_to(leaf, (self._devices, *leaf.shape)), tree)
 
-    def _save(self, folder: Path) -> dict[str, Any]:
-        return {
-            "back_end": "memory",
-            "rings": [each._save_one(folder, n) for n, each in enumerate(self.tables.values())],
-        }
-
-    def _save_one(self, folder: Path, index: int) -> dict[str, Any]:
+    def _save_own(self, folder: Path, index: int) -> dict[str, Any]:
         contents, shape = self.contents(), self.store.shape
         write_arrays(contents, folder, index)
-        finished = MemoryTable(self.spec, self.packer, self._seed, capacity=shape.capacity * self._devices)
-        distinct = select(contents, slice(1)) if self.spec.holds_dataset else contents
-        for piece in held_items(self.store, distinct, contents.fresh[0], contents.size[0], self.packer):
-            finished.append(*piece)
-        if shape.ring and not finished.size():  # they have aged out
+        fresh, size = contents.fresh[0], contents.size[0]
+        ready_made = held_items(self.store, select(contents, slice(self._shares)), fresh, size, self.packer)
+        saved = write_items(ready_made, folder, index, self.packer, np.random.default_rng(list(self._seed)))
+        if shape.ring and size <= fresh:  # The ready-made items have all been pushed out.
             shape = dataclasses.replace(shape, ready_made=0)
-        return finished.save_ring(folder, index) | {"device_shape": dataclasses.asdict(shape), "devices": self._devices}
+        return saved | {"device_shape": dataclasses.asdict(shape), "devices": self._devices}
 
     def _cuts_anew(self, state: dict[str, Any]) -> bool:
-        return all((shape := saved_shape(ring)) and not shape.ready_made for ring in saved_rings(state))
+        return all((shape := saved_shape(ring)) and not shape.ready_made for ring in state.get("rings", [{}]))
 
-    def _restore(self, state: dict[str, Any], folder: Path) -> None:
-        for index, (each, _) in enumerate(zip(self.tables.values(), saved_rings(state), strict=True)):
-            each._restore_one(state, folder, index)
-
-    def _restore_one(self, state: dict[str, Any], folder: Path, index: int) -> None:
+    def _restore_own(self, state: dict[str, Any], folder: Path, index: int) -> None:
+        """Takes a saved store of this shape as it was. The items of any other save become ready-made ones."""
         shape, saved = self.store.shape, saved_shape(state["rings"][index])
         if saved and state["rings"][index]["devices"] == self._devices and saved.inheriting() == shape.inheriting():
             self._reshape(saved)
-            contents = read_arrays(self.store, folder, index)
-            count = sum(len(weights) for _, weights in finished_items(state, folder, index, self.packer))
-            items, _ = self._deal(finished_items(state, folder, index, self.packer), count, count // self._shares)
-            self.hold(contents._replace(ready_made=items))
+            count = sum(len(weights) for _, weights in read_items(state, folder, index, self.packer))
+            items, _ = self._deal(read_items(state, folder, index, self.packer), count, count // self._shares)
+            self.hold(read_arrays(self.store, folder, index)._replace(ready_made=items))
         elif count := sum(len(weights) for _, weights in saved_items(state, folder, index, self)):
             self._reshape(shape.inheriting())
             # A queue's size stays a multiple of this. What does not divide evenly loses its oldest items.
@@ -117,12 +108,8 @@ class DeviceTable(Table):
             max_priority = list(state["counts"].values())[index]["max_priority"]
             self._hold_ready_made(items, weights[:, weights.shape[1] - kept :], max_priority)
 
-    @property
-    def _shares(self) -> int:
-        return 1 if self.spec.holds_dataset else self._devices
-
-    def _deal(self, pieces: Pieces, count: int, kept: int) -> tuple[Item | None, np.ndarray]:
-        """The newest of `count` items and their weights, `kept` for each device, at the end of its ready-made ones."""
+    def _deal(self, pieces: Iterable[Piece], count: int, kept: int) -> tuple[Item | None, np.ndarray]:
+        """Deals `kept` of the newest of `count` items, with their weights, to the end of each device's arrays."""
         room, shares = self.store.shape.ready_made, self._shares
         blank = (self.packer.blank, np.float32(0))
         dealt, start = jax.tree.map(lambda leaf: np.zeros((shares, room, *leaf.shape), leaf.dtype), blank), -count
@@ -136,25 +123,23 @@ class DeviceTable(Table):
         return items if room else None, weights
 
     def _hold_ready_made(self, items: Any, weights: np.ndarray, max_priority: float) -> None:
-        count, capacity, empty = weights.shape[1], self.store.shape.capacity, self.store.empty()
-        own = empty._replace(
-            size=np.int32(count), slot=np.int32(count % capacity), max_priority=np.float32(max_priority)
-        )
-        contents = self._on_each_device(own)._replace(ready_made=items)
+        count, capacity = weights.shape[1], self.store.shape.capacity
+        counts = {"size": np.int32(count), "slot": np.int32(count % capacity), "max_priority": np.float32(max_priority)}
+        contents = self._on_each_device(self.store.empty()._replace(**counts))._replace(ready_made=items)
         if self.store.is_prioritized:
             trees = [tree.build(np.pad(each, (0, capacity - count))) for each in weights]
             contents = contents._replace(weights=jax.tree.map(lambda *levels: np.stack(levels), *trees))
         self.hold(contents)
 
     def _insert(self, items: Item, priority: float) -> None:
-        """Only a whole dataset, before the run."""
+        """Takes only a whole dataset, before the run."""
         if not (self.spec.holds_dataset and items.size == self.store.shape.ready_made):
             _refuse_the_host()
-        typed = jax.tree.map(lambda leaf, like: np.asarray(leaf, like.dtype), items, self.packer.blank)
-        self._hold_ready_made(self._on_each_device(typed), np.ones((self._devices, items.size), np.float32), 1.0)
+        weights = np.ones((self._devices, items.size), np.float32)
+        self._hold_ready_made(self._on_each_device(self.packer.typed(items)), weights, 1.0)
 
     def _close(self) -> None:
-        self._fetch, self._size = _refuse_the_host, 0
+        self.contents, self._size = _refuse_the_host, 0
 
     def _sample(self, count: int) -> NoReturn:
         _refuse_the_host()

@@ -30,8 +30,8 @@ from troupe.learners.recipe import Recipe
 from troupe.networks import Network, torso
 from troupe.replay import Queue, TableSpec, Transition, Transitions
 from troupe.replay.items import select
+from troupe.replay.memory import MemoryQueue
 from troupe.replay.packing import Packer
-from troupe.replay.queue import MemoryQueue
 from troupe.runtime.stopwatch import Stopwatch
 from troupe.runtime.xla.compiling import compile_for_cpu
 
