@@ -162,10 +162,9 @@ class CompiledStep:
         """Refuses networks or batches for which even the least memory that an update needs is lacking."""
         free = self.devices.free_bytes()
         state = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self.shapes))
-        # Gradients and updates take about as much again.
-        check_room(
-            "training these networks needs over", 2 * state, free, "Lower hidden_sizes, or use a smaller network."
-        )
+        cure = "Lower hidden_sizes, or use a smaller network."
+        # Gradients and updates take about as much again as the state.
+        check_room("training these networks needs over", 2 * state, free, cure)
         item = sum(leaf.nbytes for leaf in jax.tree.leaves(blank))
         widths = 0 if self._config.network else sum(self._config.hidden_sizes)
         activations = self.schedule.batch_size // self.schedule.minibatches * np.size(blank.reward) * widths * 4

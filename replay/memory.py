@@ -95,13 +95,14 @@ class MemoryQueue(LocalTable):
     def __init__(self, spec: TableSpec, packer: Packer) -> None:
         super().__init__(spec, packer)
         self._batches: collections.deque[Item] = collections.deque()
-        self._oldest = 0  # the key of the next item to be sampled
+        self._oldest = self._next = 0  # keys
 
     def size(self) -> int:
-        return sum(batch.size for batch in self._batches)
+        return self._next - self._oldest
 
     def _insert(self, items: Item, priority: float) -> None:
         self._batches.append(self.packer.typed(items))
+        self._next += items.size
 
     def _sample(self, count: int) -> Sample:
         self._refuse_too_few(count, self.size())
@@ -125,9 +126,11 @@ class MemoryQueue(LocalTable):
         return write_items(pieces, folder, index, self.packer, np.random.default_rng([0]), self._oldest)
 
     def _restore_own(self, state: dict[str, Any], folder: Path, index: int) -> None:
-        pieces = saved_items(state, folder, index, self)
-        self._batches = collections.deque(self.packer.unpack(packed) for packed, _ in pieces)
-        self._oldest = state["rings"][index]["oldest"]
+        self._close()
+        self._oldest = self._next = state["rings"][index]["oldest"]
+        for packed, _ in saved_items(state, folder, index, self):
+            self._insert(self.packer.unpack(packed), 1.0)
 
     def _close(self) -> None:
         self._batches.clear()
+        self._oldest = self._next

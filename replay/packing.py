@@ -124,13 +124,10 @@ class Packer:
         return arrays
 
     def _misfit(self, problem: str) -> TroupeError:
-        form = [
-            f"{name} {like.dtype}[{', '.join(['B', *map(str, like.shape)])}]" for name, like in self._blanks.items()
-        ]
-        return TroupeError(
-            f"{problem}. The table takes a {type(self.blank).__name__} in the agent's form: {', '.join(form)}; "
-            "any other field is ()."
-        )
+        shapes = {name: ", ".join(["B", *map(str, like.shape)]) for name, like in self._blanks.items()}
+        form = ", ".join(f"{name} {like.dtype}[{shapes[name]}]" for name, like in self._blanks.items())
+        wanted = f"The table takes a {type(self.blank).__name__} in the agent's form: {form}; any other field is ()."
+        return TroupeError(f"{problem}. {wanted}")
 
     def _share(self, raw: bytes) -> bytes:
         if (frame := self._recent.get(raw)) is None:

@@ -1,30 +1,33 @@
-"""What a run requires of its dataset or demonstrations."""
+"""Checks what a run requires of its dataset or demonstrations."""
 
 import dataclasses
 from typing import Any
 
+import numpy as np
+
 from ...configs.catalog import built_in_base
 from ...configs.run import RunConfig
 from ...environments.specs.reading import IGNORE_MASKS
+from ...environments.specs.spaces import Space, map_spaces
 from ...environments.specs.spec import EnvironmentSpec
 from ...runtime.errors import TroupeError
 from ...runtime.lending import lending
-from .episodes import Dataset
-from .masks import check_actions_are_allowed
+from ..items import select
+from .episodes import Dataset, are_allowed
 from .rewards import check_rewards
 
 _VALUE_ONLY_TAKEN_ACTIONS = ("bc", "iql")
 
 
 def only_clones(run: RunConfig, config: Any) -> bool:
-    """Whether the run is known to read only observations and actions. A loss of the user's might read more."""
+    """Returns whether the run is known to read only observations and actions. A user's loss might read more."""
     return run.agent == "bc" and not config.loss
 
 
 def check_data(data: Dataset, run: RunConfig, instance: Any = None, is_new: bool = True) -> None:
-    """`instance` is the environment, or only its spec, where the user has passed that to `build`.
+    """Checks the data's masks and, for a new run, the rewards of demonstrations.
 
-    Only a new run steps the environment to check the rewards of its demonstrations.
+    `instance` is the environment, or only its spec, if the user has passed that to `build`.
     """
     if data.lacks_masks and built_in_base(run.agent) not in _VALUE_ONLY_TAKEN_ACTIONS:
         raise TroupeError(
@@ -32,8 +35,13 @@ def check_data(data: Dataset, run: RunConfig, instance: Any = None, is_new: bool
             "actions that are forbidden. Make it again with `troupe record`, or add the masks: as action_masks and "
             f"next_action_masks in an .npz file, or as infos['action_mask'] in Minari. {IGNORE_MASKS}"
         )
-    if data.spec.adds_mask and not data.lacks_masks:
-        check_actions_are_allowed(data)
+    for index, episode in enumerate(data.episodes if data.spec.adds_mask else ()):
+        actions = map_spaces(Space.from_raw_action, data.spec.action, episode.actions)
+        if not np.all(is_allowed := are_allowed(data.spec, select(episode.observations, slice(-1)), actions)):
+            raise TroupeError(
+                f"dataset {data.name}, episode {index}: the action at step {is_allowed.argmin()} is one that "
+                f"its mask forbids. Each mask must be the one that came with the step's observation. {IGNORE_MASKS}"
+            )
     if is_new and run.demonstrations and not isinstance(instance, EnvironmentSpec):
         with lending(run.env if instance is None else instance) as env:
             check_rewards(data, dataclasses.replace(run, env=env))

@@ -1,37 +1,47 @@
-"""Offline data: episodes, checked against a spec and turned into transitions."""
+"""A dataset's episodes, which are checked against a spec and turned into transitions."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
+import jax
 import numpy as np
 
-from ...environments.specs.spaces import Nest, Space, finite_as_float32, map_spaces, paths_of
+from ...environments.specs.masks import allowed_actions, spaces_of_mask
+from ...environments.specs.reading import checked_mask
+from ...environments.specs.spaces import Nest, Space, finite_as_float32, flatten, map_spaces, paths_of
 from ...environments.specs.spec import EnvironmentSpec
 from ...runtime.errors import TroupeError
 from ..adders import cut_items
 from ..items import Trajectory, Transition, Transitions, concatenate, select
 
+REWARD = Space.of("Box", (), np.float32)
+
 
 class Episode(NamedTuple):
-    """In the environment's own units. `observations` has one more row than the rest: the last observation.
-
-    Where the dataset's spec adds a mask, `observations` holds it too.
-    """
+    """An episode in the environment's own units. `observations` has one more row than the rest, and any added mask."""
 
     observations: Nest
     actions: Nest
     rewards: np.ndarray
     terminated: bool
 
+    @property
+    def terminations(self) -> np.ndarray:
+        return np.append(np.zeros(len(self.rewards) - 1, bool), self.terminated)
 
-@dataclass(frozen=True)
+    @property
+    def truncations(self) -> np.ndarray:
+        return np.append(np.zeros(len(self.rewards) - 1, bool), not self.terminated)
+
+
+@dataclasses.dataclass(frozen=True)
 class Dataset:
     name: str
     spec: EnvironmentSpec
     episodes: Sequence[Episode]
-    lacks_masks: bool = False  # the run has masks, and these observations have ones that allow everything
+    lacks_masks: bool = False  # The run has masks and the file had none, so these allow everything.
 
     def __post_init__(self) -> None:
         if not self.episodes:
@@ -40,7 +50,7 @@ class Dataset:
             _check_episode(episode, self.spec, f"dataset {self.name}, episode {index}")
 
     def split(self, validation_fraction: float, seed: Sequence[int]) -> tuple[list[Episode], list[Episode]]:
-        """Training and validation episodes. Steps of one episode are too alike to be split."""
+        """Returns training and validation episodes. The steps of one episode are too alike to be split."""
         count = len(self.episodes)
         held_out = min(int(np.ceil(validation_fraction * count)), count - 1)
         shuffled = [self.episodes[index] for index in np.random.default_rng(list(seed)).permutation(count)]
@@ -73,7 +83,7 @@ def _check_episode(episode: Episode, spec: EnvironmentSpec, where: str) -> None:
     fields = {
         "observations": (spec.observation, episode.observations, steps + 1),
         "actions": (spec.action, episode.actions, steps),
-        "rewards": (Space.of("Box", (), np.float32), episode.rewards, steps),
+        "rewards": (REWARD, episode.rewards, steps),
     }
     for name, (spaces, values, rows) in fields.items():
         try:
@@ -85,27 +95,43 @@ def _check_episode(episode: Episode, spec: EnvironmentSpec, where: str) -> None:
 
 def to_transitions(episodes: Sequence[Episode], spec: EnvironmentSpec, items: Transitions) -> Transition:
     steps = concatenate([_to_steps(episode, spec) for episode in episodes])
-    count = len(steps.reward)
-    # A transition needs n steps. These repeats give the last ones theirs, and come after an episode's end.
-    padded = select(steps, (np.minimum(np.arange(count + items.n_step - 1), count - 1), None))
-    transitions = cut_items(padded, items)
-    assert isinstance(transitions, Transition)
-    return transitions
+    # A transition needs n steps. Repeats of the last step, which come after an episode's end, make up the number.
+    rows = np.minimum(np.arange(steps.size + items.n_step - 1), steps.size - 1)
+    return cast(Transition, cut_items(select(steps, (rows, None)), items))
 
 
 def _to_steps(episode: Episode, spec: EnvironmentSpec) -> Trajectory:
     observations = map_spaces(Space.observe, spec.observation, episode.observations)
     time = np.arange(len(episode.rewards))
-    last = time == time[-1]
     return Trajectory(
         observation=select(observations, slice(-1)),
         action=map_spaces(Space.from_raw_action, spec.action, episode.actions),
         reward=episode.rewards.astype(np.float32),
-        discount=(~(last & episode.terminated)).astype(np.float32),
+        discount=(~episode.terminations).astype(np.float32),
         first=time == 0,
-        last=last,
+        last=time == time[-1],
         next_observation=select(observations, slice(1, None)),
         extras=(),
         state=(),
         version=np.zeros(len(time), np.int32),
     )
+
+
+def takes_masks(spec: EnvironmentSpec) -> bool:
+    """Returns whether its actions can be masked, and its observations hold no mask of their own."""
+    return dataclasses.replace(spec, masks="observed").may_add_mask
+
+
+def spec_with_masks(spec: EnvironmentSpec, masks: Nest, name: str) -> EnvironmentSpec:
+    """Adds the mask that a dataset holds beside its observations. `masks` has a row for each step."""
+    row = jax.tree.map(lambda rows: np.zeros(np.shape(rows)[1:]), masks)
+    return spec.adding_mask(checked_mask(spec.action, spaces_of_mask(row), f"dataset {name}: its action mask"))
+
+
+def are_allowed(spec: EnvironmentSpec, observations: Nest, actions: Nest) -> Any:
+    """Returns for each row whether its mask allows its action, which is in the agent's form."""
+    is_allowed, masks = np.True_, flatten(spec.action, allowed_actions(spec, observations))
+    for allowed, taken in zip(masks, flatten(spec.action, actions), strict=True):
+        if allowed is not None:
+            is_allowed &= np.take_along_axis(allowed, taken.reshape(len(taken), -1, 1), axis=-1).all(axis=(1, 2))
+    return is_allowed

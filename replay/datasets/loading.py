@@ -1,13 +1,16 @@
-"""A dataset from its name, whichever format it is in."""
+"""Loads a dataset by its name, in either format, and fits it to a run's spaces."""
 
+import dataclasses
 from pathlib import Path
 
+from ...environments.specs.conversion import make_spec
+from ...environments.specs.observations import allow_all
 from ...environments.specs.reading import Reading
+from ...environments.specs.spaces import MASK
 from ...environments.specs.spec import EnvironmentSpec
 from ...runtime.errors import TroupeError
 from ...runtime.file_formats import format_in_name
 from .episodes import Dataset
-from .fitting import fit_dataset
 from .minari_format import minari_folder, read_minari
 from .npz import read_npz
 
@@ -17,7 +20,7 @@ def is_npz(name: str) -> bool:
 
 
 def unused_destination(name: str) -> Path:
-    """Where a new dataset of this name goes."""
+    """Returns where a new dataset of this name goes."""
     if not is_npz(name) and (ending := format_in_name(Path(name))):
         raise TroupeError(
             f"Troupe does not write datasets as {ending}. Name an .npz file, a Minari id such as NAME-v0, or a folder."
@@ -30,8 +33,9 @@ def unused_destination(name: str) -> Path:
 def load_dataset(
     name: str, spec: EnvironmentSpec | None, env: str | None, reading: Reading | None = None, for_cloning: bool = False
 ) -> Dataset:
-    """Its masks are read if `spec` has masks beside its observations, or without a `spec` if `reading` allows.
+    """Loads a dataset with the run's `spec`, or without one with a spec that is settled on the first episode.
 
+    Its masks are read if `spec` adds masks to its observations, or without a `spec` if `reading` allows them.
     With `for_cloning`, an .npz file needs only observations and actions.
     """
     reading, declared = reading or Reading(), spec and spec.declared()
@@ -40,8 +44,17 @@ def load_dataset(
         dataset = read_npz(Path(name), declared, reading.keys, masks, for_cloning)
     else:
         dataset = read_minari(name, declared, reading.keys, masks)
-    pairs = [(dataset.spec.declared(), declared), *([(dataset.spec, spec)] if dataset.spec.adds_mask else [])]
-    for own, wanted in pairs:
-        if wanted and (difference := own.difference(wanted, "the dataset", env or "the run")):
-            raise TroupeError(f"dataset {name} does not match the environment, from episode 0 on: {difference}.")
-    return fit_dataset(dataset, spec, reading)
+    own = dataset.spec
+    if spec is None:
+        declared = make_spec(own.declared().observation, own.action, f"dataset {name}", reading)
+        spec = reading.settle(declared, dataset.name, own.without_mask(dataset.episodes[0].observations))
+        spec = spec.adding_mask(own.observation[MASK]) if own.adds_mask else spec
+    elif difference := own.difference(spec if own.adds_mask else spec.declared(), "the dataset", env or "the run"):
+        raise TroupeError(f"dataset {name} does not match the environment, from episode 0 on: {difference}.")
+    if own.adds_mask or not spec.adds_mask:
+        return dataclasses.replace(dataset, spec=spec)
+    episodes = [
+        each._replace(observations=spec.with_mask(each.observations, allow_all(spec, len(each.rewards) + 1)))
+        for each in dataset.episodes
+    ]
+    return Dataset(dataset.name, spec, episodes, lacks_masks=True)

@@ -1,4 +1,4 @@
-"""Datasets in Minari's format, by id or by folder."""
+"""Reads and writes datasets in Minari's format, by id or by folder."""
 
 import contextlib
 import dataclasses
@@ -25,8 +25,7 @@ from ...runtime.environment_variables import environment_variables
 from ...runtime.errors import TroupeError, suggestion
 from ...runtime.extras import import_extra
 from ..items import select
-from .episodes import Dataset, Episode
-from .masks import spec_with_masks, takes_masks
+from .episodes import Dataset, Episode, spec_with_masks, takes_masks
 
 _ID = re.compile(r"([\w-]+/)*[\w-]+-v\d+")
 
@@ -37,7 +36,7 @@ def _minari() -> ModuleType:
 
 
 def minari_folder(name: str) -> Path:
-    """Where the dataset with this id or path lies, or would lie."""
+    """Returns where the dataset with this id or path lies, or would lie."""
     _minari()
     if Path(name).exists() or not _ID.fullmatch(name):
         return Path(name)
@@ -45,7 +44,7 @@ def minari_folder(name: str) -> Path:
 
 
 def read_minari(name: str, declared: EnvironmentSpec | None, keys: tuple[str, ...], masks: bool) -> Dataset:
-    """The spaces are those stored with the dataset, or else those `declared` by the environment."""
+    """Reads a dataset with the spaces that it stores, or else with those `declared` by the environment."""
     minari, folder = _minari(), minari_folder(name)
     folder = folder / "data" if (folder / "data").is_dir() else folder
     if (folder / "run.json").is_file():
@@ -78,7 +77,7 @@ def read_minari(name: str, declared: EnvironmentSpec | None, keys: tuple[str, ..
 
 @contextlib.contextmanager
 def _with_spaces(name: str, folder: Path, metadata: dict[str, Any], declared: EnvironmentSpec | None) -> Iterator[Path]:
-    """A folder whose metadata has both spaces. Otherwise Minari would import and call the entry point named there."""
+    """Yields a folder whose metadata has both spaces. Without them, Minari would run the entry point named there."""
     lacking = [key for key in ("observation_space", "action_space") if key not in metadata]
     if not lacking:
         yield folder
@@ -116,7 +115,7 @@ def _episode(stored: Any, spec: EnvironmentSpec, where: str) -> Episode:
 
 
 def _split_at_terminations(episode: Episode, stored: Any) -> list[Episode]:
-    """An environment that is stepped on after a termination has begun anew, for all that is learned."""
+    """Splits an episode that goes on after a termination, since no value carries across one."""
     bounds = [0, *(np.flatnonzero(stored.terminations[:-1]) + 1).tolist(), len(episode.rewards)]
     return [
         Episode(
@@ -130,7 +129,7 @@ def _split_at_terminations(episode: Episode, stored: Any) -> list[Episode]:
 
 
 def _with_tuples(info: Any) -> Nest:
-    """Minari gives a tuple in `infos` back as a dict, with keys such as `_index_0` or `0`."""
+    """Restores the tuples in `infos`, which Minari gives back as dicts with keys such as `_index_0` or `0`."""
     if not isinstance(info, dict):
         return np.asarray(info)
     parts = {key.removeprefix("_index_"): _with_tuples(part) for key, part in info.items()}
@@ -154,24 +153,23 @@ def _check_format(name: str, metadata: dict[str, Any]) -> None:
 def write_minari(name: str, dataset: Dataset, env_id: str | None) -> None:
     minari, folder = _minari(), minari_folder(name).absolute()
     dataset_id = name if _ID.fullmatch(name) else folder.name if _ID.fullmatch(folder.name) else "recorded-v0"
-    spec, buffers = dataset.spec, []
-    for index, episode in enumerate(dataset.episodes):
-        last = np.arange(len(episode.rewards)) == len(episode.rewards) - 1
-        buffers.append(
-            minari.data_collector.EpisodeBuffer(
-                id=index,
-                observations=spec.without_mask(episode.observations),
-                actions=episode.actions,
-                rewards=episode.rewards.tolist(),
-                terminations=(last & episode.terminated).tolist(),
-                truncations=(last & (not episode.terminated)).tolist(),
-                infos={MASK: episode.observations[MASK]} if spec.adds_mask else None,
-            )
+    spec = dataset.spec
+    buffers = [
+        minari.data_collector.EpisodeBuffer(
+            id=index,
+            observations=spec.without_mask(episode.observations),
+            actions=episode.actions,
+            rewards=episode.rewards.tolist(),
+            terminations=episode.terminations.tolist(),
+            truncations=episode.truncations.tolist(),
+            infos={MASK: episode.observations[MASK]} if spec.adds_mask else None,
         )
+        for index, episode in enumerate(dataset.episodes)
+    ]
     folder.parent.mkdir(parents=True, exist_ok=True)
-    # Written aside and then moved, so that a failure leaves no half dataset.
+    # The dataset is written aside and then moved, so that a failure leaves no half dataset.
     with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".partial-") as aside:
-        # Its warnings ask for an author, a link and so on.
+        # Minari's warnings ask for an author, a link and so on.
         with environment_variables({"MINARI_DATASETS_PATH": aside}), warnings.catch_warnings(action="ignore"):
             minari.create_dataset_from_buffers(
                 dataset_id,

@@ -1,4 +1,4 @@
-"""A dataset as the items of an agent's table."""
+"""Turns a dataset into the items of an offline agent's table."""
 
 import dataclasses
 import math
