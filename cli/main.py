@@ -18,7 +18,7 @@ from ..configs.run import RunConfig
 from ..configs.settings import Setting, settings_of
 from ..configs.yaml_text import read_mapping
 from ..experiments.storage.run_folder import RunFolder
-from ..experiments.training.launch import FIXED_AT_START
+from ..experiments.training.settings import FIXED_AT_START
 from ..runtime.errors import TroupeError, suggestion
 from ..runtime.interrupts import Interrupts
 from ..runtime.users_code import describe, is_users_error

@@ -9,7 +9,8 @@ from ..configs.run import RunConfig
 from ..configs.settings import setting
 from ..experiments.storage.run_folder import RunFolder
 from ..experiments.training.invocation import Invocation
-from ..experiments.training.launch import restart, settle_resumed, settle_run, start
+from ..experiments.training.launch import restart, start
+from ..experiments.training.settings import settle_resumed, settle_run
 from ..runtime.addresses import addresses_in
 from ..runtime.errors import TroupeError
 from .command import Command

@@ -32,7 +32,7 @@ def follow(run: RunConfig, config: Any, rank: LearnerRank, key: Key | None) -> s
             while not (description := leader.take("run", TICK_SECONDS)):
                 if leader.take("order", 0):
                     return "The run ended before it began."
-            plan = Plan(
+            plan = Plan.of(
                 *load_config(description["config"], "the run's config"),
                 EnvironmentSpec.from_json(description["spec"]),
                 peers=group,

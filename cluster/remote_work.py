@@ -35,8 +35,7 @@ _LONGEST_SECONDS_FOR_A_REQUEST = 2.5  # that an actor waits in one call
 def work(connection: RunConnection, slot: str) -> None:
     prepare_jax()
     run, config = load_config(connection.description["config"], "the run's config")
-    plan = Plan(run, config, EnvironmentSpec.from_json(connection.description["spec"]))
-    connection.stopwatch = plan.stopwatch
+    plan = Plan.of(run, config, EnvironmentSpec.from_json(connection.description["spec"]))
     connection.allow_time(compiling=True)
     try:
         _evaluate(connection, plan) if slot == control.EVALUATOR else _act(connection, plan, int(slot))
@@ -59,7 +58,7 @@ def _act(connection: RunConnection, plan: Plan, index: int) -> None:
         with plan.tables.through(connection.servers, rate_limited=True) as table:
             source = RemoteVariables(connection.client, messages.PARAMETERS)
             variables = VariableClient(source, plan.layouts, run.seconds_between_fetches)
-            actor = Parts(plan).actor(
+            actor = Parts(plan, connection.stopwatch).actor(
                 variables, table, num_envs=environment.count, index=index, seed=seed, automatic=False
             )
             while not connection.is_over():
@@ -111,7 +110,7 @@ def _act_once(connection: RunConnection, actor: Actor, environment: Environments
 
 
 def _evaluate(connection: RunConnection, plan: Plan) -> None:
-    evaluator, evaluated = plan.evaluator(plan.run.eval_episodes), -1
+    evaluator, evaluated = plan.evaluator(plan.run.eval_episodes, stopwatch=connection.stopwatch), -1
     requests = VariableClient(RemoteVariables(connection.client, control.EVALUATING), plan.layouts)
 
     def give_way(*_: Any) -> None:

@@ -66,6 +66,17 @@ def with_numbers(config: Any, numbers: Mapping[str, Any]) -> Any:
     return dataclasses.replace(config, **as_fields(config, numbers))
 
 
+def with_arrays(config: Any, hyperparameters: Mapping[str, Any]) -> Any:
+    """Returns the config that compiled code reads, in which these hyperparameters are arrays.
+
+    It is assembled as JAX assembles any tree, without the constructor, whose checks need values. Every run's own
+    values were checked when its config was settled.
+    """
+    traced = object.__new__(type(config))
+    vars(traced).update(vars(config) | as_fields(config, hyperparameters))
+    return traced
+
+
 def describe_numbers(numbers: Mapping[str, Any]) -> str:
     return " ".join(
         f"{name}={value:.4g}" if isinstance(value, float) else f"{name}={value}" for name, value in numbers.items()

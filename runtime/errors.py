@@ -23,6 +23,10 @@ class SweepError(TroupeError):
     """A fault that no one run's settings have caused, and that therefore stops a whole sweep."""
 
 
+class RunsDoNotFitError(SweepError):
+    """The runs that a sweep would put into one program do not fit the device together."""
+
+
 class FolderBusyError(SweepError):
     """Another process holds the folder."""
 

@@ -79,4 +79,4 @@ def refused():
 @pytest.fixture(autouse=True)
 def no_early_rows(monkeypatch):
     """Which rows a test finds must not depend on how busy the machine is."""
-    monkeypatch.setattr("troupe.experiments.training.trainer._SECONDS_UNTIL_A_FIRST_ROW", 3600)
+    monkeypatch.setattr("troupe.experiments.training.run._SECONDS_UNTIL_A_FIRST_ROW", 3600)

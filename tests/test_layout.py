@@ -45,7 +45,7 @@ def test_each_folder_imports_only_from_those_above_it():
 
 
 def test_no_file_is_in_an_import_circle():
-    assert "troupe.experiments.training.assembly" in GRAPH["troupe.experiments.training.launch"], (
+    assert "troupe.experiments.training.opening" in GRAPH["troupe.experiments.training.launch"], (
         "that import is inside a function"
     )
     assert set(graphlib.TopologicalSorter(GRAPH).static_order()) == set(FILES)

@@ -1,4 +1,4 @@
-"""`build`: from an agent's name and an environment to its parts."""
+"""`build` makes an agent's parts for users who write their own training loop."""
 
 import dataclasses
 from collections.abc import Callable
@@ -10,19 +10,14 @@ from ...configs.layers import Layer, file_layers, settle
 from ...configs.run import EXPERIENCE_FIELDS, READING_FIELDS, RunConfig
 from ...configs.settings import settings_of
 from ...environments.host.instances import spec_of_instance
-from ...environments.opening import probe_spec
 from ...environments.specs.reading import Reading
-from ...environments.specs.spec import EnvironmentSpec
-from ...learners.peers import ALONE, Peers
-from ...replay.datasets.checks import check_data, only_clones
-from ...replay.datasets.loading import load_dataset
 from ...runtime.errors import TroupeError
 from ...runtime.files import PathLike
 from ...runtime.lending import id_of_instance, is_instance
 from ...runtime.users_code import showing_users_frames
 from ...runtime.xla.process import prepare_jax
 from .parts import Parts
-from .plan import Plan
+from .plan import plan_run
 
 _RUN_FIELDS = (
     "env_args",
@@ -72,45 +67,13 @@ def build(
             "init_from works only with `train`. In a loop of your own, pass init_from=None, "
             "and give the learner its weights with learner.set_params or learner.restore."
         )
-    check_sources(run, agent_config, has_spec=instance is not None)
+    if not run.dataset and not isinstance(agent_config, OnlineConfig):
+        raise TroupeError(f"{run.agent} learns from recorded episodes. Add dataset=, with a Minari id or an .npz file.")
+    if not (run.dataset or run.env or instance is not None):
+        raise TroupeError("which environment? Pass one, or its id, as in build('dqn', 'CartPole-v1').")
     spec = None if instance is None else spec_of_instance(instance, Reading.of(run))
     prepare_jax(run.devices, run.deterministic)
     plan = plan_run(run, agent_config, spec, instance=instance)
     if plan.spec.game:
         raise TroupeError("a loop of your own is for one agent that does not plan. Use `train` for games.")
-    if run.hindsight:
-        if instance is None and not run.env:
-            raise TroupeError("hindsight needs compute_reward, which a spec lacks. Pass the environment.")
-        plan.goals(instance)
-    return Parts(plan, instance is not None)
-
-
-def check_sources(run: RunConfig, config: Any, has_spec: bool) -> None:
-    if not run.dataset and not isinstance(config, OnlineConfig):
-        raise TroupeError(f"{run.agent} learns from recorded episodes. Add dataset=, with a Minari id or an .npz file.")
-    if not (run.dataset or run.env or has_spec):
-        raise TroupeError("which environment? Pass one, or its id, as in build('dqn', 'CartPole-v1').")
-
-
-def plan_run(
-    run: RunConfig,
-    config: Any,
-    spec: EnvironmentSpec | None = None,
-    stored: EnvironmentSpec | None = None,
-    peers: Peers = ALONE,
-    instance: Any = None,
-) -> Plan:
-    """Without a `spec`, it makes an environment to read one from, or to check the one `stored` with a run."""
-    spec = spec or (probe_spec(run, stored) if run.env else stored)
-    if spec and spec.game:
-        return Plan(run, config, spec, peers=peers)
-    name = run.dataset or run.demonstrations
-    data = load_dataset(name, spec, run.env, Reading.of(run), only_clones(run, config)) if name else None
-    if run.dataset and data:
-        plan = Plan(run, config, data.spec, data)
-    else:
-        assert spec
-        plan = Plan(run, config, spec, peers=peers, demonstrations=data)
-    if data:  # last, since it may step the environment
-        check_data(data, run, instance, is_new=not stored)
-    return plan
+    return Parts(plan, is_from_an_instance=instance is not None)

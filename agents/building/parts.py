@@ -20,10 +20,9 @@ from ...learners.learner import Learner, LearnerSettings
 from ...replay.device.table import DeviceTable
 from ...replay.reverb import messages
 from ...replay.reverb.client import Client
-from ...replay.reverb.hosts import Host, OwnServers
+from ...replay.reverb.hosts import OwnServers
 from ...replay.reverb.running_servers import RunningServers
 from ...replay.reverb.server import server_starter
-from ...replay.reverb.table import ReverbTable
 from ...replay.table_specs import MAIN
 from ...replay.tables import Table
 from ...runtime.addresses import addresses_in
@@ -31,9 +30,11 @@ from ...runtime.errors import TroupeError, suggestion
 from ...runtime.forks import refuse_if_forked
 from ...runtime.keys import Key
 from ...runtime.seeds import Stream
+from ...runtime.stopwatch import Stopwatch
 from ...runtime.users_code import showing_users_frames
 from ..addons.extra_experience import DEMONSTRATIONS
 from .plan import Plan
+from .policies import deploy, policy_makers
 
 _SECONDS_BETWEEN_FETCHES = 0.05
 
@@ -44,10 +45,11 @@ class Parts:
     `config` is the agent's settled config, `spec` the environment's, and `agent` the `Agent` that they gave.
     """
 
-    def __init__(self, plan: Plan, is_from_an_instance: bool = False) -> None:
+    def __init__(self, plan: Plan, stopwatch: Stopwatch | None = None, is_from_an_instance: bool = False) -> None:
         self.is_from_an_instance = is_from_an_instance
         self.plan, self._run = plan, plan.run
         self.agent, self.config, self.spec = plan.agent, plan.config, plan.spec
+        self.stopwatch = stopwatch or Stopwatch()
         self._actors_made = itertools.count()
 
     def table(self, where: str = "memory") -> Table:
@@ -71,10 +73,6 @@ class Parts:
         host = RunningServers(addresses, run.timeout, Key.read(run.key), run.timeout, tables.marker)
         return self.fill(tables.on(host, joinable=True))
 
-    def table_on(self, host: Host, rate_limited: bool) -> ReverbTable:
-        items_per_call = self.plan.step.items_per_call * self.plan.peers.count if rate_limited else None
-        return self.plan.tables.on(host, items_per_call=items_per_call)
-
     @showing_users_frames
     def learner(self, table: Table, *, shared: bool = True) -> Learner:
         """A learner that samples `table`. If that has an address, parameters go there too, unless not `shared`."""
@@ -90,7 +88,7 @@ class Parts:
             acting_copy="targets" if policy.uses_targets else "params",
             publishes=is_shared and not self.plan.peers.index,
         )
-        learner = Learner(step, self._feed(table, is_shared), settings, self.plan.stopwatch)
+        learner = Learner(step, self._feed(table, is_shared), settings, self.stopwatch)
         learner.publish()
         return learner
 
@@ -174,7 +172,7 @@ class Parts:
         refuse_if_forked()
         if not isinstance(learner, Learner):
             raise TroupeError(f"a policy comes from a learner, not from {learner!r:.60}.")
-        return self.plan.trained_policy(learner.evaluation_vectors(), self._run.seed)
+        return deploy(self.agent, self.spec, learner.evaluation_vectors(), self._run.seed)
 
     def fill(self, table: Table) -> Table:
         if self.plan.data and not table.size():
@@ -187,7 +185,7 @@ class Parts:
         plan, step = self.plan, self.plan.step
         batches, seed = step.schedule.batches_per_call, (self._run.seed, Stream.REPLAY)
         if isinstance(table, DeviceTable) and not plan.is_compiled:
-            return DeviceFeed(table, step.devices, plan.batch_rows, batches, seed, plan.stopwatch)
+            return DeviceFeed(table, step.devices, plan.batch_rows, batches, seed, self.stopwatch)
         max_lag = self._run.max_policy_lag if is_shared and table.pace.consumes else None
         max_lag = plan.policy_lag * step.updates_per_call if table.spec.on_policy else max_lag
         return Feed(table, batches, step.items_per_batch, self.agent.side_tables, max_lag, plan.peers)
@@ -206,7 +204,8 @@ class Parts:
         seeds = seed if isinstance(seed, Sequence) else [whole_number(seed, "seed", 0)]
         actors = max(self._run.actors, 1)
         rank = (index % actors + actors * np.arange(width)) / max(actors * width - 1, 1)
-        return self.plan.policy(rank, (self._run.seed, *seeds, Stream.POLICY), evaluating=False)
+        make_policy = policy_makers(self.agent, self.spec, self.stopwatch).greedy
+        return make_policy(rank, (self._run.seed, *seeds, Stream.POLICY), evaluating=False)
 
     def _client(self, variables: Learner | VariableClient | str) -> VariableClient:
         return variables if isinstance(variables, VariableClient) else self.variables(variables)

@@ -16,7 +16,7 @@ from ...runtime.users_code import describe
 from ...runtime.xla.process import claim_process
 from ..storage.run_folder import RunFolder
 from ..training.invocation import Invocation
-from ..training.turns import to_the_end
+from ..training.launch import Launch
 
 
 def learn(orders: dict[str, Any], tell: Callable[..., None]) -> None:
@@ -31,11 +31,9 @@ def learn(orders: dict[str, Any], tell: Callable[..., None]) -> None:
         orders["quiet"], owns_process=True, rank=rank, key=key, ray_address=orders.get("ray_address")
     )
     with (folder := RunFolder(orders["folder"])).followed():  # first, since it may be moved while JAX loads
-        from ..training.assembly import carry_out
-
         run, config = load_config(orders["config"], "the run's config")
-        with Interrupts() as interrupts:
-            to_the_end(carry_out(folder, run, config, interrupts, invocation))
+        with Interrupts() as interrupts, Launch(folder, run, config, interrupts, invocation) as launch:
+            launch.advance()
 
 
 def main() -> None:

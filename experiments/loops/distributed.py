@@ -50,6 +50,7 @@ class Distributed(Loop):
         self._calls, self._calls_sent = list(calls), 0
         self._rehearsal: BatchedEnvironment | None = None
         self._plan, self._run = parts.plan, parts.plan.run
+        self._stopwatch = parts.stopwatch
         assert isinstance(learner.feed, Feed)
         self._feed = learner.feed
         self._learner, self._table, self._interrupts = learner, learner.feed.table, interrupts
@@ -176,7 +177,7 @@ class Distributed(Loop):
             "replay/dropped_items": self._learner.dropped_items + self._followers.dropped_items,
             "actors/connected": len(coordinator.present(self._client.timeout, evaluator=False)),
             "actors/restarts": self._supervisor.restarts,
-            **self._waits.shares(acting, self._plan.stopwatch.read(), totals["actors/waited"]),
+            **self._waits.shares(acting, self._stopwatch.read(), totals["actors/waited"]),
         }
 
     def seconds_elsewhere(self) -> list[dict[str, float]]:

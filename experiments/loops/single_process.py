@@ -11,15 +11,16 @@ waits until the round is over, so a pause changes no result either.
 import contextlib
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
-from ...actors.collector import Collector, Finish
-from ...actors.rollout_writers import DeviceWriter, HostWriter
-from ...actors.threads import ActorThreads, OneActor
+import numpy as np
+
+from ...actors.device_writer import DeviceWriter
+from ...actors.threads import ActorThreads, Collector, Finish, OneActor
+from ...actors.writer import StepWriter
 from ...agents import Parts
-from ...environments.host.batched import BatchedEnvironment
 from ...environments.host.calls import Call
 from ...learners import Learner
 from ...learners.device_feed import DeviceFeed
@@ -30,11 +31,11 @@ from ...runtime.interrupts import Interrupts
 from ...runtime.lending import is_lent
 from ...runtime.stopwatch import Stopwatch
 from ..distributed.server_restarter import ServerRestarter
+from .environments import TrainingEnvironments
 from .host_rounds import HostRounds
 from .loop import Loop, Report
 from .waits import Waits
 
-OpenEnvironment = Callable[[int, int], BatchedEnvironment]  # from a seed and an actor's index
 _EPISODES_BETWEEN_EVALUATIONS = 10
 
 
@@ -44,18 +45,17 @@ class SingleProcess(Loop):
         parts: Parts,
         learner: Learner,
         table: Table,
-        open_environment: OpenEnvironment,
+        environments: TrainingEnvironments,
         interrupts: Interrupts,
         closing: contextlib.ExitStack,
         env_steps: int = 0,
         saved: dict[str, Any] | None = None,
         restarter: ServerRestarter | None = None,
     ) -> None:
-        """The environments of actor threads are closed by those, and any other by whoever opens it."""
         plan = parts.plan
         self._learner, self._table, self._interrupts, self._run = learner, table, interrupts, plan.run
         self._restarter, self._rounds, self._width = restarter, HostRounds.of(plan), plan.width
-        self._stopwatch, self._own_time, self._waits = plan.stopwatch, Stopwatch(), Waits()
+        self._stopwatch, self._own_time, self._waits = parts.stopwatch, Stopwatch(), Waits()
         self._thread = ThreadPoolExecutor(1, "learner")
         closing.callback(self._thread.shutdown, wait=False, cancel_futures=True)
         self._compiling = self._thread.submit(learner.warm_up)  # while the actors start, and gather the first batch
@@ -64,10 +64,10 @@ class SingleProcess(Loop):
         self._writer = self._make_writer(parts)
         self._variables = parts.variables(learner)
         self._variables.update()
-        saved = saved if saved and self._fits(saved) else None
+        saved = own if (own := _episodes_in(saved)) and self._fits(own) else None
         # After a fault or a distributed stretch there is no actor to restore, and its numbers must not repeat.
         self._seeded_at = saved["seeded_at"] if saved else env_steps
-        self._actors = self._start_actors(parts, open_environment, closing)
+        self._actors = self._start_actors(parts, environments, closing)
         if saved:
             self._restore(saved, env_steps)
         elif env_steps:
@@ -143,13 +143,13 @@ class SingleProcess(Loop):
             "owed_steps": self._owed_steps,
         }
 
-    def _make_writer(self, parts: Parts) -> HostWriter | DeviceWriter:
+    def _make_writer(self, parts: Parts) -> StepWriter | DeviceWriter:
         if isinstance(feed := self._learner.feed, DeviceFeed):
             return DeviceWriter(feed, parts.plan.blank_step, self._rounds.steps, self._thread, self._stopwatch)
-        return HostWriter(parts.writer(self._table), self._width)
+        return parts.writer(self._table)
 
     def _start_actors(
-        self, parts: Parts, open_environment: OpenEnvironment, closing: contextlib.ExitStack
+        self, parts: Parts, environments: TrainingEnvironments, closing: contextlib.ExitStack
     ) -> OneActor | ActorThreads:
         run, seed, count = self._run, self._seeded_at, parts.config.num_envs
         actors = [
@@ -160,7 +160,8 @@ class SingleProcess(Loop):
         ]
 
         def collector(index: int) -> Collector:
-            return Collector(actors[index], open_environment(seed, index), self._writer.is_on_device, self._stopwatch)
+            environment = environments.open(parts.spec, seed, index)
+            return Collector(actors[index], environment, self._writer.is_on_device)
 
         if not run.actor_threads:
             return OneActor(collector(0))
@@ -194,7 +195,7 @@ class SingleProcess(Loop):
     def _end_episodes(self) -> None:
         for each in self._actors.collectors:
             each.actor.end_episodes()
-        self._writer.end_episodes()
+        self._writer.end_episodes(np.ones(self._width, bool))
 
     def _act(self, finish: Finish, env_steps: int) -> int:
         """Return the steps that each environment took."""
@@ -264,7 +265,7 @@ class SingleProcess(Loop):
             self._restarter.recover_from(error)
 
 
-def episodes_in(saved: dict[str, Any] | None) -> dict[str, Any] | None:
+def _episodes_in(saved: dict[str, Any] | None) -> dict[str, Any] | None:
     """A checkpoint's `loop`, if this kind of loop saved it. Formats 1 and 2 have one actor, which holds the writer."""
     if saved and "actor" in saved:
         empty = {"adders": {}, "items": [], "unreported": 0}

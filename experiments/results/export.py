@@ -14,6 +14,7 @@ import numpy as np
 
 from ...actors.game_policy import GamePolicy
 from ...actors.trained_policy import TrainedPolicy
+from ...agents.building.policies import deploy
 from ...configs.run import Which
 from ...environments.specs.spaces import Nest, Space, by_path, flatten, map_spaces
 from ...learners.layout import flatten_leaves
@@ -50,7 +51,7 @@ def export_policy(
         raise TroupeError(f"Troupe does not export policies as {ending}. End the name in .jax or .onnx.")
     if not isinstance(folder, TrainedPolicy | GamePolicy):
         plan, vectors = load(folder, checkpoint, {"products": "float32"})  # which every runtime has
-        policy = with_action_repeat(plan.trained_policy(vectors), plan, action_repeat)
+        policy = with_action_repeat(deploy(plan.agent, plan.spec, vectors), plan, action_repeat)
     elif action_repeat is not None:
         raise TroupeError("action_repeat needs a run's folder. A policy keeps the one with which it was loaded.")
     elif checkpoint != "last":

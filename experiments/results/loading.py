@@ -9,6 +9,7 @@ import jax
 
 from ...actors.evaluator import Evaluation, limit_notice
 from ...agents.building.plan import Plan
+from ...agents.building.policies import deploy
 from ...agents.teams.fixed import scripted_player
 from ...configs.layers import load_config
 from ...configs.run import RunConfig, Which
@@ -71,7 +72,7 @@ def _load_all(
     environment = None
     if run.env and had_no_environment and may_be_inferred(spec):
         check_covers(environment := probe_spec(run), spec, run.env)
-    plan = Plan(run, config, with_masks_of(run, spec) if changes_environment and run.env else spec)
+    plan = Plan.of(run, config, with_masks_of(run, spec) if changes_environment and run.env else spec)
     if plan.describe_policy() != saved["layout"]:
         raise TroupeError(f"the checkpoint in {folder.path} does not fit the networks that its config now describes.")
     plan = acting_in(environment, plan) if environment else plan
@@ -99,7 +100,9 @@ def load_policy(
     """
     with jax.core.eval_context():  # an environment in JAX may load it while it is traced
         plan, vectors, _ = _load_all(folder, checkpoint)
-        return with_action_repeat(plan.trained_policy(vectors, whole_number(seed, "seed", 0)), plan, action_repeat)
+        return with_action_repeat(
+            deploy(plan.agent, plan.spec, vectors, whole_number(seed, "seed", 0)), plan, action_repeat
+        )
 
 
 def with_action_repeat(policy: Any, plan: Plan, repeat: int | None) -> Any:

@@ -16,7 +16,7 @@ from ...runtime.library_logs import quieten_libraries
 from ...runtime.processes import describe_exit, end_child, start_module
 from ...runtime.users_code import describe
 from ...runtime.xla.process import claim_process
-from ..training.launch import settle_run
+from ..training.settings import settle_run
 from .jobs import InTurn, Job, Outcome
 
 SECONDS_TO_SAVE = 600

@@ -1,11 +1,12 @@
 """`sweep` checks what it is asked to do, locks its folder, and starts a search or a population."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ...agents.building.build import plan_run
+from ...agents.building.plan import plan_run
 from ...configs.catalog import canonical_name
 from ...configs.layers import Layer, all_settings, file_layers
 from ...configs.numbers import read_numbers
@@ -14,20 +15,19 @@ from ...configs.settings import settings_of
 from ...configs.sweep import SweepConfig
 from ...environments.opening import probe_spec
 from ...environments.pure.opening import open_pure
-from ...runtime.errors import TroupeError
+from ...runtime.errors import RunsDoNotFitError, TroupeError
 from ...runtime.extras import import_extra
 from ...runtime.files import PathLike
 from ...runtime.interrupts import Interrupted, Interrupts
 from ...runtime.references import refer_to
 from ...runtime.users_code import showing_users_frames
 from ...runtime.xla.process import prepare_jax
-from ..loops.compiled.cohort import PopulationTooLargeError
 from ..loops.compiled.design import needs_the_host
 from ..storage.folder_handle import LOCK, Folder
 from ..storage.run_folder import SWEEP, run_name, runs_of_sweep
 from ..storage.sweep_file import read_sweep
 from ..training.changing import check_change
-from ..training.launch import settle_run
+from ..training.settings import settle_run
 from .choice import choose_runner
 from .jobs import InTurn
 from .population import train_population
@@ -100,7 +100,7 @@ def run_sweep(
                 study.say(f"Training {runner.manner}, in {folder.path}")
             try:
                 return train_population(study) if options.population else Trials(study, pruner).train()
-            except PopulationTooLargeError:
+            except RunsDoNotFitError:
                 if not runs_of_sweep(folder.path):  # nothing has trained, so a corrected command may use the folder
                     for each in folder.handle.glob("trial-*"):
                         each.rmdir()
@@ -178,7 +178,7 @@ def _check_members_can_copy(agent: str, layers: Sequence[Layer], space: SearchSp
     prepare_jax(run.devices, run.deterministic)
     pure = None if run.dataset or run.actors else open_pure(run)
     plan = plan_run(run, config, pure.spec if pure else None)
-    plan.is_compiled = bool(pure or run.dataset) and not needs_the_host(plan)
+    plan = dataclasses.replace(plan, is_compiled=bool(pure or run.dataset) and not needs_the_host(plan))
     for name in space.fields:
         for value in space.examples(name)[1:]:
             try:

@@ -14,7 +14,7 @@ from ..storage.data_records import DATA_FIELDS, fingerprint
 from ..storage.folder_handle import Folder
 from ..storage.run_folder import SUMMARY, SWEEP, RunFolder, write_record
 from ..storage.sweep_file import FORMAT_VERSION, read_sweep, trial_place
-from ..training.launch import settle_run
+from ..training.settings import settle_run
 from .format_2 import upgrade
 from .lengths import change_length
 from .search_space import SearchSpace

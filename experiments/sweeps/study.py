@@ -19,9 +19,9 @@ from ..storage.folder_handle import Folder
 from ..storage.logs import read_rows
 from ..storage.run_folder import RERUN, RunFolder, summary_of, write_record
 from ..storage.sweep_file import FORMAT_VERSION
-from ..training.expected_metric import never_logged
-from ..training.launch import fails_only_its_run, settle_run
-from .jobs import Job, Outcome, Runner
+from ..training.settings import settle_run
+from .expected_metric import never_logged
+from .jobs import Job, Outcome, Runner, fails_only_its_run
 from .matches import Matches, Player
 from .ranking import Ranking
 from .search_space import SearchSpace, Values

@@ -1,4 +1,4 @@
-"""Runs on an environment written in JAX in one program. Each is an ordinary run, and they take turns on the host."""
+"""Trains compiled runs in one program on the device. Each is an ordinary run, and the host serves them in turn."""
 
 import contextlib
 from collections.abc import Collection
@@ -6,61 +6,53 @@ from collections.abc import Collection
 from ...runtime.garbage import collecting_rarely
 from ...runtime.interrupts import Interrupted, Interrupts
 from ...runtime.xla.compilation_cache import caching_compilations
-from ..loops.compiled.cohort import Cohort
+from ..loops.compiled.program_cache import ProgramCache
 from ..training.invocation import Invocation
-from ..training.turns import Turns
-from .jobs import Job, Outcome
+from .jobs import Job, OpenJob, Outcome
 
 
 class Together:
-    """Up to `most` runs at once, of one trial unless the trials differ only in numbers."""
+    """Runs up to `most` jobs at once. They are of one trial, unless the trials differ only in hyperparameters."""
 
     shows_progress, manner = False, "side by side"
 
     def __init__(self, most: int, searched: Collection[str], across_trials: bool) -> None:
-        self._most, self._across_trials, self._cohort = most, across_trials, Cohort(searched)
+        self._most, self._across_trials, self._programs = most, across_trials, ProgramCache(searched)
         self.room = most if across_trials else 1
 
     def advance(self, waiting: list[Job]) -> list[tuple[Job, Outcome]]:
         jobs = [job for job in waiting if self._across_trials or job.trial == waiting[0].trial][: self._most]
         del waiting[: len(jobs)]
-        self._cohort.size, passed_on = len(jobs), Interrupts()
-        invocation = Invocation(quiet=True, cohort=self._cohort, interrupts=passed_on)
+        passed_on = Interrupts()
+        invocation = Invocation(quiet=True, programs=self._programs, runs_at_once=len(jobs), interrupts=passed_on)
+        opened = [OpenJob(job, invocation) for job in jobs]
         with caching_compilations(), collecting_rarely(), Interrupts() as own, own.deferred(), own.patient():
-            outcomes = _take_turns([job.turns(invocation) for job in jobs], own, passed_on)
-        return list(zip(jobs, outcomes, strict=True))
+            _advance_in_step(opened, own, passed_on)
+        if own.received:
+            raise next((each.outcome for each in opened if each.outcome), Interrupted(own.received))
+        return [(job, each.outcome) for job, each in zip(jobs, opened, strict=True)]
 
     def close(self) -> None:
-        """Nothing outlasts a call."""
+        """Nothing outlasts a call of `advance`."""
 
 
-def _take_turns(runs: list[Turns[Outcome]], own: Interrupts, passed_on: Interrupts) -> list[Outcome]:
-    """At a signal every run saves, and so do the others if one meets an error that is not Troupe's."""
-    outcomes: dict[int, Outcome] = {}
-    running = dict(enumerate(runs))
+def _advance_in_step(jobs: list[OpenJob], own: Interrupts, passed_on: Interrupts) -> None:
+    """Gives each run one round in turn. At a signal, or at an error that stops the sweep, every run saves."""
+    from ..loops.compiled.loop import share_device_calls  # this loads JAX
+
+    running = list(jobs)
     with contextlib.ExitStack() as closing:
-        for run in runs:
-            closing.callback(run.close)
+        for job in jobs:
+            closing.push(job.close)
         while running:
-            for index, run in list(running.items()):
+            share_device_calls([job.launch.run.loop for job in running if job.launch and job.launch.run])
+            for job in list(running):
                 passed_on.received = own.received
                 try:
-                    next(run)
-                    continue
-                except StopIteration as end:
-                    outcomes[index] = end.value
+                    is_done = job.advance(one_round=True)
                 except Interrupted as interrupt:
                     if interrupt.is_urgent:
-                        _abandon(runs, interrupt)
                         raise
-                del running[index]
-    if own.received:
-        raise next((each for each in outcomes.values() if isinstance(each, Exception)), Interrupted(own.received))
-    return [outcomes[index] for index in range(len(runs))]
-
-
-def _abandon(runs: list[Turns[Outcome]], interrupt: Interrupted) -> None:
-    """The user will not wait for them to save."""
-    for run in runs:
-        with contextlib.suppress(Interrupted):
-            run.throw(interrupt)
+                    is_done = True
+                if is_done:
+                    running.remove(job)

@@ -24,7 +24,7 @@ from ..storage.finishes import SCORING_FIELDS
 from ..storage.logs import last_row, read_rows
 from ..storage.run_folder import RunFolder
 from ..storage.sweep_file import RESULTS, trial_place
-from ..training.launch import settle_run
+from ..training.settings import settle_run
 from .jobs import Job
 from .matches import AGAINST_RANDOM, RIVALS, Player, read_scores
 from .results import SweepResult, trials_table

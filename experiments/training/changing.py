@@ -1,5 +1,6 @@
 """A run's numbers change at a checkpoint, from which its parts are made anew. So a change holds in every loop."""
 
+import dataclasses
 from collections.abc import Collection
 from typing import Any
 
@@ -66,6 +67,16 @@ class Changes:
         since = self._steps if since is None else since
         return {name for each in self.all if each.steps >= since for name in each.after}
 
+    def refuse_if_finished(self) -> None:
+        """Refuses a resume whose changes would do nothing. Other actors, say, are harmless in a repeated command."""
+        own = self.new_in_the_run
+        change = own if own and not own.after.keys().isdisjoint({"randomize", "randomize_per"}) else self.new
+        if change and change.by == "resume":
+            raise TroupeError(
+                f"this run has finished, at step {self._steps:,}, so {describe_numbers(change.after)} would do "
+                "nothing. Raise --steps too."
+            )
+
     def record(self) -> None:
         """Update the folder of a run that goes on. If it had finished with fewer steps, keep its summary."""
         folder = self._folder
@@ -85,7 +96,9 @@ def _training_settings(run: RunConfig) -> dict[str, Any]:
 
 def check_change(plan: Plan, numbers: Numbers) -> None:
     """Refuse unless what the run has saved would fit one with these numbers, and the other way round."""
-    other = plan.with_config(with_numbers(plan.config, numbers))
+    config = with_numbers(plan.config, numbers)
+    # Only the other plan's shapes are needed, and a compiled plan does not trace its whole step to find them.
+    other = dataclasses.replace(plan.with_agent(plan.agent_for(config), plan.spec), config=config, is_compiled=True)
     names = " and ".join(numbers)
 
     def shapes(each: Plan) -> Any:

@@ -1,13 +1,14 @@
-"""How a run was called, as opposed to what it does."""
+"""Describes how a run was called. None of this is stored with the run, and none of it changes what the run learns."""
 
 import contextlib
 import dataclasses
-import math
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 from ...cluster.learner_rank import LearnerRank
 from ...runtime.interrupts import Interrupts
-from ..loops.compiled.cohort import Cohort
+from ..loops.compiled.program_cache import ProgramCache
+from ..storage.changes import Cause
 
 if TYPE_CHECKING:  # `--help` does without its cryptography
     from ...runtime.keys import Key
@@ -17,14 +18,20 @@ if TYPE_CHECKING:  # `--help` does without its cryptography
 class Invocation:
     quiet: bool
     starts_actors: bool = True
-    owns_process: bool = False  # so it may make choices that outlast it
-    is_in_a_sweep: bool = False
-    pause_at: float = math.inf  # the steps of an evaluation after which it saves and returns, unfinished
-    metric: str | None = None  # that it must turn out to log
-    given: tuple[str, ...] = ()  # the agent's numbers that a resume names
-    cohort: Cohort | None = None  # of the other runs of a sweep
-    interrupts: Interrupts | None = None  # to which the caller passes signals on, if it takes them itself
-    rank: LearnerRank | None = None  # of a learner that the supervisor or the user has started as one of several
+    owns_process: bool = False  # so the run may make choices that outlast it, such as the number of threads
+    given: tuple[str, ...] = ()  # the hyperparameters that a resume names
+
+    # These are for a caller that manages many runs.
+    programs: ProgramCache = dataclasses.field(default_factory=ProgramCache)
+    runs_at_once: int = 1  # how many such runs must fit the device together
+    interrupts: Interrupts | None = None  # if the caller takes signals itself, it passes them on through this
+    resumed_by: Cause = "resume"  # whom the run's folder names as the cause of changed settings
+    logs_early: bool = True  # whether a slow start gets an extra row of metrics, which depends on the clock
+    on_row: Callable[[Mapping[str, float]], None] = lambda row: None
+    counts_as_failed: Callable[[Exception, bool], bool] = lambda error, has_begun: has_begun
+
+    # These are for one of several learners.
+    rank: LearnerRank | None = None
     key: "Key | None" = None  # the supervisor's, in place of the run's file
     ray_address: str | None = None  # of the supervisor's Ray
 

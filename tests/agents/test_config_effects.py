@@ -99,7 +99,7 @@ def parts_of(plan):
         yield "actor", open_environment(run, plan.config.num_envs, [0]).count
     if hasattr(plan.config, "validation_fraction") and run.env == "toys:Cue" and not run.env_args:
         dataset = load_dataset("cue.npz", plan.spec, run.env)
-        yield "data", Plan(run, plan.config, plan.spec, dataset).data.training.size
+        yield "data", Plan.of(run, plan.config, plan.spec, dataset).data.training.size
 
     step = SGDStep(agent, None)
     state = jax.eval_shape(step.init, np.zeros(2, np.uint32))

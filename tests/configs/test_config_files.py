@@ -8,7 +8,7 @@ from troupe.configs.catalog import BUILT_IN, config_type
 from troupe.configs.layers import Layer, file_layers, presets_of
 from troupe.configs.settings import settings_of, values_of
 from troupe.configs.yaml_text import dump_yaml
-from troupe.experiments.training.launch import settle_run
+from troupe.experiments.training.settings import settle_run
 
 CLEAN = (
     "env: toys:Cue\nsteps: 1000000\nlearning_rate: 0.001\nreplay_size: 100000\nhidden_sizes: [32, 8]\ndueling: true\n"

@@ -21,7 +21,7 @@ def settings():
     others = handlers, signal.set_wakeup_fd(-1), os.getcwd(), gc.get_threshold()
     return dict(jax.config.values), dict(os.environ), dict(enumerate(others))
 
-import troupe.experiments.training.assembly  # libraries register settings of their own as they load
+import troupe.experiments.training.opening  # libraries register settings of their own as they load
 jax.config.update("jax_default_prng_impl", "rbg")
 before = settings()
 result = train("dqn", quiet=True, **{settings})

@@ -15,7 +15,7 @@ from troupe.agents.dqn import DQNConfig, make_dqn
 from troupe.configs.layers import preset_for
 from troupe.experiments import resume, train
 from troupe.experiments.loops.compiled.round import RunStreams
-from troupe.experiments.loops.compiled.run_batch import Population
+from troupe.experiments.loops.compiled.run_batch import RunBatch
 from troupe.experiments.storage.checkpoints import newest_checkpoint
 from troupe.experiments.training.scoreboard import Counters
 from troupe.learners import Loss
@@ -136,7 +136,7 @@ def test_a_killed_and_an_interrupted_run_end_like_an_unbroken_one_however_rounds
     assert "troupe resume" in run.output
     assert "warning" not in run.output
     resumed = resume("run", checkpoint_seconds=100, quiet=True)
-    monkeypatch.setattr(Population, "_adapt", lambda *_: None)
+    monkeypatch.setattr(RunBatch, "_adapt", lambda *_: None)
     unbroken = train("dqn", **settings, log_every=777, quiet=True)
     assert (resumed.params_sha256, resumed.episodes) == (unbroken.params_sha256, unbroken.episodes)
 

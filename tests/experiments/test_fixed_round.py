@@ -1,5 +1,6 @@
 """What the compiled loop does on an accelerator, checked on any machine."""
 
+import dataclasses
 import functools
 import os
 import re
@@ -22,7 +23,7 @@ from kit import (
     train_small,
 )
 
-from troupe.agents.building.build import plan_run
+from troupe.agents.building.plan import plan_run
 from troupe.configs.layers import Layer, settle
 from troupe.environments.pure.opening import open_pure
 from troupe.experiments import load_policy
@@ -42,10 +43,9 @@ def gpu(monkeypatch):
 def lowered_for_cuda(agent, size=1, numbers=(), **settings):
     run, config = settle(agent, [Layer(settings)])
     env = None if run.dataset else open_pure(run)
-    plan = plan_run(run, config, env and env.spec)
-    plan.is_compiled = True
+    plan = dataclasses.replace(plan_run(run, config, env and env.spec), traced_environment=env, is_compiled=True)
     numbers = {name: np.float32(0.5) for name in numbers}
-    program = Program(plan, env, round_shape(plan), compiled_table(plan, env), numbers, size)
+    program = Program(plan, round_shape(plan), compiled_table(plan), numbers, size)
     inputs = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), program.input_shapes)
     return jax.jit(program.play).trace(*inputs).lower(lowering_platforms=("cuda",))
 
@@ -147,8 +147,8 @@ def test_an_accelerator_is_given_few_rounds_with_nothing_to_do(pace, width, peri
 
 
 def test_the_next_call_is_sent_before_the_last_is_read_except_at_an_evaluation(monkeypatch):
-    behind, read = [], run_batch.Population._read
-    monkeypatch.setattr(run_batch.Population, "_read", lambda self: behind.append(len(self._sent) - 1) or read(self))
+    behind, read = [], run_batch.RunBatch._read
+    monkeypatch.setattr(run_batch.RunBatch, "_read", lambda self: behind.append(len(self._sent) - 1) or read(self))
     rows = rows_of(train_small("ppo", env="pure_toys:Cue", steps=640, log_every=16, eval_every=320))
     assert behind == ([1] * 19 + [0]) * 2
     assert [(row["steps"], row["learner_steps"]) for row in rows] == [(16 * n, 4 * n) for n in range(1, 41)]
@@ -171,7 +171,7 @@ def test_a_steady_call_sends_its_plan_and_fetches_its_counts_and_nothing_else_tr
             jax.config.update("jax_transfer_guard", "disallow")  # for every thread
             try:
                 report = one_round(self, env_steps)
-                for sent in self._member.population._sent:
+                for sent in self._member.batch._sent:
                     sent.result.result()
                 return report
             finally:

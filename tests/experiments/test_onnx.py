@@ -16,6 +16,7 @@ import toys
 from kit import MODEL_FREE, ROOT, plan_of, train_small
 
 from troupe.agents import build
+from troupe.agents.building.policies import deploy
 from troupe.cli.main import main
 from troupe.environments.specs.conversion import to_gymnasium
 from troupe.environments.specs.spaces import Space, by_path, flatten
@@ -76,7 +77,7 @@ def untrained(agent):
             values = random.normal(size=place.shape) * (2 / np.prod(place.shape[:-1])) ** 0.5
             values = values / 10 if place.ndim < 2 else values
             vector[np.asarray(place, int)] = 1 + abs(values) if "var" in jax.tree_util.keystr(path) else values
-    return plan.trained_policy(vectors)
+    return deploy(plan.agent, plan.spec, vectors)
 
 
 def assert_the_file_acts_as(policy):

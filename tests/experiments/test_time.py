@@ -9,7 +9,7 @@ from kit import rows_of, small, train_small
 
 from troupe.actors.compiled_policy import CompiledPolicy
 from troupe.experiments import resume, train
-from troupe.experiments.training import trainer as training
+from troupe.experiments.training import run as training
 from troupe.learners.compiled_step import CompiledStep
 from troupe.learners.device_feed import DeviceFeed
 from troupe.replay import Table
@@ -55,7 +55,7 @@ def test_each_kind_of_work_gets_its_own_seconds_which_go_on_after_a_resume(monke
         ("environments", toys.Cue, "step"),
         ("inference", CompiledPolicy, "start_episodes"),
         ("replay", Table, "insert_trusted"),
-        ("updates", CompiledStep, "__call__"),
+        ("updates", CompiledStep, "batches"),
     ],
 )
 def test_a_row_says_what_the_run_waits_for(cause, owner, method, threads, monkeypatch):

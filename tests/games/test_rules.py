@@ -3,7 +3,7 @@
 import pytest
 from kit import small, some_of, train_small
 
-from troupe.agents.building.build import plan_run
+from troupe.agents.building.plan import plan_run
 from troupe.configs.layers import Layer, settle
 
 LOOPS = [{}, {"actors": 1}, {"actors": 1, "replay": "memory"}]

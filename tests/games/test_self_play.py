@@ -10,7 +10,7 @@ import pgx
 import pytest
 from kit import Background, flags, latest, small, train_small
 
-from troupe.agents.building.build import plan_run
+from troupe.agents.building.plan import plan_run
 from troupe.agents.teams.opponents import refreshed
 from troupe.cli.main import main
 from troupe.configs.layers import Layer, settle

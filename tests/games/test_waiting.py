@@ -10,7 +10,7 @@ from kit import ROOT, rows_of, small, some_of, train_small
 
 from troupe.actors.rollouts import open_for_rollouts
 from troupe.agents import Parts
-from troupe.agents.building.build import plan_run
+from troupe.agents.building.plan import plan_run
 from troupe.agents.teams.steps import member_steps
 from troupe.configs.layers import Layer, settle
 from troupe.configs.run import RunConfig

@@ -8,7 +8,7 @@ import worlds
 from kit import some_of, train_small
 
 from troupe.agents import build
-from troupe.agents.building.build import plan_run
+from troupe.agents.building.plan import plan_run
 from troupe.configs.layers import Layer, settle
 from troupe.environments.opening import probe_spec
 from troupe.environments.specs.spaces import flatten

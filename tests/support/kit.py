@@ -94,7 +94,9 @@ def flags(settings):
 
 def plan_of(agent, **changes):
     run, config = settle(agent, [Layer(small(agent, **changes))])
-    return Plan(run, config, probe_spec(run) if run.planning else EnvironmentSource(run.env, run.env_args).make(0).spec)
+    return Plan.of(
+        run, config, probe_spec(run) if run.planning else EnvironmentSource(run.env, run.env_args).make(0).spec
+    )
 
 
 def cue_dataset(path="cue.npz", continuous=False, expert_share=1.0, episodes=40):

@@ -12,7 +12,7 @@ import numpy as np
 from kit import small
 
 from troupe.agents import Parts
-from troupe.agents.building.build import plan_run
+from troupe.agents.building.plan import plan_run
 from troupe.cluster.learner_group import joining
 from troupe.cluster.learner_rank import LearnerRank
 from troupe.configs.layers import Layer, settle

@@ -9,13 +9,13 @@ import numpy as np
 from ....agents.addons.extra_experience import DEMONSTRATIONS, HINDSIGHT
 from ....agents.building.plan import Plan
 from ....environments.opening import find_stacks
-from ....environments.pure.traced import TracedEnvironment
 from ....learners.devices import Devices
 from ....replay.device.sizing import shape_for_steps
 from ....replay.device.store import StoreShape
 from ....replay.device.table import DeviceTable
 from ....replay.footprint import TooLargeError, bytes_for_store, check_fits_devices, how_many_fit
 from ....replay.table_specs import MAIN
+from ....runtime.errors import RunsDoNotFitError, readable_size
 from ....runtime.seeds import Stream
 from .schedule import RoundShape
 
@@ -69,7 +69,8 @@ def round_shape(plan: Plan) -> RoundShape:
     return RoundShape.of(plan.run, table.sampling.pace, width, table.items.period, *per_call)
 
 
-def compiled_table(plan: Plan, env: TracedEnvironment | None) -> DeviceTable:
+def compiled_table(plan: Plan) -> DeviceTable:
+    env = plan.traced_environment
     stack_axes = find_stacks(plan.run, env.spec, may_look=False) if env else ()
     return device_table(plan, stack_axes, round_shape(plan).steps)
 
@@ -103,9 +104,15 @@ def device_table(plan: Plan, stack_axes: Sequence[int | None], most_steps: int) 
     return main
 
 
-def bytes_for_a_run(plan: Plan, table: DeviceTable) -> float:
-    """On a device: its stores, the learner's state before and after a call, and the least that an update needs."""
-    step = plan.step
+def check_runs_fit(plan: Plan, table: DeviceTable, count: int) -> None:
+    """Each run needs its stores, the learner's state before and after a call, and room for an update."""
+    step, free = plan.step, plan.step.devices.free_bytes()
     stores = sum(each.bytes_on_a_device for each in table.tables.values())
     state = sum(leaf.size * np.dtype(leaf.dtype).itemsize for leaf in jax.tree.leaves(step.shapes))
-    return bytes_for_store(stores, step.devices.count, step.devices.free_bytes()) + 3 * state + step.bytes_for_batches
+    needed = bytes_for_store(stores, step.devices.count, free) + 3 * state + step.bytes_for_batches
+    if count > 1 and count > (fitting := how_many_fit(needed, free)):
+        raise RunsDoNotFitError(
+            f"{count:,} runs at once do not fit the device, since each needs {readable_size(needed)}. "
+            + (f"Add --jobs {fitting}, which fits, or" if fitting > 1 else "Add --no-vectorize, or")
+            + " lower replay_size or num_envs."
+        )

@@ -1,52 +1,51 @@
 """The host's side of one compiled run: it takes the run's part of each call, and counts what that did."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from ....actors.scanned import StepCount
-from ....agents.building.plan import Plan
+from ....agents import Parts
 from ....environments.episodes.tally import EpisodeLog
 from ....environments.host.calls import Call
 from ....environments.pure.batch import PureBatch
-from ....environments.pure.traced import TracedEnvironment
 from ....learners import Learner
 from ....replay.device.steps import items_completed
 from ....replay.device.table import DeviceTable
-from ....replay.footprint import how_many_fit
 from ....replay.hindsight import RewardCheck
 from ....replay.items import select
-from ....runtime.errors import TroupeError, readable_size, warn
+from ....runtime.errors import TroupeError, warn
 from ....runtime.interrupts import Interrupts
 from ....runtime.seeds import Stream
 from ....runtime.stopwatch import Work
 from ..loop import Loop, Report
 from ..offline import validation_metrics
 from . import format_2
-from .cohort import Cohort, PopulationTooLargeError
-from .design import bytes_for_a_run, items_per_call, round_shape
+from .design import items_per_call, round_shape
+from .program_cache import ProgramCache
 from .round import Round, RunStreams, Seen
-from .run_batch import Called, Member
+from .run_batch import BatchedRun, Called, start_batch
 from .schedule import Scheduler
 
 
 class Compiled(Loop):
     def __init__(
         self,
-        plan: Plan,
-        env: TracedEnvironment | None,
+        parts: Parts,
         learner: Learner,
         table: DeviceTable,
         interrupts: Interrupts,
-        cohort: Cohort,
+        programs: ProgramCache,
         env_steps: int = 0,
         saved: dict[str, Any] | None = None,
     ) -> None:
+        plan, env = parts.plan, parts.plan.traced_environment
         self._plan, self._env, self._learner, self._table = plan, env, learner, table
-        self._interrupts, self._cohort = interrupts, cohort
+        self._interrupts, self._programs, self._stopwatch = interrupts, programs, parts.stopwatch
+        self.companions: list[Compiled] = []  # the loops of the runs that train beside this one
         self._fault: TroupeError | None = None
         run, self._shape = plan.run, round_shape(plan)
         self._rewards = RewardCheck(str(run.env))
@@ -71,12 +70,11 @@ class Compiled(Loop):
         pauses = [run.eval_period] if run.eval_period else []
         if run.callbacks or (plan.data and plan.data.validation):
             pauses.append(run.log_period)
-        self._member = Member(plan, env, learner, table, scheduler, streams, acting, pauses)
-        cohort.waiting.append(self._member)
+        self._member = BatchedRun(plan, learner, table, scheduler, streams, acting, pauses)
 
     @property
     def saves_replay(self) -> bool:
-        return not (self._member.population and self._member.population.error)
+        return not (self._member.batch and self._member.batch.error)
 
     def round(self, env_steps: int) -> Report:
         if self._fault:
@@ -84,33 +82,33 @@ class Compiled(Loop):
         member = self._member
         if not member.unread:
             with self._timing("compiling"):
-                population = member.population or self._cohort.populate(member)
-                population.wait_until_compiled()
+                batch = member.batch or start_batch([each._member for each in self._not_started()], self._programs)
+                batch.wait_until_compiled()
             if self._interrupts.received:
                 return Report()
             with self._interrupts.patient(), self._timing("program"):
-                population.advance()
+                batch.advance()
         return self._take(member.unread.popleft()) if member.unread else Report()
 
     def settle(self) -> Iterator[Report]:
         member = self._member
-        if member.population:
+        if member.batch:
             with self._interrupts.patient(), self._timing("program"):
-                member.population.settle()
+                member.batch.settle()
         while member.unread:
             yield self._take(member.unread.popleft())
 
     def has_work_left(self) -> bool:
         member = self._member
-        is_waiting = member.unread or (member.population and member.population.is_working_for(member))
+        is_waiting = member.unread or (member.batch and member.batch.is_working_for(member))
         return bool(self._fault or is_waiting or member.scheduler.has_work_left)
 
     def call_environments(self, call: Call) -> None:
         if not self._env:
             return super().call_environments(call)
         self._member.env_params |= self._env.changes_in(call)
-        if self._member.population:
-            self._member.population.change_env_params(self._member)
+        if self._member.batch:
+            self._member.batch.change_env_params(self._member)
 
     def metrics(self) -> dict[str, float]:
         if data := self._plan.data:
@@ -124,23 +122,25 @@ class Compiled(Loop):
 
     def state(self) -> dict[str, Any] | None:
         member, acting = self._member, self._member.acting
-        if self._env and member.population and self.saves_replay and not self._fault:
-            acting = member.population.fetch(member, lambda state: state.acting)
+        if self._env and member.batch and self.saves_replay and not self._fault:
+            acting = member.batch.fetch(member, lambda state: state.acting)
         return acting and {"scanned": jax.tree.leaves((member.streams, acting))}
 
     def close(self) -> None:
-        if self._member.population:
-            self._member.population.leave(self._member)
-        else:
-            self._cohort.waiting.remove(self._member)
+        self._member.is_present, self.companions = False, []
+        if self._member.batch:
+            self._member.batch.release_if_empty()
+
+    def _not_started(self) -> list["Compiled"]:
+        others = [each for each in self.companions if each is not self and each._member.is_present]
+        return [self, *(each for each in others if not each._member.batch)]
 
     @contextlib.contextmanager
     def _timing(self, work: Work) -> Iterator[None]:
-        """It counts for every run that waits for it."""
-        population = self._member.population
+        """Counts the time for every run that waits for the same device."""
         with contextlib.ExitStack() as timings:
-            for member in population.members if population else self._cohort.waiting:
-                timings.enter_context(member.plan.stopwatch.timing(work))
+            for loop in {self, *self.companions}:
+                timings.enter_context(loop._stopwatch.timing(work))
             yield
 
     def _restore(self, saved: dict[str, Any] | None, streams: RunStreams, env_steps: int) -> tuple[RunStreams, Any]:
@@ -148,7 +148,7 @@ class Compiled(Loop):
         if not env_steps:
             return streams, None
         table, leaves = self._table, (saved or {}).get("scanned", [])
-        actor = Round(self._plan, self._env, self._shape, {}).actor
+        actor = Round(self._plan, self._shape, {}).actor
         count = StepCount.of(env_steps // self._shape.width, len(streams.start))
         shapes = streams, jax.eval_shape(jax.vmap(actor.start), streams.acting, count)
         if saved and format_2.holds_episodes(saved):
@@ -195,11 +195,8 @@ class Compiled(Loop):
         return Report(env_steps, [(mean.score, mean.length, mean.info) for mean in log.take()], episodes_each=count)
 
 
-def check_population_fits(plan: Plan, table: DeviceTable, size: int) -> None:
-    needed = bytes_for_a_run(plan, table)
-    if size > 1 and size > (fitting := how_many_fit(needed, plan.step.devices.free_bytes())):
-        raise PopulationTooLargeError(
-            f"{size:,} runs at once do not fit the device, since each needs {readable_size(needed)}. "
-            + (f"Add --jobs {fitting}, which fits, or" if fitting > 1 else "Add --no-vectorize, or")
-            + " lower replay_size or num_envs."
-        )
+def share_device_calls(loops: Sequence[Loop]) -> None:
+    """Lets these loops form one batch at their first round, as far as the same program can run them."""
+    compiled = [each for each in loops if isinstance(each, Compiled)]
+    for loop in compiled:
+        loop.companions = compiled

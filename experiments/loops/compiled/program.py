@@ -1,4 +1,4 @@
-"""The rounds of a population on all devices, traced and compiled."""
+"""Traces and compiles the rounds of a batch of runs, on all devices."""
 
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -9,14 +9,18 @@ import numpy as np
 
 from ....actors.scanned import Acting, StepCount, Streams
 from ....agents.building.plan import Plan
-from ....environments.pure.traced import TracedEnvironment
 from ....learners.sgd_step import Counts, LearnerState
 from ....replay.device.table import DeviceTable
+from ....runtime.errors import TroupeError
 from ....runtime.xla.compiling import FOR_COMPILED_RUNS, RUN_ONCE, compile_for_cpu
 from .round import Round, RoundsDone, RunState, RunStreams
 from .schedule import RoundSchedule, RoundShape
 
-_POPULATION = "population"
+_RUNS = "runs"  # the name of `vmap`'s axis
+
+
+class NeedsValuesError(Exception):
+    """The agent's Python needs the value of a hyperparameter, as in `if config.scale > 0`, and got an array."""
 
 
 class Outcome(NamedTuple):
@@ -30,20 +34,19 @@ class Outcome(NamedTuple):
 
 
 class Program:
-    """`size` runs like this one, which may differ in their state, and in the config's `numbers`."""
+    """Advances `size` runs like the planned one, which may differ in their state and in their `hyperparameters`."""
 
     def __init__(
         self,
         plan: Plan,
-        env: TracedEnvironment | None,
         shape: RoundShape,
         table: DeviceTable,
-        numbers: Mapping[str, np.float32],
+        hyperparameters: Mapping[str, np.float32],
         size: int,
     ) -> None:
-        self._plan, self._env, self._shape, self._size = plan, env, shape, size
+        self._plan, self._shape, self._size, env = plan, shape, size, plan.traced_environment
         self._stores = {name: each.store.shape for name, each in table.tables.items()}
-        plain = Round(plan, env, shape, self._stores)
+        plain = Round(plan, shape, self._stores)
         self._start = jax.jit(jax.vmap(plain.actor.start), compiler_options=RUN_ONCE) if env else None
         streams = jax.tree.map(np.squeeze, RunStreams.of([0], 1))
         acting = jax.eval_shape(plain.actor.start, streams.acting, StepCount.of(0)) if env else None
@@ -52,13 +55,18 @@ class Program:
         schedule = RoundSchedule(
             np.int32(0), rounds, rounds, np.zeros((shape.rounds, shape.calls), np.float32), np.float32(0)
         )
-        inputs = ((streams, acting, stores), plan.step.shapes, schedule, dict(numbers))
+        inputs = ((streams, acting, stores), plan.step.shapes, schedule, dict(hyperparameters))
         self.input_shapes = plan.step.devices.shapes_of(inputs, *([size] if size > 1 else []))
 
     def start_compiling(self) -> "Program":
         """Trace it, which checks the losses, and then compile it on a thread of its own."""
         # The learner's state is not donated, so that it can be saved whatever becomes of a call.
-        lowered = self._plan.step.devices.pmap(self.play, donate_first=True).lower(*self.input_shapes)
+        try:
+            lowered = self._plan.step.devices.pmap(self.play, donate_first=True).lower(*self.input_shapes)
+        except (TypeError, ValueError, AssertionError, TroupeError) as error:  # as JAX, NumPy and chex refuse arrays
+            if self.input_shapes[-1]:
+                raise NeedsValuesError from error
+            raise
         thread = ThreadPoolExecutor(1, "compiling")
         self._compiling = thread.submit(compile_for_cpu, lowered, FOR_COMPILED_RUNS)
         thread.shutdown(wait=False)
@@ -72,19 +80,19 @@ class Program:
     def wait_until_compiled(self) -> None:
         self._compiling.result()
 
-    def __call__(self, state: RunState, schedule: RoundSchedule, numbers: Any) -> tuple[RunState, Outcome]:
+    def __call__(self, state: RunState, schedule: RoundSchedule, hyperparameters: Any) -> tuple[RunState, Outcome]:
         """It uses up all of `state` but the learner's."""
-        return self._compiling.result()(tuple(state[1:]), state.learner, schedule, numbers)
+        return self._compiling.result()(tuple(state[1:]), state.learner, schedule, hyperparameters)
 
     def play(self, *inputs: Any) -> tuple[RunState, Outcome]:
         """On one device."""
-        return (jax.vmap(self._play, axis_name=_POPULATION) if self._size > 1 else self._play)(*inputs)
+        return (jax.vmap(self._play, axis_name=_RUNS) if self._size > 1 else self._play)(*inputs)
 
     def _play(
-        self, rest: Any, learner: LearnerState, schedule: RoundSchedule, numbers: dict[str, Any]
+        self, rest: Any, learner: LearnerState, schedule: RoundSchedule, hyperparameters: dict[str, Any]
     ) -> tuple[RunState, Outcome]:
-        plan = self._plan.with_numbers(numbers) if numbers else self._plan
-        round = Round(plan, self._env, self._shape, self._stores, _POPULATION if self._size > 1 else None)
+        axis = _RUNS if self._size > 1 else None
+        round = Round(self._plan, self._shape, self._stores, hyperparameters, axis)
         state, done = round.play(RunState(learner, *rest), schedule)
         sizes = {name: each.size for name, each in state.stores.items()}
         max_priorities = {name: each.max_priority for name, each in state.stores.items()}

@@ -1,9 +1,10 @@
 """One round of a run as a pure function of fixed shape: act, and then learn.
 
-It is written for one member of a population on one device. `vmap` adds the other members, and `pmap` the devices.
+It is written for one run on one device. `vmap` adds the other runs of its batch, and `pmap` the devices.
 What is not due changes nothing, and after a fault nothing is due.
 """
 
+import dataclasses
 import functools
 import operator
 from collections.abc import Mapping, Sequence
@@ -16,12 +17,14 @@ import numpy as np
 from ....actors.scanned import Acting, ScannedActor, StepCount, Streams
 from ....agents.addons.extra_experience import HINDSIGHT
 from ....agents.building.plan import Plan
+from ....agents.building.policies import policy_makers
+from ....agents.building.users_losses import with_users_losses
+from ....configs.numbers import with_arrays
 from ....environments.episodes.tally import Tally
 from ....environments.pure.batch import PureBatch, counted_key
-from ....environments.pure.traced import TracedEnvironment
 from ....learners.layout import join_all
 from ....learners.metrics import Metrics
-from ....learners.sgd_step import Batches, LearnerState
+from ....learners.sgd_step import Batches, LearnerState, SGDStep
 from ....learners.shuffle import random_orders
 from ....replay.device.batches import Sampler
 from ....replay.device.hindsight import note_step, relabelled
@@ -85,13 +88,16 @@ class Round:
     def __init__(
         self,
         plan: Plan,
-        env: TracedEnvironment | None,
         shape: RoundShape,
         stores: Mapping[str, StoreShape],
-        population_axis: str | None = None,
+        hyperparameters: Mapping[str, jax.Array] | None = None,
+        runs_axis: str | None = None,
     ) -> None:
-        self._plan, self._shape, self._population_axis = plan, shape, population_axis
-        agent, devices = plan.agent, plan.step.devices
+        self._plan, self._shape, self._runs_axis = plan, shape, runs_axis
+        agent, sgd_step, devices = plan.agent, plan.step.sgd_step, plan.step.devices
+        if hyperparameters:  # the factory runs again, since an agent's optimisers and tables hold hyperparameters too
+            agent = plan.agent_for(with_arrays(plan.config, hyperparameters))
+            sgd_step = SGDStep(with_users_losses(agent), devices.axis_name)
         self._device_axis = devices.axis_name
         specs = {name: TableSpec(agent.table.items, side.sampling) for name, side in agent.side_tables.items()}
         specs[MAIN], blank = agent.table, plan.tables.blank
@@ -101,12 +107,14 @@ class Round:
             {HINDSIGHT: self._relabelled} if plan.run.hindsight else {},
         )
         self._sampler = Sampler(self._stores, plan.batch_rows, batches, derived)
-        self._sgd_step = jax.jit(plan.step.sgd_step.__call__)  # so that asking for its metrics traces it only once
-        if env:
+        self._sgd_step = jax.jit(sgd_step.__call__)  # so that asking for its metrics traces it only once
+        if env := plan.traced_environment:
             ranks = np.arange(shape.width, dtype=np.float32) / max(shape.width - 1, 1)
             self._ranks = ranks.reshape(devices.count, -1)
-            policy = plan.policy(self._ranks[0], [0], evaluating=False)
-            self.actor = ScannedActor(PureBatch(env, len(self._ranks[0])), policy, population_axis)
+            on_host = dataclasses.replace(agent.policy, initial_state=plan.agent.policy.initial_state)
+            make_policy = policy_makers(dataclasses.replace(agent, policy=on_host), plan.spec).greedy
+            policy = make_policy(self._ranks[0], [0], evaluating=False)
+            self.actor = ScannedActor(PureBatch(env, len(self._ranks[0])), policy, runs_axis)
 
     def play(self, state: RunState, schedule: RoundSchedule) -> Carry:
         """The rounds of a schedule."""
@@ -119,7 +127,7 @@ class Round:
                 carry,
                 self._shape.calls,
                 lambda call, carry: (call < schedule.calls[index]) & self._is_sound(carry),
-                self._population_axis,
+                self._runs_axis,
             )
 
         return repeat(
@@ -127,7 +135,7 @@ class Round:
             (state, self._nothing_done(state)),
             self._shape.rounds,
             lambda index, carry: (index < schedule.rounds) & self._is_sound(carry),
-            self._population_axis,
+            self._runs_axis,
         )
 
     def _act(self, carry: Carry, steps: jax.Array, total_steps: jax.Array) -> Carry:

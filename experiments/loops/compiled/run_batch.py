@@ -1,4 +1,4 @@
-"""Runs that share one state on the device, and so each call to it. A run alone is a population of one."""
+"""A batch of runs has one state on the device, and one call advances them all. A single run is a batch of one."""
 
 import collections
 import dataclasses
@@ -20,7 +20,8 @@ from ....replay.device.store import Contents
 from ....replay.device.table import DeviceTable
 from ....replay.items import select
 from ....runtime.fixed_loops import can_end_early
-from .program import Outcome, Program
+from .program import NeedsValuesError, Outcome, Program
+from .program_cache import ProgramCache
 from .round import RunState, RunStreams
 from .schedule import RoundSchedule, Scheduler
 
@@ -37,19 +38,24 @@ class Called(NamedTuple):
 
 
 @dataclasses.dataclass(eq=False)
-class Member:
+class BatchedRun:
+    """The host's record of one run in a batch."""
+
     plan: Plan
-    env: TracedEnvironment | None
     learner: Learner
     table: DeviceTable
     scheduler: Scheduler
     streams: RunStreams
     acting: Any  # to start from, on the host; None for new episodes
     pause_periods: Sequence[int]  # at which the host may change the run's course, so that no call may go past them
-    population: "Population | None" = None
+    batch: "RunBatch | None" = None
     unread: collections.deque[Called] = dataclasses.field(default_factory=collections.deque)
     is_present: bool = True
     env_params: dict[str, Any] = dataclasses.field(default_factory=dict)  # all that callbacks have changed
+
+    @property
+    def env(self) -> TracedEnvironment | None:
+        return self.plan.traced_environment
 
 
 class _Sent(NamedTuple):
@@ -59,27 +65,29 @@ class _Sent(NamedTuple):
     ends_at_a_pause: bool
 
 
-class Population:
+class RunBatch:
     """It sends the next call before it reads the last, so the device never waits for the host between pauses."""
 
-    def __init__(self, members: Sequence[Member], program: Program, numbers: Sequence[dict[str, np.float32]]) -> None:
+    def __init__(
+        self, members: Sequence[BatchedRun], program: Program, hyperparameters: Sequence[dict[str, np.float32]]
+    ) -> None:
         self.members, self._program = members, program
         self._devices = devices = members[0].plan.step.devices
-        self._numbers = devices.replicate(self._stacked(numbers, axis=0))
+        self._hyperparameters = devices.replicate(self._stacked(hyperparameters, axis=0))
         self._state: RunState = devices.place(self._stacked([self._first_state(each) for each in members], axis=1))
         self._thread = ThreadPoolExecutor(1, "compiled")  # a CPU computes on it, and the main one takes signals
         self._sent: collections.deque[_Sent] = collections.deque()
         self._most_rounds, self._read_at = 1 if can_end_early() else members[0].scheduler.shape.rounds, 0.0
         self.error: Exception | None = None  # of a call, which has used up the state
         for member in members:
-            member.population, member.acting = self, None
+            member.batch, member.acting = self, None
             for name, table in member.table.tables.items():
                 table.follow(functools.partial(self._fetch_store, member, name))
 
     def wait_until_compiled(self) -> None:
         self._program.wait_until_compiled()
 
-    def is_working_for(self, member: Member) -> bool:
+    def is_working_for(self, member: BatchedRun) -> bool:
         return any(sent.rounds[self.members.index(member)] for sent in self._sent)
 
     def advance(self) -> None:
@@ -99,12 +107,12 @@ class Population:
         while self._sent:
             self._read()
 
-    def fetch(self, member: Member, part: Callable[[RunState], Any]) -> Any:
+    def fetch(self, member: BatchedRun, part: Callable[[RunState], Any]) -> Any:
         """A part of its state, as arrays on the host that start with [devices]. No call may be under way."""
         arrays = part(self._state)
         return jax.device_get(_take(arrays, self.members.index(member)) if len(self.members) > 1 else arrays)
 
-    def change_env_params(self, member: Member) -> None:
+    def change_env_params(self, member: BatchedRun) -> None:
         """Only those few arrays travel."""
         assert member.env
         self.settle()
@@ -112,17 +120,16 @@ class Population:
         inner = member.env.with_changes(acting.environments.inner, member.env_params, rows)
         self._state = self._state._replace(acting=acting.with_inner(self._devices.place(inner)))
 
-    def leave(self, member: Member) -> None:
-        member.is_present = False
+    def release_if_empty(self) -> None:
         if not any(each.is_present for each in self.members):
             self._thread.shutdown(wait=False, cancel_futures=True)
             for each in self.members:  # or the state would stay on the device until Python looks for circles
-                each.population = None
+                each.batch = None
 
-    def _fetch_store(self, member: Member, name: str) -> Contents:
+    def _fetch_store(self, member: BatchedRun, name: str) -> Contents:
         return self.fetch(member, lambda state: state.stores[name])
 
-    def _first_state(self, member: Member) -> RunState:
+    def _first_state(self, member: BatchedRun) -> RunState:
         acting, count = member.acting, self._devices.count
         if member.env and not acting:
             steps = StepCount.of(member.scheduler.steps // member.scheduler.shape.width, count)
@@ -154,7 +161,7 @@ class Population:
 
     def _call(self, schedule: RoundSchedule) -> tuple[LearnerState, Outcome]:
         """A schedule goes to the devices, and a few numbers will come back. Nothing else travels."""
-        self._state, outcome = self._program(self._state, self._devices.replicate(schedule), self._numbers)
+        self._state, outcome = self._program(self._state, self._devices.replicate(schedule), self._hyperparameters)
         return self._state.learner, outcome
 
     def _read(self) -> None:
@@ -184,6 +191,25 @@ class Population:
         if can_end_early() and rounds:
             in_time = rounds * _SECONDS_PER_CALL / max(self._read_at - before, 1e-9)
             self._most_rounds = max(int(min(in_time, _MOST_GROWTH * self._most_rounds)), 1)
+
+
+def start_batch(runs: Sequence[BatchedRun], programs: ProgramCache) -> RunBatch:
+    """Makes a batch of the first of these runs, and of every other that the same program can run."""
+    first = runs[0]
+
+    def key_of(run: BatchedRun) -> tuple[Any, ...]:
+        plan, stores = run.plan, [each.store.shape for each in run.table.tables.values()]
+        return programs.key_of(plan.run, plan.config), plan.spec.to_json(), run.scheduler.shape, stores
+
+    members = [each for each in runs if key_of(each) == key_of(first)]
+    trees = [jax.tree.map(np.float32, programs.hyperparameters_of(each.plan.config)) for each in members]
+    arguments = (first.plan, first.scheduler.shape, first.table, trees[0], len(members))
+    try:
+        program = programs.get("program", (key_of(first), len(members)), lambda: Program(*arguments).start_compiling())
+    except NeedsValuesError:
+        programs.can_vary = False
+        return start_batch(runs, programs)
+    return RunBatch(members, program, trees)
 
 
 _take = jax.jit(lambda tree, member: jax.tree.map(lambda leaf: leaf[:, member], tree))
