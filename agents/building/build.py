@@ -13,7 +13,7 @@ from ...environments.host.instances import spec_of_instance
 from ...environments.specs.reading import Reading
 from ...runtime.errors import TroupeError
 from ...runtime.files import PathLike
-from ...runtime.lending import id_of_instance, is_instance
+from ...runtime.user_instances import id_of_instance, is_instance
 from ...runtime.users_code import showing_users_frames
 from ...runtime.xla.process import prepare_jax
 from .parts import Parts

@@ -28,8 +28,8 @@ from ...replay import Table
 from ...replay.reverb.client import ServerUnreachableError
 from ...runtime.errors import warn
 from ...runtime.interrupts import Interrupts
-from ...runtime.lending import is_lent
 from ...runtime.stopwatch import Stopwatch
+from ...runtime.user_instances import is_instance_name
 from ..distributed.server_restarter import ServerRestarter
 from .environments import TrainingEnvironments
 from .host_rounds import HostRounds
@@ -179,7 +179,7 @@ class SingleProcess(Loop):
             each.actor.load_state(state)
         self._writer.restore(saved["writer"])
         self._owed_steps = saved["owed_steps"]
-        if is_lent(self._run.env):  # a robot must not be driven through its last episode again
+        if is_instance_name(self._run.env):  # a robot must not be driven through its last episode again
             return self._end_episodes()
         states = dict(zip(collectors, saved["environments"], strict=True))
         if not all(self._actors.each(lambda each: each.environment.restore(states[each]))):

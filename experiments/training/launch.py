@@ -13,9 +13,9 @@ from ...runtime.errors import TroupeError, warn
 from ...runtime.files import PathLike
 from ...runtime.garbage import collecting_rarely
 from ...runtime.interrupts import Interrupts
-from ...runtime.lending import is_instance, lending
 from ...runtime.notebooks import in_a_notebook
 from ...runtime.references import refuse_while_importing
+from ...runtime.user_instances import is_instance, using_instance
 from ...runtime.users_code import showing_users_frames
 from ..storage.data_records import record_data, with_data_found
 from ..storage.logs import read_rows
@@ -46,7 +46,7 @@ def train(
     That instance, or what a factory with an argument `num_envs` returns, may be a gymnasium `VectorEnv`, or a
     simulator in the manner of Isaac Lab, which is evaluated on too.
     """
-    with lending(env) as name:
+    with using_instance(env) as name:
         given = settings if env is None else {"env": name, **settings}
         defaults = {} if name is env else settings_for_instance(env, "dataset" in settings)
         layers = [*file_layers(config), Layer(defaults | given)]
@@ -64,7 +64,8 @@ def resume(folder: PathLike, *, quiet: bool = False, **settings: Any) -> Result:
     `dataset` and `demonstrations` may name a new place of the same data.
     A run that was given an environment instance needs one again, as `env`.
     """
-    with lending(settings.pop("env") if is_instance(settings.get("env")) else None) as name:
+    instance = settings.pop("env") if is_instance(settings.get("env")) else None
+    with using_instance(instance) as name:
         if name and (stored := RunFolder(folder).read_config().values.get("env")) != name:
             raise TroupeError(f"this run's environment is {stored}, and cannot change to an {name}.")
         return restart(folder, Layer(settings), Invocation(quiet))

@@ -13,8 +13,8 @@ from ...configs.numbers import Numbers, read_numbers
 from ...configs.run import EXPERIENCE_FIELDS, GAME_FIELDS, READING_FIELDS, RunConfig
 from ...configs.settings import settings_of, values_of
 from ...runtime.errors import TroupeError
-from ...runtime.lending import is_lent, lent_instance, width_of
 from ...runtime.references import references_in, texts_in
+from ...runtime.user_instances import is_instance_name, user_instance, width_of
 from ..storage.data_records import DATA_FIELDS
 from ..storage.logs import read_rows
 from ..storage.run_folder import RunFolder
@@ -77,9 +77,9 @@ def _is_simulator(instance: object) -> bool:
 
 def _check_reach(run: RunConfig, config: Any) -> None:
     """Refuses a user's one instance if the run needs more, and code that the run's other processes cannot import."""
-    if is_lent(run.env):
+    if is_instance_name(run.env):
         needs: dict[str, object] = {}
-        if (instance := lent_instance(run.env)) is not None and _keeps_state(instance):
+        if (instance := user_instance(run.env)) is not None and _keeps_state(instance):
             width = width_of(instance)
             count = getattr(config, "num_envs", width)
             if width > 1 and count != width:
