@@ -12,15 +12,13 @@ from ..actors import Decision, Policy, PolicyInputs
 from ..configs import ActorCriticConfig
 from ..configs.numbers import may_differ
 from ..environments import EnvironmentSpec
-from ..learners import Group, LossInputs, Prepared
-from ..networks import ActorCriticOutputs, Network, Statistics, actor_critic
+from ..learners import Group
+from ..networks import ActorCriticOutputs, Network, actor_critic
 from ..networks.actor_critic import initial_state, is_for_value
 from ..networks.network import for_inference
-from ..networks.statistics import normalize_observation, observation_statistics
 from ..replay import Trajectory
 from ..runtime.fixed_loops import can_end_early
-from .addons.normalization import STATISTICS, normalize_observations, with_raw_observations
-from .running_returns import SequenceEnds, running_returns
+from .addons.reward_scaling import scale_of
 
 __all__ = ["ActorCriticNetworks", "lambda_returns"]
 
@@ -34,7 +32,7 @@ class ActorCriticNetworks:
     has_one_mode: bool = False  # only built-in layers without batch norm, so no value depends on the rest of its batch
 
     def unroll(self, params: Any, batch: Trajectory, look_ahead: bool = False) -> ActorCriticOutputs:
-        """The policy and value at every step, and with `look_ahead` the value of every next observation.
+        """Returns the policy and value at every step, and with `look_ahead` the value of every next observation.
 
         Unless a step is `last`, its next observation must be the following step's observation.
         """
@@ -45,11 +43,11 @@ class ActorCriticNetworks:
         return self.network(params, batch.observation, batch.first, batch.state, next_observation)
 
     def features(self, params: Any, batch: Trajectory, torso: int = 0) -> jax.Array:
-        """What the policy head sees at every step, [B, T, F]; with `torso=-1`, what the value head sees."""
+        """Returns what the policy head sees at every step, [B, T, F]; with `torso=-1`, what the value head sees."""
         return self.network.features(params, batch.observation, batch.first, batch.state, torso=torso)
 
     def in_reward_units(self, value: jax.Array, params: Any) -> jax.Array | None:
-        """None without the statistics, which a policy of format 1 did not keep."""
+        """Undoes the scaling of a value. Returns None for a policy of format 1, which did not keep the statistics."""
         if not set(self.scaled_by) <= params.keys():
             return None
         if "popart" in self.scaled_by:
@@ -58,9 +56,9 @@ class ActorCriticNetworks:
 
 
 def next_values(network: Network, params: Any, batch: Trajectory, values: jax.Array, states: Any) -> jax.Array:
-    """A next observation is the following step's, except where an episode or the sequence ends.
+    """Returns the value of each next observation, which is the following step's unless an episode or sequence ends.
 
-    Only those go through the network, one of each sequence at a time, in a loop that only a CPU is fit for.
+    Only those ends go through the network, one of each sequence at a time. That loop is fast only on a CPU.
     """
     params, observations, values, states = jax.lax.stop_gradient(
         (for_inference(params), batch.next_observation, values, states)
@@ -80,44 +78,27 @@ def next_values(network: Network, params: Any, batch: Trajectory, values: jax.Ar
     return jax.lax.while_loop(lambda carry: carry[1].any(), evaluate_earliest, start)[0]
 
 
-def scale_of(returns: Statistics) -> jax.Array:
-    """The floor matters while every return so far has been the same."""
-    return jnp.maximum(returns.std, 1e-2)
-
-
 def lambda_returns(batch: Trajectory, next_value: jax.Array, discount: float, trace_decay: Any) -> jax.Array:
-    """TD(λ) targets [B, T]. At an episode's end the trace is cut, and a time limit still bootstraps."""
+    """Returns TD(λ) targets [B, T]. At an episode's end the trace is cut, and a time limit still bootstraps."""
     returns = jax.vmap(rlax.lambda_returns)(
         r_t=batch.reward, discount_t=discount * batch.discount, v_t=next_value, lambda_=trace_decay * ~batch.last
     )
     return jax.lax.stop_gradient(returns)
 
 
-def normalize_batch(step: LossInputs[Trajectory], config: ActorCriticConfig, networks: Any) -> Prepared:
-    """Normalise observations and rewards, and add the reward for entropy, as far as the config asks."""
-    normalized = normalize_observations(step) if config.normalize_observations else Prepared(step.batch)
-    batch, params, metrics = normalized.batch, dict(normalized.params), dict(normalized.metrics)
-    if may_differ(config.entropy_reward, 0):
-        batch = batch._replace(reward=batch.reward - config.entropy_reward * batch.extras["log_prob"])
-    if config.normalize_rewards:
-        period = getattr(config, "sequence_period", None) or batch.reward.shape[1]
-        raw = with_raw_observations(step)._replace(reward=batch.reward)  # the statistics move between two sequences
-        sums, params["sequence_ends"] = running_returns(
-            raw, step.params["sequence_ends"], config.discount, config.num_envs, period, step.axis_name
-        )
-        returns = params["returns"] = step.params["returns"].update(sums, step.axis_name)
-        batch = batch._replace(reward=jnp.clip(batch.reward / scale_of(returns), -10.0, 10.0))
-        metrics |= {"return_mean": returns.mean, "return_std": returns.std}
-    return Prepared(batch, params, metrics)
+def as_single_steps(batch: Trajectory, *shape: int) -> Trajectory:
+    """Takes sequences [B, T] apart into rows [B × T, *shape], so that minibatches can shuffle their steps freely."""
+    steps = batch._replace(state=None, version=None)
+    steps = jax.tree.map(lambda leaf: leaf.reshape(-1, *shape, *leaf.shape[2:]), steps)
+    length = batch.reward.shape[1]
+    state, version = jax.tree.map(lambda leaf: jnp.repeat(leaf, length, axis=0), (batch.state, batch.version))
+    return steps._replace(state=state, version=version)
 
 
 def act(
     step: PolicyInputs, config: ActorCriticConfig, networks: ActorCriticNetworks, keep_value: bool = False
 ) -> Decision:
-    observation = step.observation
-    if config.normalize_observations:
-        observation = normalize_observation(step.params[STATISTICS], observation)
-    one_step = jax.tree.map(lambda leaf: leaf[:, None], observation)
+    one_step = jax.tree.map(lambda leaf: leaf[:, None], step.observation)
     outputs = networks.network(step.params["network"], one_step, jnp.zeros((len(step.rank), 1), bool), step.state)
     policy, state = jax.tree.map(lambda leaf: leaf[:, 0], (outputs.policy, outputs.states))
     action = policy.mode() if step.evaluating else policy.sample(step.key)
@@ -129,7 +110,7 @@ def act(
 
 
 def _rate_factors(config: ActorCriticConfig, params: Any, progress: jax.Array) -> Any:
-    """An untrained value gives advantages that would wreck a good policy, so all that the policy uses waits for it."""
+    """Holds back the policy's layers at first, since an untrained value gives advantages that wreck a good policy."""
     eased_in = jnp.where(config.value_warmup > 0, jnp.clip(progress / config.value_warmup - 1, 0.0, 1.0), 1.0)
     factor = eased_in * config.policy_rate
     return {name: dict.fromkeys(module, 1.0 if is_for_value(name) else factor) for name, module in params.items()}
@@ -147,10 +128,4 @@ def actor_critic_parts(
     rate_factors = functools.partial(_rate_factors, config) if has_own_rate else None
     # Each loss compares the policy with the one that acted, or with its target, so both must run in the same mode.
     groups = {"network": Group(networks.network.init, target=target, rate_factors=rate_factors, inference_only=True)}
-    if config.normalize_observations:
-        groups[STATISTICS] = Group(lambda _: observation_statistics(spec, config.per_pixel_statistics))
-    policy = Policy(act, list(groups), initial_state(spec, config), uses_targets=target)
-    if config.normalize_rewards:
-        groups["returns"] = Group(lambda _: Statistics.start())
-        groups["sequence_ends"] = Group(lambda _: SequenceEnds.start(config.num_envs), optional=True)
-    return networks, groups, policy
+    return networks, groups, Policy(act, ["network"], initial_state(spec, config), uses_targets=target)

@@ -1,22 +1,22 @@
-"""All that an agent supplies."""
+"""An agent declares its parameters, objectives, policy and tables. An add-on returns one with more of them."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 from ..actors.policy import Policy
-from ..configs.agent import ActorCriticConfig
-from ..learners.recipe import Group, LossInputs, Objective, Prepared, Recipe, merge_metrics
+from ..learners.recipe import BatchSource, Group, Objective, Prepared, Recipe, Term
 from ..replay.table_specs import MAIN, SideTable, TableSpec, side_rows
-from ..runtime.errors import TroupeError
-from .addons.normalization import STATISTICS, normalizing_prepare
+from ..runtime.errors import TroupeError, suggestion
+
+_PARTS = {"groups": Group, "objectives": Objective, "side_tables": SideTable, "datasets": BatchSource}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Agent(Recipe):
     """Parameter groups, objectives and a schedule for the learner; a policy for actors; tables for replay.
 
-    `config` and `networks` are passed on to the policy, every loss and the `prepare` step.
+    `config` and `networks` are passed on to the policy, every loss and every `prepare` step.
     """
 
     policy: Policy
@@ -24,12 +24,11 @@ class Agent(Recipe):
     side_tables: Mapping[str, SideTable] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        for field, kind in (("groups", Group), ("objectives", Objective), ("side_tables", SideTable)):
+        for field, kind in _PARTS.items():
             for name, value in getattr(self, field).items():
                 if not isinstance(value, kind):
-                    raise TroupeError(
-                        f"{field}['{name}'] is a {type(value).__name__}. Wrap it in {kind.__name__}(...)."
-                    )
+                    found = type(value).__name__
+                    raise TroupeError(f"{field}['{name}'] is a {found}. Wrap it in {kind.__name__}(...).")
         if not self.side_tables:
             return
         if self.table.sampling.pace.consumes:
@@ -54,45 +53,37 @@ class Agent(Recipe):
         groups: Mapping[str, Group] | None = None,
         objectives: Mapping[str, Objective] | None = None,
         side_tables: Mapping[str, SideTable] | None = None,
-        prepare: Callable[..., Prepared] | None = None,
+        datasets: Mapping[str, BatchSource] | None = None,
+        prepare: Callable[..., Prepared] | Sequence[Callable[..., Prepared]] | None = None,
     ) -> Self:
-        """Returns this agent with more groups, objectives or side tables, or a `prepare` step before its own.
+        """Returns this agent with more groups, objectives, side tables or datasets, or `prepare` steps before its own.
 
         A new objective that names one of the agent's trained groups adds its gradient to that group's optimiser step.
         The agent's own parts keep their random keys, so an objective of weight 0 leaves its training as it was.
         """
-        added: dict[str, Mapping[str, Any]] = {
-            "groups": groups or {},
-            "objectives": objectives or {},
-            "side_tables": side_tables or {},
-        }
-        changes: dict[str, Any] = {}
-        for kind, new in added.items():
-            if taken := sorted(new.keys() & getattr(self, kind).keys()):
-                raise TroupeError(f"'{taken[0]}' is among this agent's {kind} already. Choose another name.")
-            changes[kind] = {**getattr(self, kind), **{name: _marked_as_added(each) for name, each in new.items()}}
-        if prepare:
-            both = _in_turn(prepare, self.schedule.prepare)
-            # An actor-critic normalises in its own step, which would be too late for the added one.
-            is_normalized = isinstance(self.config, ActorCriticConfig) and self.config.normalize_observations
-            both = normalizing_prepare(both) if is_normalized and STATISTICS in self.groups else both
-            changes["schedule"] = dataclasses.replace(self.schedule, prepare=both)
-        return dataclasses.replace(self, **changes)
+        added: dict[str, Any] = dict(zip(_PARTS, (groups, objectives, side_tables, datasets), strict=True))
+        for field, new in added.items():
+            if taken := sorted(set(new or ()) & getattr(self, field).keys()):
+                raise TroupeError(f"'{taken[0]}' is among this agent's {field} already. Choose another name.")
+            added[field] = {**getattr(self, field), **{name: _marked_as_added(new[name]) for name in new or ()}}
+        first = dataclasses.replace(self.schedule, prepare=prepare).prepare
+        return dataclasses.replace(self.with_schedule(prepare=[*first, *self.schedule.prepare]), **added)
+
+    def add_term(self, objective: str, loss: Callable[..., Any], groups: Mapping[str, Group] | None = None) -> Self:
+        """Returns this agent with `loss` added to one of its objectives, which then also trains the new `groups`.
+
+        The term sees the same inputs as that objective's loss, and its `results`. It stays if `--loss` replaces that.
+        """
+        if objective not in self.objectives:
+            raise TroupeError(f"this agent has no objective '{objective}'.{suggestion(objective, self.objectives)}")
+        own, names = self.objectives[objective], list(groups or ())
+        longer = dataclasses.replace(own, groups=[*own.groups, *names], terms=[*own.terms, Term(loss, names)])
+        return dataclasses.replace(self.extend(groups=groups), objectives={**self.objectives, objective: longer})
+
+    def with_schedule(self, **changes: Any) -> Self:
+        """Returns this agent with these fields of its schedule changed."""
+        return dataclasses.replace(self, schedule=dataclasses.replace(self.schedule, **changes))
 
 
 def _marked_as_added(part: Any) -> Any:
     return dataclasses.replace(part, is_added=True) if isinstance(part, Group | Objective) else part
-
-
-def _in_turn(first: Callable[..., Prepared], second: Callable[..., Prepared] | None) -> Callable[..., Prepared]:
-    if second is None:
-        return first
-
-    def prepare(step: LossInputs[Any], config: Any, networks: Any) -> Prepared:
-        one = first(step, config, networks)
-        if not isinstance(one, Prepared):
-            raise TroupeError(f"the added prepare step returned {type(one).__name__}. Return Prepared(batch).")
-        two = second(dataclasses.replace(step, batch=one.batch, params={**step.params, **one.params}), config, networks)
-        return Prepared(two.batch, {**one.params, **two.params}, merge_metrics(one.metrics, two.metrics))
-
-    return prepare

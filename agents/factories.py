@@ -1,71 +1,50 @@
-"""From an agent's name to the `Agent` for one environment."""
+"""Makes the `Agent` of a name for one environment, with all its add-ons."""
 
-import dataclasses
 import functools
 import importlib
-from collections.abc import Callable
+from typing import Any
 
-from ..configs.agent import ActorCriticConfig, AgentConfig, OffPolicyConfig, PolicyAndCriticConfig
+from ..configs.add_ons import find_add_on
+from ..configs.agent import AgentConfig
 from ..configs.catalog import ANY, ANY_BOUNDED, BOUNDED, BUILT_IN, DISCRETE, EITHER
 from ..environments.specs.spaces import describe, flatten
 from ..environments.specs.spec import EnvironmentSpec
-from ..learners import Group
-from ..networks.statistics import observation_statistics
 from ..runtime.errors import TroupeError, suggestion
 from ..runtime.references import resolve
-from .addons.normalization import STATISTICS, normalizing_act, normalizing_prepare
-from .addons.random_shifts import shifting_prepare
+from .addons.normalization import with_normalized_observations
+from .addons.random_shifts import with_random_shifts
+from .addons.resets import with_resets
 from .addons.shared_torso import with_shared_torso
 from .agent import Agent
 
+# Each of these reads its own flag. They come after those of `--add`, which therefore see normalised observations.
+_WITH_OWN_FLAGS = (with_resets, with_random_shifts, with_normalized_observations)
+
 
 def make_agent(name: str, config: AgentConfig, spec: EnvironmentSpec, source: str) -> Agent:
-    """`source` names the environment or dataset, for errors."""
+    """Makes the agent, and applies its add-ons. `source` names the environment or dataset, for errors."""
     if name in BUILT_IN:
         _check_actions(name, spec, source)
         factory = getattr(importlib.import_module(f".{name}", __package__), f"make_{name}")
     else:
         factory = resolve(name)
-    make = functools.partial(_checked, factory, name)
-    if isinstance(config, PolicyAndCriticConfig) and (config.share_torso or config.core != "none"):
-        agent = with_shared_torso(make, config, spec, name)
-    else:
-        agent = make(config, spec)
-    if config.per_pixel_statistics and not config.normalize_observations:
-        raise TroupeError("per_pixel_statistics extends normalize_observations, which is off. Set both, or neither.")
-    if isinstance(config, OffPolicyConfig) and config.random_shift:
-        if not spec.has_images:
-            raise TroupeError(f"random_shift moves images, and the observation of {source} has no image.")
-        agent = agent.extend(prepare=shifting_prepare(spec, config.random_shift))
-    normalizes_by_itself = isinstance(agent.config, ActorCriticConfig) and STATISTICS in agent.groups
-    if config.normalize_observations and not normalizes_by_itself:
-        return _with_normalized_observations(agent, spec, config.per_pixel_statistics)
-    return agent
+    agent = with_shared_torso(functools.partial(_checked, f"agent {name}", factory), config, spec, name)
+    for reference in config.add:
+        add_on = find_add_on(reference)
+        agent = _checked(f"add-on {reference}", add_on.function, agent, add_on.settings_in(config), spec)
+    for apply in _WITH_OWN_FLAGS:
+        agent = apply(agent, spec)
+    return agent.with_schedule(needs_priorities=False) if getattr(config, "prioritized", None) == "auto" else agent
 
 
-def _checked(factory: Callable[..., object], name: str, config: AgentConfig, spec: EnvironmentSpec) -> Agent:
-    agent = factory(config, spec)
+def _checked(title: str, function: Any, *arguments: Any) -> Agent:
+    agent = function(*arguments)
     if not isinstance(agent, Agent):
-        raise TroupeError(f"agent {name} returned {type(agent).__name__}, not a troupe.agents.Agent.")
+        raise TroupeError(f"{title} returned {type(agent).__name__}, not a troupe.agents.Agent.")
     if unknown := sorted(set(agent.policy.groups) - set(agent.groups)):
         hint = suggestion(unknown[0], agent.groups)
         raise TroupeError(f"the policy asks for '{unknown[0]}', which is no group.{hint}")
     return agent
-
-
-def _with_normalized_observations(agent: Agent, spec: EnvironmentSpec, pixels: bool) -> Agent:
-    """The agent with the statistics in front of its policy, and of its `prepare` step, losses and targets."""
-    if STATISTICS in agent.groups:
-        raise TroupeError(
-            f"normalize_observations needs the name '{STATISTICS}' for its group. Rename the agent's own."
-        )
-    policy, schedule = agent.policy, agent.schedule
-    return dataclasses.replace(
-        agent,
-        groups={**agent.groups, STATISTICS: Group(lambda _: observation_statistics(spec, pixels))},
-        policy=dataclasses.replace(policy, act=normalizing_act(policy.act), groups=[*policy.groups, STATISTICS]),
-        schedule=dataclasses.replace(schedule, prepare=normalizing_prepare(schedule.prepare)),
-    )
 
 
 def _check_actions(name: str, spec: EnvironmentSpec, source: str) -> None:

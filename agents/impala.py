@@ -11,7 +11,8 @@ from ..configs.built_in.impala import IMPALAConfig
 from ..environments import EnvironmentSpec
 from ..learners import Loss, LossInputs, Objective, Schedule
 from ..replay import Queue, Sequences, TableSpec, Trajectory
-from .actor_critic import ActorCriticNetworks, actor_critic_parts, normalize_batch
+from .actor_critic import ActorCriticNetworks, actor_critic_parts
+from .addons.reward_scaling import with_scaled_rewards
 from .agent import Agent
 
 __all__ = ["IMPALAConfig", "impala_loss", "make_impala"]
@@ -53,12 +54,13 @@ def make_impala(config: IMPALAConfig, spec: EnvironmentSpec) -> Agent:
     """IMPALA, for these settings and spaces."""
     networks, groups, policy = actor_critic_parts(config, spec)
     sequences = Sequences(config.sequence_length, config.sequence_period or config.sequence_length, config.reward_clip)
-    return Agent(
+    agent = Agent(
         config=config,
         networks=networks,
         groups=groups,
         policy=policy,
         objectives={"impala": Objective(impala_loss, groups=["network"])},
-        schedule=Schedule(config.batch_size, prepare=normalize_batch),
+        schedule=Schedule(config.batch_size),
         table=TableSpec(sequences, Queue()),
     )
+    return with_scaled_rewards(agent)

@@ -11,19 +11,23 @@ import rlax
 from ..configs.built_in.ppo import PPOConfig
 from ..environments import EnvironmentSpec
 from ..learners import Loss, LossInputs, Objective, Prepared, Schedule
+from ..learners.recipe import PrepareSteps
 from ..replay import Queue, Sequences, TableSpec, Trajectory
 from ..runtime.fixed_loops import can_end_early
-from .actor_critic import ActorCriticNetworks, act, actor_critic_parts, lambda_returns, next_values, normalize_batch
-from .addons.normalization import is_first_batch
+from .actor_critic import ActorCriticNetworks, act, actor_critic_parts, as_single_steps, lambda_returns, next_values
+from .addons.reward_scaling import scale_rewards, with_scaled_rewards
 from .agent import Agent
 
 __all__ = ["PPOConfig", "make_ppo", "ppo_loss", "prepare"]
 
 
 def prepare(step: LossInputs[Trajectory], config: PPOConfig, networks: ActorCriticNetworks) -> Prepared:
-    """Add `value`, `advantage` and `return` to the batch's extras."""
-    normalized = normalize_batch(step, config, networks)
-    batch = normalized.batch
+    """Runs both of PPO's steps: scales the rewards, and adds `value`, `advantage` and `return` to the extras."""
+    return PrepareSteps([scale_rewards, _add_advantages])(step, config, networks)
+
+
+def _add_advantages(step: LossInputs[Trajectory], config: PPOConfig, networks: ActorCriticNetworks) -> Prepared:
+    batch = step.batch
     if "value" in batch.extras and _keeps_values(config, networks) and can_end_early():
         value = batch.extras["value"]
         next_value = next_values(networks.network, step.params["network"], batch, value, batch.state)
@@ -34,13 +38,11 @@ def prepare(step: LossInputs[Trajectory], config: PPOConfig, networks: ActorCrit
     estimates = {"value": value, "advantage": target - value, "return": target}
     if config.normalize_observations:  # the first batch was played without statistics, yet its ratio starts at 1 too
         log_prob = outputs.policy.log_prob(batch.action)
-        estimates["log_prob"] = jnp.where(is_first_batch(step), log_prob, batch.extras["log_prob"])
+        estimates["log_prob"] = jnp.where(step.learner_steps == 0, log_prob, batch.extras["log_prob"])
     batch = batch._replace(extras=batch.extras | estimates)
-    if config.core == "none":  # with no state to carry, each step is a sequence of its own, shuffled freely
-        version = jnp.repeat(batch.version, config.sequence_length)
-        steps = jax.tree.map(lambda leaf: leaf.reshape(-1, 1, *leaf.shape[2:]), batch._replace(version=None))
-        batch = steps._replace(version=version)
-    return Prepared(batch, normalized.params, normalized.metrics)
+    if config.core != "none":
+        return Prepared(batch)
+    return Prepared(as_single_steps(batch, 1), raw_batch=step.raw_batch and as_single_steps(step.raw_batch, 1))
 
 
 def _keeps_values(config: PPOConfig, networks: ActorCriticNetworks) -> bool:
@@ -95,14 +97,17 @@ def make_ppo(config: PPOConfig, spec: EnvironmentSpec) -> Agent:
     if spec.has_images and _keeps_values(config, networks):
         policy = dataclasses.replace(policy, act=functools.partial(act, keep_value=True))
     limits = {} if config.max_kl is None else {"kl": config.max_kl}
-    return Agent(
+    agent = Agent(
         config=config,
         networks=networks,
         groups=groups,
         policy=policy,
         objectives={"ppo": Objective(ppo_loss, groups=["network"], limits=limits, target_kl=config.target_kl)},
-        schedule=Schedule(config.num_envs, epochs=config.epochs, minibatches=config.minibatches, prepare=prepare),
+        schedule=Schedule(
+            config.num_envs, epochs=config.epochs, minibatches=config.minibatches, prepare=_add_advantages
+        ),
         table=TableSpec(
             Sequences(config.sequence_length, config.sequence_length, config.reward_clip), Queue(on_policy=True)
         ),
     )
+    return with_scaled_rewards(agent)

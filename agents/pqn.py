@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 import chex
 import jax
-import jax.numpy as jnp
 import rlax
 
 from ..actors import Decision, Policy, PolicyInputs, epsilon_greedy, falling_epsilon, greedy
@@ -16,7 +15,7 @@ from ..environments import EnvironmentSpec, Nest
 from ..learners import Group, Loss, LossInputs, Objective, Prepared, Schedule
 from ..networks import Network, for_inference, linear_head, mask_actions, torso
 from ..replay import Queue, Sequences, TableSpec, Trajectory
-from .actor_critic import lambda_returns
+from .actor_critic import as_single_steps, lambda_returns
 from .agent import Agent
 
 __all__ = ["PQNConfig", "PQNNetworks", "make_pqn", "pqn_loss", "prepare"]
@@ -31,12 +30,11 @@ class PQNNetworks:
 
 def prepare(step: LossInputs[Trajectory], config: PQNConfig, networks: PQNNetworks) -> Prepared:
     """Take the sequences [B, T] apart into steps [B × T], each with its λ-return of greedy values in `extras`."""
-    batch = step.batch
-    steps = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), batch._replace(version=None))
+    batch, steps = step.batch, as_single_steps(step.batch)
     v_t = networks.q(for_inference(step.params["q"]), steps.next_observation).max(axis=-1)
     target = lambda_returns(batch, v_t.reshape(batch.reward.shape), config.discount, config.trace_decay)
-    version = jnp.repeat(batch.version, config.sequence_length)
-    return Prepared(steps._replace(extras=dict(steps.extras) | {"return": target.ravel()}, version=version))
+    steps = steps._replace(extras=dict(steps.extras) | {"return": target.ravel()})
+    return Prepared(steps, raw_batch=step.raw_batch and as_single_steps(step.raw_batch))
 
 
 def pqn_loss(step: LossInputs[Trajectory], config: PQNConfig, networks: PQNNetworks) -> Loss:

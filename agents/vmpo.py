@@ -10,10 +10,12 @@ import rlax
 from ..configs.built_in.vmpo import VMPOConfig
 from ..environments import EnvironmentSpec
 from ..learners import Group, Loss, LossInputs, Objective, Prepared, Schedule
+from ..learners.recipe import PrepareSteps
 from ..networks import Statistics
 from ..networks.actor_critic import VALUE_HEAD
 from ..replay import Queue, Sequences, TableSpec, Trajectory
-from .actor_critic import ActorCriticNetworks, actor_critic_parts, lambda_returns, normalize_batch, scale_of
+from .actor_critic import ActorCriticNetworks, actor_critic_parts, lambda_returns
+from .addons.reward_scaling import scale_of, scale_rewards, with_scaled_rewards
 from .agent import Agent
 from .trust_region import initial_duals, trust_region_loss
 
@@ -23,9 +25,13 @@ _SMALLEST_DUAL = 1e-8
 
 
 def prepare(step: LossInputs[Trajectory], config: VMPOConfig, networks: ActorCriticNetworks) -> Prepared:
-    """Add the target `policy`, and `return` and `advantage` in normalised units, to the batch's extras."""
-    normalized = normalize_batch(step, config, networks)
-    batch, params, network = normalized.batch, dict(normalized.params), step.params["network"]
+    """Runs both of V-MPO's steps: scales the rewards, and adds `policy`, `return` and `advantage` to the extras."""
+    return PrepareSteps([scale_rewards, _add_targets])(step, config, networks)
+
+
+def _add_targets(step: LossInputs[Trajectory], config: VMPOConfig, networks: ActorCriticNetworks) -> Prepared:
+    """The policy is the target network's, and returns and advantages are in PopArt's units."""
+    batch, params, network = step.batch, {}, step.params["network"]
     outputs = networks.unroll(network, batch, look_ahead=True)
     old = new = step.params["popart"]
     value, next_value = (old.mean + scale_of(old) * each for each in (outputs.value, outputs.next_value))
@@ -40,7 +46,7 @@ def prepare(step: LossInputs[Trajectory], config: VMPOConfig, networks: ActorCri
         "return": (target - new.mean) / scale_of(new),
         "advantage": (target - value) / scale_of(new),
     }
-    metrics = {"value": value.mean(), "popart_mean": new.mean, "popart_std": new.std, **normalized.metrics}
+    metrics = {"value": value.mean(), "popart_mean": new.mean, "popart_std": new.std}
     return Prepared(batch._replace(extras=batch.extras | estimates), params, metrics)
 
 
@@ -106,12 +112,13 @@ def _duals(config: VMPOConfig, spec: EnvironmentSpec) -> Group:
 def make_vmpo(config: VMPOConfig, spec: EnvironmentSpec) -> Agent:
     """V-MPO, for these settings and spaces."""
     networks, groups, policy = actor_critic_parts(config, spec, target=True)
-    return Agent(
+    agent = Agent(
         config=config,
         networks=dataclasses.replace(networks, scaled_by=(*networks.scaled_by, "popart")),
         groups=groups | {"duals": _duals(config, spec), "popart": Group(lambda _: Statistics.start())},
         policy=policy,
         objectives={"vmpo": Objective(vmpo_loss, groups=["network", "duals"])},
-        schedule=Schedule(config.batch_size, prepare=prepare, target_period=config.target_period),
+        schedule=Schedule(config.batch_size, prepare=_add_targets, target_period=config.target_period),
         table=TableSpec(Sequences(config.sequence_length, config.sequence_length, config.reward_clip), Queue()),
     )
+    return with_scaled_rewards(agent)

@@ -20,6 +20,7 @@ from troupe.configs import setting
 from troupe.environments import EnvironmentSpec
 from troupe.experiments import Result, train
 from troupe.learners import Group, Loss, LossInputs, Objective, Prepared, Ratio
+from troupe.networks import Statistics
 
 NO_BEST_YET = -1e6  # the best reward until the limit is first kept
 
@@ -50,10 +51,9 @@ def prepare(step: LossInputs, config: ConstrainedConfig, networks: Any) -> Prepa
     is_better = (cost <= config.cost_limit) & (reward > best["reward"])
     best = choose(is_better, {**policy_groups(step.params), "reward": reward, "cost": cost}, best)
     priced = batch._replace(reward=batch.reward - step.params["multiplier"] * costs)
-    prepared = ppo.prepare(dataclasses.replace(step, batch=priced), config, networks)
     has_best = best["reward"] > NO_BEST_YET  # A ratio whose denominator is 0 is left out of the log.
     metrics = {"cost": cost} | {f"best_{name}": Ratio(has_best * best[name], has_best) for name in ("reward", "cost")}
-    return Prepared(prepared.batch, {**prepared.params, "best": best}, {**prepared.metrics, **metrics})
+    return Prepared(priced, {"best": best}, metrics)
 
 
 def multiplier_loss(step: LossInputs, config: ConstrainedConfig, networks: Any) -> Loss:
@@ -68,24 +68,24 @@ def make_constrained_ppo(config: ConstrainedConfig, spec: EnvironmentSpec) -> Ag
         if step.evaluating:
             best = step.params["best"]
             chosen = choose(best["reward"] > NO_BEST_YET, policy_groups(best), policy_groups(step.params))
-            step = dataclasses.replace(step, params={**step.params, **chosen})
+            seen = step.observation
+            if latest := step.params.get("statistics"):  # These have normalised it, and the best network had others.
+                seen = chosen["statistics"].normalize(latest.mean + latest.std * seen)
+            step = dataclasses.replace(step, params={**step.params, **chosen}, observation=seen)
         return base.policy.act(step, config, networks)
 
     def no_best(key: jax.Array) -> dict[str, Any]:
-        policy = {name: group.init(key) for name, group in policy_groups(base.groups).items()}
-        return {**policy, "reward": NO_BEST_YET, "cost": 0.0}
+        statistics = {"statistics": Statistics.start(spec.observation.shape)} if config.normalize_observations else {}
+        return {"network": base.groups["network"].init(key), **statistics, "reward": NO_BEST_YET, "cost": 0.0}
 
     groups = {
         "multiplier": Group(lambda _: jnp.zeros(()), optimizer=optax.sgd(0.02), project=jax.nn.relu),
         "best": Group(no_best),
     }
-    return dataclasses.replace(
-        base,
-        groups={**base.groups, **groups},
-        objectives={**base.objectives, "multiplier": Objective(multiplier_loss, ["multiplier"])},
-        schedule=dataclasses.replace(base.schedule, prepare=prepare),
-        policy=dataclasses.replace(base.policy, act=act, groups=[*base.policy.groups, "best"]),
+    agent = base.extend(
+        groups=groups, objectives={"multiplier": Objective(multiplier_loss, ["multiplier"])}, prepare=prepare
     )
+    return dataclasses.replace(agent, policy=dataclasses.replace(base.policy, act=act, groups=["network", "best"]))
 
 
 def main(steps: int = 30_000) -> Result:

@@ -2,9 +2,10 @@
 
 from .gradients import PartUpdate, key_per_device, update_part, value_and_grad
 from .learner import Learner
-from .recipe import Group, Loss, LossInputs, Objective, Prepared, Ratio, Schedule
+from .recipe import BatchSource, Group, Loss, LossInputs, Objective, Prepared, Ratio, Schedule
 
 __all__ = [
+    "BatchSource",
     "Group",
     "Learner",
     "Loss",

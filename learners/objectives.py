@@ -1,57 +1,42 @@
-"""Apply one objective: differentiate its loss, step its groups, and keep the result only if it is sound."""
+"""Applies one objective: differentiates its loss, steps its groups, and keeps the result only if it is sound."""
 
 import dataclasses
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
-from ..networks.network import STATE, Training
+from ..networks.network import STATE, Training, for_inference
 from ..runtime.errors import TroupeError
-from ..runtime.fixed_loops import keep_if
-from .checks import check_has_gradient, check_state_is_fixed, checked_loss, name_of, naming_untraceable
+from ..runtime.fixed_loops import change_if, keep_if
+from .checks import check_has_gradient, check_state_is_fixed, checked_loss
 from .gradients import mean_gradient
-from .layout import Layout, Trees, Variables, flatten_leaves, is_whole, join_all
+from .layout import Layout, Variables, flatten_leaves, is_whole, join_all
 from .metrics import Metrics
 from .optimizers import GroupOptimizer
-from .recipe import Loss, LossInputs, Recipe
+from .recipe import Loss, LossInputs, Recipe, name_of
 
 
-@dataclasses.dataclass(frozen=True)
-class UpdateInputs:
-    """`LossInputs`, but with weights and state still apart."""
+class Update(NamedTuple):
+    """An update in progress, which each objective passes to the next."""
 
-    params: dict[str, Variables]
-    targets: Trees
-    batch: Any
-    weights: jax.Array
-    key: jax.Array
-    learner_steps: jax.Array
-    progress: jax.Array
-    axis_name: str | None
-
-    def for_loss(self, params: Trees) -> LossInputs[Any]:
-        return LossInputs(
-            params, self.targets, self.batch, self.weights, self.key, self.learner_steps, self.progress, self.axis_name
-        )
-
-
-class Applied(NamedTuple):
     params: dict[str, Variables]
     optimizers: dict[str, optax.OptState]
-    sound: jax.Array
+    gradients: dict[str, jax.Array]  # flat sums that wait for the objective that steps their group
+    sound: jax.Array  # Once this or the next is false, the later objectives change nothing.
     within_limits: jax.Array
-    metrics: Metrics
-    priorities: Any
-    passed_on: dict[str, jax.Array]  # flat gradients for the groups that another objective steps
 
 
-class _Byproducts(NamedTuple):
+class Report(NamedTuple):
+    """What an objective gives beside its gradient."""
+
     metrics: Metrics
     priorities: Any
-    states: dict[str, Any]  # by group
+    results: dict[str, Any]  # With accumulation, each array starts with [accumulate].
 
 
 class ObjectiveStep:
@@ -64,29 +49,48 @@ class ObjectiveStep:
         earlier = list(recipe.objectives.values())[: list(recipe.objectives).index(name)]
         self.shared_groups = [group for group in self.objective.groups if any(group in each.groups for each in earlier)]
         self.own_groups = [group for group in self.objective.groups if group not in self.shared_groups]
+        losses = [name_of(each.loss) for each in (self.objective, *self.objective.terms)]
+        self.is_users = not all(loss.startswith("troupe.") for loss in losses)
+        self._loss_name = " + ".join(losses)
         self._recipe, self._layouts, self._optimizers = recipe, layouts, optimizers
         self._prefix = f"{name}/" if len(recipe.objectives) > 1 else ""
 
-    def apply(
-        self,
-        step: UpdateInputs,
-        optimizer_states: dict[str, Any],
-        sound: jax.Array,
-        within_limits: jax.Array,
-        received: Sequence[Mapping[str, jax.Array]],
-    ) -> Applied:
-        """Applies the objective. `received` has what the objectives before it in this update have passed on.
+    def apply_if_due(self, step: LossInputs[Any], update: Update) -> tuple[Update, Report]:
+        if self.objective.every == 1:
+            return self._apply(step, update)
+        # The optimiser is skipped too: a zero gradient would still move Adam.
+        metrics, priorities, results = jax.eval_shape(lambda: self._apply(step, update)[1])
+        if results:
+            raise TroupeError(f"objective '{self.name}' is not part of every update, so it cannot return results.")
+        no_priorities = priorities and jnp.full(len(step.weights), jnp.nan)
+        no_report = Report(jax.tree.map(jnp.zeros_like, metrics), no_priorities, {})
+        is_due = (step.learner_steps + 1) % self.objective.every == 0
+        return change_if(is_due, lambda before: self._apply(step, before[0]), (update, no_report))
 
-        `sound` or `within_limits` is false if one of those was left out, and then this one is left out too.
-        """
-        groups, config, weights = self.own_groups, self._recipe.config, self._weights(step)
-        loss, (metrics, priorities, states), gradients = self._differentiate(step, weights)
-        if config.accumulate > 1:
-            states = average(states, config.accumulate, lambda leaf: leaf.sum(axis=0))
-        states = average_over_devices(states, step.axis_name)
-        gradients = {name: flatten_leaves(gradients[name]) for name in self.objective.groups}
-        for name in groups:
-            total = sum((each[name] for each in received if name in each), gradients[name])
+    def measure(self, step: LossInputs[Any]) -> Report:
+        """Computes the loss and its metrics, with every network in inference mode."""
+        loss = self._call(step)
+        return Report(self._named(Metrics.of({"loss": loss.value, **loss.metrics}), True), None, dict(loss.results))
+
+    def check(self, step: LossInputs[Any], params: dict[str, Variables]) -> None:
+        """Traces the loss, to refuse one that could not train its groups."""
+        groups, weights = self._recipe.groups, {name: params[name].weights for name in self.objective.groups}
+        if self.is_users:
+            needed = [name for name in weights if groups[name].needs_gradient and jax.tree.leaves(weights[name])]
+            check_has_gradient(lambda weights: self._loss(weights, params, step)[0], weights, needed, self._loss_name)
+        for name in self.own_groups:
+            if groups[name].inference_only and jax.tree.leaves(params[name].state):
+                training = Training(step.params[name][STATE], step.key)
+                changed = {name: {**step.params[name], STATE: training}}
+                self._call(dataclasses.replace(step, params={**step.params, **changed}))
+                check_state_is_fixed(name, training.first_state, training.state)
+
+    def _apply(self, step: LossInputs[Any], before: Update) -> tuple[Update, Report]:
+        objective, config = self.objective, self._recipe.config
+        weights = {name: before.params[name].weights for name in objective.groups}
+        loss, report, states, gradients = self._differentiate(weights, before.params, step)
+        for name in self.own_groups:
+            total = gradients[name] + before.gradients[name] if name in before.gradients else gradients[name]
             gradients[name] = self._optimizers[name].penalized(total, weights[name])
 
         norms = {name: jnp.linalg.norm(gradient) for name, gradient in gradients.items()}
@@ -94,128 +98,105 @@ class ObjectiveStep:
         is_sound = jnp.isfinite(norm) & jnp.isfinite(loss) & all_finite(states)
         if config.skip_gradient_norm is not None:
             is_sound &= norm <= config.skip_gradient_norm
-        is_within_limits = self._is_within_limits(metrics.total(), step.axis_name)
-        before = sound
-        counts = sound = before & is_sound
-        if self.objective.when:  # what is left out cannot hold up the other objectives
-            is_wanted = self.objective.when(step.batch)
-            counts, sound = counts & is_wanted, before & (is_sound | ~is_wanted)
-            is_within_limits |= ~is_wanted
-        within_limits &= is_within_limits
+        is_wanted = objective.when(step.batch) if objective.when else jnp.array(True)
+        counts, within_limits = before.sound & is_sound & is_wanted, before.within_limits
+        for name, limit in objective.limits.items():
+            numerator, denominator = self._sums(report.metrics, name, step.axis_name)
+            within_limits &= ~(is_wanted & (numerator > limit * denominator))
 
-        params = step.params | {name: step.params[name]._replace(state=state) for name, state in states.items()}
-        updates, new_states = {}, dict(optimizer_states)
-        if (target := self.objective.target_kl) is not None:
-            kl = jnp.divide(*self._sums(metrics.total(), "kl", step.axis_name))
-            for name in self.objective.groups:
-                new_states[name] = self._optimizers[name].adapted(new_states[name], kl, target)
-        for name in groups:
+        params = before.params | {name: before.params[name]._replace(state=state) for name, state in states.items()}
+        optimizers, changes = dict(before.optimizers), {}
+        if objective.target_kl is not None:
+            kl = jnp.divide(*self._sums(report.metrics, "kl", step.axis_name))
+            for name in objective.groups:
+                optimizers[name] = self._optimizers[name].adapted(optimizers[name], kl, objective.target_kl)
+        for name in self.own_groups:
             optimizer = self._optimizers[name]
-            updates[name], new_states[name] = optimizer.update(
-                gradients[name], new_states[name], weights[name], step.learner_steps, step.progress
-            )
-            params[name] = self._project(
-                name, Variables(optimizer.apply(weights[name], updates[name]), params[name].state)
-            )
+            changes[name], optimizers[name] = optimizer.update(gradients[name], optimizers[name], weights[name], step)
+            params[name] = optimizer.apply(params[name], changes[name])
+        params, optimizers = keep_if(counts & within_limits, (params, optimizers), (before.params, before.optimizers))
+        passed = {name: before.gradients[name] + jnp.where(counts, gradients[name], 0.0) for name in self.shared_groups}
+        sound = before.sound & (is_sound | ~is_wanted)  # An objective that is left out cannot hold up the others.
 
-        own = {"loss": loss, "gradient_norm": norm, "update_norm": optax.tree.norm(updates)}
-        limits = {name: limit for name in groups if (limit := self._optimizers[name].max_norm) is not None}
-        if limits:
-            own["clipped_share"] = jnp.array([norms[name] > limit for name, limit in limits.items()]).any()
-        return Applied(
-            *keep_if(counts & within_limits, (params, new_states), (step.params, optimizer_states)),
-            sound=sound,
-            within_limits=within_limits,
-            metrics=self._named(Metrics.join([Metrics.of(own), metrics.total()]), counted=counts),
-            priorities=None if priorities is None else jnp.where(counts, jnp.abs(priorities).reshape(-1), jnp.nan),
-            passed_on={name: jnp.where(counts, gradients[name], 0.0) for name in self.shared_groups},
+        own = {"loss": loss, "gradient_norm": norm, "update_norm": optax.tree.norm(changes)}
+        limits = {name: self._optimizers[name].max_norm for name in self.own_groups}
+        if clipped := [norms[name] > limit for name, limit in limits.items() if limit is not None]:
+            own["clipped_share"] = jnp.array(clipped).any()
+        return Update(params, optimizers, before.gradients | passed, sound, within_limits), report._replace(
+            metrics=self._named(Metrics.join([Metrics.of(own), report.metrics]), counted=counts),
+            priorities=jax.tree.map(lambda each: jnp.where(counts, jnp.abs(each).ravel(), jnp.nan), report.priorities),
         )
 
-    def measure(self, step: UpdateInputs) -> Metrics:
-        """The loss and its metrics, with every network in inference mode."""
-        loss = self._call(step.for_loss(join_all(self._layouts, step.params)))
-        return self._named(Metrics.of({"loss": loss.value, **loss.metrics}), counted=True)
-
-    def check(self, step: UpdateInputs) -> None:
-        """Traces the loss, to refuse one that could not train its groups."""
-        groups, weights = self._recipe.groups, self._weights(step)
-        if not name_of(self.objective.loss).startswith("troupe."):
-            needed = [name for name in weights if groups[name].needs_gradient and jax.tree.leaves(weights[name])]
-            check_has_gradient(lambda weights: self._loss(weights, step)[0], weights, needed, self.objective.loss)
-        for name in self.own_groups:
-            if groups[name].inference_only and jax.tree.leaves(step.params[name].state):
-                params = join_all(self._layouts, step.params)
-                training = Training(params[name][STATE], step.key)
-                self._call(step.for_loss(Trees(params | {name: {**params[name], STATE: training}})))
-                check_state_is_fixed(name, training.first_state, training.state)
-
-    def _differentiate(self, step: UpdateInputs, weights: dict[str, Any]) -> tuple[jax.Array, _Byproducts, Any]:
-        """The loss and its gradient are means over accumulated batches and devices."""
-        accumulate = self._recipe.config.accumulate
-        batch: tuple[Any, ...] = (step.batch, step.weights, step.key)
+    def _differentiate(
+        self, weights: dict[str, Any], params: dict[str, Variables], step: LossInputs[Any]
+    ) -> tuple[jax.Array, Report, dict[str, Any], dict[str, jax.Array]]:
+        """Returns the loss, report, new states and flat gradients, averaged over accumulated batches and devices."""
+        accumulate, parts = self._recipe.config.accumulate, {}
         if accumulate > 1:
-            split = jax.tree.map(lambda leaf: leaf.reshape(accumulate, -1, *leaf.shape[1:]), batch[:2])
-            batch = (*split, jax.random.split(step.key, accumulate))
+            parts = jax.tree.map(lambda leaf: leaf.reshape(accumulate, -1, *leaf.shape[1:]), fields_with_rows(step))
+            parts |= {"key": jax.random.split(step.key, accumulate), "results": step.results}
 
-        def loss(weights: dict[str, Any], batch: Any) -> tuple[jax.Array, _Byproducts]:
-            return self._loss(weights, dataclasses.replace(step, batch=batch[0], weights=batch[1], key=batch[2]))
+        def loss_of(weights: dict[str, Any], part: dict[str, Any]) -> tuple[jax.Array, Any]:
+            return self._loss(weights, params, dataclasses.replace(step, **part))
 
-        return mean_gradient(loss, weights, batch, step.axis_name, accumulate > 1)
+        loss, (report, states), gradients = mean_gradient(loss_of, weights, parts, step.axis_name, accumulate > 1)
+        if accumulate > 1:
+            states = average(states, accumulate, lambda leaf: leaf.sum(axis=0))
+        flat = {name: flatten_leaves(gradients[name]) for name in weights}
+        return loss, report._replace(metrics=report.metrics.total()), average_over_devices(states, step.axis_name), flat
 
-    def _is_within_limits(self, metrics: Metrics, axis_name: str | None) -> jax.Array:
-        within = jnp.array(True)
-        for name, limit in self.objective.limits.items():
-            numerator, denominator = self._sums(metrics, name, axis_name)
-            within &= ~(numerator > limit * denominator)
-        return within
-
-    def _sums(self, metrics: Metrics, name: str, axis_name: str | None) -> jax.Array:
-        """A metric's numerator and denominator, over all devices."""
-        if name not in metrics.names:
-            raise TroupeError(
-                f"there is a limit on '{name}', or a target, but loss {name_of(self.objective.loss)} returns no such "
-                "metric. Return it, or lift the limit."
-            )
-        sums = metrics.sums[metrics.names.index(name)]
-        return jax.lax.psum(sums, axis_name) if axis_name else sums
-
-    def _weights(self, step: UpdateInputs) -> dict[str, Any]:
-        return {name: step.params[name].weights for name in self.objective.groups}
-
-    def _loss(self, weights: Mapping[str, Any], step: UpdateInputs) -> tuple[jax.Array, _Byproducts]:
-        trained = {name: Variables(each, step.params[name].state) for name, each in weights.items()}
-        params, training = join_all(self._layouts, step.params | trained), {}
-        for index, name in enumerate(weights):
-            if self._layouts[name].is_network and not self._recipe.groups[name].inference_only:
+    def _loss(
+        self, weights: Mapping[str, Any], variables: dict[str, Variables], step: LossInputs[Any]
+    ) -> tuple[jax.Array, tuple[Report, dict[str, Any]]]:
+        """Returns the loss with its groups' networks in training mode, its report, and the groups' new states."""
+        groups, layouts, training = self._recipe.groups, self._layouts, {}
+        params = join_all(
+            layouts, variables | {name: variables[name]._replace(weights=weights[name]) for name in weights}
+        )
+        for index, name in enumerate(sorted(weights, key=lambda name: (groups[name].is_added, name))):
+            if layouts[name].is_network and not groups[name].inference_only:
                 training[name] = Training(params[name][STATE], jax.random.fold_in(step.key, 2**20 + index))
                 params[name] = {**params[name], STATE: training[name]}
-        loss = self._call(step.for_loss(params))
+        loss = self._call(dataclasses.replace(step, params=params))
         states = {
-            name: self._layouts[name].split({**weights[name], STATE: held.state}).state
+            name: layouts[name].split({**weights[name], STATE: held.state}).state
             for name, held in training.items()
             if name in self.own_groups  # Batch norm's statistics see each batch once, however many losses run on it.
         }
         for name, value in loss.state.items():
-            if name not in self._layouts or name in self._optimizers:
+            if name not in layouts or name in self._optimizers:
                 raise TroupeError(
-                    f"loss {name_of(self.objective.loss)} returned state for '{name}', "
-                    "which must be a group that no objective trains."
+                    f"loss {self._loss_name} returned state for '{name}', which must be a group that nothing trains."
                 )
-            states[name] = self._layouts[name].split(value).state
+            states[name] = layouts[name].split(value).state
         priorities = None if loss.priorities is None else jnp.asarray(loss.priorities, jnp.float32)
-        return jnp.asarray(loss.value, jnp.float32), _Byproducts(Metrics.of(loss.metrics), priorities, states)
+        report = Report(Metrics.of(loss.metrics), priorities, dict(loss.results))
+        return jnp.asarray(loss.value, jnp.float32), (report, states)
 
     def _call(self, step: LossInputs[Any]) -> Loss:
         def call(step: LossInputs[Any], networks: Any) -> Loss:
-            with naming_untraceable(self.objective.loss):
-                output = self.objective.loss(step, self._recipe.config, networks)
-            return checked_loss(output, self.objective.loss, len(step.weights))
+            total = checked_loss(self.objective.loss, step, self._recipe.config, networks)
+            for index, term in enumerate(self.objective.terms):
+                # The agent's own networks run in inference mode, so that a term moves none of their statistics or keys.
+                params = {
+                    name: each if name in term.groups else for_inference(each) for name, each in step.params.items()
+                }
+                key, results = named_key(step.key, f"term {index}"), {**step.results, **total.results}
+                inputs = dataclasses.replace(step, params=params, key=key, results=results)
+                total += checked_loss(term.loss, inputs, self._recipe.config, networks)
+            return total
 
         return self.objective.around(call, step, self._recipe.networks)
 
-    def _project(self, name: str, variables: Variables) -> Variables:
-        project, layout = self._recipe.groups[name].project, self._layouts[name]
-        return variables if project is None else layout.split(project(layout.join(variables)))
+    def _sums(self, metrics: Metrics, name: str, axis_name: str | None) -> jax.Array:
+        """Returns a metric's numerator and denominator, summed over all devices."""
+        if name not in metrics.names:
+            raise TroupeError(
+                f"there is a limit on '{name}', or a target, but loss {self._loss_name} returns no such "
+                "metric. Return it, or lift the limit."
+            )
+        sums = metrics.sums[metrics.names.index(name)]
+        return jax.lax.psum(sums, axis_name) if axis_name else sums
 
     def _named(self, metrics: Metrics, counted: Any) -> Metrics:
         return Metrics(tuple(self._prefix + name for name in metrics.names), jnp.where(counted, metrics.sums, 0.0))
@@ -230,12 +211,30 @@ def in_order_of_application(objectives: Sequence[ObjectiveStep]) -> list[Objecti
     return order
 
 
+def fields_with_rows(step: LossInputs[Any]) -> dict[str, Any]:
+    """Returns the fields that a minibatch takes its rows from.
+
+    The raw batch is not among them if a `prepare` step has changed the number of rows in the batch alone.
+    """
+    rows = {"batch": step.batch, "weights": step.weights}
+    return rows | {"raw_batch": step.raw_batch} if count_rows(step.raw_batch) == len(step.weights) else rows
+
+
+def count_rows(batch: Any) -> int:
+    return len(jax.tree.leaves(batch)[0])
+
+
+def named_key(key: jax.Array, name: str) -> jax.Array:
+    """Returns the key of an added part. It depends on the name alone, and so moves no other key."""
+    return jax.random.fold_in(key, np.uint32(zlib.crc32(name.encode())))
+
+
 def all_finite(tree: Any) -> jax.Array:
     return jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)], bool).all()
 
 
 def average(tree: Any, count: int, total: Callable[[jax.Array], jax.Array]) -> Any:
-    """The mean of the `count` values that `total` adds up. Whole numbers stay whole, and cannot overflow."""
+    """Returns the mean of the `count` values that `total` adds up. Whole numbers stay whole, and cannot overflow."""
 
     def mean(leaf: jax.Array) -> jax.Array:
         if not is_whole(leaf):
@@ -246,7 +245,7 @@ def average(tree: Any, count: int, total: Callable[[jax.Array], jax.Array]) -> A
 
 
 def average_over_devices(tree: Any, axis_name: str | None) -> Any:
-    """Each device has seen only its share of a batch, and the replicas must stay equal."""
+    """Keeps the replicas equal, although each device has seen only its share of a batch."""
     if axis_name is None:
         return tree
     return average(tree, jax.lax.axis_size(axis_name), lambda leaf: jax.lax.psum(leaf, axis_name))

@@ -5,7 +5,7 @@ It works on the group's weights as one flat vector, so a step is a few operation
 
 import inspect
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +16,8 @@ from ..configs.numbers import may_differ
 from ..runtime.errors import TroupeError, suggestion
 from ..runtime.references import resolve
 from ..runtime.users_code import blaming
-from .layout import Layout, flatten_leaves, unflatten_leaves
-from .recipe import Group, Params
+from .layout import Layout, Variables, flatten_leaves, unflatten_leaves
+from .recipe import Group, LossInputs, Params
 
 _BUILT_IN: dict[str, Callable[[float, OptimizerConfig], optax.GradientTransformation]] = {
     "adam": lambda rate, config: optax.adam(rate, b1=config.momentum, eps=config.optimizer_epsilon),
@@ -38,25 +38,27 @@ class AdaptiveState(NamedTuple):
 
 
 class GroupOptimizer:
+    """Clips a group's gradient, and turns it into a step at the scheduled rate."""
+
     def __init__(self, group: Group, layout: Layout, config: OptimizerConfig, is_adaptive: bool = False) -> None:
-        self._is_adaptive = is_adaptive
-        self._shapes, self._rate_factors = layout.held.weights, group.rate_factors
+        self._group, self._layout, self._is_adaptive = group, layout, is_adaptive
         self._config = config if group.optimizer is None else OptimizerConfig()
-        self.max_norm = self._config.max_gradient_norm
-        self._rate = rate = config.learning_rate if group.learning_rate is None else group.learning_rate
-        # Ours treat every number alike. Another may depend on shapes and names, so it sees the tree.
-        self._sees_tree = group.optimizer is not None or config.optimizer.lower() not in _BUILT_IN
-        if self._sees_tree:
-            self._optimizer = group.optimizer or _users_optimizer(config.optimizer, rate)
-        else:
-            self._optimizer = _BUILT_IN[config.optimizer.lower()](rate, config)
+        self._rate = config.learning_rate if group.learning_rate is None else group.learning_rate
+        # The built-in optimisers treat every number alike. Another may depend on shapes and names, so it sees the tree.
+        make = None if group.optimizer else _BUILT_IN.get(config.optimizer.lower())
+        self._sees_tree = make is None
+        optimizer = (
+            make(self._rate, config) if make else group.optimizer or _users_optimizer(config.optimizer, self._rate)
+        )
+        self.max_norm = norm = self._config.max_gradient_norm
+        self._optimizer = optimizer if norm is None else optax.chain(optax.clip_by_global_norm(norm), optimizer)
 
     def init(self, weights: Params) -> optax.OptState:
         state = self._optimizer.init(weights if self._sees_tree else flatten_leaves(weights))
         return AdaptiveState(state, jnp.float32(1)) if self._is_adaptive else state
 
     def adapted(self, state: AdaptiveState, kl: jax.Array, target: float) -> AdaptiveState:
-        """A first rate that lies outside the bounds widens them."""
+        """Moves the rate so that the KL nears its target. A configured rate outside the bounds widens them."""
         step = jnp.select([kl > 2 * target, kl < target / 2], [1 / _KL_STEP, _KL_STEP], 1.0)
         lowest, highest = jnp.minimum(_LOWEST_RATE / self._rate, 1.0), jnp.maximum(_HIGHEST_RATE / self._rate, 1.0)
         return state._replace(factor=jnp.clip(state.factor * step, lowest, highest))
@@ -70,33 +72,33 @@ class GroupOptimizer:
         return gradient
 
     def update(
-        self, gradient: jax.Array, state: optax.OptState, weights: Params, steps: jax.Array, progress: jax.Array
+        self, gradient: jax.Array, state: optax.OptState, weights: Params, step: LossInputs[Any]
     ) -> tuple[jax.Array, optax.OptState]:
-        """From the vector that `penalized` gives to the vector that `apply` takes."""
+        """Turns the vector that `penalized` gives into the vector that `apply` takes."""
         if isinstance(state, AdaptiveState):
-            update, inner = self.update(gradient, state.inner, weights, steps, progress)
+            update, inner = self.update(gradient, state.inner, weights, step)
             return update * state.factor, state._replace(inner=inner)
-        if self.max_norm is not None:
-            gradient *= self.max_norm / jnp.maximum(jnp.linalg.norm(gradient), self.max_norm)
         if self._sees_tree:
-            update, state = self._optimizer.update(self._as_tree(gradient), state, weights)
+            update, state = self._optimizer.update(unflatten_leaves(gradient, weights), state, weights)
         else:
             update, state = self._optimizer.update(gradient, state, flatten_leaves(weights))
-        update = flatten_leaves(update) * rate_factor(self._config, steps, progress)
-        if self._rate_factors:  # on the update and not the gradient, so that the optimiser's moments stay true
-            factors = self._rate_factors(weights, progress)
-            update = flatten_leaves(jax.tree.map(jnp.multiply, self._as_tree(update), factors))
+        update = flatten_leaves(update) * rate_factor(self._config, step.learner_steps, step.progress)
+        if (
+            self._group.rate_factors
+        ):  # They scale the update and not the gradient, so the optimiser's moments stay true.
+            factors = self._group.rate_factors(weights, step.progress)
+            update = flatten_leaves(jax.tree.map(jnp.multiply, unflatten_leaves(update, weights), factors))
         return update, state
 
-    def apply(self, weights: Params, update: jax.Array) -> Params:
-        return jax.tree.map(jnp.add, weights, self._as_tree(update))
-
-    def _as_tree(self, vector: jax.Array) -> Params:
-        return unflatten_leaves(vector, self._shapes)
+    def apply(self, variables: Variables, update: jax.Array) -> Variables:
+        """Adds the update to the weights, and then applies the group's projection."""
+        weights, project = variables.weights, self._group.project
+        variables = variables._replace(weights=jax.tree.map(jnp.add, weights, unflatten_leaves(update, weights)))
+        return variables if project is None else self._layout.split(project(self._layout.join(variables)))
 
 
 def rate_factor(config: OptimizerConfig, steps: jax.Array, progress: jax.Array) -> jax.Array | float:
-    """The share of the peak learning rate. It follows the run's progress, so it holds with any number of actors."""
+    """Returns the share of the peak learning rate. It follows the run's progress, whatever the number of actors."""
     decay = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + jnp.cos(jnp.pi * progress)) / 2}
     warmup = jnp.minimum((steps + 1) / config.warmup_updates, 1.0) if config.warmup_updates else 1.0
     return decay[config.learning_rate_schedule] * warmup  # type: ignore[operator]

@@ -1,14 +1,17 @@
 """What an agent declares about learning. The learner does the rest."""
 
+import collections
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
+import numpy as np
 import optax
 
-from ..runtime.errors import TroupeError
+from ..runtime.errors import TroupeError, suggestion
 
 Batch = TypeVar("Batch")
 Params = Any
@@ -21,28 +24,9 @@ class Ratio(NamedTuple):
     denominator: Any
 
 
-def check_metric_names(names: Iterable[str]) -> None:
-    """Refuses a name that occurs twice, since one value would replace the other or be averaged with it."""
-    seen = set()
-    for name in names:
-        if name in seen:
-            raise TroupeError(
-                f"two metrics are named '{name}', and the log has room for one. The `prepare` steps, the terms of a "
-                "loss and the learner itself all log side by side. Rename the metric that you have added, or to add "
-                "a Loss without its metrics, add its `.value`."
-            )
-        seen.add(name)
-
-
-def merge_metrics(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the metrics of both, which must have different names."""
-    check_metric_names([*first, *second])
-    return {**first, **second}
-
-
 @dataclass(frozen=True)
 class LossInputs(Generic[Batch]):
-    """What a loss sees. With several devices, `batch` and `weights` are this device's share."""
+    """What a loss or a `prepare` step sees. With several devices, each batch is this device's share."""
 
     params: Mapping[str, Params]
     targets: Mapping[str, Params]
@@ -52,9 +36,12 @@ class LossInputs(Generic[Batch]):
     learner_steps: jax.Array
     progress: jax.Array  # from 0 to 1 over the run
     axis_name: str | None = None
+    raw_batch: Any = None  # the same rows as replay gave them, before any `prepare` step
+    batches: Mapping[str, Any] = field(default_factory=dict)  # one from each of the agent's `datasets`
+    results: Mapping[str, Any] = field(default_factory=dict)  # from the earlier objectives of this update
 
     def mean(self, values: jax.Array) -> jax.Array:
-        """The mean of `values` over the whole batch, across devices."""
+        """Returns the mean of `values` over the whole batch, across devices."""
         return jax.lax.pmean(values.mean(), self.axis_name) if self.axis_name else values.mean()
 
 
@@ -66,12 +53,13 @@ class Loss:
     metrics: Mapping[str, Any] = field(default_factory=dict)
     priorities: Any = None  # [B]
     state: Mapping[str, Params] = field(default_factory=dict)  # new values for groups that no optimiser trains
+    results: Mapping[str, Any] = field(default_factory=dict)  # later objectives read these, without their gradients
 
     def __add__(self, other: Any) -> "Loss":
         other = other if isinstance(other, Loss) else Loss(other)
         priorities = self.priorities if other.priorities is None else other.priorities
         metrics, state = merge_metrics(self.metrics, other.metrics), {**self.state, **other.state}
-        return Loss(self.value + other.value, metrics, priorities, state)
+        return Loss(self.value + other.value, metrics, priorities, state, {**self.results, **other.results})
 
     __radd__ = __add__
 
@@ -86,7 +74,7 @@ class Loss:
 
 @dataclass(frozen=True)
 class Prepared:
-    """What a `prepare` step returns: the batch for the losses, and new values for any groups.
+    """What a `prepare` step returns: the batch for the later steps and the losses, and new values for any groups.
 
     With several devices, a group gets the mean of their values.
     """
@@ -94,6 +82,32 @@ class Prepared:
     batch: Any
     params: Mapping[str, Params] = field(default_factory=dict)
     metrics: Mapping[str, Any] = field(default_factory=dict)
+    raw_batch: Any = None  # A step that rearranges the batch's rows does the same to `step.raw_batch`.
+    batches: Mapping[str, Any] = field(default_factory=dict)  # those of `step.batches` that it has changed
+
+
+class PrepareSteps(tuple[Callable[..., Prepared], ...]):
+    """A sequence of `prepare` steps. Calling it runs them in order, each on the batch and groups of the one before."""
+
+    def __call__(self, step: LossInputs[Any], config: Any, networks: Any) -> Prepared:
+        params, metrics = dict[str, Params](), dict[str, Any]()
+        for prepare in self:
+            prepared = prepare(step, config, networks)
+            if not isinstance(prepared, Prepared):
+                raise TroupeError(f"{name_of(prepare)} returned {type(prepared).__name__}. Return Prepared(batch).")
+            if unknown := sorted(prepared.params.keys() - step.params.keys()):
+                hint = suggestion(unknown[0], step.params)
+                raise TroupeError(f"{name_of(prepare)} changes '{unknown[0]}', which is no group.{hint}")
+            check_metrics(prepared.metrics, name_of(prepare))
+            params, metrics = {**params, **prepared.params}, merge_metrics(metrics, prepared.metrics)
+            step = dataclasses.replace(
+                step,
+                params={**step.params, **params},
+                batch=prepared.batch,
+                raw_batch=step.raw_batch if prepared.raw_batch is None else prepared.raw_batch,
+                batches={**step.batches, **prepared.batches},
+            )
+        return Prepared(step.batch, params, metrics, step.raw_batch, step.batches)
 
 
 @dataclass(frozen=True)
@@ -115,21 +129,30 @@ class Group:
 CallLoss = Callable[[LossInputs[Any], Any], Loss]
 
 
+class Term(NamedTuple):
+    """A loss that `Agent.add_term` has added to an objective, and the groups that came with it."""
+
+    loss: Callable[..., Any]
+    groups: Sequence[str]
+
+
 def _as_it_is(call: CallLoss, step: LossInputs[Any], networks: Any) -> Loss:
     return call(step, networks)
 
 
 @dataclass(frozen=True)
 class Objective:
-    """`loss(step, config, networks)` is minimised over `groups`, on every `every`-th update.
+    """`loss(step, config, networks)`, plus any `terms`, is minimised over `groups` on every `every`-th update.
 
     A group takes one optimiser step in an update, with the first objective that names it. A later objective that also
     names it is differentiated just before that step, and adds its gradient to it.
 
     An update that finds one of the loss's metrics above its entry in `limits` changes nothing, and ends the batch.
     With `target_kl`, the groups' learning rates follow the loss's metric `kl`, as PPO's setting of that name says.
-    `around(call, step, networks)` runs inside the gradient, and gives the `Loss` from `call(step, networks)` on
-    inputs of its own making. Where `when(batch)` is false, the objective is left out.
+    Where `when(batch)` is false, the objective is left out.
+
+    `around(call, step, networks)` may transform the loss's inputs inside the gradient. For example, a shared torso
+    returns `call(replace(step, batch=features), networks)`.
     """
 
     loss: Callable[..., Any]
@@ -140,19 +163,30 @@ class Objective:
     around: Callable[[CallLoss, LossInputs[Any], Any], Loss] = _as_it_is
     when: Callable[[Any], jax.Array] | None = None
     is_added: bool = False  # set by `Agent.extend`, so that the other objectives keep their random keys
+    terms: Sequence[Term] = ()
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """How batches become updates, and how often targets follow."""
+    """How batches become updates, and how often targets follow.
+
+    `prepare` is a function `(step, config, networks) -> Prepared`, or a sequence of them. They run once for each
+    batch, without gradients. The schedule holds them as a sequence that can be called like one.
+    """
 
     batch_size: int
     batches_per_call: int = 1
     epochs: int = 1
     minibatches: int = 1
-    prepare: Callable[..., Prepared] | None = None  # `(step, config, networks)`, once per batch, without gradients
+    prepare: Any = None
     target_period: int = 1
     target_rate: float = 1.0  # 1 copies; less blends
+    reset_period: int = 0  # updates between fresh starts of the trained groups; 0 for none
+    needs_priorities: bool = True  # prioritised replay is refused if no loss gives priorities
+
+    def __post_init__(self) -> None:
+        steps = self.prepare or ()
+        object.__setattr__(self, "prepare", PrepareSteps(steps if isinstance(steps, Sequence) else [steps]))
 
     @property
     def shuffles(self) -> bool:
@@ -160,10 +194,63 @@ class Schedule:
         return self.epochs * self.minibatches > 1
 
 
+@dataclass(frozen=True)
+class BatchSource:
+    """Fixed items, from which each update draws `batch_size` at random, across all devices.
+
+    `load()` returns them all as one `Transition` or `Trajectory`. Only the learner calls it. They must fit its device.
+    """
+
+    load: Callable[[], Any]
+    batch_size: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
+    """The part of an agent that the learner needs."""
+
     config: Any
     networks: Any
     groups: Mapping[str, Group]
     objectives: Mapping[str, Objective]  # applied in order
     schedule: Schedule
+    datasets: Mapping[str, BatchSource] = field(default_factory=dict)
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return f"{function.__module__}:{getattr(function, '__qualname__', type(function).__name__)}"
+
+
+def describe_value(value: Any) -> str:
+    """Returns the shape of an array or a number, or else the value's type."""
+    is_numeric = isinstance(value, jax.Array | np.ndarray | np.number | float | int)
+    return f"shape {np.shape(value)}" if is_numeric else f"type {type(value).__name__}"
+
+
+def check_metrics(metrics: Any, source: str) -> None:
+    if not isinstance(metrics, Mapping) or not all(isinstance(name, str) for name in metrics):
+        raise TroupeError(f"{source} returned metrics as {type(metrics).__name__}. Use a dict from names to scalars.")
+    for name, value in metrics.items():
+        for number in value if isinstance(value, Ratio) else [value]:
+            if (found := describe_value(number)) != describe_value(0.0):
+                raise TroupeError(
+                    f"{source} returned the metric '{name}' of {found}. Reduce it to a scalar, as with .mean()."
+                )
+
+
+def check_metric_names(names: Iterable[str]) -> None:
+    """Refuses a name that occurs twice, since one value would replace the other or be averaged with it."""
+    if twice := [name for name, count in collections.Counter(names).items() if count > 1]:
+        raise TroupeError(
+            f"two metrics are named '{twice[0]}', and the log has room for one. The `prepare` steps, the terms of a "
+            "loss and the learner itself all log side by side. Rename the metric that you have added, or to add "
+            "a Loss without its metrics, add its `.value`."
+        )
+
+
+def merge_metrics(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the metrics of both, which must have different names."""
+    check_metric_names([*first, *second])
+    return {**first, **second}

@@ -2,26 +2,33 @@
 
 import dataclasses
 import functools
-import zlib
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
-from ..configs.agent import OffPolicyConfig
-from ..runtime.errors import TroupeError, suggestion
+from ..runtime.errors import TroupeError
 from ..runtime.fixed_loops import Flag, change_if, keep_if, repeat
 from ..runtime.seeds import KEY_KIND
-from .checks import check_recipe, checked_prepared, name_of
+from .checks import check_recipe
 from .gradients import key_per_device
 from .layout import Variables, is_whole, join_all, layouts_of
 from .metrics import Metrics
-from .objectives import Applied, ObjectiveStep, UpdateInputs, all_finite, average_over_devices, in_order_of_application
+from .objectives import (
+    ObjectiveStep,
+    Report,
+    Update,
+    all_finite,
+    average_over_devices,
+    count_rows,
+    fields_with_rows,
+    in_order_of_application,
+    named_key,
+)
 from .optimizers import GroupOptimizer, rate_factor
-from .recipe import Recipe
+from .recipe import LossInputs, Recipe
 
 
 class Counts(NamedTuple):
@@ -39,7 +46,7 @@ class LearnerState(NamedTuple):
     counts: Counts
 
     def groups(self, names: Iterable[str], copy: str) -> dict[str, Variables]:
-        """Of `params`, `targets` or `averages`. A group that has no such copy gives its parameters."""
+        """Returns these groups of `params`, `targets` or `averages`. One with no such copy gives its parameters."""
         groups = self.params | getattr(self, copy)
         return {name: groups[name] for name in names}
 
@@ -53,13 +60,9 @@ class Batches(NamedTuple):
     progress: Any
 
 
-class _Update(NamedTuple):
-    metrics: Metrics
-    priorities: Any
-    within_limits: jax.Array
-
-
 class SGDStep:
+    """Learns from several batches in one call. It is a pure function of the learner's state."""
+
     def __init__(self, recipe: Recipe, axis_name: str | None) -> None:
         check_recipe(recipe)
         self._recipe, self._axis_name = recipe, axis_name
@@ -73,6 +76,8 @@ class SGDStep:
             for name in sorted(trained)
         }
         self._objectives = [ObjectiveStep(name, recipe, self.layouts, self._optimizers) for name in recipe.objectives]
+        self._order = in_order_of_application(self._objectives)
+        self._datasets = {name: functools.cache(source.load) for name, source in recipe.datasets.items()}
         # Each of the agent's own objectives has a stream of random keys. The last stream, None, is for `prepare`.
         self._streams = [*(name for name, each in recipe.objectives.items() if not each.is_added), None]
 
@@ -81,40 +86,41 @@ class SGDStep:
         own = [name for name in groups if not groups[name].is_added]
         key, *keys = jax.random.split(root, len(own) + 1)
         params = {
-            name: self.layouts[name].split(group.init(keys[own.index(name)] if name in own else _named_key(root, name)))
+            name: self.layouts[name].split(group.init(keys[own.index(name)] if name in own else named_key(root, name)))
             for name, group in groups.items()
         }
         return LearnerState(
             params=params,
             targets={name: params[name] for name in groups if groups[name].target},
-            averages={name: params[name] for name in self._optimizers if self._recipe.config.average_decay},
+            averages={name: params[name] for name in self._optimizers if self._recipe.config.average_decay is not None},
             optimizers={name: each.init(params[name].weights) for name, each in self._optimizers.items()},
             key=jax.random.key_data(key),
             counts=Counts(*jnp.zeros(3, jnp.int32)),
         )
 
     def __call__(self, state: LearnerState, batches: Batches) -> tuple[LearnerState, Metrics, Any]:
-        """The new state, the metrics, and priorities [batches, B]: NaN where none was made, None if never."""
+        """Returns the new state, the metrics, and priorities [batches, B]: NaN where none was made, None if never."""
 
         def learn_from(state: LearnerState, batch: Any) -> tuple[LearnerState, Any]:
             items, weights, order = batch
-            state, items, metrics = self.prepare(state, items, batches.progress)
+            state, step, metrics = self._prepare(state, items, batches.progress, 1 if order is None else len(order))
             if order is None:
-                state, (updated, priorities, _) = self._update(state, items, weights, batches.progress)
+                step = step if weights is None else dataclasses.replace(step, weights=weights)
+                state, updated, priorities, _ = self._update(state, step)
             else:
-                (state, updated), priorities = self._run_epochs(state, items, order, batches.progress), None
+                (state, updated), priorities = self._run_epochs(state, step, order), None
             return state, (Metrics.join([metrics, updated.total()]), priorities)
 
         state, resets = self._reset_if_due(state, batches)
         state, (metrics, priorities) = jax.lax.scan(learn_from, state, batches[:3])
-        config = self._recipe.config
         if batches.weights is not None and priorities is None:
-            if getattr(config, "prioritized", None) != "auto":
+            if self._recipe.schedule.needs_priorities:
                 raise TroupeError(
                     "replay is prioritised, but no loss returns priorities, so it would be sampled uniformly. "
                     "Return Loss(value, priorities=...) with one for each item, or add --no-prioritized."
                 )
             priorities = jnp.full(batches.weights.shape, jnp.nan)  # All items keep one priority, and are drawn evenly.
+        config = self._recipe.config
         rate = config.learning_rate * (state.optimizers[self._adaptive[0]].factor if self._adaptive else 1)
         overall = {
             "parameter_norm": optax.tree.norm([each.weights for each in state.params.values()]),
@@ -122,40 +128,84 @@ class SGDStep:
         }
         return state, Metrics.join([metrics.total(), Metrics.of(overall | resets)]), priorities
 
-    def prepare(self, state: LearnerState, items: Any, progress: jax.Array) -> tuple[LearnerState, Any, Metrics]:
-        prepare = self._recipe.schedule.prepare
-        if prepare is None:
-            return state, items, Metrics.of({})
-        inputs = self._inputs(state, items, None, progress, None)
-        step = inputs.for_loss(join_all(self.layouts, state.params))
-        prepared = checked_prepared(prepare(step, self._recipe.config, self._recipe.networks), prepare)
-        if unknown := sorted(prepared.params.keys() - self.layouts.keys()):
-            hint = suggestion(unknown[0], self.layouts)
-            raise TroupeError(f"{name_of(prepare)} changes '{unknown[0]}', which is no group.{hint}")
-        changed = {name: self.layouts[name].split(value) for name, value in prepared.params.items()}
-        changed = average_over_devices(changed, self._axis_name)
-        sound = all_finite(changed) & self._is_finite_everywhere(items)
-        params = keep_if(sound, state.params | changed, state.params)
-        return state._replace(params=params), prepared.batch, Metrics.of(prepared.metrics, counted=sound)
-
     def measure(self, state: LearnerState, items: Any, progress: jax.Array) -> Metrics:
-        """Every objective's loss and metrics on `items`, with no update."""
-        _, items, _ = self.prepare(state, items, progress)
-        step = self._inputs(state, items, None, progress, self._streams[0])
-        return Metrics.join([objective.measure(step) for objective in self._objectives])
+        """Returns every objective's loss and metrics on `items`, with no update."""
+        _, step, _ = self._prepare(state, items, progress)
+        step = dataclasses.replace(step, key=self._key(state, self._streams[0]))
+        metrics = []
+        for objective in self._order:
+            report = objective.measure(step)
+            metrics.append(report.metrics)
+            step = dataclasses.replace(step, results={**step.results, **report.results})
+        return Metrics.join(metrics)
+
+    def check_losses(self, state: LearnerState, items: Any) -> int:
+        """Refuses an objective that could not train its groups. Returns the number of rows that `prepare` makes."""
+        _, step, _ = self._prepare(state, items, jnp.zeros(()))
+        rows, minibatches = len(step.weights), self._recipe.schedule.minibatches
+        if rows % minibatches:
+            devices = self._count_devices()
+            among = f"{minibatches} minibatches" + (f" on {devices} devices" if devices > 1 else "")
+            raise TroupeError(f"a batch of {rows * devices} does not divide among {among}.")
+        minibatch = jax.tree.map(lambda leaf: leaf[: rows // minibatches], fields_with_rows(step))
+        step = dataclasses.replace(step, **minibatch)
+        for place, objective in enumerate(self._order):
+            objective.check(step, state.params)
+            if any(later.is_users for later in self._order[place + 1 :]):
+                step = dataclasses.replace(step, results={**step.results, **objective.measure(step).results})
+        return rows
+
+    def prepare(self, state: LearnerState, items: Any, progress: jax.Array) -> tuple[LearnerState, Any, Any]:
+        return state, jnp.zeros(self.check_losses(state, items)), None
 
     def check(self, state: LearnerState, items: Any) -> None:
-        """Refuses an objective that could not train its groups."""
-        for objective in self._objectives:
-            objective.check(self._inputs(state, items, None, jnp.zeros(()), objective.name))
+        pass
+
+    def _prepare(
+        self, state: LearnerState, items: Any, progress: jax.Array, updates: int = 1
+    ) -> tuple[LearnerState, LossInputs[Any], Metrics]:
+        """Runs the `prepare` steps on one batch, and returns the inputs for its updates."""
+        recipe, key = self._recipe, self._key(state, None)
+        step = LossInputs(
+            **self._trees(state),
+            batch=items,
+            weights=jnp.ones(count_rows(items)),
+            key=key,
+            progress=progress,
+            axis_name=self._axis_name,
+            raw_batch=items,
+            batches={name: self._draw(name, named_key(key, name), updates) for name in recipe.datasets},
+        )
+        if not recipe.schedule.prepare:
+            return state, step, Metrics.of({})
+        prepared = recipe.schedule.prepare(step, recipe.config, recipe.networks)
+        changed = {name: self.layouts[name].split(value) for name, value in prepared.params.items()}
+        changed = average_over_devices(changed, self._axis_name)
+        finite = all_finite(items).astype(jnp.int32)
+        sound = all_finite(changed) & ((jax.lax.pmin(finite, self._axis_name) if self._axis_name else finite) > 0)
+        state = state._replace(params=keep_if(sound, state.params | changed, state.params))
+        batch, weights = prepared.batch, jnp.ones(count_rows(prepared.batch))
+        step = dataclasses.replace(
+            step, batch=batch, weights=weights, raw_batch=prepared.raw_batch, batches=prepared.batches
+        )
+        return state, step, Metrics.of(prepared.metrics, counted=sound)
+
+    def _draw(self, name: str, key: jax.Array, updates: int) -> Any:
+        """Draws this device's rows of a dataset, for all updates of one batch."""
+        items, size = self._datasets[name](), self._recipe.datasets[name].batch_size
+        if size % self._count_devices() or not count_rows(items):
+            raise TroupeError(
+                f"the dataset '{name}' needs some items, and a batch_size that divides among the devices."
+            )
+        rows = jax.random.randint(key, (updates * size // self._count_devices(),), 0, count_rows(items))
+        return jax.tree.map(lambda leaf: jnp.asarray(leaf)[rows], items)
 
     def _reset_if_due(self, state: LearnerState, batches: Batches) -> tuple[LearnerState, dict[str, Any]]:
-        """Before the first call after each period (Nikishin et al., 2022), if half of another is left to learn in."""
-        config = self._recipe.config
-        if not isinstance(config, OffPolicyConfig) or not config.reset_every:
+        """Resets before the first call after each period, if half of another period is left to learn in."""
+        period, updates = self._recipe.schedule.reset_period, state.counts.updates
+        if not period:
             return state, {}
-        period, updates = config.reset_every, state.counts.updates
-        per_call = len(jax.tree.leaves(batches.items)[0]) * (1 if batches.order is None else batches.order.shape[1])
+        per_call = count_rows(batches.items) * (1 if batches.order is None else batches.order.shape[1])
         has_time = updates * (1 - batches.progress) >= batches.progress * period / 2
         is_due = (updates >= period) & (updates % period < per_call) & has_time
 
@@ -170,115 +220,92 @@ class SGDStep:
 
         return change_if(is_due, reset, state), {"resets": is_due}
 
-    def _run_epochs(
-        self, state: LearnerState, items: Any, order: jax.Array, progress: jax.Array
-    ) -> tuple[LearnerState, Metrics]:
-        """An update on each minibatch in `order`, up to the first that is over a limit."""
-        # A CPU copies a flat row whole, but an image a few numbers at a time.
-        flat = jax.tree.map(jax.vmap(jnp.ravel), items)
+    def _run_epochs(self, state: LearnerState, step: LossInputs[Any], order: jax.Array) -> tuple[LearnerState, Metrics]:
+        """Makes an update on each minibatch in `order`, up to the first that is over a limit."""
+        whole = fields_with_rows(step)
+        flat = jax.tree.map(jax.vmap(jnp.ravel), whole)  # A CPU copies a flat row whole, but an image in small pieces.
+        minibatches = (
+            order,
+            jax.tree.map(lambda leaf: leaf.reshape(len(order), -1, *leaf.shape[1:]), dict(step.batches)),
+        )
 
-        def update(state: LearnerState, rows: jax.Array) -> tuple[LearnerState, _Update]:
+        def update(state: LearnerState, minibatch: Any) -> tuple[LearnerState, tuple[Metrics, jax.Array]]:
+            rows, batches = minibatch
+
             def take(held: jax.Array, like: jax.Array) -> jax.Array:
                 taken = held.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
                 return taken.reshape(len(rows), *like.shape[1:])
 
-            minibatch = jax.tree.map(take, flat, items)
-            return self._update(state, minibatch, None, progress)
+            fields = jax.tree.map(take, flat, whole) | {"weights": jnp.ones(len(rows)), "batches": batches}
+            state, metrics, _, within_limits = self._update(state, dataclasses.replace(step, **fields))
+            return state, (metrics, within_limits)
 
         if not any(each.objective.limits for each in self._objectives):
-            state, updates = jax.lax.scan(update, state, order)
-            return state, updates.metrics
+            state, (metrics, _) = jax.lax.scan(update, state, minibatches)
+            return state, metrics
+
+        def update_at(state: LearnerState, index: Any) -> tuple[LearnerState, tuple[Metrics, jax.Array]]:
+            return update(state, jax.tree.map(lambda leaf: leaf[index], minibatches))
 
         def next_update(index: jax.Array, before: tuple[LearnerState, Metrics, Any], due: Flag) -> Any:
-            state, (metrics, _, within_limits) = update(before[0], order[index])
+            state, (metrics, within_limits) = update_at(before[0], index)
             return keep_if(due, (state, jax.tree.map(jnp.add, before[1], metrics), within_limits), before)
 
-        no_metrics = jax.tree.map(jnp.zeros_like, jax.eval_shape(update, state, order[0])[1].metrics)
+        no_metrics = jax.tree.map(jnp.zeros_like, jax.eval_shape(lambda: update_at(state, 0))[1][0])
         return repeat(next_update, (state, no_metrics, jnp.array(True)), len(order), lambda _, loop: loop[2])[:2]
 
-    def _update(
-        self, state: LearnerState, items: Any, weights: Any, progress: jax.Array
-    ) -> tuple[LearnerState, _Update]:
-        steps, skipped, streak = state.counts
-        sound = within_limits = jnp.array(True)
-        results: dict[str, Applied] = {}
-        for objective in in_order_of_application(self._objectives):
-            step = self._inputs(state, items, weights, progress, objective.name)
-            received = [each.passed_on for each in results.values()]
-            applied = self._apply_if_due(objective, step, state.optimizers, sound, within_limits, received)
-            results[objective.name] = applied
-            state = state._replace(params=applied.params, optimizers=applied.optimizers)
-            sound, within_limits = applied.sound, applied.within_limits
+    def _update(self, state: LearnerState, step: LossInputs[Any]) -> tuple[LearnerState, Metrics, Any, jax.Array]:
+        """Applies the objectives. Returns the state, metrics and priorities, and whether all stayed within limits."""
+        step = dataclasses.replace(step, **self._trees(state))
+        shared = {name: state.params[name].weights for each in self._objectives for name in each.shared_groups}
+        gradients = {name: jnp.zeros(optax.tree.size(weights)) for name, weights in shared.items()}
+        update = Update(state.params, state.optimizers, gradients, jnp.array(True), jnp.array(True))
+        reports: dict[str, Report] = {}
+        for objective in self._order:
+            results = {name: value for report in reports.values() for name, value in report.results.items()}
+            inputs = dataclasses.replace(step, key=self._key(state, objective.name), results=results)
+            update, reports[objective.name] = objective.apply_if_due(inputs, update)
 
         metrics, priorities = [Metrics.of({})], None
-        for applied in (results[each.name] for each in self._objectives):
-            metrics.append(applied.metrics)
-            if applied.priorities is not None:
-                earlier = applied.priorities if priorities is None else priorities
-                priorities = jnp.where(jnp.isnan(applied.priorities), earlier, applied.priorities)
+        for report in (reports[name] for name in self._recipe.objectives):
+            metrics.append(report.metrics)
+            if (new := report.priorities) is not None:
+                priorities = new if priorities is None else jnp.where(jnp.isnan(new), priorities, new)
+        state = self._finish_update(state._replace(params=update.params, optimizers=update.optimizers), update.sound)
+        return state, Metrics.join(metrics), priorities, update.within_limits
 
-        schedule, decay = self._recipe.schedule, self._recipe.config.average_decay
-        targets_are_due = sound & ((steps + 1) % schedule.target_period == 0)
+    def _finish_update(self, state: LearnerState, sound: jax.Array) -> LearnerState:
+        """Moves the targets and the averages, and counts the update."""
+        (steps, skipped, streak), schedule, config = state.counts, self._recipe.schedule, self._recipe.config
+        is_due = sound & ((steps + 1) % schedule.target_period == 0)
+        if schedule.target_period == 1:
+            targets = _blend(state.targets, state.params, is_due * schedule.target_rate)
+        else:
+            targets = change_if(is_due, lambda old: _blend(old, state.params, schedule.target_rate), state.targets)
         # Until it has seen 1 / (1 - decay) updates, the average is a plain mean, which forgets the start.
-        average_rate = jnp.maximum(1 - (decay or 0), 1 / (steps + 1 - skipped))
+        decay = 0 if config.average_decay is None else config.average_decay
+        averages = _blend(state.averages, state.params, sound * jnp.maximum(1 - decay, 1 / (steps + 1 - skipped)))
         # A delayed objective that is always skipped has sound updates between its turns.
         all_took_part = jnp.array([(steps + 1) % each.objective.every == 0 for each in self._objectives], bool).all()
-        streak_ends = sound & all_took_part & (streak < self._recipe.config.max_skipped_updates)
-        state = state._replace(
-            targets=self._follow(state, targets_are_due),
-            averages=_blend(state.averages, state.params, sound * average_rate),
-            counts=Counts(steps + 1, skipped + ~sound, jnp.where(streak_ends, 0, streak + ~sound)),
-        )
-        return state, _Update(Metrics.join(metrics), priorities, within_limits)
+        streak_ends = sound & all_took_part & (streak < config.max_skipped_updates)
+        counts = Counts(steps + 1, skipped + ~sound, jnp.where(streak_ends, 0, streak + ~sound))
+        return state._replace(targets=targets, averages=averages, counts=counts)
 
-    def _follow(self, state: LearnerState, is_due: jax.Array) -> dict[str, Variables]:
-        rate, period = self._recipe.schedule.target_rate, self._recipe.schedule.target_period
-        if period == 1:
-            return _blend(state.targets, state.params, is_due * rate)
-        return change_if(is_due, functools.partial(_blend, params=state.params, rate=rate), state.targets)
+    def _trees(self, state: LearnerState) -> dict[str, Any]:
+        """Returns the fields of `LossInputs` that come from the learner's state."""
+        params, targets = (join_all(self.layouts, groups) for groups in (state.params, state.targets))
+        return {"params": params, "targets": targets, "learner_steps": state.counts.updates}
 
-    def _apply_if_due(
-        self,
-        objective: ObjectiveStep,
-        step: UpdateInputs,
-        optimizers: Any,
-        sound: Any,
-        within_limits: Any,
-        received: Any,
-    ) -> Applied:
-        if objective.objective.every == 1:
-            return objective.apply(step, optimizers, sound, within_limits, received)
-
-        def apply(before: Applied) -> Applied:
-            inputs = dataclasses.replace(step, params=before.params)
-            return objective.apply(inputs, before.optimizers, before.sound, before.within_limits, received)
-
-        # The optimiser is skipped too: a zero gradient would still move Adam.
-        shapes = jax.eval_shape(lambda: objective.apply(step, optimizers, sound, within_limits, received))
-        no_metrics = Metrics(shapes.metrics.names, jnp.zeros(shapes.metrics.sums.shape))
-        no_priorities = shapes.priorities and jnp.full(len(step.weights), jnp.nan)
-        no_gradients = jax.tree.map(jnp.zeros_like, shapes.passed_on)
-        unchanged = Applied(step.params, optimizers, sound, within_limits, no_metrics, no_priorities, no_gradients)
-        return change_if((step.learner_steps + 1) % objective.objective.every == 0, apply, unchanged)
-
-    def _inputs(self, state: LearnerState, items: Any, weights: Any, progress: Any, name: str | None) -> UpdateInputs:
-        """Returns the inputs of the objective `name`, or of `prepare` if that is None."""
-        steps, is_own = state.counts.updates, name in self._streams
-        number = steps.astype(jnp.uint32) * len(self._streams) + self._streams.index(name if is_own else None)
+    def _key(self, state: LearnerState, name: str | None) -> jax.Array:
+        """Returns this update's key for the objective `name`, or for `prepare` if that is None."""
+        is_own = name in self._streams
+        stream = self._streams.index(name if is_own else None)
+        number = state.counts.updates.astype(jnp.uint32) * len(self._streams) + stream
         key = jax.random.fold_in(jax.random.wrap_key_data(state.key, impl=KEY_KIND), number)
-        key = key_per_device(key if is_own else _named_key(key, str(name)), self._axis_name)
-        weights = jnp.ones(len(jax.tree.leaves(items)[0])) if weights is None else weights
-        targets = join_all(self.layouts, state.targets)
-        return UpdateInputs(state.params, targets, items, weights, key, steps, progress, self._axis_name)
+        return key_per_device(key if is_own else named_key(key, str(name)), self._axis_name)
 
-    def _is_finite_everywhere(self, items: Any) -> jax.Array:
-        finite = all_finite(items)
-        return jax.lax.pmin(finite.astype(jnp.int32), self._axis_name) > 0 if self._axis_name else finite
-
-
-def _named_key(key: jax.Array, name: str) -> jax.Array:
-    """Returns the key of an added group or objective. It depends on the name alone, and so moves no other key."""
-    return jax.random.fold_in(key, np.uint32(zlib.crc32(name.encode())))
+    def _count_devices(self) -> int:
+        return jax.lax.axis_size(self._axis_name) if self._axis_name else 1
 
 
 def _blend(old: dict[str, Variables], params: dict[str, Variables], rate: Any) -> dict[str, Variables]:

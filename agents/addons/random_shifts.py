@@ -1,29 +1,42 @@
-"""Random shifts of images, as in DrQ (Kostrikov et al., 2021)."""
+"""`random_shift` moves each image by a few pixels before the agent learns from it (Kostrikov et al., 2021)."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from ...configs.agent import OffPolicyConfig
 from ...environments.specs.spaces import Nest, Space, map_spaces
 from ...environments.specs.spec import EnvironmentSpec
 from ...learners import LossInputs, Prepared
 from ...replay import Trajectory
+from ...runtime.errors import TroupeError
+from ..agent import Agent
 
 
-def shifting_prepare(spec: EnvironmentSpec, most: int) -> Callable[..., Prepared]:
-    return functools.partial(_prepare, spec, most)
+def with_random_shifts(agent: Agent, spec: EnvironmentSpec) -> Agent:
+    if not (isinstance(agent.config, OffPolicyConfig) and agent.config.random_shift):
+        return agent
+    if not spec.has_images:
+        raise TroupeError("random_shift moves images, and this observation has no image. Leave random_shift out.")
+    return agent.extend(prepare=functools.partial(shift_images, spec))
 
 
-def _prepare(spec: EnvironmentSpec, most: int, step: LossInputs[Any], config: Any, networks: Any) -> Prepared:
+def shift_images(spec: EnvironmentSpec, step: LossInputs[Any], config: OffPolicyConfig, networks: Any) -> Prepared:
     """A transition's two observations move apart. A sequence moves as a whole, or its steps would no longer join up."""
-    batch, key = step.batch, jax.random.fold_in(step.key, 1)  # the agent's own `prepare` gets the key itself
-    now, later = jax.random.randint(key, (2, batch.size, 2), -most, most + 1)
-    later = now if isinstance(batch, Trajectory) else later
-    observation, following = _shifted(spec, batch.observation, now), _shifted(spec, batch.next_observation, later)
-    return Prepared(batch._replace(observation=observation, next_observation=following))
+
+    def shifted(batch: Any, number: int) -> Any:
+        key, most = (
+            jax.random.fold_in(step.key, number),
+            config.random_shift,
+        )  # The agent's own steps use the key itself.
+        now, later = jax.random.randint(key, (2, batch.size, 2), -most, most + 1)
+        following = _shifted(spec, batch.next_observation, now if isinstance(batch, Trajectory) else later)
+        return batch._replace(observation=_shifted(spec, batch.observation, now), next_observation=following)
+
+    batches = {name: shifted(batch, number) for number, (name, batch) in enumerate(step.batches.items(), 2)}
+    return Prepared(shifted(step.batch, 1), batches=batches)
 
 
 def _shifted(spec: EnvironmentSpec, observation: Nest, offsets: jax.Array) -> Nest:

@@ -20,8 +20,7 @@ from ...configs.agent import PolicyAndCriticConfig
 from ...environments.specs.spaces import MASK, Nest, Space
 from ...environments.specs.spec import EnvironmentSpec
 from ...learners import Group, Loss, LossInputs, Prepared
-from ...learners.checks import checked_prepared
-from ...learners.recipe import CallLoss
+from ...learners.recipe import CallLoss, PrepareSteps
 from ...networks import Network, Tower, initial_core_state
 from ...networks.views import policy_view, value_view
 from ...replay import Sequences, TableSpec, Trajectory, Transition, Transitions
@@ -30,23 +29,23 @@ from ...replay.table_specs import Uniform
 from ...runtime.errors import TroupeError
 from ..agent import Agent
 
-TORSO, FEATURES, _CRITIC = "torso", "features", "critic"
+TORSO, FEATURES, _CRITIC, _CUT = "torso", "features", "critic", "~transitions"
+_OBSERVATIONS = ("observation", "next_observation")
 
 
-class _Windows(NamedTuple):
-    """A batch on its way to the losses. Without a core, each window is one step."""
+class _Cut(NamedTuple):
+    """The transitions that a batch's steps [B, T] start, without their observations. Without a core, T is 1."""
 
-    observation: Nest  # [B, burn-in + T]
-    first: jax.Array  # [B, burn-in + T]
-    state: Any
-    next_observation: Nest  # [B, T]
-    end: jax.Array  # [B, T]: the step whose next observation each transition bootstraps from
-    transitions: Transition  # [B, T], without observations
+    transitions: Transition
+    end: jax.Array  # the step whose next observation each transition bootstraps from
 
 
 def with_shared_torso(
-    make: Callable[[Any, EnvironmentSpec], Agent], config: PolicyAndCriticConfig, spec: EnvironmentSpec, name: str
+    make: Callable[[Any, EnvironmentSpec], Agent], config: Any, spec: EnvironmentSpec, name: str
 ) -> Agent:
+    """Makes the agent, on the torso's features if the config asks for that."""
+    if not (isinstance(config, PolicyAndCriticConfig) and (config.share_torso or config.core != "none")):
+        return make(config, spec)
     shared = _SharedTorso(config, spec)
     agent = make(shared.inner_config, shared.inner_spec)
     items = agent.table.items
@@ -73,18 +72,17 @@ def with_shared_torso(
     # A loss of the critics need not read any features, as when it is a penalty on their weights.
     torso = Group(shared.network.init, learning_rate=config.critic_learning_rate, needs_gradient=False)
     agent = dataclasses.replace(
-        agent,
+        agent.with_schedule(prepare=prepare),
         config=config,
         groups={**agent.groups, TORSO: torso},
         objectives=objectives,
         policy=policy,
-        schedule=dataclasses.replace(agent.schedule, prepare=prepare),
     )
     return agent if config.core == "none" else _on_sequences(agent, config, name)
 
 
 def _on_sequences(agent: Agent, config: PolicyAndCriticConfig, name: str) -> Agent:
-    """The config's sizes go on counting steps, so that a preset means the same with a core."""
+    """Makes replay hold sequences. The config's sizes still count steps, so a preset suits a core too."""
     length, table, sampling = config.sequence_length, agent.table, agent.table.sampling
     if agent.side_tables or table.has_own_adder or not isinstance(sampling, Uniform):
         raise TroupeError(f"a core replays sequences, which the tables of {name} cannot hold.")
@@ -127,19 +125,24 @@ class _SharedTorso:
         return decision._replace(state={TORSO: state, "policy": decision.state})
 
     def prepare(
-        self, own: Callable[..., Prepared] | None, items: Transitions, step: LossInputs[Any], config: Any, networks: Any
+        self, own: PrepareSteps, items: Transitions, step: LossInputs[Any], config: Any, networks: Any
     ) -> Prepared:
+        """Cuts the batch into transitions, and runs the agent's own steps on them. The batch's extras carry them."""
         batch = step.batch
-        windows = _of_sequences(batch, items, config.burn_in) if isinstance(batch, Trajectory) else _of_steps(batch)
-        if own is None:
-            return Prepared(windows)
-        seen = self.view(dataclasses.replace(step, batch=windows))
-        prepared = checked_prepared(own(seen, config, networks), own)
+
+        def holding(cut: _Cut) -> Any:
+            return batch._replace(extras={**(batch.extras if isinstance(batch.extras, dict) else {}), _CUT: cut})
+
+        cut = _cut_sequences(batch, items, config.burn_in) if isinstance(batch, Trajectory) else _cut_steps(batch)
+        if not own:
+            return Prepared(holding(cut))
+        seen = self.view(dataclasses.replace(step, batch=holding(cut)))
+        prepared = own(seen, config, networks)
         if any(getattr(prepared.batch, each) is not getattr(seen.batch, each) for each in _OBSERVATIONS):
             raise TroupeError("with share_torso or a core, an agent's prepare step cannot change observations.")
         transitions = prepared.batch._replace(observation=None, next_observation=None)
-        transitions = jax.tree.map(lambda leaf: leaf.reshape(*windows.end.shape, *leaf.shape[1:]), transitions)
-        return dataclasses.replace(prepared, batch=windows._replace(transitions=transitions))
+        transitions = jax.tree.map(lambda leaf: leaf.reshape(*cut.end.shape, *leaf.shape[1:]), transitions)
+        return dataclasses.replace(prepared, batch=holding(_Cut(transitions, cut.end)), raw_batch=None)
 
     def around(self, inner: Callable[..., Loss], call: CallLoss, step: LossInputs[Any], networks: Any) -> Loss:
         """A sequence's priority is the largest of its steps'."""
@@ -149,19 +152,22 @@ class _SharedTorso:
         return dataclasses.replace(loss, priorities=jnp.abs(loss.priorities).reshape(len(step.weights), -1).max(axis=1))
 
     def view(self, step: LossInputs[Any]) -> LossInputs[Transition]:
-        """Every step of the windows as a transition between features."""
-        windows, params, state = step.batch, step.params[TORSO], step.batch.state
-        count, length = windows.end.shape
-        steps = (windows.observation, windows.first)
-        if burn_in := windows.first.shape[1] - length:
-            *_, states = self.network(params, *jax.tree.map(lambda leaf: leaf[:, :burn_in], steps), state)
+        """Returns the inputs with every learned step as a transition between features."""
+        batch, params, (transitions, end) = step.batch, step.params[TORSO], step.batch.extras[_CUT]
+        count, length = end.shape
+        if isinstance(batch, Trajectory):
+            steps, state = (batch.observation, batch.first, batch.next_observation), batch.state[TORSO]
+        else:
+            steps, state = _one_step((batch.observation, jnp.zeros(count, bool), batch.next_observation)), ()
+        if burn_in := steps[1].shape[1] - length:
+            *_, states = self.network(params, *jax.tree.map(lambda leaf: leaf[:, :burn_in], steps[:2]), state)
             state = jax.lax.stop_gradient(jax.tree.map(lambda leaf: leaf[:, -1], states))
-        observation, first = jax.tree.map(lambda leaf: leaf[:, burn_in:], steps)
-        features, ahead, _ = self.network(params, observation, first, state, windows.next_observation)
-        following = self._join(jax.lax.stop_gradient(ahead), windows.next_observation)
-        batch = windows.transitions._replace(
+        observation, first, next_observation = jax.tree.map(lambda leaf: leaf[:, burn_in:], steps)
+        features, ahead, _ = self.network(params, observation, first, state, next_observation)
+        following = self._join(jax.lax.stop_gradient(ahead), next_observation)
+        batch = transitions._replace(
             observation=self._join(features, observation),
-            next_observation=jax.tree.map(lambda leaf: leaf[jnp.arange(count)[:, None], windows.end], following),
+            next_observation=jax.tree.map(lambda leaf: leaf[jnp.arange(count)[:, None], end], following),
         )
         batch = jax.tree.map(lambda leaf: leaf.reshape(count * length, *leaf.shape[2:]), batch)
         return dataclasses.replace(step, batch=batch, weights=jnp.repeat(step.weights, length))
@@ -171,11 +177,8 @@ class _SharedTorso:
         return {FEATURES: features, **others} if others else features
 
 
-_OBSERVATIONS = ("observation", "next_observation")
-
-
 def _parts_that_pass_by(spec: EnvironmentSpec, config: PolicyAndCriticConfig) -> list[str]:
-    """A mask, and what only critics may read."""
+    """Returns the keys that the torso does not replace: a mask, and what only critics may read."""
     if not isinstance(spec.observation, dict):
         return []
     of_policy, of_critics = policy_view(spec, config).observation, value_view(spec, config).observation
@@ -187,13 +190,12 @@ def _parts_that_pass_by(spec: EnvironmentSpec, config: PolicyAndCriticConfig) ->
     return keys
 
 
-def _of_steps(batch: Transition) -> _Windows:
-    batch, zeros = _one_step(batch), jnp.zeros((batch.size, 1), jnp.int32)
-    transitions = batch._replace(observation=None, next_observation=None)
-    return _Windows(batch.observation, zeros > 0, (), batch.next_observation, zeros, transitions)
+def _cut_steps(batch: Transition) -> _Cut:
+    transitions = _one_step(batch._replace(observation=None, next_observation=None))
+    return _Cut(transitions, jnp.zeros((batch.size, 1), jnp.int32))
 
 
-def _of_sequences(batch: Trajectory, items: Transitions, burn_in: int) -> _Windows:
+def _cut_sequences(batch: Trajectory, items: Transitions, burn_in: int) -> _Cut:
     """Towards a sequence's end, transitions have fewer than n steps."""
     learned = jax.tree.map(lambda leaf: leaf[:, burn_in:], batch._replace(state=None, version=None))
     count, length = learned.reward.shape
@@ -207,8 +209,7 @@ def _of_sequences(batch: Trajectory, items: Transitions, burn_in: int) -> _Windo
     padded = np.minimum(np.arange(length + items.n_step - 1), length - 1)
     cut = cut_items(jax.tree.map(lambda leaf: jnp.swapaxes(leaf, 0, 1)[padded], steps), items)
     cut = jax.tree.map(lambda leaf: leaf.reshape(length, count, *leaf.shape[1:]).swapaxes(0, 1), cut)
-    end, transitions = cut.next_observation, cut._replace(next_observation=None)
-    return _Windows(batch.observation, batch.first, batch.state[TORSO], learned.next_observation, end, transitions)
+    return _Cut(cut._replace(next_observation=None), cut.next_observation)
 
 
 def _one_step(tree: Any) -> Any:
@@ -216,7 +217,7 @@ def _one_step(tree: Any) -> Any:
 
 
 def _changed(config: PolicyAndCriticConfig, **changes: Any) -> PolicyAndCriticConfig:
-    """Unchecked, since a population's numbers are traced."""
+    """Changes a config without running its checks, since a sweep's floats may be traced."""
     twin = copy.copy(config)
     vars(twin).update(changes)
     return twin

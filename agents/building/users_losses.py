@@ -26,6 +26,8 @@ def with_users_losses(agent: Agent) -> Agent:
     }
     names = list(dict.fromkeys(own_names.values()))  # every team has the same
     if isinstance(references, str):
+        if len(names) > 1:  # An add-on's objective does not make the choice ambiguous.
+            names = list(dict.fromkeys(own_names[name] for name in objectives if not objectives[name].is_added))
         if len(names) != 1:
             choices = " or ".join(f"--loss {name}={references}" for name in names)
             raise TroupeError(f"this agent has {len(names)} objectives. Name the one to replace: {choices}.")

@@ -62,6 +62,7 @@ CONTEXTS = [
 ]
 VALUES = {
     "network": "plugins:torso",
+    "add": ["add_ons:head"],
     "optimizer": "sgd",
     "loss_settings": {"scale": 3.0},
     "hidden_sizes": [4],

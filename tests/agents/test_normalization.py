@@ -10,8 +10,7 @@ from kit import CONTINUOUS, cue_dataset, rows_of, small, some_of, train_small
 from paper import inputs
 
 from troupe.agents import dqn, ppo
-from troupe.agents.actor_critic import normalize_batch
-from troupe.agents.running_returns import SequenceEnds
+from troupe.agents.addons.reward_scaling import SequenceEnds, scale_rewards
 from troupe.experiments import export_policy, load_policy, resume, train
 from troupe.learners import Group, Loss, Prepared
 from troupe.networks import Statistics
@@ -90,7 +89,7 @@ def test_rewards_are_divided_by_the_deviation_of_all_discounted_returns_so_far()
 
     def normalized(rewards, statistics):
         batch = Trajectory(blank, blank, np.array([rewards]), blank, first, first, blank, (), (), ())
-        prepared = normalize_batch(
+        prepared = scale_rewards(
             inputs({"returns": statistics, "sequence_ends": SequenceEnds.start(1)}, {}, batch), config, None
         )
         return prepared.batch.reward[0], prepared.params["returns"]

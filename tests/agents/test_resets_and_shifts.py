@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from kit import plan_of, rows_of, train_small
 
-from troupe.agents.addons.random_shifts import shifting_prepare
+from troupe.agents.addons.random_shifts import shift_images
+from troupe.configs import OffPolicyConfig
 from troupe.environments import EnvironmentSpec, Space
 from troupe.learners import LossInputs
 from troupe.learners.sgd_step import Batches
@@ -46,7 +47,7 @@ def test_a_shift_is_a_crop_of_the_image_padded_with_its_edges(shape):
     step = LossInputs(
         {}, {}, Transition(seen, 0, np.zeros(400), 0, seen, (), 0), jnp.ones(400), jax.random.key(0), 0, 0
     )
-    batch = shifting_prepare(spec, 2)(step, None, None).batch
+    batch = shift_images(spec, step, OffPolicyConfig(random_shift=2), None).batch
 
     def offsets(images):
         rows, columns = (2, 3) if shape[0] == 4 else (1, 2)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from kit import rows_of, train_small
 
-from troupe.agents.running_returns import SequenceEnds, running_returns
+from troupe.agents.addons.reward_scaling import SequenceEnds, running_returns
 from troupe.experiments import load_policy
 from troupe.replay import Trajectory
 

@@ -1,21 +1,66 @@
-"""The discounted return of each episode so far, from sequences that cut episodes anywhere.
+"""`normalize_rewards` divides rewards by the running deviation of discounted returns.
 
+The returns are summed in the learner, because they include the bonuses of `prepare` steps, which no actor knows.
 A sequence takes up the sum where its environment's sequence before it stopped. Items name no environment, and those of
-several actors arrive in any order, so that one is found by the observation at which the two meet.
+several actors arrive in any order, so that sequence is found by the observation at which the two meet.
 """
 
-from typing import NamedTuple
+import dataclasses
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..environments.specs.spaces import Nest
-from ..replay import Trajectory
+from ...configs import ActorCriticConfig
+from ...configs.numbers import may_differ
+from ...environments.specs.spaces import Nest
+from ...learners import Group, LossInputs, Prepared
+from ...networks import Statistics
+from ...replay import Trajectory
+from ..agent import Agent
 
 _HASH_BITS = 20  # a float32 holds these exactly
 _ENDS_FOR_EACH_ENVIRONMENT = 64  # other actors' sequences come in between
 _MOST_ENDS = 4096
+
+
+def with_scaled_rewards(agent: Agent) -> Agent:
+    """Scales the rewards before the agent's `prepare` steps. The agent applies this, so bonuses are scaled too."""
+    config, groups = agent.config, dict(agent.groups)
+    if config.normalize_rewards:
+        groups["returns"] = Group(lambda _: Statistics.start())
+        groups["sequence_ends"] = Group(lambda _: SequenceEnds.start(config.num_envs), optional=True)
+    return dataclasses.replace(agent.extend(prepare=scale_rewards), groups=groups)
+
+
+def scale_rewards(step: LossInputs[Trajectory], config: ActorCriticConfig, networks: Any) -> Prepared:
+    """Adds the reward for entropy, and then scales all rewards, as far as the config asks."""
+    batch = step.batch
+    if may_differ(config.entropy_reward, 0):
+        batch = batch._replace(reward=batch.reward - config.entropy_reward * batch.extras["log_prob"])
+    if not config.normalize_rewards:
+        return Prepared(batch)
+    # Normalised observations would not meet, since the statistics move between two sequences.
+    raw = step.raw_batch if step.raw_batch is not None and step.raw_batch.size == batch.size else batch
+    joinable = batch._replace(observation=raw.observation, next_observation=raw.next_observation)
+    period = getattr(config, "sequence_period", None) or batch.reward.shape[1]
+    sums, ends = running_returns(
+        joinable, step.params["sequence_ends"], config.discount, config.num_envs, period, step.axis_name
+    )
+    returns = step.params["returns"].update(sums, step.axis_name)
+
+    def scaled(batch: Any) -> Any:
+        return batch._replace(reward=jnp.clip(batch.reward / scale_of(returns), -10.0, 10.0))
+
+    metrics = {"return_mean": returns.mean, "return_std": returns.std}
+    batches = {name: scaled(each) for name, each in step.batches.items()}
+    return Prepared(scaled(batch), {"returns": returns, "sequence_ends": ends}, metrics, batches=batches)
+
+
+def scale_of(returns: Statistics) -> jax.Array:
+    """Returns the deviation, with a floor for the time in which every return has been the same."""
+    return jnp.maximum(returns.std, 1e-2)
 
 
 class SequenceEnds(NamedTuple):
@@ -33,7 +78,7 @@ class SequenceEnds(NamedTuple):
 def running_returns(
     batch: Trajectory, ends: SequenceEnds, discount: float, num_envs: int, period: int, axis_name: str | None = None
 ) -> tuple[jax.Array, SequenceEnds]:
-    """The sums [B, T], and the ends for the next batch. A sequence starts `period` steps after the one before it."""
+    """Returns the sums [B, T], and the ends for the next batch. Sequences start `period` steps apart."""
 
     def add(before: jax.Array, step: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         reward, first = step
@@ -60,7 +105,7 @@ def running_returns(
 def _join(
     ends: SequenceEnds, first_hash: jax.Array, last_hash: jax.Array, own: jax.Array, share: jax.Array, num_envs: int
 ) -> tuple[jax.Array, SequenceEnds]:
-    """The sum before each sequence, and the latest ends."""
+    """Returns the sum before each sequence, and the latest ends."""
     kept, count = len(ends.running_return), len(own)
     hashes = jnp.concatenate([jnp.round(ends.observation_hash), last_hash])  # rounded: devices average their copies
     # Where observations do not tell, the order does: one actor sends its environments' sequences in turn.
@@ -81,7 +126,7 @@ def _join(
 
 
 def _hash(observations: Nest, time: int) -> jax.Array:
-    """Of each sequence's observation at one step."""
+    """Hashes each sequence's observation at one step."""
     leaves = jax.tree.leaves(observations)
     rows = jnp.concatenate([leaf[:, time].reshape(len(leaf), -1).astype(jnp.float32) for leaf in leaves], axis=1)
     bits = rows.view(jnp.uint32)
