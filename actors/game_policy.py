@@ -32,8 +32,8 @@ class GamePolicy:
         search: Search | None,
     ) -> None:
         self.agents, self.takes_turns = tuple(members), game.takes_turns
-        self._members, self._everyone, self._search, self._searches = members, {**members, **fixed}, search, 0
-        self._are_alike = are_alike
+        self._members, self._everyone, self._are_alike = members, {**members, **fixed}, are_alike
+        self._search, self._searches = search, 0
 
     def __call__(
         self, observation: Nest, info: Any = None, *, agent: Any = None, state: Any = None, sample: bool = False
@@ -59,24 +59,24 @@ class GamePolicy:
         return iter(self._everyone)
 
     def reset(self) -> None:
-        """Clear every agent's recurrent state."""
+        """Clears every agent's recurrent state."""
         for member in self._everyone.values():
             member.reset()
 
     @property
     def spec(self) -> EnvironmentSpec:
-        """Dicts of its agents' spaces."""
+        """The observation and action spaces, as dicts by agent."""
         specs = {name: member.spec for name, member in self._members.items()}
         observation = {name: spec.observation for name, spec in specs.items()}
         return EnvironmentSpec(observation, {name: spec.action for name, spec in specs.items()}, "ignored")
 
     @property
     def initial_state(self) -> dict[str, Any]:
-        """For `step`."""
+        """The state that `step` takes at a game's start."""
         return {name: member.initial_state for name, member in self._members.items()}
 
     def step(self, observations: Nest, state: Any, *, key: jax.Array | None = None) -> tuple[Nest, Any]:
-        """The actions and next states of all its agents, as a pure JAX function. With a `key`, they are drawn."""
+        """Returns all its agents' actions and next states, as a pure JAX function. With a `key`, it samples."""
         actions, states = {}, {}
         for place, (name, member) in enumerate(self._members.items()):
             own_key = None if key is None else jax.random.fold_in(key, place)

@@ -10,7 +10,7 @@ from ..environments.specs.spaces import Nest
 
 
 class Ply(NamedTuple):
-    """What a move that was only tried led to. Every array starts with [B]."""
+    """The result of a move that a search tries. Every array starts with [B]."""
 
     observation: Nest  # of the player that is now to move
     reward: jax.Array  # of the player that moved
@@ -19,7 +19,7 @@ class Ply(NamedTuple):
 
 
 class Planning(NamedTuple):
-    """With `--planning`: the game's `state`, and `step(key, state, action) -> (state, Ply)`, both for the batch."""
+    """What `--planning` gives a policy: the batch's `state`, and `step(key, state, action) -> (state, Ply)`."""
 
     state: Any
     step: Callable[[jax.Array, Any, Nest], tuple[Any, Ply]]
@@ -37,7 +37,7 @@ class PolicyInputs:
     progress: jax.Array  # from 0 to 1 over the run
     rank: jax.Array  # [B]: each environment's place among those of all actors, from 0 to 1
     evaluating: bool
-    explaining: bool = False  # a user asks why: give `action_values`, `distribution` or `value` among the extras
+    explaining: bool = False  # if so, return `action_values`, `distribution` or `value` among the extras
     planning: Planning | None = None  # None too where the state is not known; the extras keep their shapes
 
 

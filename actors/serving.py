@@ -19,14 +19,14 @@ EpisodeId = str | int
 
 @dataclasses.dataclass
 class _Lane:
-    """One episode after another, as one environment would give them. So sequences need no padding."""
+    """Serves one episode after another, as one environment would give them, so that sequences need no padding."""
 
     actor: Actor
     policy_state: Any
 
 
 class ServingActor:
-    """From `Parts.serving_actor`. Each call names its episode by a string or an integer, and episodes take any turns.
+    """Serves many episodes in any order, each named by a string or an integer. `Parts.serving_actor` makes it.
 
     An episode begins with its first `select_action`, and is over once `observe` is told so. Its id is then free again.
     Call it from one thread at a time. `variables` is its `VariableClient`.
@@ -38,11 +38,11 @@ class ServingActor:
         self.variables, self._policy = variables, policy
         self._make_actor, self._max_episodes = make_actor, max_episodes
         self._open: dict[EpisodeId, _Lane] = {}
-        self._free: collections.deque[_Lane] = collections.deque()  # taken in turn, since their last steps wait
+        self._free: collections.deque[_Lane] = collections.deque()  # Reused in turn, to complete their items.
 
     @property
     def episodes(self) -> list[EpisodeId]:
-        """Those that are open, oldest first."""
+        """The ids of the open episodes, oldest first."""
         return list(self._open)
 
     @property
@@ -51,12 +51,12 @@ class ServingActor:
         return sum(lane.actor.env_steps for lane in self._lanes)
 
     def select_action(self, episode: EpisodeId, observation: Any, info: Mapping[str, Any] | None = None) -> Any:
-        """As `Actor.select_action`, for one environment."""
+        """Does `Actor.select_action` for one episode."""
         episode = _plain_id(episode)
         lane = self._open.get(episode) or self._next_free_lane(episode)
         with self._serving(episode, lane) as actor:
             action = actor.select_action(observation, info)
-        if episode not in self._open:  # only now, so that a refused observation opens nothing
+        if episode not in self._open:  # This comes last, so that a refused observation opens nothing.
             self._open[episode] = self._free.popleft()
         return action
 
@@ -69,20 +69,20 @@ class ServingActor:
         truncated: Any = None,
         info: Mapping[str, Any] | None = None,
     ) -> None:
-        """As `Actor.observe`, for one environment."""
+        """Does `Actor.observe` for one episode."""
         with self._serving(episode, self._lane_of(episode)) as actor:
             actor.observe(observation, reward, terminated, truncated, info)
         if actor.is_between_episodes:
             self._free.append(self._open.pop(episode))
 
     def end_episode(self, episode: EpisodeId) -> None:
-        """For a client that has gone. Its last observed step counts as a time limit, and a later action is dropped."""
+        """Ends the episode of a client that has gone, as at a time limit. An unobserved action is dropped."""
         with self._serving(episode, self._lane_of(episode)) as actor:
             actor.end_episodes()
         self._free.append(self._open.pop(episode))
 
     def save(self, folder: PathLike) -> None:
-        """Write the open episodes with their recurrent state, and the steps that are not yet in the table.
+        """Writes the open episodes with their recurrent state, and the steps that are not yet in the table.
 
         An action whose result has not been observed is left out, so that client must ask again.
         """
@@ -94,7 +94,7 @@ class ServingActor:
             write_tree(partial, "serving_actor", {"episodes": self.episodes, "lanes": lanes})
 
     def restore(self, folder: PathLike) -> None:
-        """Go on from what `save` wrote, in place of all that is open."""
+        """Loads what `save` wrote, in place of all that is open."""
         saved, lanes = open_saved(folder, "serving_actor").read("serving_actor"), collections.deque[_Lane]()
         for state in saved["lanes"]:
             (actor := self._make_actor()).load_state(state)
@@ -122,7 +122,7 @@ class ServingActor:
 
     @contextlib.contextmanager
     def _serving(self, episode: EpisodeId | None, lane: _Lane) -> Iterator[Actor]:
-        """All lanes share one compiled policy."""
+        """Gives the lane's recurrent state to the policy, which all lanes share."""
         self._policy.state = lane.policy_state
         try:
             yield lane.actor
@@ -134,7 +134,7 @@ class ServingActor:
 
 
 def _plain_id(episode: object) -> EpisodeId:
-    """NumPy's are equal to these, but cannot be saved."""
+    """Converts NumPy's strings and integers, which could not be saved."""
     if not isinstance(episode, str | numbers.Integral):
         raise TroupeError(f"the first argument is the episode's id, a string or an integer, not {episode!r:.60}.")
     return str(episode) if isinstance(episode, str) else int(episode)

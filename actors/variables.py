@@ -12,7 +12,7 @@ from ..runtime.errors import TroupeError
 
 
 class VariableClient:
-    """From `Parts.variables`: the newest parameters that have been fetched. Several actors can share one."""
+    """Holds the newest parameters that it has fetched. `Parts.variables` makes it, and actors can share one."""
 
     def __init__(self, source: VariableSource, layouts: Mapping[str, Layout], period: float = 0.0) -> None:
         self._source, self._layouts, self._period = source, layouts, period
@@ -25,19 +25,19 @@ class VariableClient:
         return -1 if self.snapshot is None else self.snapshot.version
 
     def update(self) -> None:
-        """Fetch the parameters, if they have changed."""
+        """Fetches the parameters, if they have changed."""
         latest = self._source.snapshot()
         if latest is not None and latest is not self.snapshot:
             self.hold(latest)
 
     def update_if_due(self) -> None:
-        """`update`, unless the client's period has not passed since the last time."""
+        """Calls `update`, unless the client's period has not passed since the last time."""
         if (now := time.monotonic()) - self._asked_at >= self._period:
             self._asked_at = now
             self.update()
 
     def params(self) -> Trees:
-        """The groups that the policy needs, by name."""
+        """Returns the groups that the policy needs, by name."""
         return self.unflatten(jax.device_get(self.held().vectors))
 
     def unflatten(self, vectors: Vectors) -> Trees:
@@ -58,7 +58,7 @@ class VariableClient:
 
 
 class RemoteVariables:
-    """A variable source on the server. Its count of inserts tells whether there is anything new to download."""
+    """Fetches snapshots from a server's table, whose count of inserts tells whether there is a new one."""
 
     def __init__(self, client: Client, table: str) -> None:
         self._client, self._table = client, table

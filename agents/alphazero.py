@@ -53,7 +53,7 @@ def alphazero_loss(step: LossInputs[Trajectory], config: AlphaZeroConfig, networ
 
 
 def search(step: PolicyInputs, planning: Planning, config: AlphaZeroConfig, networks: AlphaZeroNetworks) -> Any:
-    """mctx's `PolicyOutput`. What one player wins, the other loses."""
+    """Searches a zero-sum game from each state, and returns mctx's `PolicyOutput`."""
     mctx = import_extra("mctx", "search", "AlphaZero")
 
     def expand(params: Any, key: jax.Array, action: jax.Array, node: Any) -> tuple[Any, Any]:
@@ -109,7 +109,7 @@ def _logits(policy: ActionDistribution) -> jax.Array:
 
 
 def make_alphazero(config: AlphaZeroConfig, spec: EnvironmentSpec) -> Agent:
-    """AlphaZero, for these settings and spaces."""
+    """Builds AlphaZero for these settings and spaces."""
 
     def network(observation: Nest) -> tuple[ActionDistribution, jax.Array]:
         features = torso(observation, spec, config)

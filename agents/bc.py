@@ -30,7 +30,7 @@ def log_likelihood_loss(step: LossInputs[Transition], config: BCConfig, networks
 
 
 def squared_error_loss(step: LossInputs[Transition], config: BCConfig, networks: BCNetworks) -> Loss:
-    """Between a Gaussian's mean and the action, or between probabilities and the one-hot action."""
+    """Regress a Gaussian's mean on the action, or probabilities on the one-hot action."""
     policy, errors = networks.policy(step.params["policy"], step.batch.observation), []
     for part, action in zip(policy.leaves(), jax.tree.leaves(step.batch.action), strict=True):
         if isinstance(part, Gaussian):
@@ -46,7 +46,7 @@ def act(step: PolicyInputs, config: BCConfig, networks: BCNetworks) -> Nest:
 
 
 def make_bc(config: BCConfig, spec: EnvironmentSpec) -> Agent:
-    """BC, for these settings and spaces."""
+    """Builds BC for these settings and spaces."""
     networks = BCNetworks(stochastic_policy(spec, config))
     loss = squared_error_loss if config.bc_loss == "mse" else log_likelihood_loss
     return Agent(

@@ -16,7 +16,7 @@ __all__ = ["CrossQConfig", "critic_loss", "make_crossq"]
 
 
 def critic_loss(step: LossInputs[Transition], config: CrossQConfig, networks: SACNetworks) -> Loss:
-    """SAC's, but this step and the next go through the critics as one batch, and so share their statistics."""
+    """This is SAC's loss, but both steps go through the critics as one batch, and so share their statistics."""
     batch = step.batch
     a_t, log_prob_t = squashed_sample(networks.policy(step.params["policy"], batch.next_observation), step.key)
     both = jax.tree.map(
@@ -31,7 +31,7 @@ def critic_loss(step: LossInputs[Transition], config: CrossQConfig, networks: SA
 
 
 def make_crossq(config: CrossQConfig, spec: EnvironmentSpec) -> Agent:
-    """CrossQ, for these settings and spaces."""
+    """Builds CrossQ for these settings and spaces."""
     networks = sac_networks(spec, config)
     return Agent(
         config=config,

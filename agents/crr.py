@@ -29,7 +29,7 @@ class CRRNetworks:
 def state_value(
     critic: Any, policy: ActionDistribution, observation: Nest, key: jax.Array, config: CRRConfig, networks: CRRNetworks
 ) -> jax.Array:
-    """The critic's mean over actions drawn from the policy, as [B]."""
+    """Returns the critic's mean over actions drawn from the policy, as [B]."""
     actions = jax.vmap(policy.sample)(jax.random.split(key, config.action_samples))
     if jnp.issubdtype(actions.dtype, jnp.floating):
         actions = jnp.clip(actions, -1.0, 1.0)
@@ -65,7 +65,7 @@ def act(step: PolicyInputs, config: CRRConfig, networks: CRRNetworks) -> Nest:
 
 
 def make_crr(config: CRRConfig, spec: EnvironmentSpec) -> Agent:
-    """CRR, for these settings and spaces."""
+    """Builds CRR for these settings and spaces."""
     networks = CRRNetworks(stochastic_policy(spec, config), critics(spec, config))
     return Agent(
         config=config,

@@ -63,7 +63,7 @@ def act(step: PolicyInputs, config: D4PGConfig, networks: D4PGNetworks) -> jax.A
 
 
 def make_d4pg(config: D4PGConfig, spec: EnvironmentSpec) -> Agent:
-    """D4PG, for these settings and spaces."""
+    """Builds D4PG for these settings and spaces."""
     # Evenly spaced in the signed square root, so that one range serves small and large returns.
     low, high = (jnp.sign(bound) * abs(bound) ** 0.5 for bound in (config.min_value, config.max_value))
     roots = jnp.linspace(low, high, config.atoms)

@@ -62,7 +62,7 @@ def act(step: PolicyInputs, config: DDPGConfig, networks: DDPGNetworks) -> Decis
 
 
 def make_ddpg(config: DDPGConfig, spec: EnvironmentSpec) -> Agent:
-    """DDPG, for these settings and spaces."""
+    """Builds DDPG for these settings and spaces."""
     networks = DDPGNetworks(deterministic_policy(spec, config), critics(spec, config))
     no_noise = np.zeros(spec.action_size, np.float32) if config.exploration == "ou" else ()
     return Agent(

@@ -30,7 +30,7 @@ class DiscreteSACNetworks:
 def soft_value(
     step: LossInputs[Transition], networks: DiscreteSACNetworks, critic: Any, observation: Nest
 ) -> jax.Array:
-    """The smallest critic's mean under the policy, plus α times the entropy, as [B]."""
+    """Returns the smallest critic's mean under the policy, plus α times the entropy, as [B]."""
     policy = networks.policy(step.params["policy"], observation)
     q = networks.critics(critic, observation).min(axis=0)
     expected = (jax.nn.softmax(policy.parts.logits[:, 0]) * q).sum(axis=-1)
@@ -39,12 +39,15 @@ def soft_value(
 
 def critic_loss(step: LossInputs[Transition], config: SACConfig, networks: DiscreteSACNetworks) -> Loss:
     """Regress every critic on the soft value of the next state."""
-    batch = step.batch
-    v_t = soft_value(step, networks, step.targets["critic"], batch.next_observation)
-    values = networks.critics(step.params["critic"], batch.observation)
-    q_tm1 = jax.vmap(rlax.batched_index, (0, None))(values, batch.action)
-    td_error = (batch.reward + batch.discount * v_t)[None] - q_tm1
-    chex.assert_shape(td_error, (config.critics, batch.size))
+    v_t = soft_value(step, networks, step.targets["critic"], step.batch.next_observation)
+    return regress(step, networks.critics(step.params["critic"], step.batch.observation), step.batch.action, v_t)
+
+
+def regress(step: LossInputs[Transition], values: jax.Array, choice: jax.Array, v_t: jax.Array) -> Loss:
+    """Returns the squared TD error of each `choice` [B] among `values` [critics, B, choices]."""
+    q_tm1 = jax.vmap(rlax.batched_index, (0, None))(values, choice)
+    td_error = (step.batch.reward + step.batch.discount * v_t)[None] - q_tm1
+    chex.assert_shape(td_error, (len(values), step.batch.size))
     loss = 0.5 * (step.weights * jnp.square(td_error).sum(axis=0)).mean()
     return Loss(loss, metrics={"q": q_tm1.mean()}, priorities=jnp.abs(td_error).mean(axis=0))
 
@@ -64,7 +67,7 @@ def temperature_loss(step: LossInputs[Transition], config: SACConfig, networks: 
 
 
 def act(step: PolicyInputs, config: SACConfig, networks: DiscreteSACNetworks) -> Nest | Decision:
-    """A sample, or when evaluating the likeliest action."""
+    """Samples an action, or takes the likeliest when evaluating."""
     policy = networks.policy(step.params["policy"], step.observation)
     if step.evaluating:
         return mode_or_sample(policy, step)
@@ -72,7 +75,7 @@ def act(step: PolicyInputs, config: SACConfig, networks: DiscreteSACNetworks) ->
 
 
 def discrete_sac_networks(spec: EnvironmentSpec, config: SACConfig) -> DiscreteSACNetworks:
-    """A categorical policy and the critics. `make_sac` puts them together with this file's functions."""
+    """Returns a categorical policy and the critics. `make_sac` puts them together with this file's functions."""
     return DiscreteSACNetworks(
         stochastic_policy(spec, config), discrete_critics(spec, config, count=config.critics), spec
     )

@@ -83,7 +83,7 @@ def categorical_loss(step: LossInputs[Transition], config: DQNConfig, networks: 
 
 
 def double_categorical_loss(step: LossInputs[Transition], config: DQNConfig, networks: DQNNetworks) -> Loss:
-    """The same, but the online network chooses the next action. This is Rainbow's loss."""
+    """Like `categorical_loss`, but the online network chooses the next action. This is Rainbow's loss."""
     _, logits_t = networks.q(step.targets["q"], step.batch.next_observation, distribution=True)
     selector = networks.q(for_inference(step.params["q"]), step.batch.next_observation)
     return _cross_entropy(step, config, networks, logits_t, selector)
@@ -143,7 +143,7 @@ def act(step: PolicyInputs, config: DQNConfig, networks: DQNNetworks) -> jax.Arr
 
 
 def make_dqn(config: DQNConfig, spec: EnvironmentSpec) -> Agent:
-    """DQN, for these settings and spaces."""
+    """Builds DQN for these settings and spaces."""
     is_categorical = config.q_loss in ("categorical", "double_categorical")
     points = config.atoms if is_categorical or config.q_loss == "quantile" else 1
 

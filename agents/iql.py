@@ -58,7 +58,7 @@ def critic_loss(step: LossInputs[Transition], config: IQLConfig, networks: IQLNe
 
 
 def act(step: PolicyInputs, config: IQLConfig, networks: IQLNetworks) -> Nest | Decision:
-    """A sample is stored as the environment takes it, since the policy goes on to imitate it."""
+    """Clips a sample as the environment would, since the policy later imitates the stored action."""
     policy = networks.policy(step.params["policy"], step.observation)
     if step.evaluating or not isinstance(policy.parts, Gaussian):
         return mode_or_sample(policy, step)
@@ -66,7 +66,7 @@ def act(step: PolicyInputs, config: IQLConfig, networks: IQLNetworks) -> Nest | 
 
 
 def make_iql(config: IQLConfig, spec: EnvironmentSpec) -> Agent:
-    """IQL, for these settings and spaces."""
+    """Builds IQL for these settings and spaces."""
 
     def value(observation: Nest) -> jax.Array:
         return linear_head(torso(observation, spec, config, for_value=True), 1)[:, 0]

@@ -4,11 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
-import rlax
 
 from ..actors import PolicyInputs, random_at_first
 from ..configs.built_in.sac import SACConfig
@@ -20,6 +18,7 @@ from ..networks import Gaussian, Network, gaussian_before_tanh, linear_head, squ
 from ..networks.heads import FORBIDDEN, choice_logits
 from ..replay import Transition
 from ..runtime.errors import TroupeError
+from .discrete_sac import regress
 
 __all__ = ["MixedPolicy", "MixedSACNetworks", "act", "critic_loss", "policy_loss", "temperature_loss"]
 
@@ -33,7 +32,7 @@ class MixedPolicy(NamedTuple):
     gaussian: Gaussian  # before tanh
 
     def joint_log_probs(self) -> jax.Array:
-        """Of every combination of choices, [B, C]. The last choice varies fastest."""
+        """Returns the log-probability of every combination of choices, [B, C]. The last choice varies fastest."""
         joint = jnp.zeros((len(self.gaussian.loc), 1))
         for logits in self.logits:
             joint = (joint[:, :, None] + jax.nn.log_softmax(logits)[:, None]).reshape(len(joint), -1)
@@ -48,28 +47,16 @@ class MixedSACNetworks:
     critics: Network  # observation, continuous parts [B, D] -> values [critics, B, C]
     spec: EnvironmentSpec
 
-    def split(self, action: Nest) -> tuple[jax.Array, jax.Array]:
-        """A batch of actions as the place of each one's combination [B], and its continuous parts [B, D]."""
-        parts = flatten(self.spec.action, action)
-        place, continuous = jnp.zeros(len(parts[0]), jnp.int32), [jnp.zeros((len(parts[0]), 0))]
-        for space, part in zip(_spaces(self.spec), parts, strict=True):
-            if space.is_continuous:
-                continuous.append(part)
-                continue
-            for count, choice in zip(_categories(space), part.reshape(len(part), -1).T, strict=True):
-                place = place * count + choice
-        return place, jnp.concatenate(continuous, axis=-1)
-
 
 def _entropies(policy: MixedPolicy, key: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The combinations' probabilities, a continuous sample, and the entropies of both as [B, 2]."""
+    """Returns the combinations' probabilities, a continuous sample, and the entropies of both as [B, 2]."""
     log_probs, (sample, log_density) = policy.joint_log_probs(), squashed_sample(policy.gaussian, key)
     probs = jnp.exp(log_probs)
     return probs, sample, -jnp.stack([(probs * log_probs).sum(axis=-1), log_density], axis=-1)
 
 
 def soft_value(step: LossInputs[Transition], networks: MixedSACNetworks, critic: Nest, observation: Nest) -> jax.Array:
-    """The smallest critic's mean under the policy, plus each kind of entropy times its own α, as [B]."""
+    """Returns the smallest critic's mean under the policy, plus each kind of entropy times its own α, as [B]."""
     probs, sample, entropies = _entropies(networks.policy(step.params["policy"], observation), step.key)
     q = networks.critics(critic, observation, sample).min(axis=0)
     return (probs * q).sum(axis=-1) + entropies @ jnp.exp(step.params["log_temperature"])
@@ -77,15 +64,9 @@ def soft_value(step: LossInputs[Transition], networks: MixedSACNetworks, critic:
 
 def critic_loss(step: LossInputs[Transition], config: SACConfig, networks: MixedSACNetworks) -> Loss:
     """Regress every critic on the soft value of the next state."""
-    batch = step.batch
-    v_t = soft_value(step, networks, step.targets["critic"], batch.next_observation)
-    place, continuous = networks.split(batch.action)
-    values = networks.critics(step.params["critic"], batch.observation, continuous)
-    q_tm1 = jax.vmap(rlax.batched_index, (0, None))(values, place)
-    td_error = (batch.reward + batch.discount * v_t)[None] - q_tm1
-    chex.assert_shape(td_error, (config.critics, batch.size))
-    loss = 0.5 * (step.weights * jnp.square(td_error).sum(axis=0)).mean()
-    return Loss(loss, metrics={"q": q_tm1.mean()}, priorities=jnp.abs(td_error).mean(axis=0))
+    v_t = soft_value(step, networks, step.targets["critic"], step.batch.next_observation)
+    combination, continuous = _split(networks.spec, step.batch.action)
+    return regress(step, networks.critics(step.params["critic"], step.batch.observation, continuous), combination, v_t)
 
 
 def policy_loss(step: LossInputs[Transition], config: SACConfig, networks: MixedSACNetworks) -> Loss:
@@ -94,7 +75,7 @@ def policy_loss(step: LossInputs[Transition], config: SACConfig, networks: Mixed
 
 
 def temperature_loss(step: LossInputs[Transition], config: SACConfig, networks: MixedSACNetworks) -> Loss:
-    """Two temperatures, or the entropy of one kind of part could make up for none in the other."""
+    """Tune two temperatures. With one, entropy in the choices could make up for none in the continuous parts."""
     policy, log_alphas = networks.policy(step.params["policy"], step.batch.observation), step.params["log_temperature"]
     _, sample, entropies = _entropies(policy, step.key)
     most = jnp.log((policy.joint_log_probs() > FORBIDDEN / 2).sum(axis=-1)).mean()
@@ -105,7 +86,7 @@ def temperature_loss(step: LossInputs[Transition], config: SACConfig, networks: 
 
 
 def act(step: PolicyInputs, config: SACConfig, networks: MixedSACNetworks) -> Nest:
-    """A sample, or when evaluating the likeliest choices and the squashed mean."""
+    """Samples an action, or takes the likeliest choices and the squashed mean when evaluating."""
     logits, (loc, scale) = networks.policy(step.params["policy"], step.observation)
     if step.evaluating:
         return _as_action(networks.spec, [each.argmax(axis=-1) for each in logits], jnp.tanh(loc))
@@ -119,6 +100,18 @@ def act(step: PolicyInputs, config: SACConfig, networks: MixedSACNetworks) -> Ne
     return _as_action(networks.spec, choices, continuous)
 
 
+def _split(spec: EnvironmentSpec, action: Nest) -> tuple[jax.Array, jax.Array]:
+    """Returns the index [B] of each action's combination of choices, and its continuous parts [B, D]."""
+    parts = flatten(spec.action, action)
+    index, continuous = jnp.zeros(len(parts[0]), jnp.int32), [jnp.zeros((len(parts[0]), 0))]
+    for space, part in zip(flatten(spec.action, spec.action), parts, strict=True):
+        if space.is_continuous:
+            continuous.append(part)
+        for place, count in enumerate(_categories(space)):
+            index = index * count + part.reshape(len(part), -1)[:, place]
+    return index, jnp.concatenate(continuous, axis=-1)
+
+
 def _as_action(spec: EnvironmentSpec, choices: list[jax.Array], continuous: jax.Array) -> Nest:
     left = {False: iter(choices), True: (continuous[:, place] for place in range(continuous.shape[1]))}
 
@@ -129,18 +122,15 @@ def _as_action(spec: EnvironmentSpec, choices: list[jax.Array], continuous: jax.
     return map_spaces(part, spec.action)
 
 
-def _spaces(spec: EnvironmentSpec) -> list[Space]:
-    return flatten(spec.action, spec.action)
-
-
 def _categories(space: Space) -> list[int]:
     return [] if space.is_continuous else space.categories.ravel().tolist()
 
 
 def mixed_sac_networks(spec: EnvironmentSpec, config: SACConfig) -> MixedSACNetworks:
-    """The policy, and critics that value every combination of choices at once."""
-    size = sum(space.size for space in _spaces(spec) if space.is_continuous)
-    combinations = math.prod(count for space in _spaces(spec) for count in _categories(space))
+    """Returns the policy, and critics that value every combination of choices at once."""
+    spaces = flatten(spec.action, spec.action)
+    size = sum(space.size for space in spaces if space.is_continuous)
+    combinations = math.prod(count for space in spaces for count in _categories(space))
     if combinations > MOST_COMBINATIONS:
         raise TroupeError(
             f"SAC values every combination of an action's choices, up to {MOST_COMBINATIONS:,}, and "
@@ -151,7 +141,7 @@ def mixed_sac_networks(spec: EnvironmentSpec, config: SACConfig) -> MixedSACNetw
         features = torso(observation, spec, config)
         outputs = linear_head(features, 2 * size) if size else features[:, :0]
         choices, masks = [], flatten(spec.action, allowed_actions(spec, observation, jnp))
-        for space, allowed in zip(_spaces(spec), masks, strict=True):
+        for space, allowed in zip(spaces, masks, strict=True):
             if not space.is_continuous:
                 logits = choice_logits(features, space, allowed)
                 choices += [logits[:, place, :count] for place, count in enumerate(_categories(space))]

@@ -106,7 +106,7 @@ def act(step: PolicyInputs, config: MPOConfig, networks: MPONetworks) -> Nest | 
 
 
 def make_mpo(config: MPOConfig, spec: EnvironmentSpec) -> Agent:
-    """MPO, for these settings and spaces."""
+    """Builds MPO for these settings and spaces."""
     critic = (discrete_critics if spec.is_discrete else critics)(spec, config)
     networks = MPONetworks(stochastic_policy(spec, config, config.initial_scale), critic, spec.is_discrete)
     return Agent(

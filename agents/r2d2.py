@@ -75,7 +75,7 @@ def act(step: PolicyInputs, config: R2D2Config, networks: R2D2Networks) -> Decis
 
 
 def make_r2d2(config: R2D2Config, spec: EnvironmentSpec) -> Agent:
-    """R2D2, for these settings and spaces."""
+    """Builds R2D2 for these settings and spaces."""
 
     def q(observation: Nest, first: jax.Array, state: Any, next_observation: Nest = None) -> tuple[Any, Any, Any]:
         tower = Tower(spec, config, config.core, config.core_size, "tower")

@@ -20,7 +20,7 @@ _FILL = 0.9  # of the range; a distribution needs room above its mean
 def with_return_scale(
     agent: Agent, low: float, high: float, next_value: Callable[[LossInputs[Transition]], jax.Array]
 ) -> Agent:
-    """`agent`, whose losses see rewards divided by `return_scale`, so that its returns stay from `low` to `high`.
+    """Divides the rewards that `agent`'s losses see by `return_scale`, so that returns stay from `low` to `high`.
 
     `next_value(step)` is the mean that the target network gives each next observation, [B].
     The scale starts at 1, and never falls.
@@ -44,5 +44,5 @@ def with_return_scale(
 
 
 def return_scale(step: LossInputs[Any] | PolicyInputs) -> jax.Array | float:
-    """The factor from a categorical critic's values to the units of reward."""
+    """Returns the factor from a categorical critic's values to the units of reward."""
     return step.params.get(_SCALE, 1.0)

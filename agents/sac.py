@@ -70,7 +70,7 @@ def temperature_loss(step: LossInputs[Transition], config: EntropyConfig, networ
 
 
 def act(step: PolicyInputs, config: EntropyConfig, networks: SACNetworks) -> jax.Array:
-    """A squashed sample, or when evaluating the squashed mean."""
+    """Squashes a sample, or the mean when evaluating."""
     loc, scale = networks.policy(step.params["policy"], step.observation)
     if step.evaluating:
         return jnp.tanh(loc)
@@ -79,7 +79,7 @@ def act(step: PolicyInputs, config: EntropyConfig, networks: SACNetworks) -> jax
 
 
 def sac_networks(spec: EnvironmentSpec, config: EntropyConfig) -> SACNetworks:
-    """A Gaussian whose scale depends on the state, and the critics."""
+    """Returns a Gaussian policy whose scale depends on the state, and the critics."""
 
     def policy(observation: Nest) -> Gaussian:
         return gaussian_before_tanh(linear_head(torso(observation, spec, config), 2 * spec.action_size))
@@ -88,13 +88,13 @@ def sac_networks(spec: EnvironmentSpec, config: EntropyConfig) -> SACNetworks:
 
 
 def temperature_group(config: EntropyConfig, shape: tuple[int, ...] = ()) -> Group:
-    """log α, with an optimiser of its own."""
+    """Returns the group for log α, which has an optimiser of its own."""
     optimizer = optax.adam(config.temperature_learning_rate)
     return Group(lambda _: jnp.full(shape, jnp.log(config.initial_temperature)), optimizer=optimizer)
 
 
 def make_sac(config: SACConfig, spec: EnvironmentSpec) -> Agent:
-    """SAC, for these settings and spaces."""
+    """Builds SAC for these settings and spaces."""
     networks: Any
     temperatures: tuple[int, ...]
     if spec.is_bounded_box:

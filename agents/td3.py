@@ -58,7 +58,7 @@ def act(step: PolicyInputs, config: TD3Config, networks: TD3Networks) -> jax.Arr
 
 
 def make_td3(config: TD3Config, spec: EnvironmentSpec) -> Agent:
-    """TD3, for these settings and spaces."""
+    """Builds TD3 for these settings and spaces."""
     networks = TD3Networks(deterministic_policy(spec, config), critics(spec, config, count=config.critics))
     return Agent(
         config=config,

@@ -15,7 +15,7 @@ __all__ = ["TrustRegionConfig", "initial_duals", "trust_region_loss"]
 
 
 def initial_duals(spec: EnvironmentSpec, config: TrustRegionConfig) -> dict[str, jax.Array]:
-    """Ones: the `temperature`, and the multipliers of `kl` for choices, and `kl_mean` and `kl_scale` for Gaussians."""
+    """Returns ones for `temperature` and the multipliers: `kl` for choices, `kl_mean` and `kl_scale` for Gaussians."""
     spaces = flatten(spec.action, spec.action)
     sizes = {"kl": 1} if any(not space.is_continuous for space in spaces) else {}
     if dimensions := sum(space.size for space in spaces if space.is_continuous):
@@ -41,7 +41,7 @@ def trust_region_loss(
 
 
 def _kls(old: ActionDistribution, new: ActionDistribution, config: TrustRegionConfig) -> dict[str, jax.Array]:
-    """KL(old || new) under each bound, as [..., multipliers]."""
+    """Returns KL(old || new) under each bound, as [..., multipliers]."""
     terms: dict[str, list[Any]] = {}
     for before, after in zip(old.leaves(), new.leaves(), strict=True):
         moved = {"kl": after}

@@ -1,7 +1,7 @@
 """Haiku torsos, heads, recurrent cores, action distributions and running statistics."""
 
 from .actor_critic import ActorCriticOutputs, actor_critic
-from .cores import Tower, initial_core_state
+from .cores import Tower, Transformer, initial_core_state
 from .distributions import ActionDistribution, Categorical, Gaussian, gaussian_before_tanh, squashed_sample
 from .heads import (
     critics,
@@ -14,11 +14,10 @@ from .heads import (
     stochastic_policy,
 )
 from .libraries.modules import from_module
+from .linear import noisy_layers
 from .network import Network, for_inference
-from .noise import noisy_layers
 from .statistics import Statistics
 from .torsos import dense_layers, torso
-from .transformer import Transformer
 
 __all__ = [
     "ActionDistribution",

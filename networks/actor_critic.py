@@ -14,13 +14,14 @@ from .cores import Tower, initial_core_state
 from .distributions import ActionDistribution
 from .heads import distribution_head
 from .network import Network
+from .torsos import UNIT_VARIANCE
 from .views import policy_view, value_view
 
 VALUE_HEAD = "value_head"
 
 
 class ActorCriticOutputs(NamedTuple):
-    """Every array starts with [B, T]."""
+    """What an actor-critic network returns. Every array starts with [B, T]."""
 
     policy: ActionDistribution
     value: jax.Array
@@ -49,7 +50,7 @@ def initial_state(spec: EnvironmentSpec, config: ActorCriticConfig, *batch: int)
 
 
 def actor_critic(spec: EnvironmentSpec, config: ActorCriticConfig) -> Network:
-    """(observation, first, state, next_observation=None) -> `ActorCriticOutputs`, on sequences [B, T, ...]."""
+    """Returns a network from `(observation, first, state, next_observation=None)`, [B, T], to `ActorCriticOutputs`."""
     names = _towers(spec, config)
 
     def unroll(observation: Nest, first: jax.Array, state: Any, next_observation: Nest = None) -> ActorCriticOutputs:
@@ -58,7 +59,7 @@ def actor_critic(spec: EnvironmentSpec, config: ActorCriticConfig) -> Network:
         for name, tower in towers.items():
             features[name], states[name] = tower(observation, first, state[name])
         policy = distribution_head(features[names[0]], observation, spec, config.initial_scale)
-        value_head = hk.Linear(1, w_init=hk.initializers.VarianceScaling(1.0, "fan_in", "uniform"), name=VALUE_HEAD)
+        value_head = hk.Linear(1, w_init=UNIT_VARIANCE, name=VALUE_HEAD)
         value, next_value = value_head(features[names[-1]])[..., 0], None
         if next_observation is not None:
             ahead = towers[names[-1]].look_ahead(next_observation, states[names[-1]])

@@ -59,14 +59,14 @@ _unstrided.defjvps(_along_image, _along_weights)
 
 
 def nature(x: jax.Array) -> jax.Array:
-    """The layers of Mnih et al. (2015), or two smaller ones where those would not fit."""
+    """Applies the layers of Mnih et al. (2015), or two smaller ones where those would not fit."""
     for layer in _SMALL_IMAGE_LAYERS if min(x.shape[1:3]) < _SMALLEST_NATURE_IMAGE else _NATURE_LAYERS:
         x = jax.nn.relu(Convolution(*layer)(x))
     return x
 
 
 def resnet(x: jax.Array) -> jax.Array:
-    """IMPALA's deep torso (Espeholt et al., 2018)."""
+    """Applies IMPALA's deep torso (Espeholt et al., 2018)."""
 
     def padded(x: jax.Array, channels: int) -> jax.Array:
         return Convolution(channels, 3, gain=1.0)(jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0))))

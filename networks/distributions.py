@@ -11,7 +11,7 @@ from ..environments.specs.spaces import Nest
 
 
 class _Categorical(distrax.Categorical):
-    """distrax's normalises its logits again in every method, which costs a small policy many kernels."""
+    """The base class normalises its logits again in every method, which costs a small policy many kernels."""
 
     def __init__(self, logits: jax.Array) -> None:
         super().__init__(logits, dtype=jnp.int32)
@@ -30,7 +30,7 @@ class Categorical(NamedTuple):
     logits: jax.Array
 
     def elements(self) -> distrax.Distribution:
-        """The same as a distrax distribution, with one element for each choice."""
+        """Returns a distrax distribution with one element for each choice."""
         return _Categorical(self.logits)
 
 
@@ -41,18 +41,18 @@ class Gaussian(NamedTuple):
     scale: jax.Array
 
     def elements(self) -> distrax.Distribution:
-        """The same as a distrax distribution, with one element for each dimension."""
+        """Returns a distrax distribution with one element for each dimension."""
         return distrax.Normal(self.loc, self.scale)
 
 
 def gaussian_before_tanh(outputs: jax.Array) -> Gaussian:
-    """From a head's outputs: the means, and then the logarithms of the scales."""
+    """Makes a Gaussian from a head's outputs, which hold the means and then the logarithms of the scales."""
     loc, log_scale = jnp.split(outputs, 2, axis=-1)
     return Gaussian(loc, jnp.exp(jnp.clip(log_scale, -10.0, 2.0)))
 
 
 def squashed_sample(gaussian: Gaussian, key: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """A reparameterised action in (-1, 1), and its log-density."""
+    """Returns a reparameterised action in (-1, 1), and its log-density."""
     raw = gaussian.loc + gaussian.scale * jax.random.normal(key, gaussian.loc.shape)
     log_slope = 2 * (math.log(2) - raw - jax.nn.softplus(-2 * raw))  # log(1 - tanh²), without cancellation
     return jnp.tanh(raw), (gaussian.elements().log_prob(raw) - log_slope).sum(axis=-1)
@@ -72,33 +72,33 @@ class ActionDistribution(NamedTuple):
     parts: Nest
 
     def leaves(self) -> list[Categorical | Gaussian]:
-        """The parts, in order."""
+        """Returns the parts, in order."""
         return jax.tree.leaves(self.parts, is_leaf=_is_part)
 
     def sample(self, key: jax.Array) -> Nest:
-        """A sample that carries no gradient."""
+        """Draws a sample that carries no gradient."""
         parts = self.leaves()
         keys = [key] if len(parts) == 1 else list(jax.random.split(key, len(parts)))
         samples = [part.elements().sample(seed=key) for part, key in zip(parts, keys, strict=True)]
         return jax.lax.stop_gradient(self._as_action(samples))
 
     def mode(self) -> Nest:
-        """The likeliest action."""
+        """Returns the likeliest action."""
         return self._as_action([part.elements().mode() for part in self.leaves()])
 
     def log_prob(self, action: Nest) -> jax.Array:
-        """Of whole actions."""
+        """Returns the log-probability of whole actions."""
         pairs = zip(self.leaves(), jax.tree.leaves(action), strict=True)
         return _total(
             [part.elements().log_prob(value[..., None] if isinstance(part, Choice) else value) for part, value in pairs]
         )
 
     def entropy(self) -> jax.Array:
-        """Summed over the parts."""
+        """Returns the entropy, summed over the parts."""
         return _total([part.elements().entropy() for part in self.leaves()])
 
     def kl_divergence(self, other: "ActionDistribution") -> jax.Array:
-        """KL(self || other), summed over the parts."""
+        """Returns KL(self || other), summed over the parts."""
         pairs = zip(self.leaves(), other.leaves(), strict=True)
         return _total([own.elements().kl_divergence(theirs.elements()) for own, theirs in pairs])
 

@@ -1,4 +1,10 @@
-"""Haiku's linear layer, with a weight gradient that suits the CPU."""
+"""A linear layer whose weight gradient suits the CPU, and learned noise for such layers."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
 
 import haiku as hk
 import jax
@@ -7,7 +13,7 @@ from jax.lax import optimization_barrier
 
 
 class Linear(hk.Module):
-    """It has the parameters of `hk.Linear`, under the same names."""
+    """A dense layer. It has the parameters of `hk.Linear`, under the same names."""
 
     def __init__(
         self,
@@ -33,7 +39,7 @@ class Linear(hk.Module):
 
 @jax.custom_jvp
 def product(x: jax.Array, w: jax.Array) -> jax.Array:
-    """`x @ w`. The weights' gradient is xᵀg, and XLA's fast products cannot read their left side transposed.
+    """Computes `x @ w`. The weights' gradient is xᵀg, and XLA's fast products cannot read their left side transposed.
 
     So the smaller of the two is transposed in memory: x, or else g, and the gradient is then (gᵀx)ᵀ.
     """
@@ -41,12 +47,12 @@ def product(x: jax.Array, w: jax.Array) -> jax.Array:
 
 
 def _along_weights(tangent: jax.Array, _: jax.Array, x: jax.Array, w: jax.Array) -> jax.Array:
-    """`x @ tangent`, written so that JAX transposes it into that form. The barriers keep XLA from folding it back."""
+    """Computes `x @ tangent` so that JAX transposes it into that form. The barriers keep XLA from undoing that."""
     rows, (inputs, outputs) = x.reshape(-1, x.shape[-1]), w.shape
     # The back end is asked only here, since that starts JAX, and a run first chooses its threads.
     if jax.default_backend() != "cpu" or outputs == 1:
         return jnp.dot(x, tangent)
-    if inputs <= outputs or 4 * len(rows) < outputs:  # with few rows, transposing the result would cost the most
+    if inputs <= outputs or 4 * len(rows) < outputs:  # With few rows, transposing the result would cost the most.
         y = jnp.einsum("ib,io->bo", optimization_barrier(rows.T), tangent)
     else:
         y = optimization_barrier(jnp.einsum("oi,bi->ob", optimization_barrier(tangent.T), rows)).T
@@ -54,3 +60,26 @@ def _along_weights(tangent: jax.Array, _: jax.Array, x: jax.Array, w: jax.Array)
 
 
 product.defjvps(lambda tangent, _, x, w: jnp.dot(tangent, w), _along_weights)
+
+
+def noisy_layers(initial_noise: float, key: jax.Array | None = None) -> contextlib.AbstractContextManager[None]:
+    """Gives factorised noise, drawn for each row, to the dense layers in this context (Fortunato et al., 2018).
+
+    Use it inside a `Network`. The noise comes from `key`, or else from the loss that trains the network, if any.
+    """
+    key, layers = hk.maybe_next_rng_key() if key is None else key, itertools.count()
+
+    def add_noise(call: Callable[..., jax.Array], arguments: Any, options: Any, context: hk.MethodContext) -> jax.Array:
+        y = call(*arguments, **options)
+        if key is None or context.method_name != "__call__" or not isinstance(context.module, Linear | hk.Linear):
+            return y
+        x = jnp.asarray(arguments[0])
+        inputs, outputs = x.shape[-1], y.shape[-1]
+        start = hk.initializers.Constant(initial_noise / math.sqrt(inputs))
+        w = hk.get_parameter("w_noise", (inputs, outputs), init=start)
+        b = hk.get_parameter("b_noise", (outputs,), init=start)
+        draws = jax.random.normal(jax.random.fold_in(key, next(layers)), (*x.shape[:-1], inputs + outputs))
+        of_inputs, of_outputs = jnp.split(jnp.sign(draws) * jnp.sqrt(jnp.abs(draws)), [inputs], axis=-1)
+        return y + (product(x * of_inputs, w) + b) * of_outputs
+
+    return hk.intercept_methods(add_noise)

@@ -21,7 +21,7 @@ class Statistics(NamedTuple):
 
     @classmethod
     def start(cls, shape: tuple[int, ...] = ()) -> "Statistics":
-        """Before any value: mean 0, variance 1."""
+        """Returns the statistics before any value, with mean 0 and variance 1."""
         return cls(jnp.zeros(()), jnp.zeros(shape), jnp.ones(shape))
 
     @property
@@ -30,7 +30,7 @@ class Statistics(NamedTuple):
         return jnp.sqrt(self.variance + 1e-8)
 
     def update(self, values: jax.Array, axis_name: str | None = None, min_rate: float = 0.0) -> "Statistics":
-        """Take in `values` from all devices. A `min_rate` above 0 makes old batches fade."""
+        """Takes in `values` from all devices. A `min_rate` above 0 makes old batches fade."""
         values = values.reshape(-1, *self.mean.shape)
 
         def mean_of(x: jax.Array) -> jax.Array:
@@ -45,12 +45,12 @@ class Statistics(NamedTuple):
         return Statistics(self.weight + count, self.mean + rate * shift, merged)
 
     def normalize(self, values: jax.Array) -> jax.Array:
-        """Standardised, and clipped to ±10."""
+        """Standardises `values`, and clips them to ±10."""
         return jnp.clip((values - self.mean) / self.std, -_CLIP, _CLIP)
 
 
 def observation_statistics(spec: EnvironmentSpec, pixels: bool = False) -> Nest:
-    """Statistics for the real-valued parts of an observation, and if asked for its pixels. Other parts get None."""
+    """Returns statistics for an observation's real-valued parts, and if asked, its pixels. Other parts get None."""
 
     def start(space: Space) -> Statistics | None:
         is_wanted = space.observed_dtype.kind == "f" or (pixels and space.is_image and not space.holds_codes)
@@ -66,14 +66,12 @@ def statistics_in(tree: Nest) -> list[Statistics]:
 
 def normalize_observation(statistics: Nest, observation: Nest) -> Nest:
     def keep_sign(raw: jax.Array, scaled: jax.Array) -> jax.Array:
-        return (
-            scaled
-            if scaled is raw
-            else jnp.where(raw > 0, jnp.maximum(scaled, _BARELY_ALLOWED), jnp.minimum(scaled, 0))
-        )
+        if scaled is raw:
+            return raw
+        return jnp.where(raw > 0, jnp.maximum(scaled, _BARELY_ALLOWED), jnp.minimum(scaled, 0))
 
     normal = jax.tree.map(lambda value, own: value if own is None else own.normalize(value), observation, statistics)
-    if isinstance(normal, dict) and MASK in normal:  # or a mask of floats would forbid what it has always allowed
+    if isinstance(normal, dict) and MASK in normal:  # A mask of floats must still allow what it allowed.
         normal[MASK] = jax.tree.map(keep_sign, observation[MASK], normal[MASK])
     return normal
 
