@@ -1,4 +1,4 @@
-"""An agent's table, learner, actors and policy, for whoever writes the loop."""
+"""Makes an agent's table, learner, actors and policy, for Troupe's loops and for users' own."""
 
 import itertools
 import secrets
@@ -40,7 +40,7 @@ _SECONDS_BETWEEN_FETCHES = 0.05
 
 
 class Parts:
-    """From `build`. Each method makes a new part, and each new actor has a seed of its own.
+    """`build` returns this. Each method makes a new part, and each new actor has a seed of its own.
 
     `config` is the agent's settled config, `spec` the environment's, and `agent` the `Agent` that they gave.
     """
@@ -157,6 +157,7 @@ class Parts:
         )
 
     def writer(self, table: Table | None) -> StepWriter:
+        # Cuts an actor's steps into the items of each table.
         adders = {}
         if table is not None:
             self._check_table(table)
@@ -175,6 +176,7 @@ class Parts:
         return deploy(self.agent, self.spec, learner.evaluation_vectors(), self._run.seed)
 
     def fill(self, table: Table) -> Table:
+        # Inserts the dataset or the demonstrations, unless the table has them from a checkpoint.
         if self.plan.data and not table.size():
             table.insert_trusted(self.plan.data.training, env_steps=0)
         if (shown := self.plan.demonstrations) and table[DEMONSTRATIONS].size() < shown.size:

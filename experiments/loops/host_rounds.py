@@ -1,4 +1,4 @@
-"""How long the host loop's rounds are, and whether its steps can be stored on the device."""
+"""Decides how long the host loop's rounds are, and whether its steps are stored on the device."""
 
 import dataclasses
 import math
@@ -37,7 +37,7 @@ class HostRounds:
 
 
 def table_on_devices(plan: Plan, checkpoint: Checkpoint | None, may_look: bool) -> DeviceTable | None:
-    """None where the host's memory is to hold replay. With `may_look`, one more environment may be made.
+    """Returns None if the host's memory should hold replay. With `may_look`, it may open one more environment.
 
     One actor on a CPU gains nothing by the store, and would wait for it to compile. A checkpoint's items stay on the
     device only in a ring of the same shape, since a ring of another could not share their frames.

@@ -1,4 +1,4 @@
-"""Learn from a dataset that is not on the device: in Reverb, or too large to be held there."""
+"""Learns from a dataset that is not on the device, because it is on Reverb or too large."""
 
 from ...learners import Learner
 from ...replay import Transition

@@ -78,7 +78,7 @@ class SingleProcess(Loop):
         self._starting_time = self._stopwatch.read()
 
     def round(self, env_steps: int) -> Report:
-        calls, steps = self._plan(env_steps)
+        calls, steps = self._due_work(env_steps)
         finish = Finish(self._steps_before_a_pause(steps, env_steps), self._should_pause)
         self._is_mid_round = True
         learning = self._thread.submit(self._learn, calls, env_steps) if calls else None
@@ -108,7 +108,7 @@ class SingleProcess(Loop):
         return not self._learner.inserts_missing()
 
     def would_lose_by_evaluation(self) -> bool:
-        """It ends a simulator's episodes. If that came often, training and its metrics would see only short ones."""
+        """Evaluation ends a simulator's episodes. If it came often, training would see only short ones."""
         environment = self._actors.collectors[0].environment
         return environment.is_simulator and environment.episodes_since_restart < _EPISODES_BETWEEN_EVALUATIONS
 
@@ -169,7 +169,7 @@ class SingleProcess(Loop):
         return closing.enter_context(contextlib.closing(threads))
 
     def _fits(self, saved: dict[str, Any]) -> bool:
-        """Another number of actors, or another kind of table, could not go on with the saved episodes."""
+        """Whether the saved episodes can go on, which needs the same number of actors and the same kind of table."""
         count = max(self._run.actor_threads, 1)
         return len(saved["actors"]) == count and saved["is_on_device"] == self._writer.is_on_device
 
@@ -198,7 +198,7 @@ class SingleProcess(Loop):
         self._writer.end_episodes(np.ones(self._width, bool))
 
     def _act(self, finish: Finish, env_steps: int) -> int:
-        """Return the steps that each environment took."""
+        """Collects and stores a rollout, and returns the steps that each environment took."""
         rollouts = self._actors.each(lambda each: each.collect(finish, env_steps, self._width))
         with self._storing():
             self._writer.take(rollouts, self._actors.collectors[0].environment)
@@ -216,8 +216,8 @@ class SingleProcess(Loop):
             with self._interrupts.patient(), self._own_time.timing("updates"):
                 wait([learning])
 
-    def _plan(self, env_steps: int) -> tuple[int, int]:
-        """The learner's calls that are due, and the steps that bring the next one due or end the run."""
+    def _due_work(self, env_steps: int) -> tuple[int, int]:
+        """Returns how many calls of the learner are due, and how many steps make the next one due or end the run."""
         if self._owed_steps:
             return 0, self._owed_steps
         calls, rounds = 0, self._rounds
@@ -230,7 +230,7 @@ class SingleProcess(Loop):
         return calls, min(needed, left, rounds.most_steps)
 
     def _steps_before_a_pause(self, steps: int, env_steps: int) -> int:
-        """Once replay has filled, a period that the user has not set waits for a round's end, for a fuller row."""
+        """A round pauses at the exact steps that the user has set. Once replay has filled, default periods wait."""
         run = self._run
         is_filling = not (self._learner.steps or self._table.pace.consumes)
         log_period, eval_period = run.log_period, run.eval_period
@@ -256,7 +256,7 @@ class SingleProcess(Loop):
 
     @contextlib.contextmanager
     def _restarting_servers(self) -> Iterator[None]:
-        """What was left to do with a server that has died is given up."""
+        """Restarts a server that has died, and gives up what the block had left to do with it."""
         try:
             yield
         except ServerUnreachableError as error:
@@ -266,7 +266,7 @@ class SingleProcess(Loop):
 
 
 def _episodes_in(saved: dict[str, Any] | None) -> dict[str, Any] | None:
-    """A checkpoint's `loop`, if this kind of loop saved it. Formats 1 and 2 have one actor, which holds the writer."""
+    """Returns the saved state if this kind of loop saved it. In formats 1 and 2, the one actor holds the writer."""
     if saved and "actor" in saved:
         empty = {"adders": {}, "items": [], "unreported": 0}
         actors = {"actors": [saved["actor"] | {"writer": empty}], "environments": [saved["environment"]]}

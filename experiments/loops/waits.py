@@ -1,4 +1,4 @@
-"""What a run waits for: where the time of those who step its environments has gone."""
+"""Works out what a run's actors wait for: environments, inference, replay or updates."""
 
 import collections
 from collections.abc import Mapping
@@ -11,9 +11,9 @@ class Waits:
         self._before = collections.Counter[str]()
 
     def shares(self, acting: Seconds, learning: Seconds, idle: float) -> dict[str, float]:
-        """Since the last call, from totals: an actor's stopwatch, the learner's, and how long the actor stood still.
+        """Returns the shares of time since the last call. The arguments are totals since the start.
 
-        That last time is put down to replay and to updates, as the learner has divided its own between them.
+        The time that an actor stood `idle` is divided between replay and updates as the learner's own time is.
         """
         totals = collections.Counter(
             {

@@ -1,4 +1,4 @@
-"""Users' code that watches a run, and steers it."""
+"""Calls users' callbacks at each row of metrics, and keeps what they have asked of the run."""
 
 import inspect
 import numbers
@@ -95,27 +95,23 @@ class Callbacks:
     def __init__(self, references: Sequence[str]) -> None:
         self._callbacks = [(reference, _make(reference)) for reference in references]
         self._memory = encode({})  # as the last callback that succeeded left it
-        self._calls: list[Call] = []
+        self.calls: list[Call] = []
         self._run: LiveRun | None = None
 
     @property
     def asked(self) -> Numbers:
-        """Changes that wait for the run's parts to be made anew."""
+        """The changes of hyperparameters that take effect when the run has restarted from its next checkpoint."""
         return self._run.asked if self._run else {}
 
     @property
     def has_stopped_the_run(self) -> bool:
         return self._run is not None and self._run.is_stopping
 
-    @property
-    def calls(self) -> list[Call]:
-        return self._calls
-
     def attach(self, run: LiveRun) -> None:
-        self._run, run.memory, run.calls = run, decode(self._memory), self._calls
+        self._run, run.memory, run.calls = run, decode(self._memory), self.calls
 
     def see(self, row: dict[str, float], evaluation: Evaluation | None) -> None:
-        """Add the callbacks' metrics to `row`."""
+        """Calls every callback, and adds their metrics to `row`."""
         assert self._run
         self._run.evaluation = evaluation
         for reference, callback in self._callbacks:
@@ -129,13 +125,13 @@ class Callbacks:
             self._memory = _encode(self._run.memory, f"what callback {reference} keeps in run.memory")
 
     def state(self) -> dict[str, Any]:
-        calls = [encode(tuple(call)) for call in self._calls]
+        calls = [encode(tuple(call)) for call in self.calls]
         return {"format": _FORMAT_VERSION, "memory": self._memory, "calls": calls, ASKED: self.asked}
 
     def restore(self, state: Mapping[str, Any]) -> None:
         if "format" not in state:
             state = {"memory": encode(state["memory"]), "calls": [encode(call) for call in state["calls"]]}
-        self._memory, self._calls = state["memory"], [Call(*decode(call)) for call in state["calls"]]
+        self._memory, self.calls = state["memory"], [Call(*decode(call)) for call in state["calls"]]
 
 
 def _make(reference: str) -> Callable[[LiveRun, dict[str, float]], Any]:
@@ -157,7 +153,7 @@ def _make(reference: str) -> Callable[[LiveRun, dict[str, float]], Any]:
 
 
 def _metrics(seen: dict[str, Any], returned: Any, row: Mapping[str, float], reference: str) -> dict[str, float]:
-    """Those that it returned, or added to its copy of the row."""
+    """Returns the metrics that a callback has returned, or has added to its copy of the row."""
     if returned is not None and not isinstance(returned, Mapping):
         raise TroupeError(
             f"callback {reference} returned {returned!r:.60}. Return a dict of metrics, or None. "

@@ -1,4 +1,4 @@
-"""A run's numbers change at a checkpoint, from which its parts are made anew. So a change holds in every loop."""
+"""Finds, checks and records changes of a run's settings. The run restarts from a checkpoint to make one."""
 
 import dataclasses
 from collections.abc import Collection
@@ -18,7 +18,7 @@ from ..storage.run_folder import RunFolder
 
 
 class Changes:
-    """How the settings with which a run goes on differ from those behind its checkpoint, which is at `steps`."""
+    """Compares the settings with which a run goes on with those that led to its checkpoint, which is at `steps`."""
 
     def __init__(self, folder: RunFolder, run: RunConfig, config: Any, steps: int, by: Cause) -> None:
         self._folder, self._run, self._steps, self._by, self.config = folder, run, steps, by, config
@@ -26,7 +26,7 @@ class Changes:
         self._stored_run, stored_config = load_config(stored.values, str(stored.file))
         self._stored = numbers_in(stored_config)
         self._recorded = read_changes(folder)
-        # Those from the checkpoint on have had no effect that is kept, unless one made that checkpoint.
+        # A change at or after the checkpoint has left no trace in it, unless it is the copy that made the checkpoint.
         self._kept = [each for each in self._recorded if each.steps < steps or (each.steps == steps and each.copied)]
         undone = self._recorded[len(self._kept) :]
         self._before = self._stored | _training_settings(self._stored_run) | undoing(undone)
@@ -34,14 +34,14 @@ class Changes:
             self._by = undone[0].by
 
     def grant(self, asked: Numbers, given: Collection[str]) -> None:
-        """What callbacks had asked for at the checkpoint, unless it has been changed since, or is `given`."""
+        """Applies what callbacks had asked for at the checkpoint, unless it has changed since or is `given`."""
         still = {name for name in asked if name not in given and self._stored.get(name) == self._before.get(name)}
         if still:
             self.config, self._by = with_numbers(self.config, {name: asked[name] for name in still}), "callback"
 
     @property
     def new(self) -> Change | None:
-        """The change of the agent's numbers at the checkpoint."""
+        """The change of the agent's hyperparameters at the checkpoint, if there is one."""
         before = {name: value for name, value in self._before.items() if name not in TRAINING_FIELDS}
         return self._change(before, numbers_in(self.config), self._by)
 
@@ -53,7 +53,7 @@ class Changes:
 
     @property
     def all(self) -> list[Change]:
-        """A run that is resumed at step 0 has simply begun with the new settings."""
+        """Every change that holds. A run that is resumed at step 0 has simply begun with the new settings."""
         new = (each for each in (self.new, self.new_in_the_run) if each)
         return self._kept + [each for each in new if self._steps or each.by == "callback"]
 
@@ -63,7 +63,7 @@ class Changes:
         return Change(self._steps, by, before, after) if names else None
 
     def names(self, since: int | None = None) -> set[str]:
-        """Of what has changed at the checkpoint, or from an earlier step on."""
+        """Returns the settings that have changed at the checkpoint, or from an earlier step on."""
         since = self._steps if since is None else since
         return {name for each in self.all if each.steps >= since for name in each.after}
 
@@ -78,7 +78,7 @@ class Changes:
             )
 
     def record(self) -> None:
-        """Update the folder of a run that goes on. If it had finished with fewer steps, keep its summary."""
+        """Writes the changes and the new config. A run that had finished with fewer steps keeps that summary."""
         folder = self._folder
         if self.all != self._recorded:
             write_changes(folder, self.all)
@@ -95,7 +95,7 @@ def _training_settings(run: RunConfig) -> dict[str, Any]:
 
 
 def check_change(plan: Plan, numbers: Numbers) -> None:
-    """Refuse unless what the run has saved would fit one with these numbers, and the other way round."""
+    """Refuses these hyperparameters unless a run with them would have the same shapes and the same replay items."""
     config = with_numbers(plan.config, numbers)
     # Only the other plan's shapes are needed, and a compiled plan does not trace its whole step to find them.
     other = dataclasses.replace(plan.with_agent(plan.agent_for(config), plan.spec), config=config, is_compiled=True)

@@ -1,4 +1,4 @@
-"""Write what a loop of the user's own has learned as a run folder."""
+"""Saves what a user's own loop has learned as a run folder."""
 
 import dataclasses
 import secrets

@@ -1,4 +1,4 @@
-"""A progress bar on a terminal, one line that changes in a notebook, and plain lines anywhere else."""
+"""Shows progress as a bar on a terminal, as one changing line in a notebook, and as plain lines elsewhere."""
 
 import datetime
 import sys

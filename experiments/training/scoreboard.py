@@ -1,4 +1,4 @@
-"""What a run has done so far: its counters, its best policy, and the next row of metrics."""
+"""Keeps a run's counters and its best policy, and puts its next row of metrics together."""
 
 import collections
 import dataclasses
@@ -80,11 +80,11 @@ class Scoreboard:
         self.counters.best_eval_return, self.counters.scored_with = evaluation.mean_return, self._scoring
 
     def forget_last_score(self) -> None:
-        """It is not that of the present parameters."""
+        """A run that ends without an evaluation must not report the score of earlier parameters."""
         self.counters.eval_return = self.counters.eval_cut_episodes = None
 
     def take_evaluation(self, evaluation: Evaluation, vectors: Vectors, steps: int | None) -> None:
-        """`vectors` are the parameters as they were after `steps`."""
+        """Records the score of `vectors`, which are the parameters as they were after `steps`."""
         run, counters, score = self._run, self.counters, evaluation.mean_return
         counters.eval_return, self.unlogged_evaluation = score, evaluation
         counters.eval_cut_episodes, counters.scored_with = evaluation.cut_episodes, self._scoring
@@ -101,12 +101,12 @@ class Scoreboard:
             warn(f"in evaluation, {notice}")
 
     def take_seconds(self, stopwatches: Sequence[dict[str, float]]) -> None:
-        """What every process has spent since the run started or resumed."""
+        """Records the seconds that every process has spent since the run started or resumed."""
         total = sum(map(collections.Counter, [self._spent_before, *stopwatches]), collections.Counter[str]())
         self.counters.spent = {work: round(total[work], 3) for work in get_args(Work) if work in total}
 
     def next_row(self, loops_own: dict[str, float]) -> dict[str, float]:
-        """What has happened since the row before."""
+        """Returns what has happened since the row before, and starts the next row."""
         row = self.row_so_far() | loops_own | self.take_scores()
         self._take_validation_loss(row.get("validation/loss"))
         self._learner.take_metrics()
@@ -116,12 +116,12 @@ class Scoreboard:
         return row
 
     def take_scores(self) -> dict[str, float]:
-        """The part of a row that reports `unlogged_evaluation`."""
+        """Returns the part of a row that reports `unlogged_evaluation`, and counts that as logged."""
         scores, self._evaluated, self.unlogged_evaluation = self._evaluated, {}, None
         return scores
 
     def row_so_far(self) -> dict[str, float]:
-        """It leaves the next row as that would have been."""
+        """Returns what has happened since the row before, and leaves it all for the next row too."""
         counters, learner = self.counters, self._learner
         row = {
             "steps": self.steps,
@@ -142,12 +142,12 @@ class Scoreboard:
         return row | {f"time/{work}": seconds for work, seconds in counters.spent.items()}
 
     def has_paused(self, at: float) -> bool:
-        """Whether the evaluation at these steps has been logged, and more are to come."""
+        """Whether the evaluation at these steps has been logged, and the run has more steps to take."""
         counters = self.counters
         return at <= min(counters.evaluated_at, counters.logged_at) and self.steps < self._run.steps
 
     def is_over(self) -> bool:
-        """Whether the run has ended and is not asked for more. If it is asked, it is made ready to go on."""
+        """Whether the run has finished. One that is asked for more steps or a higher target is marked unfinished."""
         counters, target = self.counters, self._run.target_return
         target_holds = counters.reached_target and target is not None and (counters.best_eval_return or 0.0) >= target
         target_holds &= not self.has_new_scoring
@@ -196,7 +196,7 @@ class Scoreboard:
 def checkpoint_trees(
     plan: Plan, learner: Learner, board: Scoreboard, callbacks: dict[str, Any], loop: dict[str, Any] | None
 ) -> dict[str, Any]:
-    """All of a checkpoint but replay, by file."""
+    """Returns all of a checkpoint but replay, as one tree for each file."""
     policy = {
         "spec": plan.spec.to_json(),
         "layout": plan.describe_policy(),

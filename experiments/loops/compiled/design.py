@@ -1,4 +1,4 @@
-"""Whether a run can be compiled, and the shapes of its round and its stores if so."""
+"""Decides whether a run can be compiled, and works out the shapes of its round and its stores."""
 
 import functools
 from collections.abc import Sequence
@@ -23,12 +23,12 @@ _MOST_FRAMES = 2**30  # a frame's place is an int32
 
 
 def needs_the_host(plan: Plan) -> str | None:
-    """What keeps this run, on a dataset or an environment in JAX, from being compiled."""
+    """Names what keeps a run on a dataset or on an environment in JAX from being compiled, if anything does."""
     run, agent = plan.run, plan.agent
     if run.uses_reverb:
         return f"--replay {run.replay}"
     if plan.data:
-        if any(objective.limits for objective in agent.objectives.values()):  # the plan counts on every update
+        if any(objective.limits for objective in agent.objectives.values()):  # the schedule counts on every update
             return "an objective with limits"
         size = sum(leaf.nbytes for leaf in jax.tree.leaves(plan.data.training))
         free = Devices(run.devices).free_bytes()
@@ -41,7 +41,7 @@ def needs_the_host(plan: Plan) -> str | None:
 
 
 def needs_a_hosts_table(plan: Plan) -> str | None:
-    """What keeps this run's steps out of a store on the device."""
+    """Names what keeps this run's steps out of a store on the device, if anything does."""
     run, agent, schedule, width = plan.run, plan.agent, plan.schedule, plan.width
     table, added = agent.table, {DEMONSTRATIONS: run.demonstrations, HINDSIGHT: run.hindsight}
     if own := next((name for name in agent.side_tables if not added.get(name)), None):
@@ -59,7 +59,7 @@ def needs_a_hosts_table(plan: Plan) -> str | None:
 
 
 def items_per_call(plan: Plan) -> int:
-    """Of the main table, on all devices."""
+    """Returns how many items of the main table one call of the learner takes, on all devices together."""
     return plan.batch_rows[MAIN] * plan.run.devices * plan.schedule.batches_per_call
 
 
@@ -76,7 +76,7 @@ def compiled_table(plan: Plan) -> DeviceTable:
 
 
 def device_table(plan: Plan, stack_axes: Sequence[int | None], most_steps: int) -> DeviceTable:
-    """For up to `most_steps` at once. It allocates nothing, and is refused if it would not fit."""
+    """Makes a table that takes up to `most_steps` at once. It allocates nothing yet, but must fit the device."""
     specs, devices = plan.tables.specs, plan.step.devices
     shapes = dict.fromkeys(specs, StoreShape(1))  # hindsight's stays empty, since it draws from the main one
     for name, items in ((MAIN, plan.data and plan.data.training), (DEMONSTRATIONS, plan.demonstrations)):

@@ -1,4 +1,4 @@
-"""The compiled loop's state as release 0.1 saved it, with a window of the steps that were not yet items."""
+"""Reads the compiled loop's state from checkpoints of format 2, which kept unfinished items in a window."""
 
 from typing import Any
 
@@ -25,7 +25,7 @@ def migrate(
     table: DeviceTable,
     env_steps: int,
 ) -> list[np.ndarray]:
-    """The leaves of the streams and episodes, or none if they do not fit. The window's steps go into `table`."""
+    """Returns the leaves of the streams and episodes, or none if they do not fit. The window goes into `table`."""
     streams, (_, environments, policy_state, first) = shapes
     tally, keys, blank_step = environments.tally, plan.run.info, plan.blank_step
     old = (streams, environments._replace(tally=tally[:2]), policy_state, first, blank_step, dict.fromkeys(keys, 0))  # type: ignore[arg-type]
@@ -45,7 +45,7 @@ def migrate(
 
 
 def _write_window(table: DeviceTable, window: Trajectory, filled: int) -> None:
-    """They are too few to complete an item."""
+    """Stores the window's steps, which are too few to complete an item."""
     ring = table.store.ring
 
     def write(steps: Any, window: Trajectory) -> Any:

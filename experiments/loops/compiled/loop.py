@@ -1,4 +1,4 @@
-"""The host's side of one compiled run: it takes the run's part of each call, and counts what that did."""
+"""The host's side of a compiled run reads that run's part of each device call, and keeps the counts."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -144,7 +144,7 @@ class Compiled(Loop):
             yield
 
     def _restore(self, saved: dict[str, Any] | None, streams: RunStreams, env_steps: int) -> tuple[RunStreams, Any]:
-        """The saved episodes, if they fit. Wherever the stored steps do not lead up to them, those end."""
+        """Returns the saved episodes if they fit. Stored episodes that do not lead up to them are ended."""
         if not env_steps:
             return streams, None
         table, leaves = self._table, (saved or {}).get("scanned", [])

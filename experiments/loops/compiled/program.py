@@ -24,7 +24,7 @@ class NeedsValuesError(Exception):
 
 
 class Outcome(NamedTuple):
-    """All that the host reads of a call. It has copies of the state's numbers, since the next call uses that up."""
+    """Holds all that the host reads of a call. These are copies, since the state is donated to the next call."""
 
     done: RoundsDone
     counts: Counts
@@ -59,7 +59,7 @@ class Program:
         self.input_shapes = plan.step.devices.shapes_of(inputs, *([size] if size > 1 else []))
 
     def start_compiling(self) -> "Program":
-        """Trace it, which checks the losses, and then compile it on a thread of its own."""
+        """Traces the program, which checks the losses, and then compiles it on a thread of its own."""
         # The learner's state is not donated, so that it can be saved whatever becomes of a call.
         try:
             lowered = self._plan.step.devices.pmap(self.play, donate_first=True).lower(*self.input_shapes)
@@ -73,7 +73,7 @@ class Program:
         return self
 
     def start(self, streams: Streams, count: StepCount) -> Acting:
-        """New episodes for one run, on the host."""
+        """Starts new episodes for one run, and returns them on the host."""
         assert self._start
         return jax.device_get(self._start(streams, count))
 
@@ -81,11 +81,11 @@ class Program:
         self._compiling.result()
 
     def __call__(self, state: RunState, schedule: RoundSchedule, hyperparameters: Any) -> tuple[RunState, Outcome]:
-        """It uses up all of `state` but the learner's."""
+        """All of `state` but the learner's is donated."""
         return self._compiling.result()(tuple(state[1:]), state.learner, schedule, hyperparameters)
 
     def play(self, *inputs: Any) -> tuple[RunState, Outcome]:
-        """On one device."""
+        """Plays the scheduled rounds of every run, on one device."""
         return (jax.vmap(self._play, axis_name=_RUNS) if self._size > 1 else self._play)(*inputs)
 
     def _play(

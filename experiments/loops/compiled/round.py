@@ -1,4 +1,4 @@
-"""One round of a run as a pure function of fixed shape: act, and then learn.
+"""One round of a run, in which it acts and then learns, is a pure function of fixed shape.
 
 It is written for one run on one device. `vmap` adds the other runs of its batch, and `pmap` the devices.
 What is not due changes nothing, and after a fault nothing is due.
@@ -37,7 +37,7 @@ from .schedule import RoundSchedule, RoundShape
 
 
 class RunStreams(NamedTuple):
-    """All that a seed decides, but for the learner's state. So one program serves every seed."""
+    """Holds the random streams of a run. They are data, so one program serves every seed."""
 
     start: Any
     environment: Any
@@ -63,7 +63,7 @@ class RunState(NamedTuple):
 
 
 class Seen(NamedTuple):
-    """Sums for each environment, so that the host reads a few numbers however many episodes there were."""
+    """Holds sums for each environment, so that the host reads a few numbers however many episodes there were."""
 
     episodes: Any
     tally: Tally  # of those that ended
@@ -72,7 +72,7 @@ class Seen(NamedTuple):
 
 
 class RoundsDone(NamedTuple):
-    """What the rounds of one call did."""
+    """Holds what the rounds of one call did."""
 
     steps: Any
     calls: Any
@@ -117,7 +117,7 @@ class Round:
             self.actor = ScannedActor(PureBatch(env, len(self._ranks[0])), policy, runs_axis)
 
     def play(self, state: RunState, schedule: RoundSchedule) -> Carry:
-        """The rounds of a schedule."""
+        """Plays the rounds of a schedule."""
 
         def one_round(index: jax.Array, carry: Carry, due: Flag) -> Carry:
             if state.acting:
@@ -139,7 +139,7 @@ class Round:
         )
 
     def _act(self, carry: Carry, steps: jax.Array, total_steps: jax.Array) -> Carry:
-        """Only the steps before a fault reach replay."""
+        """Steps the environments. Only the steps before a fault reach replay."""
         (state, done), policy, axis = carry, self._plan.agent.policy, self._device_axis
 
         def clock(_: jax.Array, count: StepCount) -> tuple[jax.Array, jax.Array]:
@@ -197,14 +197,14 @@ class Round:
         return state, done._replace(calls=done.calls + due, metrics=metrics)
 
     def _relabelled(self, contents: Contents, key: jax.Array, count: int) -> Any:
-        """They are drawn evenly, since a priority belongs to a step with its goal, and the goal is new each time."""
+        """Draws hindsight items uniformly, since a priority belongs to a step with its goal, which is new each time."""
         store, (for_ages, for_goals) = self._stores[MAIN], jax.random.split(key)
         ages, goals = store.any_ages(contents, for_ages, count), self._plan.goals()
         items = relabelled(store.ring, contents.steps, contents.episodes, ages, for_goals, goals)
         return store.items_at(contents, ages, items)
 
     def _steps_before_a_fault(self, before: Acting, after: Acting) -> jax.Array:
-        """All of a round's, if there is none."""
+        """Returns all the steps of a round if there was no fault."""
         taken = after.environments.steps - before.environments.steps
         least = jnp.where(after.environments.fault > 0, jnp.maximum(taken - 1, 0), self._shape.steps).min()
         return jax.lax.pmin(least, self._device_axis) if self._device_axis else least

@@ -30,7 +30,7 @@ _MOST_GROWTH = 8
 
 
 class Called(NamedTuple):
-    """One member's part of a call that has ended."""
+    """Holds one run's part of a device call that has ended."""
 
     outcome: Outcome
     learner: Callable[[], LearnerState]  # fetches it as the call left it
@@ -66,7 +66,7 @@ class _Sent(NamedTuple):
 
 
 class RunBatch:
-    """It sends the next call before it reads the last, so the device never waits for the host between pauses."""
+    """The batch sends its next call before it reads the last, so the device never waits for the host between pauses."""
 
     def __init__(
         self, members: Sequence[BatchedRun], program: Program, hyperparameters: Sequence[dict[str, np.float32]]
@@ -91,7 +91,7 @@ class RunBatch:
         return any(sent.rounds[self.members.index(member)] for sent in self._sent)
 
     def advance(self) -> None:
-        """Give every member one more call to read, unless some have yet to read the last."""
+        """Gives every run one more call to read, unless some have yet to read the last."""
         if self.error:
             raise self.error
         if any(each.unread for each in self.members if each.is_present):
@@ -108,12 +108,12 @@ class RunBatch:
             self._read()
 
     def fetch(self, member: BatchedRun, part: Callable[[RunState], Any]) -> Any:
-        """A part of its state, as arrays on the host that start with [devices]. No call may be under way."""
+        """Copies a part of one run's state to the host, with devices first. No call may be under way."""
         arrays = part(self._state)
         return jax.device_get(_take(arrays, self.members.index(member)) if len(self.members) > 1 else arrays)
 
     def change_env_params(self, member: BatchedRun) -> None:
-        """Only those few arrays travel."""
+        """Sends a run's new environment parameters to the device, and leaves the rest of the state there."""
         assert member.env
         self.settle()
         rows, acting = np.s_[:, self.members.index(member)] if len(self.members) > 1 else ..., self._state.acting
@@ -123,7 +123,7 @@ class RunBatch:
     def release_if_empty(self) -> None:
         if not any(each.is_present for each in self.members):
             self._thread.shutdown(wait=False, cancel_futures=True)
-            for each in self.members:  # or the state would stay on the device until Python looks for circles
+            for each in self.members:  # or the state would stay on the device until Python collects reference cycles
                 each.batch = None
 
     def _fetch_store(self, member: BatchedRun, name: str) -> Contents:
@@ -160,7 +160,7 @@ class RunBatch:
         self._sent.append(_Sent(result, scheduled, [int(schedule.rounds) for schedule in schedules], pauses))
 
     def _call(self, schedule: RoundSchedule) -> tuple[LearnerState, Outcome]:
-        """A schedule goes to the devices, and a few numbers will come back. Nothing else travels."""
+        """Only the schedule goes to the devices, and only a few counts and sums come back."""
         self._state, outcome = self._program(self._state, self._devices.replicate(schedule), self._hyperparameters)
         return self._state.learner, outcome
 
@@ -186,7 +186,7 @@ class RunBatch:
                 member.unread.append(Called(own, functools.partial(learner_of, index), sent.scheduled_steps[index]))
 
     def _adapt(self, rounds: int) -> None:
-        """On a CPU, calls follow the clock, so that Ctrl-C is answered soon. Their length changes no result."""
+        """Sizes a CPU's calls by the clock, so that Ctrl-C is answered soon. Their length changes no result."""
         before, self._read_at = self._read_at, time.monotonic()
         if can_end_early() and rounds:
             in_time = rounds * _SECONDS_PER_CALL / max(self._read_at - before, 1e-9)

@@ -1,4 +1,4 @@
-"""The host works out from the table's pace how much of each round is used. That depends on nothing that is learned."""
+"""Works out on the host how many steps and updates each round has. That follows from replay's pace alone."""
 
 import dataclasses
 import math
@@ -28,7 +28,7 @@ class RoundShape:
 
     @classmethod
     def of(cls, run: RunConfig, pace: Pace, width: int, period: int, items_per_call: int, updates: int) -> "RoundShape":
-        """The smallest that a steady run fills. One call of the learner makes `updates`."""
+        """Returns the smallest shape that a steady run fills. One call of the learner makes `updates`."""
         steps, calls = 0, 1
         if width:
             inserts_per_call = items_per_call / pace.samples_per_insert / width  # of each environment
@@ -44,7 +44,7 @@ class RoundShape:
 
 
 class RoundSchedule(NamedTuple):
-    """Of each round: how many of its steps and calls are due, and the run's progress at each call."""
+    """Gives for each round how many steps and calls are due, and the run's progress at each call."""
 
     rounds: Any
     steps: Any
@@ -55,9 +55,9 @@ class RoundSchedule(NamedTuple):
 
 @dataclasses.dataclass
 class Scheduler:
-    """As in the host loop without overlap: act until a call is due, and make every call that is due.
+    """Schedules as the host loop does without overlap: it acts until a call is due, and then makes all that are.
 
-    Its counts are those after all that it has planned, which may be more than the device has done.
+    Its counts include all that it has scheduled, which may be more than the device has done.
     """
 
     run: RunConfig
@@ -74,7 +74,7 @@ class Scheduler:
 
     @property
     def position(self) -> tuple[Any, ...]:
-        """Planners of runs that are alike give the same schedule from the same position."""
+        """Schedulers of runs that are alike give the same schedule from the same position."""
         return self.pace, self.steps, self.inserted, self.sampled, self.until_item, self.scheduled_steps
 
     @property
@@ -82,9 +82,9 @@ class Scheduler:
         return self.steps < self.run.steps or (self.shape.width > 0 and self._inserts_missing() <= 0)
 
     def next_rounds(self, most_rounds: int) -> tuple[RoundSchedule, list[int]]:
-        """Up to the round after which a row or an evaluation is due, so that those do not depend on `most_rounds`.
+        """Schedules rounds up to the next row or evaluation, so that those do not depend on `most_rounds`.
 
-        Also return `scheduled_steps` before each call of the learner, and after the last.
+        It also returns `scheduled_steps` before each call of the learner, and after the last.
         """
         run, shape = self.run, self.shape
         report_at = self._next_multiple(run.log_period, run.eval_period)
@@ -111,7 +111,7 @@ class Scheduler:
         return steps
 
     def _learn(self) -> float:
-        """Return the progress for this call: that of the steps before its batch, as in `Learner`."""
+        """Returns the progress for this call, which counts the steps before its batch, as `Learner` does."""
         progress = (self.scheduled_steps if self.shape.width else self.steps) / self.run.steps
         self.sampled += self.items_per_call
         if not self.shape.width:
@@ -124,6 +124,6 @@ class Scheduler:
         return self.pace.inserts_needed(self.sampled + self.items_per_call) - self.inserted
 
     def _next_multiple(self, *periods: int | None) -> float:
-        """Before the run's end, whose row waits for all the updates."""
+        """Ignores multiples at or past the run's end, since the last row waits for all the updates."""
         multiples = ((self.steps // period + 1) * period for period in periods if period)
         return min((each for each in multiples if each < self.run.steps), default=math.inf)
