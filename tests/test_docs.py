@@ -1,6 +1,7 @@
 """The code in the docs runs as it is typed, but for its size, and their links lead somewhere.
 
-Each page runs from top to bottom in one empty folder. Its commands go through the installed `troupe`.
+Each page runs from top to bottom in one empty folder. The README's commands, and those that set variables or start
+other processes, go through the installed `troupe`. The others call its `main`, which spares each the imports.
 """
 
 import functools
@@ -16,13 +17,19 @@ from kit import ROOT, summary_of
 from manual import PAGES, Command, size_flags, steps_of
 
 import troupe.experiments
+from troupe.cli.main import main
 
 EXECUTABLE = Path(sys.executable).with_name("troupe")
 SET_FOR_THE_TESTS = ("PYTHONPATH", "PJRT_NPROC")
+NEED_A_PROCESS = {"--actors", "--learners", "--launcher", "--devices", "--deterministic", "--loggers", "--video"}
 
 
-def run_command(command):
+def run_command(command, page, capfd):
     words = [EXECUTABLE, *command.words, *size_flags(command.words)]
+    if page.name != "README.md" and not command.variables and NEED_A_PROCESS.isdisjoint(command.words):
+        code, output = main(words[1:]), "".join(capfd.readouterr())
+        assert code == 0 and "Traceback" not in output, f"troupe {shlex.join(words[1:])}\n{output}"
+        return
     variables = {name: value for name, value in os.environ.items() if name not in SET_FOR_THE_TESTS}
     done = subprocess.run(words, env=variables | command.variables, capture_output=True, text=True, timeout=900)
     report = f"troupe {shlex.join(words[1:])}\n{done.stdout}{done.stderr}"
@@ -34,20 +41,28 @@ def has_code(page):
     return re.search(r"(?m)^```(python|sh|console)$", page.read_text())
 
 
+@pytest.fixture
+def own_modules(monkeypatch, tmp_path):
+    """A page imports from its folder, as a script there would, and the next page does not see those modules."""
+    monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
+    yield
+    for file in tmp_path.glob("*.py"):
+        sys.modules.pop(file.stem, None)
+
+
 @pytest.mark.manual
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("page", list(filter(has_code, PAGES)), ids=lambda page: page.name)
-def test_the_code_on_a_page_runs(page, monkeypatch):
+def test_the_code_on_a_page_runs(page, monkeypatch, capfd, own_modules):
     def briefly(train, *arguments, **settings):
         settings |= {"min_replay_size": 16, "batch_size": 4} if arguments[0] == "r2d2" else {}  # of sequences
         return train(*arguments, **settings | {"steps": min(settings.get("steps", 1500), 1500), "eval_every": 0})
 
     monkeypatch.setattr(troupe.experiments, "train", functools.partial(briefly, troupe.experiments.train))
-    monkeypatch.setattr(sys, "path", [os.getcwd(), *sys.path])  # as for a script in that folder
     names = {"__name__": "__main__"}
     for step in steps_of(page):
         if isinstance(step, Command):
-            run_command(step)
+            run_command(step, page, capfd)
         elif step.file:
             Path(step.file).write_text(step.code)
         else:

@@ -12,8 +12,9 @@ from beacons import Beacon, JaxBeacon
 from features import AGENTS, KINDS, LOOPS, OPTIONS, REFUSED, WAYS, covering_runs, is_slow, suits, tables
 from kit import MODEL_FREE, ROOT, flags, rows_of, small, summary_of
 
+from troupe.agents import build
 from troupe.cli.main import main
-from troupe.experiments import load_policy
+from troupe.experiments import load_policy, record, save_run
 
 RUNS = covering_runs(seed=0)
 # The first is on Ray, with most features at once. The others that start processes, or compile for long, run on request.
@@ -72,9 +73,10 @@ def recorded(tmp_path_factory):
     def of(run):
         source = folder / "-".join(["run", *sorted(run & {*ENV_ARGS, "in_jax"})])
         if not source.exists():
-            plain = command("impala", run & {*ENV_ARGS, "in_jax"}, str(source))
-            assert main([*plain, "--steps=16", "--hindsight=0", "--eval-episodes=0", "--image-torso=flatten"]) == 0
-            assert main(["record", str(source), f"--dataset={source}/data.npz", "--episodes=10"]) == 0
+            env = "beacons:JaxBeacon" if "in_jax" in run else "beacons:Beacon"
+            parts = build("impala", env, env_args=env_args(run), hidden_sizes=[8], image_torso="flatten")
+            save_run(parts, parts.learner(parts.table()), source)  # untrained, since it plays at random
+            record(source, source / "data.npz", episodes=10, random_fraction=1)
         return (source / "data.npz").read_bytes()
 
     return of

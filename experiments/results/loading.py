@@ -5,8 +5,6 @@ import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import jax
-
 from ...actors.evaluator import Evaluation, limit_notice
 from ...agents.building.plan import Plan
 from ...agents.building.policies import deploy
@@ -17,6 +15,7 @@ from ...configs.settings import Setting, settings_of, whole_number
 from ...environments.opening import action_repeat_of, probe_spec, with_masks_of
 from ...environments.specs.spec import EnvironmentSpec
 from ...learners.layout import Vectors
+from ...networks.jax_internals import outside_any_trace
 from ...runtime.errors import TroupeError, warn
 from ...runtime.files import PathLike
 from ...runtime.interrupts import Interrupts
@@ -98,7 +97,7 @@ def load_policy(
     `seed` is that of its sampled actions. `action_repeat` is the number of calls for which it holds each action, by
     default as in training. Pass 1 if you repeat its actions yourself.
     """
-    with jax.core.eval_context():  # an environment in JAX may load it while it is traced
+    with outside_any_trace():  # an environment in JAX may load a policy while it is traced
         plan, vectors, _ = _load_all(folder, checkpoint)
         return with_action_repeat(
             deploy(plan.agent, plan.spec, vectors, whole_number(seed, "seed", 0)), plan, action_repeat

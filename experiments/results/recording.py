@@ -8,7 +8,6 @@ import gymnasium
 import numpy as np
 
 from ...actors.evaluator import Evaluation
-from ...actors.stepped import play_steps
 from ...configs.run import Which
 from ...configs.settings import Setting, whole_number
 from ...environments.host.batched import BatchedEnvironment
@@ -89,7 +88,8 @@ def _random_action(spec: EnvironmentSpec, observation: Nest, random: np.random.G
 def _play(environment: BatchedEnvironment, act: Callable[[Nest], Nest]) -> Episode | None:
     """Plays one episode. A last step whose next observation is unknown is left out, which may leave none."""
     spec, observations, actions, rewards = environment.spec, [environment.observation], [], []
-    for _, action, result in play_steps(environment, act):
+    while True:
+        result = environment.step(action := act(environment.observation))
         if (unknown := unknown_next_observations(environment.pool)) is not None and unknown[0]:
             break
         actions.append(action)

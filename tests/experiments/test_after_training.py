@@ -15,8 +15,9 @@ import pytest
 import toys
 from kit import assert_trees_close, rows_of, small, train_small
 
+from troupe.agents import build
 from troupe.configs.yaml_text import plain, read_mapping
-from troupe.experiments import evaluate, export_policy, load_policy, plot, sweep
+from troupe.experiments import evaluate, export_policy, load_policy, plot, save_run, sweep
 from troupe.experiments.results.plotting import curves
 
 
@@ -47,8 +48,8 @@ print(json.dumps([exported.call(numpy.float32([cue])).tolist() for cue in (-1, 1
 """
 
 
-def test_an_exported_policy_acts_the_same_with_only_jax():
-    run = train_small("td3")
+def test_an_exported_policy_acts_the_same_with_only_jax(trained):
+    run = trained("td3")
     export_policy(run, "policy.jax")
     assert b"torsos.py" not in Path("policy.jax").read_bytes()
     Path("only-jax").mkdir()
@@ -61,7 +62,8 @@ def test_an_exported_policy_acts_the_same_with_only_jax():
 
 
 def test_nested_spaces_load_and_export_in_the_environments_own_form(refused):
-    run = train_small("impala", env="toys:Spaces", env_args={"observation": "all", "action": "all"}, steps=96)
+    parts = build("impala", "toys:Spaces", env_args={"observation": "all", "action": "all"}, hidden_sizes=[8])
+    run = save_run(parts, parts.learner(parts.table()), "run")
     policy, env = load_policy(run), toys.Spaces("all", "all")
     observation, _ = env.reset(seed=0)
     assert env.action_space.contains(policy(observation))

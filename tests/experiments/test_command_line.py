@@ -1,3 +1,4 @@
+import importlib.metadata
 import json
 import os
 import pty
@@ -5,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from kit import TROUPE, flags, rows_of, small, summary_of, troupe
 
@@ -36,6 +38,25 @@ def test_a_run_is_quiet_repeats_from_its_config_and_is_never_overwritten(capsys)
     assert main(["eval", "one", "--json", "--episodes", "3"]) == 0
     scores = {"mean_return": 8, "std_return": 0, "episodes": 3, "cut_episodes": 0}
     assert json.loads(capsys.readouterr().out) == scores | {"checkpoint": "last", "checkpoint_steps": 1600}
+
+
+def test_each_command_that_uses_a_run_prints_what_it_made(trained, capsys):
+    def printed(line):
+        assert main(line.split()) == 0
+        return capsys.readouterr().out
+
+    trained("ppo")
+    capsys.readouterr()
+    first, second = printed("eval run --episodes 1 --max-steps 3").splitlines()
+    assert first.endswith("over 1 episode, with the last checkpoint (step 256)") and second.startswith("1 of them had")
+    assert printed("record run --dataset data.npz --episodes 2 --random-fraction 0.5").startswith("2 episodes of mean")
+    assert np.load("data.npz")["rewards"].shape == (16,)
+    assert Path(printed("export run").strip()).samefile("run/policy.jax")
+    assert "<svg" in Path(printed("plot run --out plots/curves.svg --x updates --title Cue").strip()).read_text()
+    assert printed("compare run").splitlines()[3].split()[:4] == ["ppo", "1", "1", "256"]
+    assert "--learning-rate" in (shown := printed("help resume run")) and "--hidden-sizes" not in shown
+    assert printed("--version").strip() == importlib.metadata.version("troupe-rl")
+    assert "my.key" in printed("key my.key") and Path("my.key").stat().st_mode & 0o777 == 0o600
 
 
 def test_a_terminal_gets_a_bar():
@@ -82,6 +103,17 @@ def test_a_terminal_gets_a_bar():
         ("eval nowhere", "does not exist"),
         ("resume .", "no config.yaml"),
         ("actor --replay nowhere", "HOST:PORT"),
+        ("actor", "add --replay HOST:PORT"),
+        ("learner dqn --env CartPole-v1", "add --replay HOST:PORT"),
+        ("resume . --index 1", "--learner-only"),
+        ("train --env CartPole-v1", "name the agent first"),
+        ("eval", "needs a run folder"),
+        ("key", "needs a file to write"),
+        ("record .", "Add --dataset"),
+        ("compare . --json --markdown", "choose one"),
+        ("compare .", "holds no run"),
+        ("plot . --out curves.jpg", "must end in .png"),
+        ("export . --out policy.pt", "End the name in .jax or .onnx"),
     ],
 )
 def test_bad_input_gets_one_message_and_leaves_no_run(line, words, capsys):

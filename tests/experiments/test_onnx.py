@@ -13,14 +13,14 @@ import numpy as np
 import onnx
 import pytest
 import toys
-from kit import MODEL_FREE, ROOT, plan_of, train_small
+from kit import MODEL_FREE, ROOT, plan_of, some_of
 
 from troupe.agents import build
 from troupe.agents.building.policies import deploy
 from troupe.cli.main import main
 from troupe.environments.specs.conversion import to_gymnasium
 from troupe.environments.specs.spaces import Space, by_path, flatten
-from troupe.experiments import export_policy, load_policy
+from troupe.experiments import export_policy, load_policy, save_run
 from troupe.experiments.results.onnx_format import arithmetic
 from troupe.experiments.results.onnx_format.model import onnxruntime, to_onnx
 
@@ -104,7 +104,16 @@ def assert_the_file_acts_as(policy):
     return found
 
 
-@pytest.mark.parametrize("agent", MODEL_FREE)
+def untrained_run(agent, env, **settings):
+    parts = build(agent, env, hidden_sizes=[8], **settings)
+    return save_run(parts, parts.learner(parts.table()), "run")
+
+
+# These have every kind of space, torso, core and normalisation between them.
+QUICK = ("dqn", "ddpg", "sac", "d4pg", "ppo", "impala", "simba")
+
+
+@pytest.mark.parametrize("agent", some_of(MODEL_FREE, lambda agent: agent in QUICK))
 def test_onnxruntime_gives_each_agents_actions_for_any_batch(agent):
     policy = untrained(agent)
     export_policy(policy, "policy.onnx")
@@ -116,9 +125,7 @@ def test_onnxruntime_gives_each_agents_actions_for_any_batch(agent):
 
 def test_a_mask_from_info_is_an_input_and_is_obeyed():
     taxi = next(name for name in gymnasium.registry if name.startswith("Taxi-"))
-    session = onnxruntime.InferenceSession(
-        export_policy(train_small("ppo", env=taxi, steps=16, eval_max_steps=2), "p.onnx")
-    )
+    session = onnxruntime.InferenceSession(export_policy(untrained_run("ppo", taxi), "p.onnx"))
     kinds = {each.name: np.dtype(each.type[len("tensor(") : -1]) for each in session.get_inputs()}
     given = {"observation/observation": np.full(6, 499), "observation/action_mask": np.eye(6)}
     assert session.run(None, {name: given[name].astype(kinds[name]) for name in kinds})[0].tolist() == [*range(6)]
@@ -134,9 +141,9 @@ def test_the_command_writes_onnx_with_its_version_and_leaves_jax_as_it_was():
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
-@pytest.mark.parametrize("name", ["policy.onnx", "policy.jax"])
-def test_cartpole_is_exported_without_a_warning(name, trained):
-    assert export_policy(trained("ppo", env="CartPole-v1", steps=16, eval_episodes=0), name).is_file()
+def test_cartpole_is_exported_without_a_warning():
+    run = untrained_run("ppo", "CartPole-v1")
+    assert export_policy(run, "policy.onnx").is_file() and export_policy(run, "policy.jax").is_file()
 
 
 def test_a_policy_from_ones_own_loop_is_exported():
@@ -146,7 +153,7 @@ def test_a_policy_from_ones_own_loop_is_exported():
 
 
 def test_bfloat16_products_are_exported_as_float32_from_a_run_and_refused_from_a_policy(refused):
-    run = train_small("ppo", products="bfloat16", steps=16, eval_episodes=0)
+    run = untrained_run("ppo", "toys:Cue", products="bfloat16")
     assert export_policy(run, "policy.onnx").is_file()
     with refused("bfloat16", ".jax instead"):
         export_policy(load_policy(run), "other.onnx")

@@ -39,17 +39,21 @@ def test_the_command_shows_the_users_line_and_the_cause(name, capsys):
     assert_shows(capsys.readouterr().err, name)
 
 
+def test_an_actor_thread_shows_the_users_line_too(capsys):
+    assert main(["train", "dqn", *flags(small("dqn", env="mistakes:Crashing", actors=2, replay="memory"))]) == 1
+    assert_shows(capsys.readouterr().err, "Crashing")
+
+
 @pytest.mark.parametrize(
     ("name", "way"),
     [
-        ("Crashing", "train --actors 2 --replay memory"),
         ("Crashing", "train --env-workers 2"),
         pytest.param("Crashing", "sweep --seeds 2 --jobs 2", marks=pytest.mark.slow),
         pytest.param("Crashing", "train --actors 1", marks=pytest.mark.slow),
         pytest.param("bad_loss", "train --actors 1 --learners 2", marks=pytest.mark.slow),
     ],
 )
-def test_other_threads_and_processes_show_the_users_line_too(name, way):
+def test_other_processes_show_the_users_line_too(name, way):
     command, *words = way.split()
     done = troupe(command, "dqn", *flags(small("dqn", **MISTAKES[name][0])), *words)
     assert done.returncode == 1 and MISTAKES[name][1] in done.stderr and f"# {name}" in done.stderr, done.stderr

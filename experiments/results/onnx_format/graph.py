@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
-from jax.interpreters.partial_eval import dce_jaxpr
 
+from ....networks.jax_internals import dce_jaxpr
 from ....runtime.errors import TroupeError, import_extra
 
 onnx = import_extra("onnx", "onnx", "an .onnx file")
