@@ -1,1 +1,1 @@
-"""The same actor and learner as roles in several processes, which meet at the Reverb server."""
+"""Runs the actor and the learner as roles in several processes, which meet at the Reverb server."""

@@ -1,11 +1,9 @@
-"""A thread of the learner that sends a heartbeat to every server, and gathers the other roles' reports."""
+"""The learner's link to the other roles. Its thread sends a heartbeat to every server, and gathers the reports."""
 
-import collections
 import dataclasses
 import queue
 import secrets
 import threading
-from collections.abc import Callable
 from typing import Any
 
 from ..replay.reverb import messages
@@ -15,7 +13,10 @@ from ..replay.table_specs import MAIN
 from ..runtime.clocks import AwakeClock
 from ..runtime.errors import TroupeError
 from . import control
-from .control import EVALUATOR
+from .control import EVALUATOR, TICK_SECONDS
+
+_REPORTS_PER_SECOND = 40  # from all roles together
+_SECONDS_UNTIL_A_REQUEST_IS_LOST = 1.5
 
 
 @dataclasses.dataclass
@@ -34,35 +35,34 @@ class Member:
 
 
 class Coordinator:
-    """`shards` is what each server last said of the main table, and `actors_steps` the steps of all actors."""
+    """Every heartbeat carries `status`, which the learner keeps up to date.
 
-    def __init__(self, servers: Servers, actors: int, status: Callable[[], dict[str, Any]]) -> None:
-        self._servers, self._expected_actors, self._status = servers, actors, status
+    `shards` is what each server last said of the main table, and `latest` is the latest report from each slot.
+    """
+
+    def __init__(self, servers: Servers, actors: int, status: dict[str, Any]) -> None:
+        self._servers, self._expected_actors = servers, actors
         self._clients = [servers.control, *(client.another() for client in servers.shards[1:])]
         self.clock = AwakeClock(messages.CALL_SECONDS)
-        self._id, self._beats = secrets.token_hex(8), 0
-        self._by_slot: dict[str, dict[str, Member]] = collections.defaultdict(dict)
-        self.events: queue.SimpleQueue[tuple[str, dict[str, Any]]] = queue.SimpleQueue()
+        self.status: dict[str, Any] = status | {"id": secrets.token_hex(8), "timeout": servers.timeout}
+        self.status["state"] = "running"
+        self._members: dict[str, Member] = {}
+        self.latest: dict[str, Member] = {}
+        self.events = queue.SimpleQueue[tuple[str, dict[str, Any]]]()
         self.shards = [client.table(MAIN) for client in self._clients]
-        self.actors_steps = self.requests_waiting = 0
-        self.tick = control.tick_for(actors, servers.timeout)
-        self._answered_at = [0.0] * len(servers)
-        self._silent: set[int] = set()
+        self.actors_steps, self._requests_waiting, self.tick = 0, 0, self._seconds_between_reports()
+        self._requested_version, self._rolling_out_at = -1, 0.0
+        self._answered_at, self.silent_shards = [0.0] * len(servers), set[int]()
         self._failure: TroupeError | None = None
-        self._ending: dict[str, str] = {"state": "running"}
         self._closed = threading.Event()
         self._beat(0)
         self._thread = threading.Thread(target=self._keep_in_touch, daemon=True)
         self._thread.start()
 
-    @property
-    def misses_a_server(self) -> bool:
-        return bool(self._silent)
-
     def check(self) -> None:
         if self._failure:
             raise self._failure
-        for shard in self._silent.copy():
+        for shard in self.silent_shards.copy():
             if self.clock.now() - self._answered_at[shard] > self._servers.timeout:
                 raise self._clients[shard].unreachable(f"for {self._servers.timeout:g} s, so it has probably died")
 
@@ -70,20 +70,27 @@ class Coordinator:
         self._answered_at = [self.clock.now()] * len(self._servers)
 
     def members(self, evaluator: bool | None = None) -> list[Member]:
-        slots = [slot for slot in list(self._by_slot) if evaluator in (None, slot == EVALUATOR)]
-        return [member for slot in slots for member in self.in_slot(slot)]
-
-    def in_slot(self, slot: str) -> list[Member]:
-        return list(self._by_slot.get(slot, {}).values())
+        """Return every process that has ever reported, or only the evaluators, or only the actors."""
+        return [each for each in list(self._members.values()) if evaluator in (None, each.slot == EVALUATOR)]
 
     def present(self, within: float, evaluator: bool | None = None) -> list[Member]:
         now = self.clock.now()
         return [each for each in self.members(evaluator) if not each.has_left and now - each.heard_at < within]
 
+    def request_rollouts(self, version: int, count: int) -> None:
+        """Ask for on-policy rollouts: once for each version, and again if the actors that took them have gone."""
+        now, patience = self.clock.now(), _SECONDS_UNTIL_A_REQUEST_IS_LOST + 2 * self.tick
+        if self._requests_waiting or any(actor.is_rolling_out for actor in self.present(patience)):
+            self._rolling_out_at = now
+        if version != self._requested_version or now - self._rolling_out_at > patience:
+            self._requested_version, self._rolling_out_at = version, now
+            if count:
+                messages.send(self._clients[0], control.ROLLOUT_REQUESTS, {"version": version}, copies=count)
+
     def announce(self, state: str, cause: str = "") -> None:
         """Tell every role that the run is over. Only the first announcement counts."""
-        if self._ending["state"] == "running":
-            self._ending = {"state": state, "cause": cause}
+        if self.status["state"] == "running":
+            self.status.update(state=state, cause=cause)
 
     def close(self) -> None:
         self._closed.set()
@@ -91,20 +98,21 @@ class Coordinator:
         for client in self._clients[1:]:
             client.close()
 
+    def _seconds_between_reports(self) -> float:
+        actors = max(self._expected_actors, len(self.present(self._servers.timeout)))
+        return max(min(actors / _REPORTS_PER_SECOND, self._servers.timeout / 4), TICK_SECONDS)
+
     def _beat(self, shard: int) -> None:
-        self._beats += 1
-        own = {"id": self._id, "beat": self._beats, "timeout": self._servers.timeout, "tick": self.tick}
-        status = self._status() | own | {"is_last": self._closed.is_set()} | self._ending
-        messages.send(self._clients[shard], messages.STATUS, status)
+        beat = {"time": self.clock.now(), "tick": self.tick, "is_last": self._closed.is_set()}
+        messages.send(self._clients[shard], messages.STATUS, self.status | beat)
 
     def _keep_in_touch(self) -> None:
         all_visited_at, is_last = 0.0, False
         while not is_last:
-            is_last = self._closed.wait(control.TICK_SECONDS)
+            is_last = self._closed.wait(TICK_SECONDS)
             self._visit(0)
-            if is_last or self.clock.now() - all_visited_at > messages.LONGEST_SECONDS_BETWEEN_BEATS:
-                all_visited_at, timeout = self.clock.now(), self._servers.timeout
-                self.tick = control.tick_for(max(self._expected_actors, len(self.present(timeout))), timeout)
+            if is_last or self.clock.now() - all_visited_at > messages.HEARTBEAT_SECONDS:
+                all_visited_at, self.tick = self.clock.now(), self._seconds_between_reports()
                 for shard in range(1, len(self._clients)):
                     self._visit(shard)
 
@@ -112,32 +120,30 @@ class Coordinator:
         client = self._clients[shard]
         try:
             self._beat(shard)
-            tables = client.tables(messages.CALL_SECONDS)
-            if MAIN not in tables:
+            if MAIN not in (tables := client.tables(messages.CALL_SECONDS)):
                 raise client.table_lost()
             self.shards[shard] = tables[MAIN]
-            if not shard:
-                self.requests_waiting = tables[control.ROLLOUT_REQUESTS].size
-                self._gather(tables[control.REPORTS].size)
+            if shard == 0:
+                self._requests_waiting, waiting = tables[control.ROLLOUT_REQUESTS].size, tables[control.REPORTS].size
+                for report in messages.receive(client, control.REPORTS, waiting) if waiting else []:
+                    self._note(**report)
             self._answered_at[shard] = self.clock.now()
-            self._silent.discard(shard)
+            self.silent_shards.discard(shard)
         except ServerUnreachableError as error:
-            self._silent.add(shard)
+            self.silent_shards.add(shard)
             if not isinstance(error, TableLostError) and not self._closed.is_set():
                 self._servers.reconnect(shard)
                 if shard:
                     client.reconnect()
-        except Exception as error:
+        except Exception as error:  # `check` raises it
             cause = str(error) if isinstance(error, TroupeError) else f"a report is malformed: {error!r}"
             self._failure = self._failure or TroupeError(cause)
 
-    def _gather(self, waiting: int) -> None:
-        for report in messages.receive(self._clients[0], control.REPORTS, waiting) if waiting else []:
-            name, events, slot = report.pop("name"), report.pop("events"), report["slot"]
-            for event in events:
-                self.events.put((slot, event))
-            now, before = self.clock.now(), self._by_slot[slot].get(name)
-            steps = report["env_steps"] - (before.env_steps if before else 0)
-            worked_at = before.worked_at if before and not steps else now
-            self._by_slot[slot][name] = Member(**report, heard_at=now, worked_at=worked_at)
-            self.actors_steps += 0 if slot == EVALUATOR else steps
+    def _note(self, name: str, slot: str, events: list[dict[str, Any]], **report: Any) -> None:
+        for event in events:
+            self.events.put((slot, event))
+        now, before = self.clock.now(), self._members.get(name)
+        steps = report["env_steps"] - (before.env_steps if before else 0)
+        worked_at = before.worked_at if before and not steps else now
+        self._members[name] = self.latest[slot] = Member(slot, **report, heard_at=now, worked_at=worked_at)
+        self.actors_steps += 0 if slot == EVALUATOR else steps

@@ -1,155 +1,165 @@
-"""`troupe replay`: a server that needs no config, because it builds the tables that a learner asks for."""
+"""`troupe replay` runs a server that needs no config, because it builds the tables that a learner asks for."""
 
 import contextlib
+import shutil
 import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
 from ..replay.reverb import messages
-from ..replay.reverb.client import Client, ServerUnreachableError
-from ..replay.reverb.marks import marks
-from ..replay.reverb.running_servers import traffic
-from ..replay.reverb.server import Server, Share, server_starter
+from ..replay.reverb.client import Client, ServerError, ServerUnreachableError
+from ..replay.reverb.hosts import check_whole, traffic
+from ..replay.reverb.server import Server, server_starter
 from ..replay.reverb.server_tables import ServerTable
+from ..replay.reverb.servers import labels
 from ..runtime.clocks import AwakeClock
 from ..runtime.errors import TroupeError, warn
+from ..runtime.files import sync
 from ..runtime.interrupts import Interrupted, Interrupts
 from ..runtime.keys import Key
-from . import control
-from .hosted_checkpoints import HostedCheckpoints
+from .control import CONTROL_TABLES, TICK_SECONDS
 
 _SECONDS_FOR_ACTORS_TO_LEAVE = 2
 _SECONDS_FOR_A_LEARNER_TO_STOP = 10
-_QUEUES = [ServerTable(name, 100, queue=True) for name in (messages.REQUESTS, messages.VERDICTS)]
-_OWN_TABLES = [*messages.MESSAGE_TABLES, *control.CONTROL_TABLES, *_QUEUES]
+_QUEUES = [ServerTable(name, 100, queue=True) for name in (messages.REQUESTS, messages.REPLIES)]
+_OWN_TABLES = [*messages.MESSAGE_TABLES, *CONTROL_TABLES, *_QUEUES, ServerTable(messages.version())]
 
 
 def host_server(port: int, is_open: bool, key_file: str | None, out: str | None, wait: float) -> None:
     """Serve until a distributed run ends, or until no run has used the server for `wait` seconds."""
-    with contextlib.ExitStack() as closing:
-        scratch = Path(closing.enter_context(tempfile.TemporaryDirectory()))
-        if out:
-            Path(out).mkdir(parents=True, exist_ok=True)
-        key = Key.read(key_file)
-        server = closing.enter_context(contextlib.closing(server_starter(is_open, key, port)()))
-        client = closing.enter_context(contextlib.closing(Client(server.serve(_OWN_TABLES, scratch / "idle"), 20, key)))
-        where = "every interface, port " if is_open or key else "127.0.0.1:"
-        print(f"Reverb is listening on {where}{server.port}{', for holders of the key' if key else ''}", flush=True)
-        host = closing.enter_context(contextlib.closing(_Host(server, client, Path(out or scratch), scratch, wait)))
-        with Interrupts() as interrupts, interrupts.patient():
-            status = host.serve_a_run(interrupts)
-            time.sleep(_SECONDS_FOR_ACTORS_TO_LEAVE + status["tick"])
-        if status["state"] == "failed":
-            raise TroupeError(f"the learner failed: {status['cause']}")
-        print(f"The run has {status['state']}.")
+    key = Key.read(key_file)
+    with tempfile.TemporaryDirectory() as scratch, contextlib.closing(server_starter(is_open, key, port)()) as server:
+        (folder := Path(out or scratch).absolute()).mkdir(parents=True, exist_ok=True)
+        with contextlib.closing(_Host(server, key, folder, Path(scratch, "idle"))) as host:
+            where = "every interface, port " if is_open or key else "127.0.0.1:"
+            print(f"Reverb is listening on {where}{server.port}{', for holders of the key' if key else ''}", flush=True)
+            with Interrupts() as interrupts, interrupts.patient():
+                status = host.serve_a_run(interrupts, wait)
+                time.sleep(_SECONDS_FOR_ACTORS_TO_LEAVE + status["tick"])
+    if status["state"] == "failed":
+        raise TroupeError(f"the learner failed: {status['cause']}")
+    print(f"The run has {status['state']}.")
 
 
 class _Host:
-    def __init__(self, server: Server, client: Client, folder: Path, scratch: Path, wait: float) -> None:
-        self._server, self._client, self._folder, self._scratch, self._wait = server, client, folder, scratch, wait
+    """Answers the requests of `RunningServers`, and keeps each run's latest checkpoint under `folder`.
+
+    When Reverb saves, it deletes the checkpoint before, even if the new one is cut short. So it writes in a root of
+    its own, and a checkpoint replaces the kept one only once it is known to be whole.
+    """
+
+    def __init__(self, server: Server, key: Key | None, folder: Path, idle_root: Path) -> None:
+        self._server, self._folder = server, folder
+        self._kept = self._root = self._idle_root = idle_root
+        self._client = Client(server.serve(_OWN_TABLES, idle_root), 20, key)
         self._clock = AwakeClock(messages.CALL_SECONDS)
         self._status: dict[str, Any] = {}
-        self._heard_at, self._traffic = self._clock.now(), 0
-        self._checkpoints: HostedCheckpoints | None = None
+        self._heard_at, self._traffic = 0.0, 0
 
-    def serve_a_run(self, interrupts: Interrupts) -> dict[str, Any]:
-        """Return the run's last status. A signal, which a scheduler sends the learner too, waits for its save."""
-        unsignalled_at = self._clock.now()
+    def serve_a_run(self, interrupts: Interrupts, wait: float) -> dict[str, Any]:
+        """Return the run's last status. After a signal, which a scheduler sends the learner too, wait for its save."""
+        unsignalled_at = 0.0
         while not self._status.get("is_last"):
-            time.sleep(2 * control.TICK_SECONDS)
-            if death := self._server.death():
-                self._restart(death)
-            with contextlib.suppress(ServerUnreachableError):  # it is rebuilding its tables, or has just died
+            time.sleep(2 * TICK_SECONDS)
+            if death := self._server.death():  # its learner will see that the tables have gone, and ask for them again
+                warn(f"the Reverb server {death}, and is restarted.")
+                self._restart()
+            with contextlib.suppress(ServerUnreachableError):  # it has just died, which the next pass finds
                 self._listen()
-            now = self._clock.now()
+            silence = (now := self._clock.now()) - self._heard_at
             if not interrupts.received:
                 unsignalled_at = now
-            elif self._status.get("state", "running") == "running":
-                is_in_use = now - self._heard_at < _SECONDS_FOR_A_LEARNER_TO_STOP and self._traffic
-                if not is_in_use or now - unsignalled_at > _SECONDS_FOR_A_LEARNER_TO_STOP:
-                    raise Interrupted(interrupts.received)
-            if not self._status and now - self._heard_at > self._wait:
-                raise TroupeError(f"no run has used this server for {self._wait:g} s (--wait).")
-            if self._status and now - self._heard_at > (limit := self._status["timeout"]):
+            elif self._status.get("state", "running") == "running" and not (
+                self._traffic and max(silence, now - unsignalled_at) < _SECONDS_FOR_A_LEARNER_TO_STOP
+            ):
+                raise Interrupted(interrupts.received)
+            if not self._status and silence > wait:
+                raise TroupeError(f"no run has used this server for {wait:g} s (--wait).")
+            if self._status and silence > (limit := self._status["timeout"]):
                 raise TroupeError(f"the learner has been silent for {limit:g} s, so it has probably died.")
         return self._status
 
     def close(self) -> None:
-        if self._checkpoints:
-            self._checkpoints.close()
+        self._client.close()
+        shutil.rmtree(self._root, ignore_errors=True)
 
-    def _restart(self, death: str) -> None:
-        """With no run's tables. Its learner sees that, and asks for them again."""
-        warn(f"the Reverb server {death}, and is restarted.")
+    def _restart(self) -> None:
         self._server.restart()
-        self._server.serve(_OWN_TABLES, self._scratch / "idle")
+        self._server.serve(_OWN_TABLES, self._idle_root)
         self._client.reconnect()
         self._heard_at = self._clock.now()
 
     def _listen(self) -> None:
-        client = self._client
-        tables = client.tables()
-        if traffic(tables) != self._traffic:
-            self._traffic = traffic(tables)
-            self._heard_at = self._heard_at if self._status else self._clock.now()
+        tables = self._client.tables()
+        if traffic(tables) != self._traffic and not self._status:  # a run in one process sends no heartbeat
+            self._heard_at = self._clock.now()
+        self._traffic = traffic(tables)
         if tables[messages.REQUESTS].size:
-            for request in messages.receive(client, messages.REQUESTS):
-                self._answer(request, tables)
+            for request in messages.receive(self._client, messages.REQUESTS):
+                if request.get("unless") not in tables:
+                    self._answer(request)
         elif tables[messages.STATUS].size:
-            for status in messages.receive(client, messages.STATUS):
+            for status in messages.receive(self._client, messages.STATUS):
                 if status != self._status:
                     self._status, self._heard_at = status, self._clock.now()
 
-    def _answer(self, request: dict[str, Any], held: dict[str, Any]) -> None:
-        if request.get("tidy"):
-            if self._checkpoints:
-                self._checkpoints.tidy()
-            return
-        if "check" in request:
-            self._keep_saved(request["check"])
-            return
-        if request.get("unless") in held:
-            return
-        receipt, id = str(request.get("receipt")), str(request.get("id"))
-        cause: str | None = f"it is of version {messages.version()}, and the learner of {request.get('version')}."
-        if request.get("version") == messages.version() and id.isalnum():
-            cause = self._build(request, id, receipt)
-        if cause:
-            self._refuse(receipt, cause)
-        self._client.reconnect()
-        self._status, self._heard_at = {}, self._clock.now()
-        if not cause:  # the server has answered for a moment already, but was still clearing a checkpoint's messages
-            self._client.put(receipt, b"built")
-
-    def _keep_saved(self, name: Any) -> None:
-        damage = self._checkpoints.keep(name) if self._checkpoints else "its checkpoint has gone"
-        messages.send(self._client, messages.VERDICTS, {"checked": name, "damage": damage})
+    def _answer(self, request: dict[str, Any]) -> None:
+        reply = {"ticket": request.get("ticket"), "error": None}
+        try:
+            if request.get("version") != messages.version():
+                raise TroupeError(
+                    f"it is of version {messages.version()}, and the learner of {request.get('version')}."
+                )
+            self._build(request) if "build" in request else self._keep(request["keep"])
+        except (OSError, TroupeError) as error:
+            warn(f"a learner's request has failed: {error}")
+            reply["error"] = str(error)
+        messages.send(self._client, messages.REPLIES, reply)
         self._heard_at = self._clock.now()
 
-    def _build(self, request: dict[str, Any], id: str, receipt: str) -> str | None:
-        """Build the tables, or say why that fails or would lose replay that has been saved."""
+    def _build(self, request: dict[str, Any]) -> None:
+        """Build a run's tables, unless that would lose replay that has been saved."""
+        if not (run_id := str(request["id"])).isalnum():
+            raise TroupeError("the run's id is not one that Troupe has made.")
         shard, shards, saved_shards = (int(request[name]) for name in ("shard", "shards", "saved_shards"))
-        saved = [HostedCheckpoints(self._folder, id, each, saved_shards) for each in range(saved_shards)]
-        here = [each for each, checkpoints in enumerate(saved) if checkpoints.newest()]
+        saved = [self._folder_of(run_id, each, saved_shards) for each in range(saved_shards)]
+        here = [each for each, folder in enumerate(saved) if any(folder.glob("*/DONE"))]
         if here and saved_shards == shards and shard not in here:
-            return f"it has saved shard {here[0]}, but was given as {shard}. Give the addresses in their earlier order."
+            cure = "Give the addresses in their earlier order."
+            raise TroupeError(f"it has saved shard {here[0]}, but was given as {shard}. {cure}")
         if here and saved_shards != shards and len(here) < saved_shards:
-            return f"it has saved only {len(here)} of the run's {saved_shards} shards. Copy the rest into its --out."
-        sources = [each.kept for each in saved if saved_shards != shards]
-        self.close()
-        self._checkpoints = HostedCheckpoints(self._folder, id, shard, shards)
-        tables = [ServerTable(**table) for table in request["tables"]]
-        tables += [*_OWN_TABLES, ServerTable(receipt, 1, queue=True), *marks(id, shard, shards)]
+            cure = "Copy the rest into its --out."
+            raise TroupeError(f"it has saved only {len(here)} of the run's {saved_shards} shards. {cure}")
+        shutil.rmtree(self._root, ignore_errors=True)
+        self._kept, self._status = self._folder_of(run_id, shard, shards), {}
+        self._root = self._kept.with_name(f".{self._kept.name}")
+        tables = [*(ServerTable(**table) for table in request["build"]), *_OWN_TABLES, *labels(run_id, shard, shards)]
         try:
-            self._checkpoints.prepare(restores=not sources)
-            self._server.serve(tables, self._checkpoints.working, Share(sources, shard, shards))
-        except (OSError, TroupeError) as error:  # the learner must hear of it, or it would wait for the tables
-            self._server.restart()
-            return str(error)
-        return None
+            self._server.serve(tables, self._root, saved, shard, shards)
+        except TroupeError:
+            self._restart()
+            raise
+        self._client.reconnect()
 
-    def _refuse(self, receipt: str, cause: str) -> None:
-        warn(f"refused a learner: {cause}")
-        refusal = [ServerTable(f"refused-{receipt}", 1), ServerTable(messages.REFUSAL + cause, 1)]
-        self._server.serve([*_OWN_TABLES, *refusal], self._scratch / "idle")
+    def _keep(self, name: str | None) -> None:
+        """Keep the checkpoint that the server has just saved, and empty its root. Without a name, the save failed."""
+        written = {entry.name: entry for entry in self._root.glob("*")}
+        try:
+            if name in written:
+                check_whole(written[name])
+                for path in [*written[name].iterdir(), written[name]]:
+                    sync(path)
+                self._kept.mkdir(exist_ok=True)
+                older = list(self._kept.iterdir())
+                written[name].rename(self._kept / name)
+                sync(self._kept)
+                written |= {str(entry): entry for entry in older}
+            elif name:
+                raise ServerError("the Reverb server could not save: its checkpoint has gone.")
+        finally:
+            for entry in written.values():
+                shutil.rmtree(entry, ignore_errors=True)
+
+    def _folder_of(self, run_id: str, shard: int, shards: int) -> Path:
+        return self._folder / (f"replay-{run_id}" + (f"-{shard}-of-{shards}" if shards > 1 else ""))

@@ -1,4 +1,4 @@
-"""Learner processes that make each update together. The first leads: it alone says when to update and to stop.
+"""Joins the learner processes that make each update together. The first is the leader, and the rest are followers.
 
 Gradients travel through `jax.distributed`. All else goes over a connection from each follower to the leader, since a
 collective cannot tell a slow peer from a dead one.
@@ -22,7 +22,7 @@ from ..configs.yaml_text import plain
 from ..learners.peers import Peers, Result
 from ..replay.reverb import messages
 from ..runtime.addresses import is_loopback, split_address
-from ..runtime.errors import TroupeError, warn
+from ..runtime.errors import RoleLostError, TroupeError, warn
 from ..runtime.gpus import own_gpus, view_of_gpus
 from ..runtime.keys import Key
 from ..runtime.own_user import admit_only_own_user, is_own_user
@@ -52,7 +52,7 @@ class LearnerGroup(Peers):
         return values
 
     def compute(self, call: Callable[[], Result]) -> Result:
-        """On another thread, which stays stuck if a peer hangs, while this one saves."""
+        """Compute on another thread. If a peer hangs, that thread stays stuck, and this one is free to save."""
         computing = self._thread.submit(lambda: jax.block_until_ready(call()))
         while not wait([computing], TICK_SECONDS).done:
             self.check()
@@ -67,20 +67,20 @@ class LearnerGroup(Peers):
 
     def check(self) -> None:
         for connection in self.connections:
-            connection.check()
+            if connection.loss:
+                raise connection.loss
 
 
 @contextlib.contextmanager
 def joining(run: RunConfig, config: Any, rank: LearnerRank, key: Key | None) -> Iterator[LearnerGroup]:
-    """Before JAX first computes. When this ends, the others hear how."""
+    """Join the other learners before JAX first computes. When the block ends, they are told how."""
     settings = {name: getattr(run, name) for name in ("agent", "env", "learners", "devices")}
     settings = plain({"version": messages.version()} | settings | values_of(config))
     group = LearnerGroup(rank.index, run.learners, [])
     try:
         address = (_follow if rank.index else _lead)(group, run, settings, rank, key)
         gpus = own_gpus(group.gather(view_of_gpus()), group.index, run.devices)
-        if _is_on_one_host(split_address(address)[0]):
-            _close_jax_to_other_users()
+        _close_jax_to_other_users(split_address(address)[0])
         join_processes(address, group.connections[0].own_host, group.count, group.index, run.devices, gpus)
         rank.tell(has_joined=True)
         yield group
@@ -91,25 +91,27 @@ def joining(run: RunConfig, config: Any, rank: LearnerRank, key: Key | None) -> 
         if not rank.index:  # JAX would end a follower that outlived the leader
             group.tell("order", is_over=True)
             for connection in group.connections:
-                connection.await_end(_SECONDS_TO_LEAVE)
+                with contextlib.suppress(RoleLostError):  # which shows that it has left
+                    connection.take("nothing", _SECONDS_TO_LEAVE)
 
 
 def _is_on_one_host(coordinator: str) -> bool:
-    """And under Linux, which says whose a local connection is."""
+    """Return whether the learners meet on loopback under Linux, which can say whose a local connection is."""
     return is_loopback(coordinator) and sys.platform == "linux"
 
 
-def _close_jax_to_other_users() -> None:
-    """Its coordinator and Gloo have no authentication."""
+def _close_jax_to_other_users(coordinator: str) -> None:
+    """JAX's coordinator and Gloo have no authentication."""
     try:
-        admit_only_own_user(Path(jaxlib.__file__).parent)
+        if _is_on_one_host(coordinator):
+            admit_only_own_user(Path(jaxlib.__file__).parent)
     except OSError as error:
-        raise TroupeError(
-            f"cannot close JAX's ports to other users: {error}. Use one learner, with --devices."
-        ) from None
+        cure = "Use one learner, with --devices."
+        raise TroupeError(f"cannot close JAX's ports to other users: {error}. {cure}") from None
 
 
 def _lead(group: LearnerGroup, run: RunConfig, settings: dict[str, Any], rank: LearnerRank, key: Key | None) -> str:
+    """Wait for every follower, and return the address that JAX's coordinator is to have."""
     host, port = split_address(rank.coordinator)
     try:
         listener = socket.create_server((host if is_loopback(host) else "", port))
@@ -147,7 +149,7 @@ def _accept(listener: socket.socket, key: Key | None, timeout: float) -> PeerCon
         return PeerConnection(accepted, key, timeout, is_listener=True)
     except TimeoutError:
         return None
-    except TroupeError as stranger:  # who must not be able to end the run
+    except TroupeError as stranger:  # a stranger must not be able to end the run
         warn(str(stranger))
         return None
 
@@ -159,9 +161,8 @@ def _follow(group: LearnerGroup, run: RunConfig, settings: dict[str, Any], rank:
             connected = socket.create_connection(split_address(rank.coordinator), run.timeout)
         except OSError as error:
             if time.monotonic() > deadline:
-                raise TroupeError(
-                    f"waited {_SECONDS_TO_GATHER} s for learner 0 at {rank.coordinator}: {error}."
-                ) from None
+                waited = f"waited {_SECONDS_TO_GATHER} s for learner 0 at {rank.coordinator}"
+                raise TroupeError(f"{waited}: {error}.") from None
             time.sleep(2 * TICK_SECONDS)
         else:
             group.connections.append(PeerConnection(connected, key, run.timeout, is_listener=False))

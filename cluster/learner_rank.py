@@ -1,4 +1,4 @@
-"""Where one of a run's learner processes stands among the others."""
+"""Says which of a run's learner processes this is. The command line imports it without JAX."""
 
 import dataclasses
 from collections.abc import Callable
@@ -8,4 +8,4 @@ from collections.abc import Callable
 class LearnerRank:
     index: int
     coordinator: str  # HOST:PORT, at which the first listens for the rest; port 0 picks a free one
-    tell: Callable[..., None] = lambda **_: None  # whoever started the process
+    tell: Callable[..., None] = lambda **_: None  # sends a note to whoever started the process

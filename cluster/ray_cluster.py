@@ -1,77 +1,56 @@
-"""A run's hold on Ray: the connection, and what each role asks for."""
+"""Starts a run's processes on Ray, each with the resources that `ray_resources` gives its role."""
 
+import collections
+import functools
 from collections.abc import Callable
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar, cast
 
 from ..configs.run import RunConfig
-from ..runtime.addresses import is_loopback
 from ..runtime.errors import RoleLostError, TroupeError
+from ..runtime.extras import import_extra
 from ..runtime.keys import Key
 from ..runtime.processes import end_child, start_reaper
-from ..runtime.users_code import describe
-from .ray_connection import connect
+from ..runtime.xla.process import role_environment
+from .control import EVALUATOR
+from .ray_connection import connect, preferring_this_node
+from .roles import play_supervised
 
 _SECONDS_TO_BE_PLACED = 1200  # an autoscaler may have to start a node first
+Held = TypeVar("Held")
 
 
 class RayCluster:
+    """Joins the Ray at `address`. Without one it starts a private Ray, unless the program has one already."""
+
     def __init__(self, run: RunConfig, address: str | None) -> None:
-        """No `address` starts a private Ray, unless the program has one already."""
-        self._run = run
-        counts = {"actor": run.actors, "evaluator": int(bool(run.eval_period))}
-        counts |= {
-            "learner": run.learners * run.has_learner_processes,
-            "server": run.shards * ("server" in run.ray_resources),
-        }
-        self.total: dict[str, float] = {}
+        self._run, total = run, collections.Counter[str]()
+        counts = {"actor": run.actors, "evaluator": bool(run.eval_period)}
+        counts["learner"] = run.learners * run.has_learner_processes
+        counts["server"] = run.shards * ("server" in run.ray_resources)
         for role, count in counts.items():
-            for name, amount in self._needs(role).items():
-                self.total[name] = self.total.get(name, 0) + count * amount
-        self.ray, self._owns_connection = connect(address, self.total["CPU"])
+            total.update({name: count * amount for name, amount in self._needs(role).items()})
+        self.ray, self._owns_connection = connect(address, total["CPU"])
         # Some processes of a private Ray would outlive a killed launcher by a minute.
         self._reaper = start_reaper() if self._owns_connection and address is None else None
-        try:
-            if address is None:
-                self.check_resources("Ray has", "See ray_resources.")
-        except TroupeError:
-            self.close()
-            raise
+        self.own_host: str = self.ray.util.get_node_ip_address()  # a private Ray is on loopback
+        for name, amount in total.items() if address is None else ():
+            if amount > (has := self.ray.cluster_resources().get(name, 0)):
+                self.close()
+                raise TroupeError(f"the roles need {amount:g} {name} in all, but Ray has {has:g}. See ray_resources.")
 
-    @property
-    def own_host(self) -> str:
-        return self.ray.util.get_node_ip_address()
+    def start_role(self, address: str, slot: str, key: Key | None) -> "RayRole":
+        role = "evaluator" if slot == EVALUATOR else "actor"
+        variables = role_environment(any(self._needs(role).get(name) for name in ("GPU", "TPU")))
+        worker = self._start_worker(role, runtime_env={"env_vars": variables})
+        return RayRole(self.ray, worker, worker.play.remote(address, slot, key))
 
-    @property
-    def spans_hosts(self) -> bool:
-        """Whether its nodes can be other hosts. A private Ray is on loopback."""
-        return not is_loopback(self.own_host)
-
-    def start(
-        self, kind: type, role: str, *arguments: Any, place: dict[str, float] | None = None, **options: Any
-    ) -> Any:
-        """A Ray actor with the resources of this role."""
-        needs = self._needs(role)
-        own = {"num_cpus": needs.pop("CPU"), "num_gpus": needs.pop("GPU", 0), "memory": needs.pop("memory", None)}
-        return self.ray.remote(kind).options(resources=needs | (place or {}), **own, **options).remote(*arguments)
-
-    def ask(self, call: Any, title: str) -> Any:
-        """The result of a call that `answering` has wrapped."""
-        try:
-            error, result = self.ray.get(call, timeout=_SECONDS_TO_BE_PLACED)
-        except self.ray.exceptions.GetTimeoutError:
-            raise TroupeError(f"{title} has not answered in {_SECONDS_TO_BE_PLACED} s. Has Ray room for it?") from None
-        except self.ray.exceptions.RayActorError:
-            raise RoleLostError(f"{title} has lost its Ray worker.") from None
-        if error:
-            raise TroupeError(error)
-        return result
-
-    def check_resources(self, holder: str, cure: str) -> None:
-        offered = self.ray.cluster_resources()
-        for name, amount in self.total.items():
-            if amount > offered.get(name, 0):
-                has = offered.get(name, 0)
-                raise TroupeError(f"the roles need {amount:g} {name} in all, but {holder} {has:g}. {cure}")
+    def place(
+        self, role: str, title: str, make: Callable[[str], Held], must_see: Path | None, here: bool = False
+    ) -> Held:
+        """Call `make(host)` on a node that has the file `must_see`, and return a stand-in for the result."""
+        worker = self._start_worker(role, **(preferring_this_node(self.ray) if here else {}))
+        return cast(Held, _Placed(self.ray, worker, worker.hold.remote(make, title, must_see), title))
 
     def close(self) -> None:
         if self._owns_connection:
@@ -79,19 +58,79 @@ class RayCluster:
         if self._reaper:
             end_child(self._reaper)
 
+    def _start_worker(self, role: str, **options: Any) -> Any:
+        needs = self._needs(role)
+        options |= {"num_cpus": needs.pop("CPU"), "num_gpus": needs.pop("GPU", 0), "memory": needs.pop("memory", None)}
+        return self.ray.remote(_Worker).options(resources=needs, **options).remote()
+
     def _needs(self, role: str) -> dict[str, float]:
         return {"CPU": 1.0} | self._run.ray_resources.get(role, {})
 
 
+class _Worker:
+    """A Ray actor. It plays a role itself, or holds a learner's `Job` or a `Server`, whose process dies with it."""
+
+    def play(self, address: str, slot: str, key: Key | None) -> None:
+        play_supervised(address, slot, key)
+
+    def hold(self, make: Callable[[str], Any], title: str, must_see: Path | None) -> None:
+        if must_see and not must_see.exists():
+            raise TroupeError(
+                f"Ray has placed {title} on a node that does not have {must_see}. Put --out on a file system that "
+                "the nodes share, under the same path."
+            )
+        self._held = make(import_extra("ray", "ray", "--launcher ray").util.get_node_ip_address())
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        return getattr(self._held, method)(*arguments)
+
+
+class RayRole:
+    """An actor or the evaluator in a Ray worker. The supervisor treats it as it does a `Job`."""
+
+    def __init__(self, ray: Any, worker: Any, playing: Any) -> None:
+        self._ray, self._worker, self._playing = ray, worker, playing
+
+    def death(self) -> str | None:
+        if not self._ray.wait([self._playing], timeout=0)[0]:
+            return None
+        try:
+            self._ray.get(self._playing)
+        except self._ray.exceptions.RayError as error:
+            return f"lost its Ray worker ({error})"
+        return "ended early"
+
+    def terminate(self) -> None:
+        """The role ends by itself when it hears that the run is over."""
+
+    def close(self) -> None:
+        self._ray.kill(self._worker)
+
+
+class _Placed:
+    """Forwards each method call to the object that a worker holds. It raises `RoleLostError` if the worker has gone."""
+
+    def __init__(self, ray: Any, worker: Any, holding: Any, title: str) -> None:
+        self._ray, self._worker, self._holding, self._title = ray, worker, holding, title
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        return functools.partial(self._call, method)
+
+    def close(self) -> None:
+        self._ray.kill(self._worker)
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        errors, calls = self._ray.exceptions, [self._holding, self._worker.call.remote(method, *arguments)]
+        try:
+            return [self._ray.get(call, timeout=_SECONDS_TO_BE_PLACED) for call in calls][1]
+        except errors.RayTaskError as error:
+            raise TroupeError(str(error.cause if isinstance(error.cause, TroupeError) else error)) from None
+        except errors.GetTimeoutError:
+            raise TroupeError(f"{self._title} has not answered in {_SECONDS_TO_BE_PLACED} s. Has Ray room?") from None
+        except errors.RayActorError:
+            raise RoleLostError(f"{self._title} has lost its Ray worker.") from None
+
+
 def key_of(run: RunConfig) -> Key | None:
-    """Its file's. A run on Ray that starts its own servers makes one otherwise, which is never stored."""
-    makes_one = run.launcher == "ray" and not run.server_addresses
-    return Key.read(run.key) or (Key.make() if makes_one else None)
-
-
-def answering(work: Callable[[], Any]) -> tuple[str | None, Any]:
-    """In a Ray actor. Ray would wrap an error's message in a traceback."""
-    try:
-        return None, work()
-    except Exception as error:
-        return describe(error), None
+    """Read the run's key file. A run on Ray with servers of its own otherwise makes a key, which is never stored."""
+    return Key.read(run.key) or (Key.make() if run.launcher == "ray" and not run.server_addresses else None)

@@ -1,4 +1,7 @@
-"""Join a Ray cluster or start a private one, and leave this process's settings as they were."""
+"""Joins a Ray cluster or starts a private one, and leaves this process's settings as they were.
+
+This is the one file that uses Ray's private options and variables.
+"""
 
 import contextlib
 import functools
@@ -23,7 +26,6 @@ from ..runtime.files import write_atomically
 from ..runtime.processes import same_imports
 from .shipping import copy_users_source
 
-_LOOPBACK = "127.0.0.1"
 _OBJECT_STORE_BYTES = 100_000_000  # data travels through Reverb, so Ray's own store stays nearly empty
 _JOB_CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"  # set by `ray job submit`
 _IS_PRIVATE = "TROUPE_IN_PRIVATE_RAY"
@@ -31,7 +33,7 @@ _QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
 
 
 def connect(address: str | None, cpus: float) -> tuple[Any, bool]:
-    """The `ray` module, and whether it was connected here and not by the caller. No address starts a private Ray."""
+    """Return the `ray` module, and whether this call connected it. Without an address, start a private Ray."""
     defaults = {"RAY_USAGE_STATS_ENABLED": "0"}
     defaults["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"  # or, under `uv run`, Ray uploads the whole current folder
     if address is None:
@@ -47,6 +49,14 @@ def connect(address: str | None, cpus: float) -> tuple[Any, bool]:
         except (ValueError, ray.exceptions.RayError) as error:
             raise TroupeError(f"Ray at {address or 'this machine'} refused the run: {error}") from None
     return ray, True
+
+
+def preferring_this_node(ray: Any) -> dict[str, Any]:
+    """Return the options that place a Ray actor on this process's node, if there is room. A ray:// client has none."""
+    if ray.util.client.ray.is_connected():
+        return {}
+    strategy = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy
+    return {"scheduling_strategy": strategy(ray.get_runtime_context().get_node_id(), soft=True)}
 
 
 def _join(ray: Any, address: str) -> None:
@@ -69,7 +79,7 @@ def _start_private(ray: Any, cpus: float) -> None:
             num_cpus=max(os.cpu_count() or 1, math.ceil(cpus)),
             include_dashboard=False,
             object_store_memory=_OBJECT_STORE_BYTES,
-            _node_ip_address=_LOOPBACK,
+            _node_ip_address="127.0.0.1",
             runtime_env=runtime_env,
             **_QUIET,
         )
@@ -83,7 +93,7 @@ def _on_this_host() -> dict[str, Any]:
 
 @contextlib.contextmanager
 def _keeping_sigterm_handler() -> Iterator[None]:
-    """`ray.init` puts in its own, which exits with nothing saved."""
+    """`ray.init` installs its own handler, which exits without saving."""
     handler = signal.getsignal(signal.SIGTERM)
     try:
         yield
@@ -93,7 +103,7 @@ def _keeping_sigterm_handler() -> Iterator[None]:
 
 
 def _without_cloud_lookup() -> dict[str, str | None]:
-    """Variables with which Ray starts under another home folder.
+    """Return the variables with which Ray starts under another home folder.
 
     Even with usage statistics off, Ray asks the metadata addresses of three clouds which one it is in,
     unless it finds a cluster config in the home folder.
@@ -109,5 +119,5 @@ def _without_cloud_lookup() -> dict[str, str | None]:
 
 @functools.cache
 def _token() -> str:
-    """One for the process, since Ray remembers the first that it sees."""
+    """A process has one token, since Ray remembers the first that it sees."""
     return secrets.token_hex(32)

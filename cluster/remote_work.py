@@ -1,4 +1,4 @@
-"""What an actor and an evaluator do in their own processes."""
+"""The loops of an actor and of the evaluator, each of which rebuilds the run's plan from the learner's description."""
 
 import contextlib
 import dataclasses
@@ -14,9 +14,12 @@ from ..actors.variables import RemoteVariables
 from ..agents import Parts
 from ..agents.building.plan import Plan
 from ..configs.layers import load_config
+from ..configs.settings import values_of
+from ..configs.yaml_text import plain
 from ..environments.games.rules import BrokenRuleError
 from ..environments.host.calls import Call
 from ..environments.specs.spec import EnvironmentSpec
+from ..learners.peers import ALONE, Peers
 from ..replay import Table, Transitions
 from ..replay.reverb import messages
 from ..replay.reverb.client import ServerUnreachableError
@@ -26,16 +29,25 @@ from ..runtime.typed_json import decode
 from ..runtime.xla.process import prepare_jax
 from . import control
 from .run_connection import RunConnection
-from .server_discovery import reach_servers
 
 _TRANSITIONS_PER_WRITE = 32
-_LONGEST_SECONDS_FOR_A_REQUEST = 2.5  # that an actor waits in one call
+_LONGEST_WAIT_FOR_A_REQUEST = 2.5
+
+
+def describe_run(plan: Plan) -> dict[str, Any]:
+    """Return what another process needs to rebuild the plan, and to check that its own code gives the same shapes."""
+    config = plain(values_of(plan.run, plan.config))
+    return {"version": messages.version(), "config": config, "spec": plan.spec.to_json(), "shapes": _shapes(plan)}
+
+
+def plan_from(description: dict[str, Any], peers: Peers = ALONE) -> Plan:
+    run, config = load_config(description["config"], "the run's config")
+    return Plan.of(run, config, EnvironmentSpec.from_json(description["spec"]), peers=peers)
 
 
 def work(connection: RunConnection, slot: str) -> None:
     prepare_jax()
-    run, config = load_config(connection.description["config"], "the run's config")
-    plan = Plan.of(run, config, EnvironmentSpec.from_json(connection.description["spec"]))
+    plan = plan_from(connection.description)
     connection.allow_time(compiling=True)
     try:
         _evaluate(connection, plan) if slot == control.EVALUATOR else _act(connection, plan, int(slot))
@@ -47,14 +59,11 @@ def work(connection: RunConnection, slot: str) -> None:
 def _act(connection: RunConnection, plan: Plan, index: int) -> None:
     run, seed = plan.run, secrets.randbits(32)  # fresh, so that a restarted actor does not repeat itself
     calls = _calls_after(connection, 0)
-    connection.servers = reach_servers(
-        connection.addresses, connection.description["shards"], run.timeout, connection.client.key
-    )
-    environment = open_for_rollouts(
-        run, plan.config.num_envs, (run.seed, seed, Stream.ENVIRONMENT), plan.spec, calls=calls
-    )
+    connection.servers.check_labels()
+    seeds = (run.seed, seed, Stream.ENVIRONMENT)
+    environment = open_for_rollouts(run, plan.config.num_envs, seeds, plan.spec, calls=calls)
     with contextlib.closing(environment):
-        _check_fit(connection, plan)
+        _check_fit(connection.description["shapes"], _shapes(plan))
         with plan.tables.through(connection.servers, rate_limited=True) as table:
             source = RemoteVariables(connection.client, messages.PARAMETERS)
             variables = VariableClient(source, plan.layouts, run.seconds_between_fetches)
@@ -74,23 +83,15 @@ def _act(connection: RunConnection, plan: Plan, index: int) -> None:
 
 
 def _calls_after(connection: RunConnection, made: int) -> list[Call]:
-    """The calls of the environments' methods that callbacks have asked for, but for the first `made`."""
+    """Return the calls of the environments' methods that callbacks have asked for, after the first `made`."""
     latest = messages.receive(connection.client, control.CALLS) if connection.status["calls"] > made else []
     return [Call(*decode(call)) for message in latest for call in message["calls"][made:]]
 
 
 def _act_once(connection: RunConnection, actor: Actor, environment: Environments, table: Table) -> None:
     with _waiting(connection):
-        patience = min(2 * connection.status["tick"], _LONGEST_SECONDS_FOR_A_REQUEST)
-        requests = (
-            messages.receive(connection.client, control.ROLLOUT_REQUESTS, wait=patience) if table.spec.on_policy else []
-        )
-        if table.spec.on_policy and not requests:
+        if not _may_act(connection, actor.variables, table.spec.on_policy):
             return
-        connection.is_rolling_out = table.spec.on_policy
-        actor.variables.update() if requests else actor.variables.update_if_due()
-    if actor.variables.version < 0 or any(request["version"] != actor.variables.version for request in requests):
-        return
 
     def should_stop() -> bool:
         connection.env_steps = actor.env_steps
@@ -107,6 +108,19 @@ def _act_once(connection: RunConnection, actor: Actor, environment: Environments
         with _waiting(connection):
             if table.confirm(wait=2 * control.TICK_SECONDS):
                 break
+
+
+def _may_act(connection: RunConnection, variables: VariableClient, on_policy: bool) -> bool:
+    """Fetch the parameters. An on-policy actor acts only on the learner's request, with the version that it names."""
+    if not on_policy:
+        variables.update_if_due()
+        return variables.version >= 0
+    patience = min(2 * connection.status["tick"], _LONGEST_WAIT_FOR_A_REQUEST)
+    if not (requests := messages.receive(connection.client, control.ROLLOUT_REQUESTS, wait=patience)):
+        return False
+    connection.is_rolling_out = True
+    variables.update()
+    return requests[0]["version"] == variables.version
 
 
 def _evaluate(connection: RunConnection, plan: Plan) -> None:
@@ -132,7 +146,7 @@ def _evaluate(connection: RunConnection, plan: Plan) -> None:
 
 @contextlib.contextmanager
 def _waiting(connection: RunConnection) -> Iterator[None]:
-    """Time spent on the server or the learner, which is never a hang of the environment."""
+    """Count the block as time spent waiting for the server or the learner, and never as a hang of the environment."""
     began = time.monotonic()
     connection.allow_time()
     try:
@@ -142,14 +156,13 @@ def _waiting(connection: RunConnection) -> Iterator[None]:
         connection.is_over()
 
 
-def _check_fit(connection: RunConnection, plan: Plan) -> None:
-    for name, ours in (("policy", plan.describe_policy()), ("item", {"": plan.tables.packer().describe()})):
-        theirs = connection.description[name]
-        for group in theirs | ours:
-            one, two = dict(theirs.get(group, [])), dict(ours.get(group, []))
-            for key in one | two:
-                if one.get(key) != two.get(key):
-                    raise TroupeError(
-                        f"this actor does not fit the run: the {name}'s {key} is {one.get(key, 'missing')} in the "
-                        f"run, but {two.get(key, 'missing')} here."
-                    )
+def _shapes(plan: Plan) -> dict[str, Any]:
+    parts = {f"policy's {group}": arrays for group, arrays in plan.describe_policy().items()}
+    parts["item's"] = plan.tables.packer().describe()
+    return {f"{part} {name}": shape for part, arrays in parts.items() for name, shape in arrays}
+
+
+def _check_fit(theirs: dict[str, Any], ours: dict[str, Any]) -> None:
+    for name in theirs | ours:
+        if (one := theirs.get(name, "missing")) != (two := ours.get(name, "missing")):
+            raise TroupeError(f"this actor does not fit the run: the {name} is {one} in the run, but {two} here.")

@@ -1,4 +1,4 @@
-"""The actor and the evaluator as processes. Every launcher starts them through `play_role`."""
+"""The entry points of an actor's or the evaluator's process, whether the run, Ray or the user starts it."""
 
 import contextlib
 import os
@@ -13,11 +13,12 @@ from ..runtime.library_logs import quieten_libraries
 from ..runtime.references import allow_only
 from ..runtime.users_code import describe
 from ..runtime.xla.process import claim_process, leave_accelerators_free, prepare_jax, role_environment
+from .jobs import take_orders
 
 _SECONDS_TO_FIND_THE_RUN = 60
 
 
-def play_role(addresses: Sequence[str], slot: str, key: Key | None, wait: float = _SECONDS_TO_FIND_THE_RUN) -> str:
+def play_role(addresses: Sequence[str], slot: str, key: Key | None, wait: float) -> str:
     """Act, or evaluate, until the run ends or a signal comes. `slot` is an actor's index, or `EVALUATOR`."""
     from .run_connection import RunConnection  # loads JAX, which reads this role's variables as it does
 
@@ -52,6 +53,7 @@ def act_by_hand(
     wait: float,
     accelerator: bool,
 ) -> str:
+    """Run `troupe actor`."""
     os.environ.update(role_environment(accelerator) | os.environ)
     _require_accelerator() if accelerator else leave_accelerators_free()
     allow_only(allowed)
@@ -72,10 +74,10 @@ def _require_accelerator() -> None:
 
 
 def play_supervised(address: str, slot: str, key: Key | None) -> None:
-    """For a launcher: the learner shows the error, and the exit code asks for a restart."""
+    """Play a role for the run's supervisor. The learner shows any error, so this only exits."""
     quieten_libraries()
     try:
-        play_role([address], slot, key)
+        play_role([address], slot, key, _SECONDS_TO_FIND_THE_RUN)
     except RunLostError:
         return
     except (Exception, Interrupted):
@@ -83,7 +85,7 @@ def play_supervised(address: str, slot: str, key: Key | None) -> None:
 
 
 if __name__ == "__main__":
-    pem = sys.stdin.read()
-    play_supervised(sys.argv[1], sys.argv[2], Key.from_pem(pem) if pem else None)
+    orders, _ = take_orders()
+    play_supervised(orders["address"], sys.argv[1], orders["key"] and Key.from_pem(orders["key"]))
     sys.stdout.flush()
     os._exit(0)  # the learner waits for this, and JAX is slow to unload

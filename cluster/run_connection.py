@@ -1,4 +1,4 @@
-"""An actor's or evaluator's connection to its run: it reports, follows the learner's status, and notices the end."""
+"""An actor's or evaluator's link to its run. It sends reports, follows the learner's status, and notices the end."""
 
 import contextlib
 import os
@@ -12,8 +12,8 @@ from typing import Any
 
 from ..replay.reverb import messages
 from ..replay.reverb.client import Client, ServerUnreachableError, Tables
-from ..replay.reverb.marks import is_later_shard
-from ..replay.reverb.servers import Servers
+from ..replay.reverb.servers import SHARD, Servers, label_in
+from ..runtime.addresses import is_loopback, split_address
 from ..runtime.clocks import AwakeClock
 from ..runtime.closing import is_closing
 from ..runtime.errors import RunLostError, TroupeError
@@ -33,33 +33,29 @@ class RunConnection:
         self, addresses: Sequence[str], key: Key | None, slot: str, wait: float, interrupts: Interrupts
     ) -> None:
         self._clock, self._interrupts = AwakeClock(messages.CALL_SECONDS), interrupts
-        self.addresses, self.client = addresses, Client(addresses[0], 20.0, key)
-        self.servers: Servers | None = None  # an actor's, which are connected anew along with this
-        held = self.client.wait_for(
-            lambda tables: _has_run(tables) or is_later_shard(tables),
-            wait,
-            "no learner's run was there. Check the address, and that `troupe replay` has --key or --open-server.",
-        )
-        if is_later_shard(held):
-            raise TroupeError(f"{addresses[0]} is not its run's first shard. Give that one's address first, or alone.")
+        self.client = Client(addresses[0], 20.0, key)
+        cure = "Check the address, and that `troupe replay` has --key or --open-server."
+        self.client.wait_for(self._has_run, wait, f"no learner's run was there. {cure}")
         self.description = messages.receive(self.client, control.RUN)[0]
         if (theirs := self.description.get("version")) != messages.version():
             raise TroupeError(f"the run uses Troupe {theirs}, but this actor has {messages.version()}.")
         self.status = messages.receive(self.client, messages.STATUS)[0]
         self.client.timeout = self.status["timeout"]
+        others = [_seen_through(addresses[0], address) for address in self.description["shards"][1:]]
+        self.servers = Servers([addresses[0], *(addresses[1:] or others)], self.client.timeout, key)
         self.env_steps, self.waited, self.is_rolling_out = 0, 0.0, False
         self.stopwatch = Stopwatch()
-        self.failure: TroupeError | None = None
+        self.failure: Exception | None = None
         self._name = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(2)}"
         self._slot, self._events = slot, list[dict[str, Any]]()
-        self._lock, self._closed = threading.Lock(), threading.Event()
+        self._closed = threading.Event()
         self._began, self._alive_at = self._clock.now(), float("inf")
         self._owner = threading.get_ident()
         self._thread = threading.Thread(target=self._keep_in_touch, daemon=True)
         self._thread.start()
 
     def is_over(self) -> bool:
-        """Call this often: it is also the sign that the caller is not stuck."""
+        """Return whether the role should stop. Call this often, since it also shows that the caller is not stuck."""
         self._alive_at = self._clock.now()
         return self.failure is not None or self.status["state"] != "running" or bool(self._interrupts.received)
 
@@ -68,9 +64,8 @@ class RunConnection:
         self._alive_at = self._clock.now() + _SECONDS_TO_START if compiling else float("inf")
 
     def tell(self, **event: Any) -> None:
-        """Add to the next report."""
-        with self._lock:
-            self._events.append(event)
+        """Add an event to the next report."""
+        self._events.append(event)
 
     def close(self) -> None:
         self._closed.set()
@@ -78,12 +73,16 @@ class RunConnection:
         with contextlib.suppress(ServerUnreachableError):
             self._report(has_left=True)
         self.client.close()
-        if self.servers:
-            self.servers.close()
+        self.servers.close()
+
+    def _has_run(self, tables: Tables) -> bool:
+        if label_in(tables, SHARD).partition(" ")[0] not in ("", "0"):
+            cure = "Give that one's address first, or alone."
+            raise TroupeError(f"{self.client.address} is not its run's first shard. {cure}")
+        return control.RUN in tables and tables[messages.STATUS].size and tables[control.RUN].size
 
     def _report(self, has_left: bool = False) -> None:
-        with self._lock:
-            events = list(self._events)
+        events = self._events.copy()
         report = {
             "name": self._name,
             "slot": self._slot,
@@ -96,16 +95,15 @@ class RunConnection:
             "events": events,
         }
         messages.send(self.client, control.REPORTS, report)
-        with self._lock:
-            del self._events[: len(events)]
+        del self._events[: len(events)]
 
     def _keep_in_touch(self) -> None:
+        """Follow the run until it ends. Then end this process by force, if its main thread does not end it."""
         try:
             self._follow_status()
         except Exception as error:
-            self.failure = (
-                error if isinstance(error, TroupeError) else TroupeError(f"lost touch with the run: {error!r}")
-            )
+            is_known = isinstance(error, TroupeError)
+            self.failure = error if is_known else TroupeError(f"lost touch with the run: {error!r}")
         ended_at = self._clock.now()
         for _ in range(2):  # the second time, after an exception raised in the main thread to unwind it
             while not self._closed.wait(_SECONDS_TO_NOTICE_THE_END):
@@ -133,8 +131,7 @@ class RunConnection:
             except ServerUnreachableError:
                 silence = f"the Reverb server at {self.client.address} has not answered"
                 self.client.reconnect()
-                if self.servers:
-                    self.servers.reconnect(0)
+                self.servers.reconnect(0)
             if self._clock.now() - heard_at > self.client.timeout:
                 raise RunLostError(f"{silence} for {self.client.timeout:g} s, so it has probably died.")
         if self.status["state"] == "failed":
@@ -143,8 +140,7 @@ class RunConnection:
     def _check_for_hang(self) -> None:
         limit = self.description["config"]["env_timeout"]
         if self._clock.now() - self._alive_at > limit:
-            frames = [frame for ident, frame in sys._current_frames().items() if ident == self._owner]
-            stack = "".join(traceback.format_stack(frames[0])[-4:]) if frames else ""
+            stack = "".join(traceback.format_stack(sys._current_frames()[self._owner], limit=4))
             message = f"the environment has hung for {limit:g} s (env_timeout), at:\n{stack.rstrip()}"
             self.tell(error=message)
             with contextlib.suppress(ServerUnreachableError):
@@ -152,5 +148,7 @@ class RunConnection:
             raise TroupeError(message)
 
 
-def _has_run(tables: Tables) -> bool:
-    return control.RUN in tables and tables[messages.STATUS].size and tables[control.RUN].size
+def _seen_through(first: str, address: str) -> str:
+    """Translate a shard's address as the learner has it. The learner's loopback is the host of the `first` shard."""
+    host, port = split_address(address)
+    return f"{first.rpartition(':')[0]}:{port}" if is_loopback(host) else address

@@ -1,68 +1,90 @@
-"""Watch the roles that a launcher started, and stop the run when one keeps failing."""
+"""Starts the actors and the evaluator, restarts those that fail, and stops the run when one keeps failing."""
+
+import time
+from collections.abc import Callable, Sequence
 
 from ..configs.run import RunConfig
-from ..runtime.errors import TroupeError, warn
-from .control import EVALUATOR
-from .coordinator import Coordinator, Member
-from .launchers import Launcher
+from ..runtime.errors import warn
+from .control import EVALUATOR, TICK_SECONDS
+from .coordinator import Coordinator
+from .jobs import Job, Restarts
+from .ray_cluster import RayRole
 
 _SECONDS_TO_START = 600.0
-SECONDS_THAT_CLEAR_A_RECORD = 300.0  # of work, so that rare faults never add up to end a long run
+_SECONDS_FOR_A_LAST_REPORT = 1.0  # it holds the role's error, and may arrive just after the process has ended
 
 
 class Supervisor:
-    def __init__(self, launcher: Launcher, slots: list[str], run: RunConfig, coordinator: Coordinator) -> None:
-        self._launcher, self._run, self._coordinator = launcher, run, coordinator
+    """Keeps a process running in each slot. `start` starts one, on this machine or on Ray."""
+
+    def __init__(
+        self, start: Callable[[str], Job | RayRole], slots: Sequence[str], run: RunConfig, coordinator: Coordinator
+    ) -> None:
+        self._start, self._run, self._coordinator = start, run, coordinator
+        self._jobs = {slot: start(slot) for slot in slots}
         self._started_at = dict.fromkeys(slots, coordinator.clock.now())
-        self._restarts_in_a_row = dict.fromkeys(slots, 0)
+        self._restarts = {slot: Restarts(run.max_restarts) for slot in slots}
         self._errors: dict[str, str] = {}
-        self._ended: list[tuple[float, str, str, bool]] = []
-        self.restarts = 0
+        self._ended_at: dict[str, float] = {}
+
+    @property
+    def restarts(self) -> int:
+        return sum(each.total for each in self._restarts.values())
 
     def note_error(self, slot: str, error: str) -> None:
-        if slot in self._started_at:
+        if slot in self._jobs:
             self._errors[slot] = error
         else:
             warn(f"{_title(slot)} has left: {error}")
 
-    def excuse_all(self) -> None:
-        """Roles that have ended or fallen silent while a server was away are not to blame."""
-        self._launcher.failures()
-        self._started_at = dict.fromkeys(self._started_at, self._coordinator.clock.now())
-
     def check(self) -> None:
         now = self._coordinator.clock.now()
-        for slot in self._started_at:
-            self._check_on(slot, now)
-        for slot, how, is_restarted in self._launcher.failures():
-            self._ended.append((now, slot, how, is_restarted))
-            self._started_at[slot] = now
-        # A role's last report, which holds its error, may arrive just after its end is seen.
-        while self._ended and (self._ended[0][1] in self._errors or now - self._ended[0][0] > 1.0):
-            self._announce(*self._ended.pop(0)[1:])
+        for slot, job in self._jobs.items():
+            started_at, latest = self._started_at[slot], self._coordinator.latest.get(slot)
+            worked = latest.worked_at - started_at if latest else 0
+            if death := job.death():
+                if slot in self._errors or now - self._ended_at.setdefault(slot, now) > _SECONDS_FOR_A_LAST_REPORT:
+                    self._fail(slot, worked, self._errors.get(slot, f"it {death}."))
+            elif latest and not latest.has_left and latest.heard_at > started_at + _SECONDS_FOR_A_LAST_REPORT:
+                if (silence := now - latest.heard_at) > self._run.timeout:
+                    self._fail(slot, worked, f"it was silent for {silence:.0f} s.")
+            elif now - max(started_at, latest.heard_at if latest else 0) > _SECONDS_TO_START:
+                self._fail(slot, worked, f"it was silent for {_SECONDS_TO_START:.0f} s.")
 
-    def _check_on(self, slot: str, now: float) -> None:
-        started_at, members = self._started_at[slot], self._current(slot)
-        if any(each.worked_at - started_at > SECONDS_THAT_CLEAR_A_RECORD for each in members):
-            self._restarts_in_a_row[slot] = 0
-        silence = now - max((each.heard_at for each in members), default=started_at)
-        if silence > (self._run.timeout if members else _SECONDS_TO_START):
-            self._errors[slot] = f"it was silent for {silence:.0f} s."
-            self._started_at[slot] = now
-            self._launcher.kill(slot)
+    def excuse_all(self) -> None:
+        """Call this when a server is back. Roles that ended or fell silent while it was away are not to blame."""
+        for slot, job in self._jobs.items():
+            self._started_at[slot] = self._coordinator.clock.now()
+            if job.death():
+                self._restart(slot)
 
-    def _current(self, slot: str) -> list[Member]:
-        since = self._started_at[slot] + 1
-        return [each for each in self._coordinator.in_slot(slot) if not each.has_left and each.heard_at > since]
+    def close(self) -> None:
+        """End every role. Those that have been heard from get time to close their environments."""
+        clock, busy = (
+            self._coordinator.clock,
+            [job for slot, job in self._jobs.items() if slot in self._coordinator.latest],
+        )
+        try:
+            for job in busy:
+                job.terminate()
+            deadline = clock.now() + self._run.env_timeout
+            while not all(job.death() for job in busy) and clock.now() < deadline:
+                time.sleep(TICK_SECONDS / 10)
+        finally:
+            for job in self._jobs.values():
+                job.close()
 
-    def _announce(self, slot: str, how: str, is_restarted: bool) -> None:
-        cause, before = self._errors.pop(slot, f"it {how}."), self._restarts_in_a_row[slot]
-        if not is_restarted or before >= self._run.max_restarts:
-            raise TroupeError(f"{_title(slot)} failed after {before} restarts in a row (max_restarts): {cause}")
-        self.restarts += 1
-        self._restarts_in_a_row[slot] += 1
+    def _fail(self, slot: str, seconds_worked: float, cause: str) -> None:
+        self._restarts[slot].count(seconds_worked, f"{_title(slot)} failed", f": {cause}")
         summary = cause.splitlines()[-1 if cause.startswith("Traceback") else 0]
         warn(f"restarting {_title(slot)} with a new seed: {summary}")
+        self._restart(slot)
+
+    def _restart(self, slot: str) -> None:
+        self._jobs[slot].close()
+        self._errors.pop(slot, None)
+        self._ended_at.pop(slot, None)
+        self._jobs[slot], self._started_at[slot] = self._start(slot), self._coordinator.clock.now()
 
 
 def _title(slot: str) -> str:

@@ -1,4 +1,4 @@
-"""One of several learners. The process that has started it shows its errors, and holds the run folder's lock."""
+"""The process of one of several learners. Its parent shows its errors, and holds the run folder's lock."""
 
 import os
 import sys
@@ -19,14 +19,13 @@ from ..training.invocation import Invocation
 from ..training.launch import Launch
 
 
-def learn(orders: dict[str, Any], tell: Callable[..., None]) -> None:
+def learn(orders: dict[str, Any], tell: Callable[..., None]) -> str | None:
     rank = LearnerRank(orders["index"], orders["coordinator"], tell)
     key = orders["key"] and Key.from_pem(orders["key"])
     if rank.index:
-        from ...cluster.following import follow  # loads JAX, so a signal must be handled by now
+        from ...cluster.followers import follow  # loads JAX, so a signal must be handled by now
 
-        tell(summary=follow(*load_config(orders["config"], "the run's config"), rank, key))
-        return
+        return follow(*load_config(orders["config"], "the run's config"), rank, key)
     invocation = Invocation(
         orders["quiet"], owns_process=True, rank=rank, key=key, ray_address=orders.get("ray_address")
     )
@@ -34,25 +33,21 @@ def learn(orders: dict[str, Any], tell: Callable[..., None]) -> None:
         run, config = load_config(orders["config"], "the run's config")
         with Interrupts() as interrupts, Launch(folder, run, config, interrupts, invocation) as launch:
             launch.advance()
+    return None
 
 
-def main() -> None:
+if __name__ == "__main__":
     quieten_libraries()
     claim_process()
     orders, tell = take_orders()
     try:
         with Interrupts():
-            learn(orders, tell)
-        tell(has_finished=True)
+            tell(end="finished", message=learn(orders, tell))
     except Interrupted as interrupt:
-        tell(stopped=str(interrupt))
+        tell(end="stopped", message=str(interrupt))
     except TroupeError as error:
-        tell(error=str(error), is_loss=isinstance(error, RoleLostError))
+        tell(end="lost" if isinstance(error, RoleLostError) else "failed", message=str(error))
     except Exception as error:
-        tell(error=f"learner {orders['index']} failed: {describe(error)}", is_loss=False)
+        tell(end="failed", message=f"learner {orders['index']} failed: {describe(error)}")
     sys.stdout.flush()
     os._exit(0)  # JAX would wait here for learners that may have gone
-
-
-if __name__ == "__main__":
-    main()

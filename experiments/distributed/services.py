@@ -1,21 +1,21 @@
-"""Where a run's other processes are: its key, its fellow learners, its Ray, and its servers."""
+"""Starts or joins a run's other processes: its fellow learners, its servers, and its actors, here or on Ray."""
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
+from ...cluster import roles
 from ...cluster.control import CONTROL_TABLES
-from ...cluster.launchers import Launcher, LocalLauncher
+from ...cluster.jobs import Job
 from ...cluster.learner_group import LearnerGroup, joining
-from ...cluster.ray_cluster import RayCluster, key_of
-from ...cluster.ray_launcher import RayLauncher
-from ...cluster.ray_placement import RayServer
+from ...cluster.ray_cluster import RayCluster, RayRole, key_of
 from ...configs.run import RunConfig
-from ...replay.reverb.hosts import Host, OwnServers
-from ...replay.reverb.running_servers import RunningServers
-from ...replay.reverb.server import Server, ServerProcess, server_starter
+from ...replay.reverb.hosts import Host, OwnServers, RunningServers
+from ...replay.reverb.server import Server, server_starter
+from ...runtime.addresses import is_loopback, split_address
 from ...runtime.errors import TroupeError
+from ...runtime.xla.process import ROLE_ENVIRONMENT
 from ..storage.run_folder import RunFolder
 from ..training.invocation import Invocation
 
@@ -50,19 +50,23 @@ class Services:
         host = OwnServers(self._server_starter(), run.replay_shards, run.timeout, self._key, root, CONTROL_TABLES)
         return self._closing.enter_context(contextlib.closing(host))
 
-    def launch(self, address: str, slots: Sequence[str], processes: Callable[[str], int]) -> Launcher:
-        if self._uses_ray:
-            return RayLauncher(self._ray, address, self._key, slots, self._run, processes)
-        return LocalLauncher(address, self._key, slots, self._run.env_timeout)
-
-    def _server_starter(self) -> Callable[[], ServerProcess]:
+    def start_role(self, address: str, slot: str) -> Job | RayRole:
+        """Start an actor or the evaluator, which finds the run at the server with this address."""
         if not self._uses_ray:
-            return server_starter(self._run.open_server, self._key)
-        if "server" in self._run.ray_resources:
-            return functools.partial(RayServer, self._ray, self._key, self._folder.path)
-        return functools.partial(
-            Server, 0, bool(self._run.open_server or self._run.key or self._ray.spans_hosts), self._key
-        )
+            return Job(roles.__name__, slot, {"address": address, "key": self._key and self._key.pem}, ROLE_ENVIRONMENT)
+        if is_loopback(split_address(address)[0]) and not is_loopback(self._ray.own_host):
+            raise TroupeError("Ray may place the roles on other hosts. Give --replay an address that those can reach.")
+        return self._ray.start_role(address, slot, self._key)
+
+    def _server_starter(self) -> Callable[[], Server]:
+        run = self._run
+        if not self._uses_ray:
+            return server_starter(run.open_server, self._key)
+        is_open = bool(run.open_server or run.key) or not is_loopback(self._ray.own_host)
+        make = functools.partial(Server, 0, is_open, self._key)
+        if "server" in run.ray_resources:  # it saves into the run folder, as a server on the learner's host does
+            return lambda: self._ray.place("server", "a Reverb server", make, self._folder.config_file.absolute())
+        return lambda: make(self._ray.own_host)
 
     @functools.cached_property
     def _ray(self) -> RayCluster:

@@ -1,7 +1,9 @@
-"""The learner of a distributed run: it learns from what actors send, and publishes what it learns."""
+"""The learner's loop in a distributed run. It learns from what the actors send, and publishes its parameters."""
 
 import collections
 import contextlib
+import functools
+import math
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -11,10 +13,8 @@ from ...agents import Parts
 from ...cluster import control
 from ...cluster.coordinator import Coordinator
 from ...cluster.followers import Followers
-from ...cluster.rollout_requests import RolloutRequests
+from ...cluster.remote_work import describe_run
 from ...cluster.supervisor import Supervisor
-from ...configs.settings import values_of
-from ...configs.yaml_text import plain
 from ...environments.host.batched import BatchedEnvironment
 from ...environments.host.calls import Call
 from ...environments.opening import open_environment
@@ -37,6 +37,8 @@ _SECONDS_WITHOUT_ACTORS = 600.0
 
 
 class Distributed(Loop):
+    """Entering it starts the actors and the evaluator, and leaving it ends them."""
+
     def __init__(
         self,
         parts: Parts,
@@ -47,54 +49,29 @@ class Distributed(Loop):
         env_steps: int,
         calls: Sequence[Call],
     ) -> None:
-        self._calls, self._calls_sent = list(calls), 0
-        self._rehearsal: BatchedEnvironment | None = None
-        self._plan, self._run = parts.plan, parts.plan.run
-        self._stopwatch = parts.stopwatch
         assert isinstance(learner.feed, Feed)
-        self._feed = learner.feed
-        self._learner, self._table, self._interrupts = learner, learner.feed.table, interrupts
-        self._restarter, self._services, self._servers, self._client = (
-            restarter,
-            services,
-            restarter.servers,
-            restarter.servers.control,
-        )
-        self._followers = Followers(services.learner_group, learner)
-        self._steps_before = self._env_steps = env_steps
+        self._plan, self._run, self._services, self._interrupts = parts.plan, parts.plan.run, services, interrupts
+        self._learner, self._feed, self._table = learner, learner.feed, learner.feed.table
+        self._restarter, self._servers, self._client = restarter, restarter.servers, restarter.servers.control
+        self._calls, self._steps_before, self._stopwatch = list(calls), env_steps, parts.stopwatch
+        self._rehearsal: BatchedEnvironment | None = None
         self._evaluating: Snapshot | None = None
-        self._waited, self._totals = 0.0, dict[str, float]()
-        self._waits = Waits()
+        self._waited, self._totals, self._waits = 0.0, dict[str, float](), Waits()
         self._began, self._had_actors_at, self._watched_at = time.monotonic(), 0.0, 0.0
-        self._is_described = False
-        self._closing = contextlib.ExitStack()
+        self._description = describe_run(parts.plan) | {"shards": [each.address for each in self._servers.shards]}
 
     def __enter__(self) -> "Distributed":
-        run, plan = self._run, self._plan
-        self._description = {
-            "version": messages.version(),
-            "config": plain(values_of(run, plan.config)),
-            "spec": plan.spec.to_json(),
-            "policy": plan.describe_policy(),
-            "item": {"": self._table.packer.describe()},
-            "shards": [client.address for client in self._servers.shards],
-        }
-        self._level = self._counts_when_level()
-        self._followers.start(self._description)
-        self._describe()
+        run, self._is_described = self._run, False
+        self._ratio_from = self._counts_at_start()
+        self._followers = Followers(self._services.learner_group, self._learner, self._description)
         with contextlib.ExitStack() as closing:
-            self._coordinator = Coordinator(
-                self._servers, run.actors, lambda: {"env_steps": self._env_steps, "calls": self._calls_sent}
-            )
-            closing.callback(self._coordinator.close)
-            self._requests = RolloutRequests(self._client, self._coordinator, plan.config.num_envs)
+            coordinator = Coordinator(self._servers, run.actors, {"env_steps": self._steps_before, "calls": 0})
+            self._coordinator = closing.enter_context(contextlib.closing(coordinator))
+            self._describe()
             slots = [str(index) for index in range(run.actors)] if self._services.starts_actors else []
             slots += [control.EVALUATOR] if run.eval_period else []
-            launcher = self._services.launch(
-                self._client.address, slots, lambda slot: len(self._coordinator.in_slot(slot))
-            )
-            closing.callback(launcher.close)
-            self._supervisor = Supervisor(launcher, slots, run, self._coordinator)
+            start = functools.partial(self._services.start_role, self._client.address)
+            self._supervisor = closing.enter_context(contextlib.closing(Supervisor(start, slots, run, coordinator)))
             self._learner.warm_up()  # while the others start
             self._closing = closing.pop_all()
         return self
@@ -106,7 +83,7 @@ class Distributed(Loop):
 
     @property
     def saves_replay(self) -> bool:
-        """A queue's items would be too old by the time actors are up."""
+        """A queue is not saved, since its items would be too old by the time the actors are up again."""
         return not self._table.pace.consumes
 
     def round(self, env_steps: int) -> Report:
@@ -117,18 +94,19 @@ class Distributed(Loop):
             if self._table.spec.on_policy:
                 learner.publish()
                 if (missing := self._followers.inserts_missing(wait)) is not None:
-                    self._requests.issue(learner.steps, learner.inserts_missing() + missing)
+                    rollouts = math.ceil((learner.inserts_missing() + missing) / self._plan.config.num_envs)
+                    self._coordinator.request_rollouts(learner.steps, rollouts)
             is_ready = learner.can_step(wait) and self._followers.are_ready(wait)
             self._waited += time.monotonic() - began
             if is_ready:
                 with self._interrupts.patient():
                     self._followers.update(env_steps)
-        except ServerUnreachableError:  # `_watch` restarts it, or ends the run when its time is up
+        except ServerUnreachableError:  # `_watch` restarts the server, or ends the run when its time is up
             time.sleep(control.TICK_SECONDS)
         return self._report()
 
     def evaluate_elsewhere(self, snapshot: Snapshot) -> bool:
-        """Skipped while the evaluator is still busy with the last request."""
+        """The evaluation is skipped while the evaluator is still busy with the last one."""
         if self._evaluating is None:
             with contextlib.suppress(ServerUnreachableError):
                 request = Snapshot(snapshot.version, self._plan.for_policy(snapshot.vectors))
@@ -137,7 +115,7 @@ class Distributed(Loop):
         return True
 
     def call_environments(self, call: Call) -> None:
-        """Tried here first. A call that fails would otherwise be saved, and fail every actor of every resume."""
+        """Try the call here first. One that fails would otherwise be saved, and fail every actor of every resume."""
         if self._rehearsal is None:
             self._rehearsal = open_environment(self._run, 1, [0], self._plan.spec, calls=self._calls)
             self._closing.callback(self._rehearsal.close)
@@ -146,21 +124,16 @@ class Distributed(Loop):
 
     def metrics(self) -> dict[str, float]:
         coordinator, feed, shards = self._coordinator, self._feed, self._coordinator.shards
-        totals = {
-            "seconds": time.monotonic() - self._began,
-            "waited": self._waited,
-            "drawn": feed.drawn,
-            "lag": feed.total_lag,
-        }
+        totals = {"seconds": time.monotonic() - self._began, "waited": self._waited}
+        totals |= {"drawn": feed.drawn, "lag": feed.total_lag}
         for role in ("actors", "evaluator"):
             for name in ("env_steps", "seconds", "waited"):
                 totals[f"{role}/{name}"] = sum(getattr(each, name) for each in coordinator.members(role == "evaluator"))
-        change = {name: total - self._totals.get(name, 0) for name, total in totals.items()}
-        self._totals = totals
+        change, self._totals = {name: total - self._totals.get(name, 0) for name, total in totals.items()}, totals
         acting = sum(
             (collections.Counter(each.spent) for each in coordinator.members(False)), collections.Counter[str]()
         )
-        inserts_before, drawn_before = self._level
+        inserts_before, drawn_before = self._ratio_from
         inserted = sum(shard.limiter.inserts.completed for shard in shards) - inserts_before
         ratios = {
             "learner/waiting_share": (change["waited"], change["seconds"]),
@@ -193,49 +166,47 @@ class Distributed(Loop):
         return self._report()
 
     def _describe(self) -> None:
-        """Put on the server whatever roles need and it lacks."""
+        """Put on the server whatever the other roles need and it lacks."""
         if not self._is_described:
             messages.send(self._client, control.RUN, self._description)
             self._learner.publish()
             self._is_described = True
-        if self._calls_sent < len(self._calls):
+        if self._coordinator.status["calls"] < len(self._calls):
             messages.send(self._client, control.CALLS, {"calls": [encode(tuple(call)) for call in self._calls]})
-            self._calls_sent = len(self._calls)
+            self._coordinator.status["calls"] = len(self._calls)
 
     def _watch(self) -> None:
-        if (now := self._coordinator.clock.now()) - self._watched_at < control.TICK_SECONDS:
+        """Check on every other process, at most once a tick."""
+        coordinator = self._coordinator
+        if (now := coordinator.clock.now()) - self._watched_at < control.TICK_SECONDS:
             return
         self._watched_at = now
         self._followers.check()
-        if self._coordinator.misses_a_server:
-            self._revive_servers()
-        else:
-            self._supervisor.check()
-        self._coordinator.check()
-        if self._coordinator.present(self._client.timeout, evaluator=False):
+        self._restart_servers() if coordinator.silent_shards else self._supervisor.check()
+        coordinator.check()
+        if coordinator.present(self._client.timeout, evaluator=False):
             self._had_actors_at = now
         elif now - self._had_actors_at > _SECONDS_WITHOUT_ACTORS:
             raise TroupeError(f"no actor has been in touch for {_SECONDS_WITHOUT_ACTORS:g} s. Start some, and resume.")
 
-    def _revive_servers(self) -> None:
-        with contextlib.suppress(ServerUnreachableError):  # it has gone again, which the next look finds
+    def _restart_servers(self) -> None:
+        with contextlib.suppress(ServerUnreachableError):  # it has gone again, which the next check finds
             if self._restarter.restart_lost(held=sum(shard.size for shard in self._coordinator.shards)):
-                self._is_described, self._calls_sent, self._evaluating = False, 0, None
-                self._level = self._counts_when_level()
+                self._is_described, self._coordinator.status["calls"], self._evaluating = False, 0, None
+                self._ratio_from = self._counts_at_start()
                 self._coordinator.expect_servers_again()
                 self._supervisor.excuse_all()
 
-    def _counts_when_level(self) -> tuple[int, int]:
-        """The inserts and draws from which the ratio is reckoned, since a restored server has counts of its own."""
+    def _counts_at_start(self) -> tuple[int, int]:
+        """Return the inserts and draws from which samples per insert are counted. A restored server has its own."""
         shards = self._servers.each(lambda client: client.table(MAIN))
         still_to_fill = max(self._table.pace.min_size - sum(shard.size for shard in shards), 0)
         return sum(shard.limiter.inserts.completed for shard in shards) + still_to_fill, self._feed.drawn
 
     def _report(self) -> Report:
-        events, before = self._coordinator.events, self._env_steps
-        self._env_steps = self._steps_before + self._coordinator.actors_steps
-        episodes: list[Any] = []
-        evaluations = []
+        events, status = self._coordinator.events, self._coordinator.status
+        before, status["env_steps"] = status["env_steps"], self._steps_before + self._coordinator.actors_steps
+        episodes, evaluations = list[Any](), []
         while not events.empty():
             slot, event = events.get()
             episodes += event.get("episodes", ())
@@ -247,4 +218,4 @@ class Distributed(Loop):
                 evaluation = Evaluation(**event["evaluation"] | {"checkpoint_steps": self._evaluating.version})
                 evaluations.append((evaluation, self._evaluating.vectors))
                 self._evaluating = None
-        return Report(self._env_steps - before, episodes, evaluations)
+        return Report(status["env_steps"] - before, episodes, evaluations)

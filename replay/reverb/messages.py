@@ -1,6 +1,6 @@
-"""Small tables through which processes tell each other things, so that actors need no other service.
+"""Processes send each other messages through small Reverb tables, so that actors need no other service.
 
-Messages are JSON, but for parameters. Nothing that arrives is ever unpickled.
+Every message but the parameters is JSON. Nothing that arrives is ever unpickled.
 """
 
 import importlib.metadata
@@ -11,18 +11,16 @@ from ...runtime.errors import TroupeError
 from .client import Client
 from .server_tables import ServerTable
 
-PROTOCOL = 5
-CALL_SECONDS = 3.0  # a message that takes longer is given up, and the connection made anew
-LONGEST_SECONDS_BETWEEN_BEATS = 0.5  # of a learner, on any of its servers
+PROTOCOL = 6
+CALL_SECONDS = 3.0  # a message that takes longer is given up, and the connection is replaced
+HEARTBEAT_SECONDS = 0.5  # a learner sends its status to every server at least this often
 
 PARAMETERS = "acting"  # the latest snapshot for actors
-STATUS = "status"  # a distributed learner's heartbeat, step count, and how its run ended
-REQUESTS = "requests"  # to `troupe replay`
-VERDICTS = "verdicts"  # from it, on what its server has saved
-REFUSAL = "because "  # starts the name of an empty table, which says why a request was refused
+STATUS = "status"  # a distributed learner's heartbeat, with its step count and how its run ended
+REQUESTS, REPLIES = "requests", "verdicts"  # queues to and from `troupe replay`
 
-# Every server that Troupe starts has these, and each keeps its latest message.
-MESSAGE_TABLES = [ServerTable(name, capacity=1) for name in (PARAMETERS, STATUS)]
+# Every server that Troupe starts has these tables, and each keeps its latest message.
+MESSAGE_TABLES = [ServerTable(PARAMETERS), ServerTable(STATUS)]
 
 
 def version() -> str:

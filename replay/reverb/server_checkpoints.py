@@ -1,4 +1,7 @@
-"""Change Reverb's checkpoints before a server starts from one. This runs in the server's environment."""
+"""Prepares the checkpoint that a server starts from. This runs in the server's environment.
+
+Reverb has no public interface for its checkpoints, so this one file uses private modules of Reverb and TensorFlow.
+"""
 
 import collections
 import os
@@ -13,14 +16,56 @@ from reverb.cc import schema_pb2
 from reverb.cc.checkpointing import checkpoint_pb2
 from tensorflow.python.saved_model import nested_structure_coder
 
-_ITEMS_DEALT_TOGETHER = 256  # neighbours share frames
+_ITEMS_DEALT_TOGETHER = 256  # neighbouring items share frames
 
 
-def deal(sources: list[Path], shard: int, shards: int, capacities: dict[str, int], root: Path) -> None:
-    """Write a checkpoint with this shard's part of the items that another number of shards have saved."""
-    saved = [max(done).parent for source in sources if (done := list(source.glob("*/DONE")))]
-    if not saved:
-        return
+def prepare_root(
+    root: Path, saved: list[Path], shard: int, shards: int, tables: dict[str, reverb.Table], capacities: dict[str, int]
+) -> bool:
+    """Empty a server's root, and put this shard's part of the `saved` shards there. Return whether there was any.
+
+    `capacities` has the tables whose items move to another number of shards.
+    """
+    shutil.rmtree(root, ignore_errors=True)
+    root.mkdir(parents=True)
+    is_same_split = len(saved) == shards
+    folders = [saved[shard]] if is_same_split else saved
+    if not (newest := [max(done).parent for folder in folders if (done := list(folder.glob("*/DONE")))]):
+        return False
+    # Reverb keeps the entry of its root whose name sorts last, and "0" sorts before the next one that it saves.
+    (checkpoint := root / "0").mkdir()
+    settings = {each.table_name: each for each in _read(newest, "tables", checkpoint_pb2.PriorityTableCheckpoint)}
+    if is_same_split:
+        for name in ("items.tfrecord", "chunks.tfrecord"):
+            _link_or_copy(newest[0] / name, checkpoint / name)
+    else:
+        counts = _deal(newest, shard, shards, capacities, checkpoint)
+        for name, table in settings.items():
+            limiter = table.rate_limiter
+            limiter.insert_count, limiter.sample_count, limiter.delete_count = counts.get(name, 0), 0, 0
+    # Any other saved table is a label of the server that saved it, and holds no items.
+    kept = [_with_settings(table, tables[name].info) for name, table in settings.items() if name in tables]
+    _write(checkpoint / "tables.tfrecord", kept)
+    (checkpoint / "DONE").touch()
+    return True
+
+
+def _with_settings(saved: Any, wanted: Any) -> bytes:
+    """A checkpoint brings back its own sizes and rate limiters, on which a run with other actors could deadlock."""
+    limiter = saved.rate_limiter
+    for field in ("samples_per_insert", "min_diff", "max_diff", "min_size_to_sample"):
+        setattr(limiter, field, getattr(wanted.rate_limiter_info, field))
+    if not saved.max_times_sampled:  # replay starts with no samples owed, and none taken ahead
+        surplus = max(limiter.insert_count - limiter.min_size_to_sample, 0)
+        limiter.sample_count = int(surplus * limiter.samples_per_insert)
+    saved.max_size = max(wanted.max_size, limiter.insert_count - limiter.delete_count)
+    if wanted.signature:
+        saved.signature.CopyFrom(nested_structure_coder.encode_structure(wanted.signature))
+    return saved.SerializeToString()
+
+
+def _deal(saved: list[Path], shard: int, shards: int, capacities: dict[str, int], checkpoint: Path) -> dict[str, int]:
+    """Write this shard's part of the items that another number of shards has saved. Return each table's count."""
     by_table = collections.defaultdict(list)
     for item in _read(saved, "items", schema_pb2.PrioritizedItem):
         by_table[item.table].append((item.inserted_at.ToNanoseconds(), item.SerializeToString()))
@@ -29,47 +74,17 @@ def deal(sources: list[Path], shard: int, shards: int, capacities: dict[str, int
         for name, items in by_table.items()
         if name in capacities
     }
-    tables = {each.table_name: each for each in _read(saved, "tables", checkpoint_pb2.PriorityTableCheckpoint)}
-    for name, table in tables.items():
-        limiter = table.rate_limiter
-        limiter.insert_count, limiter.sample_count, limiter.delete_count = len(own.get(name, ())), 0, 0
     items = [item for part in own.values() for item in part]
     columns = (each for item in items for each in schema_pb2.PrioritizedItem.FromString(item).flat_trajectory.columns)
     needed = {piece.chunk_key for column in columns for piece in column.chunk_slices}
-
-    (folder := root / "0").mkdir(exist_ok=True)
-    _write(folder / "tables.tfrecord", (table.SerializeToString() for table in tables.values()))
-    _write(folder / "items.tfrecord", items)
-    chunks = _read(saved, "chunks", schema_pb2.ChunkData)
-    _write(folder / "chunks.tfrecord", (each.SerializeToString() for each in chunks if _take(needed, each.chunk_key)))
-    (folder / "DONE").touch()
-
-
-def replace_settings(root: Path, tables: dict[str, reverb.Table]) -> None:
-    """A checkpoint brings back its own sizes and rate limiters, which a run with other actors could deadlock on."""
-    for done in root.glob("*/DONE"):
-        # The others are markers of the server that saved, and hold no items.
-        kept = [
-            saved
-            for saved in _read([done.parent], "tables", checkpoint_pb2.PriorityTableCheckpoint)
-            if saved.table_name in tables
-        ]
-        for saved in kept:
-            limiter, wanted = saved.rate_limiter, tables[saved.table_name].info
-            for field in ("samples_per_insert", "min_diff", "max_diff", "min_size_to_sample"):
-                setattr(limiter, field, getattr(wanted.rate_limiter_info, field))
-            if not saved.max_times_sampled:  # start level: no samples owed, none taken ahead
-                surplus = max(limiter.insert_count - limiter.min_size_to_sample, 0)
-                limiter.sample_count = int(surplus * limiter.samples_per_insert)
-            saved.max_size = max(wanted.max_size, limiter.insert_count - limiter.delete_count)
-            if wanted.signature:
-                saved.signature.CopyFrom(nested_structure_coder.encode_structure(wanted.signature))
-        _write(done.with_name("tables.new"), [saved.SerializeToString() for saved in kept])
-        os.replace(done.with_name("tables.new"), done.with_name("tables.tfrecord"))
+    _write(checkpoint / "items.tfrecord", items)
+    chunks = (each for each in _read(saved, "chunks", schema_pb2.ChunkData) if _take(needed, each.chunk_key))
+    _write(checkpoint / "chunks.tfrecord", (each.SerializeToString() for each in chunks))
+    return {name: len(part) for name, part in own.items()}
 
 
 def _part(items: list[bytes], shard: int, shards: int) -> list[bytes]:
-    """Runs of items go to each shard in turn, so that all get as many, of every age."""
+    """Runs of items go to each shard in turn, so that all shards get as many, and of every age."""
     runs = shards * max(len(items) // (shards * _ITEMS_DEALT_TOGETHER), 1)
     return [item for place, item in enumerate(items) if place * runs // len(items) % shards == shard]
 
@@ -78,6 +93,13 @@ def _take(keys: set[int], key: int) -> bool:
     was_there = key in keys
     keys.discard(key)
     return was_there
+
+
+def _link_or_copy(source: Path, destination: Path) -> None:
+    try:
+        os.link(source, destination)
+    except OSError:
+        shutil.copy(source, destination)
 
 
 def _read(folders: list[Path], name: str, message: Any) -> Iterator[Any]:

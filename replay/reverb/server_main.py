@@ -1,4 +1,4 @@
-"""The server process. It runs in the server's environment, so it cannot import Troupe as a package.
+"""The server's process. It runs in the server's environment, so it cannot import Troupe as a package.
 
 Each line of standard input describes a server, which replaces the one before. Each gets a line in reply.
 """
@@ -21,7 +21,7 @@ sys.path += [str(Path(__file__).parent), str(Path(__file__).parents[2] / "runtim
 import reverb  # noqa: E402
 import tensorflow as tf  # noqa: E402
 from own_user import admit_only_own_user  # noqa: E402
-from server_checkpoints import deal, replace_settings  # noqa: E402
+from server_checkpoints import prepare_root  # noqa: E402
 from server_tls import TLSProxy  # noqa: E402
 
 
@@ -31,12 +31,10 @@ def make_table(table: dict[str, Any]) -> reverb.Table:
         sampler = reverb.selectors.Prioritized(table["priority_exponent"])
     if table["queue"]:
         limiter = reverb.rate_limiters.Queue(table["capacity"])
-    elif table["samples_per_insert"] is None:
-        limiter = reverb.rate_limiters.MinSize(1)
+    elif table["rate_limit"]:
+        limiter = reverb.rate_limiters.SampleToInsertRatio(*table["rate_limit"])
     else:
-        limiter = reverb.rate_limiters.SampleToInsertRatio(
-            table["samples_per_insert"], table["min_size"], table["slack"]
-        )
+        limiter = reverb.rate_limiters.MinSize(1)
     signature = [tf.TensorSpec(shape, tf.uint8, name) for name, shape in table["columns"]]
     options = {"max_times_sampled": int(table["queue"]), "signature": signature or None}
     return reverb.Table(table["name"], sampler, reverb.selectors.Fifo(), table["capacity"], limiter, **options)
@@ -46,10 +44,7 @@ def close_to_other_hosts(port: int) -> None:
     """Reverb listens on every interface and has no option for it, so tie its socket to loopback."""
     closed = 0
     for descriptor in os.listdir("/proc/self/fd"):
-        try:
-            if not os.readlink(f"/proc/self/fd/{descriptor}").startswith("socket:"):
-                continue
-        except FileNotFoundError:
+        if not Path("/proc/self/fd", descriptor).is_socket():
             continue
         with socket.socket(fileno=os.dup(int(descriptor))) as held:
             if held.family not in (socket.AF_INET, socket.AF_INET6) or held.getsockname()[1] != port:
@@ -63,7 +58,7 @@ def close_to_other_hosts(port: int) -> None:
 
 @functools.cache
 def close_to_other_users() -> None:
-    """Once, before the first server listens."""
+    """Call this before a server listens. It takes effect once for the whole process."""
     try:
         admit_only_own_user(Path(reverb.__file__).parent)
     except OSError as error:
@@ -71,7 +66,7 @@ def close_to_other_users() -> None:
 
 
 def free_port(port: int) -> int:
-    """gRPC would share a taken port with another server, silently."""
+    """Check that the port is free, or pick one for 0. gRPC would silently share a port with another server."""
     with socket.socket() as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         probe.bind(("", port))
@@ -80,14 +75,11 @@ def free_port(port: int) -> int:
 
 def start(request: dict[str, Any], port: int, is_open: bool) -> reverb.Server:
     tables = {table["name"]: make_table(table) for table in request["tables"]}
-    # Reverb globs its root, so it is shown only the last part, which Troupe chose.
-    os.chdir(Path(request["root"]).parent)
-    root = Path(Path(request["root"]).name)
-    if request["sources"]:
-        capacities = {table["name"]: table["capacity"] for table in request["tables"] if table["restored"]}
-        deal(list(map(Path, request["sources"])), request["shard"], request["shards"], capacities, root)
-    replace_settings(root, tables)
-    checkpointer = reverb.checkpointers.DefaultCheckpointer(str(root))
+    restored = {table["name"]: table["capacity"] for table in request["tables"] if table["restored"]}
+    root, saved = Path(request["root"]), list(map(Path, request["saved"]))
+    is_restored = prepare_root(root, saved, request["shard"], request["shards"], tables, restored)
+    os.chdir(root.parent)  # Reverb treats its root as a glob, so it is given only the last part, which Troupe chose
+    checkpointer = reverb.checkpointers.DefaultCheckpointer(root.name)
     if not is_open:
         close_to_other_users()
     server = reverb.Server(list(tables.values()), free_port(port), checkpointer)
@@ -96,9 +88,9 @@ def start(request: dict[str, Any], port: int, is_open: bool) -> reverb.Server:
             close_to_other_hosts(server.port)
         except OSError as error:
             raise OSError(f"cannot close it to other hosts ({error}); that needs Linux 5.7 or later") from error
-    for table in request["tables"] if any(root.glob("*/DONE")) else ():  # a client may already have written
-        if not table["restored"]:
-            server.localhost_client().reset(table["name"])
+    if is_restored:  # the checkpoint has brought back old messages too
+        for name in tables.keys() - restored.keys():
+            server.localhost_client().reset(name)
     return server
 
 
@@ -107,7 +99,7 @@ def main() -> None:
     for request in map(json.loads, sys.stdin):
         if server is not None:
             server.stop()
-            server = None  # now: its destructor holds the GIL, which the next server needs to accept a connection
+            server = None  # its destructor holds the GIL, so it must run before the next server accepts connections
         try:
             if request["key"]:
                 proxy = proxy or TLSProxy(request["port"], request["key"], request["open"])

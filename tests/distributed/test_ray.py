@@ -1,4 +1,5 @@
 import contextlib
+import importlib.util
 import json
 import os
 import signal
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from kit import Background, flags, is_running, latest, rows_of, small, summary_of, train_small, wait_until
+from kit import ROOT, Background, flags, is_running, latest, rows_of, small, summary_of, train_small, wait_until
 from namespaces import hosts
 
 from troupe.runtime.cache import cache_folder
@@ -44,7 +45,7 @@ def test_impala_trains_on_ray_with_the_users_module_and_recovers_from_a_killed_w
         Background("train", "impala", *flags(settings), "--out", "run", prefix=host.prefix) as run,
     ):
         run.until(lambda: latest("episode_return") > 7)
-        run.descendants("ray::_Role")[0].kill()
+        run.descendants("ray::_Worker")[0].kill()
         run.until(lambda: latest("actors/restarts") == 1)
         steps = latest("steps")
         run.until(lambda: latest("steps") > steps + 1000)
@@ -64,14 +65,19 @@ def test_two_learners_train_on_a_private_ray():
     assert summary_of("run")["eval_return"] == 8
 
 
-@contextlib.contextmanager
-def ray_node(host, *options):
+def home_without_a_cloud():
+    """Without this file in its home folder, Ray asks the clouds' metadata addresses which one it is in."""
     home = Path("home").absolute()
     home.mkdir(exist_ok=True)
-    (home / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")  # or Ray asks which cloud it is in
+    (home / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
+    return str(home)
+
+
+@contextlib.contextmanager
+def ray_node(host, *options):
     command = [Path(sys.executable).with_name("ray"), "start", "--block", "--disable-usage-stats", *options]
     command += [f"--node-ip-address={host.address}", "--object-store-memory=100000000"]
-    variables = {"HOME": str(home), "TROUPE_CACHE": str(cache_folder())}
+    variables = {"HOME": home_without_a_cloud(), "TROUPE_CACHE": str(cache_folder())}
     with (log := Path(f"{host.name}.log")).open("w") as file:
         node = psutil.Popen([*host.prefix, *command], env=os.environ | variables, stdout=file, stderr=file)
     try:
@@ -183,7 +189,7 @@ def test_a_sweep_survives_the_loss_of_a_node(monkeypatch):
 
 IN_A_PROGRAM = """
 import json, os, signal, sys
-from troupe.cluster import ray_cluster, ray_launcher
+from troupe.cluster import ray_cluster
 from troupe.configs import RunConfig
 import shipped
 
@@ -192,16 +198,16 @@ class Role:
         import ray, shipped
         return address, ray.util.get_node_ip_address(), ray.get_runtime_context().get_assigned_resources()
 
-ray_launcher._Role = Role
+ray_cluster._Worker = Role
 signal.signal(signal.SIGTERM, handler := lambda *_: None)
 before = dict(os.environ)
 run = RunConfig(actors=1, launcher="ray", **json.loads(sys.argv[1]))
 cluster = ray_cluster.RayCluster(run, run.ray_address)
-launcher = ray_launcher.RayLauncher(cluster, "127.0.0.1:1234", None, ["0"], run, lambda slot: 1)
+role = cluster.start_role("the server", "0", None)
 import ray
-played = ray.get(launcher._calls["0"], timeout=120)
+played = ray.get(role._playing, timeout=120)
 modules = ray.get_runtime_context().runtime_env.get("py_modules", [])
-launcher.close()
+role.close()
 cluster.close()
 assert signal.getsignal(signal.SIGTERM) is handler
 assert os.environ == before, os.environ.keys() ^ before.keys()
@@ -224,19 +230,19 @@ def job_with_modules():
 
 WITH_A_GPU = """
 import json, os, ray
-from troupe.cluster import ray_cluster, ray_launcher
+from troupe.cluster import ray_cluster
 from troupe.configs import RunConfig
 
 class Role:
     def play(self, address, slot, key):
         return os.environ.get("JAX_PLATFORMS"), os.environ.get("CUDA_VISIBLE_DEVICES") or None
 
-ray_launcher._Role = Role
+ray_cluster._Worker = Role
 ray.init("local", num_cpus=2, num_gpus=1, include_dashboard=False)
 run = RunConfig(env="CartPole-v1", actors=1, launcher="ray", ray_resources={"actor": {"GPU": 0.5}})
 cluster = ray_cluster.RayCluster(run, None)
-launcher = ray_launcher.RayLauncher(cluster, "127.0.0.1:1", None, ["0", "evaluator"], run, len)
-print(json.dumps(ray.get(list(launcher._calls.values()), timeout=120)))
+roles = [cluster.start_role("the server", slot, None) for slot in ("0", "evaluator")]
+print(json.dumps(ray.get([role._playing for role in roles], timeout=120)))
 """
 
 
@@ -245,9 +251,8 @@ def test_a_role_that_ray_gives_a_gpu_may_use_it():
     variables = {name: value for name, value in os.environ.items() if name != "JAX_PLATFORMS"}
     with hosts(1) as (host,):
         command = [*host.prefix, sys.executable, "-c", WITH_A_GPU]
-        done = subprocess.run(
-            command, env=variables | {"RAY_USAGE_STATS_ENABLED": "0"}, capture_output=True, text=True, timeout=300
-        )
+        variables |= {"RAY_USAGE_STATS_ENABLED": "0", "HOME": home_without_a_cloud()}
+        done = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=300)
     assert json.loads(done.stdout) == [[None, "0"], ["cpu", None]], done.stderr
 
 
@@ -257,19 +262,39 @@ def test_a_private_ray_inside_a_job_leaves_variables_and_the_sigterm_handler_as_
         done = launch_one_role(host, {}, TROUPE_CACHE="p[lr=3] *{a,b}\\'q\"", **job_with_modules())
     assert done.returncode == 0, done.stderr
     address, host, _, uploads = json.loads(done.stdout)
-    assert (address, host, uploads) == ("127.0.0.1:1234", "127.0.0.1", 0)
+    assert (address, host, uploads) == ("the server", "127.0.0.1", 0)
 
 
 @pytest.mark.slow
-def test_roles_of_a_closed_server_are_tied_to_its_host_and_a_jobs_modules_are_kept(monkeypatch):
+def test_a_jobs_modules_are_kept_and_a_cluster_is_refused_a_server_on_loopback(monkeypatch):
     monkeypatch.setenv("RAY_AUTH_TOKEN", "0" * 64)
     with hosts(1) as (head,), ray_node(head, "--head", "--port=6379", "--num-cpus=1", "--include-dashboard=false"):
-        settings = {"ray_address": f"{head.address}:6379", "replay": "127.0.0.1:1234"}
+        settings = {"ray_address": f"{head.address}:6379"}
         alone, in_a_job = launch_one_role(head, settings), launch_one_role(head, settings, **job_with_modules())
-        too_large = launch_one_role(head, settings | {"ray_resources": {"actor": {"CPU": 2}}})
+        words = flags(small("impala", actors=1, launcher="ray", replay="127.0.0.1:8000", **settings))
+        with (
+            Background("replay", prefix=head.prefix),
+            Background("train", "impala", *words, "--out", "run", prefix=head.prefix) as run,
+        ):
+            assert run.wait() == 1
     assert in_a_job.returncode == 0, in_a_job.stderr
-    _, _, resources, modules = json.loads(in_a_job.stdout)
-    assert f"node:{head.address}" in resources
-    assert modules == json.loads(alone.stdout)[-1] + 1
-    assert "this host has 1" in too_large.stderr
-    assert "other hosts can reach" in too_large.stderr
+    assert json.loads(in_a_job.stdout)[-1] == json.loads(alone.stdout)[-1] + 1
+    assert "Give --replay an address that those can reach" in run.output
+
+
+@pytest.mark.parametrize(
+    ("name", "file"),
+    [
+        ("_node_ip_address", "_private/worker.py"),
+        ("RAY_OVERRIDE_JOB_RUNTIME_ENV", "_private/worker.py"),
+        ("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "_private/ray_constants.py"),
+        ("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "_private/ray_constants.py"),
+        ("RAY_JOB_CONFIG_JSON_ENV_VAR", "_private/runtime_env/constants.py"),
+        ("ray_bootstrap_config.yaml", "dashboard/modules/usage_stats/usage_stats_head.py"),
+        ("is_connected", "util/client/__init__.py"),
+    ],
+)
+def test_ray_still_has_the_private_names_that_troupe_uses(name, file):
+    package = Path(importlib.util.find_spec("ray").origin).parent
+    assert name in (ROOT / "cluster/ray_connection.py").read_text()
+    assert name in (package / file).read_text(), f"Ray has moved or dropped {name}. See cluster/ray_connection.py."

@@ -54,28 +54,28 @@ def installed_version():
         ),
         ("uv.toml", f'override-dependencies = {NEWER}\nindex-url = "./mirror"'),
         ("XDG_CONFIG_HOME/uv/uv.toml", f'constraint-dependencies = {NEWER}\n[pip]\nindex-url = "URL"\ntarget = "x"'),
-        ("XDG_CONFIG_HOME/pip/pip.conf", "[global]\nindex_url = URL"),
-        ("XDG_CONFIG_HOME/pip/pip.conf", "[install]\nno-index = true\nfind-links =\n  URL/pebble"),
+        ("uv.toml", 'no-index = true\nfind-links = ["URL/pebble"]\n[pip]\nprefix = "x"'),
     ],
 )
 def test_the_users_index_is_used_and_their_version_rules_are_not(file, text, mirror):
     Path(file).parent.mkdir(parents=True, exist_ok=True)
     Path(file).write_text(text.replace("URL", mirror))
     assert installed_version() == 1
+    assert not list(Path().rglob("x"))
 
 
-@pytest.mark.parametrize("index", ["PIP_INDEX_URL", "UV_DEFAULT_INDEX"])
-def test_the_same_holds_for_variables_and_under_any_cache_path(index, mirror, monkeypatch):
+def test_the_same_holds_for_variables_and_under_any_cache_path(mirror, monkeypatch):
     Path("newer.txt").write_text("pebble>=2")
     monkeypatch.setenv("UV_OVERRIDE", "newer.txt")
     monkeypatch.setenv("UV_CONSTRAINT", "newer.txt")
     monkeypatch.setenv("TROUPE_CACHE", "p[lr=3] *{a,b}\\'q\" $x")
-    monkeypatch.setenv(index, mirror)
+    monkeypatch.setenv("UV_DEFAULT_INDEX", mirror)
     assert installed_version() == 1
 
 
-def test_a_failure_names_the_setting_that_chose_the_index(mirror, monkeypatch, refused):
-    Path("requirements.txt").write_text("pebble==3\n")
+def test_a_user_with_only_pips_settings_is_told_the_step(mirror, monkeypatch, refused):
     monkeypatch.setenv("PIP_INDEX_URL", mirror)
-    with refused("the index named in pip's settings", "pebble==3"):
+    with refused("does not read pip's settings", "set UV_DEFAULT_INDEX", "pebble"):
         install.server_python()
+    monkeypatch.setenv("UV_DEFAULT_INDEX", mirror)
+    assert installed_version() == 1

@@ -11,25 +11,30 @@ from numbered_items import FRAMES, VECTORS, assert_same, numbered, plan_of
 from troupe.replay import Prioritized, Queue, Uniform
 from troupe.replay.items import select
 from troupe.replay.reverb.hosts import OwnServers
-from troupe.replay.reverb.marks import check_shards
 from troupe.replay.reverb.server import Server
+from troupe.replay.reverb.servers import Servers, labels
 from troupe.replay.reverb.writer import Writer
 from troupe.runtime.keys import Key
 
+KEY = Key.make()
+
 
 @pytest.fixture(scope="module")
-def hosts(tmp_path_factory):
-    """Of one, two or three shards, on the same three processes."""
-    key = Key.make()
+def processes():
     with contextlib.ExitStack() as closing:
-        servers = [closing.enter_context(contextlib.closing(Server(key=key))) for _ in range(3)]
+        yield [closing.enter_context(contextlib.closing(Server(key=KEY))) for _ in range(3)]
 
-        def host(count):
-            made = OwnServers(functools.partial(next, iter(servers)), count, 60, key, tmp_path_factory.mktemp("[a]*"))
-            made.close = lambda: None
-            return made
 
-        yield host
+@pytest.fixture
+def hosts(processes, tmp_path_factory):
+    """Makes hosts of one, two or three shards, all on the same three processes."""
+
+    def host(count):
+        made = OwnServers(functools.partial(next, iter(processes)), count, 60, KEY, tmp_path_factory.mktemp("[a]*"))
+        made.close = lambda: None
+        return made
+
+    return host
 
 
 @pytest.fixture
@@ -137,12 +142,21 @@ def test_replay_resumes_whole_on_any_number_of_shards(sharded):
         np.testing.assert_allclose(sample.probabilities, np.where(sample.items.action < 200, 1, 5) / 400)
 
 
-def test_shards_of_different_runs_or_out_of_order_are_refused(sharded, refused):
-    first, other = (sharded(2, Queue()).servers.each(lambda client: client.tables()) for _ in range(2))
-    check_shards(["a:1", "b:1"], first)
-    with refused("a:1 and b:1", "different runs"):
-        check_shards(["a:1", "b:1"], [first[0], other[1]])
+def test_shards_of_different_runs_or_out_of_order_are_refused(processes, tmp_path, refused):
+    places = [("one", 0), ("one", 1), ("other", 1)]
+    first, second, stranger = (
+        process.serve(labels(run, shard, 2), tmp_path / f"{run}-{shard}")
+        for process, (run, shard) in zip(processes, places, strict=True)
+    )
+
+    def check(*addresses):
+        with contextlib.closing(Servers(addresses, 60, KEY)) as servers:
+            servers.check_labels()
+
+    check(first, second)
+    with refused(f"{first} and {stranger}", "different runs"):
+        check(first, stranger)
     with refused("shard 1 of 2", "given as 0 of 2"):
-        check_shards(["a:1", "b:1"], first[::-1])
+        check(second, first)
     with refused("shard 0 of 2", "given as 0 of 1"):
-        check_shards(["a:1"], first[:1])
+        check(first)
