@@ -8,17 +8,15 @@ from typing import Any
 import numpy as np
 
 from ...runtime.errors import suggestion, warn
+from ..specs.checks import BadValueError
 
 SUCCESS = "is_success"
 _STEPS_UNTIL_A_WARNING = 1000
 _LIKE_A_MISSPELLING = 0.8
 _LARGEST = float(np.finfo(np.float32).max)
 
+Info = Mapping[str, Any]
 EpisodeInfo = dict[str, float]  # by the names of their metrics
-
-
-class BadInfoError(Exception):
-    """Its message names the key, and what is wrong with it."""
 
 
 class InfoReader:
@@ -36,24 +34,24 @@ class InfoReader:
         self._steps_by_row: dict[int, int] = {}
         self._has_read_success, self._unread_success = False, ""
 
-    def read(self, row: int, info: Mapping[str, Any], last: bool) -> list[float]:
+    def read(self, row: int, info: Info, last: bool) -> list[float]:
         success = self._success(info)
         if not self._keys:
             return [success]
         self._steps_by_row[row] = self._steps_by_row.get(row, 0) + 1
         return [*(self._value(row, key, info, last) for key in self._keys), success]
 
-    def _value(self, row: int, key: str, info: Mapping[str, Any], last: bool) -> float:
+    def _value(self, row: int, key: str, info: Info, last: bool) -> float:
         raw = look_up(info, key)
         comes, has_come = self._comes[key], raw is not None
         if comes.setdefault(last, has_come) != has_come or comes == {False: True, True: False}:
-            raise BadInfoError(
+            raise BadValueError(
                 f"info has '{key}' at some steps and not at others, and its value at those is unknown. Give it at "
                 "every step, as 0 if it counts an event that did not happen, or only at every episode's last step"
             )
         if has_come:
             if (number := _as_number(raw)) is None:
-                raise BadInfoError(f"info['{key}'] is {raw!r:.60}, not one finite number")
+                raise BadValueError(f"info['{key}'] is {raw!r:.60}, not one finite number")
             return number
         if not comes.get(True) and (last or self._steps_by_row[row] == _STEPS_UNTIL_A_WARNING):
             known = (suggestion(key, map(str, info)) or " Check its name.") if info else " It is empty."
@@ -61,12 +59,12 @@ class InfoReader:
                 self._warn(key, f"info has had no '{key}' so far, so evaluation leaves it out.{known}")
             elif last or difflib.get_close_matches(key, list(map(str, info)), cutoff=_LIKE_A_MISSPELLING):
                 span = "a whole episode" if last else f"{_STEPS_UNTIL_A_WARNING:,} steps"
-                raise BadInfoError(f"info had no '{key}' in {span}.{known} If it is rare, give 0 elsewhere")
+                raise BadValueError(f"info had no '{key}' in {span}.{known} If it is rare, give 0 elsewhere")
             else:
                 self._warn(key, f"info has had no '{key}' so far. The run stops if an episode ends without it.{known}")
         return math.nan
 
-    def _success(self, info: Mapping[str, Any]) -> float:
+    def _success(self, info: Info) -> float:
         raw = success_in(info)
         if raw is None or (isinstance(raw, float) and math.isnan(raw)):
             return math.nan
@@ -75,7 +73,7 @@ class InfoReader:
         else:
             self._has_read_success = True
         if self._has_read_success and self._unread_success:  # which would count as a failure
-            raise BadInfoError(self._unread_success)
+            raise BadValueError(self._unread_success)
         if number is None and SUCCESS in info:
             self._warn(SUCCESS, f"{self._unread_success}, so there is no success_rate.")
         return math.nan if number is None else number
@@ -86,7 +84,7 @@ class InfoReader:
             warn(f"{self._name}: {message}")
 
 
-def success_in(info: Mapping[str, Any]) -> Any:
+def success_in(info: Info) -> Any:
     """The flag as the environment gave it, or None. The mazes and Adroit of gymnasium-robotics call it `success`."""
     flag = info.get(SUCCESS)
     return info.get("success") if flag is None else flag
@@ -112,7 +110,7 @@ def mean_info(
     return means
 
 
-def row_of(info: Mapping[str, Any], row: int) -> dict[str, Any]:
+def row_of(info: Info, row: int) -> dict[str, Any]:
     """One environment's part of a batch's info. gymnasium marks with `_KEY` the rows that have `KEY`."""
     own: dict[str, Any] = {}
     for key, column in info.items():

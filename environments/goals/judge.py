@@ -1,4 +1,4 @@
-"""An environment's goals, by gymnasium-robotics' convention, and its own judgement of any other goal."""
+"""Asks an environment with goals, by gymnasium-robotics' convention, what a step would earn under another goal."""
 
 import contextlib
 import functools
@@ -16,16 +16,15 @@ from ...runtime.errors import TroupeError
 from ...runtime.lending import borrow, is_lent
 from ..host.calls import Call
 from ..host.vector_instances import one_instance
-from ..host.wrappers import layers_of, method_of
+from ..host.wrappers import declared, layers_of, method_of
 from ..pure.libraries import is_pure_id
 from ..pure.opening import LIMIT
 from ..specs.spaces import Nest, Space, by_path, describe, map_spaces
 from ..specs.spec import EnvironmentSpec
 from ..suites.sources import EnvironmentSource
-from .methods import GoalMethod
 
-_ROUNDING = 1e-5  # relative; well above what float32 loses
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
+_ROUNDING = 1e-5  # a relative error that is well above what float32 loses
 
 
 class Verdicts(NamedTuple):
@@ -34,20 +33,17 @@ class Verdicts(NamedTuple):
 
 
 class Goals:
-    """It never steps an environment, so the two methods must depend on their arguments and on calls alone."""
+    """Calls `compute_reward` and `compute_terminated`. They must not depend on the state of an episode."""
 
     def __init__(self, env: Any, spec: EnvironmentSpec, name: str) -> None:
         """`env` is the user's own environment, or an `EnvironmentSource` to make one from."""
-        self.name, self._spaces, self._calls_made = name, spec.observation, 0
-        self._open = functools.partial(_new_judge if isinstance(env, EnvironmentSource) else _judge_in, env)
-        # An environment that the run steps gets its calls from there.
-        self._needs_calls = isinstance(env, EnvironmentSource) or isinstance(_batch_in(env), AsyncVectorEnv)
-        with self._open() as judge:
+        self.name, self._env, self._spaces, self._calls_made = name, env, spec.observation, 0
+        with _open_judge(env) as judge:
             self._use(judge)
 
     @classmethod
     def open(cls, run: RunConfig, spec: EnvironmentSpec) -> "Goals":
-        """From an instance of its own, unless the run was lent one."""
+        """Makes an instance of the run's environment to ask, unless the run was given one."""
         assert run.env
         if is_lent(run.env):
             return cls(borrow(run.env), spec, run.env)
@@ -56,48 +52,46 @@ class Goals:
         if is_pure_id(run.env):
             raise _lacks_method(run.env)
         source = EnvironmentSource(run.env, run.env_args)
-        if source.factory and not source.takes(LIMIT):  # then Troupe keeps the time, as for one in JAX
+        if source.factory and not source.takes(LIMIT):  # then Troupe keeps the time, as for an environment in JAX
             source = EnvironmentSource(run.env, {key: value for key, value in run.env_args.items() if key != LIMIT})
         return cls(source.with_count(1), spec, run.env)
 
     def follow(self, calls: Sequence[Call], closing: contextlib.ExitStack) -> None:
-        """Make the calls that the run's environments have had. From the first on, an instance stays open."""
-        if not self._needs_calls or len(calls) <= self._calls_made:
+        """Makes the calls that the run's environments have had. From the first call on, an instance stays open."""
+        if len(calls) <= self._calls_made:
             return
+        if not (isinstance(self._env, EnvironmentSource) or isinstance(_batch_in(self._env), AsyncVectorEnv)):
+            return  # the run steps this very instance, so it has had them
         if not self._calls_made:
-            self._use(closing.enter_context(self._open()))
+            self._use(closing.enter_context(_open_judge(self._env)))
         for call in calls[self._calls_made :]:
-            if call.fits(self._judge):  # otherwise it was for a batch as a whole
+            if method_of(self._judge, call.method):  # otherwise it was for a batch as a whole
                 call.make_on(self._judge)
         self._calls_made = len(calls)
 
     def judge(self, count: int, achieved: Nest, desired: Nest, info: Mapping[str, np.ndarray]) -> Verdicts:
-        """Of `count` steps in the agent's form. They go one by one: given a batch, some methods mix up its rows."""
+        """Judges `count` steps in the agent's form. They go one by one, since some methods mix up a batch's rows."""
         achieved, desired = self._raw(ACHIEVED, achieved), self._raw(DESIRED, desired)
-
-        def judge_one(*arguments: Any) -> tuple[Any, Any]:
-            return self._compute_reward(*arguments), self._terminates(arguments)
-
         if isinstance(jax.tree.leaves(achieved)[0], jax.Array):
-            reward, terminated = jax.vmap(judge_one)(achieved, desired, dict(info))
+            reward, terminated = jax.vmap(self._judge_one)(achieved, desired, dict(info))
             return Verdicts(reward.astype(jnp.float32), terminated)
         verdicts = Verdicts(np.zeros(count, np.float32), np.zeros(count, bool))
         for row in range(count):
-            arguments = (self._row(achieved, row), self._row(desired, row), {k: v[row] for k, v in info.items()})
-            verdicts.reward[row], verdicts.terminated[row] = judge_one(*arguments)
+            arguments = (self._row(achieved, row), self._row(desired, row), {key: info[key][row] for key in info})
+            verdicts.reward[row], verdicts.terminated[row] = self._judge_one(*arguments)
         return verdicts
 
     def can_be_traced(self, observation: Nest, info_keys: Sequence[str]) -> bool:
-        """`observation` is a batch of one."""
+        """Whether JAX can trace the methods. `observation` is a batch of one."""
         info = dict.fromkeys(info_keys, np.zeros(1, np.float32))
         try:
             jax.eval_shape(functools.partial(self.judge, 1), observation[ACHIEVED], observation[DESIRED], info)
-        except (TypeError, AttributeError, IndexError):  # JAX's own are these; a true fault comes again on the host
+        except (TypeError, AttributeError, IndexError):  # JAX's errors are these; a true fault comes again on the host
             return False
         return True
 
     def nudged(self, achieved: Nest, desired: Nest, direction: int) -> Nest:
-        """Moved towards the desired goals, or with -1 away from them, by more than rounding can have moved them."""
+        """Moves achieved goals towards the desired ones, or with -1 away, by more than rounding can have."""
 
         def nudge(space: Space, own: np.ndarray, goal: np.ndarray) -> np.ndarray:
             if space.dtype.kind != "f":
@@ -110,17 +104,34 @@ class Goals:
     def _use(self, judge: Any) -> None:
         if not (compute_reward := method_of(judge, "compute_reward")):
             raise _lacks_method(self.name)
-        ends = method_of(judge, "compute_terminated") or _parking_rule(judge)
-        self._judge, self._compute_reward = judge, GoalMethod(compute_reward, f"{self.name}: compute_reward")
-        self._compute_terminated = GoalMethod(ends, f"{self.name}: compute_terminated") if ends else None
+        self._judge, self._takes_batches, self._compute_reward = judge, declared(judge, "batched_goals"), compute_reward
+        self._compute_terminated = method_of(judge, "compute_terminated") or _parking_rule(judge)
 
-    def _terminates(self, arguments: tuple[Any, ...]) -> Any:
+    def _judge_one(self, achieved: Nest, desired: Nest, info: Mapping[str, Any]) -> tuple[Any, Any]:
+        arguments = (achieved, desired, _Info(info))
+        if self._takes_batches:
+            arguments = (*jax.tree.map(lambda part: part[None], (achieved, desired)), np.array([_Info(info)], object))
+        reward = self._ask(self._compute_reward, "compute_reward", arguments)
         if self._compute_terminated:
             try:
-                return self._compute_terminated(*arguments) != 0
-            except NotImplementedError:  # as GoalEnv leaves it
+                return reward, self._ask(self._compute_terminated, "compute_terminated", arguments) != 0
+            except NotImplementedError:  # as gymnasium-robotics' GoalEnv leaves it
                 self._compute_terminated = None
-        return False
+        return reward, False
+
+    def _ask(self, method: Callable[..., Any], name: str, arguments: tuple[Any, ...]) -> Any:
+        try:
+            result = method(*arguments)
+        except (LookupError, TypeError, ValueError) as error:
+            if not self._takes_batches:
+                error.add_note(f"If {name} takes only batches, set the environment's metadata['batched_goals'] = True.")
+            raise
+        if isinstance(result, jax.core.Tracer):
+            return result.reshape(())
+        value = np.asarray(result)
+        if value.size != 1 or value.dtype.kind not in "biuf" or not np.isfinite(value):
+            raise TroupeError(f"{self.name}: {name} gave {result!r:.60} for one pair of goals, not a finite number.")
+        return value.item()
 
     def _raw(self, key: str, goals: Nest) -> Nest:
         def raw(space: Space, values: np.ndarray) -> np.ndarray:
@@ -133,7 +144,35 @@ class Goals:
         return map_spaces(lambda _, values: values[row], self._spaces[ACHIEVED], goals)
 
 
+class _Info(dict[str, Any]):
+    """Holds the keys that the run names. Asking for another is refused, since a default would stand in for it."""
+
+    def __init__(self, named: Mapping[str, Any], prefix: str = "") -> None:
+        super().__init__(named)
+        self._prefix = prefix
+
+    def __missing__(self, key: Any) -> "_Info":
+        if inner := {name.removeprefix(f"{key}/"): self[name] for name in self if name.startswith(f"{key}/")}:
+            return _Info(inner, f"{self._prefix}{key}/")
+        if not isinstance(key, str):  # the method wants a batch of dicts
+            raise KeyError(key)
+        raise TroupeError(
+            f"compute_reward or compute_terminated reads info['{key}'], and hindsight has only the keys that the run "
+            f"names. Add --info {self._prefix}{key}, or do not read a key that step never gives."
+        )
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __contains__(self, key: Any) -> bool:
+        return self[key] is not None
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        return self[key]
+
+
 def check_has_goals(spec: EnvironmentSpec, name: str) -> None:
+    """Refuses an observation whose achieved goal is missing, or cannot stand in for its desired goal."""
     parts = spec.observation if isinstance(spec.observation, dict) else {}
     if missing := [key for key in (ACHIEVED, DESIRED) if key not in parts]:
         raise TroupeError(
@@ -148,30 +187,22 @@ def check_has_goals(spec: EnvironmentSpec, name: str) -> None:
 
 
 @contextlib.contextmanager
-def _new_judge(source: EnvironmentSource) -> Iterator[Any]:
-    env = source.instantiate(seed=0)  # as an environment in JAX is always made
-    try:
-        with _judge_in(env) as judge:
-            yield judge
-    finally:
-        release(env)
-
-
-@contextlib.contextmanager
-def _judge_in(env: Any) -> Iterator[Any]:
-    """What has the methods: the environment, or any instance of a batch that lacks them itself."""
-    with one_instance(batch) if (batch := _batch_in(env)) else contextlib.nullcontext(env) as judge:
+def _open_judge(env: Any) -> Iterator[Any]:
+    """Yields what has the methods: the environment, or an instance of a batch that lacks them itself."""
+    with contextlib.ExitStack() as closing:
+        if isinstance(env, EnvironmentSource):
+            closing.callback(release, env := env.instantiate(seed=0))  # an environment in JAX always gets this seed
+        judge = closing.enter_context(one_instance(batch)) if (batch := _batch_in(env)) else env
         yield judge[0] if isinstance(judge, tuple) else judge  # gymnax's come with their parameters
 
 
 def _batch_in(env: Any) -> SyncVectorEnv | AsyncVectorEnv | None:
     batch = getattr(env, "unwrapped", env)
-    is_batch = isinstance(batch, SyncVectorEnv | AsyncVectorEnv)
-    return batch if is_batch and not method_of(env, "compute_reward") else None
+    return batch if isinstance(batch, SyncVectorEnv | AsyncVectorEnv) and not method_of(env, "compute_reward") else None
 
 
 def _parking_rule(env: Any) -> Callable[..., Any] | None:
-    """highway-env's parking tasks end at the goal, and have no `compute_terminated` that says so."""
+    """Supplies `compute_terminated` for highway-env's parking tasks, which end at the goal and lack it."""
     *_, core = layers_of(env)
     if not any(kind.__module__ == "highway_env.envs.parking_env" for kind in type(core).__mro__):
         return None
@@ -183,7 +214,7 @@ def _lacks_method(name: str) -> TroupeError:
 
 
 def _form(spaces: Nest) -> dict[str, Any]:
-    """A Box's bounds may differ."""
+    """Returns what must agree between two goals' spaces. A Box's bounds may differ."""
     return {
         path: (space.shape, space.observed_dtype) if space.is_continuous else str(space)
         for path, space in by_path(spaces, "").items()

@@ -7,11 +7,9 @@ from typing import Any
 
 import dm_env
 import numpy as np
-from gymnasium.vector import VectorEnv
 
 from ...runtime.closing import releasing
 from ...runtime.errors import TroupeError
-from ...runtime.lending import lent_instance
 from ..episodes.info import by_key
 from ..episodes.tally import EpisodeLog, Finished, Tally
 from ..games.joint import agents_rewards, explain_bad_action, find_bad_action
@@ -22,17 +20,14 @@ from ..pure.pool import PurePool
 from ..specs.checks import explain, find_problem
 from ..specs.spaces import Nest, Space, by_path, flatten, map_spaces
 from ..suites.atari import is_atari_id
-from ..suites.atari_scores import with_true_score
 from ..suites.envpool_suite import EnvPool
 from ..suites.sources import EnvironmentSource
 from .calls import Call
-from .pools import BadOutputError, LocalPool, Pool, check_count
+from .pools import BadOutputError, LocalPool, Pool, check_count, time_step
 from .vector_pool import VectorPool
 from .workers import WorkerPool
-from .wrappers import is_atari
 
 _LONGEST_REBUILT_EPISODE = 20_000
-_STEP_TYPES = np.array([dm_env.StepType.MID, dm_env.StepType.LAST], np.int8)  # by whether the episode ended
 
 
 class BatchedEnvironment:
@@ -114,7 +109,7 @@ class BatchedEnvironment:
             self._reset(ended)
         if self._steps % 256 == 0:
             del self._actions[: -min(int(self._tally.length.max()) + 1, _LONGEST_REBUILT_EPISODE)]
-        return dm_env.TimeStep(_STEP_TYPES.take(last), reward, discount, observation)
+        return time_step(last, reward, discount, observation)
 
     def call(self, call: Call) -> None:
         self._checked(self.pool.call, call)
@@ -243,7 +238,7 @@ def make_pool(source: EnvironmentSource, seeds: list[int], workers: int, timeout
     if workers:
         return WorkerPool(source, seeds, workers, timeout)
     if (vector := source.make_vector(seeds)) is not None:
-        return _vector_pool(vector, source)
+        return VectorPool(vector, source)
     if LIMIT not in source.arguments:  # which a pure environment's factory need not take
         with contextlib.suppress(NotOnHostError):
             return LocalPool(source, seeds)
@@ -253,17 +248,3 @@ def make_pool(source: EnvironmentSource, seeds: list[int], workers: int, timeout
 
 def is_simulated(pool: Pool) -> bool:
     return isinstance(pool, VectorPool) and pool.is_simulator
-
-
-def _vector_pool(env: VectorEnv, source: EnvironmentSource) -> Pool:
-    is_borrowed = lent_instance(source.name) is not None
-    try:
-        rules = None
-        if is_atari(env) and (is_borrowed or source.factory):
-            env, rules = with_true_score(env, source.name, is_borrowed)
-        return VectorPool(env, source.name, source.reading, is_borrowed, rules)
-    except BaseException:
-        if not is_borrowed:
-            with releasing():
-                env.close()
-        raise

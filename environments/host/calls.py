@@ -1,4 +1,4 @@
-"""Calls of an environment's own methods, as for a curriculum."""
+"""Calls of an environment's own methods, as a callback makes them for a curriculum."""
 
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ class Call(NamedTuple):
     kwargs: dict[str, Any]
 
     def make_on(self, env: Any) -> None:
-        """On the outermost wrapper, or the environment itself, that has the method."""
+        """Calls the method of the outermost wrapper that has it, or of the environment itself."""
         if (method := method_of(env, self.method)) is None:
             if self.method == SET_PARAMS:
                 raise TroupeError(f"{SET_PARAMS} is for environments in JAX. For this one, use call_environments.")
@@ -23,8 +23,5 @@ class Call(NamedTuple):
             raise TroupeError(f"{type(core).__name__} has no method '{self.method}'.{hint}")
         method(*self.args, **self.kwargs)
 
-    def fits(self, env: Any) -> bool:
-        return method_of(env, self.method) is not None
-
-    def refusal(self, where: str) -> TroupeError:
-        return TroupeError(f"call_environments cannot call '{self.method}', since {where}.")
+    def refusal(self, reason: str) -> TroupeError:
+        return TroupeError(f"call_environments cannot call '{self.method}', since {reason}.")

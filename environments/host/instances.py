@@ -1,11 +1,11 @@
-"""Environments that the user has already made."""
+"""Finds the spec of an environment that the user has made for a loop of their own."""
 
 from typing import Any
 
-import gymnasium
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from ...runtime.errors import TroupeError
-from ...runtime.lending import id_of_instance, is_batch
+from ...runtime.lending import id_of_instance
 from ..episodes.info import row_of
 from ..pure.libraries import library_of
 from ..pure.opening import adapt_pure
@@ -13,32 +13,30 @@ from ..specs.conversion import make_spec
 from ..specs.reading import Reading
 from ..specs.spaces import MASK
 from ..specs.spec import EnvironmentSpec
-from .adapters import adapt
+from .adapters import Environment
 from .simulators import as_vector_env
 from .vector_pool import autoreset_mode
 
 
 def spec_of_instance(env: Any, reading: Reading) -> EnvironmentSpec:
-    """The spec that `train` would find. If masks or uint8 make that depend on an observation, it resets once."""
+    """Returns the spec that `train` would find. If that depends on a first observation, it resets once."""
     if isinstance(env, EnvironmentSpec):
         return env
     name = id_of_instance(env) or type(env).__name__
     if library_of(env):
         return adapt_pure(env, name, reading).spec
-    if not is_batch(env):
-        return adapt(env, name, reading).settle_spec(is_borrowed=True)
-    env = as_vector_env(env, name)
-    if autoreset_mode(env, default=None) == gymnasium.vector.AutoresetMode.NEXT_STEP:
+    batch = as_vector_env(env, name)
+    if batch is not None and autoreset_mode(batch, default=None) == AutoresetMode.NEXT_STEP:
         raise TroupeError(
             f"{name} spends a step on each reset, which would be learned from as a real one. Make it with "
             "vectorization_mode='sync' and vector_kwargs={'autoreset_mode': gymnasium.vector.AutoresetMode.SAME_STEP}."
         )
-    if isinstance(env, gymnasium.vector.SyncVectorEnv):
-        return adapt(env.envs[0], name, reading).settle_spec(is_borrowed=True)
-    declared = make_spec(env.single_observation_space, env.single_action_space, name, reading)
+    if batch is None or isinstance(batch, SyncVectorEnv):
+        return Environment(env if batch is None else env.envs[0], name, reading).settle_spec(keeps_random_state=True)
 
     def look() -> tuple[Any, Any]:
-        observations, info = env.reset()
+        observations, info = batch.reset()
         return observations, row_of(info, 0).get(MASK)
 
+    declared = make_spec(batch.single_observation_space, batch.single_action_space, name, reading)
     return reading.spec_for(declared, name, look)

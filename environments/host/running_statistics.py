@@ -1,102 +1,69 @@
-"""Refuse wrappers that normalise by running statistics, which no checkpoint holds."""
+"""Refuses wrappers that normalise by running statistics, which no checkpoint holds."""
 
-import functools
-import re
-from collections.abc import Callable
-from dataclasses import dataclass
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
-import gymnasium
+import jax
 
-from ...runtime.errors import TroupeError, warn
-from ..specs.spec import EnvironmentSpec
-from .wrappers import attributes_of, layers_of, moments_in
-
-NORMALISER = re.compile(r"normali[sz]|standardi[sz]|whiten|cent(er|r)|scal|running", re.IGNORECASE)
-_TRANSFORMS = (
-    gymnasium.ObservationWrapper,
-    gymnasium.RewardWrapper,
-    gymnasium.vector.VectorObservationWrapper,
-    gymnasium.vector.VectorRewardWrapper,
-)
+from ...runtime.errors import TroupeError
+from .wrappers import attributes_of, intercepting, layers_of, moments_in
 
 
-@dataclass
-class _Suspect:
-    problem: str
-    look: Callable[[], str]
-    first_seen: str | None = None
+@contextlib.contextmanager
+def refusing_running_statistics(env: Any, name: str) -> Iterator[bool]:
+    """Watches the steps of an environment's wrappers, and yields whether any of them needs that.
+
+    A wrapper declares whether it is frozen by `update_running_mean`, as gymnasium's do. Any other that keeps a mean
+    or variance is refused once that has moved, and the wrapper has then changed an observation or a reward.
+    """
+    layers, is_watching = list(layers_of(env)), False
+    with contextlib.ExitStack() as watches:
+        for wrapper in layers[:-1]:
+            is_updating = wrapper.update_running_mean if "update_running_mean" in dir(wrapper) else None
+            if is_updating is True:
+                raise _refusal(wrapper, name)
+            if is_updating is not False and _moments_of(wrapper):
+                watch, (_, inner, *_), is_watching = _Watch(wrapper, name), layers_of(wrapper), True
+                watches.enter_context(intercepting(inner, "step", watch.note_input))
+                watches.enter_context(intercepting(wrapper, "step", watch.check_output))
+        yield is_watching
 
 
-class StatisticsWatch:
-    """gymnasium's own wrappers say whether they are frozen. Any other is refused once its statistics have moved."""
+class _Watch:
+    def __init__(self, wrapper: Any, name: str) -> None:
+        self._wrapper, self._name, self._steps, self._have_moved = wrapper, name, 0, False
 
-    def __init__(self, name: str, spec: EnvironmentSpec | None) -> None:
-        """`spec` is the run's, if it has one already."""
-        self._name, self._is_new, self._steps = name, spec is None, 0
-        self._suspects: list[_Suspect] = []
-
-    def add(self, env: Any, read: Callable[[str], Any] | None = None) -> None:
-        """If `env` only stands for an instance in another process, `read` gets that one's attributes."""
-        for layer in list(layers_of(env))[:-1]:
-            is_updating = attributes_of(layer).get("_update_running_mean")
-            if is_updating:
-                raise TroupeError(self._problem(layer))
-            if is_updating is not None or not (paths := _paths_of_moments(layer)):
-                continue
-            if _normalises(layer, paths):
-                look = functools.partial(_look, read or functools.partial(getattr, layer), paths)
-                self._suspects.append(_Suspect(self._problem(layer), look))
-            elif self._is_new:
-                warn(
-                    f"{self._name} is wrapped in {type(layer).__name__}, which keeps statistics that no checkpoint "
-                    "holds. That is harmless unless observations or rewards depend on them."
-                )
-
-    def after_step(self) -> None:
+    def note_input(self, step: Any) -> Any:
         self._steps += 1
-        if self._suspects and self._steps.bit_count() == 1:  # ever more rarely, so that it costs nothing
-            for suspect in self._suspects:
-                seen = suspect.look()
-                if suspect.first_seen not in (None, seen):
-                    raise TroupeError(suspect.problem)
-                suspect.first_seen = seen
+        if self._steps == 1:
+            self._first = _moments_of(self._wrapper)
+        elif self._steps.bit_count() == 1:  # ever more rarely, so that a frozen wrapper costs nothing
+            self._have_moved |= _moments_of(self._wrapper) != self._first
+        self._input = _values_in(step[:4]) if self._have_moved else None  # all but gymnasium's info
+        return step
 
-    def _problem(self, layer: Any) -> str:
-        names = " ".join([*_class_names(layer), *attributes_of(layer)]).lower()
-        cure = (
-            "PPO, IMPALA and V-MPO have --normalize-rewards, and every agent --reward-clip"
-            if "reward" in names or "return" in names
-            else "Every agent has --normalize-observations"
-        )
-        return (
-            f"{self._name} is wrapped in {type(layer).__name__}, whose running statistics no checkpoint holds. Each "
-            "copy of the environment starts them afresh, so evaluation, a resumed run and a loaded policy would get "
-            "other values than training did. Remove the wrapper, or freeze its statistics where it is made. "
-            f"{cure}, which is stored with the run."
-        )
+    def check_output(self, step: Any) -> Any:
+        if self._have_moved and _values_in(step[:4]) != self._input:
+            raise _refusal(self._wrapper, self._name)
+        return step
 
 
-def _paths_of_moments(layer: Any) -> list[tuple[str, ...]]:
-    """They are attributes of the wrapper, or of an object that it holds."""
-    own = attributes_of(layer)
-    paths: list[tuple[str, ...]] = [(name,) for name in moments_in(own)]
-    for holder, value in own.items():
-        paths += [] if hasattr(value, "step") else [(holder, name) for name in moments_in(attributes_of(value))]
-    return paths
+def _moments_of(wrapper: Any) -> list[list[Any]]:
+    """Returns the means and variances among the attributes of a wrapper, and of the objects that it holds."""
+    own = attributes_of(wrapper)
+    holders = [own, *(attributes_of(value) for value in own.values() if not hasattr(value, "step"))]
+    return [_values_in(holder[name]) for holder in holders for name in moments_in(holder)]
 
 
-def _normalises(layer: Any, paths: list[tuple[str, ...]]) -> bool:
-    """As opposed to keeping a mean for a log, or the deviation of some noise."""
-    has_mean = any(path[-1].endswith("mean") for path in paths)
-    is_named_so = any(map(NORMALISER.search, _class_names(layer)))
-    return is_named_so or (has_mean and (isinstance(layer, _TRANSFORMS) or len(paths) > 1))
+def _values_in(tree: Any) -> list[Any]:
+    return [leaf.tolist() if hasattr(leaf, "tolist") else leaf for leaf in jax.tree.leaves(tree)]
 
 
-def _look(read: Callable[[str], Any], paths: list[tuple[str, ...]]) -> str:
-    values = [functools.reduce(getattr, inner, read(name)) for name, *inner in paths]
-    return repr([value.tolist() if hasattr(value, "tolist") else value for value in values])
-
-
-def _class_names(layer: Any) -> list[str]:
-    return [kind.__name__ for kind in type(layer).__mro__]
+def _refusal(wrapper: Any, name: str) -> TroupeError:
+    return TroupeError(
+        f"{name} is wrapped in {type(wrapper).__name__}, whose running statistics no checkpoint holds. Each copy of "
+        "the environment starts them afresh, so evaluation, a resumed run and a loaded policy would get other values "
+        "than training did. Remove the wrapper, or freeze its statistics where it is made. Every agent has "
+        "--normalize-observations, and PPO, IMPALA and V-MPO have --normalize-rewards, which are stored with the run."
+    )

@@ -1,4 +1,4 @@
-"""Steps of environments that a user drives: checked, and copied into batches in the agent's form."""
+"""Checks the steps that a user's loop or a vector environment gives, and copies them into the agents' form."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,56 +7,49 @@ import dm_env
 import numpy as np
 
 from ...runtime.errors import TroupeError
-from ..episodes.info import BadInfoError, InfoReader, by_key, row_of
-from ..specs.masks import plain_mask
-from ..specs.observations import BadObservationError, ObservationReader, allow_all
-from ..specs.spaces import MASK, Nest, Space, describe, finite_as_float32, flatten, map_spaces
+from ..episodes.info import Info, InfoReader, by_key, row_of
+from ..specs.checks import BadValueError
+from ..specs.observations import ObservationReader
+from ..specs.spaces import MASK, Nest, Space, describe, finite_as_float32, flatten, map_spaces, stack_rows
 from ..specs.spec import EnvironmentSpec
+from .pools import split_actions, time_step
 
-Info = Mapping[str, Any]
+_HOW_TO_PASS_MASKS = (
+    " In your own loop, pass the environment's info, as in policy(observation, info) or "
+    f"select_action(observation, info) and observe, or {{'{MASK}': env.action_masks()}}."
+)
 
 
 class StepReader:
-    """For `count` environments at a time, or with None for one that has no batch axis. `user` names the caller."""
+    """Reads `count` environments at a time, or with None one that has no batch axis. Errors name `user`."""
 
     def __init__(self, spec: EnvironmentSpec, count: int | None, user: str, info_keys: Sequence[str] = ()) -> None:
+        self.spec, self.count, self.is_batched = spec, count or 1, count is not None
+        self._user, self._batch = user, () if count is None else (count,)
+        self._observations = ObservationReader(spec)
         self._info_keys, self._info = info_keys, InfoReader(info_keys, user)
-        self.spec, self._spaces, self._user = spec, spec.declared().observation, user
-        self.count, self.is_batched = count or 1, count is not None
-        self._shape = () if count is None else (count,)
-        self._one = ObservationReader(self._spaces)
-        self._all = ObservationReader(map_spaces(self._batched, self._spaces))
-        self._mask = ObservationReader(spec.observation[MASK], MASK) if spec.adds_mask else None
-        self._expects_no_mask = spec.may_add_mask
 
     def observation(self, raw: Any, info: Info | None = None, may_lack_mask: np.ndarray | None = None) -> Nest:
-        raw = raw.observation if isinstance(raw, dm_env.TimeStep) else raw
-        info = self._checked_info(info)
-        if self._mask and isinstance(raw, Mapping) and MASK in raw:  # already joined, as the spec has it
-            raw, info = self.spec.without_mask(raw), {MASK: raw[MASK]}
-        excused = np.zeros(self.count, bool) if may_lack_mask is None else may_lack_mask
-        return self._with_masks(self._own_part(raw), info, np.zeros(self.count, bool), excused)
+        """Returns a batch of observations to act on, with their masks."""
+        raw, joined_info = _own_part(self.spec, raw)
+        info, nowhere = joined_info or self._checked_info(info), np.zeros(self.count, bool)
+        optional = nowhere if may_lack_mask is None else may_lack_mask
+        return self._with_masks(self._read_batch(raw), info, nowhere, optional)
 
     def action(self, batch: Nest) -> Nest:
-        def raw(space: Space, action: np.ndarray) -> Any:
-            action = space.to_raw_action(action)
-            if self.is_batched:
-                return action
-            if space.kind != "Discrete":
-                return action[0, ...]
-            return int(action[0]) if space.dtype == np.int64 else action[0]  # a dm_env spec insists on its dtype
-
-        return map_spaces(raw, self.spec.action, batch)
+        """Returns the agent's actions in the environment's own form."""
+        raw = map_spaces(Space.to_raw_action, self.spec.action, batch)
+        return raw if self.is_batched else split_actions(self.spec.action, raw, 1)[0]
 
     def step(
         self, observation: Any, reward: Any, terminated: Any, truncated: Any, info: Info | None
     ) -> dm_env.TimeStep:
-        """From gymnasium's values, or from a `TimeStep` in the place of `observation`."""
-        if isinstance(observation, dm_env.TimeStep):
-            if np.any(observation.first()):
+        """Returns a batch of steps, from gymnasium's values or from a `TimeStep` in the place of `observation`."""
+        if isinstance(given := observation, dm_env.TimeStep):
+            if np.any(given.first()):
                 raise TroupeError("observe got an episode's first TimeStep. That goes to select_action alone.")
-            reward, discount = observation.reward, self._numbers("discount", observation.discount)
-            last = self._flags("step_type", observation.last())
+            observation, reward = given.observation, given.reward
+            discount, last = self._numbers("discount", given.discount), self._flags("step_type", given.last())
         elif terminated is None or truncated is None:
             raise TroupeError(
                 "observe takes (observation, reward, terminated, truncated), or one dm_env TimeStep. "
@@ -65,108 +58,68 @@ class StepReader:
         else:
             ended = self._flags("terminated", terminated)
             discount, last = (~ended).astype(np.float32), ended | self._flags("truncated", truncated)
-        info = self._checked_info(info)
-        following = self._own_part(observation.observation if isinstance(observation, dm_env.TimeStep) else observation)
-        if self.is_batched and "final_obs" in info:
-            for row in np.flatnonzero(last):
-                final = flatten(self._spaces, self._read(self._one, info["final_obs"][row]))
-                for part, value in zip(flatten(self._spaces, following), final, strict=True):
-                    part[row] = value
-        step_type = np.where(last, dm_env.StepType.LAST, dm_env.StepType.MID).astype(np.int8)
-        following = self._with_masks(following, info, last, excused=last & (discount == 0))
-        return dm_env.TimeStep(step_type, self._numbers("reward", reward), discount, following)
+        info, following, spaces = self._checked_info(info), self._read_batch(observation), self._observations.spaces
+        for row in np.flatnonzero(last) if self.is_batched and "final_obs" in info else ():
+            final = self._read(info["final_obs"][row], ())
+            for part, value in zip(flatten(spaces, following), flatten(spaces, final), strict=True):
+                part[row] = value
+        following = self._with_masks(following, info, last, optional=last & (discount == 0))
+        return time_step(last, self._numbers("reward", reward), discount, following)
 
     def named_info(self, info: Info | None, last: np.ndarray) -> dict[str, np.ndarray]:
-        """The step's value of each key that the run names."""
-        if not self._info_keys:
+        """Returns the step's value of each key of `info` that the run names."""
+        if not (keys := self._info_keys):
             return {}
         if info is None:
-            raise TroupeError(
-                f"{self._user} carries info['{self._info_keys[0]}'] to the loss. Give observe the info too."
-            )
+            raise TroupeError(f"{self._user} carries info['{keys[0]}'] to the loss. Give observe the info too.")
         try:
             rows = [self._info.read(row, own, last[row]) for row, own in enumerate(self.by_row(info, last))]
-        except BadInfoError as error:
+        except BadValueError as error:
             raise TroupeError(f"{self._user} cannot use this step: {error}.") from None
-        return by_key(self._info_keys, np.array(rows))
+        return by_key(keys, np.array(rows))
 
-    def _own_part(self, raw: Any) -> Nest:
-        seen = self._read(self._all, raw)
-        return seen if self.is_batched else map_spaces(lambda _, part: np.asarray(part)[None], self._spaces, seen)
+    def by_row(self, info: Info, last: np.ndarray) -> list[Info]:
+        """Returns each environment's info. Where a vector environment has already reset, that is `final_info`."""
+        if not self.is_batched:
+            return [info]
+        rows = enumerate(row_of(info, row) for row in range(self.count))
+        return [own.get("final_info", {}) if last[row] and "final_obs" in own else own for row, own in rows]
 
     def _checked_info(self, info: Any) -> Info:
         if info is not None and not isinstance(info, Mapping):
             raise TroupeError(f"{self._user} takes a dict as info, not {info!r:.60}. A mask goes under '{MASK}'.")
         return info or {}
 
-    def by_row(self, info: Info, last: np.ndarray) -> list[Info]:
-        """Where a vector environment has already reset, the info of the step itself is under `final_info`."""
-        if not self.is_batched:
-            return [info]
-        rows = [row_of(info, row) for row in range(self.count)]
-        return [
-            own.get("final_info", {}) if ended and "final_obs" in own else own
-            for own, ended in zip(rows, last, strict=True)
-        ]
-
-    def _with_masks(self, observation: Nest, info: Info, last: np.ndarray, excused: np.ndarray) -> Nest:
-        if self._mask is None:
-            if self._expects_no_mask and MASK in info:
-                raise TroupeError(
-                    f"{self._user} got an action mask in info, but was made for an environment or dataset that gave "
-                    "none, and would take forbidden actions. Train where every reset gives the mask. To allow every "
-                    "action, leave the mask out of info, or set action_masks='ignore'."
-                )
-            return observation
-        masks = [self._read_mask(*each) for each in zip(self.by_row(info, last), last, excused, strict=True)]
-        return self.spec.with_mask(
-            observation, map_spaces(lambda _, *rows: np.array(rows), self.spec.observation[MASK], *masks)
-        )
-
-    def _read_mask(self, info: Info, has_ended: bool, is_excused: bool) -> Nest:
-        if (raw := info.get(MASK)) is None:
-            if is_excused:
-                return allow_all(self.spec)
-            cure = (
-                f"at a time limit, which is bootstrapped from. Put '{MASK}' in the info of that step too"
-                if has_ended
-                else "with this observation. Pass the environment's info, as in policy(observation, info) or "
-                f"select_action(observation, info) and observe, or {{'{MASK}': env.action_masks()}}"
-            )
-            raise TroupeError(
-                f"{self._user} masks its actions, and got no mask {cure}. To go without masks, train or build with "
-                "action_masks='ignore'."
-            )
+    def _with_masks(self, observation: Nest, info: Info, last: np.ndarray, optional: np.ndarray) -> Nest:
         try:
-            assert self._mask
-            return self._mask.read(plain_mask(raw))
-        except BadObservationError as error:
-            which = f"each of the {self.count} rows of the mask" if self.is_batched else "the mask"
-            raise TroupeError(f"{self._user} cannot use {which} in info: {error}.") from None
+            if not self.spec.adds_mask:
+                self._observations.read_mask(info)  # which refuses a mask that the run would ignore
+                return observation
+            masks = list(map(self._observations.read_mask, self.by_row(info, last), optional))
+        except BadValueError as error:
+            advice = _HOW_TO_PASS_MASKS if self.spec.adds_mask else ""
+            raise TroupeError(f"{self._user} cannot use this info: {error}.{advice}") from None
+        return self.spec.with_mask(observation, stack_rows(self.spec.observation[MASK], masks))
 
-    def _batched(self, space: Space) -> Space:
-        return Space.of(space.kind, (*self._shape, *space.shape), space.dtype, space.low, space.high)
+    def _read_batch(self, raw: Any) -> Nest:
+        seen = self._read(raw, self._batch)
+        return seen if self.is_batched else stack_rows(self._observations.spaces, [seen])
 
-    def _read(self, reader: ObservationReader, raw: Any) -> Nest:
+    def _read(self, raw: Any, batch: tuple[int, ...]) -> Nest:
+        spaces = self._observations.spaces
         try:
-            seen = reader.read(raw)
-            for part in flatten(self._spaces, seen):
+            seen = self._observations.read(raw, batch)
+            for part in flatten(spaces, seen):
                 if part.dtype.kind == "f" and not np.isfinite(part).all():
-                    is_batch = self.is_batched and reader is self._all
-                    where = f" for environment {np.argwhere(~np.isfinite(part))[0, 0]}" if is_batch else ""
-                    raise BadObservationError(f"it holds NaN or infinity{where}")
-        except BadObservationError as error:
-            many = f"a batch of {self.count} observations" if self.is_batched else "one observation"
-            if (
-                isinstance(raw, tuple)
-                and len(raw) == 2
-                and isinstance(raw[1], dict)
-                and not isinstance(self._spaces, tuple)
-            ):
-                raise TroupeError(
-                    f"{self._user} got a pair. reset returns (observation, info): pass the first."
-                ) from None
-            raise TroupeError(f"{self._user} takes {many} of {describe(self._spaces)}: {error}.") from None
+                    where = f" for environment {np.argwhere(~np.isfinite(part))[0, 0]}" if batch else ""
+                    raise BadValueError(f"it holds NaN or infinity{where}")
+        except BadValueError as error:
+            if isinstance(raw, tuple) and len(raw) == 2 and isinstance(raw[1], dict) and not isinstance(spaces, tuple):
+                problem = "got a pair. reset returns (observation, info): pass the first"
+            else:
+                many = f"a batch of {self.count} observations" if batch else "one observation"
+                problem = f"takes {many} of {describe(spaces)}: {error}"
+            raise TroupeError(f"{self._user} {problem}.") from None
         return seen
 
     def _numbers(self, name: str, raw: Any) -> np.ndarray:
@@ -185,12 +138,18 @@ class StepReader:
 
 
 def batch_size_of(spec: EnvironmentSpec, raw: Any) -> int | None:
-    """The length of an observation's leading axis, if its first part has one more than its space."""
-    spaces, raw = spec.declared().observation, raw.observation if isinstance(raw, dm_env.TimeStep) else raw
+    """Returns the length of an observation's leading axis, if its first part has one more axis than its space."""
+    spaces = spec.declared().observation
     try:
-        if spec.adds_mask and isinstance(raw, Mapping) and MASK in raw:
-            raw = spec.without_mask(raw)
-        space, shape = flatten(spaces, spaces)[0], np.shape(flatten(spaces, raw)[0])
-    except (KeyError, IndexError, TypeError, ValueError):  # reading it says what is wrong
+        space, shape = flatten(spaces, spaces)[0], np.shape(flatten(spaces, _own_part(spec, raw)[0])[0])
+    except (KeyError, IndexError, TypeError, ValueError):  # reading it will say what is wrong
         return None
     return shape[0] if shape[1:] == space.shape and len(shape) > len(space.shape) and shape[0] else None
+
+
+def _own_part(spec: EnvironmentSpec, raw: Any) -> tuple[Any, Info]:
+    """Takes an observation out of a `TimeStep`. If its mask is already joined to it, that is returned as info."""
+    raw = raw.observation if isinstance(raw, dm_env.TimeStep) else raw
+    if spec.adds_mask and isinstance(raw, Mapping) and MASK in raw:
+        return spec.without_mask(raw), {MASK: raw[MASK]}
+    return raw, {}

@@ -1,4 +1,4 @@
-"""Values that a run must not learn from, found by one rule on the host and in compiled code."""
+"""Finds values that a run must not learn from. The same rule serves the host and compiled code."""
 
 from typing import Any
 
@@ -10,8 +10,12 @@ PROBLEMS = ("is not whole", "is too small", "is too large", "is infinite", "is N
 _NOT_WHOLE, _TOO_SMALL, _TOO_LARGE, _INFINITE, _NAN = range(1, len(PROBLEMS) + 1)
 
 
+class BadValueError(Exception):
+    """An environment gave a value that cannot be used. Whoever catches this adds which environment it was."""
+
+
 def find_problem(value: Any, space: Space | None = None, xp: Any = np) -> Any:
-    """The number of what is wrong with it, counted from 1 in `PROBLEMS`, or 0."""
+    """Returns what is wrong with an array, as a position in `PROBLEMS` counted from 1, or 0 if nothing is."""
     whole, is_float = space.whole_range if space else None, value.dtype.kind not in "biu"
     found = {}
     if whole and is_float:
@@ -28,6 +32,7 @@ def find_problem(value: Any, space: Space | None = None, xp: Any = np) -> Any:
 
 
 def explain(problem: int, name: str, space: Space | None = None) -> str:
+    """Puts a result of `find_problem` into words."""
     if problem >= _INFINITE:
         return f"{name} {PROBLEMS[problem - 1]}"
     return f"{name} has a value that {PROBLEMS[problem - 1]} for its space, {space}"

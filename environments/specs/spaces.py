@@ -7,7 +7,7 @@ whose bounded entries lie in [-1, 1]. The conversions take `xp` so that exported
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -144,6 +144,11 @@ def flatten(spaces: Nest, nest: Nest) -> list[Any]:
     leaves: list[Any] = []
     map_spaces(lambda _, leaf: leaves.append(leaf), spaces, nest)
     return leaves
+
+
+def stack_rows(spaces: Nest, rows: Sequence[Nest]) -> Nest:
+    """Joins several environments' values into a batch."""
+    return map_spaces(lambda _, *parts: np.array(parts), spaces, *rows)
 
 
 def paths_of(spaces: Nest, root: str) -> Nest:

@@ -12,7 +12,7 @@ from ...runtime.errors import TroupeError, suggestion
 from ...runtime.extras import import_extra
 from ..episodes.info import InfoReader, row_of, success_in
 from ..host.calls import Call
-from ..host.pools import Outcome, read_info
+from ..host.pools import Outcome, read_infos
 from ..specs.conversion import make_spec
 from ..specs.observations import pick_parts
 from ..specs.spaces import MASK, Nest, Space, map_spaces
@@ -93,9 +93,7 @@ class EnvPool:
         if not self._has_keys:
             flags = success_in(info)
             return None if flags is None or flags.size != len(last) else flags.astype(np.float64).reshape(-1, 1)
-        return np.array(
-            [read_info(self._info, index, row_of(info, row), last[row]) for row, index in enumerate(indices)]
-        )
+        return read_infos(self._info, indices, [row_of(info, row) for row in range(len(last))], last)
 
     def _observe(self, observation: Any, info: dict[str, Any]) -> Nest:
         observation = pick_parts(self._declared.observation, observation)

@@ -22,8 +22,8 @@ from ...runtime.errors import TroupeError, suggestion
 from ...runtime.extras import import_extra
 from ...runtime.lending import borrow, is_lent, lent_instance
 from ...runtime.references import import_module, resolve
-from ..host.adapters import Environment, adapt, no_vector_env
-from ..host.repeats import MOST_REPEATS, REPEAT, RepeatingEnvironment
+from ..host.adapters import Environment, no_vector_env
+from ..host.repeats import REPEAT
 from ..host.simulators import as_vector_env
 from ..pure.libraries import is_pure_id, library_of, not_on_host
 from ..specs.reading import Reading
@@ -31,6 +31,7 @@ from .atari import is_atari_id, make_atari, refuse_other_atari_id
 from .atari_batch import own_vector_form
 from .registry import UnknownIdError, check_arguments, make_registered, registered_takes, takes_keyword
 
+_MOST_REPEATS = 1000
 _PETTINGZOO_FACTORIES = ("env", "parallel_env", "raw_env")
 
 
@@ -45,15 +46,13 @@ class EnvironmentSource:
     needs_instances: bool = True  # rather than an id's own vector form
 
     def make(self, seed: int) -> Environment:
+        """Makes one environment that a pool can step."""
         if is_lent(self.name):
-            borrowed = adapt(borrow(self.name), self.name, self.reading)
-            borrowed.close = lambda: None  # type: ignore[method-assign]  # it is its owner's to close
-            return borrowed
+            return Environment(borrow(self.name), self.name, self.reading, is_borrowed=True)
         source, repeat = self.without_repeat()
         env = source.instantiate(seed)
         try:
-            adapted = adapt(env, self.name, self.reading)
-            return RepeatingEnvironment(adapted, repeat, self.reading, self.name) if repeat > 1 else adapted
+            return Environment(env, self.name, self.reading, repeat)
         except BaseException:
             release(env)
             raise
@@ -85,7 +84,7 @@ class EnvironmentSource:
         """Troupe repeats actions itself, unless the environment's own code takes that argument."""
         if REPEAT not in self.arguments or self._repeats_by_itself:
             return self, 1
-        arguments, limits = dict(self.arguments), {"at_least": 1, "at_most": MOST_REPEATS}
+        arguments, limits = dict(self.arguments), {"at_least": 1, "at_most": _MOST_REPEATS}
         repeat = Setting(REPEAT, int, 1, limits).convert(arguments.pop(REPEAT), f"env_args: {REPEAT}")
         return replace(self, arguments=arguments), repeat
 

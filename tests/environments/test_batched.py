@@ -9,8 +9,9 @@ from batches import batch_of, play
 from kit import is_running, wait_until
 
 from troupe.environments import EnvironmentSpec, Space
+from troupe.environments.specs.checks import BadValueError
 from troupe.environments.specs.conversion import to_gymnasium
-from troupe.environments.specs.observations import BadObservationError, ObservationReader
+from troupe.environments.specs.observations import ObservationReader
 from troupe.environments.suites.sources import EnvironmentSource
 
 
@@ -97,7 +98,7 @@ def test_subprocesses_give_the_same_steps_and_end_with_the_batch():
         for one, two in zip(play(local, 30), play(spread, 30), strict=True):
             np.testing.assert_array_equal(one.observation, two.observation)
             np.testing.assert_array_equal(one.step_type, two.step_type)
-        children = [psutil.Process(child.pid) for child in spread.pool._children]
+        children = [psutil.Process(worker.process.pid) for worker in spread.pool.workers]
     assert wait_until(lambda: not any(map(is_running, children)), 10)
 
 
@@ -170,12 +171,14 @@ BYTES, FLOATS, CHOICE = (
     ],
 )
 def test_an_observation_that_would_be_changed_by_conversion_is_refused(space, raw, words):
-    with pytest.raises(BadObservationError, match=f"observation/part .*{re.escape(words)}"):
-        ObservationReader({"part": space}).read({"part": raw})
+    with pytest.raises(BadValueError, match=f"observation/part .*{re.escape(words)}"):
+        ObservationReader(EnvironmentSpec({"part": space}, FLOATS)).read({"part": raw})
 
 
 def test_whole_numbers_of_another_type_are_read_exactly():
-    np.testing.assert_equal(ObservationReader((BYTES, CHOICE)).read(([255.0, 0], 3.0)), ([255, 0], 2))
+    np.testing.assert_equal(
+        ObservationReader(EnvironmentSpec((BYTES, CHOICE), FLOATS)).read(([255.0, 0], 3.0)), ([255, 0], 2)
+    )
 
 
 def test_mujoco_leaves_no_log_and_prints_nothing(capfd):

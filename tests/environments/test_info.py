@@ -10,8 +10,9 @@ from kit import CONTINUOUS, ONLINE, plan_of, rows_of, train_small, troupe
 
 from troupe.agents import build
 from troupe.configs.run import RunConfig
-from troupe.environments.episodes.info import BadInfoError, InfoReader
+from troupe.environments.episodes.info import InfoReader
 from troupe.environments.opening import open_environment
+from troupe.environments.specs.checks import BadValueError
 from troupe.experiments import evaluate, resume
 from troupe.learners import Loss
 
@@ -95,7 +96,7 @@ def test_a_key_that_is_missing_or_no_number_is_named(key, arguments, words, repo
 def test_a_key_that_comes_and_goes_is_refused(steps, is_evaluation):
     """The key comes at these steps of two episodes of four."""
     reader = InfoReader(["speed"], "toy", strict=not is_evaluation)
-    with pytest.raises(BadInfoError, match=r"'speed' at some steps and not at others.*every step"):
+    with pytest.raises(BadValueError, match=r"'speed' at some steps and not at others.*every step"):
         for step in range(1, 9):
             reader.read(0, {"speed": 1.0} if step in steps else {}, last=step % 4 == 0)
 

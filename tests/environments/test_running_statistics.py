@@ -14,6 +14,7 @@ CURES = {
     "NormalizeObservation": "--normalize-observations",
     "NormalizeReward": "--normalize-rewards",
     "RunningMean": "--normalize-observations",
+    "Tidy": "--normalize-rewards",
 }
 PLACES = {
     "alone": ("awkward:wrapped", {}),
@@ -43,7 +44,9 @@ def test_statistics_are_refused_around_a_batch_and_in_a_worker(name, workers, re
 
 
 @pytest.mark.parametrize("place", PLACES)
-@pytest.mark.parametrize("wrapper", ["frozen", "fixed", "Bookkeeper", "RecordEpisodeStatistics"])
+@pytest.mark.parametrize(
+    "wrapper", ["frozen", "fixed", "declared_frozen", "NormalizationLog", "RecordEpisodeStatistics"]
+)
 def test_statistics_that_stand_still_or_change_nothing_are_taken(wrapper, place):
     name, arguments = PLACES[place]
     with batch_of(name, wrapper=wrapper, **arguments) as environment:

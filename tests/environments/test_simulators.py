@@ -6,6 +6,7 @@ import importlib.util
 import numpy as np
 import pytest
 import simulators
+from batches import play
 from kit import rows_of, summary_of, train_small, troupe
 
 from troupe.configs import RunConfig
@@ -73,8 +74,14 @@ def test_last_observations_are_used_where_it_gives_them(library):
 
 @pytest.mark.parametrize(("mode", "cure"), [("next", "NEXT_STEP"), ("never", "DISABLED")])
 def test_one_that_does_not_reset_within_the_step_is_refused(mode, cure, refused):
-    with refused("taken to reset within the step", cure):
-        train_small("ppo", **POINTING, env_args={"mode": mode}, steps=600)
+    with refused("taken to reset within the step", cure), opened(mode=mode) as environment:
+        play(environment, 100)
+
+
+def test_a_declared_autoreset_mode_is_believed(monkeypatch):
+    monkeypatch.setattr(simulators.Pointing, "metadata", {"autoreset_mode": "SameStep"}, raising=False)
+    with opened(mode="next") as environment:  # as a task whose first step never pays would look
+        assert len(play(environment, 100)) == 100
 
 
 @needs_torch

@@ -82,14 +82,13 @@ def test_an_atari_game_from_a_factory_is_loaded_once(monkeypatch):
         one_game(environment)
 
 
-def test_a_costly_seed_is_paid_three_times_and_episodes_stay_those_of_their_seeds():
+def test_an_environment_that_declares_slow_seeding_is_seeded_once_and_plays_the_same_episodes():
     seeds, starts = {}, {}
-    for always in (False, True):
-        with batch_of("worlds:SlowToSeed", 1, always=always) as environment:
-            starts[always] = [result.observation.item() for result in play(environment, 20)]
-            seeds[always] = [seed is not None for seed in environment.pool.environments[0].instance.seeds[1:]]
-    assert seeds[False] == [True] * 3 + [False] * 4
-    assert seeds[True] == [True] * 3 + [False] + [True] * 3
+    for is_slow in (False, True):
+        with batch_of("worlds:NotesSeeds", 1, slow_seeding=is_slow) as environment:
+            starts[is_slow] = [result.observation.item() for result in play(environment, 20)]
+            seeds[is_slow] = [seed is not None for seed in environment.pool.environments[0].instance.seeds[1:]]
+    assert seeds == {False: [True] * 6, True: [True] + [False] * 5}
     assert starts[False] == starts[True]
 
 

@@ -91,6 +91,24 @@ class Bookkeeper(gymnasium.Wrapper):
         return result
 
 
+class Tidy(Bookkeeper):
+    """Neither its name nor its base class tells that it takes its mean from each reward."""
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        return observation, reward - self.mean, *rest
+
+
+class NormalizationLog(Bookkeeper):
+    """Only its name suggests that it normalises."""
+
+
+def declared_frozen(env):
+    env = Tidy(env)
+    env.update_running_mean = False
+    return env
+
+
 def frozen(env):
     env = gymnasium.wrappers.NormalizeObservation(env)
     env.update_running_mean = False

@@ -76,6 +76,8 @@ class Reach(gymnasium.Env):
 class BatchLadder(EndingLadder):
     """Its methods take only batches, with an array of dicts as info, as Stable-Baselines3 calls them."""
 
+    metadata = {"batched_goals": True}
+
     def step(self, action):
         self.rung += 1
         shown, info = self.show(), {"toll": 0}

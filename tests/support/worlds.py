@@ -165,15 +165,14 @@ class Licensed(World):
             raise RuntimeError("the licence server is down")
 
 
-class SlowToSeed(World):
-    """Notes the seed of every reset. `always` makes resets slow without a seed too."""
+class NotesSeeds(World):
+    """Notes the seed of every reset."""
 
-    def __init__(self, always=False):
-        self.always, self.seeds = always, []
+    def __init__(self, slow_seeding=False):
+        self.metadata, self.seeds = {"slow_seeding": slow_seeding}, []
 
     def reset(self, *, seed=None, options=None):
         self.seeds.append(seed)
-        time.sleep(0.1 * (self.always or seed is not None))
         return super().reset(seed=seed)
 
     def observe(self):
