@@ -14,7 +14,7 @@ from peers import HERE, settings_in
 from processes import OutOfTimeError, json_in, run_process
 
 from troupe.configs.yaml_text import dump_yaml, read_mapping
-from troupe.environments.suites.atari_batch import own_vector_form
+from troupe.environments.suites.atari import make_atari_batch
 from troupe.experiments.storage.logs import read_rows
 from troupe.runtime.xla.threads import usable_cores
 
@@ -44,7 +44,7 @@ RACES = {
 
 def emulators_rate(count: int) -> float:
     """Of ALE's own batch on all cores, with random actions."""
-    batch, random, steps = own_vector_form("ALE/Pong-v5", count), np.random.default_rng(0), 0
+    batch, random, steps = make_atari_batch("ALE/Pong-v5", count), np.random.default_rng(0), 0
     assert batch
     batch.reset(seed=0)
     began = time.monotonic()

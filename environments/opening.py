@@ -1,7 +1,10 @@
-"""The environments that a run's config describes."""
+"""Opens the environments that a run's config describes, and finds their spec."""
 
 import contextlib
+import inspect
 from collections.abc import Sequence
+
+import numpy as np
 
 from ..configs.run import RunConfig
 from ..runtime.errors import TroupeError
@@ -13,9 +16,8 @@ from .host.repeats import REPEAT
 from .host.simulators import is_simulator
 from .host.wrappers import stacks_frames
 from .specs.reading import Reading
-from .specs.spaces import MASK, flatten
+from .specs.spaces import MASK, by_path
 from .specs.spec import EnvironmentSpec
-from .specs.stacks import may_be_a_stack, stack_axes
 from .suites.atari import is_atari_id
 from .suites.envpool_suite import stacks_grey_frames
 from .suites.registry import UnknownIdError, find_registered
@@ -32,28 +34,23 @@ def open_environment(
     limited: bool = False,
     calls: Sequence[Call] = (),
 ) -> BatchedEnvironment:
-    """Environments that are read as `spec` says. With `limited`, episodes are cut at the evaluation's limit."""
-    return BatchedEnvironment(
-        _source(run, spec, render, needs_info=not limited),
-        count,
-        seed,
-        workers=0 if render else run.env_workers,
-        timeout=run.env_timeout,
-        max_episode_steps=run.eval_max_steps if limited else None,
-        calls=calls,
-    )
+    """Opens `count` environments that are read as `spec` says. With `limited`, episodes are cut at `eval_max_steps`."""
+    source, workers = _source(run, spec, render, needs_info=not limited), 0 if render else run.env_workers
+    limit = run.eval_max_steps if limited else None
+    return BatchedEnvironment(source, count, seed, workers, run.env_timeout, limit, calls)
 
 
 def probe_spec(run: RunConfig, stored: EnvironmentSpec | None = None) -> EnvironmentSpec:
-    """The run's spec: a new one, or the stored one if the environment still fits it.
+    """Returns a new spec for the run, or the stored one if the environment still fits it.
 
-    It also finds at once what would keep the run from making the environment again.
+    It also refuses at once an environment that the run could not make as often, or in as many places, as it must.
     """
     source = _source(run, stored)
     # Only a new process can show whether the user's script registered an id.
     is_registered_here = not is_atari_id(source.name) and find_registered(source.name) is not None
     workers = 1 if run.env_workers or (run.actor_processes and is_registered_here) else 0
-    seeds = [0, 1] if source.is_function and run.eval_episodes else [0]
+    may_return_one_object = source.factory is not None and not inspect.isclass(source.factory)
+    seeds = [0, 1] if may_return_one_object and run.eval_episodes else [0]
     try:
         with contextlib.closing(make_pool(source, seeds, workers, run.env_timeout)) as pool:
             if run.actors and is_simulated(pool):
@@ -73,16 +70,29 @@ def probe_spec(run: RunConfig, stored: EnvironmentSpec | None = None) -> Environ
 
 
 def may_be_a_simulator(run: RunConfig) -> bool:
-    """If so, its first instance must be the one that is used, since a process may be unable to make another."""
+    """Whether a process may be unable to make the environment twice. Its first instance must then be the one used."""
     if (instance := lent_instance(run.env)) is not None:
         return is_simulator(instance)
     return run.env is not None and not run.env_workers and EnvironmentSource(run.env, run.env_args).takes_count
 
 
 def find_stacks(run: RunConfig, spec: EnvironmentSpec, may_look: bool) -> list[int | None]:
-    """Returns `stack_axes` for the run. With `may_look`, one more environment may be made to see its wrappers."""
-    has_images = any(map(may_be_a_stack, flatten(spec.observation, spec.observation)))
-    return stack_axes(spec, run.stack_axes, has_images and _images_are_stacks(run, spec, may_look))
+    """Returns, for each array of an observation, the axis along which it stacks an episode's latest frames, or None.
+
+    A stack is known from the code that makes it, or declared by `stack_axes`. With `may_look`, one more environment
+    may be made to see its wrappers.
+    """
+    parts = by_path(spec.observation, "observation")
+    images = [path for path, space in parts.items() if space.dtype == np.uint8 and space.is_image]
+    images = [path for path in images if len(parts[path].shape) > 2 and parts[path].shape[0] > 1]
+    axes = dict.fromkeys(images, 0) if images and _images_are_stacks(run, spec, may_look) else {}
+    for path, axis in run.stack_axes.items():
+        if path not in parts:
+            raise TroupeError(f"stack_axes: there is no part '{path}'. Choose from {', '.join(parts)}.")
+        if not -(count := len(parts[path].shape)) <= axis < count:
+            raise TroupeError(f"stack_axes: {path} is {parts[path]}, which has no axis {axis}.")
+        axes[path] = axis % count
+    return list(map(axes.get, parts))
 
 
 def _images_are_stacks(run: RunConfig, spec: EnvironmentSpec, may_look: bool) -> bool:
@@ -100,14 +110,14 @@ def _images_are_stacks(run: RunConfig, spec: EnvironmentSpec, may_look: bool) ->
 
 
 def action_repeat_of(run: RunConfig, spec: EnvironmentSpec) -> int:
-    """The steps for which Troupe holds each action. It is 1 for an environment that repeats actions by itself."""
+    """Returns the steps for which Troupe holds each action. That is 1 if the environment repeats actions itself."""
     if run.env is None or REPEAT not in run.env_args:
         return spec.task_repeat
     return EnvironmentSource(run.env, run.env_args).without_repeat()[1]
 
 
 def with_masks_of(run: RunConfig, spec: EnvironmentSpec) -> EnvironmentSpec:
-    """A run's spec for another environment, which may give a mask beside its observations where the run's did not."""
+    """Adapts a run's spec to another environment, which may give a mask in `info` where the run's own did not."""
     declared = spec.declared()
     if not declared.may_add_mask:
         return spec
@@ -122,6 +132,6 @@ def _source(
         raise TroupeError("this needs an environment, and the run has none. Add --env ID.")
     name, task = run.env, run.env.removeprefix("envpool/")
     if render and "mujoco" in str(getattr(find_registered(task), "entry_point", "")):
-        name = task  # gymnasium's twin can be drawn in more ways than EnvPool's
-    needs_instances = render or bool(run.callbacks or run.info)  # which may call their methods, or read their info
+        name = task  # gymnasium's version of the task can be drawn in more ways than EnvPool's
+    needs_instances = render or bool(run.callbacks or run.info)  # a callback may call their methods
     return EnvironmentSource(name, run.env_args, render, Reading.of(run, spec, needs_info), needs_instances)

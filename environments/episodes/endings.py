@@ -1,4 +1,4 @@
-"""Notice when what is given as an episode's last observation is really the next episode's first."""
+"""Notices when what is given as an episode's last observation is really the next episode's first."""
 
 import numpy as np
 
@@ -10,7 +10,7 @@ _MOST_DOUBTS, _MOST_PLACES = 16, 4
 
 
 class EndingCheck:
-    """One ending that differs from the next beginning settles it: the code that reports endings is right."""
+    """Counts suspicious endings, until one that differs from the next beginning shows that endings are true."""
 
     def __init__(self, spec: EnvironmentSpec) -> None:
         self._spec = spec
@@ -18,7 +18,7 @@ class EndingCheck:
         self._places: set[bytes] = set()
 
     def moved(self, before: Nest, after: Nest) -> np.ndarray:
-        """The rows in which the environment's own observation differs."""
+        """Returns the rows in which the environment's own observation differs."""
         return (self._rows(before) != self._rows(after)).any(axis=1)
 
     def is_false(self, ended: np.ndarray, moved: np.ndarray, last: Nest, first: Nest) -> bool:

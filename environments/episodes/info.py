@@ -1,4 +1,4 @@
-"""Numbers from `info`: whether an episode succeeded, and the keys that a run names."""
+"""Reads numbers from `info`: whether an episode succeeded, and the keys that a run names."""
 
 import difflib
 import math
@@ -32,14 +32,12 @@ class InfoReader:
         self._comes: dict[str, dict[bool, bool]] = {key: {} for key in keys}
         self._warned: set[str] = set()
         self._steps_by_row: dict[int, int] = {}
-        self._has_read_success, self._unread_success = False, ""
+        self._has_read_success, self._bad_success = False, ""
 
     def read(self, row: int, info: Info, last: bool) -> list[float]:
-        success = self._success(info)
-        if not self._keys:
-            return [success]
+        """Returns a number for each key, and then the success flag, from one step of environment `row`."""
         self._steps_by_row[row] = self._steps_by_row.get(row, 0) + 1
-        return [*(self._value(row, key, info, last) for key in self._keys), success]
+        return [self._value(row, key, info, last) for key in self._keys] + [self._success(info)]
 
     def _value(self, row: int, key: str, info: Info, last: bool) -> float:
         raw = look_up(info, key)
@@ -69,13 +67,12 @@ class InfoReader:
         if raw is None or (isinstance(raw, float) and math.isnan(raw)):
             return math.nan
         if (number := _as_number(raw)) is None:
-            self._unread_success = f"its success flag is {raw!r:.60}, not true or false"
-        else:
-            self._has_read_success = True
-        if self._has_read_success and self._unread_success:  # which would count as a failure
-            raise BadValueError(self._unread_success)
+            self._bad_success = f"its success flag is {raw!r:.60}, not true or false"
+        self._has_read_success |= number is not None
+        if self._has_read_success and self._bad_success:  # that episode would count as a failure
+            raise BadValueError(self._bad_success)
         if number is None and SUCCESS in info:
-            self._warn(SUCCESS, f"{self._unread_success}, so there is no success_rate.")
+            self._warn(SUCCESS, f"{self._bad_success}, so there is no success_rate.")
         return math.nan if number is None else number
 
     def _warn(self, key: str, message: str) -> None:
@@ -85,33 +82,32 @@ class InfoReader:
 
 
 def success_in(info: Info) -> Any:
-    """The flag as the environment gave it, or None. The mazes and Adroit of gymnasium-robotics call it `success`."""
+    """Returns the success flag, or None. The mazes and Adroit tasks of gymnasium-robotics call it `success`."""
     flag = info.get(SUCCESS)
     return info.get("success") if flag is None else flag
 
 
 def by_key(keys: Sequence[str], values: np.ndarray) -> dict[str, np.ndarray]:
-    """A batch of what `InfoReader` read, as a loss gets it."""
+    """Turns a batch of `InfoReader`'s rows into the dict that a loss gets."""
     return {key: np.nan_to_num(values[:, column]).astype(np.float32) for column, key in enumerate(keys)}
 
 
 def mean_info(
     episodes: Sequence[EpisodeInfo], reports_success: bool = False, weights: Sequence[int] | None = None
 ) -> EpisodeInfo:
-    """Where a sum or success is reported at all, an episode that does not report it has 0."""
+    """Averages over episodes. Where a sum or success is reported at all, an episode that lacks it counts as 0."""
+    names = dict.fromkeys(name for episode in episodes for name in episode)
     means, weighted = {}, list(zip(episodes, weights or [1] * len(episodes), strict=True))
-    for name in dict.fromkeys(name for episode in episodes for name in episode):
-        counted = [(each.get(name, 0.0), count) for each, count in weighted if name in each or name.startswith("info/")]
+    for name in names | ({"success_rate": None} if episodes and reports_success else {}):
+        counts_all = name == "success_rate" or name.startswith("info/")
+        counted = [(episode.get(name, 0.0), weight) for episode, weight in weighted if counts_all or name in episode]
         values, counts = zip(*counted, strict=True)
         means[name] = float(np.average(values, weights=counts))
-    if episodes and (reports_success or "success_rate" in means):
-        successes = [episode.get("success_rate", 0.0) for episode in episodes]
-        means["success_rate"] = float(np.average(successes, weights=weights))
     return means
 
 
 def row_of(info: Info, row: int) -> dict[str, Any]:
-    """One environment's part of a batch's info. gymnasium marks with `_KEY` the rows that have `KEY`."""
+    """Returns one environment's part of a batch's info. gymnasium marks with `_KEY` the rows that have `KEY`."""
     own: dict[str, Any] = {}
     for key, column in info.items():
         is_mark = isinstance(key, str) and key.startswith("_") and key[1:] in info
@@ -125,7 +121,7 @@ def row_of(info: Info, row: int) -> dict[str, Any]:
 
 
 def look_up(info: Any, key: str) -> Any:
-    """`outer/inner` reaches into a nested dict."""
+    """Returns a key's value, or None. `outer/inner` reaches into a nested dict."""
     if key in info:
         return info[key]
     outer, _, inner = key.partition("/")

@@ -1,4 +1,4 @@
-"""Add up each environment's episode as it goes: on the host, or in compiled code."""
+"""Adds up each environment's episode as it goes, on the host or in compiled code."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ TEAM_RETURN = "team_return/"
 
 
 class Tally(NamedTuple):
-    """Of the episode so far, with a row for each environment."""
+    """Holds the sums of the episode so far, with a row for each environment."""
 
     score: Any
     length: Any
@@ -28,7 +28,7 @@ class Tally(NamedTuple):
         return cls(zeros, zeros.astype(int), *info, scores)
 
     def add(self, reward: Any, info: Any, agents_rewards: Any = None) -> "Tally":
-        """`info` is in the form of `latest_info`, or None if nothing was read."""
+        """Adds one step. `info` has the form of `latest_info`, or is None if nothing was read."""
         score, length, sums, latest, scores = self
         if info is not None:
             xp = latest.__array_namespace__()
@@ -38,7 +38,7 @@ class Tally(NamedTuple):
         return Tally(score + reward, length + 1, sums, latest, None if scores is None else scores + agents_rewards)
 
     def clear(self, rows: Sequence[int]) -> None:
-        """On the host."""
+        """Starts new episodes in these rows. It writes in place, and so works only on the host."""
         self.score[rows] = self.length[rows] = self.info_sums[rows] = 0
         self.latest_info[rows] = np.nan
         if self.agents_scores is not None:
@@ -50,11 +50,11 @@ class Finished(NamedTuple):
     score: float
     length: float
     info: EpisodeInfo
-    is_cut: bool = False  # by max_episode_steps, before it had ended by itself
+    is_cut: bool = False  # whether max_episode_steps cut it before it had ended by itself
 
 
 class EpisodeLog:
-    """The episodes that have ended, with their info under the names of its metrics."""
+    """Collects the episodes that have ended, with their info under the names of its metrics."""
 
     def __init__(self, keys: Sequence[str], game: Game | None) -> None:
         self._keys, self._game = keys, game
@@ -76,6 +76,6 @@ class EpisodeLog:
         self._finished.append(Finished(row, tally.score[row].item(), tally.length[row].item(), info, is_cut))
 
     def take(self) -> list[Finished]:
-        """Those since the last call."""
+        """Returns the episodes that have ended since the last call."""
         finished, self._finished = self._finished, []
         return finished

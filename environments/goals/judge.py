@@ -19,7 +19,7 @@ from ..host.vector_instances import one_instance
 from ..host.wrappers import declared, layers_of, method_of
 from ..pure.libraries import is_pure_id
 from ..pure.opening import LIMIT
-from ..specs.spaces import Nest, Space, by_path, describe, map_spaces
+from ..specs.spaces import Nest, Space, by_path, describe, map_spaces, take_rows
 from ..specs.spec import EnvironmentSpec
 from ..suites.sources import EnvironmentSource
 
@@ -77,7 +77,8 @@ class Goals:
             return Verdicts(reward.astype(jnp.float32), terminated)
         verdicts = Verdicts(np.zeros(count, np.float32), np.zeros(count, bool))
         for row in range(count):
-            arguments = (self._row(achieved, row), self._row(desired, row), {key: info[key][row] for key in info})
+            goals = (take_rows(self._spaces[ACHIEVED], each, row) for each in (achieved, desired))
+            arguments = (*goals, {key: values[row] for key, values in info.items()})
             verdicts.reward[row], verdicts.terminated[row] = self._judge_one(*arguments)
         return verdicts
 
@@ -108,7 +109,7 @@ class Goals:
         self._compute_terminated = method_of(judge, "compute_terminated") or _parking_rule(judge)
 
     def _judge_one(self, achieved: Nest, desired: Nest, info: Mapping[str, Any]) -> tuple[Any, Any]:
-        arguments = (achieved, desired, _Info(info))
+        arguments: tuple[Any, ...] = (achieved, desired, _Info(info))
         if self._takes_batches:
             arguments = (*jax.tree.map(lambda part: part[None], (achieved, desired)), np.array([_Info(info)], object))
         reward = self._ask(self._compute_reward, "compute_reward", arguments)
@@ -139,9 +140,6 @@ class Goals:
             return (values if space.is_continuous else values + space.low).astype(dtype)
 
         return map_spaces(raw, self._spaces[key], goals)
-
-    def _row(self, goals: Nest, row: int) -> Nest:
-        return map_spaces(lambda _, values: values[row], self._spaces[ACHIEVED], goals)
 
 
 class _Info(dict[str, Any]):

@@ -1,8 +1,8 @@
-"""A batch of environments that start their next episode by themselves."""
+"""A batch of environments that start their next episodes by themselves, on top of any pool."""
 
 import contextlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import dm_env
@@ -18,7 +18,7 @@ from ..pure.libraries import NotOnHostError
 from ..pure.opening import LIMIT, make_pure
 from ..pure.pool import PurePool
 from ..specs.checks import explain, find_problem
-from ..specs.spaces import Nest, Space, by_path, flatten, map_spaces
+from ..specs.spaces import Nest, Space, by_path, flatten, map_spaces, stack_rows, take_rows
 from ..suites.atari import is_atari_id
 from ..suites.envpool_suite import EnvPool
 from ..suites.sources import EnvironmentSource
@@ -27,16 +27,16 @@ from .pools import BadOutputError, LocalPool, Pool, check_count, time_step
 from .vector_pool import VectorPool
 from .workers import WorkerPool
 
-_LONGEST_REBUILT_EPISODE = 20_000
+_LONGEST_REPLAYED_EPISODE = 20_000
 
 
 class BatchedEnvironment:
     """`step` returns each environment's true next observation, also where the episode ended.
 
-    `observation` is what to act on next: in those rows it is already the first of a new episode, so no
-    step is spent on a reset. Termination has discount 0; a time limit ends the episode and keeps it.
-    `info` holds the latest step's value of each key that the run names. `calls` lists those made so far, and what
-    is added to `closing` is closed with the environments.
+    `observation` is what to act on next. Where an episode ended, it is already the first of a new one, so no step is
+    spent on a reset. A termination has discount 0, and a time limit keeps the discount. `info` holds the latest step's
+    value of each key that the run names. `calls` lists the calls made so far; the first are made before any reset.
+    What is added to `closing` is closed with the environments.
     """
 
     def __init__(
@@ -44,37 +44,30 @@ class BatchedEnvironment:
         source: EnvironmentSource,
         count: int,
         seed: Sequence[int],
-        *,
         workers: int = 0,
         timeout: float = 300.0,
         max_episode_steps: int | None = None,
         calls: Sequence[Call] = (),
     ) -> None:
-        """`calls` are made before the first reset."""
-        self.name, self.count = source.name, count
-        self._max_episode_steps = max_episode_steps
-        # Hashed, so that runs with adjacent seeds share no episodes.
-        self._random = np.random.default_rng(list(seed))
+        self.name, self.count, self._max_episode_steps = source.name, count, max_episode_steps
+        self._random = np.random.default_rng(list(seed))  # so that runs with adjacent seeds share no episodes
         self.pool = make_pool(source, self._draw_seeds(count), workers, timeout)
-        self.spec, self.is_simulator = self.pool.spec, is_simulated(self.pool)
-        self.call_under_way: int | None = None  # a number for each call of the pool, for whoever watches for a hang
-        self._call_numbers = itertools.count()
-        self.calls: list[Call] = []
         self.closing = contextlib.ExitStack()
         self.closing.callback(self.pool.close)
-        self._everyone = list(range(count))
-        self._float_paths = [
-            path if space.observed_dtype.kind == "f" else None
-            for path, space in by_path(self.spec.observation, "observation").items()
-        ]
+        self.spec, self.is_simulator = self.pool.spec, is_simulated(self.pool)
+        self.observation = self.spec.blank_observation(count)
+        self.info: dict[str, np.ndarray] = {}
+        self.calls: list[Call] = []
+        self.call_under_way: int | None = None  # a number for each call of the pool, for whoever watches for a hang
+        self._call_numbers, self._everyone = itertools.count(), list(range(count))
+        spaces = by_path(self.spec.observation, "observation")
+        self._float_paths = [path if space.observed_dtype.kind == "f" else None for path, space in spaces.items()]
         self._steps = self._restarted_at = self._longest = 0
         self._seeds = np.zeros(count, np.int64)
         self._actions: list[Nest] = []  # enough of the latest to replay every unfinished episode
         self._info_keys = keys = source.reading.info
         self._tally, self._episodes = Tally.start(keys, self.spec.game, count), EpisodeLog(keys, self.spec.game)
         self._rules = Rules(self.spec.game, source.reading) if self.spec.game else None
-        self.info: dict[str, np.ndarray] = {}
-        self.observation = self.spec.blank_observation(count)
         try:
             for call in calls:
                 self.call(call)
@@ -88,27 +81,25 @@ class BatchedEnvironment:
         if self.spec.game and (code := find_bad_action(self.spec, actions)):
             raise BrokenRuleError(f"{self.name} (step {self._steps}): {explain_bad_action(self.spec, code)}.")
         raw_actions = map_spaces(Space.to_raw_action, self.spec.action, actions)
-        observation, reward, discount, last, score, info = self._checked(self.pool.step, self._everyone, raw_actions)
+        observation, reward, discount, ended, score, info = self._checked(self.pool.step, self._everyone, raw_actions)
         reward = reward.astype(np.float32)  # before the check, since it may overflow
         self._check_finite(self._everyone, observation, reward)
-        if self._rules and (broken := self._rules.find(self.observation, observation, last)).any():
+        if self._rules and (broken := self._rules.find(self.observation, observation, ended)).any():
             row = np.flatnonzero(broken)[0]
             raise self._error(row, self._rules.explain(broken[row]), BrokenRuleError)
         self._tally = self._tally.add(score, info, agents_rewards(self.spec, observation))
         if info is not None:
             self.info = by_key(self._info_keys, info)
         self._actions.append(actions)
-        has_ended = last
-        if self._max_episode_steps:
-            last = last | (self._tally.length >= self._max_episode_steps)
         self.observation = observation
-        if ended := last.nonzero()[0].tolist():
+        last = ended | (self._tally.length >= self._max_episode_steps) if self._max_episode_steps else ended
+        if rows := last.nonzero()[0].tolist():
             self._longest = max(self._longest, self._tally.length.max())
-            for row in ended:
-                self._episodes.add(self._tally, row, not has_ended[row])
-            self._reset(ended)
+            for row in rows:
+                self._episodes.add(self._tally, row, is_cut=not ended[row])
+            self._reset(rows)
         if self._steps % 256 == 0:
-            del self._actions[: -min(int(self._tally.length.max()) + 1, _LONGEST_REBUILT_EPISODE)]
+            del self._actions[: -min(int(self._tally.length.max()) + 1, _LONGEST_REPLAYED_EPISODE)]
         return time_step(last, reward, discount, observation)
 
     def call(self, call: Call) -> None:
@@ -116,17 +107,17 @@ class BatchedEnvironment:
         self.calls.append(call)
 
     def restart(self) -> None:
-        """Give up the unfinished episodes, and begin new ones."""
+        """Gives up the unfinished episodes, and begins new ones."""
         self._reset(self._everyone)
         self._restarted_at = self._steps
 
     @property
     def episodes_since_restart(self) -> float:
-        """How often the longest episode so far, ended or not, would fit into the steps since then."""
+        """How often the longest episode so far, ended or not, would fit into the steps since the last restart."""
         return (self._steps - self._restarted_at) / max(self._longest, self._tally.length.max(), 1)
 
     def take_finished(self) -> list[Finished]:
-        """The episodes that have ended since the last call."""
+        """Returns the episodes that have ended since the last call."""
         return self._episodes.take()
 
     def close(self) -> None:
@@ -134,27 +125,23 @@ class BatchedEnvironment:
             self.closing.close()
 
     def state(self) -> dict[str, Any]:
-        """Each unfinished episode as its seed and actions, from which `restore` plays it again."""
-        actions = self._actions or [self.spec.blank_action(self.count)]
+        """Returns each unfinished episode as its seed and actions, from which `restore` plays it again."""
         return {
             "random": self._random.bit_generator.state,
             "steps": self._steps,
             "seeds": self._seeds,
             "returns": self._tally.score,
             "lengths": self._tally.length,
-            "actions": map_spaces(lambda _, *rows: np.array(rows), self.spec.action, *actions),
+            "actions": stack_rows(self.spec.action, self._actions or [self.spec.blank_action(self.count)]),
             "observation": self.observation,
         }
 
     def restore(self, state: dict[str, Any]) -> bool:
-        """Return whether the saved episodes were rebuilt. If they were not, new ones have begun."""
+        """Returns whether the saved episodes were played again. If they were not, new ones have begun."""
         self._random.bit_generator.state = state["random"]
         self._steps = self._restarted_at = state["steps"]
         recorded = len(flatten(self.spec.action, state["actions"])[0])
-        self._actions = [
-            map_spaces(lambda _, actions, time=time: actions[time], self.spec.action, state["actions"])
-            for time in range(recorded)
-        ]
+        self._actions = [take_rows(self.spec.action, state["actions"], time) for time in range(recorded)]
         self._seeds, lengths = np.array(state["seeds"]), state["lengths"]
         can_replay = lengths.max() <= recorded and (self.pool.steps_rows_alone or not np.ptp(lengths))
         if can_replay and self._replay_episodes(lengths, state["observation"], state["returns"]):
@@ -167,12 +154,8 @@ class BatchedEnvironment:
         self._tally.clear(self._everyone)
         for remaining in range(lengths.max(), 0, -1):
             rows = np.flatnonzero(lengths >= remaining).tolist()
-            actions = map_spaces(
-                lambda space, batch, rows=rows: space.to_raw_action(batch[rows]),
-                self.spec.action,
-                self._actions[-remaining],
-            )
-            outcome = self._checked(self.pool.step, rows, actions)
+            actions = take_rows(self.spec.action, self._actions[-remaining], rows)
+            outcome = self._checked(self.pool.step, rows, map_spaces(Space.to_raw_action, self.spec.action, actions))
             if outcome.last.any():
                 return False
             columns = [column for column in self._tally if column is not None]
@@ -202,7 +185,8 @@ class BatchedEnvironment:
     def _draw_seeds(self, count: int) -> list[int]:
         return self._random.integers(2**31, size=count).tolist()
 
-    def _checked(self, method: Any, *arguments: Any) -> Any:
+    def _checked(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        """Calls a method of the pool, and names the environment and the step in its errors."""
         self.call_under_way = next(self._call_numbers)
         try:
             return method(*arguments)
@@ -216,7 +200,7 @@ class BatchedEnvironment:
     def _check_finite(self, rows: list[int], observation: Nest, reward: np.ndarray) -> None:
         leaves = zip(self._float_paths, flatten(self.spec.observation, observation), strict=True)
         for name, values in (*leaves, ("the reward", reward)):
-            if name and np.count_nonzero(np.isfinite(values)) < values.size:  # quicker than `all`
+            if name and np.count_nonzero(np.isfinite(values)) < values.size:  # this is quicker than `all`
                 place = np.argwhere(~np.isfinite(values))[0, 0]
                 raise self._error(rows[place], explain(find_problem(values[place]), name))
 
@@ -225,6 +209,7 @@ class BatchedEnvironment:
 
 
 def make_pool(source: EnvironmentSource, seeds: list[int], workers: int, timeout: float) -> Pool:
+    """Makes the kind of pool that suits the source, with an environment for each seed."""
     if source.reading.randomize:
         if workers or not (pure := make_pure(source)):
             raise TroupeError(f"randomize needs an environment in JAX. Let {source.name} draw its own in reset.")
@@ -239,7 +224,7 @@ def make_pool(source: EnvironmentSource, seeds: list[int], workers: int, timeout
         return WorkerPool(source, seeds, workers, timeout)
     if (vector := source.make_vector(seeds)) is not None:
         return VectorPool(vector, source)
-    if LIMIT not in source.arguments:  # which a pure environment's factory need not take
+    if LIMIT not in source.arguments:  # the factory of an environment in JAX need not take that argument
         with contextlib.suppress(NotOnHostError):
             return LocalPool(source, seeds)
     pure = make_pure(source)

@@ -12,7 +12,7 @@ from ...runtime.errors import TroupeError
 from ..episodes.info import Info, InfoReader, success_in
 from ..specs.checks import BadValueError
 from ..specs.observations import ObservationReader
-from ..specs.spaces import MASK, Nest, Space, map_spaces, stack_rows
+from ..specs.spaces import MASK, Nest, Space, map_spaces, stack_rows, take_rows
 from ..specs.spec import EnvironmentSpec
 from ..suites.sources import EnvironmentSource
 from .adapters import Environment, explained
@@ -158,7 +158,7 @@ def split_actions(spaces: Nest, batch: Nest, count: int) -> Sequence[Nest]:
     """Returns each environment's action. A `Discrete` one keeps a type other than int64, as dm_env demands."""
     if not isinstance(spaces, Space):
         columns = map_spaces(lambda space, part: split_actions(space, part, count), spaces, batch)
-        return [map_spaces(lambda _, column, row=row: column[row], spaces, columns) for row in range(count)]
+        return [take_rows(spaces, columns, row) for row in range(count)]
     if spaces.kind == "Discrete":
         return batch.tolist() if spaces.dtype == np.int64 else list(batch)
     return list(batch) if spaces.shape else [np.array(value) for value in batch]

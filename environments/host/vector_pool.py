@@ -14,8 +14,8 @@ from ..episodes.endings import EndingCheck
 from ..episodes.info import Info, InfoReader, row_of, success_in
 from ..specs.conversion import make_spec
 from ..specs.reading import Reading
-from ..specs.spaces import MASK, Nest, map_spaces
-from ..suites.atari_scores import LearningRules, with_true_score
+from ..specs.spaces import MASK, Nest, map_spaces, take_rows
+from ..suites.atari import LearningRules, with_true_score
 from ..suites.sources import EnvironmentSource
 from .calls import Call
 from .pools import Outcome, Pool, read_infos
@@ -81,7 +81,7 @@ class VectorPool:
         elif waiting.any() and not (self.is_simulator and self._resets_by_itself):  # evaluation is done with those rows
             self._reset_some(waiting)
         self._have_restarted[indices] = False
-        return map_spaces(lambda _, rows: rows[indices], self.spec.observation, self._latest)
+        return take_rows(self.spec.observation, self._latest, indices)
 
     def step(self, indices: Sequence[int], actions: Nest) -> Outcome:
         raw, reward, terminated, truncated, given = self.env.step(actions)
@@ -103,7 +103,7 @@ class VectorPool:
         if self._reading.info or any(success_in(each) is not None for each in (info, info.get("final_info", {}))):
             rows = read_infos(self._info, indices, self._reader.by_row(info, last), last)
         score = np.asarray(reward, np.float64).reshape(len(last))
-        return self._rules.apply(indices, Outcome(following, score, result.discount, last, score, rows), info)
+        return Outcome(following, *self._rules.apply(indices, score, result.discount, info), last, score, rows)
 
     def call(self, call: Call) -> None:
         if self._instances_have(call.method):

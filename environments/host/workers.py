@@ -18,7 +18,7 @@ from ...runtime.errors import TroupeError, warn
 from ...runtime.processes import end_child, start_module
 from ...runtime.users_code import describe
 from ...runtime.xla.process import CPU_ONLY
-from ..specs.spaces import Nest, map_spaces
+from ..specs.spaces import Nest, map_spaces, take_rows
 from ..suites.sources import EnvironmentSource
 from .calls import Call
 from .pools import BadOutputError, LocalPool, Outcome
@@ -47,7 +47,7 @@ class WorkerPool:
         return self._join(self._ask("reset", indices, lambda part: seeds[part]))
 
     def step(self, indices: Sequence[int], actions: Nest) -> Outcome:
-        replies = self._ask("step", indices, lambda part: map_spaces(lambda _, a: a[part], self.spec.action, actions))
+        replies = self._ask("step", indices, lambda part: take_rows(self.spec.action, actions, part))
         observations, *scalars, _ = zip(*replies, strict=True)
         info = [np.full((len(each.last), 1), np.nan) if each.info is None else each.info for each in replies]
         return Outcome(self._join(observations), *map(np.concatenate, (*scalars, info)))

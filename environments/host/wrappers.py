@@ -54,7 +54,8 @@ def method_of(env: Any, name: str) -> Callable[..., Any] | None:
 def declared(env: Any, key: str) -> Any:
     """Returns what the environment's `metadata` says under this key, or None."""
     metadata = attribute_of(env, "metadata")
-    return metadata.get(key) if isinstance(metadata, Mapping) else None
+    is_shared = metadata is gymnasium.Env.metadata  # SyncVectorEnv writes its own mode into this default
+    return metadata.get(key) if isinstance(metadata, Mapping) and not is_shared else None
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Specs from gymnasium's spaces and dm_env's specs, and back."""
+"""Converts gymnasium's spaces and dm_env's specs into an `EnvironmentSpec`, and back into gymnasium's."""
 
 import re
 import shlex
@@ -12,41 +12,38 @@ from gymnasium import spaces
 from ...runtime.errors import TroupeError, suggestion
 from .masks import spaces_of_mask
 from .reading import IGNORE_MASKS, Reading, checked_mask
-from .spaces import MASK, Nest, Space, by_path, has_choices, map_spaces, without_huge_bounds
+from .spaces import MASK, Nest, Space, by_path, has_choices, without_huge_bounds
 from .spec import EnvironmentSpec
+
+_DICTS, _TUPLES = Mapping | spaces.Dict, tuple | list | spaces.Tuple
 
 
 def make_spec(observation: Any, action: Any, name: str, reading: Reading | None = None) -> EnvironmentSpec:
-    """The spec that the spaces declare. `Reading.settle` adds what only a first observation shows."""
+    """Returns the spec that the spaces declare. `Reading.spec_for` adds what only a first observation shows."""
     reading = reading or Reading()
-    kept = keep_parts(observation, reading.keys, name)
-    if unusable := _unusable(kept, "observation"):
-        raise _refusal(name, *next(iter(unusable.items())), _keys_advice(observation))
-    if unusable := _unusable(action, "action"):
-        raise _refusal(name, *next(iter(unusable.items())))
-    actions = map_spaces(without_huge_bounds, _convert(action, is_action=True))
-    seen = _convert(kept, is_action=False)
+    keys, _ = _usable_keys(observation)
+    advice = f" To train on the rest, name the parts to keep: --observation-keys {shlex.join(keys)}" if keys else ""
+    seen = _convert(keep_parts(observation, reading.keys, name), f"{name}: observation", advice=advice)
+    actions = _convert(action, f"{name}: action", is_action=True)
+    for path, space in by_path(actions, "action").items():
+        if space.is_continuous and space.dtype.kind != "f":
+            raise TroupeError(f"{name}: {path} is {space}. Use Discrete or MultiDiscrete for whole numbers.")
     # Isaac Lab gives these names to what the robot senses, and to what only the simulator knows.
     critic_keys = ("critic",) if isinstance(seen, dict) and {"policy", "critic"} <= seen.keys() else ()
     spec = EnvironmentSpec(seen, actions, "observed" if reading.masks else "ignored", critic_keys=critic_keys)
-    for path, space in by_path(spec.action, "action").items():
-        if space.is_continuous and space.dtype.kind != "f":
-            raise TroupeError(f"{name}: {path} is {space}. Use Discrete or MultiDiscrete for whole numbers.")
     if spec.has_mask:
-        what = f"{name}: observation/{MASK}"
-        spec.observation[MASK] = checked_mask(spec.action, spaces_of_mask(spec.observation[MASK]), what)
-        check_mask_order(action, spec.observation[MASK], what)
+        seen[MASK] = checked_mask(actions, spaces_of_mask(seen[MASK]), what := f"{name}: observation/{MASK}")
+        check_mask_order(action, seen[MASK], what)
     return spec
 
 
 def check_mask_order(action: Any, mask: Nest, what: str) -> None:
-    """One flat mask for a Dict is read in the order of the sorted keys, which may not be the order meant."""
-    parts = _parts(action) or {}
+    """Refuses one flat mask for a Dict whose keys are not sorted, since that has two possible orders."""
     if isinstance(mask, dict):
         for key in mask:
-            check_mask_order(parts[key], mask[key], what)
-    elif isinstance(action, Mapping | spaces.Dict):
-        keys = [key for key, part in parts.items() if has_choices(_convert(part, is_action=True))]
+            check_mask_order(action[key], mask[key], what)
+    elif isinstance(action, _DICTS):
+        keys = [key for key in action if has_choices(_convert(action[key], what, is_action=True))]
         if keys != sorted(keys):
             raise TroupeError(
                 f"{what} is flat, and could mean the order {', '.join(keys)} or {', '.join(sorted(keys))}. "
@@ -55,11 +52,10 @@ def check_mask_order(action: Any, mask: Nest, what: str) -> None:
 
 
 def keep_parts(observation: Any, keys: Sequence[str], name: str, path: str = "observation") -> Any:
-    """Spaces with only the parts that `keys`, such as `arm/angle`, name. An action mask is always kept."""
+    """Returns only the parts of the spaces that `keys`, such as `arm/angle`, name. An action mask is always kept."""
     if not keys or "" in keys:
         return observation
-    parts = _parts(observation)
-    if parts is None:
+    if not (parts := _parts(observation)):
         raise TroupeError(f"observation_keys: {name}'s {path} is {observation}, which has no parts to choose from.")
     inside: dict[str, list[str]] = {MASK: [""]} if MASK in parts and path == "observation" else {}
     for key in keys:
@@ -70,47 +66,31 @@ def keep_parts(observation: Any, keys: Sequence[str], name: str, path: str = "ob
     return {key: keep_parts(parts[key], inside[key], name, f"{path}/{key}") for key in sorted(inside)}
 
 
-def _parts(space: Any) -> dict[str, Any] | None:
-    if isinstance(space, Mapping | spaces.Dict) and len(space) and all(isinstance(key, str) for key in space):
-        return {key: space[key] for key in space}
-    if isinstance(space, tuple | list | spaces.Tuple) and len(space):
-        return {str(index): part for index, part in enumerate(space)}
-    return None
+def _parts(space: Any) -> dict[str, Any]:
+    """Returns the parts of a Dict or Tuple by name. Any other space has none."""
+    if isinstance(space, _DICTS):
+        return {key: space[key] for key in space} if all(isinstance(key, str) for key in space) else {}
+    return {str(index): part for index, part in enumerate(space)} if isinstance(space, _TUPLES) else {}
 
 
-def _convert(space: Any, is_action: bool) -> Nest:
-    if (parts := _parts(space)) is None:
-        return _convert_leaf(space, is_action)
-    if isinstance(space, Mapping | spaces.Dict):
-        return {key: _convert(parts[key], is_action) for key in sorted(parts)}
-    return tuple(_convert(part, is_action) for part in parts.values())
+def _convert(space: Any, path: str, is_action: bool = False, advice: str = "") -> Nest:
+    if parts := {key: _convert(part, f"{path}/{key}", is_action, advice) for key, part in _parts(space).items()}:
+        return dict(sorted(parts.items())) if isinstance(space, _DICTS) else tuple(parts.values())
+    if (leaf := _convert_leaf(space, is_action)) is None or not leaf.size:
+        raise TroupeError(
+            f"{path} is {re.sub(r'<function .*?>', '...', str(space))}, which Troupe does not support. Use Box, "
+            f"Discrete, MultiDiscrete or MultiBinary, alone or in a non-empty Dict (with text keys) or Tuple.{advice}"
+        )
+    return without_huge_bounds(leaf) if is_action else leaf
 
 
-def _unusable(space: Any, path: str) -> dict[str, Any]:
-    if (parts := _parts(space)) is None:
-        leaf = _convert_leaf(space, is_action=False)
-        return {} if leaf is not None and leaf.size else {path: space}
-    return {inner: leaf for key, part in parts.items() for inner, leaf in _unusable(part, f"{path}/{key}").items()}
-
-
-def _usable_keys(space: Any, prefix: str = "") -> list[str]:
-    keys = []
-    for key, part in (_parts(space) or {}).items():
-        keys += _usable_keys(part, f"{prefix}{key}/") if _unusable(part, key) else [prefix + key]
-    return keys
-
-
-def _keys_advice(observation: Any) -> str:
-    keys = _usable_keys(observation)
-    return f" To train on the rest, name the parts to keep: --observation-keys {shlex.join(keys)}" if keys else ""
-
-
-def _refusal(name: str, path: str, space: Any, advice: str = "") -> TroupeError:
-    shown = re.sub(r"<function .*?>", "...", str(space))
-    return TroupeError(
-        f"{name}: {path} is {shown}, which Troupe does not support. Use Box, Discrete, MultiDiscrete or "
-        f"MultiBinary, alone or in a non-empty Dict (with text keys) or Tuple.{advice}"
-    )
+def _usable_keys(space: Any, prefix: str = "") -> tuple[list[str], bool]:
+    """Returns the keys of the largest parts that Troupe supports, and whether those are all of the space."""
+    if not (parts := _parts(space)):
+        return [], (leaf := _convert_leaf(space, is_action=False)) is not None and leaf.size > 0
+    found = {key: _usable_keys(part, f"{prefix}{key}/") for key, part in parts.items()}
+    keys = [each for key, (inner, is_whole) in found.items() for each in ([prefix + key] if is_whole else inner)]
+    return keys, all(is_whole for _, is_whole in found.values())
 
 
 def _convert_leaf(space: Any, is_action: bool) -> Space | None:
@@ -128,10 +108,9 @@ def _convert_leaf(space: Any, is_action: bool) -> Space | None:
         return None
     if not isinstance(space, specs.BoundedArray):
         return Space.of("Box", space.shape, space.dtype)
-    if isinstance(space, specs.DiscreteArray) or (is_action and space.dtype.kind != "f"):
-        kind = "MultiDiscrete" if space.shape else "Discrete"
-        return Space.of(kind, space.shape, space.dtype, space.minimum, space.maximum)
-    return Space.of("Box", space.shape, space.dtype, space.minimum, space.maximum)
+    is_choice = isinstance(space, specs.DiscreteArray) or (is_action and space.dtype.kind != "f")
+    kind = ("MultiDiscrete" if space.shape else "Discrete") if is_choice else "Box"
+    return Space.of(kind, space.shape, space.dtype, space.minimum, space.maximum)
 
 
 def to_gymnasium(nest: Nest) -> spaces.Space:

@@ -1,6 +1,6 @@
-"""Several agents as one environment, whose observation and action hold a part for each.
+"""A game of several agents is one environment, whose observation and action hold a part for each agent.
 
-So loops, replay and checkpoints need know nothing of them. `troupe.agents.teams` takes the parts apart again.
+So loops, replay and checkpoints need not know of the agents. `troupe.agents.teams` separates their parts again.
 """
 
 import enum
@@ -15,9 +15,9 @@ AGENTS, STATUS, REWARDS, WORLD_STATE, PLANNING_STATE = "agents", "status", "rewa
 
 
 class Status(enum.IntEnum):
-    """Of an agent, in an observation."""
+    """Says whether an agent is to act, or how its episode has just ended."""
 
-    WAITS = 0  # for its next move, or to join; or it ended at an earlier step
+    WAITS = 0  # it waits for its turn or to join, or it ended at an earlier step
     ACTS = 1
     TERMINATED = 2  # by the step that led here
     TRUNCATED = 3
@@ -25,7 +25,7 @@ class Status(enum.IntEnum):
 
 @dataclass(frozen=True)
 class Game:
-    """Arrays with an entry for each agent are in the order of `agents`."""
+    """Describes a game's agents and teams. Arrays with an entry for each agent are in the order of `agents`."""
 
     agents: tuple[str, ...]
     takes_turns: bool
@@ -49,7 +49,7 @@ class Game:
         return weights
 
     def to_json(self) -> dict[str, Any]:
-        teams = [[name, list(agents)] for name, agents in self.teams.items()]  # whose order counts
+        teams = [[name, list(agents)] for name, agents in self.teams.items()]  # a list, since their order matters
         lists = {"agents": list(self.agents), "teams": teams, "scored": list(self.scored)}
         return lists | {"takes_turns": self.takes_turns, "masks": dict(self.masks), "may_wait": self.may_wait}
 

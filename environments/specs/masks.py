@@ -1,4 +1,4 @@
-"""Action masks: the forms that environments give them in, and which entry stands for which choice."""
+"""Reads action masks in the forms that environments give, and finds which entry stands for which choice."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -1,4 +1,4 @@
-"""How a run reads its environment. What the spaces leave open is settled once, and stored in the run's spec."""
+"""Holds the settings by which a run reads its environment, and decides what the spaces leave open."""
 
 import dataclasses
 import fnmatch
@@ -29,15 +29,15 @@ _COOPERATIVE_TASKS = tuple(
 
 @dataclass(frozen=True)
 class Reading:
-    """The user's choices, and the run's spec if it has one already."""
+    """Holds the user's choices, and the run's spec if it has one already."""
 
     keys: tuple[str, ...] = ()
     masks: bool = True
     uint8: Literal["auto", "pixels", "codes"] = "auto"
     spec: EnvironmentSpec | None = None
     info: tuple[str, ...] = ()
-    needs_info: bool = True  # an evaluation can do without
-    needs_last_observations: bool = False  # for which no other may stand in
+    needs_info: bool = True  # an evaluation can do without the keys of `info`
+    needs_last_observations: bool = False  # hindsight needs the true last observation of each episode
     randomize: str | None = None
     randomize_per: Literal["episode", "environment"] = "episode"
     teams: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
@@ -77,7 +77,7 @@ class Reading:
         )
 
     def spec_for(self, declared: EnvironmentSpec, name: str, look: Callable[[], tuple[Any, Any]]) -> EnvironmentSpec:
-        """The run's own if it has one, or a new one. Only if need be, `look` gives a first observation and its mask."""
+        """Returns the run's spec, or a new one. `look` gives a first observation and its mask, if that needs them."""
         if self.spec:
             self.check_fit(declared, name)
             return self.spec
@@ -93,7 +93,7 @@ class Reading:
     def settle(
         self, declared: EnvironmentSpec, name: str, observation: Nest = None, mask: Any = None
     ) -> EnvironmentSpec:
-        """The run's spec, given a first observation and the mask that came beside it."""
+        """Returns a new run's spec, given a first observation and the mask that came beside it."""
 
         def mark(space: Space, value: Any) -> Space:
             if not _may_hold_codes(space):

@@ -1,4 +1,4 @@
-"""What an environment observes and accepts, and how agents see it.
+"""A space describes what an environment observes or accepts, and converts it to and from the agent's form.
 
 Agents see float32 or uint8 arrays, categories counted from 0, and continuous actions as flat vectors
 whose bounded entries lie in [-1, 1]. The conversions take `xp` so that exported policies can trace them.
@@ -31,7 +31,7 @@ class Space:
 
     @classmethod
     def of(cls, kind: Any, shape: Any, dtype: Any, low: Any = -np.inf, high: Any = np.inf) -> "Space":
-        """A space from any forms of shape, type and bounds, as in `Space.of("Box", (3,), "float32", -1, 1)`."""
+        """Makes a space from any forms of shape, type and bounds, as in `Space.of("Box", (3,), "float32", -1, 1)`."""
         shape = tuple(int(length) for length in shape)
         bound_type = np.float64 if kind == "Box" else np.int64
         low, high = (np.broadcast_to(np.asarray(bound, bound_type), shape) for bound in (low, high))
@@ -91,17 +91,17 @@ class Space:
         return np.dtype(np.uint8 if self.dtype == np.uint8 else np.float32)
 
     def observe(self, raw: Any, xp: Any = np) -> Any:
-        """A copy of the environment's observation, as agents see it."""
+        """Returns a copy of the environment's observation, as agents see it."""
         seen = xp.array(raw, self.observed_dtype)
         return seen if self.is_continuous else seen - self.low.astype(np.int32)
 
-    def blank_action(self) -> np.ndarray:
-        """One action of zeros, in the agent's form."""
-        shape = () if self.kind == "Discrete" else (self.size,)
+    def blank_action(self, *batch: int) -> np.ndarray:
+        """Returns an action of zeros in the agent's form, with the given leading axes."""
+        shape = batch if self.kind == "Discrete" else (*batch, self.size)
         return np.zeros(shape, np.float32 if self.is_continuous else np.int32)
 
     def to_raw_action(self, action: Any, xp: Any = np) -> Any:
-        """A batch of the agent's actions as the environment takes them, always inside the space."""
+        """Converts a batch of the agent's actions to the environment's form, always inside the space."""
         action = action.reshape((action.shape[0], *self.shape))
         # JAX has 32 bits in the place of 64, and warns if it is asked for those by name.
         dtype = self.dtype if xp is np else xp.asarray(np.zeros((), self.dtype)).dtype
@@ -111,7 +111,7 @@ class Space:
         return (action + self.low).astype(dtype)
 
     def from_raw_action(self, raw: Any, xp: Any = np) -> Any:
-        """A batch of the environment's actions in the agent's form."""
+        """Converts a batch of the environment's actions to the agent's form."""
         middle, half_range = self._scaling if self.is_continuous else (self.low, np.ones(()))
         blank = self.blank_action()
         action = (xp.asarray(raw) - middle) / np.where(half_range > 0, half_range, 1)
@@ -129,7 +129,7 @@ class Space:
 
 
 def map_spaces(function: Callable[..., Any], spaces: Nest, *nests: Nest) -> Nest:
-    """`function(space, *values)` for every space, in the shape of `spaces`."""
+    """Calls `function(space, *values)` for every space, and returns the results in the structure of `spaces`."""
     if isinstance(spaces, Space):
         return function(spaces, *nests)
     if isinstance(spaces, dict):
@@ -138,7 +138,7 @@ def map_spaces(function: Callable[..., Any], spaces: Nest, *nests: Nest) -> Nest
 
 
 def flatten(spaces: Nest, nest: Nest) -> list[Any]:
-    """The part of `nest` at each space."""
+    """Lists the part of `nest` at each space."""
     if isinstance(spaces, Space):
         return [nest]
     leaves: list[Any] = []
@@ -151,8 +151,13 @@ def stack_rows(spaces: Nest, rows: Sequence[Nest]) -> Nest:
     return map_spaces(lambda _, *parts: np.array(parts), spaces, *rows)
 
 
+def take_rows(spaces: Nest, batch: Nest, rows: Any) -> Nest:
+    """Indexes every part of a batch along its first axis."""
+    return map_spaces(lambda _, part: part[rows], spaces, batch)
+
+
 def paths_of(spaces: Nest, root: str) -> Nest:
-    """The name of every space, such as `observation/arm/0`, in the shape of `spaces`.
+    """Returns the name of every space, such as `observation/arm/0`, in the structure of `spaces`.
 
     If a slash in a key would give two spaces one name, such slashes are written `%2F`.
     """
@@ -185,7 +190,7 @@ def describe(spaces: Nest) -> str:
 
 
 def without_huge_bounds(space: Space) -> Space:
-    """MuJoCo writes "no bound" as 1e10."""
+    """Makes bounds of 1e10 or more infinite, since that is how MuJoCo writes "no bound"."""
     if not space.is_continuous:
         return space
     low, high = (np.where(np.abs(bound) < 1e10, bound, np.copysign(np.inf, bound)) for bound in (space.low, space.high))
@@ -199,5 +204,5 @@ def _compact(bound: np.ndarray) -> str:
 
 
 def finite_as_float32(values: np.ndarray) -> np.ndarray:
-    """Which values are finite in the type that agents hold them in. As a float32, 1e39 is not."""
+    """Returns which values are finite in the type that agents hold them in. As a float32, 1e39 is not."""
     return np.abs(values) <= np.finfo(np.float32).max

@@ -1,4 +1,4 @@
-"""An environment's spaces together, how they are read, and their stored form."""
+"""The spec holds an environment's spaces, says where its action mask is, and is stored with a run."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -41,14 +41,14 @@ class EnvironmentSpec:
 
     @property
     def num_actions(self) -> int:
-        """Of a `Discrete` action. Any other is refused."""
+        """The number of choices of a `Discrete` action. Any other action is refused."""
         if not self.is_discrete:
             raise TroupeError(f"this agent needs discrete actions, not {describe(self.action)}.")
         return int(self.action.categories)
 
     @property
     def action_size(self) -> int:
-        """Of a bounded `Box` action. Any other is refused."""
+        """The number of entries of a bounded `Box` action. Any other action is refused."""
         if not self.is_bounded_box:
             raise TroupeError(f"this agent needs bounded continuous actions, not {describe(self.action)}.")
         return self.action.size
@@ -75,37 +75,36 @@ class EnvironmentSpec:
         return self.masks == "observed" and not self.has_mask and has_choices(self.action)
 
     def declared(self) -> "EnvironmentSpec":
-        """The spec without an added mask."""
+        """Returns the spec without an added mask."""
         if not self.adds_mask:
             return self
         return dataclasses.replace(self, observation=self.without_mask(self.observation), masks="observed")
 
     def adding_mask(self, mask: Nest) -> "EnvironmentSpec":
-        """The spec with a mask of these spaces beside the observation."""
+        """Returns the spec with a mask of these spaces beside the observation."""
         spec = dataclasses.replace(self, masks="added" if isinstance(self.observation, dict) else "wrapped")
         return dataclasses.replace(spec, observation=spec.with_mask(self.observation, mask))
 
     def with_mask(self, observation: Nest, mask: Nest) -> Nest:
-        """The environment's own observation and an added mask, as agents get them."""
+        """Joins the environment's own observation and an added mask, as agents get them."""
         return {MASK: mask, OWN: observation} if self.masks == "wrapped" else {MASK: mask, **observation}
 
     def without_mask(self, observation: Nest) -> Nest:
-        """The environment's own part of an observation."""
+        """Returns the environment's own part of an observation."""
         if self.masks == "added":
             return {key: part for key, part in observation.items() if key != MASK}
         return observation[OWN] if self.masks == "wrapped" else observation
 
     def blank_observation(self, *batch: int) -> Nest:
-        """Zeros in the agent's form, with the given leading axes."""
+        """Returns an observation of zeros in the agent's form, with the given leading axes."""
         return map_spaces(lambda space: np.zeros((*batch, *space.shape), space.observed_dtype), self.observation)
 
     def blank_action(self, *batch: int) -> Nest:
-        """Zeros in the agent's form, with the given leading axes."""
-        blanks = map_spaces(Space.blank_action, self.action)
-        return map_spaces(lambda _, blank: np.zeros((*batch, *blank.shape), blank.dtype), self.action, blanks)
+        """Returns an action of zeros in the agent's form, with the given leading axes."""
+        return map_spaces(lambda space: space.blank_action(*batch), self.action)
 
     def difference(self, other: "EnvironmentSpec", own_name: str, other_name: str) -> str | None:
-        """The first place where the specs differ, in words."""
+        """Describes the first place where the specs differ, or returns None."""
         own, others = (
             by_path(spec.observation, "observation") | by_path(spec.action, "action") for spec in (self, other)
         )
@@ -116,7 +115,7 @@ class EnvironmentSpec:
         return None
 
     def to_json(self) -> dict[str, Any]:
-        """As dicts, lists and text."""
+        """Returns the spec as dicts, lists and text."""
         spaces = {"observation": _to_json(self.observation), "action": _to_json(self.action)}
         game = {"game": self.game.to_json()} if self.game else {}
         critic_keys = {"critic_keys": list(self.critic_keys)} if self.critic_keys else {}
@@ -125,7 +124,7 @@ class EnvironmentSpec:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "EnvironmentSpec":
-        """The inverse of `to_json`."""
+        """Reads what `to_json` of any release wrote."""
         spec = cls(_from_json(data["observation"]), _from_json(data["action"]))
         game = Game.from_json(data["game"]) if "game" in data else None
         # Format 1 does not store `masks`. Its networks read only the observed mask of one Discrete action.
@@ -135,7 +134,7 @@ class EnvironmentSpec:
 
 
 def _essence(space: Space, path: str) -> Any:
-    """What must agree for two environments to take one policy."""
+    """Returns what must agree for two environments to share a policy."""
     if f"{path}/".startswith(f"observation/{MASK}/"):
         return space.shape
     return _to_json(dataclasses.replace(without_huge_bounds(space), holds_codes=False))

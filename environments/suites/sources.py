@@ -1,4 +1,4 @@
-"""From the text of `--env` to an environment."""
+"""Makes the environment that the text of `--env` names."""
 
 import contextlib
 import inspect
@@ -11,14 +11,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import gymnasium
 import numpy as np
 from gymnasium.vector import VectorEnv
 
 from ...configs.settings import Setting
 from ...runtime.closing import release
 from ...runtime.environment_variables import environment_variables
-from ...runtime.errors import TroupeError, suggestion
+from ...runtime.errors import TroupeError
 from ...runtime.extras import import_extra
 from ...runtime.lending import borrow, is_lent, lent_instance
 from ...runtime.references import import_module, resolve
@@ -27,23 +26,23 @@ from ..host.repeats import REPEAT
 from ..host.simulators import as_vector_env
 from ..pure.libraries import is_pure_id, library_of, not_on_host
 from ..specs.reading import Reading
-from .atari import is_atari_id, make_atari, refuse_other_atari_id
-from .atari_batch import own_vector_form
-from .registry import UnknownIdError, check_arguments, make_registered, registered_takes, takes_keyword
+from .atari import is_atari_id, make_atari, make_atari_batch
+from .registry import check_arguments, check_task, find_registered, make_registered, registered_takes, takes_keyword
 
-_MOST_REPEATS = 1000
-_PETTINGZOO_FACTORIES = ("env", "parallel_env", "raw_env")
+_REPEAT_SETTING = Setting(REPEAT, int, 1, {"at_least": 1, "at_most": 1000})
+_PETTINGZOO_FACTORIES = (":env", ":parallel_env", ":raw_env")  # these take render_mode among their **kwargs
+_LIKE_AN_ID = re.compile(r"/|-v\d+$")
 
 
 @dataclass(frozen=True)
 class EnvironmentSource:
-    """All that a process needs to make the environment again."""
+    """Holds all that a process needs to make the environment."""
 
     name: str
     arguments: Mapping[str, Any] = field(default_factory=dict)
     render: bool = False
     reading: Reading = field(default_factory=Reading)
-    needs_instances: bool = True  # rather than an id's own vector form
+    needs_instances: bool = True  # if not, ALE's own batch may stand in for them
 
     def make(self, seed: int) -> Environment:
         """Makes one environment that a pool can step."""
@@ -58,44 +57,56 @@ class EnvironmentSource:
             raise
 
     def make_vector(self, seeds: Sequence[int]) -> VectorEnv | None:
-        """One environment for all of these seeds, if the name stands for such a thing."""
+        """Makes one batch with an environment for each seed, or returns None if the name stands for no batch."""
         if is_lent(self.name) or lent_instance(self.name) is not None:
             return as_vector_env(borrow(self.name), self.name)
-        if self.factory is None:
-            return None if self.needs_instances or self.arguments else own_vector_form(self.name, len(seeds))
+        if not (self.factory or self.needs_instances or self.arguments):
+            return make_atari_batch(self.name, len(seeds))
         if not self.takes_count:
             return None
-        env = self.with_count(len(seeds)).instantiate(seeds[0])
         with contextlib.ExitStack() as unless_taken:
-            unless_taken.callback(release, env)
+            unless_taken.callback(release, env := self.with_count(len(seeds)).instantiate(seeds[0]))
             if (vector := as_vector_env(env, self.name)) is not None:
                 if vector.num_envs != len(seeds):
                     raise TroupeError(f"{self.name} was asked for num_envs={len(seeds)}, and made {vector.num_envs}.")
                 unless_taken.pop_all()
-                return vector
-        if self.needs_count and not library_of(env):
-            raise no_vector_env(self.name, env, "its factory needs num_envs")
-        return None
+            elif self.needs_count and not library_of(env):
+                raise no_vector_env(self.name, env, "its factory needs num_envs")
+        return vector
+
+    def instantiate(self, seed: int) -> Any:
+        """Returns the object that the name stands for, as its library or its author makes it."""
+        if is_pure_id(self.name):
+            raise not_on_host(self.name)
+        suite, _, task = self.name.partition("/")
+        rendering = {"render_mode": "rgb_array"} if self.render else {}
+        if suite == "dm_control":
+            return _make_dm_control(task, self.arguments, seed, self.render)
+        if suite == "bsuite":
+            return _make_bsuite(task, self.arguments, seed)
+        if suite == "pettingzoo":
+            return _make_pettingzoo(task, {**self.arguments, **rendering})
+        if not (factory := self.factory):
+            name = self._registered_id()
+            return (make_atari if is_atari_id(name) else make_registered)(name, {**self.arguments, **rendering})
+        offered = {key: value for key, value in ({"seed": seed} | rendering).items() if key in self._parameters}
+        if self.name.endswith(_PETTINGZOO_FACTORIES) and self.takes("render_mode"):
+            offered |= rendering
+        check_arguments(factory, arguments := {**offered, **self.arguments}, self.name)
+        return factory(**arguments)
 
     def with_count(self, count: int) -> "EnvironmentSource":
         return replace(self, arguments={**self.arguments, "num_envs": count}) if self.takes_count else self
 
     def without_repeat(self) -> tuple["EnvironmentSource", int]:
-        """Troupe repeats actions itself, unless the environment's own code takes that argument."""
-        if REPEAT not in self.arguments or self._repeats_by_itself:
+        """Splits off `action_repeat`, which Troupe applies unless the environment's own code takes that argument."""
+        if REPEAT not in self.arguments:
             return self, 1
-        arguments, limits = dict(self.arguments), {"at_least": 1, "at_most": _MOST_REPEATS}
-        repeat = Setting(REPEAT, int, 1, limits).convert(arguments.pop(REPEAT), f"env_args: {REPEAT}")
+        if self.takes(REPEAT) if self.factory else registered_takes(self._registered_id(), REPEAT):
+            return self, 1
+        arguments = dict(self.arguments)
+        repeat = _REPEAT_SETTING.convert(arguments.pop(REPEAT), f"env_args: {REPEAT}")
         return replace(self, arguments=arguments), repeat
-
-    @property
-    def _repeats_by_itself(self) -> bool:
-        if self.factory:
-            return self.takes(REPEAT)
-        module, colon, attribute = self.name.partition(":")
-        if colon:
-            import_module(module)
-        return registered_takes(attribute or self.name, REPEAT)
 
     def takes(self, argument: str) -> bool:
         """Whether its factory accepts this keyword."""
@@ -104,119 +115,63 @@ class EnvironmentSource:
     @property
     def takes_count(self) -> bool:
         """Whether its factory has an argument `num_envs` that the user has left to Troupe."""
-        factory = None if "num_envs" in self.arguments else self.factory
-        return factory is not None and "num_envs" in inspect.signature(factory).parameters
+        return "num_envs" not in self.arguments and "num_envs" in self._parameters
 
     @property
     def needs_count(self) -> bool:
-        factory = self.factory if self.takes_count else None
-        return (
-            factory is not None and inspect.signature(factory).parameters["num_envs"].default is inspect.Parameter.empty
-        )
-
-    @property
-    def is_function(self) -> bool:
-        """Whether the user's own function makes it. Unlike a class or an id, that may return one object twice."""
-        return self.factory is not None and not inspect.isclass(self.factory)
+        return self.takes_count and self._parameters["num_envs"].default is inspect.Parameter.empty
 
     @property
     def factory(self) -> Callable[..., Any] | None:
-        """The user's function or class, unless the name is an id."""
+        """The user's function or class, or None if the name is an id."""
         _, colon, attribute = self.name.partition(":")
-        if not colon or _is_id(attribute):
+        if not colon or _LIKE_AN_ID.search(attribute):
             return None
         try:
             found = resolve(self.name)
-        except TroupeError:  # an id without a version, or a mistake that `make` names
+        except TroupeError:  # an id without a version, or a mistake that `_registered_id` raises
             return None
         return found if callable(found) else None
 
-    def instantiate(self, seed: int) -> Any:
-        """The object that the name stands for, as its library or its author made it."""
-        if is_pure_id(self.name):
-            raise not_on_host(self.name)
-        suite, _, task = self.name.partition("/")
+    @property
+    def _parameters(self) -> Mapping[str, inspect.Parameter]:
+        return inspect.signature(factory).parameters if (factory := self.factory) else {}
+
+    def _registered_id(self) -> str:
+        """Returns the id in a name that has no factory, once the module that registers it is imported."""
         module, colon, attribute = self.name.partition(":")
-        if suite == "dm_control":
-            return _dm_control(task, self.arguments, seed, self.render)
-        if suite == "bsuite":
-            return _bsuite(task, self.arguments, seed)
-        if suite == "pettingzoo":
-            return _pettingzoo(task, {**self.arguments, **({"render_mode": "rgb_array"} if self.render else {})})
         if not colon:
-            return self._registered(self.name)
-        if _is_id(attribute):
-            import_module(module)
-            return self._registered(attribute)
-        return self._from_factory(attribute, seed)
-
-    def _from_factory(self, attribute: str, seed: int) -> Any:
-        try:
-            factory = resolve(self.name)
-        except TroupeError:
-            if any(spec.name == attribute for spec in gymnasium.registry.values()):
-                return self._registered(attribute)
-            raise
-        if not callable(factory):
+            return self.name
+        if not (_LIKE_AN_ID.search(attribute) or find_registered(attribute)):
+            resolve(self.name)
             raise TroupeError(f"{self.name} must be a function or class that makes an environment.")
-        accepted = inspect.signature(factory).parameters
-        offered = {"seed": seed} | ({"render_mode": "rgb_array"} if self.render else {})
-        arguments = {key: value for key, value in offered.items() if key in accepted}
-        if self.render and attribute in _PETTINGZOO_FACTORIES and takes_keyword(factory, "render_mode"):
-            arguments["render_mode"] = "rgb_array"
-        arguments |= self.arguments
-        check_arguments(factory, arguments, self.name)
-        return factory(**arguments)
-
-    def _registered(self, name: str) -> gymnasium.Env:
-        arguments = dict(self.arguments) | ({"render_mode": "rgb_array"} if self.render else {})
-        if name == "troupe/CartPoleNoVelocity-v1":
-            env = make_registered("CartPole-v1", arguments)
-            full = env.observation_space
-            positions = gymnasium.spaces.Box(full.low[::2], full.high[::2])  # type: ignore[attr-defined]
-            return gymnasium.wrappers.TransformObservation(env, lambda state: state[::2], positions)
-        if is_atari_id(name):
-            return make_atari(name, arguments)
-        try:
-            return make_registered(name, arguments)
-        except UnknownIdError:
-            refuse_other_atari_id(name)
-            raise
+        import_module(module)
+        return attribute
 
 
-def _is_id(attribute: str) -> bool:
-    return bool(re.search(r"/|-v\d+$", attribute))
-
-
-def _dm_control(task: str, arguments: Mapping[str, Any], seed: int, render: bool) -> Any:
+def _make_dm_control(task: str, arguments: Mapping[str, Any], seed: int, render: bool) -> Any:
     # Without a screen it warns, and if asked to draw it fails with tracebacks of its own.
     is_blind = render and sys.platform == "linux" and not os.environ.keys() & {"DISPLAY", "MUJOCO_GL"}
     with warnings.catch_warnings(action="ignore"), environment_variables({"MUJOCO_GL": "disable"} if is_blind else {}):
         suite = import_extra("dm_control.suite", "dm-control", f"dm_control/{task}")
-    tasks = {f"{domain}-{name}": (domain, name) for domain, name in suite.ALL_TASKS}
-    if task not in tasks:
-        hint = suggestion(f"dm_control/{task}", [f"dm_control/{known}" for known in tasks])
-        raise TroupeError(f"dm_control has no DOMAIN-TASK '{task}'.{hint}")
-    domain, name = tasks[task]
+    check_task("dm_control", task, map("-".join, suite.ALL_TASKS))
+    domain, name = task.split("-")
     check_arguments(getattr(suite, domain).SUITE[name], arguments, f"dm_control/{task}")
     return suite.load(domain, name, task_kwargs={"random": seed, **arguments})
 
 
-def _pettingzoo(task: str, arguments: Mapping[str, Any]) -> Any:
-    """In its parallel form, if it has one."""
+def _make_pettingzoo(task: str, arguments: Mapping[str, Any]) -> Any:
+    """Makes a game in its parallel form, if it has one."""
     name = f"pettingzoo/{task}"
     pettingzoo = import_extra("pettingzoo", "pettingzoo", name)
-    import_extra("mpe2", "pettingzoo", name)  # which registers its own
-    if task not in pettingzoo.aec_registry:
-        hint = suggestion(name, [f"pettingzoo/{known}" for known in pettingzoo.aec_registry])
-        raise TroupeError(f"PettingZoo has no environment '{task}'.{hint}")
+    import_extra("mpe2", "pettingzoo", name)  # which registers its own games
+    check_task("pettingzoo", task, pettingzoo.aec_registry)
     try:
         return pettingzoo.make("parallel" if task in pettingzoo.parallel_registry else "aec", task, **arguments)
     except pettingzoo.env_registry.exceptions.FailedToImport as error:
-        family = task.partition("/")[0]
         raise TroupeError(
             f"{name} needs a package that is not installed ({error.__cause__}). "
-            f"Install it with: pip install 'pettingzoo[{family}]'"
+            f"Install it with: pip install 'pettingzoo[{task.partition('/')[0]}]'"
         ) from None
     except (AssertionError, TypeError, ValueError) as error:
         if not arguments:
@@ -224,19 +179,16 @@ def _pettingzoo(task: str, arguments: Mapping[str, Any]) -> Any:
         raise TroupeError(f"env_args do not fit {name}: {error}") from None
 
 
-def _bsuite(task: str, arguments: Mapping[str, Any], seed: int) -> Any:
+def _make_bsuite(task: str, arguments: Mapping[str, Any], seed: int) -> Any:
     bsuite = import_extra("bsuite.bsuite", "bsuite", f"bsuite/{task}")
     settings = import_extra("bsuite.sweep", "bsuite", f"bsuite/{task}").SETTINGS
-    task = task if "/" in task else f"{task}/0"
-    if task not in settings:
-        hint = suggestion(f"bsuite/{task}", [f"bsuite/{known}" for known in settings])
-        raise TroupeError(f"bsuite has no environment '{task}'.{hint}")
+    check_task("bsuite", task := task if "/" in task else f"{task}/0", settings)
     factory = bsuite.EXPERIMENT_NAME_TO_ENVIRONMENT[task.partition("/")[0]]
     takes_seed = "seed" in inspect.signature(factory).parameters
     chosen = dict(settings[task]) | ({"seed": seed} if takes_seed else {}) | dict(arguments)
     check_arguments(factory, chosen, f"bsuite/{task}")
     with contextlib.redirect_stdout(io.StringIO()):
         env = factory(**chosen)
-    if not takes_seed and hasattr(env, "_rng"):  # deep_sea_stochastic's loader does not pass one on
+    if not takes_seed and hasattr(env, "_rng"):  # deep_sea_stochastic's loader does not pass a seed on
         env._rng = np.random.RandomState(seed)
     return env

@@ -12,7 +12,7 @@ from troupe.environments.host.batched import BatchedEnvironment
 from troupe.environments.host.calls import Call
 from troupe.environments.host.pools import LocalPool
 from troupe.environments.specs.reading import Reading
-from troupe.environments.suites import atari_batch as vector_forms
+from troupe.environments.suites import atari
 from troupe.environments.suites.sources import EnvironmentSource
 from troupe.experiments import evaluate, resume, train
 
@@ -98,7 +98,7 @@ def test_what_would_give_false_steps_is_refused(name, words, refused):
 def test_ataris_threads_show_the_frames_of_instances_also_after_a_reset(monkeypatch):
     with opened("BreakoutNoFrameskip-v4", 2, {"noop_max": 0}) as instances:
         monkeypatch.setitem(gymnasium.spec("BreakoutNoFrameskip-v4").kwargs, "noop_max", 0)
-        monkeypatch.setattr(vector_forms, "_ATARI_RULES", (*vector_forms._ATARI_RULES, "noop_max"))
+        monkeypatch.setattr(atari, "_ATARI_RULES", (*atari._ATARI_RULES, "noop_max"))
         with opened("BreakoutNoFrameskip-v4", 2, needs_instances=False) as batch:
             assert type(batch.pool) is not type(instances.pool)
             for action in np.random.default_rng(0).integers(4, size=(300, 2)):
