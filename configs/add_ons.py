@@ -83,12 +83,16 @@ def _derived(base: type, add_on: AddOn) -> type:
     return dataclasses.make_dataclass(title, fields, bases=(base,), namespace=methods, frozen=True, kw_only=True)
 
 
+def built_in_files() -> list[str]:
+    """Returns the names of the files that may hold a built-in add-on, without importing them."""
+    return sorted(path.stem for path in _BUILT_IN.glob("[a-z]*.py"))
+
+
 def _built_in(name: str) -> Any:
     def function_in(stem: str) -> Any:
         return getattr(importlib.import_module(f"..agents.addons.{stem}", __package__), stem, None)
 
-    stems = sorted(path.stem for path in _BUILT_IN.glob("[a-z]*.py"))
-    if name in stems and (function := function_in(name)):
+    if name in built_in_files() and (function := function_in(name)):
         return function
-    names = [*filter(function_in, stems), "MODULE:FUNCTION"]
+    names = [*filter(function_in, built_in_files()), "MODULE:FUNCTION"]
     raise TroupeError(f"there is no add-on '{name}'.{suggestion(name, names)}")

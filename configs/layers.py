@@ -13,6 +13,7 @@ from typing import Any
 from ..runtime.errors import TroupeError, nearest
 from ..runtime.files import PathLike
 from ..runtime.lending import lender_id
+from .add_ons import built_in_files
 from .catalog import BUILT_IN, built_in_base, canonical_name, config_type
 from .run import RunConfig
 from .settings import Setting, settings_of
@@ -78,6 +79,8 @@ def suggest_field(name: str, known: Collection[str], spell: Callable[[str], str]
         return f" It is an argument of the environment: {spell('env_args')} action_repeat=N."
     if name == "policy_lag":
         return " It is for ppo and pqn. The other agents act while they learn anyway."
+    if (add_on := name.partition("_")[0]) in built_in_files() and not any(field.startswith(add_on) for field in known):
+        return f" An add-on's settings come with it: {spell('add')} {add_on}."
     usual = [field for field in _NAMES_ELSEWHERE.get(name, "").split() if field in known]
     match = usual[0] if usual else nearest(name, known)
     return f" Did you mean {spell(match)}?" if match else ""

@@ -84,8 +84,9 @@ def test_an_auxiliary_head_learns_the_dynamics_while_ppo_learns_the_task(run):
 
 @pytest.mark.slow
 def test_curiosity_opens_a_lock_that_ppo_alone_gives_up_on(run):
-    assert run("rnd")[0].eval_return == 1
-    assert run("rnd", curiosity=0.0)[0].eval_return < 0.1
+    for seed in range(3):
+        assert run("rnd", seed=seed)[0].eval_return == 1
+        assert run("rnd", seed=seed, rnd_scale=0.0)[0].eval_return < 0.1
 
 
 @pytest.mark.slow

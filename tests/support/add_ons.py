@@ -3,9 +3,12 @@
 import functools
 from dataclasses import dataclass
 
+import gymnasium
 import jax
 import jax.numpy as jnp
 import numpy as np
+from gymnasium import spaces
+from toys import box
 
 from troupe.configs import setting
 from troupe.learners import BatchSource, Group, Loss, Objective
@@ -52,3 +55,28 @@ def expert(agent, settings, spec):
         objectives={"expert": Objective(loss, ["judge"])},
         datasets={"expert": BatchSource(load, batch_size=6)},
     )
+
+
+class Everything(gymnasium.Env):
+    """It has an image, goals and bounded actions, so that every add-on can work on it."""
+
+    observation_space = spaces.Dict(
+        image=spaces.Box(0, 255, (8, 8, 1), np.uint8), achieved_goal=box(1), desired_goal=box(1)
+    )
+    action_space = box(1)
+
+    def reset(self, *, seed=None, options=None):
+        self.time = 0
+        return self.show(), {}
+
+    def show(self):
+        goals = {"achieved_goal": np.array([self.time / 4], "f"), "desired_goal": np.ones(1, "f")}
+        return {"image": np.full((8, 8, 1), 50 * self.time, np.uint8), **goals}
+
+    def step(self, action):
+        self.time += 1
+        seen = self.show()
+        return seen, self.compute_reward(seen["achieved_goal"], seen["desired_goal"], {}), False, self.time == 4, {}
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return (achieved_goal == desired_goal).all(axis=-1) * 1.0
