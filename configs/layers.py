@@ -1,5 +1,6 @@
 """Settle a run's config from its layers: defaults, then the preset, then a file, then flags."""
 
+import copy
 import fnmatch
 import functools
 import inspect
@@ -88,13 +89,16 @@ def suggest_field(name: str, known: Collection[str], spell: Callable[[str], str]
 
 @functools.cache
 def presets_of(agent: str, machine: str = "cpu") -> dict[str, Any]:
-    """The agent's values for this kind of machine, by environment id or pattern."""
+    """Returns the agent's values for this kind of machine, by environment id or pattern."""
     path = PRESETS / ("" if machine == "cpu" else machine) / f"{agent}.yaml"
     return read_mapping(path) if agent.isalnum() and path.is_file() else {}
 
 
 def preset_for(agent: str, env: str | None, machine: str = "cpu") -> Layer:
-    """A user's agent has that of the built-in whose config it derives from, but for the defaults that it changes."""
+    """Returns the tuned values for this environment.
+
+    A user's agent gets those of the built-in agent whose config it derives from, except where it has its own defaults.
+    """
     base = built_in_base(agent) or ""
     env = lender_id(env or "")
     name = env.removeprefix("envpool/")
@@ -131,11 +135,11 @@ def config_type_of(agent: str, layers: Sequence[Layer]) -> type:
 def values_before(known: Mapping[str, Setting], stored: Collection[str]) -> dict[str, Any]:
     """For each field that a stored config lacks, returns the value under which its run goes on as it began."""
     values = {name: each.metadata.get("before", each.default) for name, each in known.items() if name not in stored}
-    return {name: value for name, value in values.items() if value is not MISSING}
+    return {name: copy.copy(value) for name, value in values.items() if value is not MISSING}
 
 
 def settle(agent: str, layers: Sequence[Layer]) -> tuple[RunConfig, Any]:
-    """The run's config and the agent's. Later layers win; mappings merge by key."""
+    """Returns the run's config and the agent's. Later layers win, and mappings merge by key."""
     for layer in layers:
         if (named := layer.values.get("agent")) and canonical_name(str(named)) not in (agent, built_in_base(agent)):
             raise TroupeError(f"{layer.file or 'the config'} is for the agent {named}, not {agent}.")
@@ -174,5 +178,5 @@ def file_layers(path: PathLike | None) -> list[Layer]:
 
 
 def load_config(values: Mapping[str, Any], source: str) -> tuple[RunConfig, Any]:
-    """The configs that a complete mapping, such as a run's `config.yaml`, describes."""
+    """Returns the configs that a complete mapping, such as a run's `config.yaml`, describes."""
     return settle(canonical_name(values["agent"]), [Layer(values, source, is_stored=True)])

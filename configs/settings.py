@@ -1,6 +1,7 @@
 """A config field is declared once, with its help line and range. Flags, files and Python all pass through here."""
 
 import dataclasses
+import functools
 import math
 import numbers
 import operator
@@ -48,6 +49,8 @@ def setting(
 
 @dataclasses.dataclass(frozen=True)
 class Setting:
+    """One field of a config."""
+
     name: str
     type: Any
     default: Any
@@ -59,7 +62,7 @@ class Setting:
         return any(typing.get_origin(kind) is dict for kind in alternatives(self.type))
 
     def convert(self, value: Any, label: str) -> Any:
-        """`value`, from any source, as this field's type and within its range. `label` names the source."""
+        """Converts a value from any source to this field's type, and checks its range. `label` names the source."""
         try:
             converted = _convert(value, self.type)
         except ValueError as error:
@@ -72,7 +75,9 @@ class Setting:
         return converted
 
 
+@functools.cache
 def settings_of(config_type: type) -> dict[str, Setting]:
+    """Returns a dataclass's fields by name. The result is cached, so do not change it."""
     hints = typing.get_type_hints(config_type)
     found = {}
     for field in dataclasses.fields(config_type):
@@ -181,5 +186,5 @@ def _number(value: Any, whole: bool) -> int | float:
 
 
 def whole_number(value: Any, name: str, at_least: int) -> int:
-    """For an argument of a Python call that is no config field."""
+    """Checks an argument of a Python call as if it were a config field."""
     return Setting(name, int, None, {"at_least": at_least}).convert(value, name)

@@ -5,8 +5,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.custom_derivatives import SymbolicZero
 
+from ..networks.jax_internals import depends_on
 from ..runtime.errors import TroupeError, suggestion
 from ..runtime.users_code import users_line
 from .recipe import Loss, LossInputs, Prepared, Recipe, check_metrics, describe_value, name_of
@@ -54,22 +54,8 @@ def check_has_gradient(
     loss: Callable[[Any], Any], weights: Mapping[str, Any], needed: Sequence[str], name: str
 ) -> None:
     """Refuses a loss from which no path of derivatives leads to one of the `needed` groups of `weights`."""
-    reached: list[str] = []
-
-    @jax.custom_vjp
-    def watched(weights: Any) -> Any:
-        return weights
-
-    def backward(_: None, cotangents: Any) -> tuple[None]:
-        for group in weights:
-            if not all(isinstance(leaf, SymbolicZero) for leaf in jax.tree.leaves(cotangents[group])):
-                reached.append(group)
-        return (None,)
-
-    watched.defvjp(
-        lambda primals: (jax.tree.map(lambda each: each.value, primals), None), backward, symbolic_zeros=True
-    )
-    jax.eval_shape(jax.grad(lambda weights: loss(watched(weights))), weights)
+    _, backward = jax.vjp(loss, weights)
+    reached = [group for group in weights if depends_on(lambda one, group=group: backward(one)[0][group], 1.0)]
     if missed := next((group for group in needed if group not in reached), None):
         otherwise = " If it should not train that group, take it out of the objective's `groups`." if reached else ""
         raise TroupeError(
