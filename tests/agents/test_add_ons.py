@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from kit import assert_trees_close, flags, plan_of, rows_of, small, some_of, summary_of, train_small
+from kit import assert_trees_close, flags, plan_of, rows_of, small, some_of, train_small
 
 from troupe.agents import build
 from troupe.cli.main import main
@@ -269,7 +269,7 @@ def mean_bonus(folder):
 def test_rnd_runs_compiled_and_resumes_with_another_scale(capsys, refused):
     settings = small("ppo", env="pure_toys:Cue", steps=64, out="run", **RND)
     assert main(["train", "ppo", "--quiet", *flags(settings), "--rnd-scale", "2"]) == 0
-    assert summary_of("run")["loop"] == "compiled" and mean_bonus("run") > 0
+    assert rows_of("run")[-1]["time/program"] and mean_bonus("run") > 0  # Only the compiled loop logs that time.
     errors = load_policy("run").params()["rnd_errors"]
     assert main(["resume", "run", "--quiet", "--steps=128", "--rnd-scale=0"]) == 0
     assert mean_bonus("run") == 0 and load_policy("run").params()["rnd_errors"].weight == 2 * errors.weight == 128
