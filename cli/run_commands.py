@@ -1,4 +1,4 @@
-"""The commands that start a run, or one of its roles. Imports wait until a command runs."""
+"""Defines the commands that start a run, or one of its roles. They import JAX only when they run."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -35,13 +35,14 @@ class Train(Command):
     quiet: bool = setting(False, "Show no progress.")
 
     def __call__(self, words: list[str], settings: Layer) -> None:
-        _report(
-            start(words[0], [*file_layers(self.config), settings], self.out, Invocation(self.quiet, owns_process=True))
-        )
+        layers = [*file_layers(self.config), settings]
+        _report(start(words[0], layers, self.out, Invocation(self.quiet, owns_process=True)))
 
 
 @dataclass(frozen=True, kw_only=True)
 class _MayBeOneOfSeveral(Command):
+    """A command that may start one of several learners."""
+
     index: int = setting(0, "This process's place among --learners that are started by hand.", at_least=0)
     coordinator: str | None = setting(None, "HOST:PORT at which the one with --index 0 listens for the others.")
 
@@ -64,7 +65,7 @@ class _MayBeOneOfSeveral(Command):
 
 @dataclass(frozen=True, kw_only=True)
 class Resume(_MayBeOneOfSeveral):
-    """Go on from a run's last checkpoint, also with other numbers."""
+    """Go on from a run's last checkpoint, also with other hyperparameters."""
 
     usage = "DIR"
     takes = "run"
@@ -82,9 +83,8 @@ class Resume(_MayBeOneOfSeveral):
         rank = self.rank(run) if self.learner_only else None
         if rank and rank.index:
             return self.follow(run, config, rank)
-        _report(
-            restart(words[0], settings, Invocation(self.quiet, not self.learner_only, owns_process=True, rank=rank))
-        )
+        invocation = Invocation(self.quiet, starts_actors=not self.learner_only, owns_process=True, rank=rank)
+        _report(restart(words[0], settings, invocation))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,8 +110,7 @@ class Learner(Train, _MayBeOneOfSeveral):
     """Train with a server and actors that are started by hand."""
 
     def __call__(self, words: list[str], settings: Layer) -> None:
-        layers = [*file_layers(self.config), settings]
-        layers = [Layer({"actors": 1}), *layers]
+        layers = [Layer({"actors": 1}), *file_layers(self.config), settings]
         run, config = settle_run(words[0], layers)
         if run.server_address is None:
             raise TroupeError("a learner needs the address of `troupe replay`: add --replay HOST:PORT.")

@@ -14,14 +14,13 @@ import numpy as np
 
 from ...actors.game_policy import GamePolicy
 from ...actors.trained_policy import TrainedPolicy
-from ...agents.building.policies import deploy
 from ...configs.run import Which
 from ...environments.specs.spaces import Nest, Space, by_path, flatten, map_spaces
 from ...learners.layout import flatten_leaves
 from ...runtime.errors import TroupeError
 from ...runtime.files import PathLike, write_atomically
 from ...runtime.users_code import showing_users_frames
-from .loading import load, with_action_repeat
+from .loading import load_and_deploy
 
 FORMAT_VERSION = 1
 _TRACEBACK_LIMIT = "jax_traceback_in_locations_limit"
@@ -50,8 +49,7 @@ def export_policy(
     if (ending := path.suffix.lower()) not in ("", ".jax", ".onnx"):
         raise TroupeError(f"Troupe does not export policies as {ending}. End the name in .jax or .onnx.")
     if not isinstance(folder, TrainedPolicy | GamePolicy):
-        plan, vectors = load(folder, checkpoint, {"products": "float32"})  # which every runtime has
-        policy = with_action_repeat(deploy(plan.agent, plan.spec, vectors), plan, action_repeat)
+        policy = load_and_deploy(folder, checkpoint, action_repeat, products="float32")  # which every runtime has
     elif action_repeat is not None:
         raise TroupeError("action_repeat needs a run's folder. A policy keeps the one with which it was loaded.")
     elif checkpoint != "last":

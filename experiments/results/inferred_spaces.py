@@ -1,4 +1,4 @@
-"""Let a policy that was trained on a dataset alone act in an environment.
+"""Lets a policy that was trained on a dataset alone act in an environment.
 
 Such a run has inferred its spaces from the data: observations have no bounds, and actions have the range that
 occurred. The policy keeps those spaces, and its observations and actions are converted from and to the environment's.
@@ -25,7 +25,7 @@ def may_be_inferred(spec: EnvironmentSpec) -> bool:
     return all(
         space.is_continuous and (space.dtype == np.uint8 or not np.isfinite([space.low, space.high]).any())
         for path, space in parts.items()
-        if not _is_mask(path)
+        if not f"{path}/".startswith(f"observation/{MASK}/")
     )
 
 
@@ -77,7 +77,3 @@ def _fits(path: str, own: Space, other: Space, has_mask: bool) -> bool:
         return bool(np.all(own.low == other.low) and np.all(own.high == other.high))
     slack = _SLACK * (1 + np.maximum(abs(own.low), abs(own.high))) if own.is_continuous else 0
     return bool(np.all(own.low + slack >= other.low) and np.all(own.high - slack <= other.high))
-
-
-def _is_mask(path: str) -> bool:
-    return f"{path}/".startswith(f"observation/{MASK}/")

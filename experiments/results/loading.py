@@ -12,6 +12,7 @@ from ...agents.teams.fixed import scripted_player
 from ...configs.layers import load_config
 from ...configs.run import RunConfig, Which
 from ...configs.settings import Setting, settings_of, whole_number
+from ...configs.yaml_text import plain
 from ...environments.opening import action_repeat_of, probe_spec, with_masks_of
 from ...environments.specs.spec import EnvironmentSpec
 from ...learners.layout import Vectors
@@ -60,16 +61,12 @@ def _load_all(
     prepare_jax()
     changes = {key: value for key, value in (changes or {}).items() if value is not None}
     changes_environment = "env" in changes or "env_args" in changes
-    had_no_environment = False
     if changes_environment:
-        trained_with, _ = load_config(stored.values, str(stored.file))
-        changes |= _environment_arguments(trained_with, changes)
-        had_no_environment = trained_with.env is None
+        changes |= _environment_arguments(load_config(stored.values, str(stored.file))[0], changes)
     run, config = load_config({**stored.values, **changes}, str(stored.file))
     saved = found.read("policy")
-    spec = EnvironmentSpec.from_json(saved["spec"])
-    environment = None
-    if run.env and had_no_environment and may_be_inferred(spec):
+    spec, environment = EnvironmentSpec.from_json(saved["spec"]), None
+    if run.env and not plain(stored.values.get("env")) and may_be_inferred(spec):
         check_covers(environment := probe_spec(run), spec, run.env)
     plan = Plan.of(run, config, with_masks_of(run, spec) if changes_environment and run.env else spec)
     if plan.describe_policy() != saved["layout"]:
@@ -98,14 +95,13 @@ def load_policy(
     default as in training. Pass 1 if you repeat its actions yourself.
     """
     with outside_any_trace():  # an environment in JAX may load a policy while it is traced
-        plan, vectors, _ = _load_all(folder, checkpoint)
-        return with_action_repeat(
-            deploy(plan.agent, plan.spec, vectors, whole_number(seed, "seed", 0)), plan, action_repeat
-        )
+        return load_and_deploy(folder, checkpoint, action_repeat, whole_number(seed, "seed", 0))
 
 
-def with_action_repeat(policy: Any, plan: Plan, repeat: int | None) -> Any:
-    """Makes a run's policy hold each action for `repeat` steps, or by default for as many as in training."""
+def load_and_deploy(folder: PathLike, checkpoint: Which, repeat: int | None, seed: int = 0, **changes: Any) -> Any:
+    """Returns a run's policy, which holds each action for `repeat` steps, or by default for as many as in training."""
+    plan, vectors, _ = _load_all(folder, checkpoint, changes)
+    policy = deploy(plan.agent, plan.spec, vectors, seed)
     if plan.spec.game:
         if repeat not in (None, 1):
             raise TroupeError("action_repeat is for one agent that does not plan, and this policy plays a game.")
@@ -148,22 +144,21 @@ def evaluate(
     """
     episodes, seed = whole_number(episodes, "episodes", 1), whole_number(seed, "seed", 0)
     max_steps = None if max_steps is None else whole_number(max_steps, "max_steps", 1)
+    if against is not None and video is not None:
+        raise TroupeError("a match cannot be filmed. Leave out --video, or --against.")
     with using_instance(env) as name, Interrupts():  # so that SIGTERM too closes the environments
         changes = {"env": name, "env_args": env_args, "eval_max_steps": max_steps, "eval_sample": sample}
         changes |= {"env_workers": 0} if name is not env else {}
         plan, vectors, steps = _load_all(folder, checkpoint, changes)
-        vectors = plan.for_policy(vectors)
+        vectors, stream = plan.for_policy(vectors), (seed, Stream.EVALUATION)
         if against is not None:
-            if video is not None:
-                raise TroupeError("a match cannot be filmed. Leave out --video, or --against.")
-            evaluation: Evaluation = _match(plan, vectors, against, episodes, (seed, Stream.EVALUATION))
+            evaluation: Evaluation = _match(plan, vectors, against, episodes, stream)
         elif video is None:
             is_alone = is_instance_name(plan.run.env) or plan.run.eval_episodes == 0  # there may be only one robot
-            evaluation = plan.evaluator(episodes, 1 if is_alone else None)(vectors, (seed, Stream.EVALUATION))
+            evaluation = plan.evaluator(episodes, 1 if is_alone else None)(vectors, stream)
         else:
             with video_writer(video, plan.run.for_evaluation()) as film:
-                evaluator = plan.evaluator(episodes, environments=1)
-                evaluation = evaluator(vectors, (seed, Stream.EVALUATION), film, render=True)
+                evaluation = plan.evaluator(episodes, environments=1)(vectors, stream, film, render=True)
     if notice := limit_notice(evaluation, plan.run.eval_max_steps):
         warn(notice)
     return dataclasses.replace(evaluation, checkpoint=checkpoint, checkpoint_steps=steps)

@@ -21,7 +21,7 @@ from troupe.cli.main import main
 from troupe.environments.specs.conversion import to_gymnasium
 from troupe.environments.specs.spaces import Space, by_path, flatten
 from troupe.experiments import export_policy, load_policy, save_run
-from troupe.experiments.results.onnx_format import arithmetic
+from troupe.experiments.results.onnx_format import rules
 from troupe.experiments.results.onnx_format.model import onnxruntime, to_onnx
 
 STORED = ROOT / "tests" / "data" / "format-1"
@@ -216,7 +216,7 @@ def test_the_layers_of_users_networks_are_translated(name):
 
 
 def test_a_parameter_that_jax_no_longer_gives_is_refused_by_name(monkeypatch, refused):
-    monkeypatch.setitem(arithmetic.RULES, "sin", lambda graph, _, x, *, removed: graph.op("Sin", x))
+    monkeypatch.setitem(rules.RULES, "sin", lambda graph, _, x, *, removed: graph.op("Sin", x))
     with refused("`sin`", f"JAX {jax.__version__}", ".jax instead"):
         convert(lambda x: jnp.sin(x))
 
@@ -224,6 +224,6 @@ def test_a_parameter_that_jax_no_longer_gives_is_refused_by_name(monkeypatch, re
 def test_what_cannot_be_translated_or_comes_out_differently_is_refused(monkeypatch, refused):
     with refused("`sort`", ".jax instead"):
         convert(lambda x: jnp.sort(x))
-    monkeypatch.setitem(arithmetic.RULES, "sin", arithmetic.RULES["cos"])
+    monkeypatch.setitem(rules.RULES, "sin", rules.RULES["cos"])
     with refused("would give another y"):
         convert(lambda x: jnp.sin(x))

@@ -33,7 +33,7 @@ class Tensor:
 Value = Tensor | np.ndarray
 Operand = Value | str  # or a node's output by name
 # A rule adds a primitive's nodes. It gets the graph, the result's shape and dtype, the operands, and the parameters
-# of the primitive that it names as keyword-only arguments.
+# of the primitive that it takes as keywords.
 Rule = Callable[..., Operand | Sequence[Operand]]
 
 
@@ -116,14 +116,20 @@ class Graph:
         if is_fixed and not any(isinstance(operand, Tensor) for operand in operands):
             computed = primitive.bind(*operands, **parameters)
             return [*map(_on_host, computed if primitive.multiple_results else [computed])]
-        if formula := self._formulas.get(primitive.name):
-            return self.call(functools.partial(formula, **_parameters_for(formula, equation)), *operands)
-        if primitive.name not in self._rules:
-            raise unsupported(f"JAX's `{primitive.name}`")
+        name = primitive.name
+        if (rule := self._formulas.get(name) or self._rules.get(name)) is None:
+            raise unsupported(f"JAX's `{name}`")
         if any(result.dtype == jnp.bfloat16 for result in results):
             raise unsupported("bfloat16")
-        rule = self._rules[primitive.name]
-        made: Any = rule(self, results[0] if results else None, *operands, **_parameters_for(rule, equation))
+        # A rule ignores the parameters that it does not take. Each file's trial shows whether they matter.
+        signature = inspect.getfullargspec(rule)
+        try:
+            taken = {key: parameters[key] for key in [*signature.kwonlyargs, *(parameters if signature.varkw else ())]}
+            if name in self._formulas:
+                return self.call(functools.partial(rule, **taken), *operands)
+            made: Any = rule(self, results[0] if results else None, *operands, **taken)
+        except KeyError as error:
+            raise unsupported(f"`{name}` in the form that JAX {jax.__version__} gives it, without {error}") from error
         return [
             Tensor(each, result.shape, result.dtype) if isinstance(each, str) else each
             for each, result in zip(made if primitive.multiple_results else [made], results, strict=True)
@@ -133,14 +139,6 @@ class Graph:
         if isinstance(operand, np.ndarray):
             return self._constants.setdefault(id(operand), (f"constant_{len(self._constants)}", operand))[0]
         return operand if isinstance(operand, str) else operand.name
-
-
-def _parameters_for(rule: Rule, equation: JaxprEqn) -> dict[str, Any]:
-    """Returns the parameters that a rule names. If a new JAX adds others, each file's trial shows if they matter."""
-    wanted = [name for name, each in inspect.signature(rule).parameters.items() if each.kind == each.KEYWORD_ONLY]
-    if not all(name in equation.params for name in wanted):
-        raise unsupported(f"`{equation.primitive.name}` in the form that JAX {jax.__version__} gives it")
-    return {name: equation.params[name] for name in wanted}
 
 
 def _on_host(value: Any) -> Any:

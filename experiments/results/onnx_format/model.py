@@ -10,8 +10,8 @@ import numpy as np
 from ....environments.specs.spaces import Space
 from ....runtime.errors import TroupeError, import_extra
 from ....runtime.processes import environment_variables
-from . import arithmetic, movement
 from .graph import BATCH, Graph, Operand, Tensor, onnx
+from .rules import FORMULAS, RULES
 
 _NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1"}  # read when it starts; by default it reports usage over the network
 with environment_variables(_NO_TELEMETRY):
@@ -30,8 +30,7 @@ def to_onnx(
 ) -> bytes:
     """`function` takes and gives one array for each space. The model takes and gives a batch of each."""
     batched = jax.vmap(function)
-    graph = Graph(arithmetic.RULES | movement.RULES, arithmetic.FORMULAS | movement.FORMULAS, next(iter(inputs)))
-    operands = []
+    graph, operands = Graph(RULES, FORMULAS, next(iter(inputs))), []
     for name, space in inputs.items():
         dtype = jax.dtypes.canonicalize_dtype(space.dtype)
         narrowed = name if dtype == space.dtype else str(graph.cast(name, dtype))
