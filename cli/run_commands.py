@@ -58,7 +58,7 @@ class _MayBeOneOfSeveral(Command):
         return LearnerRank(self.index, addresses_in(self.coordinator, name="--coordinator")[0])
 
     def follow(self, run: RunConfig, config: Any, rank: LearnerRank) -> None:
-        from ..experiments.distributed.follower_process import follow_by_hand
+        from ..experiments.distributed.learner_supervisor import follow_by_hand
 
         print(follow_by_hand(run, config, rank))
 

@@ -1,5 +1,6 @@
 """Reads and writes YAML. A scalar stays text until a field's type says what it is."""
 
+import functools
 import itertools
 import re
 from collections.abc import Iterator, Mapping
@@ -13,6 +14,7 @@ from ..runtime.errors import TroupeError, readable_size
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 20
 MAX_VALUES = 10_000
+_compose = functools.lru_cache(maxsize=256)(yaml.compose)  # a sweep reads each config many times; nodes never change
 _INTEGER = re.compile(r"[-+]?\d+(_\d+)*")
 _FLOAT = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _WORDS: dict[str, Any] = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -62,7 +64,7 @@ def parse_yaml(text: str, source: str) -> Any:
     # Editors leave tabs at line ends, and text copied from a web page brings no-break spaces.
     text = "\n".join(line.rstrip() for line in text.replace("\xa0", " ").splitlines())
     try:
-        root = yaml.compose(text, Loader=yaml.BaseLoader)
+        root = _compose(text, Loader=yaml.BaseLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         cause = ", ".join(filter(None, [error.context, error.problem]))
