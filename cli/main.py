@@ -85,7 +85,7 @@ def _run(arguments: list[str]) -> None:
     own, wants_help = settings_of(kind), any(word in HELP_FLAGS for word in words)
     agent = _find_agent(name, words, wants_help) if kind.takes == "agent" else None
     fields = {} if kind.takes == "nothing" else settings_of(RunConfig)
-    fields |= all_settings(config_type(agent, add_ons_among(words))) if agent else {}
+    fields = all_settings(config_type(agent, add_ons_among(words))) if agent else fields
     of_the_agent = _settings_of_stored_agent(words) if kind.takes == "run" else {}
     if wants_help:
         hidden = FIXED_AT_START if kind.takes == "run" else ("agent",)
