@@ -117,7 +117,7 @@ class CompiledStep:
         return self._compiled
 
     def batches(self, items: Item, weights: Any, progress: float, seed: Sequence[int]) -> Batches:
-        """Returns the input of one call, from `items_per_call` items and their importance weights, if any."""
+        """Returns the input of one call, from items [batches, B] and their importance weights, if any."""
         schedule, devices, order = self.schedule, self.devices.count, None
         if schedule.shuffles:
             # The host shuffles, because a shuffle takes longer to compile than everything else in the step.
@@ -127,7 +127,7 @@ class CompiledStep:
             own = order[self.devices.peers.index * devices :][:devices]
             order = own.reshape(devices, schedule.batches_per_call, self.updates_per_batch, -1)
         if isinstance(items.reward, np.ndarray):  # Batches that were drawn on the devices are split already.
-            items, weights = self.devices.split((items, weights), schedule.batches_per_call)
+            items, weights = self.devices.split((items, weights))
         return Batches(items, weights, order, np.full(devices, progress, np.float32))
 
     def refuse_streak(self, streak: int) -> None:
@@ -148,8 +148,9 @@ class CompiledStep:
         return totals.take()
 
     def _trace(self, blank: Item, weighted: bool) -> Any:
-        zeros = jax.tree.map(lambda leaf: np.zeros((self.items_per_call, *leaf.shape), leaf.dtype), blank)
-        batches = self.batches(zeros, np.ones(self.items_per_call, np.float32) if weighted else None, 0.0, [0])
+        shape = (self.schedule.batches_per_call, self.items_per_batch)
+        zeros = jax.tree.map(lambda leaf: np.zeros((*shape, *leaf.shape), leaf.dtype), blank)
+        batches = self.batches(zeros, np.ones(shape, np.float32) if weighted else None, 0.0, [0])
         state = self.devices.replicate(jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), self.shapes))
         return self._pmapped.lower(state, batches)
 

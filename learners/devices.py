@@ -82,11 +82,10 @@ class Devices:
         """Copies the first device's arrays to the host, where they outlive a donation of the originals."""
         return jax.tree.map(lambda leaf: np.array(leaf if self.count == 1 else leaf.addressable_data(0))[0, ...], tree)
 
-    def split(self, tree: Any, batches: int) -> Any:
-        """Reshapes arrays [batches * B, ...] to [devices, batches, B / devices, ...]."""
+    def split(self, tree: Any) -> Any:
+        """Shares out the second axis: arrays [N, B, ...] become [devices, N, B / devices, ...]."""
 
-        def split(leaf: np.ndarray) -> np.ndarray:
-            share = len(leaf) // (batches * self.count)
-            return leaf.reshape(batches, self.count, share, *leaf.shape[1:]).swapaxes(0, 1)
+        def split(leaf: Any) -> Any:
+            return leaf.reshape(len(leaf), self.count, leaf.shape[1] // self.count, *leaf.shape[2:]).swapaxes(0, 1)
 
         return jax.tree.map(split, tree)

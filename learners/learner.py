@@ -56,6 +56,11 @@ class Learner:
     items that were too old to learn from.
     """
 
+    _on_devices: LearnerState | None
+    _pending: _PendingCall | None
+    _snapshot: Snapshot | None
+    _message: bytes | None  # the snapshot, as it is published
+
     def __init__(
         self, step: CompiledStep, feed: Feed | DeviceFeed, settings: LearnerSettings, stopwatch: Stopwatch
     ) -> None:
@@ -200,10 +205,7 @@ class Learner:
         with self._lock:
             self._fetch, self.scheduled_steps = functools.cache(fetch), scheduled_steps
             self.steps, self.skipped = int(counts.updates), int(counts.skipped)
-            self._on_devices: LearnerState | None = None
-            self._pending: _PendingCall | None = None
-            self._snapshot: Snapshot | None = None
-            self._message: bytes | None = None
+            self._on_devices = self._pending = self._snapshot = self._message = None
         if metrics:
             self._totals.add(metrics)
 

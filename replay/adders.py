@@ -15,23 +15,23 @@ class Adder(Protocol):
     """Turns an actor's steps into the items of one table. To write one, derive from `WindowAdder`."""
 
     def add(self, steps: Trajectory) -> Item | None:
-        """The items that these steps complete. Every field of `steps` starts with [T, B], `state` and `version` too."""
+        """Returns the items that these steps complete. Every field starts with [T, B], `state` and `version` too."""
 
     def steps_until(self, items: int) -> int:
-        """The steps after which each environment should have given `items` more items. An estimate will do."""
+        """Estimates the steps after which each environment will have given `items` more items."""
 
     def end_episodes(self, rows: np.ndarray) -> None:
-        """Treat the latest step as a time limit in the environments where `rows` is true."""
+        """Treats the latest step as a time limit in the environments where `rows` is true."""
 
     def state(self) -> Any:
-        """What `restore` needs, as dicts and lists of arrays and numbers."""
+        """Returns what `restore` needs, as dicts and lists of arrays and numbers."""
 
     def restore(self, state: Any, like: Trajectory) -> None:
-        """`like` has the structure of steps."""
+        """Continues from what `state` returned. `like` has the structure of steps."""
 
 
 class WindowAdder:
-    """The built-in `Adder`: n-step transitions or sequences, as `spec` says. It holds steps until they are complete."""
+    """The built-in `Adder`. It holds steps until they complete the n-step transitions or sequences of `spec`."""
 
     def __init__(self, spec: Transitions | Sequences) -> None:
         self.spec = spec
@@ -43,15 +43,18 @@ class WindowAdder:
         if count <= 0:
             return None
         steps = concatenate(self._pending)
-        self._pending = [select(steps, slice(count * self.spec.period, None))]
-        self._pending = self._pending if self._waiting else []
+        used = count * self.spec.period
+        self._pending = [select(steps, slice(used, None))] if used < len(steps.reward) else []
         return cut_items(steps, self.spec)
 
     def steps_until(self, items: int) -> int:
         return self.spec.length + (items - 1) * self.spec.period - self._waiting
 
     def end_episodes(self, rows: np.ndarray) -> None:
-        end_latest_step(self._pending, rows)
+        if self._pending:
+            last = self._pending[-1].last.copy()
+            last[-1] |= rows
+            self._pending[-1] = self._pending[-1]._replace(last=last)
 
     def state(self) -> Any:
         return jax.tree.leaves(concatenate(self._pending)) if self._pending else []
@@ -65,7 +68,7 @@ class WindowAdder:
 
 
 def cut_items(steps: Trajectory, spec: Transitions | Sequences) -> Item:
-    """Every whole item in steps [T, B], oldest first."""
+    """Returns every whole item in steps [T, B], oldest first."""
     count = (len(steps.reward) - spec.length) // spec.period + 1
     if spec.reward_clip is not None:
         steps = steps._replace(reward=steps.reward.clip(-spec.reward_clip, spec.reward_clip))
@@ -74,7 +77,7 @@ def cut_items(steps: Trajectory, spec: Transitions | Sequences) -> Item:
 
 
 def _transitions(steps: Trajectory, count: int, spec: Transitions) -> Transition:
-    """A transition from each of the first `count` steps. It stops at its episode's end."""
+    """Returns a transition from each of the first `count` steps. Each stops at its episode's end."""
     xp, width, start = steps.reward.__array_namespace__(), steps.reward.shape[1], np.arange(count)
     info = steps.info if has_info(steps.extras) else {}
     sums = {key: values[:count] for key, values in info.items()}
@@ -106,13 +109,6 @@ def _sequences(steps: Trajectory, count: int, spec: Sequences) -> Trajectory:
 
 
 def blank_item(spec: Transitions | Sequences, blank_step: Trajectory) -> Item:
-    """One item of zeros, without a batch axis, from one step of one environment."""
+    """Returns one item of zeros, without a batch axis, from one step of one environment."""
     steps = jax.tree.map(lambda leaf: np.repeat(leaf[None], spec.length, axis=0), blank_step)
     return jax.tree.map(lambda leaf: np.asarray(leaf[0]), cut_items(steps, spec))
-
-
-def end_latest_step(pending: list[Trajectory], rows: np.ndarray) -> None:
-    if pending:
-        last = pending[-1].last.copy()
-        last[-1] |= rows
-        pending[-1] = pending[-1]._replace(last=last)

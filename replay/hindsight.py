@@ -1,4 +1,4 @@
-"""Hindsight replay: each step again, as if its goal had been one that came later (Andrychowicz et al., 2017)."""
+"""Hindsight replays each step as if its goal had been one that came later (Andrychowicz et al., 2017)."""
 
 import contextlib
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from ..environments.goals.judge import ACHIEVED, DESIRED, Goals, Verdicts
 from ..environments.host.calls import Call
 from ..environments.specs.spaces import Nest
 from ..runtime.errors import TroupeError
-from .adders import cut_items, end_latest_step
+from .adders import WindowAdder, cut_items
 from .items import Item, Trajectory, Transitions, concatenate, has_info, select
 
 _LONGEST_STRETCH = 1000  # a longer episode is relabelled in parts, so that it need not end
@@ -19,7 +19,7 @@ _STEPS_PER_EXCUSE = 100_000  # so that one freak reward does not end a long run
 
 
 class Audit(NamedTuple):
-    """Of each real step, what holds under any goal, and whether `compute_reward` explains its reward."""
+    """The parts of real steps that hold under any goal, and whether `compute_reward` explains their rewards."""
 
     penalty: Any  # a crash ends the episode under any goal, and costs what it cost
     discount: Any
@@ -28,7 +28,7 @@ class Audit(NamedTuple):
 
 
 def audit(steps: Trajectory, goals: Goals) -> Audit:
-    """On the host or in compiled code, as `relabel` is."""
+    """Compares real steps with what `goals` computes for them. Like `relabel`, it also works in compiled code."""
     xp, paid, achieved = steps.reward.__array_namespace__(), steps.reward, steps.next_observation[ACHIEVED]
     real = _judge(steps, achieved, steps.observation[DESIRED], goals)
     differs = ~_is_close(real.reward, paid)
@@ -44,7 +44,7 @@ def audit(steps: Trajectory, goals: Goals) -> Audit:
 
 
 def relabel(steps: Trajectory, penalty: Any, achieved: Nest, goal: Nest, goals: Goals) -> Trajectory:
-    """Steps [T, N] that have an audit's discounts, with the rewards and endings that each column's `goal` gives."""
+    """Gives steps [T, N] the rewards and endings of each column's `goal`. They must have an audit's discounts."""
     xp = steps.reward.__array_namespace__()
     goal = jax.tree.map(lambda own, each: xp.broadcast_to(own, each.shape), goal, achieved)
     reward, terminated = _judge(steps, achieved, goal, goals)
@@ -64,7 +64,7 @@ class RewardCheck:
         self._name, self._steps, self._unexplained = name, 0, 0
 
     def add(self, steps: int, unexplained: int, paid: float, computed: float) -> None:
-        """The last two are those of any step that is unexplained."""
+        """Counts steps. `paid` and `computed` are the rewards of any one that is unexplained."""
         self._steps, self._unexplained = self._steps + steps, self._unexplained + unexplained
         if unexplained and self._unexplained > self._steps // _STEPS_PER_EXCUSE:
             raise TroupeError(
@@ -75,35 +75,35 @@ class RewardCheck:
             )
 
 
-class HindsightAdder:
-    """An `Adder` that holds each episode until it ends, and then makes `goals_per_step` transitions of each step.
+class HindsightAdder(WindowAdder):
+    """Holds each episode until it ends, and then makes `goals_per_step` transitions of each step.
 
     An item is whole once it is made, so it does not matter what else replay still holds.
     """
 
     def __init__(self, spec: Transitions, goals: Goals, goals_per_step: int, seed: Sequence[int]) -> None:
-        self._spec, self._goals, self._goals_per_step, self._seed = spec, goals, goals_per_step, seed
-        self._pending: list[Trajectory] = []
-        self._waiting: Any = 0  # for each environment: how many of the latest steps are not yet relabelled
+        super().__init__(spec)
+        self._goals, self._goals_per_step, self._seed = goals, goals_per_step, seed
+        self._unlabelled: Any = 0  # for each environment: how many of the latest steps are not yet relabelled
         self._outdated: Any = 0  # and how many of those were paid before the latest call, perhaps by other rules
         self._stretches = self._calls_seen = 0
         self._check = RewardCheck(goals.name)
 
     def follow(self, calls: Sequence[Call], closing: contextlib.ExitStack) -> None:
-        """Judge from now on as the environments do after these calls. `closing` ends with the environments."""
+        """Judges from now on as the environments do after these calls. `closing` ends with the environments."""
         if len(calls) > self._calls_seen:
             self._goals.follow(calls, closing)
-            self._calls_seen, self._outdated = len(calls), np.copy(self._waiting)
+            self._calls_seen, self._outdated = len(calls), np.copy(self._unlabelled)
 
     def add(self, steps: Trajectory) -> Item | None:
         self._pending.append(steps)
-        self._waiting = self._waiting + np.full(steps.last.shape[1], len(steps.last))
-        self._outdated = self._outdated + np.zeros_like(self._waiting)
-        if not any(each.last.any() for each in self._pending[-2:]) and self._waiting.max() < _LONGEST_STRETCH:
+        self._unlabelled = self._unlabelled + np.full(steps.last.shape[1], len(steps.last))
+        self._outdated = self._outdated + np.zeros_like(self._unlabelled)
+        if not any(each.last.any() for each in self._pending[-2:]) and self._unlabelled.max() < _LONGEST_STRETCH:
             return None
         held = concatenate(self._pending)
         ended = sorted(self._take_ended(held.last))
-        longest = self._waiting.max()
+        longest = self._unlabelled.max()
         self._pending = [select(held, slice(-longest, None))] if longest else []
         items = []
         for stop, row, start in ended:
@@ -114,35 +114,31 @@ class HindsightAdder:
     def steps_until(self, items: int) -> int:
         return -(-items // self._goals_per_step)
 
-    def end_episodes(self, rows: np.ndarray) -> None:
-        end_latest_step(self._pending, rows)
-
     def state(self) -> Any:
-        steps = jax.tree.leaves(concatenate(self._pending)) if self._pending else []
-        return {"steps": steps, "waiting": self._waiting, "stretches": self._stretches}
+        return {"steps": super().state(), "waiting": self._unlabelled, "stretches": self._stretches}
 
     def restore(self, state: Any, like: Trajectory) -> None:
-        self._pending = [jax.tree.unflatten(jax.tree.structure(like), state["steps"])] if state["steps"] else []
-        self._waiting, self._stretches = state["waiting"], state["stretches"]
+        super().restore(state["steps"], like)
+        self._unlabelled, self._stretches = state["waiting"], state["stretches"]
 
     def _take_ended(self, last: np.ndarray) -> list[tuple[int, int, int]]:
-        """The stop, environment and start of each stretch that is complete. They no longer count as waiting."""
+        """Returns the stop, environment and start of each complete stretch, and counts it as relabelled."""
         ended = []
         for row, flags in enumerate(last.T):
-            start = len(flags) - self._waiting[row]
+            start = len(flags) - self._unlabelled[row]
             while (ahead := flags[start : start + _LONGEST_STRETCH]).any() or len(ahead) == _LONGEST_STRETCH:
                 stop = start + (ahead.argmax() + 1 if ahead.any() else len(ahead))
                 ended.append((stop, row, start))
                 start = stop
-            self._waiting[row] = len(flags) - start
+            self._unlabelled[row] = len(flags) - start
         return ended
 
     def _relabel(self, stretch: Trajectory, outdated: int) -> Item:
-        """Each new item is a column of its own n steps, all of which have its goal."""
+        """Makes the items of one stretch. Each is cut from a column of its own n steps, which all have its goal."""
         self._stretches += 1
         length, random = len(stretch.reward), np.random.default_rng([*self._seed, self._stretches])
         start = np.repeat(np.arange(length), self._goals_per_step)
-        time = np.minimum(start + np.arange(self._spec.n_step)[:, None], length - 1)
+        time = np.minimum(start + np.arange(self.spec.length)[:, None], length - 1)
         goal = select(stretch.next_observation[ACHIEVED], random.integers(start, length))
         found = audit(stretch, self._goals)
         is_wrong = found.is_unexplained & (np.arange(length) >= outdated)
@@ -150,7 +146,7 @@ class HindsightAdder:
         self._check.add(length, int(is_wrong.sum()), stretch.reward[first], found.computed[first])
         steps = select(stretch._replace(discount=found.discount), time)._replace(last=time == length - 1)
         steps = relabel(steps, found.penalty[time], steps.next_observation[ACHIEVED], goal, self._goals)
-        return with_goal(cut_items(steps, self._spec), goal)
+        return with_goal(cut_items(steps, self.spec), goal)
 
 
 def _judge(steps: Trajectory, achieved: Nest, goal: Nest, goals: Goals) -> Verdicts:

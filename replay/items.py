@@ -1,4 +1,4 @@
-"""What actors produce and learners consume."""
+"""The items that actors produce and learners consume."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ class Transition(NamedTuple):
     discount: Any  # γ to the number of steps, or 0 after termination
     next_observation: Nest
     extras: Any  # what the policy returned beside the action
-    version: Any  # learner steps behind the parameters that acted
+    version: Any  # the learner's count of updates, for the parameters that acted
 
     @property
     def size(self) -> int:
@@ -103,7 +103,7 @@ class Sequences:
 
 
 def with_info(extras: Any, info: dict[str, Any]) -> Any:
-    """A policy's extras and the environment's info, as a step holds them."""
+    """Joins a policy's extras and the environment's info, as a step holds them."""
     if not info:
         return extras
     if not isinstance(extras, dict) and jax.tree.leaves(extras):

@@ -1,4 +1,4 @@
-"""How much may be learned from what has been inserted. Every table and loop, and Reverb's limiter, follow this."""
+"""The pace says how many samples the inserts allow. Every table and loop follows it, as does Reverb's limiter."""
 
 import math
 from dataclasses import dataclass
@@ -16,11 +16,11 @@ class Pace:
         return self.min_size + math.ceil(samples / self.samples_per_insert - 1e-9)
 
     def samples_settled(self, size: int) -> int:
-        """The samples to count as taken from `size` items of unknown history: none is owed, and none taken ahead."""
+        """Returns the samples to count for `size` items of unknown history, so that neither side is ahead."""
         if self.consumes or math.isinf(self.samples_per_insert):
             return 0
         return int(max(size - self.min_size, 0) * self.samples_per_insert)
 
     def slack(self, items_per_call: int) -> float:
-        """The samples by which either side may run ahead. With less, both could wait for each other."""
+        """Returns the samples by which either side may run ahead. With less, both could wait for each other."""
         return 2 * items_per_call if self.consumes else 2 * (items_per_call + self.samples_per_insert)

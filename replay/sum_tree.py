@@ -1,4 +1,4 @@
-"""Sampling in proportion to weights that keep changing."""
+"""A sum tree on the host, which samples in proportion to weights that keep changing."""
 
 import numpy as np
 
@@ -26,7 +26,7 @@ class SumTree:
             self._nodes[nodes] = self._nodes[2 * nodes] + self._nodes[2 * nodes + 1]
 
     def find(self, fractions: np.ndarray) -> np.ndarray:
-        """The slots at these fractions of the total weight."""
+        """Returns the slots at these fractions of the total weight."""
         remaining, nodes = fractions * self.total, np.ones(len(fractions), np.int64)
         for _ in range(self._depth):
             left = self._nodes[2 * nodes]

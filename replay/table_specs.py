@@ -1,4 +1,4 @@
-"""What an agent asks of replay."""
+"""An agent declares its tables with these: their items, their sampling and their adders."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ MakeAdder = Callable[[Transitions | Sequences], Adder]
 
 @dataclass(frozen=True)
 class Uniform:
-    """The newest `capacity` items, sampled with replacement."""
+    """Keeps the newest `capacity` items, and samples them with replacement."""
 
     capacity: int
     min_size: int
@@ -34,7 +34,7 @@ class Uniform:
 
 @dataclass(frozen=True)
 class Prioritized(Uniform):
-    """Sampled in proportion to priority ** priority_exponent (Schaul et al., 2016)."""
+    """Samples in proportion to priority ** priority_exponent (Schaul et al., 2016)."""
 
     priority_exponent: float = 0.6
     importance_exponent: float = 0.4
@@ -52,7 +52,7 @@ class Prioritized(Uniform):
 
 @dataclass(frozen=True)
 class Queue:
-    """Each item is used once, in order. If `on_policy`, only by the parameters that made it."""
+    """Gives each item once, in order. If `on_policy`, only the parameters that made an item may learn from it."""
 
     on_policy: bool = False
 
@@ -68,11 +68,11 @@ class TableSpec:
     items: Transitions | Sequences
     sampling: Uniform | Queue
     adder: MakeAdder = WindowAdder
-    holds_dataset: bool = False  # it is sized for one, so an insert must not push any of that out
+    holds_dataset: bool = False  # If so, no insert may push an item out.
 
     @classmethod
     def off_policy(cls, config: OffPolicyConfig, items: Sequences | None = None) -> "TableSpec":
-        """The table that the config describes, of n-step transitions unless `items` is given."""
+        """Returns the table that the config describes, of n-step transitions unless `items` is given."""
         sizes = (config.replay_size, config.min_replay_size, config.samples_per_insert)
         exponents = (config.priority_exponent, config.importance_exponent, config.anneal_importance)
         return cls(
@@ -82,7 +82,7 @@ class TableSpec:
 
     @classmethod
     def offline(cls, config: OfflineConfig, items: Transitions | None = None) -> "TableSpec":
-        """A uniform table, which the run sizes to its dataset."""
+        """Returns a uniform table, which the run sizes to its dataset."""
         return cls(items or Transitions(), Uniform(1, 1, config.batch_size))
 
     @property
@@ -114,10 +114,10 @@ class SideTable:
 
 
 def side_rows(side: SideTable, batch_size: int) -> int:
-    """Its share of a batch, which is one row at least."""
+    """Returns a side table's share of a batch, which is at least one row."""
     return max(round(side.share * batch_size), 1)
 
 
 def capacity_to_keep(items: int) -> int:
-    """Shards fill in turns, so a table that must lose none of these needs room for a turn more on each."""
+    """Returns a capacity that loses none of these items. Shards fill in turns, so each needs room for one turn more."""
     return items + items // 10 + 1

@@ -1,10 +1,12 @@
-"""The table that actors fill and a learner samples, whichever back end holds its items."""
+"""The table that actors fill and a learner samples. Each back end subclasses it."""
 
 import abc
+import itertools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+import jax
 import numpy as np
 
 from ..runtime.archives import open_saved, write_tree, writing
@@ -26,11 +28,28 @@ class Sample(NamedTuple):
 
 
 class Draw(NamedTuple):
-    """The batches of one call of `sgd_step`. In each batch, the main table's rows come before the side tables'."""
+    """The batches of one call of `sgd_step`. Every array starts with [batches, rows]."""
 
     items: Item
     weights: Any  # importance weights, or None unless replay is prioritised
-    slots: Any  # where the items' priorities go: [batches, rows], or for several tables a dict of those
+    slots: Any  # where the items' priorities go; after `mix`, a dict by table
+
+    @staticmethod
+    def mix(by_table: Mapping[str, "Draw"], xp: Any) -> "Draw":
+        """Joins the tables' draws, so that each batch has rows from every table in turn."""
+        first, *others = (draw[:2] for draw in by_table.values())
+        items, weights = jax.tree.map(lambda *rows: xp.concatenate(rows, axis=1), first, *others) if others else first
+        return Draw(items, weights, {name: draw.slots for name, draw in by_table.items()})
+
+
+def split_by_table(priorities: Any, rows: Mapping[str, int]) -> dict[str, Any]:
+    """Splits the priorities [batches, rows] of a mixed draw among its tables."""
+    stops = itertools.accumulate(rows.values())
+    return {name: priorities[:, stop - rows[name] : stop] for name, stop in zip(rows, stops, strict=True)}
+
+
+def in_batches(tree: Any, shape: tuple[int, int]) -> Any:
+    return jax.tree.map(lambda leaf: leaf.reshape(*shape, *leaf.shape[1:]), tree)
 
 
 class Table(abc.ABC):

@@ -1,25 +1,24 @@
-"""One call's batches from a device's stores, and their priorities on the way back. These functions are pure."""
+"""Draws one call's batches from a device's stores, and sets their priorities. These functions are pure."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from ...environments.pure.batch import counted_key
 from ...runtime.fixed_loops import Flag
 from ..items import Item
 from ..table_specs import MAIN
-from ..tables import Draw
-from .store import Contents, Store, in_batches
+from ..tables import Draw, in_batches, split_by_table
+from .store import Contents, Store
 
 Stores = dict[str, Contents]  # by table
 MakeItems = Callable[[Contents, jax.Array, int], Item]
 
 
 class Sampler:
-    """Each table gives its `rows` of a batch. One that is `derived` has them made from the main table's contents."""
+    """Takes `rows` of each batch from each table. A `derived` table makes its rows from the main table's contents."""
 
     def __init__(
         self,
@@ -35,24 +34,21 @@ class Sampler:
         return self._stores[MAIN].is_prioritized
 
     def draw(self, stores: Stores, stream: Any, updates: Any, progress: jax.Array, due: Flag) -> tuple[Draw, Stores]:
-        """The same `stream` and count of `updates` give the same draw."""
-        drawn, stores = {}, dict(stores)
+        """Returns the batches that follow from the random `stream` and the count of `updates`."""
+        draws, stores = {}, dict(stores)
         for place, (name, rows) in enumerate(self._rows.items()):
             key, shape = counted_key(stream + place, updates), (self._batches, rows)
             if name in self._derived:
                 items = self._derived[name](stores[MAIN], key, self._batches * rows)
-                drawn[name] = Draw(in_batches(items, shape), jnp.ones(shape), None)
+                draws[name] = Draw(in_batches(items, shape), jnp.ones(shape), None)
             else:
-                drawn[name], stores[name] = self._stores[name].draw(stores[name], key, shape, progress, due)
-        parts = [(each.items, each.weights) for each in drawn.values()]
-        items, weights = jax.tree.map(lambda *leaves: jnp.concatenate(leaves, axis=1), *parts)
-        slots = {name: each.slots for name, each in drawn.items()}
-        return Draw(items, weights if self.is_prioritized else None, slots), stores
+                draws[name], stores[name] = self._stores[name].draw(stores[name], key, shape, progress, due)
+        draw = Draw.mix(draws, jnp)
+        return draw if self.is_prioritized else draw._replace(weights=None), stores
 
     def update_priorities(self, stores: Stores, slots: Mapping[str, Any], priorities: jax.Array, due: Flag) -> Stores:
-        by_table = jnp.split(priorities, np.cumsum(list(self._rows.values()))[:-1], axis=1)
         return stores | {
             name: self._stores[name].update_priorities(stores[name], slots[name], own, due)
-            for name, own in zip(self._rows, by_table, strict=True)
+            for name, own in split_by_table(priorities, self._rows).items()
             if name not in self._derived
         }

@@ -30,7 +30,7 @@ def no_episodes(shape: RingShape) -> Episodes:
 
 
 def note_step(ring: StepRing, steps: Steps, episodes: Episodes, index: jax.Array, found: Audit, due: Flag) -> Episodes:
-    """Before the ring writes that step."""
+    """Records a step's episode and audit. Call it before the ring writes that step."""
     row, (rows, width) = ring.row_of(steps, index), (ring.shape.rows, ring.shape.width)
     current = keep_if(due, (episodes.current + steps.ended) % rows, episodes.current)
     latest_row = episodes.latest_row.at[keep_if(due, current, jnp.full(width, rows)), np.arange(width)].set(row)
@@ -39,10 +39,10 @@ def note_step(ring: StepRing, steps: Steps, episodes: Episodes, index: jax.Array
 
 
 def relabelled(ring: StepRing, steps: Steps, episodes: Episodes, ages: jax.Array, key: jax.Array, goals: Goals) -> Item:
-    """These items, each with a goal that its episode has reached at its first step or any later one."""
+    """Returns these items, each with a goal that its episode has reached at its first step or any later one."""
     (start, column), rows = ring.locate(steps, ages), ring.shape.rows
     latest = episodes.latest_row[episodes.number[start, column], column]
-    ahead = jnp.minimum((latest - start) % rows, (steps.row - 1 - start) % rows)  # a fault leaves rows uncommitted
+    ahead = jnp.minimum((latest - start) % rows, (steps.row - 1 - start) % rows)  # A fault leaves rows uncommitted.
     later = (start + jax.random.randint(key, ages.shape, 0, ahead + 1)) % rows
     goal = ring.observe(steps, ring.place_of(steps.trajectory.next_observation[later, column], column))[ACHIEVED]
 

@@ -1,4 +1,4 @@
-"""How large a store's arrays must be."""
+"""Works out how large a store's arrays must be."""
 
 import math
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ def shape_for_steps(
     per_draw: int,
     has_goals: bool = False,
 ) -> StoreShape:
-    """On one device, which commits up to `most_steps` of `width` environments at once, and draws `per_draw` items."""
+    """Sizes one device's store, which takes up to `most_steps` of `width` environments, or gives `per_draw` items."""
     length, period = spec.items.length, spec.items.period
     if isinstance(spec.sampling, Uniform):
         capacity = max(spec.sampling.capacity // devices, 1)

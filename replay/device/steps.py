@@ -1,7 +1,7 @@
 """A ring of steps, [time, environment], from which items are cut when they are drawn.
 
-Observations lie in a ring of frames, and a step holds the numbers of its two. So a next observation is stored once,
-for this step and the following one, and a stack of frames adds only its newest. An episode's first takes more rows.
+Observations lie in a ring of frames, and a step holds the numbers of its two observations. So a next observation is
+stored once for two steps, and a stack of frames adds only its newest frame. An episode's first stack is stored whole.
 """
 
 import dataclasses
@@ -13,6 +13,7 @@ import numpy as np
 
 from ...environments.specs.spaces import Nest
 from ...runtime.fixed_loops import Flag, keep_if
+from ..adders import cut_items
 from ..items import Item, Sequences, Trajectory, Transitions, select
 
 
@@ -21,12 +22,12 @@ class RingShape:
     width: int  # environments
     rows: int  # of steps; a multiple of the items' period
     frame_rows: int
-    stack_axes: tuple[int | None, ...]  # for each array of an observation: along which it is a stack of frames
+    stack_axes: tuple[int | None, ...]  # for each array of an observation: the axis along which it stacks frames
     depth: int  # frames in the deepest stack
 
     @property
     def most_frame_rows(self) -> int:
-        """What episodes of one step would fill. With fewer, steps may have to leave before their row is needed."""
+        """The rows that episodes of one step would fill. With fewer, steps may have to leave early."""
         return 2 * self.depth * self.rows
 
 
@@ -40,18 +41,18 @@ class Steps(NamedTuple):
 
 
 def items_completed(steps: Any, until_item: Any, period: int) -> tuple[Any, Any]:
-    """How many items of each environment this many more steps complete, and the new `until_item`."""
+    """Returns how many items of each environment further steps complete, and the new `until_item`."""
     items = (steps >= until_item) * ((steps - until_item) // period + 1)
     return items, until_item + items * period - steps
 
 
 def zeros(*shape: int, like: Any) -> np.ndarray:
-    """They take no memory, so a store's size can be read from an empty one."""
+    """Returns zeros that take no memory, so that a store's size can be read from an empty one."""
     return np.broadcast_to(np.zeros((), like.dtype), (*shape, *np.shape(like)))
 
 
 def put_row(held: Any, new: Any, row: jax.Array, due: Any) -> Any:
-    """Each array's last row is a spare, which takes what is not due. That costs less than a branch."""
+    """Writes a row. What is not due goes into each array's spare last row, which costs less than a branch."""
 
     def put(rows: jax.Array, value: jax.Array) -> jax.Array:
         place = keep_if(due, row, jnp.int32(len(rows) - 1))
@@ -61,7 +62,7 @@ def put_row(held: Any, new: Any, row: jax.Array, due: Any) -> Any:
 
 
 class StepRing:
-    """Its functions are pure, and those that only read also take NumPy's arrays."""
+    """Pure functions on `Steps`. Those that only read also take NumPy's arrays."""
 
     def __init__(self, shape: RingShape, spec: Transitions | Sequences, blank: Item) -> None:
         self.shape, self.spec, self._blank = shape, spec, _blank_step(blank)
@@ -81,7 +82,7 @@ class StepRing:
         return Steps(trajectory._replace(state=state), frames, heads, ended, number, np.int32(self.spec.length))
 
     def write(self, steps: Steps, index: jax.Array, step: Trajectory, due: Flag) -> Steps:
-        """The step that comes `index` after those that were committed. No item has it until it is committed too."""
+        """Writes the step that comes `index` after the committed ones. No item has it until it is committed too."""
         depth, period, row = self.shape.depth, self.spec.period, self.row_of(steps, index)
         before, after = self._split(step.observation), self._split(step.next_observation)
         is_shifted = jnp.ones(self.shape.width, bool)
@@ -103,7 +104,7 @@ class StepRing:
         return steps._replace(trajectory=trajectory, frames=frames, heads=heads, ended=ended)
 
     def commit(self, steps: Steps, count: jax.Array) -> tuple[Steps, jax.Array]:
-        """Take in the first `count` of the steps that were written. Also return the number of new items."""
+        """Commits the first `count` of the written steps, and also returns the number of new items."""
         items, until_item = items_completed(count, steps.until_item, self.spec.period)
         return steps._replace(row=self.row_of(steps, count), until_item=until_item), items * self.shape.width
 
@@ -111,13 +112,16 @@ class StepRing:
         return (steps.row + index) % self.shape.rows
 
     def locate(self, steps: Steps, ages: Any) -> tuple[Any, Any]:
-        """The first row and the environment of the items that have `ages` newer ones."""
+        """Returns the first row and the environment of the items of these ages."""
         width, period = self.shape.width, self.spec.period
         start = steps.until_item - self.spec.length - (ages // width + 1) * period
         return self.row_of(steps, start), width - 1 - ages % width
 
+    def items_at(self, steps: Steps, ages: Any) -> Item:
+        return self.with_observations(steps, cut_items(self.windows(steps, *self.locate(steps, ages)), self.spec))
+
     def windows(self, steps: Steps, start: Any, column: Any) -> Trajectory:
-        """The steps [length, N] of these items, for `cut_items`. Their observations are places, for `observe`."""
+        """Returns the steps [length, N] of these items. Their observations are places, which `observe` looks up."""
         held = steps.trajectory
         window = select(held._replace(state=()), (self.rows_from(start), column))
         return window._replace(
@@ -154,7 +158,7 @@ class StepRing:
         return since > self.shape.frame_rows - self.shape.depth
 
     def end_episodes(self, steps: Steps, rows: np.ndarray | bool = True) -> Steps:
-        """On the host, for any leading axes: treat the latest step as a time limit where `rows` is true."""
+        """Treats the latest step as a time limit where `rows` is true. It runs on the host, for any leading axes."""
         last = np.array(steps.trajectory.last)
         last[..., np.ravel(self.row_of(steps, -1))[0], :] |= rows
         return steps._replace(trajectory=steps.trajectory._replace(last=last), ended=np.array(steps.ended) | rows)
@@ -163,7 +167,7 @@ class StepRing:
         return list(map(_as_frames, jax.tree.leaves(observation), self.shape.stack_axes))
 
     def _put_frames(self, held: list[Any], stacks: list[Any], heads: jax.Array, wanted: Any) -> list[Any]:
-        """So that each stack ends just before its head."""
+        """Writes each wanted stack so that it ends just before its head."""
         width, written = self.shape.width, []
         for frames, stack in zip(held, stacks, strict=True):
             numbers = heads[:, None] - np.arange(stack.shape[1], 0, -1, dtype=np.int32)
@@ -174,13 +178,13 @@ class StepRing:
 
 
 def _as_frames(batch: Any, axis: int | None) -> Any:
-    """[B, frames, numbers in a frame]. A CPU copies a flat row whole, but an image a few numbers at a time."""
+    """Reshapes to [B, frames, numbers]. A CPU copies a flat row whole, but an image a few numbers at a time."""
     stacks = batch[:, None] if axis is None else batch.__array_namespace__().moveaxis(batch, axis + 1, 1)
     return stacks.reshape(*stacks.shape[:2], int(np.prod(stacks.shape[2:])))
 
 
 def _blank_step(blank: Item) -> Trajectory:
-    """With only the fields that this kind of item is cut from."""
+    """Returns one step of zeros, with only the fields that this kind of item is cut from."""
     if isinstance(blank, Trajectory):
         return select(blank._replace(state=(), version=()), 0)._replace(state=blank.state, version=blank.version)
     observation, action, reward, discount, _, extras, version = blank

@@ -1,6 +1,7 @@
-"""One device's share of a table, as pure functions: the items of a ring of steps, and older ones that came ready-made.
+"""A store is one device's share of a table. Its functions are pure.
 
-An item is known by its age, the number of newer ones. Its sampling weight has a slot, which it keeps as it ages.
+It cuts items from a ring of steps, and may also hold older, ready-made items from a dataset or a checkpoint.
+An item is known by its age, which is the number of newer items. Its sampling weight has a slot that never changes.
 """
 
 import dataclasses
@@ -11,24 +12,23 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...runtime.fixed_loops import Flag
-from ..adders import cut_items
 from ..items import Item, select
 from ..table_specs import SMALLEST_PRIORITY, Prioritized, Queue, TableSpec
-from ..tables import Draw
+from ..tables import Draw, in_batches
 from . import weights as tree
 from .hindsight import no_episodes
-from .steps import RingShape, StepRing, Steps, zeros
+from .steps import RingShape, StepRing, zeros
 
 
 @dataclasses.dataclass(frozen=True)
 class StoreShape:
     capacity: int  # items
-    ready_made: int = 0  # of those: a dataset's, or those of a checkpoint that had no ring like this one
+    ready_made: int = 0  # how many of those may come from a dataset, or from a checkpoint without such a ring
     ring: RingShape | None = None
     has_goals: bool = False
 
     def inheriting(self) -> "StoreShape":
-        """With room for a checkpoint's items. No step then leaves early, since all of those would go with it."""
+        """Adds room for a checkpoint's items, and for all frames: a step that left early would take them with it."""
         ring = self.ring and dataclasses.replace(self.ring, frame_rows=self.ring.most_frame_rows)
         return dataclasses.replace(self, ready_made=self.capacity, ring=ring)
 
@@ -40,7 +40,7 @@ class Contents(NamedTuple):
     weights: tree.Levels  # empty unless prioritised
     max_priority: Any
     size: Any
-    fresh: Any  # items below this age are the ring's
+    fresh: Any  # Items below this age come from the ring.
     slot: Any  # of the next item
 
 
@@ -56,12 +56,11 @@ class Store:
 
     def empty(self) -> Contents:
         shape, zero = self.shape, np.int32(0)
+        ready_made = jax.tree.map(lambda leaf: zeros(shape.ready_made, like=leaf), self._blank)
         return Contents(
             steps=self.ring.empty() if shape.ring else None,
             episodes=no_episodes(self.ring.shape) if shape.has_goals else None,
-            ready_made=jax.tree.map(lambda leaf: zeros(shape.ready_made, like=leaf), self._blank)
-            if shape.ready_made
-            else None,
+            ready_made=ready_made if shape.ready_made else None,
             weights=tree.empty(shape.capacity) if self.is_prioritized else (),
             max_priority=np.float32(1),
             size=zero,
@@ -70,7 +69,7 @@ class Store:
         )
 
     def commit(self, contents: Contents, count: jax.Array, most_steps: int) -> Contents:
-        """Add the items that `count` written steps complete, at the largest priority so far."""
+        """Adds the items that `count` written steps complete, at the largest priority so far."""
         ring, capacity = self.ring, self.shape.capacity
         steps, added = ring.commit(contents.steps, count)
         weights = contents.weights
@@ -90,7 +89,7 @@ class Store:
         sampling, count, weights = self._spec.sampling, shape[0] * shape[1], jnp.ones(shape)
         if isinstance(sampling, Prioritized):
             slots, chances = tree.draw(contents.weights, key, count)
-            ages, chances = self.slots_of(contents, slots), chances.reshape(shape)  # which is its own inverse
+            ages, chances = self.slots_of(contents, slots), chances.reshape(shape)  # `slots_of` is its own inverse.
             least = chances.min(axis=-1, keepdims=True)
             least = jax.lax.pmin(least, self._axis_name) if self._axis_name else least  # of the whole batch
             weights = sampling.weights(chances, progress, least)
@@ -107,13 +106,9 @@ class Store:
         return (jax.random.bits(key, (count,), jnp.uint32) % size).astype(jnp.int32)
 
     def items_at(self, contents: Contents, ages: Any, from_ring: Item | None = None) -> Item:
-        """`from_ring` takes the place of the ring's own items at these ages."""
-        steps: Steps = contents.steps
+        """Returns the items of these ages. `from_ring` takes the place of those that the ring would give."""
         if from_ring is None and self.shape.ring:
-            ring = self.ring
-            from_ring = ring.with_observations(
-                steps, cut_items(ring.windows(steps, *ring.locate(steps, ages)), ring.spec)
-            )
+            from_ring = self.ring.items_at(contents.steps, ages)
         if from_ring is not None and not self.shape.ready_made:
             return from_ring
         old = select(contents.ready_made, (contents.fresh - ages - 1) % self.shape.ready_made)
@@ -126,7 +121,7 @@ class Store:
         return (contents.slot - 1 - ages) % self.shape.capacity
 
     def update_priorities(self, contents: Contents, slots: jax.Array, priorities: jax.Array, due: Flag) -> Contents:
-        """`priorities` is NaN where an update was skipped."""
+        """Sets the weights in these slots, except where a skipped update has left NaN."""
         slots, priorities = slots.reshape(-1), priorities.reshape(-1)
         known = jnp.isfinite(priorities) & due
         largest = jnp.maximum(contents.max_priority, jnp.where(known, priorities, 0.0).max())
@@ -136,7 +131,7 @@ class Store:
         )
 
     def _drop_incomplete(self, contents: Contents, most_steps: int) -> Contents:
-        """Those whose frames have been overwritten, and all that are older. A step can overwrite two stacks."""
+        """Drops the items whose frames were overwritten, and all older ones. A step can overwrite two stacks."""
         ring = self.ring
         rows = 2 * ring.shape.depth * (most_steps + 1) // ring.spec.period + 2
         ages = contents.size - 1 - np.arange(rows * ring.shape.width, dtype=np.int32)
@@ -149,7 +144,3 @@ class Store:
     def _weight(self, priority: jax.Array) -> jax.Array:
         assert isinstance(self._spec.sampling, Prioritized)
         return jnp.maximum(priority, SMALLEST_PRIORITY) ** self._spec.sampling.priority_exponent
-
-
-def in_batches(rows: Any, shape: tuple[int, int]) -> Any:
-    return jax.tree.map(lambda leaf: leaf.reshape(*shape, *leaf.shape[1:]), rows)

@@ -124,8 +124,8 @@ class DeviceTable(LocalTable):
 
     def _hold_ready_made(self, items: Any, weights: np.ndarray, max_priority: float) -> None:
         count, capacity = weights.shape[1], self.store.shape.capacity
-        counts = {"size": np.int32(count), "slot": np.int32(count % capacity), "max_priority": np.float32(max_priority)}
-        contents = self._on_each_device(self.store.empty()._replace(**counts))._replace(ready_made=items)
+        own = self.store.empty()._replace(size=np.int32(count), slot=np.int32(count % capacity))
+        contents = self._on_each_device(own._replace(max_priority=np.float32(max_priority)))._replace(ready_made=items)
         if self.store.is_prioritized:
             trees = [tree.build(np.pad(each, (0, capacity - count))) for each in weights]
             contents = contents._replace(weights=jax.tree.map(lambda *levels: np.stack(levels), *trees))

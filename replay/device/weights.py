@@ -1,4 +1,4 @@
-"""Sampling in proportion to weights that keep changing, as pure functions.
+"""A sum tree on the device, which samples in proportion to weights that keep changing.
 
 The tree is wide, so a million weights are four levels deep, and each level is one operation on a whole batch.
 """
@@ -15,7 +15,7 @@ Levels = tuple[Any, ...]  # each [nodes / width, width], from the weights themse
 
 
 def empty(count: int) -> Levels:
-    """They take no memory."""
+    """Returns a tree of zeros, which takes no memory."""
     rows = -(-count // _WIDTH)
     return (np.broadcast_to(np.float32(0), (rows, _WIDTH)), *(empty(rows) if rows > 1 else ()))
 
@@ -29,7 +29,7 @@ def build(weights: np.ndarray) -> Levels:
 
 
 def assign(levels: Levels, slots: jax.Array, weights: jax.Array, where: jax.Array) -> Levels:
-    """A slot that comes twice gets the larger of its weights, on any device."""
+    """Sets weights. A slot that comes twice gets the larger of its weights, on any device."""
     rows, columns = jnp.divmod(slots, _WIDTH)
     place = (jnp.where(where, rows, len(levels[0])), columns)
     changed = [levels[0].at[place].set(0.0, mode="drop").at[place].max(weights, mode="drop")]
@@ -41,7 +41,7 @@ def assign(levels: Levels, slots: jax.Array, weights: jax.Array, where: jax.Arra
 
 
 def draw(levels: Levels, key: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
-    """Slots, and the chance that each had."""
+    """Returns slots, and the probability that each had."""
     slots = jnp.zeros(count, jnp.int32)
     # Each level has a draw of its own, since one float32 cannot tell millions of slots apart.
     for level, fractions in zip(reversed(levels), jax.random.uniform(key, (len(levels), count, 1)), strict=True):
@@ -52,7 +52,7 @@ def draw(levels: Levels, key: jax.Array, count: int) -> tuple[jax.Array, jax.Arr
 
 
 def _sums(rows: Any) -> Any:
-    """In a fixed order, so that a tree rebuilt from a checkpoint equals the one that was saved."""
+    """Sums rows in a fixed order, so that a tree rebuilt from a checkpoint equals the one that was saved."""
     while (half := rows.shape[1] // 2) > 0:
         rows = rows[:, :half] + rows[:, half:]
     return rows[:, 0]
