@@ -37,7 +37,6 @@ class CompiledStep:
         blank: Item,
         devices: int,
         weighted: bool,
-        traces: bool = False,
         peers: Peers = ALONE,
         own_cpu: Any = None,
     ) -> None:
@@ -65,8 +64,6 @@ class CompiledStep:
         self._pmapped = self.devices.pmap(self._step_with_peers if peers.count > 1 else self.sgd_step, donates)
         # `trace()` shows the faults that only the whole step has. The compiled loop traces it in its own program.
         self.trace = functools.cache(functools.partial(self._trace, blank, weighted))
-        if traces:
-            self.trace()
         self._init = jax.jit(self.sgd_step.init, compiler_options=RUN_ONCE)
         self._measure = self.devices.pmap(self.sgd_step.measure)
         self._compiled: Callable[..., Any] | None = None
@@ -176,22 +173,13 @@ class CompiledStep:
     def _check_losses(self, blank: Item) -> int:
         """Traces each loss to check it, and returns the number of examples on one device after `prepare`."""
         devices, schedule, accumulate = self.devices.total, self.schedule, self._config.accumulate
-        examples = 0
-
-        def check(state: LearnerState, items: Any) -> None:
-            nonlocal examples
-            _, items, _ = self.sgd_step.prepare(state, items, jax.numpy.zeros(()))
-            examples = len(jax.tree.leaves(items)[0])
-            if examples % schedule.minibatches:
-                among = f"{schedule.minibatches} minibatches" + (f" on {devices} devices" if devices > 1 else "")
-                raise TroupeError(f"a batch of {examples * devices} does not divide among {among}.")
-            self.sgd_step.check(state, select(items, slice(examples // schedule.minibatches)))
-
         if schedule.shuffles and schedule.minibatches % accumulate:
             raise TroupeError(f"minibatches ({schedule.minibatches}) must be a multiple of accumulate ({accumulate}).")
         items = jax.tree.map(
             lambda leaf: jax.ShapeDtypeStruct((schedule.batch_size // devices, *leaf.shape), leaf.dtype), blank
         )
         axes = [(self.devices.axis_name, devices)] if self.devices.axis_name else None
-        jax.make_jaxpr(check, axis_env=axes)(self.shapes, items)
-        return examples
+        examples: list[int] = []
+        check = jax.make_jaxpr(lambda *inputs: examples.append(self.sgd_step.check_losses(*inputs)), axis_env=axes)
+        check(self.shapes, items)
+        return examples[0]

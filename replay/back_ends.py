@@ -1,4 +1,4 @@
-"""Open an agent's tables on either back end."""
+"""Opens an agent's tables in memory or on Reverb servers."""
 
 import dataclasses
 import functools
@@ -11,8 +11,7 @@ from .items import Item
 from .memory import MemoryQueue, MemoryTable
 from .packing import Packer
 from .reverb.hosts import Host
-from .reverb.paced_tables import PacedShards, RateLimitedTable
-from .reverb.rate_limiter import tokens_table
+from .reverb.paced_tables import PacedShards, RateLimitedTable, tokens_table
 from .reverb.server_tables import ServerTable, columns_of, items_table
 from .reverb.servers import Servers
 from .reverb.table import ReverbTable
@@ -22,7 +21,7 @@ from .tables import Table
 
 @dataclasses.dataclass(frozen=True)
 class TablePlan:
-    """An agent's tables by name, the main one first. All hold items like `blank`."""
+    """The specs of an agent's tables by name, with the main one first. All hold items like `blank`."""
 
     specs: Mapping[str, TableSpec]
     blank: Item
@@ -50,7 +49,7 @@ class TablePlan:
         return MemoryTable(self.specs[MAIN], self.packer(), seed, sides)
 
     def on(self, host: Host, *, joinable: bool = False, items_per_call: int | None = None) -> ReverbTable:
-        """The table closes the host. With `items_per_call`, the servers hold actors and learner to the pace."""
+        """Has `host` serve the tables, which then own it. With `items_per_call`, its servers enforce the pace."""
         shard_of = functools.partial(items_table, shards=host.count, columns=columns_of(self.packer()))
         served = [shard_of(self.specs[MAIN].sampling, items_per_call)]
         served += [shard_of(self.specs[name].sampling, name=_on_server(name)) for name in self._side_names]
@@ -66,7 +65,7 @@ class TablePlan:
     def through(
         self, servers: Servers, rate_limited: bool, host: Host | None = None, served: Sequence[ServerTable] = ()
     ) -> ReverbTable:
-        """The tables that the servers have already."""
+        """Connects to tables that the servers have already."""
         sides = {
             name: ReverbTable(self.specs[name], self.packer(), servers, _on_server(name)) for name in self._side_names
         }

@@ -11,7 +11,7 @@ from ...environments.specs.reading import IGNORE_MASKS
 from ...environments.specs.spaces import Space, map_spaces
 from ...environments.specs.spec import EnvironmentSpec
 from ...runtime.errors import TroupeError
-from ...runtime.lending import lending
+from ...runtime.user_instances import using_instance
 from ..items import select
 from .episodes import Dataset, are_allowed
 from .rewards import check_rewards
@@ -43,5 +43,5 @@ def check_data(data: Dataset, run: RunConfig, instance: Any = None, is_new: bool
                 f"its mask forbids. Each mask must be the one that came with the step's observation. {IGNORE_MASKS}"
             )
     if is_new and run.demonstrations and not isinstance(instance, EnvironmentSpec):
-        with lending(run.env if instance is None else instance) as env:
+        with using_instance(run.env if instance is None else instance) as env:
             check_rewards(data, dataclasses.replace(run, env=env))

@@ -16,7 +16,7 @@ from ...configs.run import RunConfig
 from ...environments.opening import open_environment
 from ...environments.specs.spaces import Nest, Space, flatten, map_spaces
 from ...runtime.errors import TroupeError
-from ...runtime.lending import lender_id, lent_instance, width_of
+from ...runtime.user_instances import id_in_name, user_instance, width_of
 from ..items import concatenate, select
 from .episodes import Dataset, are_allowed
 
@@ -40,7 +40,7 @@ class _Step(NamedTuple):
 
 
 def check_rewards(data: Dataset, run: RunConfig) -> None:
-    steps, env = _play(data, run, _FIRST_STEPS), lender_id(str(run.env))
+    steps, env = _play(data, run, _FIRST_STEPS), id_in_name(str(run.env))
     if any(step.is_repeat and step.time == _FIRST_STEPS - 1 for step in steps):
         steps += [step for step in _play(data, run, _MOST_STEPS) if step.is_repeat and step.time >= _FIRST_STEPS]
     steps = [step for step in steps if step.is_repeat or len(data.episodes) >= _FEWEST_DEMONSTRATIONS]
@@ -72,7 +72,7 @@ def check_rewards(data: Dataset, run: RunConfig) -> None:
 
 def _play(data: Dataset, run: RunConfig, longest: int) -> list[_Step]:
     """Plays episodes of up to `longest` steps, each with the actions of the demonstration whose start is nearest."""
-    spec, episodes, width = data.spec, data.episodes[:_MOST_DEMONSTRATIONS], width_of(lent_instance(run.env))
+    spec, episodes, width = data.spec, data.episodes[:_MOST_DEMONSTRATIONS], width_of(user_instance(run.env))
 
     def as_vector(observations: Nest, row: int) -> np.ndarray:
         return np.concatenate([part[row].ravel() for part in flatten(spec.observation, observations)], dtype="f")

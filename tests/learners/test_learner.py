@@ -103,10 +103,7 @@ def w_after(learner, steps=1, items=ITEMS, thirds_done=0, kind="params"):
 def test_devices_and_accumulation_give_the_update_of_one_whole_batch(devices, accumulate):
     learner = learner_of(devices=devices, accumulate=accumulate, schedule=Schedule(8 // accumulate), weighted=True)
     weights = np.linspace(0.1, 1, 8, dtype=np.float32)
-    start = learner.compiled.devices.replicate(learner.compiled.initial_state([0]))
-    state, metrics, priorities = learner.warm_up()(
-        start, learner.compiled.batches(select(ITEMS, None), weights[None], 0.0, [0])
-    )
+    state, metrics, priorities = first_call(learner.compiled, weights[None])
     assert_trees_close(np.ravel(priorities), np.abs(X @ START - Y))
     step = 0.1 * gradient(START, weights)
     assert_trees_close(np.asarray(state.params["w"].weights)[0], START - step)
@@ -251,9 +248,7 @@ def test_replicas_get_the_mean_of_what_prepare_and_a_loss_set_on_each():
 
     groups = {name: Group(lambda _: jnp.zeros(())) for name in ("prepared", "lost")}
     step = learner_of(note_in_loss, schedule=Schedule(8, prepare=note_in_prepare), groups=groups, devices=2).compiled
-    state, *_ = step.compile()(
-        step.devices.replicate(step.initial_state([0])), step.batches(select(ITEMS, None), None, 0.0, [0])
-    )
+    state, *_ = first_call(step)
     assert [np.ravel(state.params[name].state).tolist() for name in groups] == [[3.5, 3.5]] * 2
 
 
