@@ -1,7 +1,6 @@
-"""Find a run's newest whole checkpoint, and the newest replay that goes with it. docs/runs.md has the layout."""
+"""Finds a run's newest whole checkpoint, and the newest replay that goes with it. docs/runs.md has the layout."""
 
 import itertools
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +14,10 @@ from . import format_1
 from .run_folder import RunFolder, saved_in
 
 REPLAY = "replay"
-CONVERTING = ".converting-"
 
 
 class Checkpoint:
-    """Its `policy` and `training`, or `only` one of them, checked and read."""
+    """Holds a checkpoint's `policy` and `training` trees, or `only` one of them, once their checksums have matched."""
 
     def __init__(self, path: Path, only: str = "") -> None:
         archive, self.path = Archive(path, only), path
@@ -33,26 +31,27 @@ class Checkpoint:
         return self._replay_state().get("back_end")
 
     def replay_shape(self) -> StoreShape | None:
-        """None unless a device has saved it."""
+        """Return the shape of the saved replay, if it was on a device."""
         return saved_shape(self._replay_state().get("rings", [{}])[0])
 
     def has_items_in(self, side_table: str) -> bool:
         return bool(self._replay_state().get("counts", {}).get(side_table, {}).get("inserted"))
 
     def _replay_state(self) -> dict[str, Any]:
-        """Of the replay that `restore_replay` will try first."""
+        """Return the description of the replay that `restore_replay` will try first."""
         if old := self._parts["training"].get(REPLAY):
             return old
         for path in self._with_replay():
             try:
                 return Archive(path / REPLAY, "table").read("table")
-            except DamagedError:  # `restore_replay` says so
+            except DamagedError:  # `restore_replay` warns of it
                 continue
         return {}
 
     def restore_replay(self, table: Table, run_id: str | None) -> None:
-        """From this checkpoint, or else from the newest before it, unless it is a queue's, which goes stale."""
-        if self._restore_old_replay(table, run_id):
+        """Fill the table from this checkpoint or an earlier one. A queue takes no earlier one, which is stale."""
+        if self._parts["training"].get(REPLAY):
+            format_1.restore_table(table, self._parts["training"].pop(REPLAY), self.path, run_id)
             return
         for path in self._with_replay():
             if path != self.path and table.pace.consumes:
@@ -69,22 +68,14 @@ class Checkpoint:
         if not table.pace.consumes:
             warn("no checkpoint of this run holds its replay, so that fills anew. What was learned is kept.")
 
-    def _restore_old_replay(self, table: Table, run_id: str | None) -> bool:
-        if old := self._parts["training"].pop(REPLAY, None):
-            with tempfile.TemporaryDirectory(dir=self.path.parent, prefix=CONVERTING) as folder:
-                format_1.write_table(old, self.path, run_id, table.packer, Path(folder, REPLAY))
-                del old  # as large as replay itself
-                table.restore(Path(folder, REPLAY))
-                return True
-        return False
-
     def _with_replay(self) -> list[Path]:
+        """Return this checkpoint and the earlier ones that hold replay, newest first."""
         earlier = [path for path in saved_in(self.path.parent) if int(path.name) <= int(self.path.name)]
         return [path for path in reversed(earlier) if (path / REPLAY).is_dir()]
 
 
 def newest_checkpoint(folder: Path, only: str = "") -> Checkpoint | None:
-    """The newest that is whole, or None if there has never been one. The run may still be saving."""
+    """Return the newest whole checkpoint, or None if there has never been one. The run may still be saving."""
     damaged: list[Path] = []
     while remaining := [path for path in saved_in(folder) if path not in damaged]:
         try:
@@ -104,7 +95,7 @@ def next_checkpoint(folder: Path) -> Path:
 
 
 def find_policy(folder: RunFolder, which: Which) -> tuple[Checkpoint, str]:
-    """The checkpoint that holds it, and whether as its `last` or its `best`. Only the policies have been read."""
+    """Return the checkpoint that holds a policy, and whether that is its `last` or its `best`."""
     if (newest := newest_checkpoint(folder.checkpoints, only="policy")) is None:
         raise TroupeError(f"{folder.path} has no checkpoint yet. Let it train longer, or `troupe resume` it.")
     if isinstance(which, str):
@@ -121,7 +112,7 @@ def find_policy(folder: RunFolder, which: Which) -> tuple[Checkpoint, str]:
         except DamagedError as error:
             warn(f"checkpoint {error}")
             continue
-        # Beside a `last` lie its targets, so that one wins.
+        # A `last` policy is preferred to a `best` of the same step, since its targets are saved with it.
         kept = {steps.get("best"): (path, "best")} | kept | {steps.get("last"): (path, "last")}
     if which not in kept:
         listed = "".join(f", {step}" for step in sorted(step for step in kept if step is not None))
@@ -130,7 +121,7 @@ def find_policy(folder: RunFolder, which: Which) -> tuple[Checkpoint, str]:
 
 
 def newest_replay(folder: Path) -> tuple[dict[str, Any], Path] | None:
-    """What the newest whole save of replay says of itself, and where it is."""
+    """Return the description and the folder of the newest whole save of replay."""
     for path in reversed(saved_in(folder)):
         try:
             if (path / REPLAY).is_dir():

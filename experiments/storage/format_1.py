@@ -1,7 +1,8 @@
-"""Checkpoints of format 1, which kept their arrays in Orbax folders, and replay beside the learner's state."""
+"""Reads checkpoints of format 1, which kept their arrays in Orbax folders, and replay beside the learner's state."""
 
 import os
 import shutil
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,14 @@ from ...replay.packing import Packer
 from ...replay.reverb.hosts import SAVED_FOLDER, link_or_copy
 from ...replay.saved import record_type
 from ...replay.table_specs import MAIN
+from ...replay.tables import Table
 from ...runtime.archives import Archive, write_tree, writing
+
+CONVERTING = ".converting-"
 
 
 def read_part(archive: Archive, name: str) -> Any:
-    """The part as format 2 has it. `training` also has its `replay`, for `write_table`."""
+    """Return the part as format 2 has it. `training` also has its `replay`, for `restore_table`."""
     import tensorstore
 
     # Orbax took the path for a pattern when it merged this store into the one above, so that one may be empty.
@@ -50,15 +54,17 @@ def _training(old: dict[str, Any]) -> dict[str, Any]:
     return {"counters": counters, "learner": learner, "loop": loop, "callbacks": callbacks, "replay": replay}
 
 
-def write_table(replay: dict[str, Any], checkpoint: Path, run_id: str | None, packer: Packer, to: Path) -> None:
-    """Write a checkpoint's replay as `Table.save` would have."""
-    state = {
-        "item": packer.describe(),
-        "counts": {MAIN: replay["counts"]},
-        "back_end": replay["back_end"],
-        "id": run_id,
-    }
-    state["made_by"] = None
+def restore_table(table: Table, replay: dict[str, Any], checkpoint: Path, run_id: str | None) -> None:
+    """Write a checkpoint's replay as `Table.save` would have, and restore the table from that. It empties `replay`."""
+    with tempfile.TemporaryDirectory(dir=checkpoint.parent, prefix=CONVERTING) as folder:
+        _write_table(replay, checkpoint, run_id, table.packer, Path(folder, "replay"))
+        replay.clear()  # it is as large as the table itself
+        table.restore(Path(folder, "replay"))
+
+
+def _write_table(replay: dict[str, Any], checkpoint: Path, run_id: str | None, packer: Packer, to: Path) -> None:
+    state = {"item": packer.describe(), "counts": {MAIN: replay["counts"]}, "back_end": replay["back_end"]}
+    state |= {"id": run_id, "made_by": None}
     with writing(to, "table") as folder:
         if replay["back_end"] == "reverb":
             shutil.copytree(checkpoint / SAVED_FOLDER, folder / SAVED_FOLDER, copy_function=link_or_copy)

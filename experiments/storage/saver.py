@@ -1,4 +1,4 @@
-"""Write a run's checkpoints. What was learned comes first and stands alone; replay follows if it can."""
+"""Writes a run's checkpoints. The learner's state is written first and is usable alone. Replay follows if it can."""
 
 import contextlib
 import json
@@ -15,8 +15,9 @@ import jax
 from ...replay.tables import Table
 from ...runtime.archives import INDEX, DamagedError, write_tree, writing
 from ...runtime.errors import DiskFullError, SaveError, TroupeError, warn
-from .checkpoints import CONVERTING, REPLAY, Checkpoint, next_checkpoint, unused_name
+from .checkpoints import REPLAY, Checkpoint, next_checkpoint, unused_name
 from .folder_handle import FolderLostError
+from .format_1 import CONVERTING
 from .run_folder import CHECKPOINTS, NUMBER, RESERVE, RunFolder, saved_in
 
 _SPARE_BYTES = 1_000_000
@@ -24,7 +25,7 @@ _LEFT_BY_A_KILL = re.compile(rf"\.({NUMBER})(\.partial|\.old)?|{re.escape(CONVER
 
 
 class Saver:
-    """It keeps room on the disk for one checkpoint without replay, so that a full disk costs no update."""
+    """Saves checkpoints, and keeps room on the disk for one checkpoint without replay, so a full disk loses no update."""
 
     def __init__(self, run: RunFolder, keep: int) -> None:
         self._run, self._keep, self._lock = run, keep, threading.Lock()
@@ -37,15 +38,11 @@ class Saver:
     def _folder(self) -> Path:
         return self._run.handle / CHECKPOINTS
 
-    @property
-    def _reserve(self) -> Path:
-        return self._run.handle / RESERVE
-
     def reserve(self, trees: Mapping[str, Any]) -> None:
-        """Room for these, and for what they may yet grow by: the best policy, and unfinished episodes."""
+        """Reserve room for these trees, and for what they may yet gain: the best policy, and unfinished episodes."""
         size = 2 * sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(trees)) + _SPARE_BYTES
         try:
-            with self._reserve.open("wb") as file:
+            with (self._run.handle / RESERVE).open("wb") as file:
                 for start in range(0, size, _SPARE_BYTES):  # noise, which no file system can compress away
                     file.write(os.urandom(min(_SPARE_BYTES, size - start)))
         except OSError as error:
@@ -55,7 +52,7 @@ class Saver:
             ) from None
 
     def save(self, trees: Mapping[str, Any], table: Table | None) -> None:
-        """It raises only if `trees` could not be written. Earlier checkpoints are whole either way."""
+        """Write a checkpoint. Raise only if `trees` could not be written. Earlier checkpoints stay whole either way."""
         with self._lock:
             path = next_checkpoint(self._folder)
             # A small table goes in with the rest, so that a kill never parts the two.
@@ -63,7 +60,7 @@ class Saver:
             try:
                 self._write(path, trees, along)
             except DiskFullError:
-                if not self._reserve.exists():
+                if not (self._run.handle / RESERVE).exists():
                     raise
                 self.close()
                 self.has_used_reserve, after = True, table
@@ -74,7 +71,7 @@ class Saver:
 
     def close(self) -> None:
         with contextlib.suppress(FolderLostError):  # it has gone with the folder
-            self._reserve.unlink(missing_ok=True)
+            (self._run.handle / RESERVE).unlink(missing_ok=True)
 
     def _write(self, path: Path, trees: Mapping[str, Any], table: Table | None) -> None:
         with writing(path, "training") as partial:
@@ -83,7 +80,7 @@ class Saver:
             if table:
                 self._add_replay(table, partial)
         try:
-            Checkpoint(path)  # known to be readable before an older one goes
+            Checkpoint(path)  # it must be readable before an older one is removed
         except DamagedError as error:
             shutil.rmtree(path)
             raise SaveError(f"a new checkpoint could not be read back: {error}") from None
@@ -106,7 +103,7 @@ class Saver:
 
 
 def _keep_users_files(checkpoint: Path) -> None:
-    """Move whatever its indexes do not list to a folder beside it."""
+    """Move the files that the checkpoint's indexes do not list to a folder beside it."""
     own: set[Path] = set()
     for folder in (checkpoint, checkpoint / REPLAY):
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # then nothing there is known to be ours

@@ -10,7 +10,7 @@ from typing import Any
 
 from ...configs.agent import ActorCriticConfig, NetworkConfig, OfflineConfig
 from ...configs.catalog import built_in_base
-from ...configs.layers import Layer, load_config, settle
+from ...configs.layers import Layer, settle
 from ...configs.run import GAME_FIELDS, RunConfig
 from ...configs.settings import settings_of, values_of
 from ...configs.yaml_text import plain
@@ -53,9 +53,8 @@ def is_clone(source_config: Any, config: Any) -> bool:
 def settle_warm_start(cold: Configs, layers: Sequence[Layer]) -> Configs:
     """`cold` is what `layers` give by themselves."""
     folder = RunFolder(os.path.abspath(run_or_winner(str(cold[0].init_from))))
-    stored = folder.read_config()
-    source = load_config(stored.values, str(stored.file))
-    run, config = settle(cold[0].agent, [Layer(_suggested(source, cold), stored.file), *layers])
+    source = folder.load_configs()
+    run, config = settle(cold[0].agent, [Layer(_suggested(source, cold), str(folder.config_file)), *layers])
     for name in _OF_THE_WEIGHTS_MEANING:
         if (ours := getattr(config, name)) != (theirs := getattr(source[1], name)):
             raise TroupeError(
@@ -78,8 +77,7 @@ def with_fixed_runs(run: RunConfig) -> RunConfig:
         if not isinstance(given, str) or is_scripted(given):
             return given
         folder = RunFolder(os.path.abspath(run_or_winner(given)))
-        stored = folder.read_config()
-        theirs, config = load_config(stored.values, str(stored.file))
+        theirs, config = folder.load_configs()
         values = {name: getattr(theirs, name) for name in ("agent", *GAME_FIELDS)} | values_of(config)
         return {"run": str(folder.path), "config": plain(values | {"loss": None, "loss_settings": {}})}
 
