@@ -1,4 +1,4 @@
-"""The fields of a sweep, beside those of its runs."""
+"""Declares the settings of a sweep itself. Its runs have the usual ones."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -54,5 +54,5 @@ class SweepConfig:
 
     @property
     def pauses(self) -> bool:
-        """Whether its runs wait at evaluations for it to decide about them."""
+        """Whether runs wait at evaluations for the sweep to decide about them."""
         return self.prunes or self.population is not None

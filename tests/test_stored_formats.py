@@ -155,11 +155,12 @@ def test_a_warm_start_of_format_2_begins_again_without_its_source():
     assert resume("run", quiet=True).learner_steps == summary_of(FORMAT_2 / "runs/ppo-warm")["learner_steps"]
 
 
-def test_the_parts_that_a_loop_saved_in_format_2_go_on():
+@pytest.mark.parametrize("saved", ["format-2/parts", "format-3-results/parts"])
+def test_the_parts_that_a_loop_saved_go_on(saved):
     parts = table, learner, actor = samples.parts_of_a_loop()
     for name, part in zip(("table", "learner", "actor"), parts, strict=True):
-        part.restore(FORMAT_2 / "parts" / name)
-    stored = json.loads((FORMAT_2 / "parts/state.json").read_text())
+        part.restore(ROOT / "tests/data" / saved / name)
+    stored = json.loads((ROOT / "tests/data" / saved / "state.json").read_text())
     assert samples.state_of(*parts) == pytest.approx(stored)
     samples.drive(learner, actor, steps=20)
     assert learner.steps > stored["updates"] and table.size() > stored["items"]

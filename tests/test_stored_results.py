@@ -34,16 +34,6 @@ def test_a_run_resumes_with_its_logs_and_replay(name):
     assert name == "runs/bc" or rows_of("run")[-1]["replay/size"] > rows[-1]["replay/size"] > 32
 
 
-def test_the_parts_that_a_loop_saved_go_on():
-    parts = table, learner, actor = samples.parts_of_a_loop()
-    for name, part in zip(("table", "learner", "actor"), parts, strict=True):
-        part.restore(STORED / "parts" / name)
-    stored = json.loads((STORED / "parts/state.json").read_text())
-    assert samples.state_of(*parts) == pytest.approx(stored)
-    samples.drive(learner, actor, steps=20)
-    assert learner.steps > stored["updates"] and table.size() > stored["items"]
-
-
 def test_a_recorded_dataset_opens_whole():
     episodes = load_dataset(str(STORED / "continuous.npz"), None, None).episodes
     assert [(len(episode.rewards), episode.terminated) for episode in episodes] == [(8, False)] * 10

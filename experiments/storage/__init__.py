@@ -1,1 +1,1 @@
-"""What a run keeps on disk: its folder, checkpoints and logs."""
+"""Reads and writes what a run keeps on disk: its folder, checkpoints and logs."""

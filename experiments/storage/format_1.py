@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ...replay.packing import Packer
-from ...replay.reverb.hosts import SAVED_FOLDER, link_or_copy
+from ...replay.reverb.hosts import SAVED_FOLDER
 from ...replay.saved import record_type
 from ...replay.table_specs import MAIN
 from ...replay.tables import Table
@@ -67,7 +67,7 @@ def _write_table(replay: dict[str, Any], checkpoint: Path, run_id: str | None, p
     state |= {"id": run_id, "made_by": None}
     with writing(to, "table") as folder:
         if replay["back_end"] == "reverb":
-            shutil.copytree(checkpoint / SAVED_FOLDER, folder / SAVED_FOLDER, copy_function=link_or_copy)
+            shutil.copytree(checkpoint / SAVED_FOLDER, folder / SAVED_FOLDER)
         elif replay["back_end"] == "memory":
             records = np.empty(len(replay["rows"]), record_type(packer))
             records["row"], records["frames"] = replay["rows"], replay["frame_index"]

@@ -25,7 +25,7 @@ _LEFT_BY_A_KILL = re.compile(rf"\.({NUMBER})(\.partial|\.old)?|{re.escape(CONVER
 
 
 class Saver:
-    """Saves checkpoints, and keeps room on the disk for one checkpoint without replay, so a full disk loses no update."""
+    """Saves checkpoints. It reserves room for one without replay, so that a full disk loses no update."""
 
     def __init__(self, run: RunFolder, keep: int) -> None:
         self._run, self._keep, self._lock = run, keep, threading.Lock()

@@ -1,1 +1,1 @@
-"""Many runs, over seeds and settings."""
+"""Trains many runs, over seeds and settings: searches, and population-based training."""

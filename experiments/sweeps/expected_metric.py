@@ -1,4 +1,4 @@
-"""Tell early that a run will never log the metric by which its sweep ranks."""
+"""Tells early that a run will never log the metric by which its sweep ranks."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any

@@ -1,1 +1,1 @@
-"""`init_from`: start a run from all that fits of another."""
+"""With `init_from`, a new run starts from those parameters of another run that fit its networks."""

@@ -1,4 +1,4 @@
-"""Match two agents' parameters, layer by layer, by name and shape."""
+"""Matches two agents' parameters, layer by layer, by name and shape."""
 
 import re
 from collections.abc import Container, Iterable
@@ -14,7 +14,7 @@ _MOST_NAMED = 8
 
 
 class Fit:
-    """`taken` and `misfits` map each of our modules that the source has too to its name there."""
+    """Decides which modules a run takes from its source. `taken` and `misfits` map our names to the source's."""
 
     def __init__(self, own: Trees, theirs: Trees, is_clone: bool, for_other_parts: Container[str]) -> None:
         self._own, self._theirs = _modules_of(own), _modules_of(theirs)
@@ -31,22 +31,21 @@ class Fit:
         return any(name in self.taken for name in _layers(self._own))
 
     def fresh_layers(self) -> list[str]:
-        """The layers that start afresh, and the statistics, which change what a layer sees."""
+        """Return the layers that start afresh, and the statistics, which change what a layer sees."""
         statistics = [name for name, module in self._own.items() if "variance" in module]
         return [name for name in [*_layers(self._own), *statistics] if name not in self.taken]
 
     def apply(self, own: Trees, theirs: Trees) -> Trees:
-        """`own`, with what is taken replaced. Either may be the targets of what was matched."""
+        """Return `own` with the taken modules from `theirs`. Both may also be target networks."""
         offered = _modules_of(theirs)
         modules = _modules_of(own) | {name: offered[there] for name, there in self.taken.items()}
         return jax.tree.unflatten(jax.tree.structure(own), [modules[module][name] for module, name in _places(own)])
 
     def describe_shapes(self) -> str:
-        theirs, own = (
-            name_some(f"{name} {_shapes(modules[name])}" for name in _layers(modules))
-            for modules in (self._theirs, self._own)
-        )
-        return f"It has {theirs}. This run needs {own}."
+        def listed(modules: Modules) -> str:
+            return name_some(f"{name} {_shapes(modules[name])}" for name in _layers(modules))
+
+        return f"It has {listed(self._theirs)}. This run needs {listed(self._own)}."
 
     def report(self) -> list[str]:
         matched = {*self.taken.values(), *self.misfits.values()}
@@ -70,14 +69,14 @@ def name_some(names: Iterable[str]) -> str:
 
 
 def _name_in_a_clone(name: str) -> str:
-    """A clone is a policy's torso and head alone. Its spread is that of its data, and no good for exploring."""
+    """A cloned policy has only a torso and a head. Its spread comes from its data, and is not taken."""
     if re.match(r"network/((~state/)?value|.*_spread$)", name):
         return name
     return re.sub(r"^network/(~state/)?((policy|shared)/~/torso/)?", r"policy/\1", name)
 
 
 def _places(trees: Trees) -> list[tuple[str, str]]:
-    """The module and the name of each array, in the order of the leaves."""
+    """Return the module and the name of each array, in the order of the leaves."""
     paths = [f"{group}/{name}" for group in sorted(trees) for name, _ in Layout(trees[group]).describe()]
     return [path.rpartition("/")[::2] for path in paths]
 
@@ -90,7 +89,7 @@ def _modules_of(trees: Trees) -> Modules:
 
 
 def _layers(modules: Modules) -> list[str]:
-    """Those that hold a matrix or a kernel of weights, if any do."""
+    """Return the modules that hold a matrix or a kernel of weights, if any do."""
     weights = [name for name, module in modules.items() if "variance" not in module and "~state" not in name]
     return [name for name in weights if any(array.ndim > 1 for array in modules[name].values())] or weights
 
@@ -100,6 +99,6 @@ def _shapes(module: Module) -> str:
 
 
 def _by_group(names: Iterable[str], among: Modules) -> list[str]:
-    """`names`, with a group's name in the place of all of its modules."""
+    """Return `names`, with a group's name in place of all of its modules."""
     parted = {name.partition("/")[0] for name in among.keys() - set(names)}
     return list(dict.fromkeys(name if (group := name.partition("/")[0]) in parted else group for name in names))

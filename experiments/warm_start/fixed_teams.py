@@ -1,4 +1,4 @@
-"""A team that another run plays. The new run takes that one's settings and parameters, and never needs it again."""
+"""Copies the parameters of each run that plays a fixed team, so that the new run never needs that run again."""
 
 from ...agents.building.plan import Plan
 from ...environments.games.joint import check_same_game

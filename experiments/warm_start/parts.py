@@ -1,4 +1,4 @@
-"""Find the layers that were trained on other parts of an observation or action, however well their shapes fit."""
+"""Finds the layers that were trained on other parts of an observation or action, however well their shapes fit."""
 
 import dataclasses
 from typing import Any
@@ -14,7 +14,7 @@ from ...runtime.errors import TroupeError
 
 
 def layers_for_other_parts(source: Plan, own: Plan) -> set[str]:
-    """Our layers that read or give a part which the source lacks, or has in another place or form.
+    """Return our layers that read or give a part which the source lacks, or has in another place or form.
 
     No network says which layers those are, so it is built again with such parts wider, to see which shapes change.
     """
@@ -22,7 +22,7 @@ def layers_for_other_parts(source: Plan, own: Plan) -> set[str]:
     observation = _other_parts(theirs.observation, ours.observation)
     action = _other_parts(theirs.action, ours.action)
     is_resized = _is_resized(theirs.observation, ours.observation), _is_resized(theirs.action, ours.action)
-    if sum(is_resized) == 1:  # its layers' shapes show that. Two changes could cancel out in a critic.
+    if sum(is_resized) == 1:  # the layers' shapes show one resized space, but two could cancel out in a critic
         observation, action = (set(), action) if is_resized[0] else (observation, set())
     if not observation and not action:
         return set()
@@ -42,7 +42,7 @@ def layers_for_other_parts(source: Plan, own: Plan) -> set[str]:
 
 
 def _other_parts(theirs: Nest, ours: Nest) -> set[str]:
-    """The paths of our parts that differ from the source's part in the same place."""
+    """Return the paths of our parts that differ from the source's part in the same place."""
     before, now = by_path(theirs, ""), by_path(ours, "")
     if len(before) == len(now) == 1 and "" in before | now:  # the only part, with a name on one side alone
         before = dict(zip(now, before.values(), strict=True))

@@ -1,7 +1,4 @@
-"""The settings that a run gets from the one that it starts from.
-
-Order of precedence: the user's settings, the source run's, the preset.
-"""
+"""Chooses the settings that a run takes from its source. They override the preset, and the user's override them."""
 
 import dataclasses
 import os
@@ -46,12 +43,12 @@ _FOR_A_CLONE = {
 
 
 def is_clone(source_config: Any, config: Any) -> bool:
-    """Whether a policy that was learned without a state value goes into an agent that needs one."""
+    """Return whether a policy that was learned without a state value goes into an agent that needs one."""
     return isinstance(config, ActorCriticConfig) and not isinstance(source_config, ActorCriticConfig)
 
 
 def settle_warm_start(cold: Configs, layers: Sequence[Layer]) -> Configs:
-    """`cold` is what `layers` give by themselves."""
+    """Return the configs of a run that has `init_from`. `cold` is what `layers` alone give."""
     folder = RunFolder(os.path.abspath(run_or_winner(str(cold[0].init_from))))
     source = folder.load_configs()
     run, config = settle(cold[0].agent, [Layer(_suggested(source, cold), str(folder.config_file)), *layers])
@@ -71,7 +68,7 @@ def settle_warm_start(cold: Configs, layers: Sequence[Layer]) -> Configs:
 
 
 def with_fixed_runs(run: RunConfig) -> RunConfig:
-    """Each run that plays a fixed team is replaced by its path and its settings, from which its networks are made."""
+    """Replace each run that plays a fixed team by its path and its settings, from which its networks are made."""
 
     def settled(given: str | dict[str, Any]) -> str | dict[str, Any]:
         if not isinstance(given, str) or is_scripted(given):
@@ -85,12 +82,12 @@ def with_fixed_runs(run: RunConfig) -> RunConfig:
 
 
 def is_scripted(player: str) -> bool:
-    """As opposed to a run's folder."""
+    """Return whether a player is random or a function, and not a run's folder."""
     return player == "random" or (":" in player and not os.path.exists(player))
 
 
 def changed_settings(source: Configs, warm: Configs) -> dict[str, Any]:
-    """Those in which the run follows its source, and no longer its agent's defaults or preset."""
+    """Return the settings in which the run follows its source, and not its agent's defaults or preset."""
     ours, usual = values_of(*warm), values_of(*settle(warm[0].agent, [Layer({"env": warm[0].env})]))
     return {name: value for name, value in _suggested(source, warm).items() if usual[name] != value == ours[name]}
 
@@ -100,7 +97,7 @@ def _suggested(source: Configs, own: Configs) -> dict[str, Any]:
     copied: tuple[str, ...] = _OF_THE_NETWORK + _OF_THE_TEAMS
     if _family(source[0].agent) == _family(own[0].agent):
         copied += _OF_THE_VALUE_HEAD + _OF_THE_VALUES_UNITS
-        gentle = {"random_steps": 0, "epsilon_start": ours.get("epsilon_end")}  # it has done its exploring
+        gentle = {"random_steps": 0, "epsilon_start": ours.get("epsilon_end")}  # the source has explored already
         if source[0].dataset and not own[0].dataset and isinstance(own[1], OfflineConfig):
             gentle["demonstrations"] = source[0].dataset  # as in IQL's paper, or it would forget what it has not met
     else:

@@ -1,4 +1,4 @@
-"""Give a new learner its source's parameters, and keep them for a resume that finds no checkpoint."""
+"""Gives a new learner its source's parameters, and keeps them for a resume that finds no checkpoint."""
 
 from typing import Any
 
@@ -26,7 +26,7 @@ _OF_THE_ENVIRONMENTS = "sequence_ends"  # a group that follows the episodes unde
 
 
 def start_warm(learner: Learner, plan: Plan, folder: RunFolder) -> str:
-    """Return what was taken and what was left, in words."""
+    """Load the source's parameters into the learner, and return a report of what was taken and what was left."""
     kept = folder.handle / _START
     if not kept.exists():
         start = _take(learner, plan)
@@ -64,19 +64,16 @@ def _take(learner: Learner, plan: Plan) -> dict[str, Any]:
 
 
 def _read(path: str, which: Which) -> tuple[Plan, Trees, Trees]:
-    """Every group, and its target if that was kept. Those that act are as `eval` plays them."""
+    """Return the source's plan, parameters and targets. The groups that act are as `eval` plays them."""
     source, evaluated = load(path, which)
     found, policy = find_policy(RunFolder(path), which)
     checkpoint = newest_checkpoint(found.path.parent) if which == "last" else Checkpoint(found.path)
     assert checkpoint
     state, layouts = checkpoint.read("training")["learner"], layouts_of(source.agent.groups)
-    if policy == "best":  # the critics of that time, and no later targets
+    if policy == "best":  # it was saved with its critics, but without their targets
         state |= {"params": state["params"] | found.read("policy")["best"], "targets": {}}
-    layouts = {
-        name: each
-        for name, each in layouts.items()
-        if name in state["params"] or not source.agent.groups[name].optional
-    }
+    absent = {name for name, group in source.agent.groups.items() if group.optional} - state["params"].keys()
+    layouts = {name: each for name, each in layouts.items() if name not in absent}
     if {name: len(vector) for name, vector in state["params"].items()} != {n: each.size for n, each in layouts.items()}:
         raise TroupeError(f"the checkpoint in {path} does not fit the networks that its config now describes.")
     params = state["params"] | {name: vector for name, vector in evaluated.items() if name in layouts}
@@ -95,11 +92,9 @@ def _uint8_reading(plan: Plan) -> str | None:
 
 
 def _warn_if_it_acts_otherwise(fit: Fit, source: Plan, plan: Plan) -> None:
-    path, fresh = plan.run.init_from, []
-    for layer in fit.fresh_layers():
-        group, _, module = layer.partition("/")
-        if group in plan.agent.policy.groups and not is_for_value(module):
-            fresh.append(layer)
+    path = plan.run.init_from
+    of_the_policy = [name for name in fit.fresh_layers() if name.partition("/")[0] in plan.agent.policy.groups]
+    fresh = [name for name in of_the_policy if not is_for_value(name.partition("/")[2])]
     if fresh:
         warn(
             f"the policy will not act as that of {path} does, since {name_some(fresh)} start afresh. If it must "
@@ -112,7 +107,7 @@ def _warn_if_it_acts_otherwise(fit: Fit, source: Plan, plan: Plan) -> None:
 
 
 def _have_same_bounds(one: Nest, other: Nest) -> bool:
-    """Whether two action spaces have the same bounds, whatever their types."""
+    """Return whether two action spaces have the same bounds, whatever their types."""
     first, second = (
         np.concatenate([np.ravel([space.low, space.high]) for space in flatten(each, each)]) for each in (one, other)
     )

@@ -20,7 +20,7 @@ from kit import (
     train_small,
     troupe,
 )
-from studies import graded_runs, unsearched
+from studies import graded_runs, shared_programs, unsearched  # noqa: F401
 
 from troupe.configs.catalog import BUILT_IN, config_type
 from troupe.experiments import compare, load_policy, plot_figure, resume, sweep
@@ -223,6 +223,14 @@ def test_every_agent_trains_as_a_population_and_resumes_with_other_numbers(agent
     assert not any("failure" in member for member in result.members)
     before = summary_of(result.best)["learner_steps"]
     assert resume(result, steps=480, learning_rate=1e-5, quiet=True).learner_steps > before
+
+
+def test_a_population_searches_over_the_setting_of_an_add_on():
+    result = population(add=["rnd"], search={"rnd_scale": "0.1..1"}, population=2, metric="seconds", steps=64)
+    (copy,) = (member for member in generations()[0]["members"] if "copies" in member)
+    scales = [RunFolder(f"s/member-{number:03d}").load_configs()[1].rnd_scale for number in range(2)]
+    assert scales == [member["values"]["rnd_scale"] for member in result.members]
+    assert copy["next"]["rnd_scale"] in set(scales) - {copy["values"]["rnd_scale"]}
 
 
 def test_a_member_that_a_callback_stops_is_never_copied():

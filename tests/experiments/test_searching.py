@@ -6,7 +6,7 @@ from pathlib import Path
 import optuna
 import pytest
 from kit import flags, rows_of, small, summary_of
-from studies import graded_runs
+from studies import graded_runs, shared_programs  # noqa: F401
 
 from troupe.cli.main import main
 from troupe.experiments import compare, resume, sweep, train
@@ -79,6 +79,8 @@ def test_a_range_of_a_losss_float_is_not_one_of_whole_numbers():
         ({"search": {"learning_rate": [1e-3, 1e-2]}}, ["learning_rate is both set, to 0.005, and searched over"]),
         ({"search": {GRADE: [1, 2]}, "loss_settings": {"grade": 3}}, ["loss_settings.grade is both set, to 3"]),
         ({"search": {"env": ["toys:Cue", "toys:Recall"]}}, ["env is set to pure_toys:Cue, which the search lacks"]),
+        ({"search": {"add": [[], ["rnd"]]}}, ["does not search over add"]),
+        ({"search": {"rnd_scale": [1, 2]}, "add": ["rnd"], "rnd_scale": 3}, ["rnd_scale is both set, to 3"]),
         ({"prune": True}, ["Add --search"]),
         ({"search": {GRADE: [1, 2]}, "pruner": "medium"}, ["Did you mean median"]),
         ({"search": {GRADE: [1, 2]}, "prune": True, "eval_every": 0}, ["--eval-every"]),

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from kit import rows_of, some_of, summary_of
-from studies import graded_runs
+from studies import graded_runs, shared_programs  # noqa: F401
 
 from troupe.configs.yaml_text import plain, read_mapping
 from troupe.experiments import resume, sweep

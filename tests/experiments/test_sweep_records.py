@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from kit import ROOT, rows_of, summary_of, train_small
-from studies import graded_runs
+from studies import graded_runs, shared_programs  # noqa: F401
 
 from troupe.cli.main import main
 from troupe.configs.yaml_text import plain, read_mapping

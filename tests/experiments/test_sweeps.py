@@ -1,11 +1,13 @@
 import itertools
 import json
+import pickle
 import shutil
 from pathlib import Path
 
 import optuna
 import pytest
 from kit import ROOT, cue_dataset, flags, small, some_of
+from studies import graded
 
 from troupe.cli.main import main
 from troupe.configs.catalog import config_type
@@ -14,7 +16,10 @@ from troupe.configs.sweep import SweepConfig
 from troupe.configs.yaml_text import plain, read_mapping
 from troupe.experiments import compare, resume, sweep
 from troupe.experiments.sweeps.choice import choose_runner
+from troupe.experiments.sweeps.job_process import portable
+from troupe.experiments.sweeps.jobs import Job
 from troupe.experiments.sweeps.search_space import SearchSpace
+from troupe.experiments.training.settings import settle_run
 
 STORED = ROOT / "tests" / "data" / "format-1" / "sweep"
 
@@ -74,7 +79,8 @@ def test_a_stored_sweep_goes_on_with_its_own_settings_where_defaults_have_change
     result = sweep("ppo", out="s", seeds=1, search={"gae_lambda": [0.5, 0.8]}, quiet=True, **settings)
     assert [trial["values"]["gae_lambda"] for trial in result.trials] == [0.8, 0.8, 0.5]
     assert plain(read_mapping(Path("s/trial-002/seed-0/config.yaml")))["value_cost"] == 0.125
-    assert "value_cost 0.125" in capsys.readouterr().err
+    warning = capsys.readouterr().err
+    assert "value_cost 0.125" in warning and "policy_keys" not in warning  # which is newer than the sweep
 
 
 UNLUCKY = small("ppo", env="recorded_tasks:Unlucky", num_envs=1, minibatches=1, eval_episodes=1, steps=32)
@@ -124,6 +130,12 @@ def test_too_many_choices_or_processes_are_refused(refused):
         choose_runner(
             run, config, {"epochs": [1, 2]}, SweepConfig(seeds=1000, trials=1000, jobs=10**5, vectorize=False)
         )
+
+
+def test_a_job_reaches_another_process_as_the_config_that_it_would_have_had_here():
+    layers = [Layer(small("ppo", add=["rnd"], loss=graded)), Layer({"rnd_scale": 0.5, "loss_settings.grade": 2.0})]
+    sent = pickle.loads(pickle.dumps(portable(Job(0, 0, "ppo", layers, "trial-000/seed-0"))))
+    assert settle_run("ppo", sent.layers) == settle_run("ppo", layers)
 
 
 def test_a_sweep_that_is_renamed_goes_on_in_its_new_place():

@@ -179,6 +179,14 @@ def test_the_same_parts_are_taken_whole(capsys):
     assert "took: q\n" in capsys.readouterr().err
 
 
+def test_the_networks_of_an_add_on_are_taken_if_both_runs_have_it_and_else_start_afresh(capsys):
+    first = train_from(DATA / "ppo", "ppo", env_args={"continuous": True}, add=["rnd"], steps=16)
+    assert "rnd" in capsys.readouterr().err.partition("starts afresh: ")[2].splitlines()[0]
+    train_from(first, "ppo", env_args={"continuous": True}, add=["rnd"], rnd_scale=0.5, steps=16)
+    said = capsys.readouterr().err
+    assert "rnd" in said.partition("took: ")[2].splitlines()[0] and "afresh" not in said
+
+
 def test_a_run_of_format_2_without_the_groups_added_since_is_a_source(capsys):
     train_from(DATA.with_name("format-2") / "runs" / "d4pg", "d4pg", steps=4)
     assert "took: critic, policy" in capsys.readouterr().err

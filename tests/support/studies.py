@@ -1,15 +1,32 @@
 """Runs whose scores in a sweep are known beforehand."""
 
+import functools
 import os
 import signal
 from pathlib import Path
 
 import jax.numpy as jnp
+import pytest
 import toys
 from kit import small
 
+from troupe.experiments.loops.compiled.program_cache import ProgramCache
 from troupe.learners import Loss
 from troupe.runtime import TroupeError
+
+
+class LargerCache(ProgramCache):
+    def get(self, kind, key, make, keep=1):
+        return super().get(kind, key, make, keep + 8)
+
+
+cache_for = functools.cache(LargerCache)
+
+
+@pytest.fixture(autouse=True)
+def shared_programs(monkeypatch):
+    """In a module that imports this, a sweep uses the programs that earlier ones have compiled, as its own runs do."""
+    monkeypatch.setattr("troupe.experiments.sweeps.jobs.ProgramCache", lambda searched: cache_for(tuple(searched)))
 
 
 class Paid(toys.Cue):
