@@ -1,4 +1,4 @@
-"""Put users' losses in the place of an agent's own."""
+"""Puts the losses that `--loss` names in the place of an agent's own."""
 
 import dataclasses
 import functools
@@ -19,6 +19,7 @@ _ORIGINAL = "original"
 
 
 def with_users_losses(agent: Agent) -> Agent:
+    """Only the learner applies this add-on, so that actors and loaded policies do not need the user's file."""
     config, objectives = agent.config, dict(agent.objectives)
     references = config.loss or {}
     own_names = {
@@ -48,7 +49,7 @@ def with_users_losses(agent: Agent) -> Agent:
 
 
 def loss_setting(config: Any, key: str) -> Setting:
-    """As the user's losses declare it."""
+    """Returns one of `loss_settings` as the user's losses declare it."""
     accepted: dict[str, Setting] = {}
     for reference in texts_in(config.loss):
         accepted |= _settings(_find(reference, config), reference)
@@ -69,7 +70,7 @@ def _find(reference: str, config: Any) -> Callable[..., Any]:
 
 
 def _settings(function: Any, reference: str) -> dict[str, Setting]:
-    """The parameters after (step, config, networks), typed by their annotation or default."""
+    """Returns the parameters after (step, config, networks), typed by their annotation or default."""
     parameters = list(inspect.signature(function).parameters.values()) if callable(function) else []
     if len(parameters) < 3 or parameters[2].kind is inspect.Parameter.KEYWORD_ONLY:
         raise TroupeError(f"loss {reference} must be a function that takes (step, config, networks).")
