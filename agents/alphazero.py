@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from ..actors import Decision, Planning, Policy, PolicyInputs, epsilon_greedy
-from ..configs.built_in.alphazero import AlphaZeroConfig
+from ..configs.built_in.off_policy import AlphaZeroConfig
 from ..environments import EnvironmentSpec, Nest
 from ..learners import Group, Loss, LossInputs, Objective, Schedule
 from ..networks import ActionDistribution, Network, distribution_head, for_inference, linear_head, torso

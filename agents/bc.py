@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from ..actors import Policy, PolicyInputs, mode_or_sample
-from ..configs.built_in.bc import BCConfig
+from ..configs.built_in.offline import BCConfig
 from ..environments import EnvironmentSpec, Nest
 from ..learners import Group, Loss, LossInputs, Objective, Schedule
 from ..networks import Gaussian, Network, stochastic_policy

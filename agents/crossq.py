@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 
 from ..actors import Policy
-from ..configs.built_in.crossq import CrossQConfig
+from ..configs.built_in.off_policy import CrossQConfig
 from ..environments import EnvironmentSpec
 from ..learners import Group, Loss, LossInputs, Objective, Schedule
 from ..replay import TableSpec, Transition

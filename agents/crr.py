@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from ..actors import Policy, PolicyInputs, mode_or_sample
-from ..configs.built_in.crr import CRRConfig
+from ..configs.built_in.offline import CRRConfig
 from ..environments import EnvironmentSpec, Nest
 from ..learners import Group, Loss, LossInputs, Objective, Schedule
 from ..networks import ActionDistribution, Network, critics, stochastic_policy

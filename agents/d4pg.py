@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import rlax
 
 from ..actors import Policy, PolicyInputs, random_at_first
-from ..configs.built_in.d4pg import D4PGConfig
+from ..configs.built_in.off_policy import D4PGConfig
 from ..environments import EnvironmentSpec
 from ..learners import Group, Loss, LossInputs, Objective, Schedule
 from ..networks import Network, critics, deterministic_policy

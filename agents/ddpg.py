@@ -10,7 +10,7 @@ import numpy as np
 import rlax
 
 from ..actors import Decision, Policy, PolicyInputs, random_at_first
-from ..configs.built_in.ddpg import DDPGConfig
+from ..configs.built_in.off_policy import DDPGConfig
 from ..environments import EnvironmentSpec
 from ..learners import Group, Loss, LossInputs, Objective, Schedule
 from ..networks import Network, critics, deterministic_policy

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import rlax
 
 from ..actors import Decision, PolicyInputs, mode_or_sample, random_choice_at_first
-from ..configs.built_in.sac import SACConfig
+from ..configs.built_in.off_policy import SACConfig
 from ..environments import EnvironmentSpec, Nest
 from ..learners import Loss, LossInputs
 from ..networks import Network, discrete_critics, mask_actions, stochastic_policy

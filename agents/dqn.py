@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import rlax
 
 from ..actors import Decision, Policy, PolicyInputs, epsilon_greedy, falling_epsilon, greedy
-from ..configs.built_in.dqn import DQNConfig
+from ..configs.built_in.off_policy import DQNConfig
 from ..environments import EnvironmentSpec, Nest
 from ..learners import Group, Loss, LossInputs, Objective, Schedule
 from ..networks import Network, dueling_head, for_inference, mask_actions, noisy_layers, torso

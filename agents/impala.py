@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import rlax
 
-from ..configs.built_in.impala import IMPALAConfig
+from ..configs.built_in.on_policy import IMPALAConfig
 from ..environments import EnvironmentSpec
 from ..learners import Loss, LossInputs, Objective, Schedule
 from ..replay import Queue, Sequences, TableSpec, Trajectory

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from ..actors import Decision, Policy, PolicyInputs, mode_or_sample
-from ..configs.built_in.iql import IQLConfig
+from ..configs.built_in.offline import IQLConfig
 from ..environments import EnvironmentSpec, Nest
 from ..learners import Group, Loss, LossInputs, Objective, Schedule
 from ..networks import Gaussian, Network, critics, linear_head, stochastic_policy, torso

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..actors import PolicyInputs, random_at_first
-from ..configs.built_in.sac import SACConfig
+from ..configs.built_in.off_policy import SACConfig
 from ..environments import EnvironmentSpec, Nest
 from ..environments.specs.masks import allowed_actions
 from ..environments.specs.spaces import Space, describe, flatten, map_spaces

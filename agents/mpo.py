@@ -12,7 +12,7 @@ import optax
 import rlax
 
 from ..actors import Decision, Policy, PolicyInputs, mode_or_sample, random_at_first, random_choice_at_first
-from ..configs.built_in.mpo import MPOConfig
+from ..configs.built_in.off_policy import MPOConfig
 from ..environments import EnvironmentSpec, Nest
 from ..learners import Group, Loss, LossInputs, Objective, Schedule
 from ..networks import ActionDistribution, Gaussian, Network, critics, discrete_critics, stochastic_policy

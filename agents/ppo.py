@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import rlax
 
-from ..configs.built_in.ppo import PPOConfig
+from ..configs.built_in.on_policy import PPOConfig
 from ..environments import EnvironmentSpec
 from ..learners import Loss, LossInputs, Objective, Prepared, Schedule
 from ..learners.recipe import PrepareSteps

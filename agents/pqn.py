@@ -10,7 +10,7 @@ import jax
 import rlax
 
 from ..actors import Decision, Policy, PolicyInputs, epsilon_greedy, falling_epsilon, greedy
-from ..configs.built_in.pqn import PQNConfig
+from ..configs.built_in.on_policy import PQNConfig
 from ..environments import EnvironmentSpec, Nest
 from ..learners import Group, Loss, LossInputs, Objective, Prepared, Schedule
 from ..networks import Network, for_inference, linear_head, mask_actions, torso

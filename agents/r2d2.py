@@ -11,7 +11,7 @@ import numpy as np
 import rlax
 
 from ..actors import Decision, Policy, PolicyInputs, epsilon_greedy
-from ..configs.built_in.r2d2 import R2D2Config
+from ..configs.built_in.off_policy import R2D2Config
 from ..environments import EnvironmentSpec, Nest
 from ..learners import Group, Loss, LossInputs, Objective, Schedule
 from ..networks import Network, Tower, dueling_head, initial_core_state, mask_actions

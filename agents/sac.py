@@ -11,7 +11,7 @@ import optax
 
 from ..actors import Policy, PolicyInputs, random_at_first
 from ..configs import EntropyConfig
-from ..configs.built_in.sac import SACConfig
+from ..configs.built_in.off_policy import SACConfig
 from ..environments import EnvironmentSpec, Nest
 from ..learners import Group, Loss, LossInputs, Objective, Schedule
 from ..networks import Gaussian, Network, critics, gaussian_before_tanh, linear_head, squashed_sample, torso

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from ..actors import Policy
-from ..configs.built_in.simba import SimbaConfig
+from ..configs.built_in.off_policy import SimbaConfig
 from ..environments import EnvironmentSpec, Nest
 from ..learners import Group, Loss, LossInputs, Objective, Schedule
 from ..networks import Gaussian, Network, torso

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from ..actors import Policy, PolicyInputs, random_at_first
-from ..configs.built_in.td3 import TD3Config
+from ..configs.built_in.off_policy import TD3Config
 from ..environments import EnvironmentSpec
 from ..learners import Group, Loss, LossInputs, Objective, Schedule
 from ..networks import Network, critics, deterministic_policy

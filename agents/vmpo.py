@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 import rlax
 
-from ..configs.built_in.vmpo import VMPOConfig
+from ..configs.built_in.on_policy import VMPOConfig
 from ..environments import EnvironmentSpec
 from ..learners import Group, Loss, LossInputs, Objective, Prepared, Schedule
 from ..learners.recipe import PrepareSteps

@@ -8,23 +8,7 @@ from ..runtime.errors import TroupeError, suggestion
 from ..runtime.references import refer_to, resolve
 from .add_ons import with_add_on_settings
 from .agent import AgentConfig
-from .built_in.alphazero import AlphaZeroConfig
-from .built_in.bc import BCConfig
-from .built_in.crossq import CrossQConfig
-from .built_in.crr import CRRConfig
-from .built_in.d4pg import D4PGConfig
-from .built_in.ddpg import DDPGConfig
-from .built_in.dqn import DQNConfig
-from .built_in.impala import IMPALAConfig
-from .built_in.iql import IQLConfig
-from .built_in.mpo import MPOConfig
-from .built_in.ppo import PPOConfig
-from .built_in.pqn import PQNConfig
-from .built_in.r2d2 import R2D2Config
-from .built_in.sac import SACConfig
-from .built_in.simba import SimbaConfig
-from .built_in.td3 import TD3Config
-from .built_in.vmpo import VMPOConfig
+from .built_in import off_policy, offline, on_policy
 
 DISCRETE, BOUNDED, EITHER, ANY = "discrete", "bounded continuous", "discrete or bounded continuous", "any"
 ANY_BOUNDED = "any, if bounded"
@@ -38,23 +22,23 @@ class Entry(NamedTuple):
 
 
 BUILT_IN = {
-    "dqn": Entry("DQN", DQNConfig, DISCRETE, "off-policy"),
-    "r2d2": Entry("R2D2", R2D2Config, DISCRETE, "off-policy"),
-    "pqn": Entry("PQN", PQNConfig, DISCRETE, "on-policy"),
-    "ddpg": Entry("DDPG", DDPGConfig, BOUNDED, "off-policy"),
-    "td3": Entry("TD3", TD3Config, BOUNDED, "off-policy"),
-    "sac": Entry("SAC", SACConfig, ANY_BOUNDED, "off-policy"),
-    "d4pg": Entry("D4PG", D4PGConfig, BOUNDED, "off-policy"),
-    "crossq": Entry("CrossQ", CrossQConfig, BOUNDED, "off-policy"),
-    "simba": Entry("SimbaV2", SimbaConfig, BOUNDED, "off-policy"),
-    "mpo": Entry("MPO", MPOConfig, EITHER, "off-policy"),
-    "ppo": Entry("PPO", PPOConfig, ANY, "on-policy"),
-    "impala": Entry("IMPALA", IMPALAConfig, ANY, "on-policy"),
-    "vmpo": Entry("V-MPO", VMPOConfig, ANY, "on-policy"),
-    "alphazero": Entry("AlphaZero", AlphaZeroConfig, DISCRETE, "by search"),
-    "bc": Entry("BC", BCConfig, ANY, "offline"),
-    "crr": Entry("CRR", CRRConfig, EITHER, "offline"),
-    "iql": Entry("IQL", IQLConfig, EITHER, "offline"),
+    "dqn": Entry("DQN", off_policy.DQNConfig, DISCRETE, "off-policy"),
+    "r2d2": Entry("R2D2", off_policy.R2D2Config, DISCRETE, "off-policy"),
+    "pqn": Entry("PQN", on_policy.PQNConfig, DISCRETE, "on-policy"),
+    "ddpg": Entry("DDPG", off_policy.DDPGConfig, BOUNDED, "off-policy"),
+    "td3": Entry("TD3", off_policy.TD3Config, BOUNDED, "off-policy"),
+    "sac": Entry("SAC", off_policy.SACConfig, ANY_BOUNDED, "off-policy"),
+    "d4pg": Entry("D4PG", off_policy.D4PGConfig, BOUNDED, "off-policy"),
+    "crossq": Entry("CrossQ", off_policy.CrossQConfig, BOUNDED, "off-policy"),
+    "simba": Entry("SimbaV2", off_policy.SimbaConfig, BOUNDED, "off-policy"),
+    "mpo": Entry("MPO", off_policy.MPOConfig, EITHER, "off-policy"),
+    "ppo": Entry("PPO", on_policy.PPOConfig, ANY, "on-policy"),
+    "impala": Entry("IMPALA", on_policy.IMPALAConfig, ANY, "on-policy"),
+    "vmpo": Entry("V-MPO", on_policy.VMPOConfig, ANY, "on-policy"),
+    "alphazero": Entry("AlphaZero", off_policy.AlphaZeroConfig, DISCRETE, "by search"),
+    "bc": Entry("BC", offline.BCConfig, ANY, "offline"),
+    "crr": Entry("CRR", offline.CRRConfig, EITHER, "offline"),
+    "iql": Entry("IQL", offline.IQLConfig, EITHER, "offline"),
 }
 
 

@@ -57,7 +57,7 @@ def is_public(module, name):
 
 @pytest.mark.parametrize("agent", ["sac", "discrete_sac", "crossq", "mpo", "iql", "d4pg", "crr", "r2d2"])
 def test_these_agents_use_public_names_alone(agent):
-    own = ("troupe.agents.agent", f"troupe.configs.built_in.{agent.removeprefix('discrete_')}")  # both are exported
+    own = ("troupe.agents.agent", "troupe.configs.built_in.off_policy", "troupe.configs.built_in.offline")  # exported
     assert [each for each in IMPORTS[f"troupe.agents.{agent}"] if each[0] not in own and not is_public(*each)] == []
 
 

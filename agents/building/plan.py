@@ -20,7 +20,6 @@ from ...learners.compiled_step import CompiledStep
 from ...learners.layout import Layout, Trees, Vectors, layouts_of, unflatten_all
 from ...learners.peers import ALONE, Peers
 from ...learners.recipe import Schedule
-from ...networks.views import policy_view
 from ...replay.adders import blank_item
 from ...replay.back_ends import TablePlan
 from ...replay.datasets.checks import check_data, only_clones
@@ -38,9 +37,8 @@ from ..agent import Agent
 from ..factories import make_agent
 from ..teams.checks import check_no_game_settings
 from ..teams.game_agent import make_game_agent
-from .dependence import check_keeps_to_view
-from .masks import check_heeds_masks, naming_masks
 from .policies import policy_makers
+from .policy_checks import check_reads, naming_masks
 from .users_losses import with_users_losses
 
 _SMALL_UPDATE = 8_000_000  # the policy's parameters times the steps in a minibatch
@@ -157,10 +155,7 @@ class Plan:
         policy, params = self.policy(np.zeros(1), [0], evaluating=False), self.policy_shapes
         with naming_masks(self.spec, self.run.agent):
             step = policy.blank_step(params)
-        if self.spec.adds_mask:
-            check_heeds_masks(policy, params, step.observation, self.run.agent)
-        if not self.spec.game and (view := policy_view(self.spec, self.config)) is not self.spec:
-            check_keeps_to_view(policy, params, step.observation, view, self.run.agent)
+        check_reads(policy, params, step.observation, self.spec, self.config, self.run.agent)
         return step._replace(extras=with_info(step.extras, dict.fromkeys(self.run.info, step.reward)))
 
     @functools.cached_property

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ...configs.built_in.alphazero import AlphaZeroConfig
+from ...configs.built_in.off_policy import AlphaZeroConfig
 from ...configs.run import GAME_FIELDS, RunConfig
 from ...environments.specs.spec import EnvironmentSpec
 from ...runtime.errors import TroupeError

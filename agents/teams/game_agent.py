@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...actors import Decision, Policy, PolicyInputs
-from ...configs.built_in.alphazero import AlphaZeroConfig
+from ...configs.built_in.off_policy import AlphaZeroConfig
 from ...configs.layers import load_config
 from ...configs.run import RunConfig
 from ...environments.games.joint import with_teams

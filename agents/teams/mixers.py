@@ -12,8 +12,8 @@ import numpy as np
 import rlax
 
 from ...configs.agent import NetworkConfig
-from ...configs.built_in.dqn import DQNConfig
-from ...configs.built_in.pqn import PQNConfig
+from ...configs.built_in.off_policy import DQNConfig
+from ...configs.built_in.on_policy import PQNConfig
 from ...configs.catalog import BUILT_IN
 from ...configs.run import RunConfig
 from ...environments.specs.game import REWARDS, STATUS, Status
