@@ -20,8 +20,7 @@ from ...learners.learner import Learner, LearnerSettings
 from ...replay.device.table import DeviceTable
 from ...replay.reverb import messages
 from ...replay.reverb.client import Client
-from ...replay.reverb.hosts import OwnServers
-from ...replay.reverb.running_servers import RunningServers
+from ...replay.reverb.hosts import OwnServers, RunningServers
 from ...replay.reverb.server import server_starter
 from ...replay.table_specs import MAIN
 from ...replay.tables import Table

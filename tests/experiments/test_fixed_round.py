@@ -171,7 +171,7 @@ def test_a_steady_call_sends_its_plan_and_fetches_its_counts_and_nothing_else_tr
             jax.config.update("jax_transfer_guard", "disallow")  # for every thread
             try:
                 report = one_round(self, env_steps)
-                for sent in self._member.batch._sent:
+                for sent in self.member.batch._sent:
                     sent.result.result()
                 return report
             finally:

@@ -44,7 +44,7 @@ class Compiled(Loop):
     ) -> None:
         plan, env = parts.plan, parts.plan.traced_environment
         self._plan, self._env, self._learner, self._table = plan, env, learner, table
-        self._interrupts, self._programs, self._stopwatch = interrupts, programs, parts.stopwatch
+        self._interrupts, self._programs, self.stopwatch = interrupts, programs, parts.stopwatch
         self.companions: list[Compiled] = []  # the loops of the runs that train beside this one
         self._fault: TroupeError | None = None
         run, self._shape = plan.run, round_shape(plan)
@@ -70,19 +70,19 @@ class Compiled(Loop):
         pauses = [run.eval_period] if run.eval_period else []
         if run.callbacks or (plan.data and plan.data.validation):
             pauses.append(run.log_period)
-        self._member = BatchedRun(plan, learner, table, scheduler, streams, acting, pauses)
+        self.member = BatchedRun(plan, learner, table, scheduler, streams, acting, pauses)
 
     @property
     def saves_replay(self) -> bool:
-        return not (self._member.batch and self._member.batch.error)
+        return not (self.member.batch and self.member.batch.error)
 
     def round(self, env_steps: int) -> Report:
         if self._fault:
             raise self._fault
-        member = self._member
+        member = self.member
         if not member.unread:
             with self._timing("compiling"):
-                batch = member.batch or start_batch([each._member for each in self._not_started()], self._programs)
+                batch = member.batch or start_batch([each.member for each in self._not_started()], self._programs)
                 batch.wait_until_compiled()
             if self._interrupts.received:
                 return Report()
@@ -91,7 +91,7 @@ class Compiled(Loop):
         return self._take(member.unread.popleft()) if member.unread else Report()
 
     def settle(self) -> Iterator[Report]:
-        member = self._member
+        member = self.member
         if member.batch:
             with self._interrupts.patient(), self._timing("program"):
                 member.batch.settle()
@@ -99,16 +99,16 @@ class Compiled(Loop):
             yield self._take(member.unread.popleft())
 
     def has_work_left(self) -> bool:
-        member = self._member
+        member = self.member
         is_waiting = member.unread or (member.batch and member.batch.is_working_for(member))
         return bool(self._fault or is_waiting or member.scheduler.has_work_left)
 
     def call_environments(self, call: Call) -> None:
         if not self._env:
             return super().call_environments(call)
-        self._member.env_params |= self._env.changes_in(call)
-        if self._member.batch:
-            self._member.batch.change_env_params(self._member)
+        self.member.env_params |= self._env.changes_in(call)
+        if self.member.batch:
+            self.member.batch.change_env_params(self.member)
 
     def metrics(self) -> dict[str, float]:
         if data := self._plan.data:
@@ -121,26 +121,26 @@ class Compiled(Loop):
         return Report()
 
     def state(self) -> dict[str, Any] | None:
-        member, acting = self._member, self._member.acting
+        member, acting = self.member, self.member.acting
         if self._env and member.batch and self.saves_replay and not self._fault:
             acting = member.batch.fetch(member, lambda state: state.acting)
         return acting and {"scanned": jax.tree.leaves((member.streams, acting))}
 
     def close(self) -> None:
-        self._member.is_present, self.companions = False, []
-        if self._member.batch:
-            self._member.batch.release_if_empty()
+        self.member.is_present, self.companions = False, []
+        if self.member.batch:
+            self.member.batch.release_if_empty()
 
     def _not_started(self) -> list["Compiled"]:
-        others = [each for each in self.companions if each is not self and each._member.is_present]
-        return [self, *(each for each in others if not each._member.batch)]
+        others = [each for each in self.companions if each is not self and each.member.is_present]
+        return [self, *(each for each in others if not each.member.batch)]
 
     @contextlib.contextmanager
     def _timing(self, work: Work) -> Iterator[None]:
         """Counts the time for every run that waits for the same device."""
         with contextlib.ExitStack() as timings:
             for loop in {self, *self.companions}:
-                timings.enter_context(loop._stopwatch.timing(work))
+                timings.enter_context(loop.stopwatch.timing(work))
             yield
 
     def _restore(self, saved: dict[str, Any] | None, streams: RunStreams, env_steps: int) -> tuple[RunStreams, Any]:
@@ -171,7 +171,7 @@ class Compiled(Loop):
         if steps:
             items, self._until_item = items_completed(steps, self._until_item, table.spec.items.period)
             table.inserted, table.env_steps = table.inserted + items * width, table.env_steps + steps * width
-        table.sampled += calls * self._member.scheduler.items_per_call
+        table.sampled += calls * self.member.scheduler.items_per_call
         for name, each in table.tables.items():
             each.note(sizes[name], float(max_priorities[name][0]))
         self._learner.take_over(called.learner, counts, called.scheduled_steps[calls], done.metrics)
