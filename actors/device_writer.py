@@ -54,9 +54,9 @@ class DeviceWriter:
         self._wait()
         self._feed.note_sizes()
 
-    def end_episodes(self, rows: np.ndarray | None = None) -> None:
+    def end_episodes(self, rows: np.ndarray) -> None:
         self._wait()
-        self._feed.end_episodes(True if rows is None else rows.reshape(self._devices.count, -1))
+        self._feed.end_episodes(rows.reshape(self._devices.count, -1))
 
     def state(self) -> dict[str, Any]:
         """Returns nothing to save, since the table has all the steps."""

@@ -50,7 +50,6 @@ class Collector:
     actor: Actor
     environment: BatchedEnvironment
     keeps_on_device: bool = False
-    stopwatch: Any = None
 
     def collect(self, finish: Finish, run_steps: int, width: int) -> Rollout:
         return self.actor.collect(self.environment, finish.is_reached, run_steps, width, self.keeps_on_device)

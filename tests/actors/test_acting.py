@@ -1,3 +1,4 @@
+import contextlib
 from types import SimpleNamespace
 
 import jax
@@ -6,7 +7,7 @@ from kit import assert_trees_close, plan_of
 
 from troupe.actors import VariableClient
 from troupe.actors.variables import RemoteVariables
-from troupe.agents import Parts
+from troupe.agents import Parts, build
 from troupe.environments.opening import open_environment
 from troupe.learners.snapshots import Snapshot
 from troupe.replay.reverb import messages
@@ -76,6 +77,21 @@ def test_ou_noise_is_correlated_and_starts_afresh_with_each_episode():
     items = run(9)
     noise = (items.action - plan.agent.networks.policy(params["policy"], items.observation)).reshape(9, 500)
     np.testing.assert_allclose([np.polyfit(noise[time], noise[time + 1], 1)[0] for time in (6, 7)], [0.8, 0], atol=0.1)
+
+
+def test_a_remote_actor_stores_no_step_whose_next_observation_is_unknown_wherever_its_rollouts_end():
+    settings = {"env_args": {"limit": 4, "spread": 1}, "n_step": 2, "discount": 0.5, "hidden_sizes": [4]}
+    parts = build("dqn", "simulators:WheelAsAVectorEnv", **settings, min_replay_size=1)
+    actor = parts.actor(parts.learner(table := parts.table()), table, num_envs=3, automatic=False)
+    with contextlib.closing(open_environment(parts.plan.run, 3, [0])) as environment:
+        for steps in (1, 2, 3, 5, 7):
+            actor.roll_out(environment, steps, actor.env_steps)
+    actor.flush()
+    items = table.sample(1000).items
+    place, spanned = items.observation.argmax(axis=-1), np.where(items.discount == 0.5, 1, 2)
+    assert set(items.discount) == {0.25, 0.5} and table.env_steps == 3 * 18
+    np.testing.assert_array_equal(items.next_observation.argmax(axis=-1), (place + spanned) % 3)
+    np.testing.assert_array_equal(items.reward, place + 1 + 0.5 * (spanned - 1) * ((place + 1) % 3 + 1))
 
 
 def test_unchanged_parameters_are_not_downloaded_again(server, tmp_path):

@@ -10,6 +10,7 @@ from kit import CONTINUOUS, OFFLINE, ONLINE, cue_dataset, plan_of, rows_of, some
 from troupe.experiments import record, train
 from troupe.learners.sgd_step import Batches, SGDStep
 
+SLOW = pytest.mark.slow
 ACTOR_CRITICS = ("ppo", "impala", "vmpo")
 RAINBOW = {"q_loss": "double_categorical", "noisy": True, "dueling": True, "prioritized": True}
 RAINBOW |= {"epsilon_start": 0, "epsilon_end": 0}
@@ -20,7 +21,7 @@ LAYOUTS = {"memory": {"replay": "memory"}, "reverb-two-devices": {"replay": "rev
     ("agent", "way"),
     some_of(
         itertools.product([*ONLINE, *OFFLINE], LAYOUTS),
-        lambda agent, way: way == "memory" or agent in ("sac", "vmpo"),
+        lambda agent, way: way == "memory" or agent == "sac",
     ),
 )
 def test_every_agent_learns_on_both_back_ends_and_on_two_devices(agent, way):
@@ -36,11 +37,11 @@ def test_every_agent_learns_on_both_back_ends_and_on_two_devices(agent, way):
     ("agent", "settings"),
     [
         ("dqn", {"q_loss": "munchausen", "prioritized": True, "dueling": True}),
-        ("dqn", {"q_loss": "categorical", "min_value": -1, "max_value": 3, "atoms": 9}),
+        pytest.param("dqn", {"q_loss": "categorical", "min_value": -1, "max_value": 3, "atoms": 9}, marks=SLOW),
         ("dqn", {"q_loss": "quantile", "atoms": 5, "normalization": "batch", "average_decay": 0.9}),
         ("dqn", RAINBOW | {"min_value": -1, "max_value": 3, "atoms": 9, "n_step": 3}),
         ("ddpg", {"exploration": "ou", "target_rate": 1, "target_period": 10, "dqda_clipping": 1}),
-        ("dqn", {"env": "toys:PixelCue", "learning_rate": 1e-3, "steps": 400}),
+        pytest.param("dqn", {"env": "toys:PixelCue", "learning_rate": 1e-3, "steps": 400}, marks=SLOW),
         ("ppo", {"env": "toys:PixelCue", "learning_rate": 1e-3, "steps": 800, "activation": "relu"}),
     ],
     ids=lambda value: value if isinstance(value, str) else "-".join(map(str, value.values())),
@@ -49,7 +50,8 @@ def test_variants_learn(agent, settings):
     assert train_small(agent, **{"steps": 1600} | settings).eval_return > 7
 
 
-@pytest.mark.parametrize("agent", some_of([*CONTINUOUS, *ACTOR_CRITICS], lambda agent: agent == "td3"))
+@pytest.mark.slow
+@pytest.mark.parametrize("agent", [*CONTINUOUS, *ACTOR_CRITICS])
 def test_a_continuous_action_is_credited_for_the_state_that_it_leads_to(agent):
     settings = {"steps": 12_000, "normalize_observations": True} if agent in ACTOR_CRITICS else {"steps": 4000}
     assert train_small(agent, env="tasks:Putt", discount=0.9, eval_episodes=20, **settings).eval_return > 0.8
@@ -75,13 +77,14 @@ def test_a_task_that_ppo_has_solved_stays_solved(seed):
             ("r2d2", "transformer"),
             ("ppo", "plugins:Leaky"),
         ],
-        lambda agent, core: (agent, core) in (("r2d2", "gru"), ("ppo", "transformer")),
+        lambda agent, core: (agent, core) == ("r2d2", "gru"),
     ),
 )
 def test_a_core_remembers_a_cue(agent, core):
     assert train_small(agent, env="toys:Recall", core=core, core_size=8, steps=6000, eval_episodes=40).eval_return == 1
 
 
+@pytest.mark.slow
 def test_without_a_core_the_cue_is_forgotten():
     assert train_small("ppo", env="toys:Recall", steps=6000, eval_episodes=40).eval_return < 0.8
 
@@ -89,10 +92,12 @@ def test_without_a_core_the_cue_is_forgotten():
 @pytest.mark.parametrize(
     ("agent", "toys"),
     some_of(
-        [*itertools.product(ONLINE, ["toys", "pure_toys"]), ("crr", "toys"), ("iql", "toys")],
-        lambda agent, toys: (
-            agent in (("dqn", "r2d2", "pqn", "sac", *ACTOR_CRITICS) if toys == "toys" else ("td3", "ppo"))
-        ),
+        # The compiled loop knows only a table's kind, so one agent stands for each kind there.
+        [
+            *itertools.product([*ONLINE, "crr", "iql"], ["toys"]),
+            *itertools.product(["td3", "r2d2", "ppo", "impala"], ["pure_toys"]),
+        ],
+        lambda agent, toys: (agent, toys) in (("dqn", "toys"), ("r2d2", "toys"), ("td3", "pure_toys"), ("ppo", "toys")),
     ),
 )
 def test_a_time_limit_is_no_end_so_values_approach_one_over_one_minus_gamma(agent, toys):
@@ -145,10 +150,8 @@ def test_every_agents_policy_and_update_trace_on_every_space_that_it_claims(agen
     assert jax.tree.map(np.shape, plan.blank_step.action) == jax.tree.map(np.shape, plan.spec.blank_action(1))
 
 
-@pytest.mark.parametrize(
-    ("agent", "observation", "action"),
-    some_of(CLAIMS, lambda agent, _, action: (agent, action) == ("ppo", "all")),
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("agent", "observation", "action"), CLAIMS)
 def test_every_agent_learns_on_every_space_that_it_claims(agent, observation, action):
     """`all` nests every kind of space. The environment itself checks each action."""
     task = {"env": "tasks:PaidSpaces", "env_args": {"observation": observation, "action": action}, "steps": 800}
@@ -187,6 +190,7 @@ def test_ppos_ratio_is_one_before_its_first_update_while_statistics_change():
     assert {row["episode_length"] for row in rows_of(result) if "episode_length" in row} == {3}
 
 
+@pytest.mark.slow
 def test_impala_passes_the_accelerators_check_on_cartpole():
     """The run of benchmarks/accelerator.py, which must reach 150."""
     assert train("impala", "CartPole-v1", steps=60_000, eval_every=0, loggers=[], quiet=True).eval_return >= 150

@@ -11,13 +11,14 @@ import jax
 import numpy as np
 import pytest
 import threaded
-from kit import ONLINE, Background, flags, latest, rows_of, small, some_of, summary_of, train_small, troupe
+from kit import Background, flags, latest, rows_of, small, some_of, summary_of, train_small
 
 from troupe.actors import compiled_policy
 from troupe.agents import build
 from troupe.agents.building import plan
 from troupe.agents.ppo import ppo_loss
-from troupe.experiments import resume
+from troupe.cli.main import main
+from troupe.experiments import resume, train
 from troupe.experiments.loops import host_rounds
 from troupe.experiments.storage.checkpoints import newest_checkpoint
 from troupe.learners import devices
@@ -55,33 +56,23 @@ def actor_threads():
     return [thread for thread in threading.enumerate() if thread.name.startswith("actor ")]
 
 
-def test_impala_trains_with_two_actor_threads():
-    result = troupe(
-        "train",
-        "impala",
-        "--env",
-        "CartPole-v1",
-        "--actors",
-        "2",
-        "--replay",
-        "memory",
-        "--steps",
-        "40000",
-        "--out",
-        "run",
-    )
-    assert result.returncode == 0, result.stderr
-    assert "Replay is on the learner's device. Actor threads: 2" in result.stderr
-    assert summary_of("run")["best_eval_return"] > 100
+def test_impala_trains_with_two_actor_threads(capsys):
+    settings = small("impala", **THREADS, steps=1600)
+    assert main(["train", "impala", *flags(settings), "--out=run"]) == 0
+    assert "Replay is on the learner's device. Actor threads: 2" in capsys.readouterr().err
+    assert summary_of("run")["eval_return"] == 8
     assert not Path("run/.reverb").exists()
 
 
-@pytest.mark.parametrize("agent", some_of(ONLINE, lambda agent: agent == "td3"))
-def test_every_online_agent_learns_with_threads(agent):
+@pytest.mark.slow
+def test_impala_learns_cartpole_with_two_actor_threads():
+    assert train("impala", "CartPole-v1", **THREADS, steps=40_000, quiet=True).best_eval_return > 100
+
+
+@pytest.mark.parametrize("agent", some_of(["td3", "dqn", "r2d2", "ppo", "pqn", "vmpo"], lambda agent: agent == "td3"))
+def test_an_agent_for_each_kind_of_table_learns_with_threads(agent):
     lag = {"policy_lag": 1} if agent in ("ppo", "pqn") else {}
-    assert (
-        train_small(agent, **THREADS, **lag, steps=6000 if agent in ("vmpo", "mpo", "crossq") else 3000).eval_return > 7
-    )
+    assert train_small(agent, **THREADS, **lag, steps=6000 if agent == "vmpo" else 3000).eval_return > 7
 
 
 @pytest.mark.parametrize(
@@ -90,7 +81,7 @@ def test_every_online_agent_learns_with_threads(agent):
         ("dqn", {"prioritized": True, "n_step": 3, "replay_size": 200}, True),
         pytest.param("dqn", {"prioritized": True, "n_step": 3, "replay_size": 200}, False, marks=pytest.mark.slow),
         pytest.param("impala", {"core": "gru", "core_size": 4, "sequence_period": 3}, True, marks=pytest.mark.slow),
-        ("ppo", {"policy_lag": 1, "sequence_length": 12}, True),
+        pytest.param("ppo", {"policy_lag": 1, "sequence_length": 12}, True, marks=pytest.mark.slow),
     ],
 )
 def test_a_seed_fixes_the_result_whatever_the_delays_pauses_and_resumes(agent, settings, on_device, monkeypatch):
@@ -215,7 +206,7 @@ def test_environments_are_made_stepped_called_and_closed_on_their_own_thread(mon
             ("spin", "did not answer for 1 s"),
             ("block", "did not answer for 1 s"),
         ],
-        lambda fault, _: fault in ("crash", "nan", "block"),
+        lambda fault, _: fault in ("crash", "block"),
     ),
 )
 def test_a_thread_that_fails_is_named_and_the_run_is_saved(fault, words, monkeypatch, capsys):

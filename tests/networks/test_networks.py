@@ -9,7 +9,7 @@ from kit import assert_trees_close, plan_of
 
 from troupe.configs.agent import NetworkConfig
 from troupe.environments.specs.conversion import make_spec
-from troupe.networks import ActionDistribution, Categorical, Gaussian, Network, Statistics, torso
+from troupe.networks import ActionDistribution, Categorical, Gaussian, Network, Statistics, Transformer, torso
 from troupe.networks.convolutions import convolve, convolve_on_cpu
 from troupe.networks.linear import Linear
 from troupe.replay import Trajectory
@@ -105,3 +105,19 @@ def test_the_cpus_convolution_and_its_derivatives_equal_xlas(kernel, stride):
 
     ours, xlas = (jax.jit(derivatives, static_argnums=0)(each, x, w) for each in (convolve_on_cpu, convolve))
     assert_trees_close(ours, xlas, 1e-4)
+
+
+def test_a_transformer_sees_exactly_the_steps_in_its_memory_and_knows_their_order():
+    def last_output(inputs):
+        core = Transformer(4, memory=2, heads=2)
+        return hk.dynamic_unroll(core, inputs, core.initial_state(1))[0][-1]
+
+    inputs = np.random.default_rng(0).normal(size=(5, 1, 3)).astype(np.float32)
+    network = Network(last_output, inputs)
+    params, apply = jax.jit(network.init)(jax.random.key(0)), jax.jit(network)
+
+    def change(other):
+        return np.abs(apply(params, other) - apply(params, inputs)).max()
+
+    assert [change(inputs + (np.arange(5) == time)[:, None, None]) > 0 for time in range(5)] == [0, 0, 1, 1, 1]
+    assert change(inputs[[0, 1, 3, 2, 4]]) > 1e-3

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import haiku as hk
 import jax
 import jax.numpy as jnp
 import modules
@@ -246,3 +247,24 @@ def test_bfloat16_reaches_every_product_of_a_module_and_leaves_the_head_and_weig
 
     ours, theirs = gradient(rounded), gradient(exact)
     assert ours.dtype == np.float32 and 0 < np.linalg.norm(ours - theirs) < 0.1 * np.linalg.norm(theirs)
+
+
+def test_a_core_may_call_a_module_through_from_module_and_not_directly(refused):
+    class Bridged(hk.GRU):
+        def __call__(self, inputs, state):
+            return super().__call__(from_module(modules.InNNX)(inputs), state)
+
+    class Direct(hk.RNNCore):
+        def __init__(self, size):
+            super().__init__()
+            self.layer = nnx.Linear(size, size, rngs=nnx.Rngs(0))
+
+        def initial_state(self, batch_size):
+            return jnp.zeros((batch_size, 4))
+
+        def __call__(self, inputs, state):
+            return 2 * (self.layer(state) + hk.Linear(4)(inputs),)
+
+    assert any(name.endswith("nnx") for name in plan_of("r2d2", core=Bridged, core_size=4).layouts["q"].shapes)
+    with refused("calls Linear, a module of flax.nnx", "would never be trained"):
+        plan_of("r2d2", core=Direct, core_size=4)

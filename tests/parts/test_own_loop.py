@@ -12,7 +12,7 @@ import jax
 import numpy as np
 import pytest
 import toys
-from kit import CONTINUOUS, OFFLINE, ONLINE, assert_trees_close, cue_dataset, small, some_of
+from kit import CONTINUOUS, OFFLINE, assert_trees_close, cue_dataset, small, some_of
 
 from troupe.agents import build, dqn
 from troupe.environments import EnvironmentSpec
@@ -58,11 +58,11 @@ def score(policy, env):
 @pytest.mark.parametrize(
     ("agent", "where"),
     some_of(
-        [*((agent, "memory") for agent in ONLINE), ("ppo", "reverb")],
-        lambda agent, _: agent in ("dqn", "r2d2", "td3", "ppo", "impala"),
+        [*((agent, "memory") for agent in ("dqn", "r2d2", "td3", "ppo", "pqn", "impala", "vmpo")), ("ppo", "reverb")],
+        lambda agent, where: agent == "td3" or where == "reverb",
     ),
 )
-def test_every_agent_learns_in_a_loop_of_ones_own(agent, where):
+def test_an_agent_for_each_kind_of_table_learns_in_a_loop_of_ones_own(agent, where):
     env, parts = parts_for(agent, steps=1600)
     with parts.table(where) as table:
         learner = parts.learner(table)
@@ -72,7 +72,7 @@ def test_every_agent_learns_in_a_loop_of_ones_own(agent, where):
     assert learner.params().keys() == parts.agent.groups.keys()
 
 
-@pytest.mark.parametrize("agent", OFFLINE)
+@pytest.mark.parametrize("agent", some_of(OFFLINE, lambda agent: agent == "bc"))
 def test_an_offline_learner_steps_until_it_has_made_its_updates(agent):
     cue_dataset()
     env, parts = parts_for(agent, dataset="cue.npz", steps=200)
