@@ -7,8 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..replay.device.batches import Sampler, Stores
-from ..replay.device.store import Contents, Store
+from ..replay.device.store import Contents, Sampler, Store, Stores
 from ..replay.device.table import DeviceTable
 from ..replay.items import Trajectory, select
 from ..replay.table_specs import MAIN
@@ -55,12 +54,12 @@ class DeviceFeed:
 
     def draw(self, version: int, progress: float) -> Draw:
         count = self.devices.count
-        drawn = self._run(self._draw, self._streams, np.full(count, version, np.int32), np.full(count, progress, "f"))
+        draw = self._run(self._draw, self._streams, np.full(count, version, np.int32), np.full(count, progress, "f"))
         self.table.sampled += self._items_per_call
-        return drawn
+        return draw
 
-    def update_priorities(self, drawn: Draw, priorities: jax.Array) -> None:
-        self._run(self._update_priorities, drawn.slots, priorities)
+    def update_priorities(self, draw: Draw, priorities: jax.Array) -> None:
+        self._run(self._update_priorities, draw.slots, priorities)
 
     def write(self, steps: Trajectory, count: int) -> None:
         """Stores the first `count` of steps [devices, T, B], whose shape must be the same in every call."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
@@ -15,6 +16,7 @@ from ...environments.specs.spec import EnvironmentSpec
 from ...runtime.errors import TroupeError
 from ..adders import cut_items
 from ..items import Trajectory, Transition, Transitions, concatenate, select
+from ..table_specs import TableSpec, Uniform, capacity_to_keep
 
 REWARD = Space.of("Box", (), np.float32)
 
@@ -55,6 +57,27 @@ class Dataset:
         held_out = min(int(np.ceil(validation_fraction * count)), count - 1)
         shuffled = [self.episodes[index] for index in np.random.default_rng(list(seed)).permutation(count)]
         return shuffled[held_out:], shuffled[:held_out]
+
+
+@dataclasses.dataclass(frozen=True)
+class OfflineData:
+    """A dataset as the items of an offline agent's table."""
+
+    training: Transition
+    validation: Transition | None
+    sampling: Uniform  # sized to hold it all, with no limit on samples
+
+    @classmethod
+    def of(
+        cls, dataset: Dataset, table: TableSpec, agent: str, validation_fraction: float, seed: Sequence[int]
+    ) -> "OfflineData":
+        if not isinstance(table.items, Transitions) or not isinstance(table.sampling, Uniform):
+            raise TroupeError(f"{agent} learns from its own sequences, not from a dataset. Try bc, crr or iql.")
+        training, held_out = dataset.split(validation_fraction, seed)
+        transitions = to_transitions(training, dataset.spec, table.items)
+        validation = to_transitions(held_out, dataset.spec, table.items) if held_out else None
+        unlimited = dataclasses.replace(table.sampling, min_size=1, samples_per_insert=math.inf)
+        return cls(transitions, validation, dataclasses.replace(unlimited, capacity=capacity_to_keep(transitions.size)))
 
 
 def _check_episode(episode: Episode, spec: EnvironmentSpec, where: str) -> None:

@@ -9,7 +9,6 @@ from ...environments.specs.reading import Reading
 from ...environments.specs.spaces import MASK
 from ...environments.specs.spec import EnvironmentSpec
 from ...runtime.errors import TroupeError
-from ...runtime.file_formats import format_in_name
 from .episodes import Dataset
 from .minari_format import minari_folder, read_minari
 from .npz import read_npz
@@ -21,9 +20,10 @@ def is_npz(name: str) -> bool:
 
 def unused_destination(name: str) -> Path:
     """Returns where a new dataset of this name goes."""
-    if not is_npz(name) and (ending := format_in_name(Path(name))):
+    if not is_npz(name) and (ending := Path(name).suffix.lower()):
         raise TroupeError(
-            f"Troupe does not write datasets as {ending}. Name an .npz file, a Minari id such as NAME-v0, or a folder."
+            f"Troupe does not write datasets as {ending}. Name an .npz file, a Minari id such as NAME-v0, "
+            "or a folder with no dot in its name."
         )
     if (destination := Path(name) if is_npz(name) else minari_folder(name)).exists():
         raise TroupeError(f"{destination} already exists, and is never overwritten. Choose another --dataset.")

@@ -9,6 +9,7 @@ from kit import plan_of, rows_of, train_small
 
 from troupe.agents.ppo import ppo_loss
 from troupe.experiments import resume
+from troupe.learners.layout import layouts_of
 
 
 def logged(name, folder="run"):
@@ -48,6 +49,5 @@ def test_the_logged_rate_is_the_one_that_was_applied_also_after_a_resume():
 
 @pytest.mark.parametrize("agent", ["td3", "sac", "crossq"])
 def test_five_critics_are_traced_through_every_loss(agent):
-    plan = plan_of(agent, critics=5)
-    one, five = (each.step.layouts["critic"].size for each in (plan_of(agent, critics=1), plan))
-    assert five == 5 * one
+    one = layouts_of(plan_of(agent, critics=1).agent.groups)["critic"]
+    assert plan_of(agent, critics=5).step.layouts["critic"].size == 5 * one.size

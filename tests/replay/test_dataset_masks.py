@@ -12,7 +12,7 @@ from troupe.agents.building.plan import plan_run
 from troupe.configs.layers import Layer, settle
 from troupe.environments.opening import probe_spec
 from troupe.environments.specs.spaces import flatten
-from troupe.experiments import load_policy, record
+from troupe.experiments import load_policy, record, save_run
 from troupe.replay.datasets.loading import load_dataset
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -20,25 +20,35 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 TOLL, OPEN_LANE = "recorded_tasks:Toll", {"action_mask": np.int8([0, 0, 1])}
 
 
+def untrained(folder, agent, env, **settings):
+    parts = build(agent, env, hidden_sizes=[4], **settings)
+    save_run(parts, parts.learner(parts.table()), folder)
+    return folder
+
+
 @pytest.fixture(scope="module")
 def driver(tmp_path_factory):
-    return train_small("dqn", env=TOLL, steps=64, out=tmp_path_factory.mktemp("runs") / "driver")
+    return untrained(tmp_path_factory.mktemp("runs") / "driver", "dqn", TOLL)
 
 
-@pytest.mark.parametrize(
-    ("field", "name", "env"),
-    [("demonstrations", "toll.npz", TOLL), ("dataset", "toll-v0", TOLL), ("dataset", "toll.npz", None)],
-)
-def test_dqn_takes_no_value_from_a_forbidden_action_of_a_recorded_step(field, name, env, driver):
-    record(driver, name, episodes=20)
-    run = train_small("dqn", env=env, **{field: name}, n_step=1, steps=1500)
+def test_dqn_takes_no_value_from_a_forbidden_action_of_a_recorded_step(driver):
+    record(driver, "toll.npz", episodes=20)
+    run = train_small("dqn", env=None, dataset="toll.npz", n_step=1, steps=1500)
     assert load_policy(run).action_values(0, OPEN_LANE)[2] == pytest.approx(-2, abs=0.1)
+
+
+@pytest.mark.parametrize(("field", "name"), [("demonstrations", "toll.npz"), ("dataset", "toll-v0")])
+def test_recorded_masks_reach_the_table_with_both_observations(field, name, driver):
+    record(driver, name, episodes=20)
+    table = build("dqn", TOLL, **{field: name}, n_step=1).table()
+    items = table["items" if field == "dataset" else field].sample(100).items
+    for seen in (items.observation, items.next_observation):
+        np.testing.assert_array_equal(seen["action_mask"], np.tile(OPEN_LANE["action_mask"], (100, 1)))
 
 
 @pytest.mark.parametrize("form", some_of(worlds.FORMS, lambda form: form == "dict"))
 def test_a_mask_of_any_form_is_read_as_it_was_recorded(form):
-    settings = {"env": "worlds:Masked", "env_args": {"form": form}}
-    run, read = train_small("ppo", **settings, steps=16), []
+    run, read = untrained("run", "ppo", "worlds:Masked", env_args={"form": form}), []
     for name in ("masked.npz", "masked-v0"):
         record(run, name, episodes=3, random_fraction=1)
         for spec in (load_policy(run).spec, None):

@@ -72,6 +72,7 @@ def as_lists(dataset):
         without("next_observations")
         | {"observations": np.float32([x for seen, *_ in EPISODES for x in seen])[:, None]},
         {name: values.reshape(-1, 1) for name, values in CLEAN.items()},
+        CLEAN | {"actions": CLEAN["actions"][:, None]},
         CLEAN | {"infos": np.array([{"a": 1}] * 8), "name": "toy", "terminals": np.zeros(3)},
         OGBENCH,
         renamed(terminations="terminals", truncations="timeouts") | {"masks": OGBENCH["masks"]},
@@ -80,7 +81,7 @@ def as_lists(dataset):
     ],
     ids=[
         *("clean", "d4rl", "short names", "dones and timeouts", "dones and terminals", "no truncations"),
-        *("last observations inline", "columns", "unused arrays", "ogbench", "d4rl with masks"),
+        *("last observations inline", "columns", "one column", "unused arrays", "ogbench", "d4rl with masks"),
         *("no last flag", "both flags"),
     ],
 )

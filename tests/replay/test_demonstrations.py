@@ -164,6 +164,13 @@ def test_rewards_are_checked_against_the_instance_and_not_its_id():
     assert build("dqn", env, demonstrations="shown.npz").table()["demonstrations"].size()
 
 
+def test_rewards_are_checked_on_a_batch_of_environments_too(refused):
+    batch = gymnasium.make_vec("CartPole-v1", 3, "sync", {"autoreset_mode": "SameStep"})
+    demonstrate(gymnasium.make("CartPole-v1"), TASKS["CartPole-v1"], 6, lambda reward: 50 * reward)
+    with refused("about 50 times"):
+        build("dqn", batch, demonstrations="shown.npz")
+
+
 def test_an_expert_may_earn_far_more_than_others_do():
     demonstrate(Homing(), lambda offset: -offset, 8)
     assert build("td3", "recorded_tasks:Homing", demonstrations="shown.npz").table()["demonstrations"].size() == 96

@@ -55,6 +55,13 @@ def test_a_queue_gives_each_item_once_in_order(table_of, spec):
     assert table.size() == 7
 
 
+def test_a_queue_keeps_its_own_copy_of_what_a_user_inserts():
+    table, items = plan_of(Queue()).in_memory([0]), numbered(0, 3)
+    table.insert(items)
+    items.observation[:] = 0
+    assert_same(table.sample(3).items, numbered(0, 3))
+
+
 def test_a_uniform_table_samples_its_newest_items_evenly(table_of):
     table = table_of(Uniform(10, 1, 1))
     table.insert(numbered(0, 7))
@@ -137,6 +144,7 @@ numpy.savez("read.npz", **{name: [item[name] for item in items] for name in item
 """
 
 
+@pytest.mark.slow
 def test_the_example_reads_whole_items_by_the_tables_signature(reverb_table):
     table, made = reverb_table(Queue(), FRAMES), numbered(5, 8, FRAMES)
     table.insert(made)
