@@ -155,12 +155,6 @@ class SGDStep:
                 step = dataclasses.replace(step, results={**step.results, **objective.measure(step).results})
         return rows
 
-    def prepare(self, state: LearnerState, items: Any, progress: jax.Array) -> tuple[LearnerState, Any, Any]:
-        return state, jnp.zeros(self.check_losses(state, items)), None
-
-    def check(self, state: LearnerState, items: Any) -> None:
-        pass
-
     def _prepare(
         self, state: LearnerState, items: Any, progress: jax.Array, updates: int = 1
     ) -> tuple[LearnerState, LossInputs[Any], Metrics]:

@@ -21,7 +21,7 @@ from ...environments.specs.spaces import MASK, Nest, Space
 from ...environments.specs.spec import EnvironmentSpec
 from ...learners import Group, Loss, LossInputs, Prepared
 from ...learners.recipe import CallLoss, PrepareSteps
-from ...networks import Network, Tower, initial_core_state
+from ...networks import Network, Tower, for_inference, initial_core_state
 from ...networks.views import policy_view, value_view
 from ...replay import Sequences, TableSpec, Trajectory, Transition, Transitions
 from ...replay.adders import cut_items
@@ -142,7 +142,7 @@ class _SharedTorso:
             raise TroupeError("with share_torso or a core, an agent's prepare step cannot change observations.")
         transitions = prepared.batch._replace(observation=None, next_observation=None)
         transitions = jax.tree.map(lambda leaf: leaf.reshape(*cut.end.shape, *leaf.shape[1:]), transitions)
-        return dataclasses.replace(prepared, batch=holding(_Cut(transitions, cut.end)), raw_batch=None)
+        return dataclasses.replace(prepared, batch=holding(_Cut(transitions, cut.end)), raw_batch=None, batches={})
 
     def around(self, inner: Callable[..., Loss], call: CallLoss, step: LossInputs[Any], networks: Any) -> Loss:
         """A sequence's priority is the largest of its steps'."""
@@ -170,7 +170,20 @@ class _SharedTorso:
             next_observation=jax.tree.map(lambda leaf: leaf[jnp.arange(count)[:, None], end], following),
         )
         batch = jax.tree.map(lambda leaf: leaf.reshape(count * length, *leaf.shape[2:]), batch)
-        return dataclasses.replace(step, batch=batch, weights=jnp.repeat(step.weights, length))
+        batches = {
+            name: self._on_features(for_inference(params), each) if isinstance(each, Transition) else each
+            for name, each in step.batches.items()
+        }
+        return dataclasses.replace(step, batch=batch, weights=jnp.repeat(step.weights, length), batches=batches)
+
+    def _on_features(self, params: Any, batch: Transition) -> Transition:
+        """Passes a batch of one of the agent's datasets through the torso. A core starts afresh on each transition."""
+        inputs = _one_step((batch.observation, jnp.ones(batch.size, bool), batch.next_observation))
+        features, ahead, _ = self.network(params, *inputs[:2], self.initial_state(batch.size), inputs[2])
+        return batch._replace(
+            observation=self._join(features[:, 0], batch.observation),
+            next_observation=self._join(jax.lax.stop_gradient(ahead[:, 0]), batch.next_observation),
+        )
 
     def _join(self, features: Any, observation: Nest) -> Nest:
         others = {key: observation[key] for key in self._passed_by}

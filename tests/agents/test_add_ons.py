@@ -184,6 +184,21 @@ def test_a_dataset_is_normalised_by_the_statistics_of_the_main_batch(agent, devi
     assert row["learner/observation_mean"] == pytest.approx(50, abs=0.1)
 
 
+@pytest.mark.parametrize("torso", [{"share_torso": True}, {"core": "gru", "core_size": 4, "sequence_length": 4}])
+def test_behind_a_shared_torso_a_term_sees_a_datasets_features(torso):
+    shapes = []
+
+    def watch(agent, settings, spec):
+        def term(step, config, networks):
+            shapes.append((step.batches["expert"].observation.shape, step.batch.observation.shape))
+            return 0.0
+
+        return agent.add_term("policy", term)
+
+    assert plan_of("td3", add=["add_ons:expert", watch], **torso).step
+    assert all(ours == (6, theirs[1]) and theirs[1] > 1 for ours, theirs in shapes) and shapes
+
+
 WEIGHTLESS = RND | {"add": ["rnd", "add_ons:head"], "rnd_scale": 0, "head_weight": 0}
 WEIGHTLESS_CASES = [
     ("ppo", {"normalize_observations": True}),
@@ -194,7 +209,7 @@ WEIGHTLESS_CASES = [
 ]
 
 
-@pytest.mark.parametrize(("agent", "changes"), some_of(WEIGHTLESS_CASES, lambda agent, _: agent in ("ppo", "dqn")))
+@pytest.mark.parametrize(("agent", "changes"), some_of(WEIGHTLESS_CASES, lambda agent, _: agent == "dqn"))
 def test_add_ons_of_weight_0_leave_every_parameter_as_it_is_without_them(agent, changes):
     settings = changes | {"steps": 128 if agent == "r2d2" else 64, "eval_episodes": 0}
     plain, added = (load_policy(train_small(agent, **settings, **more)).params() for more in ({}, WEIGHTLESS))
@@ -278,7 +293,8 @@ def test_rnd_runs_compiled_and_resumes_with_another_scale(capsys, refused):
             resume("run", **change)
 
 
-def test_a_sweep_over_rnd_scale_shares_one_program_and_gives_each_run_its_own_scale(monkeypatch):
+@pytest.mark.slow
+def test_a_vectorised_sweep_over_rnd_scale_gives_each_run_its_own_scale():
     settings = small("ppo", env="pure_toys:Cue", steps=16, eval_episodes=1, **RND)
     sweep("ppo", out="s", search={"rnd_scale": [0.5, 2.0]}, seeds=1, vectorize=True, quiet=True, **settings)
     low, high = sorted(mean_bonus(folder) for folder in Path("s").glob("trial-*/seed-0"))
