@@ -12,8 +12,6 @@ from ..replay.reverb.servers import Servers
 from ..replay.table_specs import MAIN
 from ..runtime.clocks import AwakeClock
 from ..runtime.errors import TroupeError
-from . import control
-from .control import EVALUATOR, TICK_SECONDS
 
 _REPORTS_PER_SECOND = 40  # from all roles together
 _SECONDS_UNTIL_A_REQUEST_IS_LOST = 1.5
@@ -71,7 +69,7 @@ class Coordinator:
 
     def members(self, evaluator: bool | None = None) -> list[Member]:
         """Return every process that has ever reported, or only the evaluators, or only the actors."""
-        return [each for each in list(self._members.values()) if evaluator in (None, each.slot == EVALUATOR)]
+        return [each for each in list(self._members.values()) if evaluator in (None, each.slot == messages.EVALUATOR)]
 
     def present(self, within: float, evaluator: bool | None = None) -> list[Member]:
         now = self.clock.now()
@@ -85,7 +83,7 @@ class Coordinator:
         if version != self._requested_version or now - self._rolling_out_at > patience:
             self._requested_version, self._rolling_out_at = version, now
             if count:
-                messages.send(self._clients[0], control.ROLLOUT_REQUESTS, {"version": version}, copies=count)
+                messages.send(self._clients[0], messages.ROLLOUT_REQUESTS, {"version": version}, copies=count)
 
     def announce(self, state: str, cause: str = "") -> None:
         """Tell every role that the run is over. Only the first announcement counts."""
@@ -100,7 +98,7 @@ class Coordinator:
 
     def _seconds_between_reports(self) -> float:
         actors = max(self._expected_actors, len(self.present(self._servers.timeout)))
-        return max(min(actors / _REPORTS_PER_SECOND, self._servers.timeout / 4), TICK_SECONDS)
+        return max(min(actors / _REPORTS_PER_SECOND, self._servers.timeout / 4), messages.TICK_SECONDS)
 
     def _beat(self, shard: int) -> None:
         beat = {"time": self.clock.now(), "tick": self.tick, "is_last": self._closed.is_set()}
@@ -109,7 +107,7 @@ class Coordinator:
     def _keep_in_touch(self) -> None:
         all_visited_at, is_last = 0.0, False
         while not is_last:
-            is_last = self._closed.wait(TICK_SECONDS)
+            is_last = self._closed.wait(messages.TICK_SECONDS)
             self._visit(0)
             if is_last or self.clock.now() - all_visited_at > messages.HEARTBEAT_SECONDS:
                 all_visited_at, self.tick = self.clock.now(), self._seconds_between_reports()
@@ -124,8 +122,8 @@ class Coordinator:
                 raise client.table_lost()
             self.shards[shard] = tables[MAIN]
             if shard == 0:
-                self._requests_waiting, waiting = tables[control.ROLLOUT_REQUESTS].size, tables[control.REPORTS].size
-                for report in messages.receive(client, control.REPORTS, waiting) if waiting else []:
+                self._requests_waiting, waiting = tables[messages.ROLLOUT_REQUESTS].size, tables[messages.REPORTS].size
+                for report in messages.receive(client, messages.REPORTS, waiting) if waiting else []:
                     self._note(**report)
             self._answered_at[shard] = self.clock.now()
             self.silent_shards.discard(shard)
@@ -146,4 +144,4 @@ class Coordinator:
         steps = report["env_steps"] - (before.env_steps if before else 0)
         worked_at = before.worked_at if before and not steps else now
         self._members[name] = self.latest[slot] = Member(slot, **report, heard_at=now, worked_at=worked_at)
-        self.actors_steps += 0 if slot == EVALUATOR else steps
+        self.actors_steps += 0 if slot == messages.EVALUATOR else steps

@@ -14,11 +14,11 @@ from ..agents import Parts
 from ..configs.run import RunConfig
 from ..learners import Learner
 from ..replay.reverb.client import ServerUnreachableError
+from ..replay.reverb.messages import TICK_SECONDS
 from ..replay.reverb.servers import Servers
 from ..runtime.errors import RoleLostError, RoleSilentError
 from ..runtime.interrupts import Interrupts
 from ..runtime.keys import Key
-from .control import TICK_SECONDS
 from .learner_group import LearnerGroup, joining
 from .learner_rank import LearnerRank
 from .peer_connection import PeerConnection

@@ -8,22 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from ..replay.reverb import messages
-from ..replay.reverb.client import Client, ServerError, ServerUnreachableError
-from ..replay.reverb.hosts import check_whole, traffic
+from ..replay.reverb.client import Client, ServerUnreachableError
+from ..replay.reverb.hosts import keep_checkpoint, traffic
 from ..replay.reverb.server import Server, server_starter
 from ..replay.reverb.server_tables import ServerTable
 from ..replay.reverb.servers import labels
 from ..runtime.clocks import AwakeClock
 from ..runtime.errors import TroupeError, warn
-from ..runtime.files import sync
 from ..runtime.interrupts import Interrupted, Interrupts
 from ..runtime.keys import Key
-from .control import CONTROL_TABLES, TICK_SECONDS
 
 _SECONDS_FOR_ACTORS_TO_LEAVE = 2
 _SECONDS_FOR_A_LEARNER_TO_STOP = 10
 _QUEUES = [ServerTable(name, 100, queue=True) for name in (messages.REQUESTS, messages.REPLIES)]
-_OWN_TABLES = [*messages.MESSAGE_TABLES, *CONTROL_TABLES, *_QUEUES, ServerTable(messages.version())]
+_OWN_TABLES = [*messages.MESSAGE_TABLES, *_QUEUES, ServerTable(messages.version())]
 
 
 def host_server(port: int, is_open: bool, key_file: str | None, out: str | None, wait: float) -> None:
@@ -50,8 +48,8 @@ class _Host:
     """
 
     def __init__(self, server: Server, key: Key | None, folder: Path, idle_root: Path) -> None:
-        self._server, self._folder = server, folder
-        self._kept = self._root = self._idle_root = idle_root
+        self._server, self._folder, self._idle_root = server, folder, idle_root
+        self._kept = self._root = idle_root.with_name("no-run")  # until a run's tables are built
         self._client = Client(server.serve(_OWN_TABLES, idle_root), 20, key)
         self._clock = AwakeClock(messages.CALL_SECONDS)
         self._status: dict[str, Any] = {}
@@ -61,7 +59,7 @@ class _Host:
         """Return the run's last status. After a signal, which a scheduler sends the learner too, wait for its save."""
         unsignalled_at = 0.0
         while not self._status.get("is_last"):
-            time.sleep(2 * TICK_SECONDS)
+            time.sleep(2 * messages.TICK_SECONDS)
             if death := self._server.death():  # its learner will see that the tables have gone, and ask for them again
                 warn(f"the Reverb server {death}, and is restarted.")
                 self._restart()
@@ -142,23 +140,15 @@ class _Host:
             raise
         self._client.reconnect()
 
-    def _keep(self, name: str | None) -> None:
+    def _keep(self, name: str) -> None:
         """Keep the checkpoint that the server has just saved, and empty its root. Without a name, the save failed."""
-        written = {entry.name: entry for entry in self._root.glob("*")}
         try:
-            if name in written:
-                check_whole(written[name])
-                for path in [*written[name].iterdir(), written[name]]:
-                    sync(path)
-                self._kept.mkdir(exist_ok=True)
-                older = list(self._kept.iterdir())
-                written[name].rename(self._kept / name)
-                sync(self._kept)
-                written |= {str(entry): entry for entry in older}
+            if name in [entry.name for entry in self._root.glob("*")]:
+                keep_checkpoint(self._root / name, self._kept / name)
             elif name:
-                raise ServerError("the Reverb server could not save: its checkpoint has gone.")
+                raise TroupeError("the Reverb server could not save: its checkpoint has gone.")
         finally:
-            for entry in written.values():
+            for entry in self._root.glob("*"):
                 shutil.rmtree(entry, ignore_errors=True)
 
     def _folder_of(self, run_id: str, shard: int, shards: int) -> Path:

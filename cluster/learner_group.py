@@ -20,7 +20,7 @@ from ..configs.run import RunConfig
 from ..configs.settings import values_of
 from ..configs.yaml_text import plain
 from ..learners.peers import Peers, Result
-from ..replay.reverb import messages
+from ..replay.reverb.messages import TICK_SECONDS, version
 from ..runtime.addresses import is_loopback, split_address
 from ..runtime.errors import RoleLostError, TroupeError, warn
 from ..runtime.gpus import own_gpus, view_of_gpus
@@ -28,7 +28,6 @@ from ..runtime.keys import Key
 from ..runtime.own_user import admit_only_own_user, is_own_user
 from ..runtime.users_code import describe
 from ..runtime.xla.joining import join_processes
-from .control import TICK_SECONDS
 from .learner_rank import LearnerRank
 from .peer_connection import PeerConnection
 
@@ -75,7 +74,7 @@ class LearnerGroup(Peers):
 def joining(run: RunConfig, config: Any, rank: LearnerRank, key: Key | None) -> Iterator[LearnerGroup]:
     """Join the other learners before JAX first computes. When the block ends, they are told how."""
     settings = {name: getattr(run, name) for name in ("agent", "env", "learners", "devices")}
-    settings = plain({"version": messages.version()} | settings | values_of(config))
+    settings = plain({"version": version()} | settings | values_of(config))
     group = LearnerGroup(rank.index, run.learners, [])
     try:
         address = (_follow if rank.index else _lead)(group, run, settings, rank, key)

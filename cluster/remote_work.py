@@ -27,7 +27,6 @@ from ..runtime.errors import TroupeError
 from ..runtime.seeds import Stream
 from ..runtime.typed_json import decode
 from ..runtime.xla.process import prepare_jax
-from . import control
 from .run_connection import RunConnection
 
 _TRANSITIONS_PER_WRITE = 32
@@ -50,7 +49,7 @@ def work(connection: RunConnection, slot: str) -> None:
     plan = plan_from(connection.description)
     connection.allow_time(compiling=True)
     try:
-        _evaluate(connection, plan) if slot == control.EVALUATOR else _act(connection, plan, int(slot))
+        _evaluate(connection, plan) if slot == messages.EVALUATOR else _act(connection, plan, int(slot))
     except BrokenRuleError as error:
         connection.tell(refusal=str(error))
         raise
@@ -78,13 +77,13 @@ def _act(connection: RunConnection, plan: Plan, index: int) -> None:
                     _act_once(connection, actor, environment, table)
                 except ServerUnreachableError:
                     with _waiting(connection):  # it reconnects, or ends the run when its time is up
-                        time.sleep(2 * control.TICK_SECONDS)
+                        time.sleep(2 * messages.TICK_SECONDS)
                 connection.is_rolling_out = False
 
 
 def _calls_after(connection: RunConnection, made: int) -> list[Call]:
     """Return the calls of the environments' methods that callbacks have asked for, after the first `made`."""
-    latest = messages.receive(connection.client, control.CALLS) if connection.status["calls"] > made else []
+    latest = messages.receive(connection.client, messages.CALLS) if connection.status["calls"] > made else []
     return [Call(*decode(call)) for message in latest for call in message["calls"][made:]]
 
 
@@ -106,7 +105,7 @@ def _act_once(connection: RunConnection, actor: Actor, environment: Environments
     actor.flush()
     while not connection.is_over():
         with _waiting(connection):
-            if table.confirm(wait=2 * control.TICK_SECONDS):
+            if table.confirm(wait=2 * messages.TICK_SECONDS):
                 break
 
 
@@ -116,7 +115,7 @@ def _may_act(connection: RunConnection, variables: VariableClient, on_policy: bo
         variables.update_if_due()
         return variables.version >= 0
     patience = min(2 * connection.status["tick"], _LONGEST_WAIT_FOR_A_REQUEST)
-    if not (requests := messages.receive(connection.client, control.ROLLOUT_REQUESTS, wait=patience)):
+    if not (requests := messages.receive(connection.client, messages.ROLLOUT_REQUESTS, wait=patience)):
         return False
     connection.is_rolling_out = True
     variables.update()
@@ -125,7 +124,7 @@ def _may_act(connection: RunConnection, variables: VariableClient, on_policy: bo
 
 def _evaluate(connection: RunConnection, plan: Plan) -> None:
     evaluator, evaluated = plan.evaluator(plan.run.eval_episodes, stopwatch=connection.stopwatch), -1
-    requests = VariableClient(RemoteVariables(connection.client, control.EVALUATING), plan.layouts)
+    requests = VariableClient(RemoteVariables(connection.client, messages.EVALUATING), plan.layouts)
 
     def give_way(*_: Any) -> None:
         if connection.is_over():
@@ -133,7 +132,7 @@ def _evaluate(connection: RunConnection, plan: Plan) -> None:
 
     while not connection.is_over():
         with _waiting(connection), contextlib.suppress(ServerUnreachableError):
-            time.sleep(2 * control.TICK_SECONDS)
+            time.sleep(2 * messages.TICK_SECONDS)
             requests.update()
         if requests.version != evaluated:
             connection.allow_time(compiling=True)

@@ -20,7 +20,6 @@ from ..runtime.errors import RunLostError, TroupeError
 from ..runtime.interrupts import Interrupts
 from ..runtime.keys import Key
 from ..runtime.stopwatch import Stopwatch
-from . import control
 
 _SECONDS_TO_NOTICE_THE_END = 3.0
 _SECONDS_TO_START = 60.0
@@ -33,16 +32,11 @@ class RunConnection:
         self, addresses: Sequence[str], key: Key | None, slot: str, wait: float, interrupts: Interrupts
     ) -> None:
         self._clock, self._interrupts = AwakeClock(messages.CALL_SECONDS), interrupts
-        self.client = Client(addresses[0], 20.0, key)
-        cure = "Check the address, and that `troupe replay` has --key or --open-server."
-        self.client.wait_for(self._has_run, wait, f"no learner's run was there. {cure}")
-        self.description = messages.receive(self.client, control.RUN)[0]
-        if (theirs := self.description.get("version")) != messages.version():
-            raise TroupeError(f"the run uses Troupe {theirs}, but this actor has {messages.version()}.")
-        self.status = messages.receive(self.client, messages.STATUS)[0]
-        self.client.timeout = self.status["timeout"]
+        with contextlib.closing(Client(addresses[0], 20.0, key)) as first:
+            self.description, self.status = _find_run(first, wait)
         others = [_seen_through(addresses[0], address) for address in self.description["shards"][1:]]
-        self.servers = Servers([addresses[0], *(addresses[1:] or others)], self.client.timeout, key)
+        self.servers = Servers([addresses[0], *(addresses[1:] or others)], self.status["timeout"], key)
+        self.client = self.servers.control
         self.env_steps, self.waited, self.is_rolling_out = 0, 0.0, False
         self.stopwatch = Stopwatch()
         self.failure: Exception | None = None
@@ -72,14 +66,7 @@ class RunConnection:
         self._thread.join(timeout=2 * messages.CALL_SECONDS)
         with contextlib.suppress(ServerUnreachableError):
             self._report(has_left=True)
-        self.client.close()
         self.servers.close()
-
-    def _has_run(self, tables: Tables) -> bool:
-        if label_in(tables, SHARD).partition(" ")[0] not in ("", "0"):
-            cure = "Give that one's address first, or alone."
-            raise TroupeError(f"{self.client.address} is not its run's first shard. {cure}")
-        return control.RUN in tables and tables[messages.STATUS].size and tables[control.RUN].size
 
     def _report(self, has_left: bool = False) -> None:
         events = self._events.copy()
@@ -94,7 +81,7 @@ class RunConnection:
             "has_left": has_left,
             "events": events,
         }
-        messages.send(self.client, control.REPORTS, report)
+        messages.send(self.client, messages.REPORTS, report)
         del self._events[: len(events)]
 
     def _keep_in_touch(self) -> None:
@@ -130,7 +117,6 @@ class RunConnection:
                 self._report()
             except ServerUnreachableError:
                 silence = f"the Reverb server at {self.client.address} has not answered"
-                self.client.reconnect()
                 self.servers.reconnect(0)
             if self._clock.now() - heard_at > self.client.timeout:
                 raise RunLostError(f"{silence} for {self.client.timeout:g} s, so it has probably died.")
@@ -146,6 +132,22 @@ class RunConnection:
             with contextlib.suppress(ServerUnreachableError):
                 self._report()
             raise TroupeError(message)
+
+
+def _find_run(client: Client, wait: float) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Wait until a learner has a run on this server, and return the run's description and status."""
+
+    def has_run(tables: Tables) -> bool:
+        if label_in(tables, SHARD).partition(" ")[0] not in ("", "0"):
+            raise TroupeError(f"{client.address} is not its run's first shard. Give that shard first, or alone.")
+        return all(name in tables and tables[name].size for name in (messages.RUN, messages.STATUS))
+
+    cure = "Check the address, and that `troupe replay` has --key or --open-server."
+    client.wait_for(has_run, wait, f"no learner's run was there. {cure}")
+    description = messages.receive(client, messages.RUN)[0]
+    if (theirs := description.get("version")) != messages.version():
+        raise TroupeError(f"the run uses Troupe {theirs}, but this actor has {messages.version()}.")
+    return description, messages.receive(client, messages.STATUS)[0]
 
 
 def _seen_through(first: str, address: str) -> str:

@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable, Sequence
 
 from ..configs.run import RunConfig
+from ..replay.reverb.messages import EVALUATOR, TICK_SECONDS
 from ..runtime.errors import warn
-from .control import EVALUATOR, TICK_SECONDS
 from .coordinator import Coordinator
 from .jobs import Job, Restarts
 from .ray_cluster import RayRole
@@ -41,15 +41,15 @@ class Supervisor:
         now = self._coordinator.clock.now()
         for slot, job in self._jobs.items():
             started_at, latest = self._started_at[slot], self._coordinator.latest.get(slot)
-            worked = latest.worked_at - started_at if latest else 0
+            is_up = latest and not latest.has_left and latest.heard_at > started_at + _SECONDS_FOR_A_LAST_REPORT
+            silence, worked = now - started_at, 0.0
+            if latest:
+                silence, worked = now - max(started_at, latest.heard_at), latest.worked_at - started_at
             if death := job.death():
                 if slot in self._errors or now - self._ended_at.setdefault(slot, now) > _SECONDS_FOR_A_LAST_REPORT:
                     self._fail(slot, worked, self._errors.get(slot, f"it {death}."))
-            elif latest and not latest.has_left and latest.heard_at > started_at + _SECONDS_FOR_A_LAST_REPORT:
-                if (silence := now - latest.heard_at) > self._run.timeout:
-                    self._fail(slot, worked, f"it was silent for {silence:.0f} s.")
-            elif now - max(started_at, latest.heard_at if latest else 0) > _SECONDS_TO_START:
-                self._fail(slot, worked, f"it was silent for {_SECONDS_TO_START:.0f} s.")
+            elif silence > (self._run.timeout if is_up else _SECONDS_TO_START):
+                self._fail(slot, worked, f"it was silent for {silence:.0f} s.")
 
     def excuse_all(self) -> None:
         """Call this when a server is back. Roles that ended or fell silent while it was away are not to blame."""

@@ -8,16 +8,16 @@ import math
 import signal
 import sys
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
-from ...cluster.control import TICK_SECONDS
 from ...cluster.jobs import Job, Restarts
 from ...cluster.learner_rank import LearnerRank
 from ...cluster.ray_cluster import RayCluster, key_of
 from ...configs.run import RunConfig
 from ...configs.settings import values_of
 from ...configs.yaml_text import plain
+from ...replay.reverb.messages import TICK_SECONDS
 from ...runtime.errors import RoleLostError, TroupeError, warn
 from ...runtime.interrupts import Interrupted, Interrupts
 from ...runtime.keys import Key
@@ -51,13 +51,12 @@ def supervise_learners(folder: RunFolder, run: RunConfig, config: Any, interrupt
                 import_module(reference.partition(":")[0])
             cluster = closing.enter_context(contextlib.closing(RayCluster(run, run.ray_address)))
             orders["ray_address"] = cluster.ray.get_runtime_context().gcs_address
-        restarts, result = Restarts(run.max_restarts), None
-        while result is None:
+        restarts = Restarts(run.max_restarts)
+        while True:
             began = time.monotonic()
             try:
-                _run_learners(start, run.learners, interrupts)
-                result = folder.read_summary()
-                assert result
+                _run_learners(start, range(run.learners), interrupts)
+                return cast(Result, folder.read_summary())
             except RoleLostError as loss:
                 if interrupts.received:
                     raise
@@ -65,46 +64,44 @@ def supervise_learners(folder: RunFolder, run: RunConfig, config: Any, interrupt
                 has_saved = saved_in(folder.checkpoints)
                 source = "the last checkpoint" if has_saved else "step 0, since there is no checkpoint yet"
                 warn(f"{str(loss).splitlines()[0]} The learners start again from {source}.")
-    return result
 
 
 def follow_by_hand(run: RunConfig, config: Any, rank: LearnerRank) -> str:
     """Run `troupe learner --index N` for N above 0. The learner is a child, since JAX may abort it and say nothing."""
     orders = _orders(run, config, Key.read(run.key), index=rank.index, coordinator=rank.coordinator)
-    with contextlib.closing(Job(_LEARNER, str(rank.index), orders, {})) as job, Interrupts() as interrupts:
-        with interrupts.deferred(), interrupts.patient():
-            while not (death := job.death()):
-                if interrupts.received:
-                    job.terminate()
-                time.sleep(TICK_SECONDS)
-        hint = ", as JAX does to a follower once learner 0 has died" if "SIGABRT" in death else ""
-        return _outcome(job.notes(), f"this learner's process {death}{hint}.", interrupts)
+    with Interrupts() as interrupts:
+        return _run_learners(lambda *_: Job(_LEARNER, str(rank.index), orders, {}), [rank.index], interrupts)
 
 
 def _orders(run: RunConfig, config: Any, key: Key | None, **more: Any) -> dict[str, Any]:
     return {"config": plain(values_of(run, config)), "key": key and key.pem, **more}
 
 
-def _run_learners(start: Callable[[int, str | None], Job], count: int, interrupts: Interrupts) -> None:
-    """Start the leader, start the followers once it listens for them, and wait until it ends."""
+def _run_learners(start: Callable[[int, str | None], Job], indices: Sequence[int], interrupts: Interrupts) -> str:
+    """Start the first of these learners, and the rest once it listens for them. Return its summary when it ends."""
     with contextlib.ExitStack() as closing:
-        leader, followers = closing.enter_context(contextlib.closing(start(0, None))), list[Job]()
-        death, deadline = leader.death(), math.inf  # this waits for Ray to place it, and Ctrl-C still works
+        first, followers = closing.enter_context(contextlib.closing(start(indices[0], None))), list[Job]()
+        death, notes, deadline = first.death(), first.notes(), math.inf  # Ctrl-C works while Ray places it
         with interrupts.deferred(), interrupts.patient():
             while not death:
-                time.sleep(TICK_SECONDS)
-                death, notes = leader.death(), leader.notes()
-                print(leader.output(), end="", file=sys.stderr, flush=True)
-                while len(followers) + 1 < count and "coordinator" in notes:
-                    followers.append(start(len(followers) + 1, notes["coordinator"]))
-                    closing.callback(followers[-1].close)
-                if deadline == math.inf and not death and (interrupts.received or _has_lost_one(followers, notes)):
+                for index in indices[1 + len(followers) :] if "coordinator" in notes else ():
+                    followers.append(closing.enter_context(contextlib.closing(start(index, notes["coordinator"]))))
+                if deadline == math.inf and (interrupts.received or _has_lost_one(followers, notes)):
                     deadline = time.monotonic() + _SECONDS_TO_SAVE
                     if interrupts.received:
-                        leader.terminate()
+                        first.terminate()
                 if time.monotonic() > deadline:
-                    raise RoleLostError(f"learner 0 did not stop within {_SECONDS_TO_SAVE} s.")
-        _outcome(leader.notes(), f"learner 0 {death}.", interrupts)
+                    raise RoleLostError(f"learner {indices[0]} did not stop within {_SECONDS_TO_SAVE} s.")
+                time.sleep(TICK_SECONDS)
+                death, notes = first.death(), first.notes()
+                print(first.output(), end="", file=sys.stderr, flush=True)
+    hint = ", as JAX does to a follower once learner 0 has died" if indices[0] and "SIGABRT" in death else ""
+    end, message = notes.get("end"), notes.get("message", f"learner {indices[0]} {death}{hint}.")
+    if end == "stopped":
+        raise Interrupted(interrupts.received or signal.SIGTERM, message)
+    if end != "finished":
+        raise (TroupeError if end == "failed" else RoleLostError)(message)
+    return message
 
 
 def _has_lost_one(followers: list[Job], leaders_notes: dict[str, Any]) -> bool:
@@ -123,13 +120,3 @@ def _has_lost_one(followers: list[Job], leaders_notes: dict[str, Any]) -> bool:
             raise TroupeError(f"learner {index} could not start: {cause}\n{output[-4000:]}".rstrip())
         return True
     return False
-
-
-def _outcome(notes: dict[str, Any], death: str, interrupts: Interrupts) -> str:
-    """Return the summary of a learner that has finished, or raise what ended it."""
-    end, message = notes.get("end"), notes.get("message", death)
-    if end == "stopped":
-        raise Interrupted(interrupts.received or signal.SIGTERM, message)
-    if end != "finished":
-        raise (TroupeError if end == "failed" else RoleLostError)(message)
-    return message

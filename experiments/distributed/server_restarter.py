@@ -4,11 +4,11 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from ...cluster.control import TICK_SECONDS
 from ...cluster.jobs import Restarts
 from ...configs.run import RunConfig
 from ...replay.reverb.client import ServerUnreachableError
 from ...replay.reverb.hosts import NOTHING_SAVED, Host
+from ...replay.reverb.messages import TICK_SECONDS
 from ...replay.reverb.table import ReverbTable
 from ...replay.table_specs import Uniform
 from ...replay.tables import Table

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 from ...cluster import roles
-from ...cluster.control import CONTROL_TABLES
 from ...cluster.jobs import Job
 from ...cluster.learner_group import LearnerGroup, joining
 from ...cluster.ray_cluster import RayCluster, RayRole, key_of
@@ -47,7 +46,7 @@ class Services:
                 raise TroupeError("`memory` replay has no server for a key to guard. Add --replay reverb.")
             return None
         root = self._folder.handle / ".reverb"
-        host = OwnServers(self._server_starter(), run.replay_shards, run.timeout, self._key, root, CONTROL_TABLES)
+        host = OwnServers(self._server_starter(), run.replay_shards, run.timeout, self._key, root)
         return self._closing.enter_context(contextlib.closing(host))
 
     def start_role(self, address: str, slot: str) -> Job | RayRole:

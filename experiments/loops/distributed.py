@@ -10,7 +10,6 @@ from typing import Any
 
 from ...actors.evaluator import Evaluation
 from ...agents import Parts
-from ...cluster import control
 from ...cluster.coordinator import Coordinator
 from ...cluster.followers import Followers
 from ...cluster.remote_work import describe_run
@@ -69,7 +68,7 @@ class Distributed(Loop):
             self._coordinator = closing.enter_context(contextlib.closing(coordinator))
             self._describe()
             slots = [str(index) for index in range(run.actors)] if self._services.starts_actors else []
-            slots += [control.EVALUATOR] if run.eval_period else []
+            slots += [messages.EVALUATOR] if run.eval_period else []
             start = functools.partial(self._services.start_role, self._client.address)
             self._supervisor = closing.enter_context(contextlib.closing(Supervisor(start, slots, run, coordinator)))
             self._learner.warm_up()  # while the others start
@@ -87,7 +86,7 @@ class Distributed(Loop):
         return not self._table.pace.consumes
 
     def round(self, env_steps: int) -> Report:
-        learner, began, wait = self._learner, time.monotonic(), 2 * control.TICK_SECONDS
+        learner, began, wait = self._learner, time.monotonic(), 2 * messages.TICK_SECONDS
         self._watch()
         try:
             self._describe()
@@ -102,7 +101,7 @@ class Distributed(Loop):
                 with self._interrupts.patient():
                     self._followers.update(env_steps)
         except ServerUnreachableError:  # `_watch` restarts the server, or ends the run when its time is up
-            time.sleep(control.TICK_SECONDS)
+            time.sleep(messages.TICK_SECONDS)
         return self._report()
 
     def evaluate_elsewhere(self, snapshot: Snapshot) -> bool:
@@ -110,7 +109,7 @@ class Distributed(Loop):
         if self._evaluating is None:
             with contextlib.suppress(ServerUnreachableError):
                 request = Snapshot(snapshot.version, self._plan.for_policy(snapshot.vectors))
-                self._client.put(control.EVALUATING, request.to_bytes())
+                self._client.put(messages.EVALUATING, request.to_bytes())
                 self._evaluating = snapshot
         return True
 
@@ -162,23 +161,23 @@ class Distributed(Loop):
         patience = _SECONDS_FOR_LAST_REPORTS + self._coordinator.tick
         deadline = time.monotonic() + patience
         while self._coordinator.present(patience) and time.monotonic() < deadline:
-            time.sleep(control.TICK_SECONDS / 2)
+            time.sleep(messages.TICK_SECONDS / 2)
         return self._report()
 
     def _describe(self) -> None:
         """Put on the server whatever the other roles need and it lacks."""
         if not self._is_described:
-            messages.send(self._client, control.RUN, self._description)
+            messages.send(self._client, messages.RUN, self._description)
             self._learner.publish()
             self._is_described = True
         if self._coordinator.status["calls"] < len(self._calls):
-            messages.send(self._client, control.CALLS, {"calls": [encode(tuple(call)) for call in self._calls]})
+            messages.send(self._client, messages.CALLS, {"calls": [encode(tuple(call)) for call in self._calls]})
             self._coordinator.status["calls"] = len(self._calls)
 
     def _watch(self) -> None:
         """Check on every other process, at most once a tick."""
         coordinator = self._coordinator
-        if (now := coordinator.clock.now()) - self._watched_at < control.TICK_SECONDS:
+        if (now := coordinator.clock.now()) - self._watched_at < messages.TICK_SECONDS:
             return
         self._watched_at = now
         self._followers.check()

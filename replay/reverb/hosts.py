@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from ...runtime.errors import TroupeError
+from ...runtime.files import sync
 from ...runtime.keys import Key, refuse_wrong_key
 from ..table_specs import MAIN
 from . import messages
@@ -32,18 +33,11 @@ class OwnServers:
     """Starts `count` servers at once, as children of this run. `root` is a folder that nothing else uses."""
 
     def __init__(
-        self,
-        start: Callable[[], Server],
-        count: int,
-        timeout: float,
-        key: Key | None = None,
-        root: Path | None = None,
-        more_tables: Sequence[ServerTable] = (),
+        self, start: Callable[[], Server], count: int, timeout: float, key: Key | None = None, root: Path | None = None
     ) -> None:
-        self.count, self._timeout, self._key = count, timeout, key
+        self.count, self._timeout, self._key, self._id = count, timeout, key, secrets.token_hex(8)
         self._processes = [start() for _ in range(count)]
         self._root = (root or Path(tempfile.mkdtemp(prefix="troupe-"))).absolute()
-        self._more_tables, self._id = [*messages.MESSAGE_TABLES, *more_tables], secrets.token_hex(8)
 
     def serve(self, tables: Sequence[ServerTable]) -> Servers:
         """Build a shard of these tables on each server, and connect to them."""
@@ -54,9 +48,7 @@ class OwnServers:
         """Have the servers save, and return the state that `restore` needs."""
         try:
             for shard, name in enumerate(self.servers.each(Client.checkpoint)):
-                check_whole(written := self._root / str(shard) / name)
-                _saved_folder(folder, shard).mkdir()
-                shutil.move(written, _saved_folder(folder, shard) / "0")
+                keep_checkpoint(self._root / str(shard) / name, _saved_folder(folder, shard) / "0")
         finally:
             for entry in self._root.glob("*/*"):  # a failed save leaves its files behind
                 shutil.rmtree(entry, ignore_errors=True)
@@ -83,7 +75,7 @@ class OwnServers:
 
     def _build(self, tables: Sequence[ServerTable], saved: list[Path], shards: Sequence[int]) -> list[str]:
         def build(shard: int) -> str:
-            all_tables = [*tables, *self._more_tables, *labels(self._id, shard, self.count)]
+            all_tables = [*tables, *messages.MESSAGE_TABLES, *labels(self._id, shard, self.count)]
             root = (self._root / str(shard)).resolve()  # the server may be on another host
             return self._processes[shard].serve(all_tables, root, saved, shard, self.count)
 
@@ -124,7 +116,7 @@ class RunningServers:
         try:
             names = self.servers.each(Client.checkpoint)
         except ServerError:
-            self._ask({shard: {"keep": None} for shard in range(self.count)})  # so that it deletes what was written
+            self._ask({shard: {"keep": ""} for shard in range(self.count)})  # so that it deletes what was written
             raise
         self._ask({shard: {"keep": name} for shard, name in enumerate(names)})
         return {"back_end": "remote", "id": self._id, "shards": self.count}
@@ -215,15 +207,26 @@ def traffic(tables: Tables) -> int:
     return inserts + (tables[MAIN].limiter.samples.completed if MAIN in tables else 0)
 
 
-def check_whole(checkpoint: Path) -> None:
-    """Read a checkpoint back. Reverb ignores an error on closing a file, which is when it writes the last block."""
-    for path in sorted(checkpoint.glob("*.tfrecord")):
+def keep_checkpoint(written: Path, destination: Path) -> None:
+    """Move a checkpoint that a server has written, in place of any others in the `destination`'s folder.
+
+    Reverb ignores an error on closing a file, which is when it writes the last block. So each file is read back first.
+    """
+    for path in (written / f"{name}.tfrecord" for name in ("chunks", "items", "tables")):
         stream = zlib.decompressobj()
         with path.open("rb") as file:
             while block := file.read(65_536):
                 stream.decompress(block)
         if not stream.eof:
             raise ServerError(f"the Reverb server could not save: {path.name} is cut short, as on a full disk.")
+    destination.parent.mkdir(exist_ok=True)
+    older = list(destination.parent.iterdir())
+    for path in [*written.iterdir(), written]:
+        sync(path)
+    shutil.move(written, destination)
+    sync(destination.parent)
+    for entry in older:
+        shutil.rmtree(entry, ignore_errors=True)
 
 
 def link_or_copy(source: str, destination: str) -> None:

@@ -12,15 +12,22 @@ from .client import Client
 from .server_tables import ServerTable
 
 PROTOCOL = 6
+TICK_SECONDS = 0.1  # how often a process polls for news
 CALL_SECONDS = 3.0  # a message that takes longer is given up, and the connection is replaced
 HEARTBEAT_SECONDS = 0.5  # a learner sends its status to every server at least this often
+EVALUATOR = "evaluator"  # the evaluator's slot in reports; an actor's slot is its index
 
 PARAMETERS = "acting"  # the latest snapshot for actors
 STATUS = "status"  # a distributed learner's heartbeat, with its step count and how its run ended
-REQUESTS, REPLIES = "requests", "verdicts"  # queues to and from `troupe replay`
+RUN = "run"  # the run's config and specs
+EVALUATING = "evaluating"  # the snapshot to evaluate next, with the run's step count as its version
+CALLS = "calls"  # every call of the environments' methods that callbacks have asked for
+REPORTS = "reports"  # from actors and the evaluator to the learner
+ROLLOUT_REQUESTS = "rollout_requests"  # each asks an actor for one on-policy rollout
+REQUESTS, REPLIES = "requests", "verdicts"  # to and from `troupe replay`, whose server alone has these two
 
-# Every server that Troupe starts has these tables, and each keeps its latest message.
-MESSAGE_TABLES = [ServerTable(PARAMETERS), ServerTable(STATUS)]
+MESSAGE_TABLES = [ServerTable(name) for name in (PARAMETERS, STATUS, RUN, EVALUATING, CALLS)]
+MESSAGE_TABLES += [ServerTable(name, capacity=100_000, queue=True) for name in (REPORTS, ROLLOUT_REQUESTS)]
 
 
 def version() -> str:

@@ -12,7 +12,6 @@ import pytest
 from kit import Background, flags, latest, small, summary_of, train_small
 from namespaces import hosts
 
-from troupe.cluster import control
 from troupe.experiments import resume
 from troupe.replay.reverb import messages
 from troupe.replay.reverb.client import Client
@@ -115,14 +114,17 @@ print(json.dumps(managed))
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(1200)
-@pytest.mark.parametrize("delay", [0, 0.02])
-@pytest.mark.parametrize(("agent", "settings"), [("dqn", {"prioritized": True}), ("impala", {})])
-def test_two_shards_two_learners_and_four_actors_learn(start, agent, settings, delay):
-    with cluster(start, agent, 4, delay, steps=4000, **settings) as (_, *roles):
-        assert [each.wait(900) for each in [*roles[1], *roles[0], *roles[2]]] == [0] * 8
-    assert summary_of("run")["eval_return"] == 8
-    print(summary_of("run"))
+@pytest.mark.parametrize(
+    ("agent", "settings"),
+    [("dqn", {"prioritized": True, "batch_size": 64, "steps": 640}), ("impala", {"steps": 1200})],
+)
+def test_two_shards_two_learners_and_two_actors_learn_over_20_ms_wires(start, agent, settings):
+    """Each update waits for several trips, so the run makes few updates, and takes large steps."""
+    with cluster(start, agent, 2, 0.02, learning_rate=0.02, **settings) as (_, servers, learners, actors):
+        assert [each.wait() for each in [*learners, *servers, *actors]] == [0] * 6
+    summary = summary_of("run")
+    assert summary["eval_return"] == 8
+    assert f"after {summary['learner_steps']:,} updates" in learners[1].output
 
 
 @pytest.mark.slow
@@ -139,12 +141,13 @@ def test_when_one_learner_dies_the_other_ends_and_the_run_resumes(start, victim)
 
 def test_a_default_server_refuses_other_hosts_and_ends_when_unused(start):
     with hosts(2) as (own, other):
-        server = start("replay", "--wait", "10", prefix=own.prefix)
+        server = start("replay", "--wait", "5", prefix=own.prefix)
         server.until(lambda: "listening" in server.output)
 
         def connect(host, address):
             program = f"import socket; socket.create_connection(('{address}', 8000), 10)"
-            return subprocess.run([*host.prefix, sys.executable, "-c", program], capture_output=True, text=True).stderr
+            command = [*host.prefix, sys.executable, "-I", "-S", "-c", program]
+            return subprocess.run(command, capture_output=True, text=True).stderr
 
         assert connect(own, "127.0.0.1") == ""
         assert "ConnectionRefusedError" in connect(other, own.address)
@@ -153,7 +156,7 @@ def test_a_default_server_refuses_other_hosts_and_ends_when_unused(start):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("victim", [pytest.param("server", marks=pytest.mark.slow), "learner"])
+@pytest.mark.parametrize("victim", ["server", "learner"])
 def test_when_the_server_or_learner_dies_the_rest_end_with_the_cause(start, replay, victim):
     roles = {"server": replay, "learner": start(*learner_words("impala", replay.address))}
     roles["actor"] = start("actor", "--replay", replay.address, "--allow", "toys")
@@ -175,7 +178,7 @@ def test_actors_and_items_that_do_not_fit_are_refused(start, replay):
     assert "action is Discrete(2, start=5) in the run, but Discrete(3, start=5) in toys:Depends" in different.output
 
     with contextlib.closing(Client(replay.address, 20)) as client:
-        messages.send(client, control.RUN, messages.receive(client, control.RUN)[0] | {"version": "9.9"})
+        messages.send(client, messages.RUN, messages.receive(client, messages.RUN)[0] | {"version": "9.9"})
         newer = start("actor", "--replay", replay.address, "--allow", "toys")
         assert newer.wait() == 1
         assert f"uses Troupe 9.9, but this actor has {messages.version()}" in newer.output

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import jax
 import pytest
-from kit import troupe
 
 from troupe.cli.main import main
 from troupe.cluster import roles
@@ -21,9 +20,12 @@ def seeing(monkeypatch):
     return view
 
 
-def test_an_actor_that_is_told_to_use_an_accelerator_must_find_one():
-    result = troupe("actor", "--replay", "127.0.0.1:1", "--accelerator", JAX_PLATFORMS="cpu")
-    assert result.returncode == 1 and "--accelerator was given, but JAX finds none" in result.stderr
+def test_an_actor_that_is_told_to_use_an_accelerator_must_find_one(monkeypatch, capsys):
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
+    monkeypatch.setattr(roles, "allow_only", lambda _: pytest.fail("it went on"))
+    assert main(["actor", "--replay", "127.0.0.1:1", "--accelerator"]) == 1
+    assert "--accelerator was given, but JAX finds none" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("flags", "platforms"), [([], "cpu"), (["--accelerator"], None)])

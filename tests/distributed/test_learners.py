@@ -43,6 +43,7 @@ def test_two_processes_make_the_update_that_one_makes_on_the_same_data(agent):
     np.testing.assert_array_equal(pair[0]["after"], pair[1]["after"])
     np.testing.assert_allclose(pair[0]["after"], alone["after"], atol=1e-6)
     np.testing.assert_allclose(pair[0]["loss"], alone["loss"], rtol=1e-4)
+    assert [Path(f"{index}.gpus").read_text() for index in range(2)] == ["0", "1"]  # each would take its own
 
 
 @pytest.mark.slow

@@ -24,7 +24,7 @@ def launch(agent, *words, **settings):
 
 def test_an_off_policy_run_holds_its_ratio_adds_up_its_steps_and_resumes_with_other_actors():
     train_small("dqn", steps=400, loss="plugins:scaled", prioritized=True, n_step=1, out="run")
-    result = resume("run", steps=6000, actors=2, eval_every=500, quiet=True)
+    result = resume("run", steps=4000, actors=2, eval_every=500, quiet=True)
     assert result.eval_return == 8
     assert latest("replay/samples_per_insert") == pytest.approx(8, rel=0.1)
     assert result.learner_steps * 16 == pytest.approx(8 * result.env_steps, rel=0.1)
@@ -34,7 +34,7 @@ def test_an_off_policy_run_holds_its_ratio_adds_up_its_steps_and_resumes_with_ot
     first, last = (row for row in rows_of("run") if row["steps"] in (400, result.env_steps))
     assert all(last[f"time/{work}"] > first[f"time/{work}"] for work in ("environment", "acting", "updates"))
     alone = resume("run", steps=result.env_steps + 400, actors=0, quiet=True)
-    assert latest("replay/size") > 6000
+    assert latest("replay/size") > 4000
     assert alone.learner_steps - result.learner_steps == pytest.approx(200, abs=16)
 
 

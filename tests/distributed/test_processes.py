@@ -2,45 +2,53 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
 
 import pytest
 
-PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 
-
-def python(program, **variables):
+def python(program):
     own = {name: value for name, value in os.environ.items() if not name.startswith("XLA_PYTHON_CLIENT")}
-    command = [sys.executable, "-c", program]
-    done = subprocess.run(command, env=own | variables, capture_output=True, text=True, timeout=300)
+    done = subprocess.run([sys.executable, "-c", program], env=own, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     return done.stdout
 
 
 AS_JAX_STARTS = """
-import json, os
+import json, os, jax
 from jaxlib import xla_client
+from troupe.agents import build
+from troupe.cli.main import main
+from troupe.experiments import train
+from troupe.runtime.xla.process import claim_process, prepare_jax
+
 def show(**_):
     print(json.dumps(xla_client.generate_pjrt_gpu_plugin_options()), flush=True)
     os._exit(0)
+
+def with_own(name, value):
+    os.environ[name] = value
+    claim_process(), prepare_jax(), jax.devices()
+
 xla_client.make_cpu_client = show
+for way_in in (
+    lambda: main("train dqn --env CartPole-v1".split()),
+    lambda: train("dqn", "CartPole-v1"),
+    lambda: build("dqn", "CartPole-v1").table(),
+    lambda: with_own("XLA_PYTHON_CLIENT_PREALLOCATE", "true"),
+    lambda: with_own("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.5"),
+):
+    if not os.fork():  # JAX has not started, so each child starts it anew
+        way_in()
+        os._exit(1)
+    os.wait()
 """
-COMMAND = "from troupe.cli.main import main; main('train dqn --env CartPole-v1'.split())"
-TRAIN = "from troupe.experiments import train; train('dqn', 'CartPole-v1')"
-BUILD = "from troupe.agents import build; build('dqn', 'CartPole-v1').table()"
 
 
-@pytest.mark.parametrize("way_in", [COMMAND, TRAIN, BUILD], ids=["command", "train", "build"])
-def test_a_run_takes_only_the_gpu_memory_that_it_needs(way_in):
-    assert json.loads(python(AS_JAX_STARTS + way_in)).get("preallocate") is False
-
-
-@pytest.mark.parametrize("own", [{PREALLOCATE: "true"}, {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.5"}])
-def test_a_users_own_setting_of_gpu_memory_wins(own):
-    program = "from troupe.runtime.xla.process import *; claim_process(); prepare_jax(); import jax; jax.devices()"
-    assert json.loads(python(AS_JAX_STARTS + program, **own)).get("preallocate", True) is True
+def test_a_run_takes_only_the_gpu_memory_that_it_needs_unless_the_user_has_set_that():
+    options = map(json.loads, python(AS_JAX_STARTS).splitlines())
+    assert [each.get("preallocate", True) for each in options] == [False, False, False, True, True]
 
 
 FORKED = """
@@ -94,29 +102,3 @@ table.prefetch(8)
 def test_no_thread_is_left_in_grpc_when_python_ends():
     """Python ends such a thread in the middle of C++ code, which can abort the process."""
     assert python(LEFT_OPEN) == "['MainThread']\n"
-
-
-LEARNER = """
-import os, sys, jax
-from troupe.cluster.learner_rank import LearnerRank
-from troupe.cluster.learner_group import joining
-from troupe.configs.layers import Layer, settle
-
-run, config = settle("dqn", [Layer({"env": "CartPole-v1", "actors": 1, "learners": 2, "timeout": 120})])
-with joining(run, config, LearnerRank(int(sys.argv[2]), sys.argv[1]), None) as group:
-    print(jax.config.values["jax_cuda_visible_devices"], flush=True)
-    group.gather(None)
-    os._exit(0)
-"""
-
-
-def test_learners_that_are_started_by_hand_on_one_host_each_take_their_own_gpu():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    commands = [[sys.executable, "-c", LEARNER, address, str(index)] for index in range(2)]
-    learners = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for command in commands]
-    try:
-        assert [each.communicate(timeout=300)[0] for each in learners] == ["0\n", "1\n"]
-    finally:
-        for each in learners:
-            each.kill()

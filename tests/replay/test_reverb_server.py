@@ -1,5 +1,4 @@
 import contextlib
-import os
 import platform
 import subprocess
 import sys
@@ -7,10 +6,11 @@ import sys
 import pytest
 
 from troupe.replay import Queue
-from troupe.replay.reverb import install
+from troupe.replay.reverb import install, messages
 from troupe.replay.reverb.client import Client
+from troupe.replay.reverb.hosts import RunningServers, keep_checkpoint
 from troupe.replay.reverb.server import Server
-from troupe.replay.reverb.server_tables import items_table
+from troupe.replay.reverb.server_tables import ServerTable, items_table
 
 INSTALL = """
 import pathlib, sys
@@ -62,12 +62,36 @@ def test_no_network_on_first_use_is_named(empty_cache, monkeypatch, refused, tmp
 
 def test_a_port_in_use_is_refused_and_a_dead_server_does_not_block(server, tmp_path, refused):
     server.serve([items_table(Queue())], tmp_path / "root")
-    with contextlib.closing(Server(server.port)) as second, refused(str(server.port), "in use"):
-        second.serve([items_table(Queue())], tmp_path / "other")
-    with contextlib.closing(Server()) as third:
-        client = Client(third.serve([items_table(Queue())], tmp_path / "other"), timeout=5)
-        os.kill(third.process.pid, 9)
-        third.process.wait()
+    with contextlib.closing(Server()) as second:
+        client = Client(second.serve([items_table(Queue())], tmp_path / "other"), timeout=5)
+        client.put("items", b"kept")
+        second.port = server.port
+        with refused(str(server.port), "in use"):
+            second.serve([items_table(Queue())], tmp_path / "other")
+        second.restart()
+        second.process.kill()
+        second.process.wait()
         with refused("no answer"):
             client.put("items", b"lost")
-        assert third.death() == "was killed by SIGKILL"
+        assert second.death() == "was killed by SIGKILL"
+
+
+def test_only_troupe_replay_of_this_version_is_asked_to_build(server, tmp_path, refused):
+    address = server.serve([ServerTable(messages.REQUESTS, queue=True)], tmp_path / "root")
+    with contextlib.closing(RunningServers([address], 20, None, 20)) as host, refused("not started by", "protocol"):
+        host.serve([items_table(Queue())])
+
+
+def test_reverbs_private_checkpoint_format_still_moves_items_to_another_number_of_shards(server, tmp_path):
+    """If a new pin breaks this, see replay/reverb/server_checkpoints.py."""
+    tables = [items_table(Queue()), *messages.MESSAGE_TABLES]
+    with contextlib.closing(Client(server.serve(tables, tmp_path / "root"), 20)) as client:
+        for message in (b"a", b"b", b"c", b"d"):
+            client.put("items", message)
+        client.put(messages.STATUS, b"stale")
+        keep_checkpoint(tmp_path / "root" / client.checkpoint(), tmp_path / "saved" / "0")
+        for shard, shards, items in [(0, 1, b"abcd"), (0, 2, b"ab"), (1, 2, b"cd")]:
+            server.serve(tables, tmp_path / "root", [tmp_path / "saved"], shard, shards)
+            client.reconnect()
+            assert b"".join(client.get("items", 4)) == items
+            assert client.table(messages.STATUS).size == 0

@@ -6,6 +6,7 @@ import json
 import os
 import sys
 import traceback
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -52,6 +53,7 @@ if __name__ == "__main__":
                 )
 
             np.savez(f"{rank.index}.npz", **update(json.loads(sys.argv[3]), join))
+            Path(f"{rank.index}.gpus").write_text(jax.config.values["jax_cuda_visible_devices"])
     except Exception:
         traceback.print_exc()
     os._exit(0)

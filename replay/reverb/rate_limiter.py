@@ -1,1 +1,0 @@
-from .paced_tables import tokens_table as tokens_table
