@@ -19,9 +19,8 @@ from ..replay.reverb.servers import Servers
 from ..runtime.errors import RoleLostError, RoleSilentError
 from ..runtime.interrupts import Interrupts
 from ..runtime.keys import Key
-from .learner_group import LearnerGroup, joining
+from .learner_group import LearnerGroup, PeerConnection, joining
 from .learner_rank import LearnerRank
-from .peer_connection import PeerConnection
 from .remote_work import plan_from
 
 

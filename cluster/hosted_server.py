@@ -105,10 +105,8 @@ class _Host:
     def _answer(self, request: dict[str, Any]) -> None:
         reply = {"ticket": request.get("ticket"), "error": None}
         try:
-            if request.get("version") != messages.version():
-                raise TroupeError(
-                    f"it is of version {messages.version()}, and the learner of {request.get('version')}."
-                )
+            if (theirs := request.get("version")) != messages.version():
+                raise TroupeError(f"it is of version {messages.version()}, and the learner of {theirs}.")
             self._build(request) if "build" in request else self._keep(request["keep"])
         except (OSError, TroupeError) as error:
             warn(f"a learner's request has failed: {error}")

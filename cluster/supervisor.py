@@ -60,10 +60,8 @@ class Supervisor:
 
     def close(self) -> None:
         """End every role. Those that have been heard from get time to close their environments."""
-        clock, busy = (
-            self._coordinator.clock,
-            [job for slot, job in self._jobs.items() if slot in self._coordinator.latest],
-        )
+        clock = self._coordinator.clock
+        busy = [job for slot, job in self._jobs.items() if slot in self._coordinator.latest]
         try:
             for job in busy:
                 job.terminate()

@@ -26,8 +26,7 @@ from ...replay.table_specs import MAIN
 from ...runtime.errors import TroupeError
 from ...runtime.interrupts import Interrupts
 from ...runtime.typed_json import encode
-from ..distributed.server_restarter import ServerRestarter
-from ..distributed.services import Services
+from ..distributed.services import ServerRestarter, Services
 from .loop import Loop, Report
 from .waits import Waits
 

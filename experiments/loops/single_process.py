@@ -30,7 +30,7 @@ from ...runtime.errors import warn
 from ...runtime.interrupts import Interrupts
 from ...runtime.stopwatch import Stopwatch
 from ...runtime.user_instances import is_instance_name
-from ..distributed.server_restarter import ServerRestarter
+from ..distributed.services import ServerRestarter
 from .environments import TrainingEnvironments
 from .host_rounds import HostRounds
 from .loop import Loop, Report

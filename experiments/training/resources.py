@@ -13,8 +13,7 @@ from ...replay.device.table import DeviceTable
 from ...replay.reverb.hosts import Host
 from ...runtime.errors import RoleLostError, TroupeError
 from ...runtime.interrupts import Interrupts
-from ..distributed.server_restarter import ServerRestarter
-from ..distributed.services import Services
+from ..distributed.services import ServerRestarter, Services
 from ..loops.compiled.design import check_runs_fit, compiled_table
 from ..loops.compiled.loop import Compiled
 from ..loops.compiled.program_cache import ProgramCache

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import os
 import secrets
 import shutil
 import sys
@@ -227,13 +226,6 @@ def keep_checkpoint(written: Path, destination: Path) -> None:
     sync(destination.parent)
     for entry in older:
         shutil.rmtree(entry, ignore_errors=True)
-
-
-def link_or_copy(source: str, destination: str) -> None:
-    try:
-        os.link(source, destination)
-    except OSError:
-        shutil.copy(source, destination)
 
 
 def _saved_folder(checkpoint: Path, shard: int) -> Path:

@@ -8,7 +8,7 @@ import pytest
 from disks import fill, small_disk
 
 from troupe.cli.main import main
-from troupe.cluster.peer_connection import PeerConnection
+from troupe.cluster.learner_group import PeerConnection
 from troupe.replay.reverb import messages
 from troupe.replay.reverb.client import Client
 from troupe.runtime import TroupeError

@@ -1,1 +1,0 @@
-from .hosts import RunningServers as RunningServers
