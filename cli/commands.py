@@ -14,8 +14,7 @@ from ..configs.run import Which
 from ..configs.settings import setting
 from ..configs.sweep import SweepConfig
 from ..runtime.errors import TroupeError
-from .command import Command
-from .run_commands import Actor, Key, Learner, Replay, Resume, Train
+from .run_commands import Actor, Command, Key, Learner, Replay, Resume, Train
 
 
 def _count_episodes(result: Any) -> str:

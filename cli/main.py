@@ -23,8 +23,7 @@ from ..runtime.errors import TroupeError, suggestion
 from ..runtime.interrupts import Interrupts
 from ..runtime.users_code import describe, is_users_error
 from ..runtime.xla.process import claim_process, has_joined_processes, leave_accelerators_free
-from .command import Command
-from .commands import COMMANDS
+from .commands import COMMANDS, Command
 from .flags import HELP_FLAGS, add_ons_among, describe_flags, parse_flags
 
 _TITLES = {"RunConfig": "The run", "NetworkConfig": "Networks", "OptimizerConfig": "Optimiser"}
@@ -103,10 +102,9 @@ def _run(arguments: list[str]) -> None:
         advice = f"For an environment, write --env {positional[expected]}." if agent else f"See `troupe {name} --help`."
         raise TroupeError(f"`troupe {name}` did not expect '{positional[expected]}'. {advice}")
     options = Layer({key: values.pop(key) for key in own if key in values}, are_flags=True).convert(own, name)
-    command = kind(**options)
-    if not command.may_use_accelerator and "JAX_PLATFORMS" not in os.environ:
-        leave_accelerators_free()
-    command(positional, Layer(values, are_flags=True))
+    if kind.takes == "nothing" and not options.get("accelerator") and "JAX_PLATFORMS" not in os.environ:
+        leave_accelerators_free()  # this command trains nothing, and a run may be using them
+    kind(**options)(positional, Layer(values, are_flags=True))
 
 
 def _find_agent(command: str, words: list[str], wants_help: bool) -> str | None:

@@ -1,7 +1,7 @@
 """Defines the commands that start a run, or one of its roles. They import JAX only when they run."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, Literal
 
 from ..cluster.learner_rank import LearnerRank
 from ..configs.layers import Layer, file_layers
@@ -13,7 +13,17 @@ from ..experiments.training.launch import restart, start
 from ..experiments.training.settings import settle_resumed, settle_run
 from ..runtime.addresses import addresses_in
 from ..runtime.errors import TroupeError
-from .command import Command
+
+
+@dataclass(frozen=True, kw_only=True)
+class Command:
+    """A command's fields are its own flags. Calling it with its positional words and a run's settings runs it."""
+
+    usage: ClassVar[str] = ""  # its positional words
+    takes: ClassVar[Literal["nothing", "run", "agent"]] = "nothing"  # whose settings are flags too
+
+    def __call__(self, words: list[str], settings: Layer) -> None:
+        raise NotImplementedError
 
 
 def _report(result: Any) -> None:
@@ -132,10 +142,6 @@ class Actor(Command):
     )
     wait: float = setting(600.0, "Seconds to wait for the server and the learner.", above=0)
     accelerator: bool = setting(False, "Run the policy on this host's accelerator, unless it is small.")
-
-    @property
-    def may_use_accelerator(self) -> bool:
-        return self.accelerator
 
     def __call__(self, words: list[str], settings: Layer) -> None:
         if not self.replay:
