@@ -29,7 +29,7 @@ BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
             ("replay", "--quick", "unrecognized arguments: --quick"),
             ("scaling", "--quick", "unrecognized arguments: --quick"),
         ],
-        lambda script, *_: script in ("scores", "speed", "stand_in"),
+        lambda script, *_: script == "scores",
     ),
 )
 def test_a_bad_argument_is_named_before_any_work(script, argument, message, tmp_path):

@@ -17,9 +17,12 @@ from troupe.cli.main import main
 from troupe.experiments import load_policy, record, save_run
 
 RUNS = covering_runs(seed=0)
-# The first is on Ray, with most features at once. The others that start processes, or compile for long, run on request.
 _COSTLY = {"ray", "processes", "actors", "shards", "simba"}
-ALWAYS = RUNS[:1] + [(agent, run) for agent, run in RUNS if not {agent, *run} & _COSTLY and not is_slow(run)]
+_CHEAP = [(agent, run) for agent, run in RUNS if not {agent, *run} & _COSTLY and not is_slow(run)]
+# The quick tests have one cheap run for each loop, with and without --vectorize.
+ALWAYS = [*{run & {*LOOPS, "vectorised"}: (agent, run) for agent, run in reversed(_CHEAP)}.values()]
+# They also have the first run, which is on Ray with most features at once. A warm start would make it train twice.
+ALWAYS.append((RUNS[0][0], RUNS[0][1] - {"warm"}))
 STEPS = 192
 SETTINGS = {
     "actors": {"actors": 1},
@@ -89,7 +92,7 @@ def name_of(value):
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize(
     ("agent", "run"),
-    [pytest.param(*each, marks=() if each in ALWAYS else pytest.mark.slow) for each in RUNS],
+    [*ALWAYS, *(pytest.param(*each, marks=pytest.mark.slow) for each in RUNS if each not in ALWAYS)],
     ids=name_of,
 )
 def test_these_features_train_together_to_the_end(agent, run, recorded):

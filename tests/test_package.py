@@ -38,17 +38,7 @@ def test_the_wheel_is_whole_and_trains_from_a_folder_with_its_own_agents_and_con
     # Without `site`, the editable install is out of sight, so only the wheel can supply Troupe.
     path = os.pathsep.join([str(tmp_path / "site"), sysconfig.get_path("purelib"), os.environ["PYTHONPATH"]])
     command = [sys.executable, "-S", "-m", "troupe.cli.main"]
-    words = [
-        "train",
-        "dqn",
-        *flags(small("dqn", steps=1600)),
-        "--loss",
-        "agents.mine:loss",
-        "--replay",
-        "reverb",
-        "--out",
-        "run",
-    ]
+    words = ["train", "dqn", *flags(small("dqn", steps=1600, loss="agents.mine:loss", replay="reverb", out="run"))]
     subprocess.run([*command, *words], check=True, env=os.environ | {"PYTHONPATH": path}, timeout=400)
     assert summary_of("run")["eval_return"] == 8
     shutil.rmtree("agents")

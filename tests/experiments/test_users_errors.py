@@ -39,18 +39,23 @@ def test_the_command_shows_the_users_line_and_the_cause(name, capsys):
     assert_shows(capsys.readouterr().err, name)
 
 
+def test_a_worker_process_shows_the_users_line_too(capfd):
+    assert main(["train", "dqn", *flags(small("dqn", env="mistakes:Crashing", env_workers=2))]) == 1
+    assert_shows(capfd.readouterr().err, "Crashing")
+
+
 def test_an_actor_thread_shows_the_users_line_too(capsys):
     assert main(["train", "dqn", *flags(small("dqn", env="mistakes:Crashing", actors=2, replay="memory"))]) == 1
     assert_shows(capsys.readouterr().err, "Crashing")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "way"),
     [
-        ("Crashing", "train --env-workers 2"),
-        pytest.param("Crashing", "sweep --seeds 2 --jobs 2", marks=pytest.mark.slow),
-        pytest.param("Crashing", "train --actors 1", marks=pytest.mark.slow),
-        pytest.param("bad_loss", "train --actors 1 --learners 2", marks=pytest.mark.slow),
+        ("Crashing", "sweep --seeds 2 --jobs 2"),
+        ("Crashing", "train --actors 1"),
+        ("bad_loss", "train --actors 1 --learners 2"),
     ],
 )
 def test_other_processes_show_the_users_line_too(name, way):
