@@ -163,7 +163,7 @@ class Sampler:
         derived: Mapping[str, MakeItems] | None = None,
     ) -> None:
         self._stores, self._rows, self._batches, self._derived = stores, rows, batches, derived or {}
-        self.is_prioritized = stores[MAIN].is_prioritized
+        self.is_prioritized = any(store.is_prioritized for store in stores.values())
 
     def draw(self, stores: Stores, stream: Any, updates: Any, progress: jax.Array, due: Flag) -> tuple[Draw, Stores]:
         """Returns the batches that follow from the random `stream` and the count of `updates`."""
