@@ -77,8 +77,7 @@ def deploy(agent: Agent, spec: EnvironmentSpec, vectors: Vectors, seed: int = 0)
             lone, own_spec = dataclasses.replace(agent, policy=alone(player, name, spec)), spec_of_agent(spec, name)
             fixed[name] = TrainedPolicy(own_spec, policy_makers(lone, own_spec), params, seed)
     first, *others = agent.networks.teams.values()
-    search = first.planner and first.planner.searcher(first.policy.decide_for_rows, params, seed)
-    return GamePolicy(spec.game, members, fixed, not (others or first.team.has_ids), search)
+    return GamePolicy(spec.game, members, fixed, not (others or first.team.has_ids), first.searcher(params, seed))
 
 
 def _deploy_one(agent: Agent, spec: EnvironmentSpec, params: Trees, seed: int) -> TrainedPolicy:

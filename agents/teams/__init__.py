@@ -1,1 +1,1 @@
-"""Any agent in a game: each team gets an agent of its own, and each of its members is a row of that one's batches."""
+"""Trains any agent in a game. Each team gets an agent of its own, whose batches have a row for each member."""

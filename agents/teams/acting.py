@@ -1,4 +1,4 @@
-"""A team's policy in a game: it runs its agent's on a row for each member, and remembers what a member's step needs."""
+"""Runs an agent's policy for a whole team, with a row for each member, and keeps a pool of opponents for self-play."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -9,108 +9,132 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...actors import Decision, PolicyInputs
-from ...actors.policy import Planning, as_decision
+from ...actors.policy import as_decision
 from ...environments.specs.game import REWARDS, STATUS, Status
 from ...environments.specs.spaces import Nest
+from ...learners import Group
+from ...replay.items import select
 from ..agent import Agent
-from .opponents import OPPONENTS, play_as_opponents
-from .team import Team, merged, parted, where
+from .team import Team, merged, moved, of_member, parted, stacked, where
+
+OPPONENTS = "opponents"
 
 
 class Move(NamedTuple):
-    """An agent's latest move. Its step is complete when the agent is to move again, or has ended."""
+    """Holds a member's latest move. Its step is complete when the member is to move again, or has ended."""
 
     observation: Nest
     action: Nest
     extras: Any
-    state: Any  # before it
+    state: Any  # before the move
     first: Any
-    reward: Any  # since then
-    is_open: Any  # the move is the learner's own, and its step is not yet complete
+    reward: Any  # since the move
+    is_open: Any  # The move is the learner's own, and its step is not yet complete.
 
     def followed_by(self, made: "Move", status: jax.Array, paid: jax.Array) -> "Move":
-        """Return `made` for the agents that act. The others keep this move, and add what they were `paid` to it."""
+        """Returns `made` for the members that act. The others keep this move, and add what they were `paid` to it."""
         kept = self._replace(reward=self.reward + paid, is_open=self.is_open & (status < Status.TERMINATED))
         return where(status == Status.ACTS, made, kept)
 
 
-class Members(NamedTuple):
-    """The policy's state in a game. Every array has an entry for each member, after any axis for environments."""
+class TeamState(NamedTuple):
+    """Holds a team's recurrent state. Every array has an entry for each member, after any axis for environments."""
 
     state: Any
     has_acted: Any  # in its present episode
-    is_opponent: Any  # an earlier self plays it in this game
+    is_opponent: Any  # An earlier policy plays it in this game.
     move: Any  # None in a game whose agents never wait
 
 
-class TeamPolicy:
-    def __init__(self, team: Team, agent: Agent, prefix: str, has_opponents: bool) -> None:
-        self._team, self._agent, self._prefix, self._has_opponents = team, agent, prefix, has_opponents
-        self._start = jax.tree.map(lambda leaf: np.asarray(leaf, jnp.result_type(leaf)), agent.policy.initial_state)
-
-    def initial_state(self, blank_extras: Any) -> Members:
-        team, no = self._team, np.False_
-        blanks = team.spec.blank_observation(), team.spec.blank_action(), blank_extras
-        move = Move(*blanks, self._start, no, np.float32(0), no) if team.has_waits else None
-        return jax.tree.map(lambda leaf: np.stack([leaf] * team.size), Members(self._start, no, no, move))
-
-    def decide_for_rows(self, step: PolicyInputs) -> Decision:
-        """The agent's own policy, with its own names for groups."""
-        agent = self._agent
-        return as_decision(agent.policy.act(step, agent.config, agent.networks))
-
-    def act(self, step: PolicyInputs, planning: Planning | None) -> tuple[dict[str, Nest], Any, Members]:
-        """Each member's action, the extras from which `steps.py` makes their steps, and the next state."""
-        team, before = self._team, _swapped(step.state)
-        status, seen = team.columns(step.observation[STATUS]), team.observe(step.observation, rank=1)
-        acts, has_acted = status == Status.ACTS, before.has_acted & (status < Status.TERMINATED)
-        state = where(has_acted, before.state, jax.tree.map(lambda leaf: leaf[None, None], self._start))
-        is_opponent = self._seat_opponents(step, before) if self._has_opponents and not step.evaluating else None
-        params = {name: step.params[self._prefix + name] for name in self._agent.policy.groups}
-        own = dataclasses.replace(step, params=params, observation=seen, state=state, planning=planning)
-        if team.game.takes_turns:
-            decision = self._decide_for_mover(own, acts, is_opponent, step.params)
-        else:
-            rows = dataclasses.replace(own, observation=merged(seen), state=merged(state))
-            decision = parted(self._stored(dataclasses.replace(rows, rank=jnp.tile(step.rank, team.size))), team.size)
-
-        is_opponent = before.is_opponent if is_opponent is None else is_opponent
-        extras, move = {"extras": decision.extras, "first": ~has_acted}, before.move
-        if move and not step.evaluating:
-            made = Move(seen, decision.action, decision.extras, state, ~has_acted, jnp.zeros(acts.shape), ~is_opponent)
-            move = move.followed_by(made, status, team.columns(step.observation[REWARDS]))
-            extras = move if team.game.takes_turns else extras
-        after = Members(where(acts, decision.state, state), has_acted | acts, is_opponent, move)
-        actions = {
-            name: jax.tree.map(lambda leaf, at=at: leaf[at], decision.action) for at, name in enumerate(team.agents)
-        }
-        return actions, _swapped(extras), _swapped(after)
-
-    def _stored(self, step: PolicyInputs) -> Decision:
-        decision = self.decide_for_rows(step)
-        return decision._replace(extras=()) if step.evaluating else decision
-
-    def _decide_for_mover(
-        self, step: PolicyInputs, acts: jax.Array, is_opponent: jax.Array | None, params: Mapping[str, Any]
-    ) -> Decision:
-        """One row for each game, since only one member can be to move. All members get its decision."""
-        mover = acts.argmax(axis=0), jnp.arange(acts.shape[1])
-        observation, state = jax.tree.map(lambda leaf: leaf[mover], (step.observation, step.state))
-        step = dataclasses.replace(step, observation=observation, state=state)
-        decision = self._stored(step)
-        if is_opponent is not None:
-            earlier = play_as_opponents(self._stored, step, params[self._prefix + OPPONENTS])
-            decision = where(is_opponent[mover], earlier, decision)
-        return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (len(acts), *leaf.shape)), decision)
-
-    def _seat_opponents(self, step: PolicyInputs, before: Members) -> jax.Array:
-        """Before its first move, half of the games leave the learner only one seat."""
-        size, count = before.has_acted.shape
-        draw = jax.random.randint(jax.random.fold_in(step.key, 2**20), (count,), 0, 2 * size)
-        seated = (draw < size) & (draw != jnp.arange(size)[:, None])
-        return jnp.where(before.has_acted.any(axis=0), before.is_opponent, seated)
+def decide(agent: Agent, step: PolicyInputs) -> Decision:
+    return as_decision(agent.policy.act(step, agent.config, agent.networks))
 
 
-def _swapped(tree: Any) -> Any:
-    """Environments come first in what actors hold, and members in what is worked on here."""
-    return jax.tree.map(lambda leaf: jnp.swapaxes(leaf, 0, 1), tree)
+def initial_team_state(team: Team, agent: Agent) -> TeamState:
+    spec, start, no = team.spec, _start(agent), np.False_
+
+    def extras_of_a_decision(key: jax.Array, observation: Nest, state: Any) -> Any:
+        params, zero = {name: agent.groups[name].init(key) for name in agent.policy.groups}, jnp.zeros(())
+        return decide(agent, PolicyInputs(params, observation, state, key, zero, zero, zero[None], False)).extras
+
+    move = None
+    if team.has_waits:
+        inputs = jax.eval_shape(jax.random.key, 0), spec.blank_observation(1), select(start, None)
+        shapes = jax.eval_shape(extras_of_a_decision, *inputs)
+        extras = jax.tree.map(lambda leaf: np.zeros(leaf.shape[1:], leaf.dtype), shapes)
+        move = Move(spec.blank_observation(), spec.blank_action(), extras, start, no, np.float32(0), no)
+    return jax.tree.map(lambda leaf: np.stack([leaf] * team.size), TeamState(start, no, no, move))
+
+
+def act_as_team(team: Team, agent: Agent, step: PolicyInputs, pool: Any = None) -> Decision:
+    """Returns each member's action, the extras from which `steps.py` makes their steps, and the next `TeamState`."""
+    before: TeamState = moved(step.state, 1, 0)  # Members come first here, and environments in what actors hold.
+    status, seen = team.columns(step.observation[STATUS]), team.observe(step.observation, rank=1)
+    acts, has_acted = status == Status.ACTS, before.has_acted & (status < Status.TERMINATED)
+    state = where(has_acted, before.state, select(_start(agent), (None, None)))
+    is_opponent = before.is_opponent
+    if team.game.takes_turns:  # Only one member can be to move, so a game needs one row. All members get its decision.
+        mover = acts.argmax(axis=0)
+        rows = dataclasses.replace(step, observation=of_member(seen, mover), state=of_member(state, mover))
+        decision = decide(agent, rows)
+        if pool and not step.evaluating:
+            is_opponent = _seat_opponents(step.key, before)
+            decision = where(of_member(is_opponent, mover), _decide_as_opponents(agent, rows, pool), decision)
+    else:
+        rank = jnp.tile(step.rank, team.size)
+        decision = decide(agent, dataclasses.replace(step, observation=merged(seen), state=merged(state), rank=rank))
+    decision = decision._replace(extras=()) if step.evaluating else decision
+    decision = stacked([decision] * team.size) if team.game.takes_turns else parted(decision, team.size)
+
+    extras, move = {"extras": decision.extras, "first": ~has_acted}, before.move
+    if move and not step.evaluating:
+        made = Move(seen, decision.action, decision.extras, state, ~has_acted, jnp.zeros(acts.shape), ~is_opponent)
+        move = move.followed_by(made, status, team.columns(step.observation[REWARDS]))
+        extras = move if team.game.takes_turns else extras
+    after = TeamState(where(acts, decision.state, state), has_acted | acts, is_opponent, move)
+    actions = {name: select(decision.action, place) for place, name in enumerate(team.agents)}
+    return Decision(actions, moved(extras, 0, 1), moved(after, 0, 1))
+
+
+def pool_group(agent: Agent, count: int) -> Group:
+    """Returns a pool of earlier policies as a group of parameters, so that it is saved and sent like any other."""
+
+    def init(key: jax.Array) -> dict[str, Any]:
+        one = {name: agent.groups[name].init(key) for name in agent.policy.groups}
+        return {"selves": stacked([one] * count), "copies": jnp.int32(0), "period": jnp.int32(-1)}
+
+    return Group(init)
+
+
+def refreshed(pool: Mapping[str, Any], params: Mapping[str, Any], progress: jax.Array, period: float) -> dict[str, Any]:
+    """Replaces the pool's oldest policy with the present one in each new period. The first copy fills the pool."""
+    now, count = jnp.floor(progress / period).astype(jnp.int32), len(jax.tree.leaves(pool["selves"])[0])
+    is_due = now != pool["period"]
+    is_replaced = is_due & ((pool["copies"] == 0) | (jnp.arange(count) == pool["copies"] % count))
+    selves = where(is_replaced, {name: params[name] for name in pool["selves"]}, pool["selves"])
+    return {"selves": selves, "copies": pool["copies"] + is_due, "period": now}
+
+
+def _seat_opponents(key: jax.Array, before: TeamState) -> jax.Array:
+    """Leaves the learner only one seat in half of the games. A game's seats are drawn before its first move."""
+    size, count = before.has_acted.shape
+    draw = jax.random.randint(jax.random.fold_in(key, 2**20), (count,), 0, 2 * size)
+    seated = (draw < size) & (draw != jnp.arange(size)[:, None])
+    return jnp.where(before.has_acted.any(axis=0), before.is_opponent, seated)
+
+
+def _decide_as_opponents(agent: Agent, step: PolicyInputs, pool: Mapping[str, Any]) -> Decision:
+    """Gives each of the pool's policies an equal share of the rows."""
+    count, rows = len(jax.tree.leaves(pool["selves"])[0]), len(step.rank)
+    shares = (jnp.arange(count * -(-rows // count)) % rows).reshape(count, -1)
+
+    def decide_as(params: Any, key: jax.Array, share: jax.Array) -> Decision:
+        planning = step.planning and step.planning._replace(state=select(step.planning.state, share))
+        own = select({"observation": step.observation, "state": step.state, "rank": jnp.asarray(step.rank)}, share)
+        return decide(agent, dataclasses.replace(step, params=params, key=key, planning=planning, **own))
+
+    return select(merged(jax.vmap(decide_as)(pool["selves"], jax.random.split(step.key, count), shares)), slice(rows))
+
+
+def _start(agent: Agent) -> Any:
+    return jax.tree.map(lambda leaf: np.asarray(leaf, jnp.result_type(leaf)), agent.policy.initial_state)

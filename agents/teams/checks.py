@@ -1,12 +1,11 @@
-"""Refuse what cannot work in a game, and a game's settings where there is none."""
+"""Refuses what cannot work in a game, and a game's settings where there is none."""
 
 from typing import Any
 
 from ...configs.built_in.off_policy import AlphaZeroConfig
 from ...configs.run import GAME_FIELDS, RunConfig
-from ...environments.specs.spec import EnvironmentSpec
+from ...environments.specs.game import Game
 from ...runtime.errors import TroupeError
-from ..agent import Agent
 
 
 def check_no_game_settings(run: RunConfig, source: str) -> None:
@@ -16,9 +15,8 @@ def check_no_game_settings(run: RunConfig, source: str) -> None:
         raise TroupeError(f"{name} needs {needed}, and {source} is none.")
 
 
-def check_settings(run: RunConfig, config: Any, spec: EnvironmentSpec) -> None:
-    assert spec.game
-    game, refused = spec.game, {name: getattr(run, name) for name in ("dataset", "demonstrations", "hindsight")}
+def check_settings(run: RunConfig, config: Any, game: Game) -> None:
+    refused = {name: getattr(run, name) for name in ("dataset", "demonstrations", "hindsight")}
     refused |= {"info, where players take turns,": run.info and game.takes_turns}
     refused |= {"accumulate with prioritized": config.accumulate > 1 and getattr(config, "prioritized", False)}
     if name := next((name for name, is_set in refused.items() if is_set), None):
@@ -36,11 +34,4 @@ def check_settings(run: RunConfig, config: Any, spec: EnvironmentSpec) -> None:
             f"{len(game.agents)}. Train another agent on this game, such as ppo."
         )
     if run.planning and (config.normalize_observations or getattr(config, "share_torso", None)):
-        raise TroupeError(
-            "a policy that plans sees raw observations, so leave out normalize_observations and share_torso."
-        )
-
-
-def check_agent(agent: Agent, name: str) -> None:
-    if agent.side_tables or agent.table.has_own_adder:
-        raise TroupeError(f"{name} has side tables or an adder of its own, which a team's steps cannot go through.")
+        raise TroupeError("a search sees raw observations, so leave out normalize_observations and share_torso.")

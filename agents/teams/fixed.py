@@ -1,4 +1,4 @@
-"""Players that do not learn: at random, by a user's function, or as another run does."""
+"""Plays the teams that do not learn: at random, by a user's function, or as another run does."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -10,24 +10,22 @@ import numpy as np
 
 from ...actors import Decision, Policy, PolicyInputs
 from ...actors.exploration import random_action
-from ...actors.policy import as_decision
 from ...environments.games.joint import FORBIDDEN_BY_THE_MASK, OUTSIDE_ITS_SPACE, spec_of_agent
 from ...environments.specs.game import AGENTS, STATUS, Status
-from ...environments.specs.masks import allowed_choices, mask_places
-from ...environments.specs.spaces import MASK, Nest, Space, describe, map_spaces
+from ...environments.specs.masks import allowed_actions
+from ...environments.specs.spaces import Nest, Space, describe, map_spaces
 from ...environments.specs.spec import EnvironmentSpec
 from ...learners import Group
 from ...runtime.errors import TroupeError
 from ...runtime.references import resolve
 from ...runtime.users_code import is_users_error, users_line
 from ..agent import Agent
+from .acting import decide
 from .team import where
-
-RANDOM = "random"
 
 
 class Player(NamedTuple):
-    """`act(step)` gives actions for at least its agents, and its next state. It gets its `groups` by their names."""
+    """`act(step)` returns actions for at least the player's agents, and its next state. It reads its `groups`."""
 
     act: Callable[[PolicyInputs], tuple[Mapping[str, Nest], Any]]
     groups: Mapping[str, Group] = {}
@@ -35,8 +33,8 @@ class Player(NamedTuple):
 
 
 def scripted_player(reference: str, agents: tuple[str, ...], spec: EnvironmentSpec) -> Player:
-    """`reference` is `random`, or names a function (key, observation) -> action of one agent, in JAX."""
-    choose = None if reference == RANDOM else resolve(reference)
+    """Plays at `random`, or by the named function in JAX from a key and one agent's observation to its action."""
+    choose = None if reference == "random" else resolve(reference)
 
     def act(step: PolicyInputs) -> tuple[dict[str, Nest], Any]:
         actions = {}
@@ -44,19 +42,18 @@ def scripted_player(reference: str, agents: tuple[str, ...], spec: EnvironmentSp
             own, seen = spec_of_agent(spec, agent), step.observation[AGENTS][agent]
             chosen = _by_function(choose, reference, own, seen, key) if choose else random_action(own, seen, key)
             acts = step.observation[STATUS][:, spec.game.agents.index(agent)] == Status.ACTS  # type: ignore[union-attr]
-            actions[agent] = where(acts, chosen, own.blank_action(1))  # on a blank observation it may say anything
+            actions[agent] = where(acts, chosen, own.blank_action(1))  # A waiting agent's choice is not checked.
         return actions, ()
 
     return Player(act)
 
 
 def trained_player(agent: Agent, prefix: str, samples: bool = False) -> Player:
-    """`agent` plays whole games, as it would be evaluated."""
+    """Plays as a game's agent does in evaluation. The names of its groups get this prefix."""
 
     def act(step: PolicyInputs) -> tuple[dict[str, Nest], Any]:
         params = {name: step.params[prefix + name] for name in agent.policy.groups}
-        own = dataclasses.replace(step, params=params, evaluating=step.evaluating or not samples)
-        decision = as_decision(agent.policy.act(own, agent.config, agent.networks))
+        decision = decide(agent, dataclasses.replace(step, params=params, evaluating=step.evaluating or not samples))
         return decision.action, decision.state
 
     groups = {prefix + name: Group(agent.groups[name].init) for name in agent.policy.groups}
@@ -64,7 +61,7 @@ def trained_player(agent: Agent, prefix: str, samples: bool = False) -> Player:
 
 
 def alone(player: Player, agent: str, spec: EnvironmentSpec) -> Policy:
-    """For a loaded policy: on that one agent's observations, as if it were always to move."""
+    """Returns a player's policy on one agent's own observations, as if that agent were always to move."""
     assert spec.game
     status = np.array([Status.ACTS if each == agent else Status.WAITS for each in spec.game.agents], np.int32)
 
@@ -78,7 +75,7 @@ def alone(player: Player, agent: str, spec: EnvironmentSpec) -> Policy:
 
 
 def _by_function(choose: Any, reference: str, spec: EnvironmentSpec, seen: Nest, key: jax.Array) -> Nest:
-    """Call a user's function on a batch of observations, and mark each bad choice for the environment to refuse."""
+    """Calls a user's function on a batch of observations, and marks each bad choice for the environment to refuse."""
     raw = map_spaces(lambda space, part: part if space.is_continuous else part + space.low, spec.observation, seen)
     count = len(jax.tree.leaves(seen)[0])
     needed = (
@@ -86,24 +83,22 @@ def _by_function(choose: Any, reference: str, spec: EnvironmentSpec, seen: Nest,
         f"an action, {describe(spec.action)}"
     )
 
-    def in_agents_form(space: Space, part: Any, places: np.ndarray | None) -> jax.Array:
+    def in_agents_form(space: Space, part: Any, allowed: jax.Array | None) -> jax.Array:
         if jnp.shape(part) != (count, *space.shape):
             raise TroupeError(f"{needed}. But it returned shape {jnp.shape(part)[1:]}.")
         action = space.from_raw_action(part, jnp)
         if space.is_continuous:
             return action
         choices = marked = action.reshape(count, -1)
-        if places is not None:
-            allowed = allowed_choices(places, spec.observation[MASK], seen[MASK], jnp)
+        if allowed is not None:
             is_allowed = jnp.take_along_axis(allowed, choices[..., None], axis=-1, mode="clip")[..., 0]
             marked = jnp.where(is_allowed, choices, FORBIDDEN_BY_THE_MASK)
         is_outside = (choices < 0) | (choices >= space.categories.ravel())
         return jnp.where(is_outside, OUTSIDE_ITS_SPACE, marked).reshape(action.shape)
 
-    no_mask = map_spaces(lambda _: None, spec.action)
-    places = mask_places(spec.action, spec.observation[MASK]) if spec.has_mask else no_mask
     try:
-        return map_spaces(in_agents_form, spec.action, jax.vmap(choose)(jax.random.split(key, count), raw), places)
+        chosen = jax.vmap(choose)(jax.random.split(key, count), raw)
+        return map_spaces(in_agents_form, spec.action, chosen, allowed_actions(spec, seen, jnp))
     except (KeyError, TypeError, ValueError) as error:
         where_it_fails = f" at {users_line(error)}" if is_users_error(error) else ""
         cause = f"{type(error).__name__}: {str(error).splitlines()[0].rstrip('.')}"

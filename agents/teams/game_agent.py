@@ -1,111 +1,122 @@
-"""The one `Agent` that plays and learns a whole game, made of its teams' own."""
+"""Makes the one `Agent` that plays and learns a whole game, from an agent for each team."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
 from ...actors import Decision, Policy, PolicyInputs
-from ...configs.built_in.off_policy import AlphaZeroConfig
 from ...configs.layers import load_config
 from ...configs.run import RunConfig
 from ...environments.games.joint import with_teams
 from ...environments.specs.spec import EnvironmentSpec
-from ...learners import Group, LossInputs, Objective, Prepared
+from ...learners import Group, Loss, LossInputs, Objective, Prepared
+from ...learners.recipe import CallLoss
 from ...replay import TableSpec, Trajectory
 from ...runtime.errors import TroupeError
 from ..agent import Agent
 from ..factories import make_agent
-from .acting import TeamPolicy
-from .checks import check_agent, check_settings
+from .acting import OPPONENTS, act_as_team, decide, initial_team_state, pool_group, refreshed
+from .checks import check_settings
 from .fixed import Player, scripted_player, trained_player
-from .learning import SearchLearning, TeamLearning
-from .mixers import MixerLearning, with_mixer
-from .opponents import OPPONENTS, pool_group, refreshed
+from .learning import with_members_steps
+from .mixers import with_mixer
 from .packing import window_for
-from .planning import Planner
+from .planning import SearchModel
 from .team import Team
 
 
 class LearningTeam:
-    """With several, the names of its groups, objectives and metrics start with its own."""
+    """Holds a team's agent. With several teams, the names of its groups, objectives and metrics get a prefix."""
 
     def __init__(self, name: str, run: RunConfig, config: Any, spec: EnvironmentSpec, source: str) -> None:
-        assert spec.game
         self.team = team = Team(name, spec, run)
-        self.prefix = f"{name}/" if len(spec.game.scored) > 1 else ""
-        agent = make_agent(run.agent, team.suited(config), team.spec, f"team {name} in {source}")
-        check_agent(agent, run.agent)
-        self.agent = agent = agent if run.mixer == "none" else with_mixer(agent, team, run)
-        self.policy = TeamPolicy(team, agent, self.prefix, run.opponents > 0)
-        kind = SearchLearning if isinstance(config, AlphaZeroConfig) else TeamLearning
-        self.learning = (kind if run.mixer == "none" else MixerLearning)(
-            team, agent, self.prefix, name == spec.game.scored[0]
-        )
-        self.planner = Planner(run, spec, team) if run.planning else None
+        self.prefix, self._run = f"{name}/" if len(team.game.scored) > 1 else "", run
+        agent = make_agent(run.agent, team.with_added_keys(config), team.spec, f"team {name} in {source}")
+        if agent.side_tables or agent.datasets or agent.table.has_own_adder:
+            raise TroupeError(f"{run.agent} has side tables, datasets or an adder of its own, which a team cannot use.")
+        self.agent = with_members_steps(agent, team) if run.mixer == "none" else with_mixer(agent, team, run)
+        self.pool = {OPPONENTS: pool_group(agent, run.opponents)} if run.opponents else {}
+        self.model = SearchModel(run, spec, team) if run.planning else None
+
+    def act(self, step: PolicyInputs) -> Decision:
+        params, planning = self._own(step.params), self.model and self.model.planning_at(step.observation)
+        own = dataclasses.replace(step, params={name: params[name] for name in self.agent.policy.groups})
+        return act_as_team(self.team, self.agent, dataclasses.replace(own, planning=planning), params.get(OPPONENTS))
+
+    def prepare(self, step: LossInputs[Trajectory]) -> Prepared:
+        own = dataclasses.replace(step, params=self._own(step.params), targets=self._own(step.targets))
+        prepared = self.agent.schedule.prepare(own, self.agent.config, self.agent.networks)
+        period = self._run.opponent_period
+        pool = {name: refreshed(own.params[name], own.params, step.progress, period) for name in self.pool}
+        params, metrics = self.named({**prepared.params, **pool}), self.named(prepared.metrics)
+        return Prepared(prepared.batch, params, metrics, prepared.raw_batch)
+
+    def for_the_game(self, objective: Objective) -> Objective:
+        """Returns the objective with the game's names for its groups. Its loss sees only the team's own."""
+        name, when = self.team.name, objective.when
+
+        def around(call: CallLoss, step: LossInputs[Any], _: Any) -> Loss:
+            step = dataclasses.replace(step, params=self._own(step.params), targets=self._own(step.targets))
+            step = dataclasses.replace(step, batch=step.batch[name], raw_batch=step.raw_batch[name])
+            loss = objective.around(call, step, self.agent.networks)
+            return dataclasses.replace(loss, state=self.named(loss.state))
+
+        groups, own_when = [self.prefix + group for group in objective.groups], when and (lambda each: when(each[name]))
+        return dataclasses.replace(objective, groups=groups, around=around, when=own_when)
 
     def member(self, name: str) -> Agent:
-        """The agent of one member, on that one's own observations."""
+        """Returns the agent of one member, for a loaded policy. It acts on that member's own observations."""
 
         def act(step: PolicyInputs, config: Any, networks: Any) -> Decision:
-            seen = dataclasses.replace(step, observation=self.team.observe_alone(step.observation, name))
-            decision = self.policy.decide_for_rows(seen)
-            if step.explaining and self.team.is_central and isinstance(decision.extras, dict):  # it has not seen all
-                return decision._replace(extras={key: each for key, each in decision.extras.items() if key != "value"})
+            seen = self.team.observe_alone(step.observation, name)
+            decision = decide(self.agent, dataclasses.replace(step, observation=seen))
+            if step.explaining and self._run.central_value and isinstance(decision.extras, dict):
+                decision.extras.pop("value", None)  # A central value needs the game's state.
             return decision
 
         return dataclasses.replace(self.agent, policy=dataclasses.replace(self.agent.policy, act=act))
 
-    def blank_extras(self) -> Any:
-        """Return zeros like the extras of one decision, which an agent keeps while it waits."""
-        agent, spec = self.agent, self.team.spec
+    def searcher(self, params: Any, seed: int) -> Any:
+        """Returns the search of a loaded policy, or None if it does not plan."""
+        return self.model and jax.jit(functools.partial(self.model.search, self.agent, params, seed), static_argnums=2)
 
-        def decide(key: jax.Array, observation: Any) -> Any:
-            params = {name: agent.groups[name].init(key) for name in agent.policy.groups}
-            state = jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], agent.policy.initial_state)
-            zero, own = jnp.zeros(()), jax.tree.map(jnp.asarray, observation)
-            step = PolicyInputs(params, own, state, key, zero, zero, jnp.zeros(1), False)
-            return self.policy.decide_for_rows(step).extras
+    def named(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        return {self.prefix + name: value for name, value in values.items()}
 
-        if not self.team.has_waits:
-            return ()
-        shapes = jax.eval_shape(decide, jax.eval_shape(jax.random.key, 0), spec.blank_observation(1))
-        return jax.tree.map(lambda leaf: np.zeros(leaf.shape[1:], leaf.dtype), shapes)
+    def _own(self, groups: Mapping[str, Any]) -> dict[str, Any]:
+        names = (*self.agent.groups, *self.pool)
+        return {name: groups[self.prefix + name] for name in names if self.prefix + name in groups}
 
 
 @dataclasses.dataclass(frozen=True)
 class GameNetworks:
-    """A game agent's `networks`. Each loss gets those of its own team."""
+    """Stands in the place of a game agent's `networks`. Each loss gets those of its own team."""
 
     teams: Mapping[str, LearningTeam]
     fixed: Mapping[str, tuple[tuple[str, ...], Player]]  # by team: its agents, and who plays them
-    opponent_period: float
 
 
 def make_game_agent(run: RunConfig, config: Any, spec: EnvironmentSpec, source: str) -> Agent:
-    """`source` names the environment, for errors."""
+    """Builds the run's agent for each team that learns, and joins them. `source` names the environment, for errors."""
     assert spec.game
-    check_settings(run, config, spec)
+    check_settings(run, config, spec.game)
     teams = {name: LearningTeam(name, run, config, spec, source) for name in spec.game.scored}
-    fixed = {
-        name: (spec.game.teams[name], _player(name, given, spec, source)) for name, given in run.fixed_teams.items()
-    }
-    groups, objectives, acting, state = dict[str, Group](), dict[str, Objective](), [], {}
+    fixed = {name: (spec.game.teams[name], _player(name, each, spec, source)) for name, each in run.fixed_teams.items()}
+    groups, objectives, acting, state = dict[str, Group](), dict[str, Objective](), [], dict[str, Any]()
     for name, each in teams.items():
-        pool = {OPPONENTS: pool_group(each.agent, run.opponents)} if run.opponents else {}
-        groups |= each.learning.named({**each.agent.groups, **pool})
-        acting += [each.prefix + group for group in (*each.agent.policy.groups, *pool)]
-        objectives |= each.learning.objectives()
-        state[name] = each.policy.initial_state(each.blank_extras())
+        groups |= each.named({**each.agent.groups, **each.pool})
+        objectives |= each.named({key: each.for_the_game(own) for key, own in each.agent.objectives.items()})
+        acting += [each.prefix + group for group in (*each.agent.policy.groups, *each.pool)]
+        state[name] = initial_team_state(each.team, each.agent)
     for name, (_, player) in fixed.items():
         groups, acting, state[name] = groups | dict(player.groups), [*acting, *player.groups], player.initial_state
-    first, movers = next(iter(teams.values())).agent, len(spec.game.agents) if spec.game.takes_turns else 1
+    first, movers = teams[spec.game.scored[0]].agent, len(spec.game.agents) if spec.game.takes_turns else 1
     return Agent(
         config=config,
-        networks=GameNetworks(teams, fixed, run.opponent_period),
+        networks=GameNetworks(teams, fixed),
         groups=groups,
         policy=Policy(act, acting, state, first.policy.uses_targets),
         objectives=objectives,
@@ -119,9 +130,8 @@ def act(step: PolicyInputs, config: Any, networks: GameNetworks) -> Decision:
     for place, name in enumerate([*networks.teams, *networks.fixed]):
         key = jax.random.fold_in(step.key, 2**22 + place) if place else step.key
         own = dataclasses.replace(step, key=key, state=step.state[name])
-        if team := networks.teams.get(name):
-            planning = team.planner.planning_at(step.observation) if team.planner else None
-            chosen, extras[name], state[name] = team.policy.act(own, planning)
+        if name in networks.teams:
+            chosen, extras[name], state[name] = networks.teams[name].act(own)
         else:
             agents, player = networks.fixed[name]
             played, state[name] = player.act(own)
@@ -131,20 +141,16 @@ def act(step: PolicyInputs, config: Any, networks: GameNetworks) -> Decision:
 
 
 def prepare(step: LossInputs[Trajectory], config: Any, networks: GameNetworks) -> Prepared:
-    batches, params, metrics = {}, dict[str, Any](), dict[str, Any]()
+    batches, params, metrics, raw = {}, dict[str, Any](), dict[str, Any](), {}
     for name, team in networks.teams.items():
-        prepared = team.learning.prepare(step)
-        batches[name] = prepared.batch
-        params.update(prepared.params)
-        metrics.update(prepared.metrics)
-        if (pool := team.prefix + OPPONENTS) in step.params:
-            own = team.learning.own(step).params
-            params[pool] = refreshed(step.params[pool], own, step.progress, networks.opponent_period)
-    return Prepared(batches, params, metrics)
+        prepared = team.prepare(step)
+        batches[name], raw[name] = prepared.batch, prepared.raw_batch
+        params, metrics = {**params, **prepared.params}, {**metrics, **prepared.metrics}
+    return Prepared(batches, params, metrics, raw)
 
 
 def _player(team: str, given: str | Mapping[str, Any], spec: EnvironmentSpec, source: str) -> Player:
-    """A run's folder has been replaced by its settings when the run began. Its network plays without any search."""
+    """Makes a fixed team's player from a function's name, or from another run's settings. It does not search."""
     assert spec.game
     if isinstance(given, str):
         return scripted_player(given, spec.game.teams[team], spec)

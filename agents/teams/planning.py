@@ -1,68 +1,61 @@
-"""Give a policy the state of its game, and a way to try moves in it."""
+"""Gives a policy that plans the state of its game, and a model in which to try moves."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from ...actors.game_policy import Search
-from ...actors.policy import Decision, Planning, Ply, PolicyInputs
+from ...actors.policy import Planning, Ply, PolicyInputs
 from ...configs.run import RunConfig
 from ...environments.games.pure_games import JointGame
 from ...environments.pure.opening import open_pure
 from ...environments.specs.game import PLANNING_STATE, REWARDS, STATUS, Status
 from ...environments.specs.spaces import Nest, map_spaces
 from ...environments.specs.spec import EnvironmentSpec
-from .team import Team
+from ...networks.jax_internals import outside_any_trace
+from ...replay.items import select
+from ..agent import Agent
+from .acting import decide
+from .team import Team, of_member
 
 
-class Planner:
-    """It makes an environment of its own when it is first asked, so a policy that does not search needs none."""
+class SearchModel:
+    """Steps a copy of the game. It makes that on first use, so a loaded policy that does not search needs none."""
 
     def __init__(self, run: RunConfig, spec: EnvironmentSpec, team: Team) -> None:
         self._run, self._spec, self._team = run, spec, team
 
     @functools.cached_property
-    def game(self) -> JointGame:
-        with jax.core.eval_context():  # it must outlive the trace that first asks for it
+    def _game(self) -> JointGame:
+        with outside_any_trace():  # The game must outlive the trace that first asks for it.
             env = open_pure(self._run, self._spec, needs_info=False)
         assert env and env.joint_game
         return env.joint_game
 
     def planning_at(self, observation: Nest) -> Planning:
         mover = (observation[STATUS] == Status.ACTS).argmax(axis=-1)
-        return self.planning_from(jax.vmap(self.game.layout.from_bytes)(observation[PLANNING_STATE]), mover)
+        return Planning((jax.vmap(self._game.layout.from_bytes)(observation[PLANNING_STATE]), mover), self._step)
 
-    def searcher(self, decide: Callable[[PolicyInputs], Decision], params: Any, seed: int) -> Search:
-        """For a loaded policy: from one observation and the game's own state to an action."""
-        team = self._team
-
-        @functools.partial(jax.jit, static_argnums=2)
-        def search(observation: Nest, state: Any, agent: str, count: jax.Array) -> Nest:
-            state, mover = self.game.adopt(state)
-            own = map_spaces(lambda space, part: space.observe(part, jnp)[None], team.own_spec.observation, observation)
-            planning = self.planning_from(jax.tree.map(lambda leaf: leaf[None], state), mover[None])
-            key, one = jax.random.fold_in(jax.random.key(seed), count), jnp.ones(())
-            step = PolicyInputs(
-                params, team.observe_alone(own, agent), (), key, one, one, one[None], True, False, planning
-            )
-            action = decide(step).action
-            return map_spaces(lambda space, part: space.to_raw_action(part, jnp)[0], team.spec.action, action)
-
-        return search
-
-    def planning_from(self, states: Nest, mover: jax.Array) -> Planning:
-        return Planning((states, mover.astype(jnp.int32)), self._step)
+    def search(self, agent: Agent, params: Any, seed: int, seen: Nest, state: Any, player: str, count: Any) -> Nest:
+        """Returns a loaded policy's action, given one player's observation and the game's own state."""
+        team, key, one = self._team, jax.random.fold_in(jax.random.key(seed), count), jnp.ones(())
+        own = map_spaces(lambda space, part: space.observe(part, jnp)[None], team.own_spec.observation, seen)
+        planning = Planning(select(self._game.adopt(state), None), self._step)
+        step = PolicyInputs(
+            params, team.observe_alone(own, player), (), key, one, one, one[None], True, False, planning
+        )
+        return select(self._raw(decide(agent, step).action), 0)
 
     def _step(self, key: jax.Array, state: Nest, action: Nest) -> tuple[Nest, Ply]:
-        (states, mover), team, spec = state, self._team, self._spec
-        raw = map_spaces(lambda space, part: space.to_raw_action(part, jnp), team.spec.action, action)
-        keys, rows = jax.random.split(key, len(mover)), jnp.arange(len(mover))
-        states, step = jax.vmap(self.game.planning_step)(keys, states, dict.fromkeys(team.agents, raw))
-        seen = map_spaces(lambda space, part: space.observe(part, jnp), spec.observation, step.observation)
+        (states, mover), team = state, self._team
+        actions = dict.fromkeys(team.agents, self._raw(action))
+        states, step = jax.vmap(self._game.planning_step)(jax.random.split(key, len(mover)), states, actions)
+        seen = map_spaces(lambda space, part: space.observe(part, jnp), self._spec.observation, step.observation)
         acts = seen[STATUS] == Status.ACTS
-        following = jnp.where(acts.any(axis=-1), acts.argmax(axis=-1), mover).astype(jnp.int32)
-        observation = jax.tree.map(lambda leaf: leaf[following, rows], team.observe(seen, rank=1))
-        return (states, following), Ply(observation, seen[REWARDS][rows, mover], step.terminated, following == mover)
+        following = jnp.where(acts.any(axis=-1), acts.argmax(axis=-1), mover)
+        observation, reward = of_member(team.observe(seen, rank=1), following), of_member(seen[REWARDS].T, mover)
+        return (states, following), Ply(observation, reward, step.terminated, following == mover)
+
+    def _raw(self, action: Nest) -> Nest:
+        return map_spaces(lambda space, part: space.to_raw_action(part, jnp), self._team.spec.action, action)

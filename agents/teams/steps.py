@@ -1,27 +1,27 @@
-"""Each member's own steps, from sequences of a game's."""
+"""Extracts each member's own steps from sequences of a game's steps."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from ...environments.specs.game import REWARDS, STATUS, Status
 from ...replay.items import INFO, Trajectory, has_info, with_info
-from .acting import Members, Move
-from .team import Team, merged, stacked
+from .acting import Move, TeamState
+from .team import Team, merged, moved, of_member, stacked
 
 
 class MemberSteps(NamedTuple):
     """Every array starts with [members × B, T], and a step stands where the game's step that completed it does."""
 
     steps: Trajectory  # `state` is the one before the step, wherever a sequence can start
-    is_real: jax.Array  # elsewhere the member was absent, or had yet to see what its move led to
+    is_real: jax.Array  # Elsewhere the member was absent, or had yet to see what its move led to
 
 
 def member_steps(batch: Trajectory, team: Team) -> MemberSteps:
-    """Return each member's steps. A step runs from the member's move to its next, with the rewards between."""
+    """Returns each member's steps. A step runs from the member's move to its next, with the rewards between."""
     status, paid = (team.columns(batch.next_observation[key]) for key in (STATUS, REWARDS))
-    has_ended = (status >= Status.TERMINATED) | batch.last  # the game's ending is every member's
+    has_ended = (status >= Status.TERMINATED) | batch.last  # The game's ending is every member's.
     move = _latest_moves(batch, team)
     info = batch.extras[INFO] if has_info(batch.extras) else {}
     steps = Trajectory(
@@ -40,27 +40,21 @@ def member_steps(batch: Trajectory, team: Team) -> MemberSteps:
 
 
 def ply_steps(batch: Trajectory, team: Team) -> MemberSteps:
-    """Return a zero-sum game of turns as a search sees it, in arrays that start with [B, T].
+    """Returns a zero-sum game of turns as a search sees it, in arrays that start with [B, T].
 
     Each step is one move of one player, and leads to the observation of whoever is to move next. Where that is the
     opponent, the discount is negative, since the opponent's gain is the mover's loss.
     """
-    acts, acts_next = (
-        team.columns(each[STATUS]) == Status.ACTS for each in (batch.observation, batch.next_observation)
-    )
-    mover = acts.argmax(axis=0)
+    mover = (team.columns(batch.observation[STATUS]) == Status.ACTS).argmax(axis=0)
+    acts_next = team.columns(batch.next_observation[STATUS]) == Status.ACTS
     follower = jnp.where(acts_next.any(axis=0), acts_next.argmax(axis=0), mover)
-
-    def of_player(player: jax.Array, tree: Any) -> Any:
-        return jax.tree.map(lambda leaf: leaf[player, *jnp.indices(player.shape)], tree)
-
-    move: Move = of_player(mover, _latest_moves(batch, team))
+    move: Move = of_member(_latest_moves(batch, team), mover)
     steps = batch._replace(
         observation=move.observation,
         action=move.action,
-        reward=of_player(mover, team.columns(batch.next_observation[REWARDS])),
+        reward=of_member(team.columns(batch.next_observation[REWARDS]), mover),
         discount=jnp.where(follower == mover, batch.discount, -batch.discount),
-        next_observation=of_player(follower, team.observe(batch.next_observation, rank=2)),
+        next_observation=of_member(team.observe(batch.next_observation, rank=2), follower),
         extras=move.extras,
         state=move.state,
         version=jnp.broadcast_to(batch.version[:, None], mover.shape),
@@ -69,13 +63,14 @@ def ply_steps(batch: Trajectory, team: Team) -> MemberSteps:
 
 
 def _latest_moves(batch: Trajectory, team: Team) -> Move:
-    """Return each member's latest move at each of the game's steps, in arrays that start with [members, B, T]."""
-    kept = jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 2, 0), batch.extras[team.name])
+    """Returns each member's latest move at each of the game's steps, in arrays that start with [members, B, T]."""
+    kept = moved(batch.extras[team.name], 2, 0)
     if team.game.takes_turns:
         return kept
-    start: Members = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), batch.state[team.name])
+    start: TeamState = moved(batch.state[team.name], 1, 0)
     status, paid = (team.columns(batch.observation[key]) for key in (STATUS, REWARDS))
-    state = jax.tree.map(lambda leaf: _for_each_step(leaf, paid.shape[2]), start.state)
+    # A state stays as it is while its member waits, so the first is also the one before a late first move.
+    state = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf[:, :, None], paid.shape + leaf.shape[2:]), start.state)
     action = stacked([batch.action[agent] for agent in team.agents])
     seen = team.observe(batch.observation, rank=2)
     made = Move(seen, action, kept["extras"], state, kept["first"], jnp.zeros_like(paid), status == Status.ACTS)
@@ -88,10 +83,4 @@ def _latest_moves(batch: Trajectory, team: Team) -> Move:
         move = move._replace(is_open=move.is_open & ~is_new_game).followed_by(made, status, paid)
         return move, move
 
-    by_time = jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 2, 0), (made, status, paid, batch.first[None]))
-    return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, 2), jax.lax.scan(advance, start.move, by_time)[1])
-
-
-def _for_each_step(leaf: jax.Array, length: int) -> Any:
-    """A state stays as it is while its agent waits, so this is also the one before a late first move."""
-    return jnp.broadcast_to(leaf[:, :, None], (*leaf.shape[:2], length, *leaf.shape[2:]))
+    return moved(jax.lax.scan(advance, start.move, moved((made, status, paid, batch.first[None]), 2, 0))[1], 0, 2)

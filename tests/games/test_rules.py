@@ -60,5 +60,10 @@ def test_a_mixer_is_refused_where_it_would_drop_a_part_of_a_users_agent(agent, p
         plan_with_a_mixer(agent, agent[:3])
 
 
+def test_a_mixer_refuses_an_add_on_by_name(refused):
+    with refused("a mixer makes its own batches", "rnd"):
+        train_small("dqn", env="games:Roles", env_args={"shared": True}, mixer="vdn", add=["rnd"])
+
+
 def test_a_mixer_takes_a_users_agent_that_keeps_the_built_in_loss():
     assert list(plan_with_a_mixer("plain_dqn", "dqn").agent.objectives) == ["q"]

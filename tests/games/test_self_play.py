@@ -11,7 +11,7 @@ import pytest
 from kit import Background, flags, latest, small, train_small
 
 from troupe.agents.building.plan import plan_run
-from troupe.agents.teams.opponents import refreshed
+from troupe.agents.teams.acting import refreshed
 from troupe.cli.main import main
 from troupe.configs.layers import Layer, settle
 from troupe.experiments import evaluate, export_policy, load_policy, record, resume

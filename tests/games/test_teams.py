@@ -109,6 +109,13 @@ def test_a_mixer_learns_the_teams_value(agent, mixer):
     assert result.eval_return == 4 and rows_of(result)[-1]["learner/q"] == pytest.approx(1 / (1 - 0.5), abs=0.15)
 
 
+@pytest.mark.parametrize("agent", some_of(["ppo", "dqn"], lambda agent: agent == "ppo"))
+def test_each_team_has_an_add_on_of_its_own(agent):
+    result = train_small(agent, env="games:Signal", add=["rnd"], steps=128, eval_episodes=0, log_every=128)
+    logged = {key.split("/")[1] for row in rows_of(result) for key in row if "rnd" in key}
+    assert logged == {"speaker", "listener"} and not result.skipped_updates
+
+
 def test_a_mixers_loss_leaves_absent_members_out():
     random = np.random.default_rng(0)
     params, targets = ({"q": random.normal(size=(12, 3))} for _ in range(2))
