@@ -9,6 +9,7 @@ import sys
 import traceback
 from collections.abc import Sequence
 from pathlib import Path
+from typing import cast
 
 from ..configs.agent import OnlineConfig
 from ..configs.catalog import BUILT_IN, canonical_name, config_type
@@ -81,7 +82,7 @@ def _run(arguments: list[str]) -> None:
     if name not in COMMANDS:
         raise TroupeError(f"there is no command '{name}'.{suggestion(name, COMMANDS)}")
     kind = COMMANDS[name]
-    own, wants_help = settings_of(kind), any(word in HELP_FLAGS for word in words)
+    own, wants_help = settings_of(cast(type, kind)), any(word in HELP_FLAGS for word in words)
     agent = _find_agent(name, words, wants_help) if kind.takes == "agent" else None
     fields = {} if kind.takes == "nothing" else settings_of(RunConfig)
     fields = all_settings(config_type(agent, add_ons_among(words))) if agent else fields
@@ -89,7 +90,7 @@ def _run(arguments: list[str]) -> None:
     if wants_help:
         hidden = FIXED_AT_START if kind.takes == "run" else ("agent",)
         shown = [field for key, field in fields.items() if key not in hidden]
-        print(_help(name, kind, agent, [*shown, *filter(can_change, of_the_agent.values())]))
+        print(_help(name, kind, agent, [*own.values()], [*shown, *filter(can_change, of_the_agent.values())]))
         return
 
     positional, values = parse_flags(words, of_the_agent | fields | own, f"{name} {agent}" if agent else name)
@@ -136,8 +137,8 @@ def _overview() -> str:
     )
 
 
-def _help(name: str, kind: type[Command], agent: str | None, fields: list[Setting]) -> str:
-    sections: dict[str, list[Setting]] = {"Flags": list(settings_of(kind).values()), "The run": [], "The agent": []}
+def _help(name: str, kind: type[Command], agent: str | None, flags: list[Setting], fields: list[Setting]) -> str:
+    sections: dict[str, list[Setting]] = {"Flags": flags, "The run": [], "The agent": []}
     for field in fields:
         title = field.owner if field.owner.startswith("The add-on") else _TITLES.get(field.owner, "The agent")
         sections.setdefault(title, []).append(field)

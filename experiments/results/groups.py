@@ -16,6 +16,7 @@ from ...configs.settings import values_of
 from ...configs.yaml_text import plain
 from ...runtime.errors import TroupeError
 from ...runtime.files import PathLike
+from ...runtime.references import references_in
 from ..storage.changes import read_changes, undoing
 from ..storage.data_records import fingerprints
 from ..storage.run_folder import RERUN, SWEEP, RunFolder
@@ -147,9 +148,9 @@ def _runs_under(path: Path) -> Iterator[RunFolder]:
 
 
 def _first_settings(folder: RunFolder) -> dict[str, Any]:
-    """Returns the settings that a run began with, and says how they changed. It imports no user's agent."""
+    """Returns the settings that a run began with, and says how they changed. It imports no user's code."""
     stored = folder.read_config()
-    is_built_in = stored.values["agent"] in BUILT_IN
+    is_built_in = stored.values["agent"] in BUILT_IN and not references_in({"add": stored.values.get("add")})
     values = plain(values_of(*settle(stored.values["agent"], [stored])) if is_built_in else stored.values)
     changes = read_changes(folder)
     values |= as_fields(SimpleNamespace(**values), undoing(changes))

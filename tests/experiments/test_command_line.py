@@ -138,6 +138,11 @@ def test_help_and_mistyped_flags_answer_without_loading_jax():
     assert all(text in shown for text in ("--top-fraction X", "bounded continuous", "Pendulum-v1", "--allow"))
 
 
+def test_help_lists_the_flags_of_an_add_on_under_its_name(capsys):
+    assert main(["train", "dqn", "--add", "rnd", "--help"]) == 0
+    assert "--rnd-scale X" in capsys.readouterr().out.partition("The add-on rnd:")[2]
+
+
 def test_a_missing_extra_is_named(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "mujoco", None)
     assert main(["train", "ppo", "--env", "Hopper-v5"]) == 1

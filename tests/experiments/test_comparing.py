@@ -267,6 +267,15 @@ def test_numbers_in_labels_are_rounded_only_while_they_stay_apart():
     assert labels == ["ppo learning_rate=0.00123 discount=0.99991", "ppo learning_rate=0.002 discount=0.99992"]
 
 
+def test_add_ons_and_their_settings_part_groups_and_a_users_add_on_is_not_imported():
+    write_run("runs/plain", 3)
+    write_run("runs/curious", 2, add=["rnd"], rnd_scale=0.5)
+    write_run("own", 1, add=["gone:surprise"], surprise_scale=2)
+    plain, curious = (group.label for group in compare("runs").environments[0].groups)
+    assert "add=[]" in plain and "add=['rnd']" in curious and "rnd_scale=0.5" in curious
+    assert compare("own").environments[0].groups[0].scores == [1]
+
+
 def test_a_line_is_the_mean_and_its_band_is_what_the_caption_says():
     scores = np.random.default_rng(0).normal(10, 3, 8)
     write_group("runs", scores)

@@ -89,7 +89,8 @@ class Graph:
         values |= dict(zip(jaxpr.invars, operands, strict=True))
 
         def read(atom: Any) -> Value:
-            return np.asarray(atom.val, atom.aval.dtype) if isinstance(atom, Literal) else values[atom]
+            aval = atom.aval
+            return np.asarray(atom.val, aval.dtype) if isinstance(atom, Literal) else values[atom]
 
         for equation in jaxpr.eqns:
             results = self._translate(equation, [*map(read, equation.invars)])
