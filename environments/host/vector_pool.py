@@ -89,12 +89,13 @@ class VectorPool:
         result = self._reader.step(raw, reward, terminated, truncated, info)
         last, before, self._latest = result.last(), self._latest, result.observation
         self._gives_last_observations |= "final_obs" in info
-        is_blind = self._resets_by_itself and not self._gives_last_observations
-        self.unknown_rows = last & (result.discount > 0) if is_blind else None
+        lacks_last = self._resets_by_itself and not self._gives_last_observations
+        self.unknown_rows = last & (result.discount > 0) if lacks_last else None
         self._have_restarted, following = last & self._resets_by_itself, result.observation
         if last.any():
-            following = self._stand_in(before, following, last) if is_blind else following
-            if not is_blind:
+            if lacks_last:
+                following = self._stand_in(before, following, last)
+            else:
                 self._check_mode(info)
             if self._resets_by_itself:
                 self._latest = self._reader.observation(raw, info)

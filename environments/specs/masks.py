@@ -5,15 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from .spaces import MASK, Nest, Space, by_path, describe, flatten, has_choices, map_spaces
+from .checks import BadValueError
+from .spaces import MASK, Nest, Space, describe, flatten, has_choices, map_spaces
 from .spec import EnvironmentSpec
-
-# Places after a mask's last entry, for choices that it does not speak of.
-ALWAYS, NEVER = -2, -1
-
-
-class BadMaskError(Exception):
-    """Its message says what the mask is, and what its action needs."""
 
 
 def allowed_actions(spec: EnvironmentSpec, observation: Nest, xp: Any = np) -> Nest:
@@ -22,16 +16,12 @@ def allowed_actions(spec: EnvironmentSpec, observation: Nest, xp: Any = np) -> N
     The result has the structure of `spec.action`. A space that no mask covers, such as a `Box`, gets None.
     """
     if not spec.has_mask:
-        return map_spaces(lambda _: None, spec.action)
-
-    def allowed(_: Space, places: np.ndarray | None) -> Any:
-        return None if places is None else allowed_choices(places, spec.observation[MASK], observation[MASK], xp)
-
-    return map_spaces(allowed, spec.action, mask_places(spec.action, spec.observation[MASK]))
+        return _unmasked(spec.action)
+    return split_mask(spec.action, spec.observation[MASK], observation[MASK], xp)
 
 
 def plain_mask(raw: Any) -> Nest:
-    """Dicts and tuples of arrays. Parts that are None, as for continuous actions, are left out."""
+    """Returns a mask as dicts and tuples of arrays. Parts that are None, as for continuous actions, are left out."""
     if isinstance(raw, Mapping):
         return {key: plain_mask(part) for key, part in raw.items() if part is not None}
     if isinstance(raw, tuple | list) and not all(map(np.isscalar, raw)):
@@ -40,7 +30,7 @@ def plain_mask(raw: Any) -> Nest:
 
 
 def spaces_of_mask(mask: Nest) -> Nest:
-    """The spaces of a `plain_mask`, or of a mask that was declared with any kind of space."""
+    """Returns the spaces of a `plain_mask`, or of a mask that was declared with any kind of space."""
     if isinstance(mask, dict):
         return {key: spaces_of_mask(mask[key]) for key in sorted(mask)}
     if isinstance(mask, tuple):
@@ -48,72 +38,47 @@ def spaces_of_mask(mask: Nest) -> Nest:
     return Space.of("MultiBinary", mask.shape, mask.dtype if isinstance(mask, Space) else np.int8, 0, 1)
 
 
-def mask_places(actions: Nest, mask: Nest) -> Nest:
-    """For each action space, where its choices [size, most categories] are in the mask's joined entries.
-
-    Spaces that the mask does not cover get None.
-    """
-    return _places(actions, mask, 0)
-
-
-def allowed_choices(places: np.ndarray, mask_spaces: Nest, mask: Nest, xp: Any = np) -> Any:
-    """Booleans [..., size, most categories]. A choice of which nothing is allowed allows everything."""
-    parts = [
-        value.reshape(*value.shape[: value.ndim - len(space.shape)], space.size) > 0
-        for space, value in zip(flatten(mask_spaces, mask_spaces), flatten(mask_spaces, mask), strict=True)
-    ]
-    always = xp.ones((*parts[0].shape[:-1], 1), bool)
-    allowed = xp.concatenate([*parts, always, ~always], axis=-1)
-    allowed = allowed[..., places % allowed.shape[-1]]
-    # A last observation often allows nothing, and is still bootstrapped from at a time limit.
-    return allowed | (~allowed.any(axis=-1, keepdims=True) & (places != NEVER))
+def split_mask(actions: Nest, spaces: Nest, mask: Nest, xp: Any = np) -> Nest:
+    """Divides a mask with these spaces among the action spaces. It raises `BadValueError` if they do not fit."""
+    if isinstance(actions, dict) and isinstance(spaces, dict):
+        if unknown := sorted(spaces.keys() - actions.keys()):
+            raise BadValueError(f"has a part '{unknown[0]}', which {describe(actions)} does not have")
+        return _unmasked(actions) | {key: split_mask(actions[key], spaces[key], mask[key], xp) for key in spaces}
+    if isinstance(actions, tuple) and isinstance(spaces, tuple) and len(spaces) == sum(map(has_choices, actions)):
+        parts = zip(spaces, mask, strict=True)
+        return tuple(split_mask(each, *next(parts), xp) if has_choices(each) else _unmasked(each) for each in actions)
+    return _split_flat_mask(actions, spaces, mask, xp)
 
 
-def _places(actions: Nest, mask: Nest, start: int) -> Nest:
-    if isinstance(actions, dict) and isinstance(mask, dict):
-        if unknown := sorted(mask.keys() - actions.keys()):
-            raise BadMaskError(f"has a part '{unknown[0]}', which {describe(actions)} does not have")
-        places = map_spaces(lambda _: None, actions)
-        for key in sorted(mask):
-            places[key] = _places(actions[key], mask[key], start)
-            start += _entries(mask[key])
-        return places
-    if isinstance(actions, tuple) and isinstance(mask, tuple) and len(mask) == sum(map(has_choices, actions)):
-        parts, masks = [], iter(mask)
-        for action in actions:
-            own = next(masks) if has_choices(action) else None
-            parts.append(map_spaces(lambda _: None, action) if own is None else _places(action, own, start))
-            start += 0 if own is None else _entries(own)
-        return tuple(parts)
-    return _consecutive_places(actions, mask, start)
-
-
-def _consecutive_places(actions: Nest, mask: Nest, start: int) -> Nest:
-    """One entry for each category of each choice in turn. A MultiBinary may have one for each switch instead."""
-    spaces = [space for space in flatten(actions, actions) if not space.is_continuous]
-    needed = sum(int(space.categories.sum()) for space in spaces)
-    switches = sum(space.size for space in spaces if space.kind == "MultiBinary")
-    if isinstance(mask, dict) or not spaces or _entries(mask) not in (needed, needed - switches):
-        found = "is a Dict" if isinstance(mask, dict) else f"has {_entries(mask)} entries"
+def _split_flat_mask(actions: Nest, spaces: Nest, mask: Nest, xp: Any) -> Nest:
+    """Takes an entry for each category of each choice in turn. A MultiBinary may have one for each switch instead."""
+    choices = [space for space in flatten(actions, actions) if not space.is_continuous]
+    needed = sum(int(space.categories.sum()) for space in choices)
+    switches = sum(space.size for space in choices if space.kind == "MultiBinary")
+    count = sum(space.size for space in flatten(spaces, spaces))
+    if isinstance(spaces, dict) or not choices or count not in (needed, needed - switches):
+        found = "is a Dict" if isinstance(spaces, dict) else f"has {count} entries"
         counts = f"{needed - switches} or {needed}" if switches else needed
-        raise BadMaskError(f"{found}, but must have one entry for each choice of {describe(actions)}: {counts}")
-    by_switch = _entries(mask) != needed
+        raise BadValueError(f"{found}, but must have one entry for each choice of {describe(actions)}: {counts}")
+    pairs = zip(flatten(spaces, spaces), flatten(spaces, mask), strict=True)
+    parts = [part.reshape(*part.shape[: part.ndim - len(space.shape)], space.size) for space, part in pairs]
+    entries = xp.concatenate(parts, axis=-1) > 0
 
-    def place(space: Space) -> np.ndarray | None:
-        nonlocal start
+    def take(space: Space) -> Any:
+        nonlocal entries
         if space.is_continuous:
             return None
-        if by_switch and space.kind == "MultiBinary":
-            start += space.size
-            return np.stack([np.full(space.size, ALWAYS), np.arange(start - space.size, start)], axis=-1)
-        categories = space.categories.reshape(-1, 1)
-        exists = np.arange(categories.max()) < categories
-        places = np.where(exists, start + exists.cumsum().reshape(exists.shape) - 1, NEVER)
-        start += int(categories.sum())
-        return places
+        if count != needed and space.kind == "MultiBinary":
+            on, entries = entries[..., : space.size], entries[..., space.size :]
+            return xp.stack([xp.ones_like(on), on], axis=-1)
+        exists = np.arange(space.categories.max()) < space.categories.reshape(-1, 1)
+        allowed = entries[..., exists.cumsum().reshape(exists.shape) - 1] & exists
+        entries = entries[..., int(exists.sum()) :]
+        # A last observation often allows nothing, and is still bootstrapped from at a time limit.
+        return allowed | (~allowed.any(axis=-1, keepdims=True) & exists)
 
-    return map_spaces(place, actions)
+    return map_spaces(take, actions)
 
 
-def _entries(mask: Nest) -> int:
-    return sum(space.size for space in by_path(mask, "").values())
+def _unmasked(actions: Nest) -> Nest:
+    return map_spaces(lambda _: None, actions)

@@ -11,8 +11,9 @@ import numpy as np
 from ...configs.catalog import built_in_base
 from ...configs.run import RunConfig
 from ...runtime.errors import TroupeError
+from .checks import BadValueError
 from .game import PLANNING_STATE, WORLD_STATE
-from .masks import BadMaskError, mask_places, plain_mask, spaces_of_mask
+from .masks import plain_mask, spaces_of_mask, split_mask
 from .observations import pick_parts
 from .spaces import Nest, Space, flatten, map_spaces
 from .spec import EnvironmentSpec
@@ -114,9 +115,10 @@ class Reading:
 
 
 def checked_mask(actions: Nest, mask: Nest, what: str) -> Nest:
+    """Returns the spaces of a mask, or refuses them if they do not fit the actions."""
     try:
-        mask_places(actions, mask)
-    except BadMaskError as error:
+        split_mask(actions, mask, map_spaces(lambda space: np.ones(space.shape), mask))
+    except BadValueError as error:
         raise TroupeError(f"{what} {error}. {IGNORE_MASKS}") from None
     return mask
 

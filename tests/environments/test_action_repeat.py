@@ -24,7 +24,7 @@ def steps_of(env, count, workers=0, **arguments):
 
 
 def test_a_run_takes_fewer_steps_for_the_same_episode():
-    words = ["--env", "Pendulum-v1", "--env-args", "action_repeat=4", "--steps", "2048", "--eval-episodes=0"]
+    words = ["--env", "Pendulum-v1", "--env-args", "action_repeat=4", "--steps", "16", "--eval-episodes=0"]
     assert main(["train", "ppo", *words, "--out=run", "--quiet"]) == 0
     played = evaluate("run", episodes=2)
     assert played.lengths == (50, 50) and played.mean_return < -500
@@ -69,8 +69,9 @@ def test_an_environment_that_takes_the_argument_gets_it(env):
     ],
 )
 def test_what_a_repeat_would_hide_is_refused(settings, words, refused):
-    with refused(words):
-        train_small("ppo", **{"env_args": {"action_repeat": 2}} | settings)
+    run = RunConfig(**{"env_args": {"action_repeat": 2}} | settings)
+    with refused(words), contextlib.closing(open_environment(run, 1, [0])) as batch:
+        batch.step(batch.spec.blank_action(1))
 
 
 HELD = {"env_args": {"continuous": True, "action_repeat": 3}, "core": "gru", "core_size": 4, "steps": 32}

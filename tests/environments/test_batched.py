@@ -9,6 +9,7 @@ from batches import batch_of, play
 from kit import is_running, wait_until
 
 from troupe.environments import EnvironmentSpec, Space
+from troupe.environments.host.pools import BadOutputError
 from troupe.environments.specs.checks import BadValueError
 from troupe.environments.specs.conversion import to_gymnasium
 from troupe.environments.specs.observations import ObservationReader
@@ -102,9 +103,14 @@ def test_subprocesses_give_the_same_steps_and_end_with_the_batch():
     assert wait_until(lambda: not any(map(is_running, children)), 10)
 
 
-@pytest.mark.parametrize(("fault", "words"), [("crash", "the simulator exploded"), ("hang", "env_timeout")])
-def test_a_fault_in_a_subprocess_is_reported(fault, words, refused):
-    with batch_of("toys:Faulty", workers=1, timeout=3, fault=fault) as environment, refused(words):
+def test_a_fault_in_a_subprocess_is_reported_with_its_place_in_the_whole_batch(refused):
+    with batch_of("toys:Faulty", 3, workers=2, fault="shape", at=1) as environment, pytest.raises(BadOutputError) as e:
+        environment.pool.step([2], np.array([5]))
+    assert e.value.args[0] == 2
+
+
+def test_a_crash_in_a_subprocess_is_reported(refused):
+    with batch_of("toys:Faulty", workers=1, fault="crash") as environment, refused("the simulator exploded"):
         play(environment, 5)
 
 

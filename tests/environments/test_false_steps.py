@@ -5,20 +5,19 @@ import numpy as np
 import pytest
 import toys
 from batches import batch_of, play
-from kit import train_small
 
 from troupe.agents import build
+from troupe.runtime.lending import lending
 
 TINY = {"hidden_sizes": [4], "n_step": 1, "min_replay_size": 1, "samples_per_insert": 1000}
 
 
 def test_a_batch_that_would_ignore_each_later_episodes_first_action_is_refused(refused):
-    def without_shared_memory(mode):
-        return lambda num_envs: awkward.batch(num_envs, toys.Counter, "Async", mode, shared_memory=False)
-
+    arguments = {"make": "Counter", "kind": "Async", "shared_memory": False}
     with refused("shared_memory=False", "DISABLED"):
-        train_small("dqn", env=without_shared_memory("NextStep"))
-    assert train_small("dqn", env=without_shared_memory("Disabled")).eval_return == 1 + 2 + 3
+        batch_of("awkward:batch", mode="NextStep", **arguments)
+    with batch_of("awkward:batch", mode="Disabled", **arguments) as environment:
+        assert [step.reward[0] for step in play(environment, 6)] == [1, 2, 3, 1, 2, 3]
 
 
 def test_an_array_that_is_reused_still_gives_the_last_observation():
@@ -29,8 +28,10 @@ def test_an_array_that_is_reused_still_gives_the_last_observation():
 def test_a_lent_batch_gets_its_own_instances_back():
     envs = awkward.batch(4, toys.Counter, mode="SameStep")
     instances = list(envs.envs)
-    train_small("dqn", env=envs, eval_episodes=0)
+    with lending(envs) as name, batch_of(name, 4) as environment:
+        play(environment, 4)
     assert envs.envs == instances
+    assert not any(vars(each).keys() & {"reset", "step"} for each in instances)
 
 
 @pytest.mark.parametrize(("make", "steps"), [("Drifting", 6), ("Counter", 24)])
@@ -77,8 +78,8 @@ def test_an_episode_that_ends_where_the_next_begins_by_chance_loses_no_step():
 
 @pytest.mark.parametrize("name", ["Simulator", "four_simulated", "four_in_one_space"])
 def test_a_batch_without_the_batched_interface_is_told_what_that_is(name, refused):
-    with refused("num_envs", "single_observation_space"):
-        train_small("dqn", env=f"awkward:{name}")
+    with refused("num_envs", "single_observation_space"), batch_of(f"awkward:{name}") as environment:
+        play(environment, 1)
 
 
 @pytest.mark.parametrize("by_life", [False, True])

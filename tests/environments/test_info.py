@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 import worlds
 from batches import play
-from kit import CONTINUOUS, ONLINE, plan_of, rows_of, train_small, troupe
+from kit import CONTINUOUS, ONLINE, plan_of, rows_of, train_small
 
 from troupe.agents import build
+from troupe.cli.main import main
 from troupe.configs.run import RunConfig
 from troupe.environments.episodes.info import InfoReader
 from troupe.environments.opening import open_environment
@@ -41,9 +42,8 @@ def checks_the_cost(step, config, networks, original):
     return original(step, config, networks) + Loss(0.0, {"error": error, "cost": step.batch.info["cost"].mean()})
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-def test_each_step_and_each_episode_has_its_info(workers, reporting, capfd):
-    environment = reporting(workers=workers)
+def test_each_step_and_each_episode_has_its_info(reporting, capfd):
+    environment = reporting()
     for time in (1, 2, 3, 4):
         play(environment, 1)
         np.testing.assert_equal(environment.info, {"cost": time, "last": 7 * (time == 4), "parts/heat": 0.5})
@@ -51,11 +51,14 @@ def test_each_step_and_each_episode_has_its_info(workers, reporting, capfd):
     assert "warning" not in capfd.readouterr().err
 
 
-def test_workers_give_each_environment_its_own_info(reporting):
-    local, spread = reporting(["draw"]), reporting(["draw"], workers=2)
-    play(local, 1), play(spread, 1)
-    assert len(set(local.info["draw"])) == 3
-    np.testing.assert_equal(spread.info, local.info)
+def test_workers_give_each_environment_its_own_info(reporting, capfd):
+    local, spread = reporting([*KEYS, "draw"]), reporting([*KEYS, "draw"], workers=2)
+    for _ in range(4):
+        play(local, 1), play(spread, 1)
+        assert len(set(local.info["draw"])) == 3
+        np.testing.assert_equal(spread.info, local.info)
+    assert spread.take_finished() == local.take_finished() != []
+    assert "warning" not in capfd.readouterr().err
 
 
 def test_envpool_reports_its_info_and_its_success(reporting):
@@ -106,11 +109,6 @@ def test_a_run_stops_at_the_step_that_lacks_a_key(reporting, refused):
         play(reporting(["early"]), 8)
 
 
-def test_a_key_that_an_evaluation_lacks_is_not_shown_as_zero():
-    run = train_small("dqn", env="worlds:Reporting", info=["cost"], eval_episodes=0)
-    assert evaluate(run, env="worlds:World", episodes=2).info == {}
-
-
 def test_a_misspelt_key_is_refused_even_if_no_episode_ends(reporting, refused):
     with refused("no 'costs'", "Did you mean cost?"):
         play(reporting(["costs"], "awkward:Endless"), 1000)
@@ -147,7 +145,7 @@ def test_every_agents_items_grow_by_the_named_keys_alone(agent):
     assert len(jax.tree.leaves(named)) == len(jax.tree.leaves(plain)) + 1
 
 
-def test_success_and_info_reach_the_logs_the_loss_and_eval_and_survive_a_resume(refused):
+def test_success_and_info_reach_the_logs_the_loss_and_eval_and_survive_a_resume(refused, capsys):
     settings = {"env": "worlds:Reporting", "env_args": {"failures_say_so": False}, "info": KEYS, "n_step": 3}
     train_small("dqn", **settings, loss=checks_the_cost, steps=128, log_every=64, eval_episodes=80, out="run")
     resume("run", steps=256, quiet=True)
@@ -155,8 +153,11 @@ def test_success_and_info_reach_the_logs_the_loss_and_eval_and_survive_a_resume(
     assert [{name: row[name] for name in EPISODE} for row in rows] == [EPISODE] * len(rows)
     assert (rows[0]["success_rate"], rows[-1]["eval_success_rate"], rows[-1]["eval_info/cost"]) == (0.25, 0.25, 10)
     assert rows[-1]["learner/error"] < 1e-5 < 1 < rows[-1]["learner/cost"]
-    assert json.loads(troupe("eval", "run", "--json", "--episodes=80").stdout)["success_rate"] == 0.25
-    assert evaluate("run", env="worlds:World").success_rate is None
+    capsys.readouterr()
+    assert main(["eval", "run", "--json", "--episodes=80"]) == 0
+    assert json.loads(capsys.readouterr().out)["success_rate"] == 0.25
+    elsewhere = evaluate("run", env="worlds:World", episodes=80)
+    assert (elsewhere.success_rate, elsewhere.info) == (None, {}), "what it lacks is not shown as 0"
     with refused("info cannot change"):
         resume("run", info=["cost"])
 

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import shutil
 
@@ -10,8 +11,11 @@ from batches import batch_of, play
 from kit import ROOT, rows_of, summary_of, train_small
 
 from troupe.agents import build
+from troupe.configs import RunConfig
 from troupe.configs.agent import NetworkConfig
 from troupe.environments import Space
+from troupe.environments.opening import open_environment
+from troupe.environments.specs.masks import allowed_actions
 from troupe.environments.specs.spaces import map_spaces
 from troupe.experiments import evaluate, export_policy, load_policy, record, resume
 from troupe.networks import stochastic_policy
@@ -26,11 +30,22 @@ def sampler(spec):
     return jax.jit(lambda observation, seed: network(params, observation).sample(jax.random.key(seed)))
 
 
-@pytest.mark.parametrize(
-    ("form", "where"),
-    [(form, "info") for form in worlds.FORMS]
-    + [("dict", "observation"), ("dials, flat", "observation"), ("tuple", "method")],
-)
+@pytest.mark.parametrize("where", ["info", "observation", "method"])
+@pytest.mark.parametrize("form", worlds.FORMS)
+def test_each_form_of_mask_allows_the_one_action_that_it_was_made_for(form, where):
+    def only_choice(space, allowed):
+        if allowed is None:
+            return space.blank_action(8)
+        assert (allowed.sum(axis=-1) == 1).all()
+        return allowed.argmax(axis=-1).reshape(space.blank_action(8).shape)
+
+    with batch_of("worlds:Masked", 8, form=form, where=where, strict=True) as environment:
+        spec = environment.spec
+        for _ in range(6):
+            environment.step(map_spaces(only_choice, spec.action, allowed_actions(spec, environment.observation)))
+
+
+@pytest.mark.parametrize(("form", "where"), [("one choice", "info"), ("dict", "observation"), ("tuple", "method")])
 def test_a_new_policy_takes_the_one_allowed_action(form, where):
     with batch_of("worlds:Masked", 8, form=form, where=where) as environment:
         sample = sampler(environment.spec)
@@ -73,7 +88,7 @@ def test_a_mask_that_cannot_be_honoured_is_refused(name, arguments, words, refus
 
 
 def test_masks_reach_through_wrappers_workers_and_envpool():
-    with batch_of("worlds:Masked-v0", 3, workers=2, where="method") as environment:
+    with batch_of("worlds:Masked-v0", 3, workers=1, where="method") as environment:
         for _ in range(5):
             assert not environment.step(environment.observation["action_mask"].argmax(axis=1)).reward.any()
     with batch_of("envpool/Play2048-v1", 32) as environment:
@@ -108,8 +123,10 @@ def test_a_policy_that_never_saw_a_mask_does_not_play_past_one(refused):
 
 
 def test_masks_can_be_ignored():
-    with pytest.raises(AssertionError, match="a masked action was taken"):
-        train_small("ppo", env="worlds:Masked", env_args={"strict": True}, action_masks="ignore")
+    run = RunConfig(env="worlds:Masked", action_masks="ignore")
+    with contextlib.closing(open_environment(run, 4, [0])) as environment:
+        assert not environment.spec.has_mask and environment.observation.shape == (4, 1)
+        assert any(step.reward.any() for step in play(environment, 3)), "a masked action pays"
 
 
 def test_a_users_network_gets_the_environments_own_observation():

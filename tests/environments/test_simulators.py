@@ -3,14 +3,16 @@
 import contextlib
 import importlib.util
 
+import gymnasium
 import numpy as np
 import pytest
 import simulators
 from batches import play
-from kit import rows_of, summary_of, train_small, troupe
+from kit import rows_of, summary_of, train_small
 
+from troupe.cli.main import main
 from troupe.configs import RunConfig
-from troupe.environments.host.vector_pool import unknown_next_observations
+from troupe.environments.host.vector_pool import autoreset_mode, unknown_next_observations
 from troupe.environments.opening import open_environment
 from troupe.experiments import evaluate, load_policy, record, resume, train
 from troupe.learners import Loss
@@ -33,8 +35,9 @@ def opened(name="Pointing", **arguments):
 @pytest.mark.parametrize("library", LIBRARIES)
 def test_a_simulator_trains_and_is_evaluated_in_its_one_instance(library):
     words = f"ppo --env simulators:Pointing --env-args library={library} --num-envs 30 --sequence-length 8 --steps 6000"
-    result = troupe("train", *words.split(), "--discount=0.5", "--policy-lag=1", "--out=run")
-    assert result.returncode == 0, result.stderr
+    assert main(["train", *words.split(), "--discount=0.5", "--policy-lag=1", "--out=run", "--quiet"]) == 0
+    assert [each.closes for each in simulators.made] == [1]
+    simulators.made.clear()  # as in a new process
     assert summary_of("run")["eval_return"] > 3.5  # of 3.9; doing nothing earns 2
     evaluated = [row["steps"] for row in rows_of("run") if "eval_return" in row]
     assert evaluated == [1680, 3360, 5040, 6000], "ten of the longest episodes lie between, in whole rounds"
@@ -76,6 +79,12 @@ def test_last_observations_are_used_where_it_gives_them(library):
 def test_one_that_does_not_reset_within_the_step_is_refused(mode, cure, refused):
     with refused("taken to reset within the step", cure), opened(mode=mode) as environment:
         play(environment, 100)
+
+
+def test_a_simulator_does_not_take_the_mode_that_a_sync_batch_left_in_gymnasiums_default_metadata(monkeypatch):
+    monkeypatch.setitem(gymnasium.Env.metadata, "autoreset_mode", "NextStep")
+    with opened("as_gymnasium_makes_it") as environment:
+        assert autoreset_mode(environment.pool.env) == gymnasium.vector.AutoresetMode.SAME_STEP
 
 
 def test_a_declared_autoreset_mode_is_believed(monkeypatch):
