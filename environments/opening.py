@@ -3,19 +3,26 @@
 import contextlib
 import inspect
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from ..configs.run import RunConfig
 from ..runtime.errors import TroupeError
-from ..runtime.lending import lent_instance
+from ..runtime.user_instances import id_of_instance, user_instance
+from .episodes.info import row_of
+from .host.adapters import Environment
 from .host.batched import BatchedEnvironment, is_simulated, make_pool
 from .host.calls import Call
 from .host.pools import LocalPool
-from .host.repeats import REPEAT
-from .host.simulators import is_simulator
+from .host.simulators import as_vector_env, is_simulator
+from .host.vector_pool import autoreset_mode
 from .host.wrappers import stacks_frames
-from .specs.reading import Reading
+from .pure.libraries import library_of
+from .pure.opening import adapt_pure
+from .specs.conversion import make_spec
+from .specs.reading import REPEAT, Reading
 from .specs.spaces import MASK, by_path
 from .specs.spec import EnvironmentSpec
 from .suites.atari import is_atari_id
@@ -69,9 +76,33 @@ def probe_spec(run: RunConfig, stored: EnvironmentSpec | None = None) -> Environ
         ) from None
 
 
+def spec_of_instance(env: Any, reading: Reading) -> EnvironmentSpec:
+    """Returns the spec that `train` would find for a user's instance. It may reset that once."""
+    if isinstance(env, EnvironmentSpec):
+        return env
+    name = id_of_instance(env) or type(env).__name__
+    if library_of(env):
+        return adapt_pure(env, name, reading).spec
+    batch = as_vector_env(env, name)
+    if batch is not None and autoreset_mode(batch, default=None) == AutoresetMode.NEXT_STEP:
+        raise TroupeError(
+            f"{name} spends a step on each reset, which would be learned from as a real one. Make it with "
+            "vectorization_mode='sync' and vector_kwargs={'autoreset_mode': gymnasium.vector.AutoresetMode.SAME_STEP}."
+        )
+    if batch is None or isinstance(batch, SyncVectorEnv):
+        return Environment(env if batch is None else env.envs[0], name, reading).settle_spec(keeps_random_state=True)
+
+    def look() -> tuple[Any, Any]:
+        observations, info = batch.reset()
+        return observations, row_of(info, 0).get(MASK)
+
+    declared = make_spec(batch.single_observation_space, batch.single_action_space, name, reading)
+    return reading.spec_for(declared, name, look)
+
+
 def may_be_a_simulator(run: RunConfig) -> bool:
     """Whether a process may be unable to make the environment twice. Its first instance must then be the one used."""
-    if (instance := lent_instance(run.env)) is not None:
+    if (instance := user_instance(run.env)) is not None:
         return is_simulator(instance)
     return run.env is not None and not run.env_workers and EnvironmentSource(run.env, run.env_args).takes_count
 
@@ -97,7 +128,7 @@ def find_stacks(run: RunConfig, spec: EnvironmentSpec, may_look: bool) -> list[i
 
 def _images_are_stacks(run: RunConfig, spec: EnvironmentSpec, may_look: bool) -> bool:
     source = _source(run, spec)
-    if (instance := lent_instance(run.env)) is not None:
+    if (instance := user_instance(run.env)) is not None:
         return stacks_frames(instance)
     if source.name.startswith("envpool/"):
         return stacks_grey_frames(source)

@@ -11,9 +11,9 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from ...configs.run import RunConfig
-from ...runtime.closing import release
 from ...runtime.errors import TroupeError
-from ...runtime.lending import borrow, is_lent
+from ...runtime.interrupts import release
+from ...runtime.user_instances import is_instance_name, require_user_instance
 from ..host.calls import Call
 from ..host.vector_instances import one_instance
 from ..host.wrappers import declared, layers_of, method_of
@@ -45,8 +45,8 @@ class Goals:
     def open(cls, run: RunConfig, spec: EnvironmentSpec) -> "Goals":
         """Makes an instance of the run's environment to ask, unless the run was given one."""
         assert run.env
-        if is_lent(run.env):
-            return cls(borrow(run.env), spec, run.env)
+        if is_instance_name(run.env):
+            return cls(require_user_instance(run.env), spec, run.env)
         if run.env.startswith("envpool/"):
             raise TroupeError(f"hindsight needs compute_reward, which {run.env} lacks. Use gymnasium's own id.")
         if is_pure_id(run.env):

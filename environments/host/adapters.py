@@ -9,18 +9,17 @@ import gymnasium
 import numpy as np
 
 from ...runtime.errors import TroupeError
-from ...runtime.lending import is_batch
+from ...runtime.user_instances import is_batch
 from ..episodes.info import Info
 from ..games.pettingzoo_games import PettingZooGame, is_pettingzoo
 from ..pure.libraries import library_of, not_on_host
 from ..specs.checks import BadValueError
 from ..specs.conversion import check_mask_order, make_spec
 from ..specs.observations import ExtraAxisError, ObservationReader
-from ..specs.reading import Reading
+from ..specs.reading import Reading, check_repeatable
 from ..specs.spaces import MASK, Nest
 from ..specs.spec import EnvironmentSpec
 from ..suites.registry import takes_keyword
-from .repeats import check_repeatable
 from .wrappers import Seeding, ends_at_lost_life, method_of
 
 Step = tuple[Any, Any, Any, Any, Info]  # observation, reward, discount, whether the episode ended, and info
@@ -33,10 +32,10 @@ _AS_A_VECTOR_ENV = (
 class Environment:
     """One environment, whose action mask is in `info` however it gave that. Each action is held for `repeat` steps."""
 
-    def __init__(self, env: Any, name: str, reading: Reading, repeat: int = 1, is_borrowed: bool = False) -> None:
+    def __init__(self, env: Any, name: str, reading: Reading, repeat: int = 1, is_users_own: bool = False) -> None:
         self._adapter = _adapter_for(env, name, reading)
         self.instance, self.render = self._adapter.env, self._adapter.render
-        self._name, self._reading, self._repeat, self._is_borrowed = name, reading, repeat, is_borrowed
+        self._name, self._reading, self._repeat, self._is_users_own = name, reading, repeat, is_users_own
         self._seeding = Seeding(self.instance)
         is_game = isinstance(self.instance, PettingZooGame)
         self.spec = self.instance.game_spec if is_game else make_spec(*self._adapter.spaces, name, reading)
@@ -81,7 +80,7 @@ class Environment:
         return observation, total, kept, last, info
 
     def close(self) -> None:
-        if not self._is_borrowed and hasattr(self.instance, "close"):
+        if not self._is_users_own and hasattr(self.instance, "close"):
             self.instance.close()
 
     def _with_mask(self, info: Info) -> Info:

@@ -8,8 +8,8 @@ from typing import Any
 import dm_env
 import numpy as np
 
-from ...runtime.closing import releasing
 from ...runtime.errors import TroupeError
+from ...runtime.interrupts import releasing
 from ..episodes.info import by_key
 from ..episodes.tally import EpisodeLog, Finished, Tally
 from ..games.joint import agents_rewards, explain_bad_action, find_bad_action
@@ -37,6 +37,9 @@ class BatchedEnvironment:
     spent on a reset. A termination has discount 0, and a time limit keeps the discount. `info` holds the latest step's
     value of each key that the run names. `calls` lists the calls made so far; the first are made before any reset.
     What is added to `closing` is closed with the environments.
+
+    `unknown_rows` marks where the latest step met a time limit, and did not show the observation to bootstrap from.
+    It is None for environments that always give an episode's last observation.
     """
 
     def __init__(
@@ -57,6 +60,7 @@ class BatchedEnvironment:
         self.spec, self.is_simulator = self.pool.spec, is_simulated(self.pool)
         self.observation = self.spec.blank_observation(count)
         self.info: dict[str, np.ndarray] = {}
+        self.unknown_rows: np.ndarray | None = None
         self.calls: list[Call] = []
         self.call_under_way: int | None = None  # a number for each call of the pool, for whoever watches for a hang
         self._call_numbers, self._everyone = itertools.count(), list(range(count))
@@ -81,7 +85,8 @@ class BatchedEnvironment:
         if self.spec.game and (code := find_bad_action(self.spec, actions)):
             raise BrokenRuleError(f"{self.name} (step {self._steps}): {explain_bad_action(self.spec, code)}.")
         raw_actions = map_spaces(Space.to_raw_action, self.spec.action, actions)
-        observation, reward, discount, ended, score, info = self._checked(self.pool.step, self._everyone, raw_actions)
+        outcome = self._checked(self.pool.step, self._everyone, raw_actions)
+        observation, reward, discount, ended, score, info, self.unknown_rows = outcome
         reward = reward.astype(np.float32)  # before the check, since it may overflow
         self._check_finite(self._everyone, observation, reward)
         if self._rules and (broken := self._rules.find(self.observation, observation, ended)).any():

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, Protocol
 import dm_env
 import numpy as np
 
-from ...runtime.closing import releasing
 from ...runtime.errors import TroupeError
+from ...runtime.interrupts import releasing
 from ..episodes.info import Info, InfoReader, success_in
 from ..specs.checks import BadValueError
 from ..specs.observations import ObservationReader
@@ -34,6 +34,7 @@ class Outcome(NamedTuple):
     last: np.ndarray
     score: np.ndarray  # what an episode's return sums: the reward before any clipping
     info: np.ndarray | None  # the rows from `InfoReader`, or None if there is nothing to report
+    unknown_rows: np.ndarray | None = None  # see `BatchedEnvironment`
 
 
 class BadOutputError(Exception):

@@ -12,9 +12,9 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
-from ...runtime.closing import release
 from ...runtime.errors import TroupeError
-from ...runtime.lending import is_batch
+from ...runtime.interrupts import release
+from ...runtime.user_instances import is_batch
 from ..suites.registry import takes_keyword
 from .wrappers import attribute_of, declared
 

@@ -10,8 +10,8 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
-from ...runtime.closing import release
 from ...runtime.errors import TroupeError
+from ...runtime.interrupts import release
 from ..specs.observations import cannot_hold, pick_parts
 from ..specs.spaces import MASK, Nest, Space, by_path, flatten
 from .running_statistics import refusing_running_statistics
@@ -64,7 +64,7 @@ def guard_instances(
         guards.enter_context(intercepting(env, "step", functools.partial(keep_ending, env)))
 
 
-def check_async_batch(batch: AsyncVectorEnv, spaces: Nest, name: str, is_borrowed: bool) -> None:
+def check_async_batch(batch: AsyncVectorEnv, spaces: Nest, name: str, is_users_own: bool) -> None:
     """Checks a spare instance, since no guard can reach those in other processes."""
     if not batch.shared_memory and AutoresetMode(batch.autoreset_mode) == AutoresetMode.NEXT_STEP:
         raise TroupeError(
@@ -72,7 +72,7 @@ def check_async_batch(batch: AsyncVectorEnv, spaces: Nest, name: str, is_borrowe
             "was reset, and ignores that step's action. Make it with autoreset_mode=AutoresetMode.DISABLED, or with "
             "shared_memory=True."
         )
-    if is_borrowed and not _may_normalize(batch):
+    if is_users_own and not _may_normalize(batch):
         return  # the user's own batch may allow no further instance
     with one_instance(batch) as spare, refusing_running_statistics(spare, name) as is_watching:
         _refuse_single_lives(spare, name)

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
-from ...runtime.closing import release
 from ...runtime.errors import TroupeError
-from ...runtime.lending import lending_as, lent_instance
+from ...runtime.interrupts import release
+from ...runtime.user_instances import user_instance, using_instance
 from ..episodes.endings import EndingCheck
 from ..episodes.info import Info, InfoReader, row_of, success_in
 from ..specs.conversion import make_spec
@@ -33,11 +33,11 @@ class VectorPool:
 
     def __init__(self, env: VectorEnv, source: EnvironmentSource) -> None:
         self.env, self._name, self._reading = env, source.name, source.reading
-        self.is_simulator, self._is_borrowed = isinstance(env, Simulator), lent_instance(source.name) is not None
+        self.is_simulator, self._is_users_own = isinstance(env, Simulator), user_instance(source.name) is not None
         self._rules, self._guards = LearningRules(env.num_envs), contextlib.ExitStack()
         try:
-            if is_atari(env) and (self._is_borrowed or source.factory):
-                self.env, self._rules = with_true_score(env, source.name, self._is_borrowed)
+            if is_atari(env) and (self._is_users_own or source.factory):
+                self.env, self._rules = with_true_score(env, source.name, self._is_users_own)
             self._open(self.env, source.name, source.reading)
         except BaseException:
             self.close()
@@ -64,15 +64,15 @@ class VectorPool:
             asks_before_reset = self._asks_for_masks and self._resets_by_itself
             guard_instances(self._batch, declared.observation, name, asks_before_reset, self._guards)
         elif self._batch:
-            check_async_batch(self._batch, declared.observation, name, self._is_borrowed)
+            check_async_batch(self._batch, declared.observation, name, self._is_users_own)
 
         def look() -> tuple[Any, Any]:
-            raw, info = env.reset(seed=None if self._is_borrowed else 0)
+            raw, info = env.reset(seed=None if self._is_users_own else 0)
             return raw, row_of(self._with_masks(info), 0).get(MASK)
 
         self.spec = reading.spec_for(declared, name, look)
-        if self.is_simulator and not self._is_borrowed:  # evaluation borrows it
-            self._guards.enter_context(lending_as(name, env))
+        if self.is_simulator and not self._is_users_own:  # evaluation plays in this same instance
+            self._guards.enter_context(using_instance(env, name))
 
     def reset(self, indices: Sequence[int], seeds: Sequence[int]) -> Nest:
         waiting = np.isin(np.arange(self.env.num_envs), indices) & ~self._have_restarted
@@ -104,7 +104,9 @@ class VectorPool:
         if self._reading.info or any(success_in(each) is not None for each in (info, info.get("final_info", {}))):
             rows = read_infos(self._info, indices, self._reader.by_row(info, last), last)
         score = np.asarray(reward, np.float64).reshape(len(last))
-        return Outcome(following, *self._rules.apply(indices, score, result.discount, info), last, score, rows)
+        return Outcome(
+            following, *self._rules.apply(indices, score, result.discount, info), last, score, rows, self.unknown_rows
+        )
 
     def call(self, call: Call) -> None:
         if self._instances_have(call.method):
@@ -118,7 +120,7 @@ class VectorPool:
 
     def close(self) -> None:
         self._guards.close()
-        if not self._is_borrowed:
+        if not self._is_users_own:
             release(self.env)
 
     def _instances_have(self, method: str) -> bool:

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from ...runtime.clocks import wait_awake
-from ...runtime.closing import releasing
 from ...runtime.errors import TroupeError, warn
+from ...runtime.interrupts import releasing
 from ...runtime.processes import end_child, start_module
 from ...runtime.users_code import describe
 from ...runtime.xla.process import CPU_ONLY
@@ -48,7 +48,7 @@ class WorkerPool:
 
     def step(self, indices: Sequence[int], actions: Nest) -> Outcome:
         replies = self._ask("step", indices, lambda part: take_rows(self.spec.action, actions, part))
-        observations, *scalars, _ = zip(*replies, strict=True)
+        observations, *scalars, _, _ = zip(*replies, strict=True)
         info = [np.full((len(each.last), 1), np.nan) if each.info is None else each.info for each in replies]
         return Outcome(self._join(observations), *map(np.concatenate, (*scalars, info)))
 

@@ -1,7 +1,7 @@
 """Holds the settings by which a run reads its environment, and decides what the spaces leave open."""
 
 import dataclasses
-import fnmatch
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -19,13 +19,10 @@ from .spaces import Nest, Space, flatten, map_spaces
 from .spec import EnvironmentSpec
 
 IGNORE_MASKS = "To train without masks, add --action-masks ignore."
+REPEAT = "action_repeat"  # the key of env_args that holds each action for several steps
 _LARGEST_CODE = 31
 # The agents of these tasks work together, but a part of each one's reward is its own (their `local_ratio`).
-_COOPERATIVE_TASKS = tuple(
-    f"{library}simple_{task}[-_]v*"
-    for library in ("pettingzoo/mpe/", "mpe2.", "jaxmarl/MPE_")
-    for task in ("spread", "reference")
-)
+_COOPERATIVE_TASKS = re.compile(r"(pettingzoo/mpe/|mpe2\.|jaxmarl/MPE_)simple_(spread|reference)[-_]v")
 
 
 @dataclass(frozen=True)
@@ -54,23 +51,21 @@ class Reading:
     def of(cls, run: RunConfig, spec: EnvironmentSpec | None = None, needs_info: bool = True) -> "Reading":
         masks = spec.masks != "ignored" if spec and not spec.game else run.action_masks == "auto"
         has_mixer = needs_info and run.mixer != "none"
-        is_cooperative = run.average_rewards or any(
-            fnmatch.fnmatchcase(run.env or "", each) for each in _COOPERATIVE_TASKS
-        )
+        is_cooperative = run.average_rewards or bool(_COOPERATIVE_TASKS.match(run.env or ""))
         return cls(
-            run.observation_keys,
-            masks,
-            run.uint8,
-            spec,
-            run.info,
-            needs_info,
-            run.hindsight > 0,
-            run.randomize,
-            run.randomize_per,
-            run.teams,
-            tuple(run.fixed_teams),
-            WORLD_STATE in spec.observation if spec and spec.game else run.needs_world_state,
-            PLANNING_STATE in spec.observation if spec and spec.game else run.planning,
+            keys=run.observation_keys,
+            masks=masks,
+            uint8=run.uint8,
+            spec=spec,
+            info=run.info,
+            needs_info=needs_info,
+            needs_last_observations=run.hindsight > 0,
+            randomize=run.randomize,
+            randomize_per=run.randomize_per,
+            teams=run.teams,
+            fixed_teams=tuple(run.fixed_teams),
+            world_state=WORLD_STATE in spec.observation if spec and spec.game else run.needs_world_state,
+            planning=PLANNING_STATE in spec.observation if spec and spec.game else run.planning,
             learns=needs_info,
             has_mixer=has_mixer,
             shared_rewards=has_mixer and not is_cooperative,
@@ -112,6 +107,17 @@ class Reading:
         assert self.spec
         if difference := self.spec.declared().difference(declared, "the run", name):
             raise TroupeError(f"the environment does not fit the run: {difference}.")
+
+
+def check_repeatable(spec: EnvironmentSpec, reading: Reading, name: str) -> None:
+    """Refuses a run that needs the steps which an action repeat would hide."""
+    if spec.game:
+        raise TroupeError(f"{REPEAT} is for one agent that does not plan, and {name} is a game.")
+    if spec.has_mask:
+        raise TroupeError(f"{name} masks its actions, so {REPEAT} could repeat one that is forbidden. {IGNORE_MASKS}")
+    if reading.info or reading.needs_last_observations:
+        feature = "--info" if reading.info else "--hindsight"
+        raise TroupeError(f"{feature} needs every step, and {REPEAT} shows only the last of several. Leave one out.")
 
 
 def checked_mask(actions: Nest, mask: Nest, what: str) -> Nest:

@@ -72,7 +72,7 @@ class LearningRules:
         return np.sign(score) if self._clips else score, discount
 
 
-def with_true_score(env: VectorEnv, name: str, is_borrowed: bool) -> tuple[VectorEnv, LearningRules]:
+def with_true_score(env: VectorEnv, name: str, is_users_own: bool) -> tuple[VectorEnv, LearningRules]:
     """Makes a user's `AtariVectorEnv` again if it clips rewards, as it does by default, or ends at a lost life."""
     if (spec := env.unwrapped.spec) is None:
         raise TroupeError(
@@ -82,7 +82,7 @@ def with_true_score(env: VectorEnv, name: str, is_borrowed: bool) -> tuple[Vecto
     clips = bool(spec.kwargs.get("reward_clipping", True))
     by_life = bool(spec.kwargs.get("episodic_life") or spec.kwargs.get("life_loss_info"))
     if clips or by_life:
-        if is_borrowed or env is not env.unwrapped:
+        if is_users_own or env is not env.unwrapped:
             raise TroupeError(
                 f"{name} clips its rewards or ends at a lost life, so returns would not be the game's score. Make it "
                 "with reward_clipping=False and neither episodic_life nor life_loss_info, and learn with "

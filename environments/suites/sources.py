@@ -15,17 +15,16 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 
 from ...configs.settings import Setting
-from ...runtime.closing import release
 from ...runtime.environment_variables import environment_variables
 from ...runtime.errors import TroupeError
 from ...runtime.extras import import_extra
-from ...runtime.lending import borrow, is_lent, lent_instance
+from ...runtime.interrupts import release
 from ...runtime.references import import_module, resolve
+from ...runtime.user_instances import is_instance_name, require_user_instance, user_instance
 from ..host.adapters import Environment, no_vector_env
-from ..host.repeats import REPEAT
 from ..host.simulators import as_vector_env
 from ..pure.libraries import is_pure_id, library_of, not_on_host
-from ..specs.reading import Reading
+from ..specs.reading import REPEAT, Reading
 from .atari import is_atari_id, make_atari, make_atari_batch
 from .registry import check_arguments, check_task, find_registered, make_registered, registered_takes, takes_keyword
 
@@ -46,8 +45,8 @@ class EnvironmentSource:
 
     def make(self, seed: int) -> Environment:
         """Makes one environment that a pool can step."""
-        if is_lent(self.name):
-            return Environment(borrow(self.name), self.name, self.reading, is_borrowed=True)
+        if is_instance_name(self.name):
+            return Environment(require_user_instance(self.name), self.name, self.reading, is_users_own=True)
         source, repeat = self.without_repeat()
         env = source.instantiate(seed)
         try:
@@ -58,8 +57,8 @@ class EnvironmentSource:
 
     def make_vector(self, seeds: Sequence[int]) -> VectorEnv | None:
         """Makes one batch with an environment for each seed, or returns None if the name stands for no batch."""
-        if is_lent(self.name) or lent_instance(self.name) is not None:
-            return as_vector_env(borrow(self.name), self.name)
+        if is_instance_name(self.name) or user_instance(self.name) is not None:
+            return as_vector_env(require_user_instance(self.name), self.name)
         if not (self.factory or self.needs_instances or self.arguments):
             return make_atari_batch(self.name, len(seeds))
         if not self.takes_count:

@@ -7,7 +7,7 @@ import toys
 from batches import batch_of, play
 
 from troupe.agents import build
-from troupe.runtime.lending import lending
+from troupe.runtime.user_instances import using_instance
 
 TINY = {"hidden_sizes": [4], "n_step": 1, "min_replay_size": 1, "samples_per_insert": 1000}
 
@@ -28,7 +28,7 @@ def test_an_array_that_is_reused_still_gives_the_last_observation():
 def test_a_lent_batch_gets_its_own_instances_back():
     envs = awkward.batch(4, toys.Counter, mode="SameStep")
     instances = list(envs.envs)
-    with lending(envs) as name, batch_of(name, 4) as environment:
+    with using_instance(envs) as name, batch_of(name, 4) as environment:
         play(environment, 4)
     assert envs.envs == instances
     assert not any(vars(each).keys() & {"reset", "step"} for each in instances)

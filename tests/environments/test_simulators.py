@@ -12,7 +12,7 @@ from kit import rows_of, summary_of, train_small
 
 from troupe.cli.main import main
 from troupe.configs import RunConfig
-from troupe.environments.host.vector_pool import autoreset_mode, unknown_next_observations
+from troupe.environments.host.vector_pool import autoreset_mode
 from troupe.environments.opening import open_environment
 from troupe.experiments import evaluate, load_policy, record, resume, train
 from troupe.learners import Loss
@@ -62,7 +62,7 @@ def test_the_steps_whose_next_observation_is_unknown_are_marked(name, library):
             before, action = environment.observation["policy"], np.zeros((3, 1), np.float32)
             step, ended = environment.step(action), time % np.array([3, 4, 5]) == 0
             np.testing.assert_equal((step.last(), step.discount, action), (ended, 1, 0))
-            np.testing.assert_equal(unknown_next_observations(environment.pool), ended)
+            np.testing.assert_equal(environment.unknown_rows, ended)
             after = environment.observation["policy"]
             np.testing.assert_equal(step.observation["policy"], np.where(ended[:, None], before, after))
             assert (before != after).all()
