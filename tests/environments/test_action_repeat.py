@@ -10,7 +10,6 @@ import pytest
 import toys
 from kit import train_small
 
-from troupe.cli.main import main
 from troupe.configs import RunConfig
 from troupe.environments.opening import open_environment
 from troupe.experiments import evaluate, export_policy, load_policy
@@ -24,8 +23,7 @@ def steps_of(env, count, workers=0, **arguments):
 
 
 def test_a_run_takes_fewer_steps_for_the_same_episode():
-    words = ["--env", "Pendulum-v1", "--env-args", "action_repeat=4", "--steps", "16", "--eval-episodes=0"]
-    assert main(["train", "ppo", *words, "--out=run", "--quiet"]) == 0
+    train_small("ppo", env="Pendulum-v1", env_args={"action_repeat": 4}, steps=16, eval_episodes=0, out="run")
     played = evaluate("run", episodes=2)
     assert played.lengths == (50, 50) and played.mean_return < -500
 
@@ -69,7 +67,7 @@ def test_an_environment_that_takes_the_argument_gets_it(env):
     ],
 )
 def test_what_a_repeat_would_hide_is_refused(settings, words, refused):
-    run = RunConfig(**{"env_args": {"action_repeat": 2}} | settings)
+    run = RunConfig(**{"env": "toys:Cue", "env_args": {"action_repeat": 2}} | settings)
     with refused(words), contextlib.closing(open_environment(run, 1, [0])) as batch:
         batch.step(batch.spec.blank_action(1))
 
