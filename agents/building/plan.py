@@ -23,9 +23,8 @@ from ...learners.recipe import Schedule
 from ...replay.adders import blank_item
 from ...replay.back_ends import TablePlan
 from ...replay.datasets.checks import check_data, only_clones
-from ...replay.datasets.episodes import Dataset
+from ...replay.datasets.episodes import Dataset, OfflineData
 from ...replay.datasets.loading import load_dataset
-from ...replay.datasets.offline import OfflineData
 from ...replay.items import Sequences, Trajectory, Transition, select, with_info
 from ...replay.table_specs import MAIN, Prioritized, TableSpec, side_rows
 from ...runtime.errors import TroupeError

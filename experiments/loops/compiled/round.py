@@ -26,9 +26,8 @@ from ....learners.layout import join_all
 from ....learners.metrics import Metrics
 from ....learners.sgd_step import Batches, LearnerState, SGDStep
 from ....learners.shuffle import random_orders
-from ....replay.device.batches import Sampler
 from ....replay.device.hindsight import note_step, relabelled
-from ....replay.device.store import Contents, Store, StoreShape
+from ....replay.device.store import Contents, Sampler, Store, StoreShape
 from ....replay.hindsight import audit
 from ....replay.items import Trajectory
 from ....replay.table_specs import MAIN, TableSpec

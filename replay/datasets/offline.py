@@ -1,3 +1,0 @@
-"""Has moved."""
-
-from .episodes import OfflineData  # noqa: F401

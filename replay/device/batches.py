@@ -1,3 +1,0 @@
-"""Has moved."""
-
-from .store import Sampler  # noqa: F401
