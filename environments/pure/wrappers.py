@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from ...runtime.errors import TroupeError
-from ..host.wrappers import layers_of, names_statistics
+from ..host.wrappers import layers_of, moments_in
 from .libraries import library_of
 
 _ONLY_RESET = ("AutoResetWrapper", "AutoResetEnvWrapper", "GymAutoResetWrapper", "DmEnvAutoResetWrapper")
@@ -80,4 +80,4 @@ def _count_statistics(tree: Any) -> int:
     for path, _ in jax.tree.leaves_with_path(tree):
         for depth, key in enumerate(path):
             fields[path[:depth]].add(jax.tree_util.keystr((key,), simple=True))
-    return sum(map(names_statistics, fields.values()))
+    return sum(bool(moments_in(names)) for names in fields.values())
