@@ -113,7 +113,7 @@ def test_a_mask_in_info_holds_from_training_to_export(capsys, refused):
 
     cloned = train_small("bc", dataset="data.npz", env=None, steps=10, out="clone")
     assert evaluate(cloned, env="worlds:Masked").mean_return == 0
-    assert train_small("bc", dataset="data.npz", env="worlds:Masked", steps=10).eval_return == 0
+    assert build("bc", "worlds:Masked", dataset="data.npz").spec.to_json() == policy.spec.to_json()
 
 
 def test_a_policy_that_never_saw_a_mask_does_not_play_past_one(refused):

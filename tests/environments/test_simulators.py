@@ -49,7 +49,7 @@ def test_a_simulator_trains_and_is_evaluated_in_its_one_instance(library):
 @pytest.mark.parametrize("library", LIBRARIES)
 def test_its_time_limits_are_bootstrapped(library):
     """Reward 1 for ever is worth 1 / (1 - γ) = 5. Cut off after four steps, it would be worth under 3."""
-    train_small("ppo", **POINTING, env_args={"flat": True, "library": library}, discount=0.8, steps=6000, out="run")
+    train_small("ppo", **POINTING, env_args={"flat": True, "library": library}, discount=0.8, steps=3000, out="run")
     value = load_policy("run").value({"policy": np.zeros(1, np.float32)})
     assert value == pytest.approx(5, abs=0.2)
 

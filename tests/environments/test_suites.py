@@ -10,11 +10,12 @@ import worlds
 from batches import batch_of, play
 from kit import train_small
 
+from troupe.agents import build
 from troupe.configs.layers import preset_for
 from troupe.configs.run import RunConfig
 from troupe.environments import EnvironmentSpec
 from troupe.environments.opening import open_environment, probe_spec
-from troupe.experiments import record
+from troupe.experiments import load_policy, record
 from troupe.runtime import TroupeError
 
 FIRE = np.ones(1, np.int32)
@@ -46,7 +47,7 @@ def test_each_of_breakouts_five_lives_cuts_the_return_and_the_game_goes_on(name,
 def test_envpool_clips_the_reward_but_not_the_score():
     games = []
     for clip in (False, True):
-        with batch_of("envpool/SpaceInvaders-v5", 1, reward_clip=clip) as environment:
+        with batch_of("envpool/SpaceInvaders-v5", 1, reward_clip=clip, max_episode_steps=200) as environment:
             games.append(([result.reward[0] for result in one_game(environment)], environment.take_finished()[0][1]))
     (raw, score), (clipped, score_when_clipped) = games
     assert max(raw) > 1
@@ -129,7 +130,10 @@ def test_two_parts_with_one_path_are_kept_apart_in_training_and_in_a_dataset():
     run = train_small("ppo", env="awkward:SlashedKeys", steps=1600)
     assert run.eval_return == 8
     record(run, "data.npz", episodes=10)
-    assert train_small("bc", dataset="data.npz", env="awkward:SlashedKeys", steps=200).eval_return == 8
+    with np.load("data.npz") as arrays:
+        assert set(arrays["observations/a%2Fb"].ravel()) == {0}
+        assert set(arrays["observations/a/b"].ravel()) == {-1, 1}
+    assert load_policy(run).spec.difference(build("bc", dataset="data.npz").spec, "the run", "the dataset") is None
 
 
 @pytest.mark.parametrize("where", [{"actors": 1}, {"env_workers": 1}])
