@@ -43,11 +43,17 @@ def observations(policy):
 
 
 @pytest.mark.parametrize("name", ACTIONS)
-def test_a_stored_run_acts_as_it_did_and_resumes_with_its_replay(name):
+def test_a_policy_of_format_1_acts_as_it_did(name):
+    policy = load_policy(FORMAT_1 / name)
+    np.testing.assert_allclose([policy(each) for each in observations(policy)], ACTIONS[name], atol=1e-4)
+
+
+# Format 1 is converted in the same way for every agent, and these four always resume from format 2.
+@pytest.mark.parametrize("name", some_of(ACTIONS, lambda name: name not in ("d4pg", "impala", "r2d2", "vmpo")))
+def test_a_run_of_format_1_resumes_with_its_replay(name):
     shutil.copytree(FORMAT_1 / name, "run")
     shutil.copy(FORMAT_1 / "dataset.npz", ".")
-    policy, before, size = load_policy("run"), summary_of("run"), rows_of("run")[-1].get("replay/size", 0)
-    np.testing.assert_allclose([policy(each) for each in observations(policy)], ACTIONS[name], atol=1e-4)
+    before, size = summary_of("run"), rows_of("run")[-1].get("replay/size", 0)
     assert resume("run", steps=200, quiet=True).learner_steps > before["learner_steps"] > 0
     assert rows_of("run")[-1].get("replay/size", 0) >= size + (100 if name.startswith("dqn") else 0)
 

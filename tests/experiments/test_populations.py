@@ -22,6 +22,7 @@ from kit import (
 )
 from studies import graded_runs, shared_programs, unsearched  # noqa: F401
 
+from troupe.cli.main import main
 from troupe.configs.catalog import BUILT_IN, config_type
 from troupe.experiments import compare, load_policy, plot_figure, resume, sweep
 from troupe.experiments.storage.checkpoints import newest_checkpoint
@@ -105,18 +106,18 @@ def test_a_host_member_without_copying_ends_as_alone():
 
 
 @pytest.mark.parametrize("env", some_of(["pure_toys:Cue", "toys:Cue"], lambda env: env != "toys:Cue"))
-def test_a_killed_and_resumed_population_ends_as_the_unbroken_one(env):
+def test_a_killed_and_resumed_population_ends_as_the_unbroken_one(env, capsys):
     settings = graded_runs(env=env, steps=192, eval_every=64, callbacks=["studies:dies_once"])
     del settings["learning_rate"]
     words = ["sweep", "ppo", *flags(settings), "--population=3", "--metric=learner/grade", "--jobs=1", "--no-rerun"]
     words += ["--search", f"{GRADE}=0..1", "learning_rate=log:1e-3..1e-2"]
-    unbroken = troupe(*words, "--out=unbroken")
-    assert unbroken.returncode == 0, unbroken.stderr
+    assert main([*words, "--out=unbroken"]) == 0
+    unbroken = capsys.readouterr().out
     weak = next(number for number, member in enumerate(generations("unbroken")[0]["members"]) if "copies" in member)
     Path(f"die-member-{weak:03d}-96").touch()  # just after it has copied
     assert troupe(*words, "--out=s").returncode == -9
-    resumed = troupe(*words, "--out=s")
-    assert resumed.stdout == unbroken.stdout.replace("unbroken", "s")
+    assert main([*words, "--out=s"]) == 0
+    assert capsys.readouterr().out == unbroken.replace("unbroken", "s")
     assert hashes("s") == hashes("unbroken") and generations() == generations("unbroken")
 
 

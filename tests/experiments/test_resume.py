@@ -151,8 +151,8 @@ def test_an_environment_that_cannot_be_rebuilt_starts_new_episodes_and_says_so(c
     assert "new episodes begin" in capsys.readouterr().err
 
 
-def test_damage_falls_back_a_full_disk_loses_nothing_and_a_newer_format_says_so(capsys, monkeypatch, refused):
-    train_small("dqn", out="run")
+def test_damage_falls_back_a_full_disk_loses_nothing_and_a_newer_format_says_so(capsys, monkeypatch, refused, trained):
+    trained("dqn")
     whole = resume("run", steps=400, quiet=True)
     largest = saved("run")[-1] / "policy.npz"
     largest.write_bytes(bytes(largest.stat().st_size))

@@ -6,10 +6,12 @@ import signal
 from pathlib import Path
 
 import pytest
-from kit import cue_dataset, rows_of, summary_of, train_small, troupe
+from kit import cue_dataset, rows_of, summary_of, train_small
 
+from troupe.cli.main import main
 from troupe.experiments import record, resume
 from troupe.experiments.storage import saver
+from troupe.experiments.storage.changes import read_changes
 from troupe.experiments.storage.run_folder import RunFolder
 
 
@@ -80,6 +82,19 @@ def test_a_run_follows_its_folder_when_that_is_renamed(replay, capsys):
     assert "warning" not in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("content", ["{", "[]", '{"error": "lost"}', '{"format": 1}'])
+def test_a_damaged_record_is_named_and_one_of_a_newer_format_asks_for_an_upgrade(content, refused):
+    assert RunFolder(".").read_failure() is None
+    Path("failure.json").write_text(content)
+    assert "failure.json is damaged" in RunFolder(".").read_failure()
+    Path("changes.json").write_text(content)
+    with refused("changes.json is damaged", "you may delete it"):
+        read_changes(RunFolder("."))
+    Path("changes.json").write_text('{"format": 3}')
+    with refused("format 3", "reads up to 2", "Upgrade"):
+        read_changes(RunFolder("."))
+
+
 def test_a_resume_deletes_no_file_of_the_users():
     train_small("ppo", steps=32, loggers=["tensorboard"], keep_checkpoints=1, out="run")
     names = ["tensorboard/notes", "tensorboard/mine/events.out.tfevents.1.host", "checkpoints/.git/HEAD"]
@@ -121,19 +136,15 @@ def test_data_may_move_with_its_run_or_alone_but_may_not_change(agent, field, re
     assert rows_of(run)[-1]["steps"] == 300
 
 
-def test_a_dataset_that_was_replaced_is_refused_on_the_command_line():
-    cue_dataset()
-    train_small("bc", dataset="cue.npz", steps=20, out="run")
-    cue_dataset(expert_share=0.5)
-    before, ended = contents("run"), troupe("resume", "run", "--steps", "40")
-    assert (ended.returncode, contents("run")) == (1, before)
-    assert "cue.npz is not the dataset that this run has learned from" in ended.stderr
-
-
-def test_a_run_that_kept_no_hash_takes_the_new_place_of_its_data(refused):
+def test_a_replaced_dataset_is_refused_and_a_run_that_kept_no_hash_takes_the_new_place_of_its_data(refused, capsys):
     cue_dataset()
     cue_dataset("other.npz", expert_share=0.5)
     train_small("bc", dataset="cue.npz", steps=20, out="run")
+    before = contents("run")
+    shutil.copy("other.npz", "cue.npz")
+    assert (main(["resume", "run", "--steps", "40"]), contents("run")) == (1, before)
+    assert "cue.npz is not the dataset that this run has learned from" in capsys.readouterr().err
+    cue_dataset()
     Path("run/data.json").unlink(missing_ok=True)
     with refused("content differs"):
         resume("run", steps=40, dataset="other.npz")

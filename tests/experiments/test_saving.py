@@ -52,8 +52,8 @@ def test_a_run_that_format_1_saved_under_brackets_opens():
     assert rows_of("p[lr=3]")[-1]["replay/size"] == 1992
 
 
-def test_the_learner_is_on_disk_before_a_large_table_and_outlasts_its_failure(monkeypatch, capsys):
-    train_small("dqn", keep_checkpoints=1, out="run")
+def test_the_learner_is_on_disk_before_a_large_table_and_outlasts_its_failure(monkeypatch, capsys, trained):
+    trained("dqn")
     seen = []
 
     def fail(table, folder):
@@ -63,7 +63,7 @@ def test_the_learner_is_on_disk_before_a_large_table_and_outlasts_its_failure(mo
     with monkeypatch.context() as patch:
         patch.setattr(MemoryTable, "saves_quickly", lambda table: False)
         patch.setattr(MemoryTable, "_save", fail)
-        second = resume("run", steps=512, quiet=True)
+        second = resume("run", steps=512, keep_checkpoints=1, quiet=True)
     assert seen == [second.learner_steps]
     assert re.search("but not replay: .*Input/output error", capsys.readouterr().err)
     assert resume("run", steps=600, quiet=True).learner_steps > second.learner_steps

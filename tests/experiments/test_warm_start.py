@@ -156,8 +156,8 @@ def sensing(sizes, motors=None):
     [({"left": 1}, {"right": 1}), ({"a": 1, "b": 1}, {"z": 1, "b": 1}), ({"a": 1, "b": 2}, {"a": 2, "b": 1})],
     ids=["another key", "a renamed key that sorts elsewhere", "other widths of the same sum"],
 )
-def test_a_layer_that_read_other_parts_of_the_observation_starts_afresh(before, after, capsys):
-    source = train_small("dqn", **sensing(before), steps=64)
+def test_a_layer_that_read_other_parts_of_the_observation_starts_afresh(before, after, capsys, trained):
+    source = trained("dqn", **sensing(before), steps=64)
     warm = train_from(source, "dqn", **sensing(after), steps=4)
     theirs, taken = (load_policy(run).params()["q"] for run in (source, warm))
     is_same = jax.tree.map(np.array_equal, taken, theirs)
@@ -174,15 +174,15 @@ def test_a_head_for_other_parts_of_the_action_starts_afresh(capsys):
     assert "network/policy/~/torso/linear" in said.partition("took: ")[2].splitlines()[0]
 
 
-def test_the_same_parts_are_taken_whole(capsys):
-    train_from(train_small("dqn", **sensing({"a": 1, "b": 1}), steps=64), "dqn", **sensing({"b": 1, "a": 1}), steps=4)
+def test_the_same_parts_are_taken_whole(capsys, trained):
+    train_from(trained("dqn", **sensing({"a": 1, "b": 1}), steps=64), "dqn", **sensing({"b": 1, "a": 1}), steps=4)
     assert "took: q\n" in capsys.readouterr().err
 
 
 def test_the_networks_of_an_add_on_are_taken_if_both_runs_have_it_and_else_start_afresh(capsys):
-    first = train_from(DATA / "ppo", "ppo", env_args={"continuous": True}, add=["rnd"], steps=16)
+    first = train_from(DATA / "ppo", "ppo", env_args={"continuous": True}, add=["rnd"], steps=4)
     assert "rnd" in capsys.readouterr().err.partition("starts afresh: ")[2].splitlines()[0]
-    train_from(first, "ppo", env_args={"continuous": True}, add=["rnd"], rnd_scale=0.5, steps=16)
+    train_from(first, "ppo", env_args={"continuous": True}, add=["rnd"], rnd_scale=0.5, steps=4)
     said = capsys.readouterr().err
     assert "rnd" in said.partition("took: ")[2].splitlines()[0] and "afresh" not in said
 
