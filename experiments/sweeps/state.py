@@ -66,7 +66,9 @@ def open_state(
     if not (stored := read_sweep(folder.path)):
         return new, list(layers)
     stored = upgrade(folder.path, stored) if stored.pop("format") < FORMAT_VERSION else stored
-    state = SweepState(**{"given": list(stored["plan"]["search"]), "data": {}} | stored)
+    stored.setdefault("given", list(stored["plan"]["search"]))  # a sweep that began in format 1 has neither of these
+    stored.setdefault("data", {})
+    state = SweepState(**stored)
     searched, steps_before = _check_is_same_sweep(folder, state, new, config), state.plan["steps"]
     _follow_data(folder, state, new)
     if "steps" in given and run.steps >= state.lengths[0]:

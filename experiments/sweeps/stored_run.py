@@ -56,7 +56,7 @@ class StoredRun:
 
 def flat_settings(values: Mapping[str, Any]) -> dict[str, Any]:
     """Return the settings with each mapping replaced by its entries, which get names such as `env_args.KEY`."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in plain(values).items():
         flat |= {f"{name}.{key}": each for key, each in value.items()} if isinstance(value, dict) else {name: value}
     return flat
