@@ -11,7 +11,6 @@ from ...actors.evaluator import Evaluation
 from ...configs.run import Which
 from ...configs.settings import Setting, whole_number
 from ...environments.host.batched import BatchedEnvironment
-from ...environments.host.vector_pool import unknown_next_observations
 from ...environments.opening import open_environment
 from ...environments.specs.masks import allowed_actions
 from ...environments.specs.spaces import Nest, Space, map_spaces
@@ -90,7 +89,7 @@ def _play(environment: BatchedEnvironment, act: Callable[[Nest], Nest]) -> Episo
     spec, observations, actions, rewards = environment.spec, [environment.observation], [], []
     while True:
         result = environment.step(action := act(environment.observation))
-        if (unknown := unknown_next_observations(environment.pool)) is not None and unknown[0]:
+        if (unknown := environment.unknown_rows) is not None and unknown[0]:
             break
         actions.append(action)
         observations.append(result.observation)

@@ -1,11 +1,9 @@
 """Chooses the compiler's options for each kind of program on a CPU."""
 
-import functools
+import contextlib
 import os
 from collections.abc import Mapping
 from typing import Any
-
-from .threads import cpu_for_acting
 
 YNNPACK = "xla_cpu_experimental_ynn_fusion_type"  # the kinds of work that it does in place of Eigen and LLVM
 FOR_UPDATES = {
@@ -29,18 +27,8 @@ def compile_for_cpu(lowered: Any, options: Mapping[str, Any], is_on_cpu: bool = 
     import jax
 
     options = {name: value for name, value in options.items() if f"--{name}=" not in os.environ.get("XLA_FLAGS", "")}
-    if options and (is_on_cpu or jax.default_backend() == "cpu") and _are_known(tuple(options.items())):
-        return lowered.compile(dict(options))
+    if options and (is_on_cpu or jax.default_backend() == "cpu"):
+        # XLA refuses an unknown option before it compiles. An error with any other cause is raised again below.
+        with contextlib.suppress(jax.errors.JaxRuntimeError):
+            return lowered.compile(dict(options))
     return lowered.compile()
-
-
-@functools.cache
-def _are_known(options: tuple[tuple[str, Any], ...]) -> bool:
-    import jax
-
-    try:
-        with jax.default_device(cpu_for_acting(is_small=True)):  # JAX_PLATFORMS may leave out JAX's own CPU
-            jax.jit(lambda: None).lower().compile(dict(options))
-    except jax.errors.JaxRuntimeError:
-        return False
-    return True
