@@ -5,7 +5,6 @@ import dataclasses
 import math
 import secrets
 import time
-from collections.abc import Iterator
 from typing import Any
 
 from ..actors import Actor, VariableClient
@@ -47,7 +46,7 @@ def plan_from(description: dict[str, Any], peers: Peers = ALONE) -> Plan:
 def work(connection: RunConnection, slot: str) -> None:
     prepare_jax()
     plan = plan_from(connection.description)
-    connection.allow_time(compiling=True)
+    connection.allow_time_to_compile()
     try:
         _evaluate(connection, plan) if slot == messages.EVALUATOR else _act(connection, plan, int(slot))
     except BrokenRuleError as error:
@@ -76,7 +75,7 @@ def _act(connection: RunConnection, plan: Plan, index: int) -> None:
                         calls.append(call)
                     _act_once(connection, actor, environment, table)
                 except ServerUnreachableError:
-                    with _waiting(connection):  # it reconnects, or ends the run when its time is up
+                    with connection.waiting():  # it reconnects, or ends the run when its time is up
                         time.sleep(2 * messages.TICK_SECONDS)
                 connection.is_rolling_out = False
 
@@ -88,7 +87,7 @@ def _calls_after(connection: RunConnection, made: int) -> list[Call]:
 
 
 def _act_once(connection: RunConnection, actor: Actor, environment: Environments, table: Table) -> None:
-    with _waiting(connection):
+    with connection.waiting():
         if not _may_act(connection, actor.variables, table.spec.on_policy):
             return
 
@@ -98,13 +97,13 @@ def _act_once(connection: RunConnection, actor: Actor, environment: Environments
 
     items = math.ceil(_TRANSITIONS_PER_WRITE / environment.count) if isinstance(table.spec.items, Transitions) else 1
     if not actor.env_steps:
-        connection.allow_time(compiling=True)
+        connection.allow_time_to_compile()
     actor.roll_out(environment, max(actor.steps_until(items), 1), connection.status["env_steps"], should_stop)
     if finished := environment.take_finished():
         connection.tell(episodes=[(each.score, each.length, each.info) for each in finished])
     actor.flush()
     while not connection.is_over():
-        with _waiting(connection):
+        with connection.waiting():
             if table.confirm(wait=2 * messages.TICK_SECONDS):
                 break
 
@@ -131,28 +130,16 @@ def _evaluate(connection: RunConnection, plan: Plan) -> None:
             raise InterruptedError
 
     while not connection.is_over():
-        with _waiting(connection), contextlib.suppress(ServerUnreachableError):
+        with connection.waiting(), contextlib.suppress(ServerUnreachableError):
             time.sleep(2 * messages.TICK_SECONDS)
             requests.update()
         if requests.version != evaluated:
-            connection.allow_time(compiling=True)
+            connection.allow_time_to_compile()
             with contextlib.suppress(InterruptedError), connection.stopwatch.timing("evaluation"):
                 evaluated, seed = requests.version, (plan.run.seed, Stream.EVALUATION, requests.version)
                 result = evaluator(requests.held().vectors, seed, give_way)
                 connection.env_steps += sum(result.lengths)
                 connection.tell(evaluated=evaluated, evaluation=dataclasses.asdict(result))
-
-
-@contextlib.contextmanager
-def _waiting(connection: RunConnection) -> Iterator[None]:
-    """Count the block as time spent waiting for the server or the learner, and never as a hang of the environment."""
-    began = time.monotonic()
-    connection.allow_time()
-    try:
-        yield
-    finally:
-        connection.waited += time.monotonic() - began
-        connection.is_over()
 
 
 def _shapes(plan: Plan) -> dict[str, Any]:

@@ -1,13 +1,14 @@
 """An actor's or evaluator's link to its run. It sends reports, follows the learner's status, and notices the end."""
 
 import contextlib
+import math
 import os
 import secrets
 import socket
 import sys
 import threading
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ..replay.reverb import messages
@@ -26,7 +27,7 @@ _SECONDS_TO_START = 60.0
 
 
 class RunConnection:
-    """A thread does the talking, so the run still hears from, and can end, a role whose environment hangs."""
+    """Its own thread talks to the run, so a role whose environment hangs is still heard, and can be ended."""
 
     def __init__(
         self, addresses: Sequence[str], key: Key | None, slot: str, wait: float, interrupts: Interrupts
@@ -37,13 +38,13 @@ class RunConnection:
         others = [_seen_through(addresses[0], address) for address in self.description["shards"][1:]]
         self.servers = Servers([addresses[0], *(addresses[1:] or others)], self.status["timeout"], key)
         self.client = self.servers.control
-        self.env_steps, self.waited, self.is_rolling_out = 0, 0.0, False
+        self.env_steps, self._waited, self.is_rolling_out = 0, 0.0, False
         self.stopwatch = Stopwatch()
         self.failure: Exception | None = None
         self._name = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(2)}"
         self._slot, self._events = slot, list[dict[str, Any]]()
         self._closed = threading.Event()
-        self._began, self._alive_at = self._clock.now(), float("inf")
+        self._began, self._alive_at = self._clock.now(), math.inf
         self._owner = threading.get_ident()
         self._thread = threading.Thread(target=self._keep_in_touch, daemon=True)
         self._thread.start()
@@ -53,9 +54,19 @@ class RunConnection:
         self._alive_at = self._clock.now()
         return self.failure is not None or self.status["state"] != "running" or bool(self._interrupts.received)
 
-    def allow_time(self, compiling: bool = False) -> None:
-        """Until the next `is_over`, the caller waits for the server, or needs longer because it starts up."""
-        self._alive_at = self._clock.now() + _SECONDS_TO_START if compiling else float("inf")
+    def allow_time_to_compile(self) -> None:
+        """Give the caller longer than `env_timeout` until its next call of `is_over`."""
+        self._alive_at = self._clock.now() + _SECONDS_TO_START
+
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Count the block as time spent waiting for the server or the learner, and never as a hang."""
+        began, self._alive_at = self._clock.now(), math.inf
+        try:
+            yield
+        finally:
+            self._alive_at = self._clock.now()
+            self._waited += self._alive_at - began
 
     def tell(self, **event: Any) -> None:
         """Add an event to the next report."""
@@ -75,7 +86,7 @@ class RunConnection:
             "slot": self._slot,
             "env_steps": self.env_steps,
             "seconds": self._clock.now() - self._began,
-            "waited": self.waited,
+            "waited": self._waited,
             "spent": self.stopwatch.read(),
             "is_rolling_out": self.is_rolling_out,
             "has_left": has_left,

@@ -70,13 +70,8 @@ def _files_of(name: str) -> Iterator[tuple[str, Path]]:
     """Yield the files of a module and of the packages that hold it, without running any of them."""
     top, *rest = name.split(".")
     spec = getattr(sys.modules[top], "__spec__", None) if top in sys.modules else importlib.util.find_spec(top)
-    if spec is None:
-        return
-    if spec.origin:
-        yield top, Path(spec.origin)
-    for folder in map(Path, spec.submodule_search_locations or ()):
-        for depth in range(1, len(rest) + 1):
-            stem = folder.joinpath(*rest[:depth])
-            files = [stem / "__init__.py", *(stem.with_name(stem.name + suffix) for suffix in _SUFFIXES)]
-            if file := next(filter(Path.is_file, files), None):
-                yield ".".join([top, *rest[:depth]]), file
+    while spec:
+        if spec.origin:
+            yield name.rsplit(".", len(rest))[0], Path(spec.origin)
+        folders = list(spec.submodule_search_locations or ())
+        spec = importlib.machinery.PathFinder.find_spec(rest.pop(0), folders) if rest else None
