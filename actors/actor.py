@@ -10,7 +10,6 @@ import numpy as np
 from ..environments.episodes.endings import EndingCheck
 from ..environments.host.batched import BatchedEnvironment
 from ..environments.host.step_reader import StepReader
-from ..environments.host.vector_pool import unknown_next_observations
 from ..environments.specs.spaces import Nest
 from ..learners.snapshots import Snapshot
 from ..replay.items import Trajectory, with_info
@@ -146,7 +145,7 @@ class Actor:
                 result = environment.step(action)
                 stopwatch.switch("acting")
                 step = self._complete_step(result, environment.info)
-                if (unknown := unknown_next_observations(environment.pool)) is not None:
+                if (unknown := environment.unknown_rows) is not None:
                     step = self._stand_ins.fill(step._replace(observation=observation), unknown)
                     observation = step.observation
                     if steps:  # The `unknown` episodes end one step earlier.

@@ -155,9 +155,7 @@ class _ScannedEpisodes:
     def __init__(self, batch: PureBatch, policy: CompiledPolicy, max_steps: int) -> None:
         self._batch, self._actor, self._max_steps = batch, ScannedActor(batch, policy), min(max_steps, 2**31 - 1)
         self._start = compile_for_cpu(jax.jit(self._actor.start).lower(Streams.of([0]), StepCount.of(0)), RUN_ONCE)
-        self._take_steps = jax.jit(
-            functools.partial(self._actor.play, most=_STEPS_PER_CALL, is_due=self._is_due, keep=self._keep)
-        )
+        self._go_on = jax.jit(self._take_steps)
 
     def play(self, params: Any, episodes: int, seed: Sequence[int], between_calls: Callable[[], None]) -> Evaluation:
         batch = self._batch
@@ -167,7 +165,7 @@ class _ScannedEpisodes:
             acting = self._start(streams, StepCount.of(0))
             ended, is_cut, tally = unwanted, unwanted, acting.environments.tally
             while not np.asarray(ended).all():
-                acting, (ended, is_cut, tally) = self._take_steps(params, streams, (acting, (ended, is_cut, tally)))
+                acting, (ended, is_cut, tally) = self._go_on(params, streams, (acting, (ended, is_cut, tally)))
                 batch.check(acting.environments.fault, acting.environments.steps)
                 between_calls()
             is_cut, tally = jax.device_get((is_cut, tally))
@@ -175,11 +173,13 @@ class _ScannedEpisodes:
                 log.add(tally, row, bool(is_cut[row]))
         return Evaluation.of(log.take())
 
-    def _is_due(self, _: jax.Array, kept: Any) -> jax.Array:
-        return ~kept[0].all()
+    def _take_steps(self, params: Any, streams: Streams, start: Any) -> Any:
+        def keep(_: jax.Array, kept: Any, step: Trajectory, tally: Tally, due: Flag) -> Any:
+            """A row stays as it is once its episode has ended."""
+            is_cut = ~step.last & (tally.length >= self._max_steps)
+            latest = (step.last | is_cut, is_cut, tally)
+            return jax.tree.map(lambda old, new: jax.vmap(jnp.where)(kept[0], old, new), kept, latest)
 
-    def _keep(self, _: jax.Array, kept: Any, step: Trajectory, tally: Tally, due: Flag) -> Any:
-        """A row stays as it is once its episode has ended."""
-        is_cut = ~step.last & (tally.length >= self._max_steps)
-        latest = (step.last | is_cut, is_cut, tally)
-        return jax.tree.map(lambda old, new: jax.vmap(jnp.where)(kept[0], old, new), kept, latest)
+        return self._actor.play(
+            params, streams, start, most=_STEPS_PER_CALL, is_due=lambda _, kept: ~kept[0].all(), keep=keep
+        )
