@@ -11,6 +11,7 @@ import jax
 import numpy as np
 import pytest
 import suite_loops
+from jax.flatten_util import ravel_pytree
 from kit import ROOT, some_of
 from suite_loops import Seen
 
@@ -29,7 +30,7 @@ LOOPS = {
     "playground": suite_loops.Playground,
 }
 USUAL = {
-    *("jaxmarl/MPE_simple_v3", "jaxmarl/switch_riddle", "jaxmarl/coin_game", "jaxmarl/hanabi", "jaxmarl/overcooked"),
+    *("jaxmarl/MPE_simple_v3", "jaxmarl/switch_riddle", "jaxmarl/hanabi"),
     *("gymnax/CartPole-v1", "jumanji/Snake-v1", "jumanji/LevelBasedForaging-v0", "pgx/2048", "pgx/kuhn_poker"),
     "brax/fast",
 }
@@ -69,30 +70,57 @@ REFUSED = listed_as_refused()
 PLAYED = [name for name, downloads in registered().items() if not downloads and name not in REFUSED]
 
 
+@functools.lru_cache(maxsize=4)  # Tasks with the same body are listed together.
+def compiled_simulator(function, settings, unravel, size):
+    """Compiles a call of a simulator from one vector to another. It remembers its last result."""
+    unravel_result = None
+
+    def on_vectors(vector):
+        nonlocal unravel_result
+        result, unravel_result = ravel_pytree(function(*unravel(vector), *settings))
+        return result
+
+    compiled = jax.jit(on_vectors).lower(jax.ShapeDtypeStruct((size,), np.float32)).compile()
+    run = functools.lru_cache(maxsize=1)(lambda data: np.asarray(compiled(np.frombuffer(data, np.float32))))
+    return lambda vector: unravel_result(
+        jax.pure_callback(lambda vector: run(np.asarray(vector).tobytes()), compiled.out_info, vector)
+    )
+
+
+def simulate(function, arrays, *settings):
+    vector, unravel = ravel_pytree(arrays)
+    return compiled_simulator(function, settings, unravel, len(vector))(vector)
+
+
+def brax_frames(system, state, action, pipeline, count):
+    return jax.lax.scan(lambda state, _: (pipeline.step(system, state, action), None), state, length=count)[0]
+
+
 @pytest.fixture(autouse=True)
 def one_compiled_simulator(monkeypatch):
-    """Both sides call one compiled copy of MJX, each with its own model, data, action and number of substeps.
+    """Both sides call one compiled copy of the physics, each with its own model, state, action and number of substeps.
 
-    Two copies would round differently, and a solver of few iterations makes that visible within one step.
+    Two copies would take twice as long to compile and run. They would also round differently, and a solver of few
+    iterations makes that visible within one step.
     """
+    from brax.envs import PipelineEnv
+    from mujoco import mjx
     from mujoco_playground._src import mjx_env
 
-    simulate, compiled = mjx_env.step, {}
+    def system(env):
+        return env.sys.replace(mj_model=None)  # Only rendering reads that, and it differs from one copy to the next.
 
-    def step(model, data, action, n_substeps=1):
-        leaves, structure = jax.tree.flatten((model, data, action))
-        shapes = [jax.ShapeDtypeStruct(np.shape(leaf), jax.numpy.result_type(leaf)) for leaf in leaves]
-        if (key := (n_substeps, *shapes)) not in compiled:
-            flat = jax.jit(
-                lambda *leaves: jax.tree.leaves(simulate(*jax.tree.unflatten(structure, leaves), n_substeps))
-            )
-            compiled[key] = flat.lower(*shapes).compile()
-        count = len(jax.tree.leaves(model))  # Its arrays are constants, and need not travel at every step.
-        with_model = functools.partial(compiled[key], *leaves[:count])
-        results = jax.pure_callback(lambda *rest: with_model(*rest), jax.tree.leaves(data), *leaves[count:])
-        return jax.tree.unflatten(jax.tree.structure(data), results)
+    def pipeline_init(env, *start):
+        return simulate(env._pipeline.init, (system(env), *start))
 
-    monkeypatch.setattr(mjx_env, "step", step)
+    def pipeline_step(env, state, action):
+        return simulate(brax_frames, (system(env), state, action), env._pipeline, env._n_frames)
+
+    step, forward = mjx_env.step, mjx.forward
+    monkeypatch.setattr(mjx_env, "step", lambda model, data, action, n=1: simulate(step, (model, data, action), n))
+    monkeypatch.setattr(mjx, "forward", lambda model, data: simulate(forward, (model, data)))
+    monkeypatch.setattr(PipelineEnv, "pipeline_init", pipeline_init)
+    monkeypatch.setattr(PipelineEnv, "pipeline_step", pipeline_step)
 
 
 class Ours:
@@ -117,7 +145,7 @@ class Ours:
         return state, seen._replace(last=bool(terminated | truncated), terminated=bool(terminated))
 
     def own_state(self, state):
-        return jax.tree.unflatten(self._structure, jax.device_get(state[: self._structure.num_leaves]))
+        return jax.tree.unflatten(self._structure, state[: self._structure.num_leaves])
 
     def _seen(self, observation, reward=None):
         if not (game := self.env.spec.game):

@@ -21,7 +21,7 @@ def first_allowed(observation):
 
 def first_episode(env, choose, most=60):
     """The observations acted on, and the results, of one environment up to its first end."""
-    batch = PureBatch(env, 1)
+    batch = PureBatch(env, 1, restarts=False)
     state, step, steps = jax.jit(batch.reset)(jax.random.key(0)), jax.jit(batch.step), []
     while not (steps and steps[-1][1].last[0]):
         assert len(steps) < most
@@ -175,7 +175,7 @@ def test_what_cannot_be_made_is_refused_by_name(name, arguments, words, refused)
         ("jumanji/Knapsack-v1", {}),
         pytest.param("jumanji/Maze-v0", {}, marks=pytest.mark.slow),  # nested
         pytest.param("brax/inverted_pendulum", {"backend": "spring"}, marks=pytest.mark.slow),
-        ("brax/fast", {}),
+        pytest.param("brax/fast", {}, marks=pytest.mark.slow),
     ],
 )
 def test_a_task_of_each_suite_trains(name, arguments):

@@ -3,6 +3,7 @@
 import ast
 import dataclasses
 import inspect
+import operator
 import subprocess
 import sys
 
@@ -32,6 +33,25 @@ def played(env, actions):
         state, result, _ = step(jax.random.key(time + 1), state, action)
         steps.append(jax.device_get(result))
     return steps
+
+
+def test_the_private_names_that_the_adapters_read_are_still_there():
+    import brax.envs
+    import jumanji
+    import mujoco_playground
+    import pgx
+
+    needed = {
+        "_envs": brax.envs,
+        "registration._REGISTRY": jumanji,
+        "_specs": jumanji.specs.Spec(dict),
+        "_observe": pgx.Env,
+        "_src.mjx_env.MENAGERIE_PATH": mujoco_playground,
+        "_config": counter_in_playground(1),
+    }
+    for name, owner in needed.items():
+        operator.attrgetter(name)(owner)
+    assert "._mjx_model" in inspect.getsource(mujoco_playground.wrapper)
 
 
 def countdown(time_limit_attribute="undeclared"):

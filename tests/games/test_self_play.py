@@ -83,7 +83,8 @@ def test_an_earlier_self_plays_one_seat_of_half_the_games_and_is_not_learned_fro
     assert (action["first"] == members.is_opponent[:, 0]).all() and (move.is_open[:, 0] != action["first"]).all()
 
 
-@pytest.mark.parametrize("env", ["games:Nim", pytest.param("games:Turns", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("env", ["games:Nim", "games:Turns"])
 def test_a_killed_and_resumed_self_play_run_ends_as_an_unbroken_one(env):
     steps = 40_000 if env == "games:Nim" else 12_000
     settings = small("ppo", env=env, opponents=2, steps=steps, checkpoint_seconds=0.2)

@@ -7,6 +7,7 @@ import games
 import optuna
 import pytest
 from kit import rows_of, small
+from studies import shared_programs  # noqa: F401
 
 from troupe.configs.yaml_text import plain, read_mapping
 from troupe.experiments import resume, sweep

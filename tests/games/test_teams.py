@@ -209,7 +209,7 @@ SUITES = [
 ]
 
 
-@pytest.mark.parametrize(("env", "arguments", "length"), some_of(SUITES, lambda *case: case in SUITES[2:5]), ids=str)
+@pytest.mark.parametrize(("env", "arguments", "length"), some_of(SUITES, lambda *case: case in SUITES[2:4]), ids=str)
 def test_each_suite_trains_as_it_comes(env, arguments, length):
     result = train_small("ppo", env=env, env_args=arguments, steps=128, eval_episodes=0, central_value=True)
     assert result.learner_steps and not result.skipped_updates

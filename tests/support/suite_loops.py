@@ -2,8 +2,8 @@
 
 A loop's `reset` and `step` give the library's state and a `Seen`. Its `choose` draws a legal action, and gives it as
 the library takes it and as Troupe's manual says that Troupe takes it. `limit` is the number of steps after which the
-library is told to cut an episode, through its own arguments. States are fetched to the host, where they have no weak
-types, so that each step compiles only once.
+library is told to cut an episode, through its own arguments. States lose their weak types, so that each step compiles
+only once.
 """
 
 import dataclasses
@@ -12,6 +12,7 @@ import inspect
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 FAR = 10_000  # added to a time limit, to see whether an episode ends without it
@@ -38,6 +39,10 @@ def sample(space, random):
     if hasattr(space, "n"):
         return np.int32(random.integers(space.n))
     return random.uniform(space.low, space.high, space.shape).astype(np.float32)
+
+
+def strongly_typed(tree):
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), tree)
 
 
 class Loop:
@@ -98,14 +103,15 @@ class Brax(Loop):
         self._use(envs.create(task, auto_reset=False, **({"episode_length": limit} if limit else {})))
 
     def _use(self, env):
-        self._reset, self._step, self._size = jax.jit(env.reset), jax.jit(env.step), env.action_size
+        self._reset, self._size = jax.jit(lambda key: strongly_typed(env.reset(key))), env.action_size
+        self._step = jax.jit(lambda state, action: strongly_typed(env.step(state, action)))
 
     def reset(self, seed):
-        state = jax.device_get(self._reset(jax.random.PRNGKey(seed)))
+        state = self._reset(jax.random.PRNGKey(seed))
         return state, Seen(state.obs)
 
     def step(self, key, state, action):
-        state = jax.device_get(self._step(state, action))
+        state = self._step(state, action)
         last = bool(state.done)
         return state, Seen(state.obs, state.reward, last, last and not state.info["truncation"])
 
