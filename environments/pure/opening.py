@@ -13,8 +13,7 @@ from ...runtime.closing import release
 from ...runtime.errors import TroupeError
 from ...runtime.lending import borrow, is_lent, lent_instance
 from ..games.pure_games import JointGame, Solitaire, is_pure_game
-from ..host.repeats import REPEAT
-from ..specs.reading import Reading
+from ..specs.reading import REPEAT, Reading
 from ..specs.spec import EnvironmentSpec
 from ..suites.registry import step_limit
 from ..suites.sources import EnvironmentSource

@@ -17,9 +17,8 @@ from ...runtime.users_code import users_line
 from ..episodes.info import SUCCESS, look_up, success_in
 from ..games.pure_games import JointGame
 from ..host.calls import SET_PARAMS, Call
-from ..host.repeats import check_repeatable
 from ..specs.conversion import make_spec
-from ..specs.reading import IGNORE_MASKS, Reading
+from ..specs.reading import IGNORE_MASKS, Reading, check_repeatable
 from ..specs.spaces import MASK, Nest, Space, map_spaces
 from ..specs.spec import EnvironmentSpec
 from .checks import Faults, checked_number, checked_observation, checked_reset, checked_step, first_fault
