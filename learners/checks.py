@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from ..networks.jax_internals import depends_on
 from ..runtime.errors import TroupeError, suggestion
 from ..runtime.users_code import users_line
-from .recipe import Loss, LossInputs, Prepared, Recipe, check_metrics, describe_value, name_of
+from .recipe import Loss, LossInputs, Recipe, check_metrics, describe_value, name_of
 
 
 def check_recipe(recipe: Recipe) -> None:
@@ -44,10 +44,6 @@ def checked_loss(function: Callable[..., Any], step: LossInputs[Any], config: An
         raise refusal(f"priorities of {found}", f"Return one per item: {describe_value(step.weights)}.")
     check_metrics(loss.metrics, f"loss {name_of(function)}")
     return loss
-
-
-def checked_prepared(output: Any, function: Callable[..., Any]) -> Prepared:
-    return output
 
 
 def check_has_gradient(

@@ -46,12 +46,8 @@ def rnd(agent: Agent, settings: RNDSettings, spec: EnvironmentSpec) -> Agent:
         return jnp.square(difference).mean(axis=-1).reshape(shape)
 
     def add_bonus(step: LossInputs[Any], config: Any, networks: Any) -> Prepared:
-        raw, axis = step.raw_batch, step.axis_name
-        new = {
-            "rnd_observations": update_observation_statistics(
-                step.params["rnd_observations"], raw.next_observation, axis
-            )
-        }
+        raw, axis, seen = step.raw_batch, step.axis_name, step.params["rnd_observations"]
+        new = {"rnd_observations": update_observation_statistics(seen, raw.next_observation, axis)}
         error = errors({**step.params, **new}, raw)
         usual = new["rnd_errors"] = step.params["rnd_errors"].update(error, axis)
         bonus = settings.scale * error * jax.lax.rsqrt(usual.variance + usual.mean**2 + 1e-16)

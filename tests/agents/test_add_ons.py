@@ -308,6 +308,13 @@ def test_add_ons_work_with_reverbs_actors(agent):
     assert result.learner_steps > 0 and any(row.get("learner/rnd/bonus", 0) > 0 for row in rows_of(result))
 
 
+@pytest.mark.slow
+def test_each_team_of_a_game_gets_its_own_add_ons():
+    teams = {"one": "a_0", "two": ["a_1", "a_2"]}
+    row = rows_of(train_small("ppo", env="games:PureParallel", teams=teams, steps=32, eval_episodes=0, **RND))[-1]
+    assert all(row[f"learner/{team}/rnd/{name}"] > 0 for team in teams for name in ("bonus", "loss"))
+
+
 def test_build_takes_add_ons():
     parts = build("dqn", "toys:Cue", add=[add_ons.head], head_weight=2, hidden_sizes=[4])
     assert parts.config.head_weight == 2 and "head" in parts.plan.agent.groups

@@ -122,8 +122,7 @@ def digest(function, *inputs):
 
 
 def is_quick(agent, whose):
-    """Four agents stand for the rest in the fields that agents inherit."""
-    return agent != "alphazero" if whose == "own" else agent in ("dqn", "td3", "ppo", "bc")
+    return (agent, whose) == ("dqn", "inherited") or (whose == "own" and agent in ("dqn", "td3", "ppo", "bc"))
 
 
 @pytest.mark.parametrize(("agent", "whose"), some_of(itertools.product(BUILT_IN, ["own", "inherited"]), is_quick))
@@ -134,6 +133,10 @@ def test_every_field_has_an_effect(agent, whose):
     own = vars(config_type(agent))["__annotations__"]
     fields = {name: each for name, each in fields.items() if (name in own) == (whose == "own")}
     fields = {name: each for name, each in fields.items() if each.type != Literal["none"]}  # it cannot change
+    if agent != "dqn":  # The one learner reads these, in the same way for every agent.
+        fields = {
+            name: each for name, each in fields.items() if each.owner != "OptimizerConfig" or name == "learning_rate"
+        }
     if agent == "alphazero":  # a policy that plans refuses the normalising of observations
         fields = {name: each for name, each in fields.items() if name != "normalize_observations"}
     special, idle = set().union(*(names for _, names in CONTEXTS)), []

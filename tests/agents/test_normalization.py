@@ -20,7 +20,7 @@ from troupe.replay import Trajectory
 FAR = np.array([[49.99], [50.01]], np.float32)
 
 
-@pytest.mark.parametrize("agent", some_of(["dqn", "r2d2", "td3", "bc"], lambda agent: agent in ("r2d2", "td3")))
+@pytest.mark.parametrize("agent", some_of(["r2d2", "td3", "ppo", "bc"], lambda agent: agent == "td3"))
 def test_statistics_reach_the_actor_the_loaded_policy_and_the_export(agent):
     settings = {"env": "tasks:FarCue", "env_args": {"continuous": agent in CONTINUOUS}, "steps": 1600}
     if agent == "bc":

@@ -50,6 +50,7 @@ def test_a_sequence_takes_up_its_own_environments_sum(batch_size, period, tells_
         np.testing.assert_allclose(sums, expected[env, time], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_d4pg_finds_the_best_action_though_its_return_is_past_the_atoms():
     settings = {"min_value": -1000, "max_value": 1000, "atoms": 51, "steps": 1600, "log_every": 200}
     result = train_small("d4pg", env="payers:Jackpot", env_args={"continuous": True}, **settings)
@@ -70,7 +71,7 @@ def test_the_range_follows_a_sum_of_rewards_that_each_fit_it():
     assert row["learner/return_scale"] <= 250 / 90 + 1e-3
 
 
-@pytest.mark.parametrize("agent", ["impala", "vmpo"])
+@pytest.mark.parametrize("agent", ["impala", pytest.param("vmpo", marks=pytest.mark.slow)])
 def test_the_reward_for_entropy_is_in_the_values(agent):
     """Both actions pay 1, so the policy stays uniform, and earns log 2 more at every step."""
     settings = {"env": "toys:Constant", "discount": 0.8, "normalize_rewards": False, "learning_rate": 0.02}
