@@ -31,6 +31,12 @@ class MemoryTable(LocalTable):
     def size(self) -> int:
         return self._next - self._oldest
 
+    def _clear(self, capacity: int, next_key: int = 0) -> None:
+        self._capacity, self._oldest, self._next = capacity, next_key, next_key
+        self._rows = np.empty((capacity, self.packer.row_bytes), np.uint8)
+        self._frames = np.empty((capacity, self.packer.frame_count), object)
+        self._tree = SumTree(1 if self._exponent is None else capacity)
+
     def _insert(self, items: Item, priority: float) -> None:
         self._append(self.packer.pack(items), priority ** (self._exponent or 0))
 
@@ -82,12 +88,6 @@ class MemoryTable(LocalTable):
     def _close(self) -> None:
         self._clear(1)
 
-    def _clear(self, capacity: int, next_key: int = 0) -> None:
-        self._capacity, self._oldest, self._next = capacity, next_key, next_key
-        self._rows = np.empty((capacity, self.packer.row_bytes), np.uint8)
-        self._frames = np.empty((capacity, self.packer.frame_count), object)
-        self._tree = SumTree(1 if self._exponent is None else capacity)
-
 
 class MemoryQueue(LocalTable):
     """Gives each item once, in order. Its items are soon used, so it neither packs nor compresses them."""
@@ -117,9 +117,6 @@ class MemoryQueue(LocalTable):
         self._oldest += count
         items = concatenate(taken) if taken else jax.tree.map(lambda leaf: leaf[None][:0], self.packer.blank)
         return Sample(items, np.arange(self._oldest - count, self._oldest, dtype=np.uint64), np.ones(count))
-
-    def _update_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None:
-        pass
 
     def _save_own(self, folder: Path, index: int) -> dict[str, Any]:
         pieces = ((self.packer.pack(batch), 1.0) for batch in self._batches)

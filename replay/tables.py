@@ -4,7 +4,7 @@ import abc
 import itertools
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import jax
 import numpy as np
@@ -63,7 +63,7 @@ class Table(abc.ABC):
 
     def __init__(self, spec: TableSpec, packer: Packer, sides: Mapping[str, Any] | None = None) -> None:
         self.spec, self.pace, self.packer = spec, spec.sampling.pace, packer
-        self.by_name: dict[str, Self] = {MAIN: self, **(sides or {})}
+        self.by_name: dict[str, Self] = {MAIN: cast(Self, self), **(sides or {})}
         self.inserted = self.sampled = self.env_steps = 0
         self.max_priority = 1.0
         self._is_closed = False
@@ -173,6 +173,9 @@ class Table(abc.ABC):
     def saves_quickly(self) -> bool:
         return False
 
+    def _update_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None:  # noqa: B027
+        pass
+
     def _cuts_anew(self, state: dict[str, Any]) -> bool:
         """Returns whether the save holds only steps, from which this table makes its own kind of item."""
         return False
@@ -182,9 +185,6 @@ class Table(abc.ABC):
 
     @abc.abstractmethod
     def _sample(self, count: int) -> Sample: ...
-
-    @abc.abstractmethod
-    def _update_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None: ...
 
     @abc.abstractmethod
     def _save(self, folder: Path) -> dict[str, Any]:
@@ -207,7 +207,7 @@ class Table(abc.ABC):
 
     def _refuse_overflow(self, count: int) -> None:
         assert isinstance(self.spec.sampling, Uniform)
-        is_sharded = "," in (self.address or "")  # shards fill unevenly, which takes up the spare room
+        is_sharded = "," in (self.address or "")  # Shards fill unevenly, which takes up the spare room.
         room = 0 if is_sharded else self.spec.sampling.capacity - self.size()
         if count > room:
             raise TroupeError(

@@ -153,7 +153,8 @@ def spec_with_masks(spec: EnvironmentSpec, masks: Nest, name: str) -> Environmen
 
 def are_allowed(spec: EnvironmentSpec, observations: Nest, actions: Nest) -> Any:
     """Returns for each row whether its mask allows its action, which is in the agent's form."""
-    is_allowed, masks = np.True_, flatten(spec.action, allowed_actions(spec, observations))
+    is_allowed: Any = True
+    masks = flatten(spec.action, allowed_actions(spec, observations))
     for allowed, taken in zip(masks, flatten(spec.action, actions), strict=True):
         if allowed is not None:
             is_allowed &= np.take_along_axis(allowed, taken.reshape(len(taken), -1, 1), axis=-1).all(axis=(1, 2))
