@@ -41,9 +41,6 @@ class Layout:
     def join(self, variables: Variables) -> Any:
         return _arranged(jax.tree.leaves(variables), self.shapes)
 
-    def flatten(self, tree: Any, xp: Any = jnp, dtype: Any = np.float32) -> Any:
-        return flatten_leaves(self._structure.flatten_up_to(tree), xp, dtype)
-
     def unflatten(self, vector: Any) -> Any:
         return unflatten_leaves(vector, self.shapes)
 

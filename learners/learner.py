@@ -161,7 +161,7 @@ class Learner:
                 raise TroupeError(f"these parameters do not fit the group '{name}': {difference}.")
             for copy in COPIES:
                 if name in state[copy]:
-                    state[copy][name] = layout.flatten(tree, np, np.float64)
+                    state[copy][name] = flatten_leaves(tree, np, np.float64)
         self.load_state(state)
 
     def save(self, folder: PathLike) -> None:

@@ -23,7 +23,7 @@ from troupe.learners import (
 )
 from troupe.learners.compiled_step import CompiledStep
 from troupe.learners.feed import Feed
-from troupe.learners.layout import Layout
+from troupe.learners.layout import Layout, flatten_leaves
 from troupe.learners.learner import Learner, LearnerSettings
 from troupe.learners.metrics import MetricTotals
 from troupe.learners.recipe import Recipe
@@ -348,6 +348,6 @@ def test_the_gradient_of_a_long_vector_is_that_of_its_arrays():
     def loss(layers):
         return jnp.tanh(jnp.tanh(x @ layers[0]) @ layers[1]).sum()
 
-    vector = layout.flatten(layers)
+    vector = flatten_leaves(layers)
     descend = jax.jit(lambda vector: vector - jax.grad(lambda v: loss(layout.unflatten(v)))(vector))
-    np.testing.assert_allclose(descend(vector), vector - layout.flatten(jax.grad(loss)(layers)), atol=1e-5)
+    np.testing.assert_allclose(descend(vector), vector - flatten_leaves(jax.grad(loss)(layers)), atol=1e-5)

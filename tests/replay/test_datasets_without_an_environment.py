@@ -6,7 +6,7 @@ import toys
 from kit import cue_dataset, rows_of, train_small
 
 from troupe.agents import build
-from troupe.experiments import evaluate, load_policy, record, resume
+from troupe.experiments import evaluate, load_policy, record, resume, save_run
 from troupe.replay.datasets.loading import load_dataset
 
 CONTINUOUS = {"env": "toys:Cue", "env_args": {"continuous": True}}
@@ -14,6 +14,12 @@ CONTINUOUS = {"env": "toys:Cue", "env_args": {"continuous": True}}
 
 def clone(**settings):
     return train_small("bc", **{"env": None, "dataset": "cue.npz", "steps": 300, "out": "clone"} | settings)
+
+
+def untrained_clone():
+    parts = build("bc", dataset="cue.npz", hidden_sizes=[4])
+    save_run(parts, parts.learner(parts.table()), "clone")
+    return "clone"
 
 
 @pytest.mark.parametrize(("env", "continuous"), [("toys:Cue", False), ("pure_toys:Cue", True)])
@@ -27,7 +33,7 @@ def test_a_policy_acts_in_the_environment_as_it_does_when_loaded(env, continuous
 def test_a_recording_has_the_environments_spaces_and_the_policys_actions(refused):
     arrays = cue_dataset(continuous=True)
     np.savez("cue.npz", **arrays | {"actions": np.float64(arrays["actions"])})
-    record(run := clone(steps=20), "played.npz", episodes=1, **CONTINUOUS)
+    record(run := untrained_clone(), "played.npz", episodes=1, **CONTINUOUS)
     played = load_dataset("played.npz", None, None)
     assert (str(played.spec.observation), str(played.spec.action)) == ("Box(-1.0, 1.0, (1,))", "Box(2.0, 6.0, (1,))")
     (episode,) = played.episodes
@@ -50,7 +56,7 @@ class Narrow(toys.Cue):
 def test_a_warm_start_calls_actions_stretched_only_if_their_bounds_differ(spread, is_stretched, capsys):
     arrays = cue_dataset(continuous=True)
     np.savez("cue.npz", **arrays | {"actions": 4 + spread * (np.float64(arrays["actions"]) - 4)})
-    train_small("ppo", **CONTINUOUS, init_from=str(clone(steps=10).folder), steps=16, eval_episodes=0)
+    train_small("ppo", **CONTINUOUS, hidden_sizes=[4], init_from=untrained_clone(), steps=16, eval_episodes=0)
     assert ("stretched" in capsys.readouterr().err) == is_stretched
 
 

@@ -213,11 +213,11 @@ def test_with_hindsight_a_point_learns_to_reach_its_goal(agent, way):
     assert rows_of(result)[-1]["eval_success_rate"] > 0.8
 
 
-def test_gymnasium_robotics_is_found_by_id_and_agrees_with_its_own_rewards():
-    for env in ("FetchReach-v4", "PointMaze_UMaze-v3"):
-        result = train_small("td3", env=env, env_args={"max_episode_steps": 8}, hindsight=2, eval_episodes=1)
-        assert evaluate(result.folder, episodes=1).success_rate in (0, 1)
-        assert result.learner_steps > 0
+@pytest.mark.parametrize("env", some_of(["FetchReach-v4", "PointMaze_UMaze-v3"], lambda env: "Fetch" in env))
+def test_gymnasium_robotics_is_found_by_id_and_agrees_with_its_own_rewards(env):
+    result = train_small("td3", env=env, env_args={"max_episode_steps": 8}, hindsight=2, eval_episodes=1)
+    assert evaluate(result.folder, episodes=1).success_rate in (0, 1)
+    assert result.learner_steps > 0
 
 
 def test_what_is_missing_is_named_at_the_start(refused):
