@@ -42,7 +42,7 @@ class LearningTeam:
         self.model = SearchModel(run, spec, team) if run.planning else None
 
     def act(self, step: PolicyInputs) -> Decision:
-        params, planning = self._own(step.params), self.model and self.model.planning_at(step.observation)
+        params, planning = self._own(step.params), self.model.planning_at(step.observation) if self.model else None
         own = dataclasses.replace(step, params={name: params[name] for name in self.agent.policy.groups})
         return act_as_team(self.team, self.agent, dataclasses.replace(own, planning=planning), params.get(OPPONENTS))
 
@@ -73,8 +73,8 @@ class LearningTeam:
         def act(step: PolicyInputs, config: Any, networks: Any) -> Decision:
             seen = self.team.observe_alone(step.observation, name)
             decision = decide(self.agent, dataclasses.replace(step, observation=seen))
-            if step.explaining and self._run.central_value and isinstance(decision.extras, dict):
-                decision.extras.pop("value", None)  # A central value needs the game's state.
+            if step.explaining and self._run.central_value and isinstance(decision.extras, dict):  # It lacks the state.
+                return decision._replace(extras={key: each for key, each in decision.extras.items() if key != "value"})
             return decision
 
         return dataclasses.replace(self.agent, policy=dataclasses.replace(self.agent.policy, act=act))

@@ -40,7 +40,7 @@ def with_members_steps(agent: Agent, team: Team) -> Agent:
     return dataclasses.replace(agent, objectives=objectives, schedule=schedule)
 
 
-def _prepare(agent: Agent, team: Team, step: LossInputs[Trajectory], config: Any, networks: Any) -> Prepared:
+def _prepare(agent: Agent, team: Team, step: LossInputs[Any], config: Any, networks: Any) -> Prepared:
     size, packed = step.batch.size, _pack(agent, team, step.batch, jax.random.fold_in(step.key, 2**21))
     width, has_steps = len(packed.rows) // size, packed.could_start.any().astype(jnp.int32)
     is_idle = (jax.lax.pmin(has_steps, step.axis_name) if step.axis_name else has_steps) == 0

@@ -155,12 +155,12 @@ def _join_members(team: Team, step: LossInputs[Trajectory], config: Any, network
     acts, status = team.columns(now[STATUS]) == Status.ACTS, team.columns(later[STATUS])
     goes_on = (status == Status.ACTS) | (status == Status.TRUNCATED)
     steps = batch._replace(
-        observation=Situation(*moved((batch.observation, acts), 0, 2), world_of(now)),
+        observation=Situation(moved(batch.observation, 0, 2), moved(acts, 0, 2), world_of(now)),
         action=moved(stacked([batch.action[agent] for agent in team.agents]), 0, 2),
         reward=team.columns(later[REWARDS]).mean(axis=0),
         discount=goes_on.any(axis=0).astype(jnp.float32),
         last=batch.last | ~(status == Status.ACTS).any(axis=0),
-        next_observation=Situation(*moved((batch.next_observation, goes_on), 0, 2), world_of(later)),
+        next_observation=Situation(moved(batch.next_observation, 0, 2), moved(goes_on, 0, 2), world_of(later)),
         extras=(),
         state=(),
         version=jnp.broadcast_to(batch.version[:, None], batch.last.shape),

@@ -41,6 +41,7 @@ class PettingZooGame:
         self.env, self._name, self._takes_turns = env, name, hasattr(env, "agent_iter")
         self.render_mode = getattr(env, "render_mode", None) or getattr(env.unwrapped, "render_mode", None)
         self._agents = dict.fromkeys(env.possible_agents)
+        self._acting: list[Any] = []
         infos = self._start(seed=0).infos
         self._specs = {agent: self._spec_of(agent, infos, reading) for agent in self._agents}
         self._blanks = {agent: nothing_seen(spec.observation) for agent, spec in self._specs.items()}

@@ -27,13 +27,14 @@ class StateLayout:
                 )
             return jax.ShapeDtypeStruct(old.shape, old.dtype if _is_key(old) else jnp.result_type(old.dtype, new.dtype))
 
+        structure: Any = jax.tree.structure(start)
         self.example, tried = jax.tree.map_with_path(widen, start, start), None
         while tried != jax.tree.leaves(self.example):
             tried, after = jax.tree.leaves(self.example), step(self.example)
-            if (structure := jax.tree.structure(after)) != jax.tree.structure(start):
+            if structure != jax.tree.structure(after):
                 raise TroupeError(
-                    f"{name}: the state must keep its structure, but reset gives {jax.tree.structure(start)} and "
-                    f"step {structure}."
+                    f"{name}: the state must keep its structure, but reset gives {structure} and "
+                    f"step {jax.tree.structure(after)}."
                 )
             self.example = jax.tree.map_with_path(widen, self.example, after)
 

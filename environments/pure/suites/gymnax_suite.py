@@ -85,12 +85,12 @@ class GymnaxEnvironment(Adapter):
         self.time_limit = None if self._has_limit else limit
         self.observation_space = self._convert(env.observation_space(self._params))
         self.action_space = self._convert(env.action_space(self._params))
-        self._core: Any = next((each for each in layers if _inherits(each, "step")), None)
-        self._may_have_reset = True  # until a step turns out to reach `_step_core`
-        if self._core:
-            self._core.step = self._step_core
-        if _inherits(self._core, "reset"):  # That method is jitted, so it would turn the parameters into tracers.
-            self._core.reset = lambda key, params=None: self._core.reset_env(key, params or self._core.default_params)
+        core: Any = next((each for each in layers if _inherits(each, "step")), None)
+        self._core, self._may_have_reset = core, True  # until a step turns out to reach `_step_core`
+        if core:
+            core.step = self._step_core
+            if _inherits(core, "reset"):  # That method is jitted, so it would turn the parameters into tracers.
+                core.reset = lambda key, params=None: core.reset_env(key, params or core.default_params)
 
     def all_params(self) -> Params:
         return {key: value for key, value in floats_in(self._params).items() if key not in self._without_effect}
