@@ -33,7 +33,7 @@ class LearningTeam:
 
     def __init__(self, name: str, run: RunConfig, config: Any, spec: EnvironmentSpec, source: str) -> None:
         self.team = team = Team(name, spec, run)
-        self.prefix, self._run = f"{name}/" if len(team.game.scored) > 1 else "", run
+        self.prefix, self._run, self._config = f"{name}/" if len(team.game.scored) > 1 else "", run, config
         agent = make_agent(run.agent, team.with_added_keys(config), team.spec, f"team {name} in {source}")
         if agent.side_tables or agent.datasets or agent.table.has_own_adder:
             raise TroupeError(f"{run.agent} has side tables, datasets or an adder of its own, which a team cannot use.")
@@ -77,7 +77,8 @@ class LearningTeam:
                 return decision._replace(extras={key: each for key, each in decision.extras.items() if key != "value"})
             return decision
 
-        return dataclasses.replace(self.agent, policy=dataclasses.replace(self.agent.policy, act=act))
+        policy = dataclasses.replace(self.agent.policy, act=act)
+        return dataclasses.replace(self.agent, config=self._config, policy=policy)  # without the team's added keys
 
     def searcher(self, params: Any, seed: int) -> Any:
         """Returns the search of a loaded policy, or None if it does not plan."""
