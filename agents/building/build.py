@@ -9,7 +9,7 @@ from ...configs.catalog import canonical_name
 from ...configs.layers import Layer, file_layers, settle
 from ...configs.run import EXPERIENCE_FIELDS, READING_FIELDS, RunConfig
 from ...configs.settings import settings_of
-from ...environments.host.instances import spec_of_instance
+from ...environments.opening import spec_of_instance
 from ...environments.specs.reading import Reading
 from ...runtime.errors import TroupeError
 from ...runtime.files import PathLike

@@ -66,12 +66,13 @@ def deploy(agent: Agent, spec: EnvironmentSpec, vectors: Vectors, seed: int = 0)
     layouts = {name: each for name, each in layouts.items() if each.size == len(vectors[name])}
     params = unflatten_all(layouts, Vectors({name: vectors[name] for name in layouts}))
     if not spec.game:
-        return _deploy_one(agent, spec, params, seed)
+        return _deploy_one(agent, spec, agent.config, params, seed)
     members: dict[str, TrainedPolicy] = {}
     fixed = {}
     for team in agent.networks.teams.values():
         own = Trees({name: params[team.prefix + name] for name in team.agent.groups if team.prefix + name in params})
-        members |= {name: _deploy_one(team.member(name), team.team.own_spec, own, seed) for name in team.team.agents}
+        for name in team.team.agents:  # the game's config, since a team's own has its agents' ids among its keys
+            members[name] = _deploy_one(team.member(name), team.team.own_spec, agent.config, own, seed)
     for names, player in agent.networks.fixed.values():
         for name in names:
             lone, own_spec = dataclasses.replace(agent, policy=alone(player, name, spec)), spec_of_agent(spec, name)
@@ -80,11 +81,11 @@ def deploy(agent: Agent, spec: EnvironmentSpec, vectors: Vectors, seed: int = 0)
     return GamePolicy(spec.game, members, fixed, not (others or first.team.has_ids), first.searcher(params, seed))
 
 
-def _deploy_one(agent: Agent, spec: EnvironmentSpec, params: Trees, seed: int) -> TrainedPolicy:
+def _deploy_one(agent: Agent, spec: EnvironmentSpec, config: Any, params: Trees, seed: int) -> TrainedPolicy:
     """The policy asks only for the parts of the observation that it reads. Its `value` still needs them all."""
-    whole, view = TrainedPolicy(spec, policy_makers(agent, spec), params, seed), policy_view(spec, agent.config)
+    whole, view = TrainedPolicy(spec, policy_makers(agent, spec), params, seed), policy_view(spec, config)
     if view is spec:
         return whole
     hidden = {key: part for key, part in spec.observation.items() if key not in view.observation}
-    for_values = whole if hasattr(agent.config, "value_keys") else None
+    for_values = whole if hasattr(config, "value_keys") else None
     return TrainedPolicy(view, policy_makers(agent, view, hidden=hidden), params, seed, for_values)
