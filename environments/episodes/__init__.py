@@ -1,1 +1,1 @@
-"""What an environment says of its episodes: their info, their sums, and their endings."""
+"""Reads what an environment says of its episodes: their info, their sums and their endings."""

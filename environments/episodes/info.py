@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...runtime.errors import suggestion, warn
-from ..specs.checks import BadValueError
+from ..specs.checks import BadValueError, one_number
 
 SUCCESS = "is_success"
 _STEPS_UNTIL_A_WARNING = 1000
@@ -129,12 +129,5 @@ def look_up(info: Any, key: str) -> Any:
 
 
 def _as_number(raw: Any) -> float | None:
-    if not isinstance(raw, float | int):
-        try:
-            value = np.asarray(raw)
-        except (TypeError, ValueError):
-            return None
-        if value.size != 1 or value.dtype.kind not in "biuf":
-            return None
-        raw = value.item()
-    return float(raw) if abs(raw) <= _LARGEST else None
+    number = raw if isinstance(raw, float | int) else one_number(raw)
+    return float(number) if number is not None and abs(number) <= _LARGEST else None

@@ -1,1 +1,1 @@
-"""Environments with goals, which hindsight asks about other goals."""
+"""Asks environments with goals about other goals, for hindsight."""

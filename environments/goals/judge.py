@@ -19,6 +19,7 @@ from ..host.vector_instances import one_instance
 from ..host.wrappers import declared, layers_of, method_of
 from ..pure.libraries import is_pure_id
 from ..pure.opening import LIMIT
+from ..specs.checks import one_number
 from ..specs.spaces import Nest, Space, by_path, describe, map_spaces, take_rows
 from ..specs.spec import EnvironmentSpec
 from ..suites.sources import EnvironmentSource
@@ -129,10 +130,9 @@ class Goals:
             raise
         if isinstance(result, jax.core.Tracer):
             return result.reshape(())
-        value = np.asarray(result)
-        if value.size != 1 or value.dtype.kind not in "biuf" or not np.isfinite(value):
+        if (number := one_number(result)) is None or not np.isfinite(number):
             raise TroupeError(f"{self.name}: {name} gave {result!r:.60} for one pair of goals, not a finite number.")
-        return value.item()
+        return number
 
     def _raw(self, key: str, goals: Nest) -> Nest:
         def raw(space: Space, values: np.ndarray) -> np.ndarray:

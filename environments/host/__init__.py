@@ -1,1 +1,1 @@
-"""Environments that Python steps: one at a time, in batches, or in worker processes."""
+"""Steps environments from Python, one call at a time."""

@@ -13,7 +13,7 @@ from ...runtime.user_instances import is_batch
 from ..episodes.info import Info
 from ..games.pettingzoo_games import PettingZooGame, is_pettingzoo
 from ..pure.libraries import library_of, not_on_host
-from ..specs.checks import BadValueError
+from ..specs.checks import BadValueError, one_number
 from ..specs.conversion import check_mask_order, make_spec
 from ..specs.observations import ExtraAxisError, ObservationReader
 from ..specs.reading import Reading, check_repeatable
@@ -203,7 +203,6 @@ def _seeded_for_a_while(env: Any) -> Iterator[None]:
 
 
 def _as_number(raw: Any, name: str = "reward") -> float:
-    value = np.asarray(raw)
-    if value.size != 1 or value.dtype.kind not in "biuf":
+    if (number := one_number(raw)) is None:
         raise BadValueError(f"the {name} is {raw!r:.60}, not one number")
-    return float(value.item())
+    return number

@@ -18,7 +18,7 @@ from ..specs.spaces import MASK, Nest, map_spaces, take_rows
 from ..suites.atari import LearningRules, with_true_score
 from ..suites.sources import EnvironmentSource
 from .calls import Call
-from .pools import Outcome, Pool, read_infos
+from .pools import Outcome, read_infos
 from .running_statistics import refusing_running_statistics
 from .simulators import Simulator
 from .step_reader import StepReader
@@ -49,7 +49,6 @@ class VectorPool:
         self._gives_last_observations = self._batch is not None
         self._latest: Nest = None
         self._have_restarted = np.zeros(env.num_envs, bool)
-        self.unknown_rows: np.ndarray | None = None
 
     def _open(self, env: VectorEnv, name: str, reading: Reading) -> None:
         """Refuses a batch that would give false steps, and finds its spec."""
@@ -90,7 +89,7 @@ class VectorPool:
         last, before, self._latest = result.last(), self._latest, result.observation
         self._gives_last_observations |= "final_obs" in info
         lacks_last = self._resets_by_itself and not self._gives_last_observations
-        self.unknown_rows = last & (result.discount > 0) if lacks_last else None
+        unknown = last & (result.discount > 0) if lacks_last else None
         self._have_restarted, following = last & self._resets_by_itself, result.observation
         if last.any():
             if lacks_last:
@@ -104,9 +103,8 @@ class VectorPool:
         if self._reading.info or any(success_in(each) is not None for each in (info, info.get("final_info", {}))):
             rows = read_infos(self._info, indices, self._reader.by_row(info, last), last)
         score = np.asarray(reward, np.float64).reshape(len(last))
-        return Outcome(
-            following, *self._rules.apply(indices, score, result.discount, info), last, score, rows, self.unknown_rows
-        )
+        reward, discount = self._rules.apply(indices, score, result.discount, info)
+        return Outcome(following, reward, discount, last, score, rows, unknown)
 
     def call(self, call: Call) -> None:
         if self._instances_have(call.method):
@@ -179,14 +177,6 @@ class VectorPool:
             "on a reset would be learned from as a real one. Give make_vec vectorization_mode='sync', and put wrappers "
             "around each environment, not around the batch. A batch of your own can reset in SAME_STEP mode."
         )
-
-
-def unknown_next_observations(pool: Pool) -> np.ndarray | None:
-    """Returns the rows in which the latest step met a time limit, and did not show the observation to bootstrap from.
-
-    The result is None for a pool that always gives an episode's last observation.
-    """
-    return pool.unknown_rows if isinstance(pool, VectorPool) else None
 
 
 def autoreset_mode(env: VectorEnv, default: AutoresetMode | None = AutoresetMode.NEXT_STEP) -> AutoresetMode | None:

@@ -97,10 +97,5 @@ def moments_in(names: Iterable[str]) -> list[str]:
     return list(filter(_MOMENT.search, names)) if any(map(_RUNNING.search, names)) else []
 
 
-def names_statistics(names: Iterable[str]) -> bool:
-    """Whether these are the fields of a running mean or variance."""
-    return bool(moments_in(names))
-
-
 def attributes_of(thing: Any) -> dict[str, Any]:
     return getattr(thing, "__dict__", {})

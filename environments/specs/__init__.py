@@ -1,1 +1,1 @@
-"""What an environment observes and accepts, and the checks of what it gives."""
+"""Describes what an environment observes and accepts, and checks what it gives."""

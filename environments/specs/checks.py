@@ -38,6 +38,15 @@ def explain(problem: int, name: str, space: Space | None = None) -> str:
     return f"{name} has a value that {PROBLEMS[problem - 1]} for its space, {space}"
 
 
+def one_number(raw: Any) -> float | None:
+    """Returns a number, truth value or array of one entry as a float. Anything else gives None."""
+    try:
+        value = np.asarray(raw)
+    except (TypeError, ValueError):
+        return None
+    return float(value.item()) if value.size == 1 and value.dtype.kind in "biuf" else None
+
+
 def _always_within(dtype: np.dtype, low: np.ndarray, high: np.ndarray) -> bool:
     least, most = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     return bool((low <= least).all() and (high >= most).all())

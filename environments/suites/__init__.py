@@ -1,1 +1,1 @@
-"""From the text of `--env` to an environment of gymnasium or another suite."""
+"""Makes the environments of the libraries that Troupe knows by name."""

@@ -1,3 +1,0 @@
-"""Has moved."""
-
-from ..specs.reading import REPEAT, check_repeatable  # noqa: F401
