@@ -18,7 +18,7 @@ from ...configs.run import Which
 from ...environments.specs.spaces import Nest, Space, by_path, flatten, map_spaces
 from ...learners.layout import flatten_leaves
 from ...runtime.errors import TroupeError
-from ...runtime.files import PathLike, write_atomically
+from ...runtime.files import PathLike, format_in_name, write_atomically
 from ...runtime.users_code import showing_users_frames
 from .loading import load_and_deploy
 
@@ -46,7 +46,7 @@ def export_policy(
     """
     default = Path(folder if isinstance(folder, str | os.PathLike) else "", "policy.jax")
     path = default if out is None else Path(out)
-    if (ending := path.suffix.lower()) not in ("", ".jax", ".onnx"):
+    if (ending := format_in_name(path)) not in (None, ".jax", ".onnx"):
         raise TroupeError(f"Troupe does not export policies as {ending}. End the name in .jax or .onnx.")
     if not isinstance(folder, TrainedPolicy | GamePolicy):
         policy = load_and_deploy(folder, checkpoint, action_repeat, products="float32")  # which every runtime has

@@ -44,12 +44,23 @@ class Curve(NamedTuple):
     changes: np.ndarray  # the places along x at which a run's hyperparameters changed
 
 
-def plot(folders: Folders, out: PathLike = "curves.png", **options: Any) -> Path:
-    """Save the picture of `plot_figure(folders, **options)` as PNG, SVG or PDF, and return the file's path."""
+def plot(
+    folders: Folders,
+    out: PathLike = "curves.png",
+    *,
+    metric: str = "episode_return",
+    x: Axis = "steps",
+    smooth: float = 0.0,
+    band: Band = "interval",
+    labels: Sequence[str] = (),
+    title: str | None = None,
+) -> Path:
+    """Save `plot_figure`'s picture as PNG, SVG or PDF, and return the file's path."""
     path = Path(out)
     if path.suffix.lower() not in _FORMATS:
         raise TroupeError(f"a plot's name must end in {', '.join(_FORMATS)}, and {path.name} does not.")
-    write_atomically(path, render(plot_figure(folders, **options), path.suffix[1:].lower()), make_folder=True)
+    figure = plot_figure(folders, metric=metric, x=x, smooth=smooth, band=band, labels=labels, title=title)
+    write_atomically(path, render(figure, path.suffix[1:].lower()), make_folder=True)
     return path
 
 

@@ -33,6 +33,12 @@ def test_a_format_that_troupe_does_not_write_is_refused(write, name, refused):
     assert not os.listdir()
 
 
+@pytest.mark.parametrize("name", ["policy.bin", "policy.v2", "policy"])
+def test_a_name_that_promises_no_format_gets_a_jax_export(name):
+    exported = jax.export.deserialize(bytearray(export_policy(RUN, name).read_bytes()))
+    assert exported.call(jax.numpy.ones(1)) == pytest.approx(load_policy(RUN)([1.0]), abs=1e-5)
+
+
 def test_exports_datasets_plots_and_videos_go_to_any_path():
     folder, name = Path(AWKWARD), Path(AWKWARD, AWKWARD)
     exported = jax.export.deserialize(bytearray(export_policy(RUN, f"{name}.jax").read_bytes()))
