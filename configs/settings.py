@@ -75,9 +75,13 @@ class Setting:
         return converted
 
 
-@functools.cache
 def settings_of(config_type: type) -> dict[str, Setting]:
-    """Returns a dataclass's fields by name. The result is cached, so do not change it."""
+    """Returns a dataclass's fields by name."""
+    return dict(_read_settings(config_type))
+
+
+@functools.cache
+def _read_settings(config_type: type) -> dict[str, Setting]:
     hints = typing.get_type_hints(config_type)
     found = {}
     for field in dataclasses.fields(config_type):

@@ -49,7 +49,7 @@ class ObjectiveStep:
         earlier = list(recipe.objectives.values())[: list(recipe.objectives).index(name)]
         self.shared_groups = [group for group in self.objective.groups if any(group in each.groups for each in earlier)]
         self.own_groups = [group for group in self.objective.groups if group not in self.shared_groups]
-        losses = [name_of(each.loss) for each in (self.objective, *self.objective.terms)]
+        losses = [name_of(self.objective.loss), *(name_of(term.loss) for term in self.objective.terms)]
         self.is_users = not all(loss.startswith("troupe.") for loss in losses)
         self._loss_name = " + ".join(losses)
         self._recipe, self._layouts, self._optimizers = recipe, layouts, optimizers

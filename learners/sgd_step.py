@@ -235,8 +235,8 @@ class SGDStep:
             return state, (metrics, within_limits)
 
         if not any(each.objective.limits for each in self._objectives):
-            state, (metrics, _) = jax.lax.scan(update, state, minibatches)
-            return state, metrics
+            state, outputs = jax.lax.scan(update, state, minibatches)
+            return state, outputs[0]
 
         def update_at(state: LearnerState, index: Any) -> tuple[LearnerState, tuple[Metrics, jax.Array]]:
             return update(state, jax.tree.map(lambda leaf: leaf[index], minibatches))
