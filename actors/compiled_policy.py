@@ -4,7 +4,7 @@ import contextlib
 import struct
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,7 @@ from ..runtime.xla.compiling import FOR_ACTING, ON_THE_CALLING_THREAD, compile_f
 from ..runtime.xla.threads import cpu_for_acting
 from .policy import Decision, PolicyInputs, as_decision
 
+Mode = Literal["exploring", "greedy", "sampling", "explaining"]  # in training, and the three of a trained policy
 # Below this many multiply-adds, handing work to another thread takes longer than doing it.
 _SMALL_POLICY = 1_000_000
 _setting_up = threading.RLock()  # Actor threads share a device, and networks that were not written for threads.
@@ -136,10 +137,6 @@ class CompiledPolicy:
 
     def _on_its_device(self) -> contextlib.AbstractContextManager[Any]:
         return jax.default_device(self._cpu) if self._cpu else contextlib.nullcontext()
-
-
-class MakePolicy(Protocol):
-    def __call__(self, rank: np.ndarray, seed: Sequence[int], evaluating: bool) -> CompiledPolicy: ...
 
 
 def where_rows(rows: Any, chosen: Any, others: Any, xp: Any = np) -> Any:

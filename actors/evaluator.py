@@ -25,7 +25,7 @@ from ..replay.items import Trajectory
 from ..runtime.fixed_loops import Flag
 from ..runtime.lending import is_batch, lent_instance, width_of
 from ..runtime.xla.compiling import RUN_ONCE, compile_for_cpu
-from .compiled_policy import CompiledPolicy, MakePolicy
+from .compiled_policy import CompiledPolicy
 from .scanned import ScannedActor, StepCount, Streams
 
 _MOST_ENVIRONMENTS = 20
@@ -77,7 +77,7 @@ class Evaluator:
         self,
         run: RunConfig,
         spec: EnvironmentSpec,
-        make_policy: MakePolicy,
+        make_policy: Callable[[int], CompiledPolicy],
         layouts: Mapping[str, Layout],
         episodes: int,
         environments: int | None = None,
@@ -85,7 +85,7 @@ class Evaluator:
         self._run, self._spec, self._layouts, self._episodes = run, spec, layouts, episodes
         lent = lent_instance(run.env)
         self._count = width_of(lent) if is_batch(lent) else min(episodes, environments or _MOST_ENVIRONMENTS)
-        self._policy = make_policy(np.zeros(self._count), [0], evaluating=True)
+        self._policy = make_policy(self._count)
         self._may_be_a_simulator = may_be_a_simulator(run)
 
     def __call__(

@@ -6,15 +6,12 @@ import queue
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from ..environments.host.batched import BatchedEnvironment
 from ..runtime.clocks import AwakeClock, wait_awake
 from ..runtime.closing import releasing
 from ..runtime.errors import TroupeError, warn
-from .actor import Actor
-from .writer import Rollout
 
 Result = TypeVar("Result")
 _TICK_SECONDS = 0.1
@@ -43,50 +40,30 @@ class Finish:
             self.steps = 0
 
 
-@dataclass(eq=False)
-class Collector:
-    """An actor with the environments that it steps."""
-
-    actor: Actor
-    environment: BatchedEnvironment
-    keeps_on_device: bool = False
-
-    def collect(self, finish: Finish, run_steps: int, width: int) -> Rollout:
-        return self.actor.collect(self.environment, finish.is_reached, run_steps, width, self.keeps_on_device)
-
-
-class OneActor:
-    """Runs a single actor on the calling thread, where signals can interrupt it."""
-
-    def __init__(self, collector: Collector) -> None:
-        self.collectors = [collector]
-
-    def each(self, work: Callable[[Collector], Result]) -> list[Result]:
-        return [work(self.collectors[0])]
-
-
 class ActorThreads:
-    """Calls `make(index)` on each of `count` threads, and refuses an environment that takes `timeout` seconds.
+    """Opens environments with `make(index)` on each of `count` threads, and refuses one that takes `timeout` seconds.
 
     With `has_workers`, the environments are in other processes, whose pools enforce that limit themselves.
     """
 
-    def __init__(self, count: int, make: Callable[[int], Collector], timeout: float, has_workers: bool) -> None:
+    def __init__(
+        self, count: int, make: Callable[[int], BatchedEnvironment], timeout: float, has_workers: bool
+    ) -> None:
         self._timeout, self._has_workers = timeout, has_workers
         self._threads: list[_ActorThread] = []
         try:  # One starts after another, since few libraries can be set up from several threads at once.
-            self.collectors = [self._start(index, make) for index in range(count)]
+            self.environments = [self._start(index, make) for index in range(count)]
         except BaseException:
             self.close()
             raise
 
-    def each(self, work: Callable[[Collector], Result]) -> list[Result]:
-        """Runs `work` on all threads at once. The first failure is raised while the others are still at work."""
-        jobs = [thread.submit(work, each) for thread, each in zip(self._threads, self.collectors, strict=True)]
+    def each(self, work: Callable[[int], Result]) -> list[Result]:
+        """Runs `work(index)` on all threads at once. The first failure is raised while the others are still at work."""
+        jobs = [thread.submit(work, index) for index, thread in enumerate(self._threads)]
         clock, first_seen = AwakeClock(10 * _TICK_SECONDS), dict[tuple[int, int], float]()
         while wait(jobs, _TICK_SECONDS, FIRST_EXCEPTION).not_done:
             for index, job in enumerate(jobs):
-                environment, now = self.collectors[index].environment, clock.now()
+                environment, now = self.environments[index], clock.now()
                 call = None if self._has_workers else environment.call_under_way
                 if job.done():
                     job.result()
@@ -116,11 +93,9 @@ class ActorThreads:
             for job in filter(Future.done, closings):
                 job.result()
 
-    def _start(self, index: int, make: Callable[[int], Collector]) -> Collector:
-        def open_on_thread() -> Collector:
-            collector = make(index)
-            thread.closing.callback(collector.environment.close)
-            return collector
+    def _start(self, index: int, make: Callable[[int], BatchedEnvironment]) -> BatchedEnvironment:
+        def open_on_thread() -> BatchedEnvironment:
+            return thread.closing.enter_context(contextlib.closing(make(index)))
 
         self._threads.append(thread := _ActorThread(f"actor {index}"))
         making, limit = thread.submit(open_on_thread), max(self._timeout, _LEAST_SECONDS_TO_START)

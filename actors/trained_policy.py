@@ -1,7 +1,7 @@
 """A trained policy for use. It does not learn, and its observations and actions are in the environment's own form."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,18 +18,10 @@ from ..networks.heads import FORBIDDEN
 from ..networks.jax_internals import is_tracing, outside_any_trace
 from ..runtime.errors import TroupeError
 from ..runtime.forks import refuse_if_forked
-from .compiled_policy import CompiledPolicy, MakePolicy, where_rows
+from .compiled_policy import CompiledPolicy, Mode, where_rows
 from .policy import Decision
 
 _START_FROM = "Start from policy.initial_state, and then pass the state that step returned."
-
-
-class PolicyMakers(NamedTuple):
-    """The three modes in which a trained policy runs."""
-
-    greedy: MakePolicy
-    sampling: MakePolicy
-    explaining: MakePolicy
 
 
 class Held(NamedTuple):
@@ -60,13 +52,13 @@ class TrainedPolicy:
     def __init__(
         self,
         spec: EnvironmentSpec,
-        makers: PolicyMakers,
+        make_policy: Callable[[Mode, np.ndarray, Sequence[int]], CompiledPolicy],
         params: Trees,
         seed: int = 0,
         for_values: "TrainedPolicy | None" = None,
     ) -> None:
         self.spec, self.action_repeat = spec, 1
-        self._makers, self._params, self._seed = makers, params, seed
+        self._compile, self._params, self._seed = make_policy, params, seed
         self._for_values = for_values  # which also takes the keys that only the critic reads
         self._held: Held | None = None  # the state of the episodes under way
         self._reader = functools.cache(lambda count: StepReader(spec, count, "the policy"))
@@ -113,7 +105,7 @@ class TrainedPolicy:
         self, observation: Nest, state: Any, info: Info | None = None, *, key: jax.Array | None = None
     ) -> tuple[Nest, Any]:
         """Returns the action and the next state, as a pure JAX function. With a `key`, the action is sampled."""
-        mode = "greedy" if key is None else "sampling"
+        mode: Mode = "greedy" if key is None else "sampling"
         if self.action_repeat == 1:
             action, _, state = self._trace(mode, observation, info, state, key)
             return action, state
@@ -183,14 +175,14 @@ class TrainedPolicy:
             raise TroupeError(f"this policy has no {name}. It gives {offered or 'actions alone'}.")
         return jax.tree.map(lambda leaf: leaf[0], extras[name]) if has_extra_axis else extras[name]
 
-    def _make_policy(self, mode: str, count: int) -> CompiledPolicy:
+    def _make_policy(self, mode: Mode, count: int) -> CompiledPolicy:
         with outside_any_trace():  # It is cached, so it must outlive the trace that first asks for it.
-            return getattr(self._makers, mode)(np.zeros(count), [self._seed, count], evaluating=True)
+            return self._compile(mode, np.zeros(count), [self._seed, count])
 
     def _initial_memory(self) -> Any:
         return jax.tree.map(lambda leaf: np.array(leaf[0]), self._policy("greedy", 1).initial_state)
 
-    def _run(self, mode: str, observation: Nest, info: Info | None) -> tuple[StepReader, Decision]:
+    def _run(self, mode: Mode, observation: Nest, info: Info | None) -> tuple[StepReader, Decision]:
         """Calls the policy on the host, with the memory of the episodes under way, which it leaves as it is."""
         reader = self._reader(batch_size_of(self.spec, observation))
         seen = reader.observation(observation, info)
@@ -203,7 +195,7 @@ class TrainedPolicy:
         policy.state = self._held.memory if self._held else policy.initial_state
         return reader, Decision(*policy(seen), policy.state)
 
-    def _trace_without_state(self, mode: str, observation: Nest, info: Info | None) -> Decision:
+    def _trace_without_state(self, mode: Mode, observation: Nest, info: Info | None) -> Decision:
         if jax.tree.leaves(memory := self._initial_memory()):
             raise TroupeError(
                 "this policy is recurrent, and cannot keep its own state under jit or vmap. Start from "
@@ -211,7 +203,7 @@ class TrainedPolicy:
             )
         return self._trace(mode, observation, info, memory, None)
 
-    def _trace(self, mode: str, observation: Nest, info: Info | None, memory: Any, key: jax.Array | None) -> Decision:
+    def _trace(self, mode: Mode, observation: Nest, info: Info | None, memory: Any, key: jax.Array | None) -> Decision:
         """Calls the policy as a pure function, on one observation or a batch. One `memory` can serve a whole batch."""
         refuse_if_forked()
         batch = () if (count := batch_size_of(self.spec, observation)) is None else (count,)
@@ -231,7 +223,7 @@ class TrainedPolicy:
         decide = functools.partial(self._decide_for_one, mode)
         return (jax.vmap(decide) if batch else decide)(seen, memory, key_data)
 
-    def _trace_for_one(self, mode: str, seen: Nest, memory: Any, key_data: jax.Array) -> Decision:
+    def _trace_for_one(self, mode: Mode, seen: Nest, memory: Any, key_data: jax.Array) -> Decision:
         seen, memory = jax.tree.map(lambda leaf: leaf[None], (seen, memory))
         decision = self._policy(mode, 1).decide(self._params, seen, memory, key_data, jnp.array([0.0, 1.0]))
         action = map_spaces(lambda space, part: space.to_raw_action(part, jnp), self.spec.action, decision.action)

@@ -33,7 +33,7 @@ from ...runtime.stopwatch import Stopwatch
 from ...runtime.users_code import showing_users_frames
 from ..addons.extra_experience import DEMONSTRATIONS
 from .plan import Plan
-from .policies import deploy, policy_makers
+from .policies import compile_policy, deploy
 
 _SECONDS_BETWEEN_FETCHES = 0.05
 
@@ -205,8 +205,8 @@ class Parts:
         seeds = seed if isinstance(seed, Sequence) else [whole_number(seed, "seed", 0)]
         actors = max(self._run.actors, 1)
         rank = (index % actors + actors * np.arange(width)) / max(actors * width - 1, 1)
-        make_policy = policy_makers(self.agent, self.spec, self.stopwatch).greedy
-        return make_policy(rank, (self._run.seed, *seeds, Stream.POLICY), evaluating=False)
+        stream = (self._run.seed, *seeds, Stream.POLICY)
+        return compile_policy(self.agent, self.spec, "exploring", rank, stream, self.stopwatch)
 
     def _client(self, variables: Learner | VariableClient | str) -> VariableClient:
         return variables if isinstance(variables, VariableClient) else self.variables(variables)

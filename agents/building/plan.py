@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from ...actors.compiled_policy import CompiledPolicy, MakePolicy
+from ...actors.compiled_policy import CompiledPolicy, Mode
 from ...actors.evaluator import Evaluator
 from ...configs.run import RunConfig
 from ...environments.goals.judge import Goals
@@ -36,7 +37,7 @@ from ..agent import Agent
 from ..factories import make_agent
 from ..teams.checks import check_no_game_settings
 from ..teams.game_agent import make_game_agent
-from .policies import policy_makers
+from .policies import compile_policy
 from .policy_checks import check_reads, naming_masks
 from .users_losses import with_users_losses
 
@@ -87,7 +88,7 @@ class Plan:
     traced_environment: TracedEnvironment | None = None  # if the environment is written in JAX
     is_compiled: bool = False  # whether acting, replay and learning are one program
     why_not_compiled: str | None = None  # of a run on a dataset or on an environment in JAX
-    shared_step: CompiledStep | None = None  # of an earlier run that differs only in its seed
+    find_step: Callable[[Callable[[], CompiledStep]], CompiledStep] = operator.call  # may reuse an earlier run's
 
     @classmethod
     def of(
@@ -115,7 +116,9 @@ class Plan:
         return cls(run, config, spec, agent, layouts, goals, data, demonstrated, peers)
 
     def with_agent(self, agent: Agent, spec: EnvironmentSpec) -> "Plan":
-        return dataclasses.replace(self, agent=agent, spec=spec, layouts=_policy_layouts(agent), shared_step=None)
+        return dataclasses.replace(
+            self, agent=agent, spec=spec, layouts=_policy_layouts(agent), find_step=operator.call
+        )
 
     def agent_for(self, config: Any) -> Agent:
         """Builds this run's agent with other hyperparameters. In compiled code, these may be arrays."""
@@ -136,16 +139,19 @@ class Plan:
         return unflatten_all(self.layouts, vectors)
 
     def policy(self, rank: np.ndarray, seed: Sequence[int], evaluating: bool) -> CompiledPolicy:
-        return policy_makers(self.agent, self.spec).greedy(rank, seed, evaluating)
+        return compile_policy(self.agent, self.spec, "greedy" if evaluating else "exploring", rank, seed)
 
-    def evaluation_policy(self, stopwatch: Stopwatch | None = None) -> MakePolicy:
-        makers = policy_makers(self.agent, self.spec, stopwatch)
-        return makers.sampling if self.run.eval_sample else makers.greedy
+    def policy_for_evaluation(self, count: int, stopwatch: Stopwatch | None = None) -> CompiledPolicy:
+        mode: Mode = "sampling" if self.run.eval_sample else "greedy"
+        return compile_policy(self.agent, self.spec, mode, np.zeros(count), [0], stopwatch)
+
+    def evaluation_policy(self) -> Callable[..., CompiledPolicy]:
+        return lambda rank, *_: self.policy_for_evaluation(len(rank))
 
     def evaluator(
         self, episodes: int, environments: int | None = None, stopwatch: Stopwatch | None = None
     ) -> Evaluator:
-        make_policy = self.evaluation_policy(stopwatch)
+        make_policy = functools.partial(self.policy_for_evaluation, stopwatch=stopwatch)
         return Evaluator(self.run.for_evaluation(), self.spec, make_policy, self.layouts, episodes, environments)
 
     @functools.cached_property
@@ -177,8 +183,9 @@ class Plan:
     @functools.cached_property
     def step(self) -> CompiledStep:
         """The learner's `sgd_step`. Only this imports the user's loss, so actors and loaded policies do without it."""
-        if self.shared_step:
-            return self.shared_step
+        return self.find_step(self._make_step)
+
+    def _make_step(self) -> CompiledStep:
         agent = dataclasses.replace(with_users_losses(self.agent), schedule=self.schedule)
         weighted = any(isinstance(table.sampling, Prioritized) for table in self.tables.specs.values())
         with naming_masks(self.spec, self.run.agent):

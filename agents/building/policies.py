@@ -2,16 +2,16 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from ...actors.compiled_policy import CompiledPolicy
+from ...actors.compiled_policy import CompiledPolicy, Mode
 from ...actors.game_policy import GamePolicy
 from ...actors.policy import PolicyInputs
-from ...actors.trained_policy import PolicyMakers, TrainedPolicy
+from ...actors.trained_policy import TrainedPolicy
 from ...environments.games.joint import spec_of_agent
 from ...environments.specs.spaces import Space, map_spaces
 from ...environments.specs.spec import EnvironmentSpec
@@ -24,37 +24,34 @@ from ..teams.fixed import alone
 _PAST_ANY_WARM_UP = 1e12  # steps
 
 
-def policy_makers(
-    agent: Agent, spec: EnvironmentSpec, stopwatch: Stopwatch | None = None, hidden: Mapping[str, Space] | None = None
-) -> PolicyMakers:
-    """Returns the functions that compile the agent's policy for a batch of environments.
+def compile_policy(
+    agent: Agent,
+    spec: EnvironmentSpec,
+    mode: Mode,
+    rank: np.ndarray,
+    seed: Sequence[int],
+    stopwatch: Stopwatch | None = None,
+    hidden: Mapping[str, Space] | None = None,
+) -> CompiledPolicy:
+    """Returns the agent's policy for a batch of `len(rank)` environments.
 
     `hidden` has the parts of the observation that the caller will not pass, because only a critic reads them. They are
     filled with zeros, since a policy function takes whole observations and may compute a value beside its action.
     """
 
-    def make(
-        adapt: Callable[[PolicyInputs], PolicyInputs], rank: np.ndarray, seed: Sequence[int], evaluating: bool
-    ) -> CompiledPolicy:
-        def act(step: PolicyInputs) -> Any:
-            if hidden:
-                zeros = map_spaces(lambda space: np.zeros((len(rank), *space.shape), space.observed_dtype), hidden)
-                step = dataclasses.replace(step, observation=step.observation | zeros)
-            return agent.policy.act(adapt(step), agent.config, agent.networks)
+    def act(step: PolicyInputs) -> Any:
+        if hidden:
+            zeros = map_spaces(lambda space: np.zeros((len(rank), *space.shape), space.observed_dtype), hidden)
+            step = dataclasses.replace(step, observation=step.observation | zeros)
+        if mode == "sampling":  # as the actor that explores least would at the end of training
+            clock = {"env_steps": jnp.float32(_PAST_ANY_WARM_UP), "progress": jnp.float32(1)}
+            step = dataclasses.replace(step, evaluating=False, rank=jnp.ones_like(step.rank), **clock)
+        elif mode == "explaining":
+            step = dataclasses.replace(step, evaluating=True, explaining=True)
+        return agent.policy.act(step, agent.config, agent.networks)
 
-        return CompiledPolicy(act, agent.policy.initial_state, spec, rank, seed, evaluating, stopwatch or Stopwatch())
-
-    def explaining(rank: np.ndarray, seed: Sequence[int], evaluating: bool) -> CompiledPolicy:
-        # The policy function evaluates, but the compiled policy must not, or it would drop the extras that explain.
-        return make(functools.partial(dataclasses.replace, evaluating=True, explaining=True), rank, seed, False)
-
-    return PolicyMakers(functools.partial(make, lambda step: step), functools.partial(make, _as_at_the_end), explaining)
-
-
-def _as_at_the_end(step: PolicyInputs) -> PolicyInputs:
-    """Makes a policy act as the actor that explores least would at the end of training."""
-    clock = {"env_steps": jnp.float32(_PAST_ANY_WARM_UP), "progress": jnp.float32(1)}
-    return dataclasses.replace(step, evaluating=False, rank=jnp.ones_like(step.rank), **clock)
+    evaluating = mode in ("greedy", "sampling")  # which drops the extras
+    return CompiledPolicy(act, agent.policy.initial_state, spec, rank, seed, evaluating, stopwatch or Stopwatch())
 
 
 def deploy(agent: Agent, spec: EnvironmentSpec, vectors: Vectors, seed: int = 0) -> Any:
@@ -76,16 +73,16 @@ def deploy(agent: Agent, spec: EnvironmentSpec, vectors: Vectors, seed: int = 0)
     for names, player in agent.networks.fixed.values():
         for name in names:
             lone, own_spec = dataclasses.replace(agent, policy=alone(player, name, spec)), spec_of_agent(spec, name)
-            fixed[name] = TrainedPolicy(own_spec, policy_makers(lone, own_spec), params, seed)
+            fixed[name] = TrainedPolicy(own_spec, functools.partial(compile_policy, lone, own_spec), params, seed)
     first, *others = agent.networks.teams.values()
     return GamePolicy(spec.game, members, fixed, not (others or first.team.has_ids), first.searcher(params, seed))
 
 
 def _deploy_one(agent: Agent, spec: EnvironmentSpec, config: Any, params: Trees, seed: int) -> TrainedPolicy:
     """The policy asks only for the parts of the observation that it reads. Its `value` still needs them all."""
-    whole, view = TrainedPolicy(spec, policy_makers(agent, spec), params, seed), policy_view(spec, config)
-    if view is spec:
+    whole = TrainedPolicy(spec, functools.partial(compile_policy, agent, spec), params, seed)
+    if (view := policy_view(spec, config)) is spec:
         return whole
     hidden = {key: part for key, part in spec.observation.items() if key not in view.observation}
     for_values = whole if hasattr(config, "value_keys") else None
-    return TrainedPolicy(view, policy_makers(agent, view, hidden=hidden), params, seed, for_values)
+    return TrainedPolicy(view, functools.partial(compile_policy, agent, view, hidden=hidden), params, seed, for_values)

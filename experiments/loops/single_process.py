@@ -9,17 +9,18 @@ waits until the round is over, so a pause changes no result either.
 """
 
 import contextlib
+import functools
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 import numpy as np
 
 from ...actors.device_writer import DeviceWriter
-from ...actors.threads import ActorThreads, Collector, Finish, OneActor
-from ...actors.writer import StepWriter
+from ...actors.threads import ActorThreads, Finish, Result
+from ...actors.writer import Rollout, StepWriter
 from ...agents import Parts
 from ...environments.host.calls import Call
 from ...learners import Learner
@@ -48,9 +49,9 @@ class SingleProcess(Loop):
         environments: TrainingEnvironments,
         interrupts: Interrupts,
         closing: contextlib.ExitStack,
-        env_steps: int = 0,
-        saved: dict[str, Any] | None = None,
-        restarter: ServerRestarter | None = None,
+        env_steps: int,
+        saved: dict[str, Any] | None,
+        restarter: ServerRestarter | None,
     ) -> None:
         plan = parts.plan
         self._learner, self._table, self._interrupts, self._run = learner, table, interrupts, plan.run
@@ -67,7 +68,8 @@ class SingleProcess(Loop):
         saved = own if (own := _episodes_in(saved)) and self._fits(own) else None
         # After a fault or a distributed stretch there is no actor to restore, and its numbers must not repeat.
         self._seeded_at = saved["seeded_at"] if saved else env_steps
-        self._actors = self._start_actors(parts, environments, closing)
+        self._threads: ActorThreads | None = None
+        self._start_actors(parts, environments, closing)
         if saved:
             self._restore(saved, env_steps)
         elif env_steps:
@@ -96,7 +98,7 @@ class SingleProcess(Loop):
         if not self._owed_steps:
             self._variables.update()
         self._is_mid_round = False
-        finished = (episode for each in self._actors.collectors for episode in each.environment.take_finished())
+        finished = (episode for each in self._environments for episode in each.take_finished())
         return Report(taken * self._width, [(each.score, each.length, each.info) for each in finished])
 
     def settle(self) -> Iterator[Report]:
@@ -109,16 +111,16 @@ class SingleProcess(Loop):
 
     def would_lose_by_evaluation(self) -> bool:
         """Evaluation ends a simulator's episodes. If it came often, training would see only short ones."""
-        environment = self._actors.collectors[0].environment
+        environment = self._environments[0]
         return environment.is_simulator and environment.episodes_since_restart < _EPISODES_BETWEEN_EVALUATIONS
 
     def after_evaluation(self) -> None:
-        if (environment := self._actors.collectors[0].environment).is_simulator:  # evaluation has played in it
+        if (environment := self._environments[0]).is_simulator:  # evaluation has played in it
             environment.restart()
             self._end_episodes()
 
     def call_environments(self, call: Call) -> None:
-        self._actors.each(lambda each: each.environment.call(call))
+        self._on_each_actor(lambda index: self._environments[index].call(call))
 
     def metrics(self) -> dict[str, float]:
         dropped = {"replay/dropped_items": self._learner.dropped_items} if self._learner.dropped_items else {}
@@ -132,10 +134,9 @@ class SingleProcess(Loop):
     def state(self) -> dict[str, Any] | None:
         if self._is_mid_round:  # after a fault, the actors cannot be trusted
             return None
-        collectors = self._actors.collectors
-        first, *others = (each.actor.state() for each in collectors)
+        first, *others = (actor.state() for actor in self._actors)
         return {
-            "environments": [each.environment.state() for each in collectors],
+            "environments": [each.state() for each in self._environments],
             "actors": [first, *(each | {"snapshot": None} for each in others)],  # which they share
             "writer": self._writer.state(),
             "is_on_device": self._writer.is_on_device,
@@ -148,25 +149,20 @@ class SingleProcess(Loop):
             return DeviceWriter(feed, parts.plan.blank_step, self._rounds.steps, self._thread, self._stopwatch)
         return parts.writer(self._table)
 
-    def _start_actors(
-        self, parts: Parts, environments: TrainingEnvironments, closing: contextlib.ExitStack
-    ) -> OneActor | ActorThreads:
-        run, seed, count = self._run, self._seeded_at, parts.config.num_envs
-        actors = [
-            parts.actor(
-                self._variables, num_envs=count, index=index, seed=[seed, index][: 1 + bool(index)], automatic=False
-            )
-            for index in range(max(run.actor_threads, 1))
-        ]
+    def _start_actors(self, parts: Parts, environments: TrainingEnvironments, closing: contextlib.ExitStack) -> None:
+        run, seed = self._run, self._seeded_at
+        make = functools.partial(parts.actor, self._variables, num_envs=parts.config.num_envs, automatic=False)
+        indices = range(max(run.actor_threads, 1))
+        self._actors = [make(index=index, seed=[seed, index] if index else [seed]) for index in indices]
+        open_for = functools.partial(environments.open, parts.spec, seed)
+        if run.actor_threads:
+            threads = ActorThreads(run.actor_threads, open_for, run.env_timeout, has_workers=run.env_workers > 0)
+            self._threads = closing.enter_context(contextlib.closing(threads))
+        self._environments = self._threads.environments if self._threads else [open_for(0)]
 
-        def collector(index: int) -> Collector:
-            environment = environments.open(parts.spec, seed, index)
-            return Collector(actors[index], environment, self._writer.is_on_device)
-
-        if not run.actor_threads:
-            return OneActor(collector(0))
-        threads = ActorThreads(run.actor_threads, collector, run.env_timeout, has_workers=run.env_workers > 0)
-        return closing.enter_context(contextlib.closing(threads))
+    def _on_each_actor(self, work: Callable[[int], Result]) -> list[Result]:
+        """Calls `work(index)` on every actor's thread. A lone actor uses this one, where signals can interrupt it."""
+        return self._threads.each(work) if self._threads else [work(0)]
 
     def _fits(self, saved: dict[str, Any]) -> bool:
         """Whether the saved episodes can go on, which needs the same number of actors and the same kind of table."""
@@ -174,18 +170,16 @@ class SingleProcess(Loop):
         return len(saved["actors"]) == count and saved["is_on_device"] == self._writer.is_on_device
 
     def _restore(self, saved: dict[str, Any], env_steps: int) -> None:
-        collectors = self._actors.collectors
-        for each, state in zip(collectors, saved["actors"], strict=True):
-            each.actor.load_state(state)
+        for actor, state in zip(self._actors, saved["actors"], strict=True):
+            actor.load_state(state)
         self._writer.restore(saved["writer"])
         self._owed_steps = saved["owed_steps"]
         if is_instance_name(self._run.env):  # a robot must not be driven through its last episode again
             return self._end_episodes()
-        states = dict(zip(collectors, saved["environments"], strict=True))
-        if not all(self._actors.each(lambda each: each.environment.restore(states[each]))):
+        if not all(self._on_each_actor(lambda index: self._environments[index].restore(saved["environments"][index]))):
             self._end_episodes()
             warn(
-                f"{collectors[0].environment.name} could not be rebuilt from its seeds and actions, so new episodes "
+                f"{self._environments[0].name} could not be rebuilt from its seeds and actions, so new episodes "
                 "begin. This run will differ from an unbroken one."
             )
         elif self._writer.is_on_device and self._table.env_steps != env_steps:  # an earlier checkpoint's ring
@@ -193,15 +187,20 @@ class SingleProcess(Loop):
             self._end_episodes()
 
     def _end_episodes(self) -> None:
-        for each in self._actors.collectors:
-            each.actor.end_episodes()
+        for actor in self._actors:
+            actor.end_episodes()
         self._writer.end_episodes(np.ones(self._width, bool))
 
     def _act(self, finish: Finish, env_steps: int) -> int:
         """Collects and stores a rollout, and returns the steps that each environment took."""
-        rollouts = self._actors.each(lambda each: each.collect(finish, env_steps, self._width))
+
+        def collect(index: int) -> Rollout:
+            actor, environment = self._actors[index], self._environments[index]
+            return actor.collect(environment, finish.is_reached, env_steps, self._width, self._writer.is_on_device)
+
+        rollouts = self._on_each_actor(collect)
         with self._storing():
-            self._writer.take(rollouts, self._actors.collectors[0].environment)
+            self._writer.take(rollouts, self._environments[0])
         return len(rollouts[0].steps.last)
 
     def _learn(self, calls: int, env_steps: int) -> None:
@@ -242,7 +241,7 @@ class SingleProcess(Loop):
         return bool(self._interrupts.received) or time.monotonic() > self.report_by
 
     def _waiting_shares(self) -> dict[str, float]:
-        everyones, own, count = self._stopwatch.read(), self._own_time.read(), len(self._actors.collectors)
+        everyones, own, count = self._stopwatch.read(), self._own_time.read(), len(self._actors)
         since_start = {work: seconds - self._starting_time.get(work, 0.0) for work, seconds in everyones.items()}
         acting = {work: since_start.get(work, 0.0) / count for work in ("environment", "acting")}
         storing = own.get("replay", 0.0)

@@ -7,7 +7,6 @@ from typing import Any
 import jax
 
 from ...agents.building.plan import Plan
-from ...configs.layers import load_config
 from ...configs.numbers import Numbers, describe_numbers, numbers_in, with_numbers
 from ...configs.run import RunConfig
 from ...configs.yaml_text import plain
@@ -22,8 +21,7 @@ class Changes:
 
     def __init__(self, folder: RunFolder, run: RunConfig, config: Any, steps: int, by: Cause) -> None:
         self._folder, self._run, self._steps, self._by, self.config = folder, run, steps, by, config
-        stored = folder.read_config()
-        self._stored_run, stored_config = load_config(stored.values, str(stored.file))
+        self._stored_run, stored_config = folder.load_configs()
         self._stored = numbers_in(stored_config)
         self._recorded = read_changes(folder)
         # A change at or after the checkpoint has left no trace in it, unless it is the copy that made the checkpoint.

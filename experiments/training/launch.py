@@ -126,16 +126,16 @@ class Launch(contextlib.ExitStack):
     def _open(self) -> "Run":
         # These load JAX, for which a mistake in the settings need not wait.
         from .observers import Observers
-        from .opening import open_run
+        from .opening import Resources
+        from .run import Run
 
+        folder, run, invocation = self._folder, self._settings, self._invocation
         if self._observers is None:
-            self.enter_context(self._folder.followed())
-            self._observers = self.enter_context(Observers(self._folder, self._settings, self._invocation.quiet))
+            self.enter_context(folder.followed())
+            self._observers = self.enter_context(Observers(folder, run, invocation))
             self.push(self._open_run)
-        opened = open_run(
-            self._folder, self._settings, self._config, self._interrupts, self._invocation, self._observers
-        )
-        return self._open_run.enter_context(opened)
+        resources = Resources(folder, run, self._config, self._interrupts, invocation, self._observers, self._open_run)
+        return Run(resources.plan, folder, resources, self._observers, invocation)
 
 
 @contextlib.contextmanager
@@ -155,12 +155,10 @@ def launched(agent: str, layers: Sequence[Layer], out: PathLike | None, invocati
         elif not has_begun:
             folder.discard(keep_folder=was_there)
 
-    with (
-        invocation.taking_signals() as interrupts,
-        folder.created(run, config),
-        _launch(folder, run, config, interrupts, invocation, on_failure) as launch,
-    ):
-        yield launch
+    with invocation.taking_signals() as interrupts, folder.created(run, config), _calling(on_failure):
+        record_data(folder, run)
+        with collecting_rarely(), Launch(folder, run, config, interrupts, invocation) as launch:
+            yield launch
 
 
 @contextlib.contextmanager
@@ -179,23 +177,16 @@ def relaunched(path: PathLike, changes: Layer, invocation: Invocation) -> Iterat
             if invocation.counts_as_failed(error, folder.count_starts() > starts) and not folder.summary_file.exists():
                 folder.write_failure(error)
 
-        with _launch(folder, run, config, interrupts, invocation, on_failure) as launch:
-            yield launch
+        with _calling(on_failure):
+            record_data(folder, run)
+            with collecting_rarely(), Launch(folder, run, config, interrupts, invocation) as launch:
+                yield launch
 
 
 @contextlib.contextmanager
-def _launch(
-    folder: RunFolder,
-    run: RunConfig,
-    config: Any,
-    interrupts: Interrupts,
-    invocation: Invocation,
-    on_failure: Callable[[Exception], None],
-) -> Iterator[Launch]:
+def _calling(on_failure: Callable[[Exception], None]) -> Iterator[None]:
     try:
-        record_data(folder, run)
-        with collecting_rarely(), Launch(folder, run, config, interrupts, invocation) as launch:
-            yield launch
+        yield
     except Exception as error:
         with contextlib.suppress(OSError, TroupeError):  # the disk or the folder is gone, and `error` says so
             on_failure(error)

@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from ...actors.evaluator import Evaluation, Evaluator
@@ -34,10 +33,9 @@ class Reporter:
         evaluator: Evaluator,
         observers: Observers,
         interrupts: Interrupts,
-        on_row: Callable[[Mapping[str, float]], None],
     ) -> None:
         self._parts, self._run, self._learner, self._loop, self._board = parts, parts.plan.run, learner, loop, board
-        self._evaluator, self._observers, self._interrupts, self._on_row = evaluator, observers, interrupts, on_row
+        self._evaluator, self._observers, self._interrupts = evaluator, observers, interrupts
         self._evaluated_when: tuple[int, int] | None = None  # steps and updates
         self._held_row: _HeldRow | None = None
 
@@ -137,9 +135,7 @@ class Reporter:
 
     def _write(self, row: dict[str, float]) -> None:
         self._loop.report_by = math.inf
-        self._observers.logs.write(row)
-        self._observers.display.note(row)
-        self._on_row(row)
+        self._observers.write(row)
 
 
 def _has_crossed(period: int, before: int, now: int) -> bool:

@@ -1,7 +1,6 @@
 """A run holds all the state of training. It makes its loop's rounds, and logs, evaluates and saves between them."""
 
 import contextlib
-import dataclasses
 import math
 import time
 from collections.abc import Iterator
@@ -14,7 +13,7 @@ from ...replay.reverb.client import ServerUnreachableError
 from ...runtime.errors import DiskFullError, SaveError, TroupeError, warn
 from ...runtime.interrupts import Interrupted
 from ...runtime.stopwatch import Stopwatch
-from ..loops.compiled.sharing import shared_evaluator, shared_step
+from ..loops.compiled.sharing import shared_evaluator
 from ..loops.loop import Report
 from ..storage.checkpoints import set_aside_newer
 from ..storage.folder_handle import FolderLostError
@@ -23,37 +22,34 @@ from ..storage.run_folder import CHECKPOINTS, Result, RunFolder
 from ..storage.saver import Saver
 from ..warm_start.fixed_teams import take_fixed_teams
 from ..warm_start.starting import start_warm
-from .announcing import announcement
 from .callbacks import LiveRun
 from .changing import check_change
 from .invocation import Invocation
-from .observers import Observers
+from .observers import Observers, announcement
+from .opening import Resources
 from .reporter import Reporter
-from .resources import Resources
 from .scoreboard import Scoreboard, checkpoint_trees
 
 _SECONDS_UNTIL_A_FIRST_ROW = 20.0  # which leaves room for a slow round to end within the minute
 
 
 class Run:
-    """Making one builds replay and the learner, and loads the checkpoint. The first `advance` starts the loop."""
+    """Builds replay and the learner, and loads the checkpoint. The first `advance` starts the loop."""
 
     def __init__(
         self, plan: Plan, folder: RunFolder, resources: Resources, observers: Observers, invocation: Invocation
     ) -> None:
         self._folder, self._resources, self._observers, self._invocation = folder, resources, observers, invocation
         self._settings, self._interrupts, self._callbacks = plan.run, resources.interrupts, observers.callbacks
-        resources.host = resources.services.start_host(plan.run)  # its server loads while the step is traced
-        began, stopwatch = time.monotonic(), Stopwatch()
+        self.plan, began, stopwatch = plan, time.monotonic(), Stopwatch()
         with stopwatch.timing("compiling"):
-            step = shared_step(plan, invocation.programs) if plan.is_compiled else plan.step
+            self._devices = plan.step.devices.describe()  # this traces the step
             if resources.checkpoint and (change := resources.changes.new) and change.by == "resume":
                 check_change(plan, change.before)  # a sweep and a callback have checked theirs already
         self._starting_seconds = time.monotonic() - began  # which count as training
-        self.plan = plan = dataclasses.replace(plan, shared_step=step) if plan.is_compiled else plan
         self._parts = Parts(plan, stopwatch)
 
-        self._table = resources.open_table(self._parts, folder, invocation.runs_at_once)
+        self._table = resources.open_table(self._parts)
         self._learner = self._parts.learner(self._table, shared=plan.run.actor_processes > 0)
         self._warm_start = None
         if resources.saved:
@@ -101,17 +97,14 @@ class Run:
         check_loggers(run.loggers)
         if checkpoint:
             set_aside_newer(folder.handle / CHECKPOINTS, checkpoint)
-        devices, is_announced = self._learner.compiled.devices.describe(), observers.have_started
-        if not observers.have_started:
+        if is_first := not observers.have_started:
             logged_at = board.counters.logged_at if checkpoint else -1
-            observers.start(devices, board.steps, logged_at, will_pause=self._until < run.steps)
-        began, calls = time.monotonic(), self._callbacks.calls
-        self.loop = resources.start_loop(
-            self._parts, self._learner, self._table, board.counters.env_steps, calls, invocation.programs
-        )
+            observers.start(self._devices, board.steps, logged_at, will_pause=self._until < run.steps)
+        began = time.monotonic()
+        self.loop = resources.start_loop(self._parts, self._learner, self._table, board.counters.env_steps)
         self._starting_seconds += 0.0 if run.actor_processes else time.monotonic() - began
         resources.changes.record()
-        if not is_announced:
+        if is_first:
             resumed_at = board.steps if checkpoint else None
             lines = announcement(self.plan, folder, self._table, resumed_at, self._warm_start, invocation.starts_actors)
             for line in lines:
@@ -121,11 +114,10 @@ class Run:
         can_restart = invocation.starts_actors and not run.has_learner_processes and not run.server_address
         self._callbacks.attach(LiveRun(folder, self._parts, self._learner, self.loop.call_environments, can_restart))
         evaluator = shared_evaluator(self._parts, invocation.programs)
-        self._reporter = Reporter(
-            self._parts, self._learner, self.loop, board, evaluator, observers, self._interrupts, invocation.on_row
-        )
+        self._reporter = Reporter(self._parts, self._learner, self.loop, board, evaluator, observers, self._interrupts)
 
         resources.closing.push(self._training)
+        self._training.push(resources.explain)
         self._saver.reserve(self._trees())
         self._saved_at = time.monotonic()
         self._clock_started = self._saved_at - board.counters.train_seconds - self._starting_seconds
@@ -252,8 +244,6 @@ class Run:
         except BaseException as error:
             if self._learner.steps:
                 self._save_after(error)
-            if isinstance(error, TroupeError):
-                self._resources.explain(error)
             raise
         if self._learner.steps and not self._has_ended:
             self._save()
@@ -291,5 +281,5 @@ class Run:
         return checkpoint_trees(self.plan, self._learner, self._board, self._callbacks.state(), loop)
 
     def _where_saved(self) -> str:
-        can_resume = self._invocation.resumed_by == "resume"
-        return f"saved at step {self._board.steps:,}." + f" Go on with `{self._folder.resume_command}`." * can_resume
+        advice = f" Go on with `{self._folder.resume_command}`." if self._invocation.resumed_by == "resume" else ""
+        return f"saved at step {self._board.steps:,}.{advice}"

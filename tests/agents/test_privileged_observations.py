@@ -10,7 +10,7 @@ import yaml
 from kit import CONTINUOUS, MODEL_FREE, flags, plan_of, small, summary_of, train_small
 
 from troupe.agents import dqn
-from troupe.agents.building.policies import policy_makers
+from troupe.agents.building.policies import compile_policy
 from troupe.cli.main import main
 from troupe.configs.catalog import config_type
 from troupe.experiments import export_policy, load_policy, resume, train
@@ -47,7 +47,7 @@ def acting_and_values(agent, privileged, **settings):
     settings |= {"env_args": {"action": settings.pop("action", "box" if agent in CONTINUOUS else "discrete")}}
     plan = plan_of(agent, **ROBOT, **settings)
     networks, seen = plan.agent.networks, observed(privileged)
-    policy = policy_makers(plan.agent, plan.spec).explaining(np.zeros(1), [0], evaluating=True)
+    policy = compile_policy(plan.agent, plan.spec, "explaining", np.zeros(1), [0])
 
     def compute(key):
         params = {name: group.init(key) for name, group in plan.agent.groups.items()}

@@ -39,8 +39,8 @@ class Compiled(Loop):
         table: DeviceTable,
         interrupts: Interrupts,
         programs: ProgramCache,
-        env_steps: int = 0,
-        saved: dict[str, Any] | None = None,
+        env_steps: int,
+        saved: dict[str, Any] | None,
     ) -> None:
         plan, env = parts.plan, parts.plan.traced_environment
         self._plan, self._env, self._learner, self._table = plan, env, learner, table
@@ -83,7 +83,7 @@ class Compiled(Loop):
         if not member.unread:
             with self._timing("compiling"):
                 batch = member.batch or start_batch([each.member for each in self._not_started()], self._programs)
-                batch.wait_until_compiled()
+                batch.program.wait_until_compiled()
             if self._interrupts.received:
                 return Report()
             with self._interrupts.patient(), self._timing("program"):

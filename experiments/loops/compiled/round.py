@@ -17,7 +17,7 @@ import numpy as np
 from ....actors.scanned import Acting, ScannedActor, StepCount, Streams
 from ....agents.addons.extra_experience import HINDSIGHT
 from ....agents.building.plan import Plan
-from ....agents.building.policies import policy_makers
+from ....agents.building.policies import compile_policy
 from ....agents.building.users_losses import with_users_losses
 from ....configs.numbers import with_arrays
 from ....environments.episodes.tally import Tally
@@ -101,18 +101,15 @@ class Round:
         specs = {name: TableSpec(agent.table.items, side.sampling) for name, side in agent.side_tables.items()}
         specs[MAIN], blank = agent.table, plan.tables.blank
         self._stores = {name: Store(each, specs[name], blank, devices.axis_name) for name, each in stores.items()}
-        batches, derived = (
-            agent.schedule.batches_per_call,
-            {HINDSIGHT: self._relabelled} if plan.run.hindsight else {},
-        )
-        self._sampler = Sampler(self._stores, plan.batch_rows, batches, derived)
+        derived = {HINDSIGHT: self._relabelled} if plan.run.hindsight else {}
+        self._sampler = Sampler(self._stores, plan.batch_rows, agent.schedule.batches_per_call, derived)
         self._sgd_step = jax.jit(sgd_step.__call__)  # so that asking for its metrics traces it only once
         if env := plan.traced_environment:
             ranks = np.arange(shape.width, dtype=np.float32) / max(shape.width - 1, 1)
             self._ranks = ranks.reshape(devices.count, -1)
             on_host = dataclasses.replace(agent.policy, initial_state=plan.agent.policy.initial_state)
-            make_policy = policy_makers(dataclasses.replace(agent, policy=on_host), plan.spec).greedy
-            policy = make_policy(self._ranks[0], [0], evaluating=False)
+            acting = dataclasses.replace(agent, policy=on_host)
+            policy = compile_policy(acting, plan.spec, "exploring", self._ranks[0], [0])
             self.actor = ScannedActor(PureBatch(env, len(self._ranks[0])), policy, runs_axis)
 
     def play(self, state: RunState, schedule: RoundSchedule) -> Carry:

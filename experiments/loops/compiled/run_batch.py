@@ -71,7 +71,7 @@ class RunBatch:
     def __init__(
         self, members: Sequence[BatchedRun], program: Program, hyperparameters: Sequence[dict[str, np.float32]]
     ) -> None:
-        self.members, self._program = members, program
+        self.members, self.program = members, program
         self._devices = devices = members[0].plan.step.devices
         self._hyperparameters = devices.replicate(self._stacked(hyperparameters, axis=0))
         self._state: RunState = devices.place(self._stacked([self._first_state(each) for each in members], axis=1))
@@ -83,9 +83,6 @@ class RunBatch:
             member.batch, member.acting = self, None
             for name, table in member.table.tables.items():
                 table.follow(functools.partial(self._fetch_store, member, name))
-
-    def wait_until_compiled(self) -> None:
-        self._program.wait_until_compiled()
 
     def is_working_for(self, member: BatchedRun) -> bool:
         return any(sent.rounds[self.members.index(member)] for sent in self._sent)
@@ -133,7 +130,7 @@ class RunBatch:
         acting, count = member.acting, self._devices.count
         if member.env and not acting:
             steps = StepCount.of(member.scheduler.steps // member.scheduler.shape.width, count)
-            acting = self._program.start(member.streams.acting, steps)
+            acting = self.program.start(member.streams.acting, steps)
         if member.env and member.env_params:
             acting = acting.with_inner(member.env.with_changes(acting.environments.inner, member.env_params))
         learner = jax.tree.map(lambda leaf: np.stack([leaf] * count), member.learner.on_host())
@@ -161,7 +158,7 @@ class RunBatch:
 
     def _call(self, schedule: RoundSchedule) -> tuple[LearnerState, Outcome]:
         """Only the schedule goes to the devices, and only a few counts and sums come back."""
-        self._state, outcome = self._program(self._state, self._devices.replicate(schedule), self._hyperparameters)
+        self._state, outcome = self.program(self._state, self._devices.replicate(schedule), self._hyperparameters)
         return self._state.learner, outcome
 
     def _read(self) -> None:
