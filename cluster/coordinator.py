@@ -68,7 +68,7 @@ class Coordinator:
         self._answered_at = [self.clock.now()] * len(self._servers)
 
     def members(self, evaluator: bool | None = None) -> list[Member]:
-        """Return every process that has ever reported, or only the evaluators, or only the actors."""
+        """Returns every process that has ever reported, or only the evaluators, or only the actors."""
         return [each for each in list(self._members.values()) if evaluator in (None, each.slot == messages.EVALUATOR)]
 
     def present(self, within: float, evaluator: bool | None = None) -> list[Member]:
@@ -76,7 +76,7 @@ class Coordinator:
         return [each for each in self.members(evaluator) if not each.has_left and now - each.heard_at < within]
 
     def request_rollouts(self, version: int, count: int) -> None:
-        """Ask for on-policy rollouts: once for each version, and again if the actors that took them have gone."""
+        """Asks for on-policy rollouts: once for each version, and again if the actors that took them have gone."""
         now, patience = self.clock.now(), _SECONDS_UNTIL_A_REQUEST_IS_LOST + 2 * self.tick
         if self._requests_waiting or any(actor.is_rolling_out for actor in self.present(patience)):
             self._rolling_out_at = now
@@ -86,7 +86,7 @@ class Coordinator:
                 messages.send(self._clients[0], messages.ROLLOUT_REQUESTS, {"version": version}, copies=count)
 
     def announce(self, state: str, cause: str = "") -> None:
-        """Tell every role that the run is over. Only the first announcement counts."""
+        """Tells every role that the run is over. Only the first announcement counts."""
         if self.status["state"] == "running":
             self.status.update(state=state, cause=cause)
 

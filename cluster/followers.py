@@ -39,12 +39,12 @@ class Followers:
         return sum(status["dropped"] for status in self._statuses)
 
     def check(self) -> None:
-        """Raise if a follower is lost, and stop the run if one has had a signal."""
+        """Raises if a follower is lost, and stops the run if one has had a signal."""
         if any(connection.take("signal", wait=0) for connection in self._connections):
             signal.raise_signal(signal.SIGTERM)
 
     def inserts_missing(self, wait: float) -> int | None:
-        """Return the items that the followers need for the next update, or None until all have said."""
+        """Returns the items that the followers need for the next update, or None until all have said."""
         for index, status in enumerate(self._statuses):
             if self._hear(index, wait * (status["steps"] != self._learner.steps))["steps"] != self._learner.steps:
                 return None
@@ -71,7 +71,7 @@ class Followers:
 
 
 def follow(run: RunConfig, config: Any, rank: LearnerRank, key: Key | None) -> str:
-    """Be a follower until the leader ends the run, and return a summary."""
+    """Acts as a follower until the leader ends the run, and returns a summary."""
 
     def leave(loss: RoleLostError) -> None:  # at once, since JAX would abort this process and name no cause
         rank.tell(end="silent" if isinstance(loss, RoleSilentError) else "lost", message=str(loss))

@@ -25,7 +25,7 @@ _OWN_TABLES = [*messages.MESSAGE_TABLES, *_QUEUES, ServerTable(messages.version(
 
 
 def host_server(port: int, is_open: bool, key_file: str | None, out: str | None, wait: float) -> None:
-    """Serve until a distributed run ends, or until no run has used the server for `wait` seconds."""
+    """Serves until a distributed run ends, or until no run has used the server for `wait` seconds."""
     key = Key.read(key_file)
     with tempfile.TemporaryDirectory() as scratch, contextlib.closing(server_starter(is_open, key, port)()) as server:
         (folder := Path(out or scratch).absolute()).mkdir(parents=True, exist_ok=True)
@@ -56,7 +56,7 @@ class _Host:
         self._heard_at, self._traffic = 0.0, 0
 
     def serve_a_run(self, interrupts: Interrupts, wait: float) -> dict[str, Any]:
-        """Return the run's last status. After a signal, which a scheduler sends the learner too, wait for its save."""
+        """Returns the run's last status. A scheduler signals the learner too, so a signal waits for its save."""
         unsignalled_at = 0.0
         while not self._status.get("is_last"):
             time.sleep(2 * messages.TICK_SECONDS)
@@ -115,7 +115,7 @@ class _Host:
         self._heard_at = self._clock.now()
 
     def _build(self, request: dict[str, Any]) -> None:
-        """Build a run's tables, unless that would lose replay that has been saved."""
+        """Builds a run's tables, unless that would lose replay that has been saved."""
         if not (run_id := str(request["id"])).isalnum():
             raise TroupeError("the run's id is not one that Troupe has made.")
         shard, shards, saved_shards = (int(request[name]) for name in ("shard", "shards", "saved_shards"))
@@ -139,7 +139,7 @@ class _Host:
         self._client.reconnect()
 
     def _keep(self, name: str) -> None:
-        """Keep the checkpoint that the server has just saved, and empty its root. Without a name, the save failed."""
+        """Keeps what the server has just saved, and empties its root. Without a name, the save failed."""
         try:
             if name in [entry.name for entry in self._root.glob("*")]:
                 keep_checkpoint(self._root / name, self._kept / name)

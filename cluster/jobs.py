@@ -28,7 +28,7 @@ class Job:
         self._process = start_module(module, slot, environment=variables, orders=text, pass_fds=[descriptor], **options)
 
     def death(self) -> str | None:
-        """Say how the process has ended, or return None if it is running."""
+        """Says how the process has ended, or returns None if it is running."""
         return None if (code := self._process.poll()) is None else describe_exit(code)
 
     def notes(self) -> dict[str, Any]:
@@ -36,7 +36,7 @@ class Job:
         return {name: value for line in lines for name, value in json.loads(line).items()}
 
     def output(self) -> str:
-        """Return what it has printed since the last call, if its output is captured."""
+        """Returns what it has printed since the last call, if its output is captured."""
         new = _read(self._output, self._bytes_shown)
         self._bytes_shown += len(new)
         return new.decode(errors="replace")
@@ -52,7 +52,7 @@ class Job:
 
 
 def take_orders() -> tuple[dict[str, Any], Callable[..., None]]:
-    """In the job's own process, return its orders and the function that sends a note."""
+    """In the job's own process, returns its orders and the function that sends a note."""
     orders = json.load(sys.stdin)
 
     def tell(**note: Any) -> None:
@@ -69,7 +69,7 @@ class Restarts:
         self.total, self._in_a_row, self._limit = 0, 0, limit
 
     def count(self, seconds_worked: float, failure: str, details: str = ".") -> None:
-        """Count one more restart, or raise the `failure` if that would pass the limit."""
+        """Counts one more restart, or raises the `failure` if that would pass the limit."""
         if seconds_worked > _SECONDS_THAT_CLEAR_RESTARTS:
             self._in_a_row = 0
         if self._in_a_row >= self._limit:

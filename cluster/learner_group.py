@@ -70,7 +70,7 @@ class PeerConnection:
             self._connection.send_bytes(json.dumps({"kind": kind, **fields}).encode() + b"\n" + data)
 
     def take(self, kind: str, wait: float | None = None) -> Any:
-        """Return the oldest message of this kind, or None. Without a `wait`, wait while the other end lives."""
+        """Returns the oldest message of this kind, or None. Without a `wait`, waits while the other end lives."""
         with self._changed:
             self._changed.wait_for(lambda: self._received[kind] or self.loss, wait)
             if self._received[kind]:
@@ -124,7 +124,7 @@ class LearnerGroup(Peers):
         return values
 
     def compute(self, call: Callable[[], Result]) -> Result:
-        """Compute on another thread. If a peer hangs, that thread stays stuck, and this one is free to save."""
+        """Computes on another thread. If a peer hangs, that thread stays stuck, and this one is free to save."""
         computing = self._thread.submit(lambda: jax.block_until_ready(call()))
         while not wait([computing], TICK_SECONDS).done:
             self.check()
@@ -145,7 +145,7 @@ class LearnerGroup(Peers):
 
 @contextlib.contextmanager
 def joining(run: RunConfig, config: Any, rank: LearnerRank, key: Key | None) -> Iterator[LearnerGroup]:
-    """Join the other learners before JAX first computes. When the block ends, they are told how."""
+    """Joins the other learners before JAX first computes. When the block ends, they are told how."""
     settings = {name: getattr(run, name) for name in ("agent", "env", "learners", "devices")}
     settings = plain({"version": version()} | settings | values_of(config))
     group = LearnerGroup(rank.index, run.learners, [])
@@ -168,7 +168,7 @@ def joining(run: RunConfig, config: Any, rank: LearnerRank, key: Key | None) -> 
 
 
 def _is_on_one_host(coordinator: str) -> bool:
-    """Return whether the learners meet on loopback under Linux, which can say whose a local connection is."""
+    """Returns whether the learners meet on loopback under Linux, which can say whose a local connection is."""
     return is_loopback(coordinator) and sys.platform == "linux"
 
 
@@ -183,7 +183,7 @@ def _close_jax_to_other_users(coordinator: str) -> None:
 
 
 def _lead(group: LearnerGroup, run: RunConfig, settings: dict[str, Any], rank: LearnerRank, key: Key | None) -> str:
-    """Wait for every follower, and return the address that JAX's coordinator is to have."""
+    """Waits for every follower, and returns the address that JAX's coordinator is to have."""
     host, port = split_address(rank.coordinator)
     try:
         listener = socket.create_server((host if is_loopback(host) else "", port))

@@ -48,7 +48,7 @@ class RayCluster:
     def place(
         self, role: str, title: str, make: Callable[[str], Held], must_see: Path | None, here: bool = False
     ) -> Held:
-        """Call `make(host)` on a node that has the file `must_see`, and return a stand-in for the result."""
+        """Calls `make(host)` on a node that has the file `must_see`, and returns a stand-in for the result."""
         worker = self._start_worker(role, **(preferring_this_node(self.ray) if here else {}))
         return cast(Held, _Placed(self.ray, worker, worker.hold.remote(make, title, must_see), title))
 
@@ -132,5 +132,5 @@ class _Placed:
 
 
 def key_of(run: RunConfig) -> Key | None:
-    """Read the run's key file. A run on Ray with servers of its own otherwise makes a key, which is never stored."""
+    """Reads the run's key file. A run on Ray with servers of its own otherwise makes a key, which is never stored."""
     return Key.read(run.key) or (Key.make() if run.launcher == "ray" and not run.server_addresses else None)

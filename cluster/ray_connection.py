@@ -33,7 +33,7 @@ _QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
 
 
 def connect(address: str | None, cpus: float) -> tuple[Any, bool]:
-    """Return the `ray` module, and whether this call connected it. Without an address, start a private Ray."""
+    """Returns the `ray` module, and whether this call connected it. Without an address, starts a private Ray."""
     defaults = {"RAY_USAGE_STATS_ENABLED": "0"}
     defaults["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"  # or, under `uv run`, Ray uploads the whole current folder
     if address is None:
@@ -52,7 +52,7 @@ def connect(address: str | None, cpus: float) -> tuple[Any, bool]:
 
 
 def preferring_this_node(ray: Any) -> dict[str, Any]:
-    """Return the options that place a Ray actor on this process's node, if there is room. A ray:// client has none."""
+    """Returns the options that place a Ray actor on this process's node, if there is room. A ray:// client has none."""
     if ray.util.client.ray.is_connected():
         return {}
     strategy = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy
@@ -103,7 +103,7 @@ def _keeping_sigterm_handler() -> Iterator[None]:
 
 
 def _without_cloud_lookup() -> dict[str, str | None]:
-    """Return the variables with which Ray starts under another home folder.
+    """Returns the variables with which Ray starts under another home folder.
 
     Even with usage statistics off, Ray asks the metadata addresses of three clouds which one it is in,
     unless it finds a cluster config in the home folder.

@@ -33,7 +33,7 @@ _LONGEST_WAIT_FOR_A_REQUEST = 2.5
 
 
 def describe_run(plan: Plan) -> dict[str, Any]:
-    """Return what another process needs to rebuild the plan, and to check that its own code gives the same shapes."""
+    """Returns what another process needs to rebuild the plan, and to check that its own code gives the same shapes."""
     config = plain(values_of(plan.run, plan.config))
     return {"version": messages.version(), "config": config, "spec": plan.spec.to_json(), "shapes": _shapes(plan)}
 
@@ -81,7 +81,7 @@ def _act(connection: RunConnection, plan: Plan, index: int) -> None:
 
 
 def _calls_after(connection: RunConnection, made: int) -> list[Call]:
-    """Return the calls of the environments' methods that callbacks have asked for, after the first `made`."""
+    """Returns the calls of the environments' methods that callbacks have asked for, after the first `made`."""
     latest = messages.receive(connection.client, messages.CALLS) if connection.status["calls"] > made else []
     return [Call(*decode(call)) for message in latest for call in message["calls"][made:]]
 
@@ -109,7 +109,7 @@ def _act_once(connection: RunConnection, actor: Actor, environment: Environments
 
 
 def _may_act(connection: RunConnection, variables: VariableClient, on_policy: bool) -> bool:
-    """Fetch the parameters. An on-policy actor acts only on the learner's request, with the version that it names."""
+    """Fetches the parameters. An on-policy actor acts only on the learner's request, with the version that it names."""
     if not on_policy:
         variables.update_if_due()
         return variables.version >= 0

@@ -19,7 +19,7 @@ _SECONDS_TO_FIND_THE_RUN = 60
 
 
 def play_role(addresses: Sequence[str], slot: str, key: Key | None, wait: float) -> str:
-    """Act, or evaluate, until the run ends or a signal comes. `slot` is an actor's index, or `EVALUATOR`."""
+    """Acts, or evaluates, until the run ends or a signal comes. `slot` is an actor's index, or `EVALUATOR`."""
     from .run_connection import RunConnection  # loads JAX, which reads this role's variables as it does
 
     claim_process()
@@ -53,7 +53,7 @@ def act_by_hand(
     wait: float,
     accelerator: bool,
 ) -> str:
-    """Run `troupe actor`."""
+    """Runs `troupe actor`."""
     os.environ.update(role_environment(accelerator) | os.environ)
     _require_accelerator() if accelerator else leave_accelerators_free()
     allow_only(allowed)
@@ -74,7 +74,7 @@ def _require_accelerator() -> None:
 
 
 def play_supervised(address: str, slot: str, key: Key | None) -> None:
-    """Play a role for the run's supervisor. The learner shows any error, so this only exits."""
+    """Plays a role for the run's supervisor. The learner shows any error, so this only exits."""
     quieten_libraries()
     try:
         play_role([address], slot, key, _SECONDS_TO_FIND_THE_RUN)

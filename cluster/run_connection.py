@@ -50,17 +50,17 @@ class RunConnection:
         self._thread.start()
 
     def is_over(self) -> bool:
-        """Return whether the role should stop. Call this often, since it also shows that the caller is not stuck."""
+        """Returns whether the role should stop. Call this often, since it also shows that the caller is not stuck."""
         self._alive_at = self._clock.now()
         return self.failure is not None or self.status["state"] != "running" or bool(self._interrupts.received)
 
     def allow_time_to_compile(self) -> None:
-        """Give the caller longer than `env_timeout` until its next call of `is_over`."""
+        """Gives the caller longer than `env_timeout` until its next call of `is_over`."""
         self._alive_at = self._clock.now() + _SECONDS_TO_START
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
-        """Count the block as time spent waiting for the server or the learner, and never as a hang."""
+        """Counts the block as time spent waiting for the server or the learner, and never as a hang."""
         began, self._alive_at = self._clock.now(), math.inf
         try:
             yield
@@ -69,7 +69,7 @@ class RunConnection:
             self._waited += self._alive_at - began
 
     def tell(self, **event: Any) -> None:
-        """Add an event to the next report."""
+        """Adds an event to the next report."""
         self._events.append(event)
 
     def close(self) -> None:
@@ -96,7 +96,7 @@ class RunConnection:
         del self._events[: len(events)]
 
     def _keep_in_touch(self) -> None:
-        """Follow the run until it ends. Then end this process by force, if its main thread does not end it."""
+        """Follows the run until it ends. Then ends this process by force, if its main thread does not end it."""
         try:
             self._follow_status()
         except Exception as error:
@@ -146,7 +146,7 @@ class RunConnection:
 
 
 def _find_run(client: Client, wait: float) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Wait until a learner has a run on this server, and return the run's description and status."""
+    """Waits until a learner has a run on this server, and returns the run's description and status."""
 
     def has_run(tables: Tables) -> bool:
         if label_in(tables, SHARD).partition(" ")[0] not in ("", "0"):
@@ -162,6 +162,6 @@ def _find_run(client: Client, wait: float) -> tuple[dict[str, Any], dict[str, An
 
 
 def _seen_through(first: str, address: str) -> str:
-    """Translate a shard's address as the learner has it. The learner's loopback is the host of the `first` shard."""
+    """Translates a shard's address as the learner has it. The learner's loopback is the host of the `first` shard."""
     host, port = split_address(address)
     return f"{first.rpartition(':')[0]}:{port}" if is_loopback(host) else address

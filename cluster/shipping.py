@@ -15,7 +15,7 @@ _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "platstdlib",
 
 
 def copy_users_source(folder: Path) -> list[str]:
-    """Copy the source into `folder`, and return the modules and packages there, for Ray's `py_modules`."""
+    """Copies the source into `folder`, and returns the modules and packages there, for Ray's `py_modules`."""
     for name, file in _users_modules().items():
         depth = name.count(".") + (file.stem == "__init__")
         if depth or file.suffix == ".py":  # Ray takes a compiled module only as part of a package
@@ -26,7 +26,7 @@ def copy_users_source(folder: Path) -> list[str]:
 
 
 def _users_modules() -> dict[str, Path]:
-    """Return the user's modules that this process has imported, and those that their functions would import."""
+    """Returns the user's modules that this process has imported, and those that their functions would import."""
     found = {}
     for name, module in list(sys.modules.items()):
         attributes = getattr(module, "__dict__", {})
@@ -49,7 +49,7 @@ def _is_users(name: str, file: Path) -> bool:
 
 
 def _named_in(module: str, file: Path) -> Iterator[str]:
-    """Yield the modules in a file's imports, and in its strings of the form MODULE:NAME, such as entry points."""
+    """Yields the modules in a file's imports, and in its strings of the form MODULE:NAME, such as entry points."""
     package = (module if file.stem == "__init__" else module.rpartition(".")[0]).split(".")
     try:
         tree = ast.parse(file.read_bytes() if file.suffix == ".py" else "")
@@ -67,7 +67,7 @@ def _named_in(module: str, file: Path) -> Iterator[str]:
 
 
 def _files_of(name: str) -> Iterator[tuple[str, Path]]:
-    """Yield the files of a module and of the packages that hold it, without running any of them."""
+    """Yields the files of a module and of the packages that hold it, without running any of them."""
     top, *rest = name.split(".")
     spec = getattr(sys.modules[top], "__spec__", None) if top in sys.modules else importlib.util.find_spec(top)
     while spec:

@@ -59,7 +59,7 @@ class Supervisor:
                 self._restart(slot)
 
     def close(self) -> None:
-        """End every role. Those that have been heard from get time to close their environments."""
+        """Ends every role. Those that have been heard from get time to close their environments."""
         clock = self._coordinator.clock
         busy = [job for slot, job in self._jobs.items() if slot in self._coordinator.latest]
         try:

@@ -67,7 +67,7 @@ def supervise_learners(folder: RunFolder, run: RunConfig, config: Any, interrupt
 
 
 def follow_by_hand(run: RunConfig, config: Any, rank: LearnerRank) -> str:
-    """Run `troupe learner --index N` for N above 0. The learner is a child, since JAX may abort it and say nothing."""
+    """Runs `troupe learner --index N` for N above 0. The learner is a child, since JAX may abort it and say nothing."""
     orders = _orders(run, config, Key.read(run.key), index=rank.index, coordinator=rank.coordinator)
     with Interrupts() as interrupts:
         return _run_learners(lambda *_: Job(_LEARNER, str(rank.index), orders, {}), [rank.index], interrupts)
@@ -78,7 +78,7 @@ def _orders(run: RunConfig, config: Any, key: Key | None, **more: Any) -> dict[s
 
 
 def _run_learners(start: Callable[[int, str | None], Job], indices: Sequence[int], interrupts: Interrupts) -> str:
-    """Start the first of these learners, and the rest once it listens for them. Return its summary when it ends."""
+    """Starts the first of these learners, and the rest once it listens for them. Returns its summary when it ends."""
     with contextlib.ExitStack() as closing:
         first, followers = closing.enter_context(contextlib.closing(start(indices[0], None))), list[Job]()
         death, notes, deadline = first.death(), first.notes(), math.inf  # Ctrl-C works while Ray places it
@@ -105,7 +105,7 @@ def _run_learners(start: Callable[[int, str | None], Job], indices: Sequence[int
 
 
 def _has_lost_one(followers: list[Job], leaders_notes: dict[str, Any]) -> bool:
-    """Return whether a follower has ended, after which the leader saves and ends. Raise if the leader will not."""
+    """Returns whether a follower has ended, after which the leader saves and ends. Raises if the leader will not."""
     for index, job in enumerate(followers, start=1):
         try:
             if not (death := job.death()):

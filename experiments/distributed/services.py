@@ -58,7 +58,7 @@ class Services:
         return self._closing.enter_context(contextlib.closing(host))
 
     def start_role(self, address: str, slot: str) -> Job | RayRole:
-        """Start an actor or the evaluator, which finds the run at the server with this address."""
+        """Starts an actor or the evaluator, which finds the run at the server with this address."""
         if not self._uses_ray:
             return Job(roles.__name__, slot, {"address": address, "key": self._key and self._key.pem}, ROLE_ENVIRONMENT)
         if is_loopback(split_address(address)[0]) and not is_loopback(self._ray.own_host):
@@ -92,7 +92,7 @@ class ServerRestarter:
         self._limit, self._restarted_at = Restarts(run.max_restarts), time.monotonic()
 
     def restart_lost(self, held: int) -> bool:
-        """Return whether any server was lost and is now back. `held` is the size of replay when it was last whole."""
+        """Returns whether any server was lost and is now back. `held` is the size of replay when it was last whole."""
         if not (losses := self._host.losses()):
             return False
         causes = " and ".join(f"{self.servers.name(shard)} {how}" for shard, how in losses.items())
@@ -107,7 +107,7 @@ class ServerRestarter:
         return True
 
     def recover_from(self, error: ServerUnreachableError) -> None:
-        """Restart the server on which a call has failed, or raise the error. A death shows a moment after it."""
+        """Restarts the server on which a call has failed, or raises the error. A death shows a moment after it."""
         table, sampling, deadline = self._table, self._table.spec.sampling, time.monotonic() + self.servers.timeout
         held = (
             min(table.inserted, sampling.capacity) if isinstance(sampling, Uniform) else table.inserted - table.sampled

@@ -113,7 +113,7 @@ class Distributed(Loop):
         return True
 
     def call_environments(self, call: Call) -> None:
-        """Try the call here first. One that fails would otherwise be saved, and fail every actor of every resume."""
+        """Tries the call here first. One that fails would otherwise be saved, and fail every actor of every resume."""
         if self._rehearsal is None:
             self._rehearsal = open_environment(self._run, 1, [0], self._plan.spec, calls=self._calls)
             self._closing.callback(self._rehearsal.close)
@@ -155,7 +155,7 @@ class Distributed(Loop):
         return [member.spent for member in self._coordinator.members()]
 
     def stop(self) -> Report:
-        """Let the actors go, and count their last steps. A server run by hand stays until the last checkpoint."""
+        """Lets the actors go, and counts their last steps. A server run by hand stays until the last checkpoint."""
         self._coordinator.announce("stopped" if self._interrupts.received else "finished")
         patience = _SECONDS_FOR_LAST_REPORTS + self._coordinator.tick
         deadline = time.monotonic() + patience
@@ -164,7 +164,7 @@ class Distributed(Loop):
         return self._report()
 
     def _describe(self) -> None:
-        """Put on the server whatever the other roles need and it lacks."""
+        """Puts on the server whatever the other roles need and it lacks."""
         if not self._is_described:
             messages.send(self._client, messages.RUN, self._description)
             self._learner.publish()
@@ -174,7 +174,7 @@ class Distributed(Loop):
             self._coordinator.status["calls"] = len(self._calls)
 
     def _watch(self) -> None:
-        """Check on every other process, at most once a tick."""
+        """Checks on every other process, at most once a tick."""
         coordinator = self._coordinator
         if (now := coordinator.clock.now()) - self._watched_at < messages.TICK_SECONDS:
             return
@@ -196,7 +196,7 @@ class Distributed(Loop):
                 self._supervisor.excuse_all()
 
     def _counts_at_start(self) -> tuple[int, int]:
-        """Return the inserts and draws from which samples per insert are counted. A restored server has its own."""
+        """Returns the inserts and draws from which samples per insert are counted. A restored server has its own."""
         shards = self._servers.each(lambda client: client.table(MAIN))
         still_to_fill = max(self._table.pace.min_size - sum(shard.size for shard in shards), 0)
         return sum(shard.limiter.inserts.completed for shard in shards) + still_to_fill, self._feed.drawn

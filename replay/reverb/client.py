@@ -64,7 +64,7 @@ class Client:
         return Client(self.address, self.timeout, self.key)
 
     def reconnect(self) -> None:
-        """Replace the connection, since TCP waits longer and longer between retries. Open streams fail."""
+        """Replaces the connection, since TCP waits longer and longer between retries. Open streams fail."""
         old, self._channel = self._channel, self._connect()
         old.close()
 
@@ -81,7 +81,7 @@ class Client:
 
     @contextlib.contextmanager
     def calling(self) -> Iterator[grpc.Channel]:
-        """Give the channel, and turn gRPC's errors in the block into Troupe's."""
+        """Gives the channel, and turns gRPC's errors in the block into Troupe's."""
         refuse_if_forked()
         try:
             yield (channel := self._channel)
@@ -119,7 +119,7 @@ class Client:
         return found
 
     def wait_for(self, condition: Callable[[Tables], Any], timeout: float, failure: str) -> Tables:
-        """Wait until the server is up and its tables meet the `condition`, and return them."""
+        """Waits until the server is up and its tables meet the `condition`, and returns them."""
         deadline = time.monotonic() + timeout
         while time.monotonic() < deadline:
             try:
@@ -131,7 +131,7 @@ class Client:
         raise TroupeError(f"waited {timeout:g} s at {self.address}, but {failure}")
 
     def checkpoint(self) -> str:
-        """Have the server save every table, and return the name of the checkpoint in the server's root folder."""
+        """Has the server save every table, and returns the name of the checkpoint in the server's root folder."""
         with contextlib.closing(self.another()) as own, own.calling() as channel:  # `reconnect` cannot cut this one
             saving = channel.unary_unary(SERVICE + "Checkpoint").future(b"", timeout=_SECONDS_TO_SAVE)
             while True:
@@ -146,12 +146,12 @@ class Client:
                     raise ServerError(f"the Reverb server could not save: {error.details()}.") from None
 
     def put(self, table: str, message: bytes, timeout: float | None = None, copies: int = 1) -> None:
-        """Insert a message of any size."""
+        """Inserts a message of any size."""
         request = encode_rows(table, np.broadcast_to(np.frombuffer(message, np.uint8), (copies, len(message))), 1.0)
         self._exchange("InsertStream", request, copies, count_confirmed, timeout or self.timeout)
 
     def get(self, table: str, count: int = 1, wait: float = 0.2, timeout: float | None = None) -> list[bytes]:
-        """Sample `count` messages, or fewer if the table has none for `wait` seconds."""
+        """Samples `count` messages, or fewer if the table has none for `wait` seconds."""
         found: list[bytes] = []
 
         def receive(response: bytes) -> int:
@@ -164,7 +164,7 @@ class Client:
     def sample(
         self, table: str, count: int, wait: float, receive: Callable[[bytes], int], timeout: float | None = None
     ) -> None:
-        """Sample any kind of item. `receive` takes each response, and returns the number of items in it."""
+        """Samples any kind of item. `receive` takes each response, and returns the number of items in it."""
         request = sample_request(table, count, int(wait * 1000))
         self._exchange("SampleStream", request, count, receive, (timeout or self.timeout) + wait)
 
@@ -181,7 +181,7 @@ class Client:
         return grpc.secure_channel(self.address, credentials, options)
 
     def _exchange(self, method: str, request: bytes, count: int, receive: Callable[[bytes], int], limit: float) -> None:
-        """Send one request on a stream. The stream stays open for the responses, or the server would drop the work."""
+        """Sends one request on a stream. The stream stays open for the responses, or the server would drop the work."""
         requests, began = queue.SimpleQueue[bytes | None](), time.monotonic()
         requests.put(request)
         with self.calling() as channel:

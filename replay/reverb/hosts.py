@@ -39,12 +39,12 @@ class OwnServers:
         self._root = (root or Path(tempfile.mkdtemp(prefix="troupe-"))).absolute()
 
     def serve(self, tables: Sequence[ServerTable]) -> Servers:
-        """Build a shard of these tables on each server, and connect to them."""
+        """Builds a shard of these tables on each server, and connects to them."""
         self.servers = Servers(self._build(tables, [], range(self.count)), self._timeout, self._key)
         return self.servers
 
     def save(self, folder: Path) -> dict[str, Any]:
-        """Have the servers save, and return the state that `restore` needs."""
+        """Has the servers save, and returns the state that `restore` needs."""
         try:
             for shard, name in enumerate(self.servers.each(Client.checkpoint)):
                 keep_checkpoint(self._root / str(shard) / name, _saved_folder(folder, shard) / "0")
@@ -54,7 +54,7 @@ class OwnServers:
         return {"back_end": "reverb", "shards": self.count}
 
     def restore(self, tables: Sequence[ServerTable], state: dict[str, Any], folder: Path, shards: list[int]) -> None:
-        """Build these shards anew, each with its part of what any number of shards has saved."""
+        """Builds these shards anew, each with its part of what any number of shards has saved."""
         saved_shards = state.get("shards", 1) if state["back_end"] == "reverb" else 0
         for shard in shards:
             if self._processes[shard].death():
@@ -64,7 +64,7 @@ class OwnServers:
             self.servers.reconnect(shard)
 
     def losses(self) -> dict[int, str]:
-        """Say what has become of each shard that has lost its tables and could be restored."""
+        """Says what has become of each shard that has lost its tables and could be restored."""
         return {shard: death for shard, process in enumerate(self._processes) if (death := process.death())}
 
     def close(self) -> None:
@@ -137,7 +137,7 @@ class RunningServers:
         self.servers.close()
 
     def _await_unused(self, client: Client) -> Tables:
-        """Wait for a server, and return its tables. Refuse one that another run is using."""
+        """Waits for a server, and returns its tables. Refuses one that another run is using."""
         try:
             held = client.tables(timeout=1)
         except ServerUnreachableError:
@@ -167,7 +167,7 @@ class RunningServers:
             self.servers.reconnect(shard)
 
     def _ask(self, requests: Mapping[int, dict[str, Any]]) -> None:
-        """Send each shard its request, and wait until all are done."""
+        """Sends each shard its request, and waits until all are done."""
         ticket, version = secrets.token_hex(8), messages.version()
         for shard, request in requests.items():
             if version not in (client := self.servers.shards[shard]).tables():
@@ -201,13 +201,13 @@ def _await_reply(client: Client, request: dict[str, Any], ticket: str) -> None:
 
 
 def traffic(tables: Tables) -> int:
-    """Return a count that keeps rising while a run uses the server."""
+    """Returns a count that keeps rising while a run uses the server."""
     inserts = sum(tables[name].limiter.inserts.completed for name in (MAIN, messages.STATUS) if name in tables)
     return inserts + (tables[MAIN].limiter.samples.completed if MAIN in tables else 0)
 
 
 def keep_checkpoint(written: Path, destination: Path) -> None:
-    """Move a checkpoint that a server has written, in place of any others in the `destination`'s folder.
+    """Moves a checkpoint that a server has written, in place of any others in the `destination`'s folder.
 
     Reverb ignores an error on closing a file, which is when it writes the last block. So each file is read back first.
     """

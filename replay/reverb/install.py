@@ -25,7 +25,7 @@ _OTHER_WAYS = "Or use --replay memory, or run `troupe replay` on another machine
 
 
 def server_python() -> Path:
-    """Return the interpreter that can import reverb. Runs that start together share one install."""
+    """Returns the interpreter that can import reverb. Runs that start together share one install."""
     if (sys.platform, platform.machine()) != ("linux", "x86_64"):
         raise TroupeError(
             f"the Reverb server is built only for Linux on x86-64, and this is {sys.platform} on "

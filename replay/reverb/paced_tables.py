@@ -94,7 +94,7 @@ class PacedShards(RateLimitedTable):
                 writer.write_tokens(tokens)
 
     def _take_tokens(self, samples: int, wait: float) -> bool:
-        """Return whether the pace allows this many samples within `wait` seconds."""
+        """Returns whether the pace allows this many samples within `wait` seconds."""
         each = _items_per_token(self.spec)
         if (tokens := math.ceil((samples - self._samples_allowed) / each)) > 0:
             with self._using(self._token_reader) as reader:

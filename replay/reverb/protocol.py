@@ -75,7 +75,7 @@ MESSAGES = _declare()
 
 
 def sample_request(table: str, count: int, milliseconds: int) -> bytes:
-    """Encode a request for samples that waits this long for them, or for as long as it stays open if that is -1."""
+    """Encodes a request for samples that waits this long for them, or for as long as it stays open if that is -1."""
     return MESSAGES["SampleRequest"](
         table=table, count=count, timeout={"milliseconds": milliseconds}
     ).SerializeToString()
@@ -86,7 +86,7 @@ def count_confirmed(response: bytes) -> int:
 
 
 def fresh_keys(count: int) -> np.ndarray:
-    """Return random keys. Their top bit is set, so each encodes to ten bytes."""
+    """Returns random keys. Their top bit is set, so each encodes to ten bytes."""
     return np.uint64(2**63 + secrets.randbits(62)) + np.arange(count, dtype=np.uint64)
 
 
@@ -97,7 +97,7 @@ def _varints(keys: np.ndarray) -> np.ndarray:
 
 
 def literal_header(size: int) -> bytes:
-    """Return the header that makes `size` plain bytes a valid snappy block. Rows of floats barely compress."""
+    """Returns the header that makes `size` plain bytes a valid snappy block. Rows of floats barely compress."""
     return snappy_header(size) + bytes([63 << 2]) + (size - 1).to_bytes(4, "little")
 
 
@@ -110,7 +110,7 @@ def add_chunk(request: Any, key: int, content: bytes) -> None:
 
 
 def add_item(request: Any, table: str, priority: float, row_key: int, frames: Sequence[Sequence[int]] = ()) -> None:
-    """Add an item under the key of its row's chunk. `frames` holds the chunk keys of each further column."""
+    """Adds an item under the key of its row's chunk. `frames` holds the chunk keys of each further column."""
     columns = [{"slices": [{"chunk_key": row_key, "length": 1}], "squeeze": True}]
     columns += [{"slices": [{"chunk_key": key, "length": 1} for key in keys]} for keys in frames]
     request.items.add(key=row_key, table=table, priority=priority, trajectory={"columns": columns})
@@ -124,7 +124,7 @@ def encode_priorities(table: str, keys: np.ndarray, priorities: np.ndarray) -> b
 
 
 def encode_rows(table: str, rows: np.ndarray, priority: float) -> bytes:
-    """Encode an insert request. Joined messages merge, so this encodes one item, tiles it, and fills in the copies."""
+    """Encodes an insert request. Joined messages merge, so this encodes one item, tiles it, and fills in the copies."""
     size = rows.shape[1]
     header, request = literal_header(size), MESSAGES["InsertRequest"]()
     add_chunk(request, _PLACEHOLDER_KEY, header + bytes(size))
@@ -141,7 +141,7 @@ def encode_rows(table: str, rows: np.ndarray, priority: float) -> bytes:
 
 
 def decode_rows(contents: Sequence[bytes], count: int, size: int) -> np.ndarray:
-    """Decode the chunks of `count` items into a uint8 array of shape [count, size]."""
+    """Decodes the chunks of `count` items into a uint8 array of shape [count, size]."""
     if len(contents) != count:
         raise TroupeError(f"replay holds an item of several parts, but this run's items are {size} bytes in one.")
     header = np.frombuffer(literal_header(size), np.uint8)

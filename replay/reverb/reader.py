@@ -35,7 +35,7 @@ class Inbox:
         self._batches: list[Received] = []
 
     def receive(self, response: bytes) -> int:
-        """Add the items in a response, and return their number."""
+        """Adds the items in a response, and returns their number."""
         response, self._unfinished = self._unfinished + response, b""
         merged = MESSAGES["MergedResponse"].FromString(response).entry
         item, contents = merged.info.item, merged.chunk.data.tensor.contents[:]
@@ -55,7 +55,7 @@ class Inbox:
         return len(keys)
 
     def take(self, count: int) -> Received:
-        """Remove and return the oldest `count` items."""
+        """Removes and returns the oldest `count` items."""
         held = concatenate(self._batches)
         self.available -= count
         self._batches = [select(held, slice(count, None))] if self.available else []
@@ -84,14 +84,14 @@ class Reader(Inbox):
         self._stream = Stream(client, "SampleStream", self.receive)
 
     def request(self, count: int) -> None:
-        """Make sure that `count` items are here or on their way."""
+        """Makes sure that `count` items are here or on their way."""
         while self.requested < count:
             more = min(count - self.requested, _ITEMS_PER_REQUEST)
             self._stream.send(sample_request(self._table, more, -1))
             self.requested += more
 
     def wait_for(self, count: int, timeout: float) -> bool:
-        """Return whether `count` items arrived in time. Those that did arrive are kept either way."""
+        """Returns whether `count` items arrived in time. Those that did arrive are kept either way."""
         self.request(count)
         return self._stream.wait(lambda: self.available >= count, timeout)
 

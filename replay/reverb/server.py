@@ -31,7 +31,7 @@ class Server:
     def serve(
         self, tables: Sequence[ServerTable], root: Path, saved: Sequence[Path] = (), shard: int = 0, shards: int = 1
     ) -> str:
-        """Serve these tables in place of any others, and return the address.
+        """Serves these tables in place of any others, and returns the address.
 
         `root` is where the server writes checkpoints, and it deletes everything else there. `saved` has the folder of
         each shard of an earlier save. The server starts with its part of those items, as `shard` of `shards`.
@@ -55,7 +55,7 @@ class Server:
         return f"{self._host}:{self.port}"
 
     def death(self) -> str | None:
-        """Say how the process has ended, or return None if it is running."""
+        """Says how the process has ended, or returns None if it is running."""
         if (code := self.process.poll()) is None:
             return None
         self._log.seek(0)
@@ -63,7 +63,7 @@ class Server:
         return describe_exit(code) + (f" (its last words: {said[-1]})" if said and code != -9 else "")
 
     def restart(self) -> None:
-        """Start a new process, which will serve at the same address."""
+        """Starts a new process, which will serve at the same address."""
         self.close()
         self._start()
 
@@ -84,7 +84,7 @@ class Server:
 
 
 def server_starter(is_open: bool, key: Key | None, port: int = 0) -> Callable[[], Server]:
-    """Return what starts a server under the user's --open-server and --key. A key also opens it to other hosts."""
+    """Returns what starts a server under the user's --open-server and --key. A key also opens it to other hosts."""
     if is_open and not key:
         warn(
             "the Reverb server is open to other hosts and has no authentication. Whoever reaches its port can read "

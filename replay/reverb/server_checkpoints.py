@@ -22,7 +22,7 @@ _ITEMS_DEALT_TOGETHER = 256  # neighbouring items share frames
 def prepare_root(
     root: Path, saved: list[Path], shard: int, shards: int, tables: dict[str, reverb.Table], capacities: dict[str, int]
 ) -> bool:
-    """Empty a server's root, and put this shard's part of the `saved` shards there. Return whether there was any.
+    """Empties a server's root, and puts this shard's part of the `saved` shards there. Returns whether there was any.
 
     `capacities` has the tables whose items move to another number of shards.
     """

@@ -66,7 +66,7 @@ def close_to_other_users() -> None:
 
 
 def free_port(port: int) -> int:
-    """Check that the port is free, or pick one for 0. gRPC would silently share a port with another server."""
+    """Checks that the port is free, or picks one for 0. gRPC would silently share a port with another server."""
     with socket.socket() as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         probe.bind(("", port))

@@ -32,7 +32,7 @@ def items_table(
     shards: int = 1,
     columns: Sequence[Column] = (),
 ) -> ServerTable:
-    """Describe one shard of a table of items. With `items_per_call`, a queue or a lone shard enforces the pace."""
+    """Describes one shard of a table of items. With `items_per_call`, a queue or a lone shard enforces the pace."""
     pace = sampling.pace
     if isinstance(sampling, Queue):
         capacity = math.ceil(pace.slack(items_per_call) / shards) if items_per_call else NO_LIMIT
@@ -47,7 +47,7 @@ def items_table(
 
 
 def columns_of(packer: Packer) -> list[Column]:
-    """Return an item's row, whose name says in JSON what it holds, and then its distinct frames of each size."""
+    """Returns an item's row, whose name says in JSON what it holds, and then its distinct frames of each size."""
     row = packer.row_type
     fields = [[name, row[name].base.str, row[name].shape] for name in row.names or ()]
     fields += [[each.name, "<u4", [math.prod(each.shape) // each.frame_size]] for each in packer.images]

@@ -30,12 +30,12 @@ class Servers:
         return len(self.shards)
 
     def each(self, call: Callable[[Client], Result]) -> list[Result]:
-        """Call all shards at once, so that the round trips do not add up."""
+        """Calls all shards at once, so that the round trips do not add up."""
         refuse_if_forked()
         return list((self._threads.map if len(self) > 1 else map)(call, self.shards))
 
     def check_labels(self) -> None:
-        """Refuse servers that are not all the shards of one run, in the run's order."""
+        """Refuses servers that are not all the shards of one run, in the run's order."""
         held = [client.wait_for(bool, self.timeout, "no server answered there.") for client in self.shards]
         for shard, (client, tables) in enumerate(zip(self.shards, held, strict=True)):
             if label_in(tables, RUN_ID) != label_in(held[0], RUN_ID):

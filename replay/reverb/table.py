@@ -62,7 +62,7 @@ class ReverbTable(Table):
         return sum(self.servers.each(lambda client: client.table(self._name).size))
 
     def revive(self, shards: Sequence[int], state: dict[str, Any], folder: Path) -> None:
-        """Build these shards anew, with what they held when `state` was saved in `folder`."""
+        """Builds these shards anew, with what they held when `state` was saved in `folder`."""
         self._rebuild(self._served, state, folder, shards)
         for table in self._all_tables:
             table._reset_pace(lost=shards)
@@ -169,7 +169,7 @@ class ReverbTable(Table):
     def _rebuild(
         self, tables: Sequence[ServerTable], state: dict[str, Any], folder: Path, shards: Sequence[int] = ()
     ) -> None:
-        """Build these shards anew, or by default all of them."""
+        """Builds these shards anew, or by default all of them."""
         assert self._host
         for table in self._all_tables:
             table._close_streams()
@@ -181,14 +181,14 @@ class ReverbTable(Table):
         self._insert_offset = self._inserts_on_servers() - self.inserted
 
     def _reset_pace(self, lost: Sequence[int]) -> None:
-        """Go on at the agent's pace from the items that are left after these shards were lost."""
+        """Goes on at the agent's pace from the items that are left after these shards were lost."""
         self._restore_counts(self._counts() | {"inserted": None})
 
     def _inserts_on_servers(self) -> int:
         return sum(self.servers.each(lambda client: client.table(self._name).limiter.inserts.completed))
 
     def _count_others(self, every: float = _SECONDS_BETWEEN_COUNTS, uncounted: int = 0) -> None:
-        """Add other processes' inserts to the counts. This process has sent `uncounted` that `inserted` lacks."""
+        """Adds other processes' inserts to the counts. This process has sent `uncounted` that `inserted` lacks."""
         if time.monotonic() - self._counted_at >= every:
             others = max(self._inserts_on_servers() - self._insert_offset - self.inserted - uncounted, 0)
             self.inserted += others
@@ -201,7 +201,7 @@ class ReverbTable(Table):
 
     @contextlib.contextmanager
     def _using(self, opener: Callable[[], Opened]) -> Iterator[Opened]:
-        """Give the reader or writer that `opener` opens on first use. After a broken connection, all open anew."""
+        """Gives the reader or writer that `opener` opens on first use. After a broken connection, all open anew."""
         try:
             if opener not in self._streams:
                 self._streams[opener] = opener()

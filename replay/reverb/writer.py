@@ -30,12 +30,12 @@ class Writer:
         self._sent += len(priorities)
 
     def write_tokens(self, count: int) -> None:
-        """Write items that hold nothing, and are only counted."""
+        """Writes items that hold nothing, and are only counted."""
         self._stream.send(encode_rows(self._table, np.zeros((count, 1), np.uint8), 1.0))
         self._sent += count
 
     def flush(self, timeout: float) -> bool:
-        """Return whether the server confirmed every item in time."""
+        """Returns whether the server confirmed every item in time."""
         return self._stream.wait(lambda: self._confirmed >= self._sent, timeout)
 
     def close(self) -> None:
