@@ -2,22 +2,49 @@
 
 import dataclasses
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ...configs.numbers import Numbers, as_fields
+from ...agents.building.plan import plan_run
+from ...configs.layers import Layer
+from ...configs.numbers import Numbers, as_fields, read_numbers
+from ...environments.pure.opening import open_pure
 from ...runtime.archives import INDEX, Archive, write_tree, writing
-from ...runtime.errors import TroupeError
+from ...runtime.errors import TroupeError, import_extra
 from ...runtime.seeds import Stream
+from ...runtime.xla.process import prepare_jax
+from ..loops.compiled.design import needs_the_host
 from ..loops.compiled.round import RunStreams
 from ..storage.changes import Change, read_changes, write_changes
 from ..storage.checkpoints import REPLAY, newest_checkpoint, next_checkpoint
 from ..storage.run_folder import RunFolder
+from ..training.changing import check_change
 from ..training.scoreboard import Counters
+from ..training.settings import settle_run
+from .search_space import SearchSpace
 
 _OWN_COUNTERS = ("episodes", "train_seconds", "spent", "best_eval_return", "best_at")  # the target keeps these
+
+
+def check_members_can_copy(agent: str, layers: Sequence[Layer], space: SearchSpace) -> None:
+    """Refuse a search in which one member's checkpoint would not fit a member with other values."""
+    import_extra("matplotlib", "sweep", "a population's picture")
+    first = Layer({name: space.examples(name)[0] for name in space.fields})
+    read_numbers(first, type(settle_run(agent, layers)[1]), agent, "in a population")
+    run, config = settle_run(agent, [*layers, first])
+    prepare_jax(run.devices, run.deterministic)
+    pure = None if run.dataset or run.actors else open_pure(run)
+    plan = plan_run(run, config, pure.spec if pure else None)
+    plan = dataclasses.replace(plan, is_compiled=bool(pure or run.dataset) and not needs_the_host(plan))
+    for name in space.fields:
+        for value in space.examples(name)[1:]:
+            try:
+                check_change(plan, {name: value})
+            except TroupeError as error:
+                raise TroupeError(f"in a population, {error}") from None
 
 
 def copy_member(

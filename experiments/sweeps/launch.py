@@ -1,44 +1,32 @@
 """`sweep` checks what it is asked to do, locks its folder, and starts a search or a population."""
 
 import contextlib
-import dataclasses
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ...agents.building.plan import plan_run
 from ...configs.catalog import canonical_name
 from ...configs.layers import Layer, all_settings, file_layers
-from ...configs.numbers import read_numbers
 from ...configs.run import RunConfig
 from ...configs.settings import settings_of
 from ...configs.sweep import SweepConfig
-from ...environments.opening import probe_spec
-from ...environments.pure.opening import open_pure
 from ...runtime.errors import RunsDoNotFitError, TroupeError
 from ...runtime.extras import import_extra
 from ...runtime.files import PathLike
 from ...runtime.interrupts import Interrupted, Interrupts
 from ...runtime.references import refer_to
 from ...runtime.users_code import showing_users_frames
-from ...runtime.xla.process import prepare_jax
-from ..loops.compiled.design import needs_the_host
 from ..storage.folder_handle import LOCK, Folder
 from ..storage.run_folder import SWEEP, run_name, runs_of_sweep
 from ..storage.sweep_file import read_sweep
-from ..training.changing import check_change
 from ..training.settings import settle_run
-from .choice import choose_runner
 from .jobs import InTurn
-from .population import train_population
 from .ranking import ONLY_IN_THE_SUMMARY
 from .ray_runner import without_ray
 from .results import PopulationResult, SweepResult
-from .search_space import SearchSpace
+from .search_space import SearchSpace, make_pruner
 from .state import open_state
 from .stored_run import flat_settings
-from .study import Study
-from .trials import Trials, make_pruner
 
 
 @showing_users_frames
@@ -82,7 +70,9 @@ def run_sweep(
         raise TroupeError(f"{path} already exists and is no sweep. Choose another --out.")
     _refuse_flags_of_searched_fields(agent, config, layers, space, stored.get("given", space.fields) if stored else ())
     if options.population:
-        _check_members_can_copy(agent, layers, space)
+        from .copying import check_members_can_copy  # this loads JAX
+
+        check_members_can_copy(agent, layers, space)
     elif options.search:
         import_extra("optuna", "sweep", "--search")
         _check_environment_takes_arguments(agent, layers, space)
@@ -90,6 +80,12 @@ def run_sweep(
     with (folder := Folder(path)).locked():
         state, layers = open_state(folder, agent, layers, options)
         run, config = settle_run(agent, layers)
+        # These load JAX, so a mistake in the settings is reported before them.
+        from .choice import choose_runner
+        from .population import train_population
+        from .study import Study
+        from .trials import Trials
+
         runner = choose_runner(run, config, space.fields, options, ray)
         signals = contextlib.nullcontext() if isinstance(runner, InTurn) else _saving_at_a_signal()
         with signals, contextlib.closing(runner):
@@ -143,7 +139,7 @@ def _check_ranking_and_pauses(run: RunConfig, space: SearchSpace, options: Sweep
 def _refuse_flags_of_searched_fields(
     agent: str, config: Any, layers: Sequence[Layer], space: SearchSpace, allowed: Collection[str]
 ) -> None:
-    """A search must not override a flag in silence. `allowed` names the flags with which a stored sweep began."""
+    """Refuse a flag that the search would override, unless it is among those `allowed` by a stored sweep."""
     for layer in (each for each in layers if each.file is None):
         given = layer.convert(all_settings(type(config)), agent)
         for name, value in (given | flat_settings(given)).items():
@@ -156,10 +152,12 @@ def _refuse_flags_of_searched_fields(
 
 
 def _check_environment_takes_arguments(agent: str, layers: Sequence[Layer], space: SearchSpace) -> None:
-    """A value that the environment refuses fails only its trial, but a key that it lacks would fail them all."""
+    """Refuse searched `env_args` of which the environment accepts none. One bad value fails only its trial."""
     names = [name for name in space.fields if name.startswith("env_args.") and "env" not in space.fields]
     first, errors = {name: space.examples(name)[0] for name in names}, []
     for values in (first | {name: value} for name in names for value in space.examples(name)):
+        from ...environments.opening import probe_spec  # this loads JAX
+
         try:
             probe_spec(settle_run(agent, [*layers, Layer(values)])[0])
             return
@@ -167,21 +165,3 @@ def _check_environment_takes_arguments(agent: str, layers: Sequence[Layer], spac
             errors.append(error)
     if errors:
         raise TroupeError(f"search: {errors[0]}")
-
-
-def _check_members_can_copy(agent: str, layers: Sequence[Layer], space: SearchSpace) -> None:
-    """One member's checkpoint must fit a member with any other of the searched values."""
-    import_extra("matplotlib", "sweep", "a population's picture")
-    first = Layer({name: space.examples(name)[0] for name in space.fields})
-    read_numbers(first, type(settle_run(agent, layers)[1]), agent, "in a population")
-    run, config = settle_run(agent, [*layers, first])
-    prepare_jax(run.devices, run.deterministic)
-    pure = None if run.dataset or run.actors else open_pure(run)
-    plan = plan_run(run, config, pure.spec if pure else None)
-    plan = dataclasses.replace(plan, is_compiled=bool(pure or run.dataset) and not needs_the_host(plan))
-    for name in space.fields:
-        for value in space.examples(name)[1:]:
-            try:
-                check_change(plan, {name: value})
-            except TroupeError as error:
-                raise TroupeError(f"in a population, {error}") from None

@@ -7,14 +7,15 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ...agents.building.users_losses import loss_setting
 from ...configs.layers import Layer, all_settings
 from ...configs.numbers import OF_THE_LOSS
+from ...configs.run import RunConfig
 from ...configs.settings import Setting, alternatives
 from ...configs.typed_text import as_meant, check_no_thousands
 from ...configs.yaml_text import Unquoted, plain
-from ...runtime.errors import TroupeError, nearest
+from ...runtime.errors import TroupeError, nearest, suggestion
 from ...runtime.extras import import_extra
+from ...runtime.references import resolve
 
 Values = dict[str, Any]
 _MOST_CHOICES = 10_000
@@ -43,7 +44,11 @@ class SearchSpace:
             if field not in known and config.loss and not key and not nearest(field, known):
                 hint = f"For your loss's, write {OF_THE_LOSS}.{field}."
                 raise TroupeError(f"search: {agent} has no setting '{field}'. {hint}")
-            of_the_loss = loss_setting(config, key) if field == OF_THE_LOSS and key and "loss" not in search else None
+            of_the_loss = None
+            if field == OF_THE_LOSS and key and "loss" not in search:
+                from ...agents.building.users_losses import loss_setting  # this loads JAX
+
+                of_the_loss = loss_setting(config, key)
             convert = functools.partial(_convert, name, known, agent, of_the_loss)
             is_text = field in known and str in alternatives(known[field].type)  # a path may hold two dots
             is_range = isinstance(values, str) and ".." in values and not is_text and not re.search(r"[/\\]", values)
@@ -191,6 +196,21 @@ def optuna_study(sign: int, **options: Any) -> Any:
         return optuna.create_study(study_name="troupe", direction="maximize" if sign > 0 else "minimize", **options)
     finally:
         optuna.logging.set_verbosity(verbosity)
+
+
+def make_pruner(name: str, run: RunConfig) -> Any:
+    """Return one of Optuna's pruners. It sees a trial's mean score, and as its step the number of evaluations."""
+    pruners = import_extra("optuna", "sweep", "--prune").pruners
+    built_in = {
+        "median": pruners.MedianPruner(),
+        "halving": pruners.SuccessiveHalvingPruner(min_resource=1, reduction_factor=2),
+        "hyperband": pruners.HyperbandPruner(1, run.steps // run.eval_period, reduction_factor=2),
+    }
+    if ":" not in name and name not in built_in:
+        raise TroupeError(f"there is no pruner '{name}'.{suggestion(name, [*built_in, 'MODULE:NAME'])}")
+    if not isinstance(pruner := built_in.get(name) or resolve(name), pruners.BasePruner):
+        raise TroupeError(f"pruner {name} must be an instance of one of Optuna's pruners, as in PercentilePruner(25).")
+    return pruner
 
 
 def _distribution(optuna: Any, field: _Range | list[Any]) -> Any:

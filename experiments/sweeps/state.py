@@ -16,7 +16,6 @@ from ..storage.run_folder import SUMMARY, SWEEP, RunFolder, write_record
 from ..storage.sweep_file import FORMAT_VERSION, read_sweep, trial_place
 from ..training.settings import settle_run
 from .format_2 import upgrade
-from .lengths import change_length
 from .search_space import SearchSpace
 
 
@@ -75,6 +74,8 @@ def open_state(
         state.plan["steps"] = run.steps
     kept = _settings_to_keep(folder, state, new, searched)
     if state.plan["steps"] != steps_before and "steps" not in searched:
+        from .lengths import change_length  # this loads JAX
+
         last_pause = (state.pauses[-1][1] if state.pauses else 0) if options.population else None
         state.lengths = change_length(folder.path, state.lengths, run.steps, last_pause)
     state.plan["seeds"], state.ranking = options.seeds, ranking
@@ -106,7 +107,7 @@ def _check_is_same_sweep(folder: Folder, old: SweepState, new: SweepState, confi
 
 
 def _follow_data(folder: Folder, state: SweepState, new: SweepState) -> None:
-    """Data is known by its content, so it may move but not change."""
+    """Note where the sweep's data has moved to, and refuse data whose content has changed."""
     for field in state.data.keys() & new.data.keys():
         if new.data[field] != state.data[field]:
             raise TroupeError(

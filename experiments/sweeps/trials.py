@@ -12,13 +12,11 @@ import statistics
 from collections.abc import Iterator
 from typing import Any
 
-from ...configs.run import RunConfig
 from ...configs.settings import values_of
 from ...configs.yaml_text import dump_yaml
-from ...runtime.errors import SweepError, TroupeError, suggestion
+from ...runtime.errors import SweepError, TroupeError
 from ...runtime.extras import import_extra
 from ...runtime.files import write_atomically
-from ...runtime.references import resolve
 from ..storage.data_records import DATA_FIELDS
 from ..storage.finishes import SCORING_FIELDS
 from ..storage.logs import last_row, read_rows
@@ -32,21 +30,6 @@ from .search_space import EVEN_TRIALS, optuna_study
 from .study import Score, Study
 
 Row = dict[str, Any]  # one of `SweepResult.trials`
-
-
-def make_pruner(name: str, run: RunConfig) -> Any:
-    """Return one of Optuna's pruners. It sees a trial's mean score, and as its step the number of evaluations."""
-    pruners = import_extra("optuna", "sweep", "--prune").pruners
-    built_in = {
-        "median": pruners.MedianPruner(),
-        "halving": pruners.SuccessiveHalvingPruner(min_resource=1, reduction_factor=2),
-        "hyperband": pruners.HyperbandPruner(1, run.steps // run.eval_period, reduction_factor=2),
-    }
-    if ":" not in name and name not in built_in:
-        raise TroupeError(f"there is no pruner '{name}'.{suggestion(name, [*built_in, 'MODULE:NAME'])}")
-    if not isinstance(pruner := built_in.get(name) or resolve(name), pruners.BasePruner):
-        raise TroupeError(f"pruner {name} must be an instance of one of Optuna's pruners, as in PercentilePruner(25).")
-    return pruner
 
 
 class Trials:
@@ -137,7 +120,7 @@ class Trials:
         return all(each and any(finish.settings["steps"] > steps for finish in each.finishes) for each in runs)
 
     def _last_check_behind(self, number: int) -> int:
-        """A trial is not pruned at a check that it has gone past already."""
+        """Return the step of the last check that the trial has gone past, at which it can no longer be pruned."""
         reached = max(row["steps"] if (row := last_row(each.metrics_file)) else 0 for each in self._folders(number))
         pairs = itertools.pairwise([*self._checks, self._study.run.steps])
         return max((steps for steps, following in pairs if following <= reached), default=0)
@@ -264,7 +247,7 @@ class Trials:
 
 
 def _steps_of_checks(study: Study) -> list[int]:
-    """Checks come ever further apart, since each costs a save and a start, and wherever the sweep has ended before."""
+    """Return the steps of evaluations 1, 2, 4 and so on, since each check costs a restart, and of earlier ends."""
     *before_the_end, _ = study.evaluations()
     earlier = study.state.earlier_steps
     first = [steps for count, steps in enumerate(before_the_end, start=1) if count.bit_count() == 1]

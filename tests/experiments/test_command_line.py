@@ -130,6 +130,8 @@ def test_help_and_mistyped_flags_answer_without_loading_jax():
         ["list"],
         ["train", "vmpo", "--help"],
         ["train", "td3", "--sed", "1"],
+        ["sweep", "ppo", "--env", "CartPole-v1", "--search", "discount=0.99..0.9"],
+        ["sweep", "ppo", "--env", "CartPole-v1", "--eval-episodes", "0"],
         *([name, "-h"] for name in COMMANDS),
     ]
     program = "import sys\nfrom troupe.cli.main import main\n"
