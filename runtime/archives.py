@@ -112,15 +112,19 @@ def write_tree(folder: Path, name: str, tree: Any) -> None:
     np.savez(folder / f"{name}.npz", allow_pickle=False, **arrays)
 
 
+def listed_files(folder: Path) -> set[Path]:
+    """Returns a saved folder's index and the files that it lists, or none if the index cannot be read."""
+    try:
+        return {folder / name for name in (INDEX, *json.loads((folder / INDEX).read_bytes())["files"])}
+    except (OSError, ValueError, KeyError, TypeError):
+        return set()
+
+
 def _foreign_entry(path: Path, part: str) -> Path | None:
     if not path.is_dir():
         return path
-    own: set[str] = set()
-    if (path / f"{part}.json").is_file() and (path / INDEX).is_file():
-        with contextlib.suppress(ValueError, KeyError):  # then nothing here is known to be its own
-            own = {INDEX, *json.loads((path / INDEX).read_bytes())["files"]}
-    files = (each for each in sorted(path.rglob("*")) if not each.is_dir())
-    return next((each for each in files if each.relative_to(path).as_posix() not in own), None)
+    own = listed_files(path) if (path / f"{part}.json").is_file() else set()
+    return next((each for each in sorted(path.rglob("*")) if not each.is_dir() and each not in own), None)
 
 
 def _aside(path: Path, purpose: str) -> Path:

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from ...actors.evaluator import Evaluation, limit_notice
 from ...agents.building.plan import Plan
@@ -34,15 +34,10 @@ from .matches import Match, play_match, play_runs, seats_of
 from .video import video_writer
 
 
-class Loaded(NamedTuple):
-    plan: Plan
-    vectors: Vectors
-
-
-def load(path: PathLike, checkpoint: Which, changes: Mapping[str, Any] | None = None) -> Loaded:
+def load(path: PathLike, checkpoint: Which, changes: Mapping[str, Any] | None = None) -> tuple[Plan, Vectors]:
     """Loads a run's plan, with the parameter groups that its policy needs."""
     plan, vectors, _ = _load_all(path, checkpoint, changes)
-    return Loaded(plan, plan.for_policy(vectors))
+    return plan, plan.for_policy(vectors)
 
 
 def _load_all(
@@ -62,7 +57,7 @@ def _load_all(
     changes = {key: value for key, value in (changes or {}).items() if value is not None}
     changes_environment = "env" in changes or "env_args" in changes
     if changes_environment:
-        changes |= _environment_arguments(load_config(stored.values, str(stored.file))[0], changes)
+        changes |= _environment_arguments(folder.load_configs()[0], changes)
     run, config = load_config({**stored.values, **changes}, str(stored.file))
     saved = found.read("policy")
     spec, environment = EnvironmentSpec.from_json(saved["spec"]), None
@@ -76,7 +71,7 @@ def _load_all(
 
 
 def _environment_arguments(run: RunConfig, changes: Mapping[str, Any]) -> dict[str, Any]:
-    """The given arguments go on top of the run's. Another environment takes none of the run's."""
+    """Puts the given arguments on top of the run's. Another environment takes none of the run's."""
     settings = settings_of(RunConfig)
     given = settings["env_args"].convert(changes.get("env_args", {}), "env_args")
     if settings["env"].convert(changes.get("env", run.env), "env") != run.env:
@@ -165,8 +160,9 @@ def evaluate(
 
 
 def _match(plan: Plan, vectors: Vectors, against: Any, episodes: int, seed: tuple[int, int]) -> Match:
-    spec, seats = plan.spec, seats_of(plan.spec)
-    assert spec.game and seats
+    spec = plan.spec
+    seats_of(spec)  # this refuses a run that is no game
+    assert spec.game
     name = refer_to(against) if callable(against) else os.fspath(against)
     if is_scripted(name):
         return play_match(plan, vectors, scripted_player(name, spec.game.agents, spec), spec, episodes, seed)

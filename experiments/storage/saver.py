@@ -1,7 +1,6 @@
 """Writes a run's checkpoints. The learner's state is written first and is usable alone. Replay follows if it can."""
 
 import contextlib
-import json
 import os
 import re
 import shutil
@@ -13,7 +12,7 @@ from typing import Any
 import jax
 
 from ...replay.tables import Table
-from ...runtime.archives import INDEX, DamagedError, write_tree, writing
+from ...runtime.archives import DamagedError, listed_files, write_tree, writing
 from ...runtime.errors import DiskFullError, SaveError, TroupeError, warn
 from .checkpoints import REPLAY, Checkpoint, next_checkpoint, unused_name
 from .folder_handle import FolderLostError
@@ -104,10 +103,7 @@ class Saver:
 
 def _keep_users_files(checkpoint: Path) -> None:
     """Move the files that the checkpoint's indexes do not list to a folder beside it."""
-    own: set[Path] = set()
-    for folder in (checkpoint, checkpoint / REPLAY):
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # then nothing there is known to be ours
-            own |= {folder / name for name in (INDEX, *json.loads((folder / INDEX).read_bytes())["files"])}
+    own = listed_files(checkpoint) | listed_files(checkpoint / REPLAY)
     kept = unused_name(checkpoint, "kept")
     for path in [each for each in checkpoint.rglob("*") if each not in own and (each.is_symlink() or each.is_file())]:
         (destination := kept / path.relative_to(checkpoint)).parent.mkdir(parents=True, exist_ok=True)

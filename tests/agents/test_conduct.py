@@ -97,7 +97,7 @@ def test_r2d2_holds_its_importance_exponent_but_in_runs_stored_when_it_rose():
     shutil.copytree(ROOT / "tests" / "data" / "format-1" / "r2d2", "run")
     assert last_weight(build("r2d2", env).agent) == pytest.approx(0.25**0.6)
     assert last_weight(build("dqn", gymnasium.make("Acrobot-v1"), prioritized=True).agent) == pytest.approx(0.25)
-    assert last_weight(load("run", "last").plan.agent) == pytest.approx(0.25)
+    assert last_weight(load("run", "last")[0].agent) == pytest.approx(0.25)
 
 
 @pytest.mark.slow
