@@ -123,7 +123,7 @@ def _find_agent(command: str, words: list[str], wants_help: bool) -> str | None:
 
 
 def _settings_of_stored_agent(words: list[str]) -> dict[str, Setting]:
-    """If no word names a run, this returns the settings that most agents have, so that the error names the folder."""
+    """Returns the named run's agent's settings. With no run, it returns the usual ones, so that flags still parse."""
     stored = next((each.read_config() for each in map(RunFolder, words) if os.path.isfile(each.config_file)), None)
     return settings_of(config_type_of(canonical_name(stored.values["agent"]), [stored]) if stored else OnlineConfig)
 

@@ -15,7 +15,7 @@ Flag = jax.Array | Literal[True]  # True where it is known while tracing
 
 
 def can_end_early() -> bool:
-    """Decides while tracing, since `lax.platform_dependent` would trace both forms at every level of nested loops."""
+    """Whether loops may end early here. `lax.platform_dependent` would trace both forms of every nested loop."""
     return jax.default_backend() == "cpu"
 
 

@@ -9,7 +9,7 @@ _has_library_threads = _is_forked = False
 
 
 def refuse_if_forked() -> None:
-    """Call this before anything that computes with JAX or talks to a server."""
+    """Raises in a forked child. Call it before anything that computes with JAX or talks to a server."""
     if _is_forked:
         raise TroupeError(
             "this process was forked from one that had used JAX or Reverb, which would hang it. Start it with spawn: "
@@ -23,7 +23,7 @@ def is_forked() -> bool:
 
 
 def note_use_of_threads() -> None:
-    """Call this on starting gRPC, or a client of XLA that JAX does not know of."""
+    """Notes that later forks are unsafe. Call it on starting gRPC, or a client of XLA that JAX does not know of."""
     global _has_library_threads
     _has_library_threads = True
 

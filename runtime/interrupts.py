@@ -123,7 +123,7 @@ class Interrupts:
             raise Interrupted(self.received)
 
     def _raise_again(self, lost: Any) -> None:
-        """Python drops an exception that a handler raises inside a destructor or a weak reference's callback."""
+        """Repeats an interrupt that Python has dropped, as it does inside a destructor or a weakref's callback."""
         if isinstance(lost.exc_value, Interrupted):
             threading.Timer(0.01, self.force, [lost.exc_value.number]).start()
         else:

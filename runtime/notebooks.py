@@ -1,4 +1,4 @@
-"""Whether this is a Jupyter notebook."""
+"""Tells whether this process is the kernel of a Jupyter notebook."""
 
 import sys
 

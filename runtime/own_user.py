@@ -108,7 +108,7 @@ def _sockets_at(port: int, state: str) -> Iterator[tuple[str, str, int]]:
 
 
 def _parsed(address: str) -> tuple[str, int]:
-    """The kernel writes a host in hexadecimal, as words of four bytes in this machine's order."""
+    """Parses an address from /proc/net, whose host is in hexadecimal words of four bytes in this machine's order."""
     host, port = address.split(":")
     words = [int(host[start : start + 8], 16).to_bytes(4, sys.byteorder) for start in range(0, len(host), 8)]
     return _plain(b"".join(words), int(port, 16))

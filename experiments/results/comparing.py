@@ -148,7 +148,7 @@ def _rank(env: str, groups: Mapping[str, Sequence[Group]]) -> Ranking:
 
 
 def _sort_key(scores: Sequence[np.ndarray]) -> tuple[float, float, float]:
-    """A missing seed counts as failed, since it may have been killed. So no group leads on its survivors alone."""
+    """Sorts the best group first. A missing seed counts as failed, so no group leads on its survivors alone."""
     pooled = np.concatenate(fill_missing(scores, FAILED))
     finished = pooled[pooled != FAILED]
     return -float(trimmed_mean(pooled)), -len(finished) / len(pooled), -(finished.mean() if len(finished) else FAILED)

@@ -1,4 +1,4 @@
-"""A folder that one process locks, and keeps writing to even if it is renamed."""
+"""Locks a folder for one process, and keeps that process writing to it even if it is renamed."""
 
 import contextlib
 import fcntl

@@ -120,7 +120,7 @@ class _TensorBoard:
         return self._event(wall_time=wall_time, step=int(row["steps"]), summary={"value": values}).SerializeToString()
 
     def _ends_with(self, path: Path, row: Row) -> bool:
-        """An event's time comes first in its bytes, and the row decides all the rest."""
+        """Return whether the file's last event is this row. The event's time comes first, and is not compared."""
         return path.read_bytes()[:-_CHECKSUM_BYTES].endswith(self._serialize(row, None))
 
 

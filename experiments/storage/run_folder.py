@@ -1,4 +1,4 @@
-"""The folder that holds a run, and the small JSON records in it. docs/runs.md has the layout."""
+"""Makes a run's folder, and reads and writes the small JSON records in it. docs/runs.md has the layout."""
 
 import contextlib
 import dataclasses

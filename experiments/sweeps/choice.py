@@ -31,7 +31,7 @@ _RUNS_IN_A_PROGRAM = 8  # by default; with more, Optuna would propose most trial
 def choose_runner(
     run: RunConfig, config: Any, searched: dict[str, Any], options: SweepConfig, ray: RayRequest | None = None
 ) -> Runner:
-    """`searched` has each field's range or choices."""
+    """Return the runner that suits the runs and the machine. `searched` has each field's range or choices."""
     jobs, vectorize, together = options.jobs, options.vectorize, options.population or options.seeds
     runs = options.population or options.seeds * (options.trials if searched else 1)
     in_turn = InTurn(options.quiet or options.pauses, searched)

@@ -80,7 +80,7 @@ def _rewind(stored: StoredRun, length: int, checkpoint: int, steps: int) -> None
 
 
 def _shorten_population(members: Sequence[StoredRun], steps: int) -> None:
-    """Members have copied each other since, so they cannot go back. They go on from where they are."""
+    """Give the members fewer steps without rewinding them, since they have copied each other in the meantime."""
     reached = max(row["steps"] if (row := last_row(each.folder.metrics_file)) else 0 for each in members)
     if reached >= steps:
         raise TroupeError(f"this population has already reached step {reached:,}. Ask for more --steps than that.")

@@ -1,4 +1,4 @@
-"""The results that a sweep returns, and the tables that it prints."""
+"""Defines the results that a sweep returns, and the tables that it prints."""
 
 import statistics
 from collections.abc import Mapping, Sequence

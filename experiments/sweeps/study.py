@@ -1,4 +1,4 @@
-"""What a search and a population have in common: they hand runs to a runner, and score them from their folders."""
+"""Hands a search's or a population's runs to a runner, and scores them from their folders."""
 
 import dataclasses
 import math
@@ -68,7 +68,7 @@ class Study:
             yield (start := steps)
 
     def job(self, number: int, seed: int, values: Values, place: str, pause_at: float = math.inf) -> Job:
-        """`place` is the run's folder within the sweep's."""
+        """Return the job for one run. `place` is the run's folder within the sweep's."""
         earlier = () if "steps" in values else self.state.earlier_steps
         metric = None if self._has_seen_metric else self.ranking.metric
         return Job(number, seed, self.run.agent, [*self.layers, Layer(values)], place, earlier, pause_at, metric)
@@ -123,7 +123,7 @@ class Study:
             raise never_logged(self.ranking.metric, self._logged_instead)
 
     def warn_if_failed(self, job: Job, score: Score) -> None:
-        """Each of a trial's errors gets one warning, however many seeds it has failed."""
+        """Warn of each of a trial's errors once, however many seeds it has failed."""
         if isinstance(score, TroupeError) and (job.trial, str(score)) not in self._warned:
             self._warned.add((job.trial, str(score)))
             warn(f"{self.run_folder(job.place).path} failed: {score}")

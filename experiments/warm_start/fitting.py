@@ -27,7 +27,7 @@ class Fit:
 
     @property
     def takes_a_layer(self) -> bool:
-        """Statistics and temperatures alone make no warm start."""
+        """Whether any layer is taken. Statistics and temperatures alone make no warm start."""
         return any(name in self.taken for name in _layers(self._own))
 
     def fresh_layers(self) -> list[str]:
@@ -69,7 +69,7 @@ def name_some(names: Iterable[str]) -> str:
 
 
 def _name_in_a_clone(name: str) -> str:
-    """A cloned policy has only a torso and a head. Its spread comes from its data, and is not taken."""
+    """Return a module's name in a cloned policy, of which only the torso and the head are taken, not the spread."""
     if re.match(r"network/((~state/)?value|.*_spread$)", name):
         return name
     return re.sub(r"^network/(~state/)?((policy|shared)/~/torso/)?", r"policy/\1", name)

@@ -1,1 +1,1 @@
-"""Policies as ONNX files: a traced JAX function, translated one primitive at a time."""
+"""Writes a policy as ONNX, by tracing it in JAX and translating one primitive at a time."""

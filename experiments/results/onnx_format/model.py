@@ -28,7 +28,7 @@ def to_onnx(
     outputs: Mapping[str, Space],
     notes: Mapping[str, str],
 ) -> bytes:
-    """`function` takes and gives one array for each space. The model takes and gives a batch of each."""
+    """Returns a serialised model that applies `function` to batches. `function` has one array for each space."""
     batched = jax.vmap(function)
     graph, operands = Graph(RULES, FORMULAS, next(iter(inputs))), []
     for name, space in inputs.items():
@@ -65,7 +65,7 @@ def _declare(spaces: Mapping[str, Space]) -> list[Any]:
 
 
 def _check_results(model: bytes, batched: Callable[..., Any], inputs: Mapping[str, Space], outputs: list[str]) -> None:
-    """A user's network may hold anything, so each file is tried before it is written."""
+    """Refuses a model whose results differ from JAX's on random inputs. A user's network may hold anything."""
     random = np.random.default_rng(0)
     trial = {name: _draw(space, random) for name, space in inputs.items()}
     options = onnxruntime.SessionOptions()

@@ -54,7 +54,7 @@ def _pick_case(which: Any, picked: Any, *others: Any) -> Any:
 
 
 def _choose_branch(graph: Graph, _: Any, which: Value, *operands: Value, branches: Any) -> list[Value]:
-    """The choice is a constant, since `vmap` has turned any that depends on the observation into a `select_n`."""
+    """Inlines the chosen branch. `vmap` has turned any choice that depends on the observation into a `select_n`."""
     if isinstance(which, Tensor):
         raise unsupported("JAX's `cond`")
     return graph.inline(branches[int(which)], operands)
