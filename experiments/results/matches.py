@@ -120,7 +120,7 @@ def _play_seat(plan: Plan, vectors: Vectors, episodes: int, seed: Sequence[int])
     """Play the games from one seat. If they are all the same game, the result holds that game once."""
     run = plan.run.for_evaluation()
     count = 1 if is_instance_name(run.env) else min(episodes, _MOST_ENVIRONMENTS)
-    policy = plan.evaluation_policy()(np.zeros(count), [0], True)
+    policy = plan.policy_for_evaluation(count)
     policy.use(unflatten_all(plan.layouts, vectors))
     under_way, finished = [hashlib.sha256() for _ in range(count)], set[bytes]()
 
