@@ -1,4 +1,4 @@
-"""Ways to choose an action that several agents share."""
+"""These functions choose actions, and several agents share them."""
 
 import jax
 import jax.numpy as jnp

@@ -1,4 +1,4 @@
-"""What an agent declares about acting."""
+"""Defines how an agent declares its policy, and what that function takes and returns."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass

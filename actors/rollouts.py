@@ -1,4 +1,4 @@
-"""The environments of an actor in another process, which only gathers steps and never saves its episodes."""
+"""Opens the environments of an actor in another process, which only gathers steps and never saves its episodes."""
 
 from collections.abc import Sequence
 from typing import Any

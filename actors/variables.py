@@ -1,4 +1,4 @@
-"""How an actor gets its parameters, from a learner in this process or through a server."""
+"""Fetches an actor's parameters, from a learner in this process or through a server."""
 
 import time
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""What a `Network` tells the layers inside it, and what it collects from them, without passing arguments."""
+"""Lets a `Network` tell its layers whether they train, and collect their features, without passing arguments."""
 
 import contextlib
 from collections.abc import Iterator

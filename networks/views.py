@@ -1,4 +1,4 @@
-"""The parts of an observation that a policy sees, and those that a critic does."""
+"""Chooses the parts of an observation that a policy sees, and those that a critic sees."""
 
 import dataclasses
 

@@ -41,7 +41,7 @@ _RUN_FIELDS = (
 def build(
     agent: str | Callable[..., Any], env: Any = None, *, config: PathLike | None = None, **settings: Any
 ) -> Parts:
-    """An agent's parts, with no run folder, log or signal handler.
+    """Build an agent's parts, with no run folder, log or signal handler.
 
     `agent` is a name or a factory, and `env` an environment, its id or factory, or an `EnvironmentSpec`.
     `settings` are the agent's fields, and these of a run: `steps`, which schedules follow, `seed`, `env_args`,

@@ -52,7 +52,7 @@ class Parts:
         self._actors_made = itertools.count()
 
     def table(self, where: str = "memory") -> Table:
-        """Replay in `memory`, on a new `reverb` server, or on the one at `HOST:PORT`. A dataset is inserted at once.
+        """Open replay in `memory`, on a new `reverb` server, or on the one at `HOST:PORT`, and insert any dataset.
 
         At an address, it joins the table that another process has made from the same agent and settings, or has
         `troupe replay` make it. Shards' addresses have commas between them.
@@ -74,7 +74,7 @@ class Parts:
 
     @showing_users_frames
     def learner(self, table: Table, *, shared: bool = True) -> Learner:
-        """A learner that samples `table`. If that has an address, parameters go there too, unless not `shared`."""
+        """Make a learner that samples `table`. If `shared`, it publishes its parameters at the table's address."""
         refuse_if_forked()
         self._check_table(table)
         run, policy, step = self._run, self.agent.policy, self.plan.step
@@ -92,7 +92,7 @@ class Parts:
         return learner
 
     def variables(self, source: Learner | str, *, period: float | None = None) -> VariableClient:
-        """A client of a learner, or of the one that shares its parameters at `HOST:PORT`.
+        """Make a client of a learner, or of the one that shares its parameters at `HOST:PORT`.
 
         An automatic actor fetches at most every `period` seconds: by default always, or 20 times a second by address.
         """
@@ -123,7 +123,7 @@ class Parts:
         seed: int | Sequence[int] | None = None,
         automatic: bool = True,
     ) -> Actor:
-        """An actor for one environment, or for batches of `num_envs`. Without a table, it keeps nothing.
+        """Make an actor for one environment, or for batches of `num_envs`. Without a table, it keeps nothing.
 
         `index` is its place among the `actors` given to `build`, which sets R2D2's ε. By default no two actors
         share a seed. If not `automatic`, it waits for `actor.variables.update()` and `actor.flush()`.
@@ -144,9 +144,10 @@ class Parts:
         index: int = 0,
         seed: int | Sequence[int] | None = None,
     ) -> ServingActor:
-        """An actor for clients that come and go, with up to `max_episodes` open at once. The rest is as for `actor`."""
+        """Make an actor for clients that come and go, with up to `max_episodes` open. The rest is as for `actor`."""
         refuse_if_forked()
-        most, _ = whole_number(max_episodes, "max_episodes", 1), self.writer(table)
+        most = whole_number(max_episodes, "max_episodes", 1)
+        self.writer(table)  # This refuses a wrong table now, and not at the first episode.
         policy, client = self._acting_policy(variables, table, 1, index, seed), self._client(variables)
         return ServingActor(
             policy,
@@ -168,7 +169,7 @@ class Parts:
 
     @showing_users_frames
     def policy(self, learner: Learner) -> TrainedPolicy:
-        """The learner's policy as it is now, without exploration, like the one that `load_policy` gives."""
+        """Return the learner's policy as it is now, without exploration, like the one that `load_policy` gives."""
         refuse_if_forked()
         if not isinstance(learner, Learner):
             raise TroupeError(f"a policy comes from a learner, not from {learner!r:.60}.")

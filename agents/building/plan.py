@@ -1,4 +1,4 @@
-"""The plan of a run: all that follows from its settings and its environment's spec, before anything holds state."""
+"""A run's plan holds all that follows from its settings and its environment's spec. It holds no training state."""
 
 import dataclasses
 import functools

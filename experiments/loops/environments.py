@@ -14,7 +14,7 @@ from ...runtime.seeds import Stream
 
 
 class TrainingEnvironments:
-    """There may be only one robot or simulator. Such an environment is opened `first`, and also gives the spec.
+    """Opens each actor's environments. A robot or simulator may exist only once, so it is opened `first`, for the spec.
 
     `saved` is the checkpoint's training state, and `calls` are those that callbacks have made on the environments.
     """

@@ -10,7 +10,7 @@ from ...replay.footprint import TooLargeError
 from ..storage.checkpoints import Checkpoint
 from .compiled.design import device_table, items_per_call, needs_a_hosts_table, round_shape
 
-_MOST_STEPS = 256
+MOST_STEPS = 256  # of each environment, in one round
 _MOST_CALLS = 8  # so that Ctrl-C is answered soon
 # Threads wait for each other at the end of every round, so theirs are longer.
 _MOST_CALLS_WITH_THREADS = 32
@@ -23,7 +23,6 @@ class HostRounds:
     steps: int  # of each environment, in a steady round
     fewest_steps: int
     most_calls: int
-    most_steps: int = _MOST_STEPS
 
     @classmethod
     def of(cls, plan: Plan) -> "HostRounds":
@@ -32,7 +31,7 @@ class HostRounds:
         if run.actor_threads and overlap and not table.sampling.pace.consumes:
             per_call = items_per_call(plan) / table.sampling.pace.samples_per_insert / plan.width
             fewest = min(_FEWEST_STEPS_WITH_THREADS, max(math.floor(per_call * (_MOST_CALLS_WITH_THREADS - 1)), 1))
-        steps = min(max(round_shape(plan).steps, fewest), _MOST_STEPS)
+        steps = min(max(round_shape(plan).steps, fewest), MOST_STEPS)
         return cls(overlap, steps, fewest, _MOST_CALLS_WITH_THREADS if run.actor_threads else _MOST_CALLS)
 
 

@@ -20,7 +20,7 @@ import numpy as np
 
 from ...actors.device_writer import DeviceWriter
 from ...actors.threads import ActorThreads, Finish, Result
-from ...actors.writer import Rollout, StepWriter
+from ...actors.writer import Rollout
 from ...agents import Parts
 from ...environments.host.calls import Call
 from ...learners import Learner
@@ -33,7 +33,7 @@ from ...runtime.stopwatch import Stopwatch
 from ...runtime.user_instances import is_instance_name
 from ..distributed.services import ServerRestarter
 from .environments import TrainingEnvironments
-from .host_rounds import HostRounds
+from .host_rounds import MOST_STEPS, HostRounds
 from .loop import Loop, Report
 from .waits import Waits
 
@@ -62,10 +62,14 @@ class SingleProcess(Loop):
         self._compiling = self._thread.submit(learner.warm_up)  # while the actors start, and gather the first batch
         self._is_mid_round = False
         self._owed_steps = 0  # of a round that has paused
-        self._writer = self._make_writer(parts)
+        self._writer = (
+            DeviceWriter(learner.feed, plan.blank_step, self._rounds.steps, self._thread, self._stopwatch)
+            if isinstance(learner.feed, DeviceFeed)
+            else parts.writer(table)
+        )
         self._variables = parts.variables(learner)
         self._variables.update()
-        saved = own if (own := _episodes_in(saved)) and self._fits(own) else None
+        saved = self._usable(saved)
         # After a fault or a distributed stretch there is no actor to restore, and its numbers must not repeat.
         self._seeded_at = saved["seeded_at"] if saved else env_steps
         self._threads: ActorThreads | None = None
@@ -144,11 +148,6 @@ class SingleProcess(Loop):
             "owed_steps": self._owed_steps,
         }
 
-    def _make_writer(self, parts: Parts) -> StepWriter | DeviceWriter:
-        if isinstance(feed := self._learner.feed, DeviceFeed):
-            return DeviceWriter(feed, parts.plan.blank_step, self._rounds.steps, self._thread, self._stopwatch)
-        return parts.writer(self._table)
-
     def _start_actors(self, parts: Parts, environments: TrainingEnvironments, closing: contextlib.ExitStack) -> None:
         run, seed = self._run, self._seeded_at
         make = functools.partial(parts.actor, self._variables, num_envs=parts.config.num_envs, automatic=False)
@@ -164,10 +163,15 @@ class SingleProcess(Loop):
         """Calls `work(index)` on every actor's thread. A lone actor uses this one, where signals can interrupt it."""
         return self._threads.each(work) if self._threads else [work(0)]
 
-    def _fits(self, saved: dict[str, Any]) -> bool:
-        """Whether the saved episodes can go on, which needs the same number of actors and the same kind of table."""
-        count = max(self._run.actor_threads, 1)
-        return len(saved["actors"]) == count and saved["is_on_device"] == self._writer.is_on_device
+    def _usable(self, saved: dict[str, Any] | None) -> dict[str, Any] | None:
+        """Returns the saved episodes if they are of this loop, with as many actors and the same kind of table."""
+        if saved and "actor" in saved:  # In formats 1 and 2, the one actor holds the writer.
+            empty = {"adders": {}, "items": [], "unreported": 0}
+            actors = {"actors": [saved["actor"] | {"writer": empty}], "environments": [saved["environment"]]}
+            saved = saved | actors | {"writer": saved["actor"]["writer"], "is_on_device": False}
+        if not saved or len(saved.get("actors", ())) != max(self._run.actor_threads, 1):
+            return None
+        return saved if saved["is_on_device"] == self._writer.is_on_device else None
 
     def _restore(self, saved: dict[str, Any], env_steps: int) -> None:
         for actor, state in zip(self._actors, saved["actors"], strict=True):
@@ -226,7 +230,7 @@ class SingleProcess(Loop):
             return calls, 0
         needed = max(self._writer.steps_until(math.ceil(missing / self._width)), rounds.fewest_steps)
         left = math.ceil(max(self._run.steps - env_steps, 0) / self._width)
-        return calls, min(needed, left, rounds.most_steps)
+        return calls, min(needed, left, MOST_STEPS)
 
     def _steps_before_a_pause(self, steps: int, env_steps: int) -> int:
         """A round pauses at the exact steps that the user has set. Once replay has filled, default periods wait."""
@@ -262,12 +266,3 @@ class SingleProcess(Loop):
             if self._restarter is None:
                 raise
             self._restarter.recover_from(error)
-
-
-def _episodes_in(saved: dict[str, Any] | None) -> dict[str, Any] | None:
-    """Returns the saved state if this kind of loop saved it. In formats 1 and 2, the one actor holds the writer."""
-    if saved and "actor" in saved:
-        empty = {"adders": {}, "items": [], "unreported": 0}
-        actors = {"actors": [saved["actor"] | {"writer": empty}], "environments": [saved["environment"]]}
-        return saved | actors | {"writer": saved["actor"]["writer"], "is_on_device": False}
-    return saved if saved and "actors" in saved else None

@@ -22,12 +22,12 @@ from ...runtime.users_code import users_line
 from ..storage.run_folder import RunFolder
 from .changing import check_change
 
-_FORMAT_VERSION = 2  # 1 had no number, and was plain JSON
+_FORMAT_VERSION = 2  # Format 1 had no number, and was plain JSON.
 ASKED = "asked"
 
 
 class LiveRun:
-    """What `callback(run, row)` gets as `run`.
+    """`callback(run, row)` gets this as `run`.
 
     `evaluation` is the one that this row reports or None, and `memory` a dict that is saved with every checkpoint,
     for whatever a callback must know after a resume.
@@ -69,11 +69,11 @@ class LiveRun:
         self.asked = asked
 
     def params(self) -> Trees:
-        """A copy of every group's parameters."""
+        """Return a copy of every group's parameters."""
         return self._learner.params()
 
     def policy(self) -> TrainedPolicy:
-        """The policy as it is now, like the one that `load_policy` gives."""
+        """Return the policy as it is now, like the one that `load_policy` gives."""
         return self._parts.policy(self._learner)
 
     def call_environments(self, method: str, *args: Any, **kwargs: Any) -> None:

@@ -66,7 +66,7 @@ class Changes:
         return {name for each in self.all if each.steps >= since for name in each.after}
 
     def refuse_if_finished(self) -> None:
-        """Refuses a resume whose changes would do nothing. Other actors, say, are harmless in a repeated command."""
+        """Refuses a resume whose changes would do nothing. It allows harmless ones, such as more actors."""
         own = self.new_in_the_run
         change = own if own and not own.after.keys().isdisjoint({"randomize", "randomize_per"}) else self.new
         if change and change.by == "resume":

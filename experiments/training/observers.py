@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from ...agents.building.plan import Plan
 from ...configs.layers import preset_for
@@ -30,15 +30,18 @@ class Observers(contextlib.ExitStack):
         """These are imported late, since a user's module may start JAX, whose devices must be chosen first."""
         return Callbacks(self._run.callbacks)
 
-    def start(self, devices: str, steps: int, logged_at: int, will_pause: bool) -> None:
+    def open_logs(self, devices: str, logged_at: int, will_pause: bool) -> None:
         """Opens the logs, and drops their rows after `logged_at`.
 
         A run may pause hundreds of times, so a start that `will_pause` is recorded only if its versions are new.
         """
         self._folder.record_start(self._folder.manifest().get("id") or secrets.token_hex(8), devices, will_pause)
-        quiet = self._invocation.quiet
         self.logs = self.enter_context(Logs(self._folder, self._run.loggers, logged_at))
-        self.display = self.enter_context(contextlib.closing(Progress(steps, self._run.steps, quiet)))
+
+    def open_display(self, steps: int, lines: Iterable[str]) -> None:
+        self.display = self.enter_context(contextlib.closing(Progress(steps, self._run.steps, self._invocation.quiet)))
+        for line in lines:
+            self.display.say(line)
         self.have_started = True
 
     def write(self, row: dict[str, float]) -> None:

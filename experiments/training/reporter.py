@@ -61,7 +61,7 @@ class Reporter:
             self.log()
 
     def log_early_if_due(self) -> None:
-        """Callbacks do not see this row, so that the run's result does not depend on the machine's speed."""
+        """Writes an extra row after a slow start. Callbacks do not see it, so no result depends on the clock."""
         if time.monotonic() > self._loop.report_by and self._board.steps > self._board.counters.logged_at:
             self.read_stopwatches()
             self._write(self._board.row_so_far())
@@ -76,7 +76,7 @@ class Reporter:
             self._evaluate()
 
     def log_at_the_end(self) -> None:
-        """Callbacks see a held row once more, now with its evaluation."""
+        """Writes the last row. If that was held, callbacks see it once more, now with its evaluation."""
         held, evaluation = self._held_row, self._board.unlogged_evaluation
         if held and evaluation and held.own["steps"] == self._board.steps:
             row = held.own | self._board.take_scores()

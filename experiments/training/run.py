@@ -97,18 +97,17 @@ class Run:
         check_loggers(run.loggers)
         if checkpoint:
             set_aside_newer(folder.handle / CHECKPOINTS, checkpoint)
-        if is_first := not observers.have_started:
+        if not observers.have_started:
             logged_at = board.counters.logged_at if checkpoint else -1
-            observers.start(self._devices, board.steps, logged_at, will_pause=self._until < run.steps)
+            observers.open_logs(self._devices, logged_at, will_pause=self._until < run.steps)
         began = time.monotonic()
         self.loop = resources.start_loop(self._parts, self._learner, self._table, board.counters.env_steps)
         self._starting_seconds += 0.0 if run.actor_processes else time.monotonic() - began
         resources.changes.record()
-        if is_first:
+        if not observers.have_started:
             resumed_at = board.steps if checkpoint else None
             lines = announcement(self.plan, folder, self._table, resumed_at, self._warm_start, invocation.starts_actors)
-            for line in lines:
-                observers.display.say(line)
+            observers.open_display(board.steps, lines)
         if checkpoint and (change := resources.changes.new):
             observers.display.say(f"From step {change.steps:,}: {describe_numbers(change.after)}")
         can_restart = invocation.starts_actors and not run.has_learner_processes and not run.server_address

@@ -13,7 +13,6 @@ import numpy as np
 
 from ....actors.scanned import StepCount
 from ....agents.building.plan import Plan
-from ....environments.pure.traced import TracedEnvironment
 from ....learners import Learner
 from ....learners.sgd_step import LearnerState
 from ....replay.device.store import Contents
@@ -52,10 +51,6 @@ class BatchedRun:
     unread: collections.deque[Called] = dataclasses.field(default_factory=collections.deque)
     is_present: bool = True
     env_params: dict[str, Any] = dataclasses.field(default_factory=dict)  # all that callbacks have changed
-
-    @property
-    def env(self) -> TracedEnvironment | None:
-        return self.plan.traced_environment
 
 
 class _Sent(NamedTuple):
@@ -111,10 +106,11 @@ class RunBatch:
 
     def change_env_params(self, member: BatchedRun) -> None:
         """Sends a run's new environment parameters to the device, and leaves the rest of the state there."""
-        assert member.env
+        env = member.plan.traced_environment
+        assert env
         self.settle()
         rows, acting = np.s_[:, self.members.index(member)] if len(self.members) > 1 else ..., self._state.acting
-        inner = member.env.with_changes(acting.environments.inner, member.env_params, rows)
+        inner = env.with_changes(acting.environments.inner, member.env_params, rows)
         self._state = self._state._replace(acting=acting.with_inner(self._devices.place(inner)))
 
     def release_if_empty(self) -> None:
@@ -127,12 +123,12 @@ class RunBatch:
         return self.fetch(member, lambda state: state.stores[name])
 
     def _first_state(self, member: BatchedRun) -> RunState:
-        acting, count = member.acting, self._devices.count
-        if member.env and not acting:
+        acting, env, count = member.acting, member.plan.traced_environment, self._devices.count
+        if env and not acting:
             steps = StepCount.of(member.scheduler.steps // member.scheduler.shape.width, count)
             acting = self.program.start(member.streams.acting, steps)
-        if member.env and member.env_params:
-            acting = acting.with_inner(member.env.with_changes(acting.environments.inner, member.env_params))
+        if env and member.env_params:
+            acting = acting.with_inner(env.with_changes(acting.environments.inner, member.env_params))
         learner = jax.tree.map(lambda leaf: np.stack([leaf] * count), member.learner.on_host())
         stores = {name: table.contents() for name, table in member.table.tables.items()}
         return RunState(learner, member.streams, acting, stores)
