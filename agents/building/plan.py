@@ -145,9 +145,6 @@ class Plan:
         mode: Mode = "sampling" if self.run.eval_sample else "greedy"
         return compile_policy(self.agent, self.spec, mode, np.zeros(count), [0], stopwatch)
 
-    def evaluation_policy(self) -> Callable[..., CompiledPolicy]:
-        return lambda rank, *_: self.policy_for_evaluation(len(rank))
-
     def evaluator(
         self, episodes: int, environments: int | None = None, stopwatch: Stopwatch | None = None
     ) -> Evaluator:
