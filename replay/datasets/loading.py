@@ -9,6 +9,7 @@ from ...environments.specs.reading import Reading
 from ...environments.specs.spaces import MASK
 from ...environments.specs.spec import EnvironmentSpec
 from ...runtime.errors import TroupeError
+from ...runtime.files import format_in_name
 from .episodes import Dataset
 from .minari_format import minari_folder, read_minari
 from .npz import read_npz
@@ -20,10 +21,9 @@ def is_npz(name: str) -> bool:
 
 def unused_destination(name: str) -> Path:
     """Returns where a new dataset of this name goes."""
-    if not is_npz(name) and (ending := Path(name).suffix.lower()):
+    if not is_npz(name) and (ending := format_in_name(Path(name))):
         raise TroupeError(
-            f"Troupe does not write datasets as {ending}. Name an .npz file, a Minari id such as NAME-v0, "
-            "or a folder with no dot in its name."
+            f"Troupe does not write datasets as {ending}. Name an .npz file, a Minari id such as NAME-v0, or a folder."
         )
     if (destination := Path(name) if is_npz(name) else minari_folder(name)).exists():
         raise TroupeError(f"{destination} already exists, and is never overwritten. Choose another --dataset.")

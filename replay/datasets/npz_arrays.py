@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ...runtime.errors import TroupeError
+from ...runtime.files import format_in_name
 
 _OTHER_NAMES = {
     "observations": ("observation", "obs", "states", "state"),
@@ -80,7 +81,7 @@ class Arrays:
 def open_arrays(path: Path) -> Iterator[Arrays]:
     if not path.exists() or not path.stat().st_size:
         raise TroupeError(f"dataset {path} {'is empty' if path.exists() else 'does not exist'}.")
-    if (ending := path.suffix.lower()) not in ("", ".npz") and not zipfile.is_zipfile(path):
+    if (ending := format_in_name(path)) not in (None, ".npz") and not zipfile.is_zipfile(path):
         raise TroupeError(
             f"dataset {path} is a {ending} file, and Troupe reads only .npz files and Minari datasets. Convert it with "
             "numpy.savez, to arrays with a row for each step: observations, actions, rewards, next_observations, "

@@ -39,6 +39,11 @@ def test_a_name_that_promises_no_format_gets_a_jax_export(name):
     assert exported.call(jax.numpy.ones(1)) == pytest.approx(load_policy(RUN)([1.0]), abs=1e-5)
 
 
+def test_a_minari_folder_may_have_a_dot_in_its_name():
+    record(RUN, "./expert.v2", episodes=2)
+    assert len(load_dataset("./expert.v2", None, None).episodes) == 2
+
+
 def test_exports_datasets_plots_and_videos_go_to_any_path():
     folder, name = Path(AWKWARD), Path(AWKWARD, AWKWARD)
     exported = jax.export.deserialize(bytearray(export_policy(RUN, f"{name}.jax").read_bytes()))
