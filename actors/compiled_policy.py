@@ -14,10 +14,10 @@ from ..environments.specs.spaces import Nest
 from ..environments.specs.spec import EnvironmentSpec
 from ..learners.layout import Trees, Vectors
 from ..replay.items import Trajectory
+from ..runtime.clocks import Stopwatch
 from ..runtime.errors import TroupeError
 from ..runtime.forks import refuse_if_forked
 from ..runtime.seeds import KEY_KIND
-from ..runtime.stopwatch import Stopwatch
 from ..runtime.xla.compiling import FOR_ACTING, ON_THE_CALLING_THREAD, compile_for_cpu
 from ..runtime.xla.threads import cpu_for_acting
 from .policy import Decision, PolicyInputs, as_decision

@@ -14,7 +14,7 @@ from ..environments.specs.spaces import Nest
 from ..learners.device_feed import DeviceFeed
 from ..replay.device.steps import items_completed
 from ..replay.items import Trajectory, concatenate, select
-from ..runtime.stopwatch import Stopwatch
+from ..runtime.clocks import Stopwatch
 from .writer import Rollout, side_by_side, stack
 
 

@@ -23,7 +23,7 @@ from ..environments.specs.spec import EnvironmentSpec
 from ..learners.layout import Layout, Vectors, unflatten_all
 from ..replay.items import Trajectory
 from ..runtime.fixed_loops import Flag
-from ..runtime.lending import is_batch, lent_instance, width_of
+from ..runtime.user_instances import is_batch, user_instance, width_of
 from ..runtime.xla.compiling import RUN_ONCE, compile_for_cpu
 from .compiled_policy import CompiledPolicy
 from .scanned import ScannedActor, StepCount, Streams
@@ -83,7 +83,7 @@ class Evaluator:
         environments: int | None = None,
     ) -> None:
         self._run, self._spec, self._layouts, self._episodes = run, spec, layouts, episodes
-        lent = lent_instance(run.env)
+        lent = user_instance(run.env)
         self._count = width_of(lent) if is_batch(lent) else min(episodes, environments or _MOST_ENVIRONMENTS)
         self._policy = make_policy(self._count)
         self._may_be_a_simulator = may_be_a_simulator(run)

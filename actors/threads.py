@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 from ..environments.host.batched import BatchedEnvironment
 from ..runtime.clocks import AwakeClock, wait_awake
-from ..runtime.closing import releasing
 from ..runtime.errors import TroupeError, warn
+from ..runtime.interrupts import releasing
 
 Result = TypeVar("Result")
 _TICK_SECONDS = 0.1

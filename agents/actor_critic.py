@@ -10,7 +10,7 @@ import rlax
 
 from ..actors import Decision, Policy, PolicyInputs
 from ..configs import ActorCriticConfig
-from ..configs.numbers import may_differ
+from ..configs.hyperparameters import may_differ
 from ..environments import EnvironmentSpec
 from ..learners import Group
 from ..networks import ActorCriticOutputs, Network, actor_critic

@@ -16,7 +16,7 @@ from ..learners import Group, Loss, LossInputs, Objective, Schedule
 from ..networks import ActionDistribution, Network, distribution_head, for_inference, linear_head, torso
 from ..networks.heads import FORBIDDEN
 from ..replay import Sequences, TableSpec, Trajectory, Uniform
-from ..runtime.extras import import_extra
+from ..runtime.errors import import_extra
 from .actor_critic import lambda_returns
 from .agent import Agent
 

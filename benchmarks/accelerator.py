@@ -21,7 +21,7 @@ from accelerator_pong import race_on_pong
 from console import print_table, run_main
 
 from troupe.experiments.storage.logs import read_rows
-from troupe.runtime.cache import cache_folder
+from troupe.runtime.files import cache_folder
 
 _WORKLOADS = shlex.quote(str(Path(__file__).with_name("workloads")))
 TROUPE = [sys.executable, "-m", "troupe.cli.main"]

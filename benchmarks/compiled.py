@@ -14,7 +14,7 @@ from console import print_table, run_main
 from peers import HERE, SAME_WORK, argument_parser, median, parse, rejax_variables, run_script
 from processes import TROUPE, Figures, run_process, run_troupe, trained_parameters
 
-from troupe.runtime.extras import import_extra
+from troupe.runtime.errors import import_extra
 
 
 class Workload(NamedTuple):

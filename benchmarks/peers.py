@@ -14,7 +14,7 @@ from processes import Figures, json_in, run_process
 from troupe.configs.layers import file_layers, settle
 from troupe.configs.settings import values_of
 from troupe.configs.yaml_text import read_mapping
-from troupe.runtime.cache import cache_folder
+from troupe.runtime.files import cache_folder
 
 HERE = Path(__file__).parent
 PEERS = {"sb3": "Stable-Baselines3", "sbx": "SBX"}

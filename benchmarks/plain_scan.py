@@ -20,7 +20,7 @@ import optax
 from console import print_table, run_main
 
 from troupe.experiments import train
-from troupe.runtime.extras import import_extra
+from troupe.runtime.errors import import_extra
 
 ENVIRONMENTS, LENGTH, EPOCHS, MINIBATCHES, ROUNDS = 128, 26, 4, 4, 150  # the preset's, but for the rounds
 STEPS = ENVIRONMENTS * LENGTH * ROUNDS

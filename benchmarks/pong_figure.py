@@ -8,7 +8,7 @@ import numpy as np
 from console import run_main
 
 from troupe.experiments import evaluate, plot_figure
-from troupe.runtime.extras import import_extra
+from troupe.runtime.errors import import_extra
 
 _FRAMES = range(600, 640, 8)  # far enough into a game to show the score
 

@@ -23,8 +23,7 @@ from troupe.experiments.results.comparison import Standing
 from troupe.experiments.results.estimates import FAILED
 from troupe.experiments.storage.run_folder import RunFolder
 from troupe.experiments.training.settings import settle_resumed
-from troupe.runtime.errors import TroupeError, suggestion
-from troupe.runtime.extras import import_extra
+from troupe.runtime.errors import TroupeError, import_extra, suggestion
 from troupe.runtime.xla.threads import use_one_thread
 
 

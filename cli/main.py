@@ -13,8 +13,8 @@ from typing import cast
 
 from ..configs.agent import OnlineConfig
 from ..configs.catalog import BUILT_IN, canonical_name, config_type
+from ..configs.hyperparameters import can_change
 from ..configs.layers import Layer, all_settings, config_type_of
-from ..configs.numbers import can_change
 from ..configs.run import RunConfig
 from ..configs.settings import Setting, settings_of
 from ..configs.yaml_text import read_mapping

@@ -30,11 +30,10 @@ from ..learners.peers import Peers, Result
 from ..replay.reverb.messages import TICK_SECONDS, version
 from ..runtime.addresses import is_loopback, split_address
 from ..runtime.errors import RoleLostError, RoleSilentError, TroupeError, warn
-from ..runtime.gpus import own_gpus, view_of_gpus
 from ..runtime.keys import Key
 from ..runtime.own_user import admit_only_own_user, is_own_user
 from ..runtime.users_code import describe
-from ..runtime.xla.joining import join_processes
+from ..runtime.xla.joining import join_processes, own_gpus, view_of_gpus
 from .learner_rank import LearnerRank
 
 _SECONDS_TO_GATHER = 600

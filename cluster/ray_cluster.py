@@ -8,8 +8,7 @@ from typing import Any, TypeVar, cast
 
 from ..configs.run import RunConfig
 from ..replay.reverb.messages import EVALUATOR
-from ..runtime.errors import RoleLostError, TroupeError
-from ..runtime.extras import import_extra
+from ..runtime.errors import RoleLostError, TroupeError, import_extra
 from ..runtime.keys import Key
 from ..runtime.processes import end_child, start_reaper
 from ..runtime.xla.process import role_environment

@@ -18,12 +18,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..runtime.cache import cache_folder
-from ..runtime.environment_variables import environment_variables
-from ..runtime.errors import TroupeError
-from ..runtime.extras import import_extra
-from ..runtime.files import write_atomically
-from ..runtime.processes import same_imports
+from ..runtime.errors import TroupeError, import_extra
+from ..runtime.files import cache_folder, write_atomically
+from ..runtime.processes import environment_variables, same_imports
 from .shipping import copy_users_source
 
 _OBJECT_STORE_BYTES = 100_000_000  # data travels through Reverb, so Ray's own store stays nearly empty

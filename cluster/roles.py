@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from ..runtime.errors import RunLostError, TroupeError
 from ..runtime.interrupts import Interrupted, Interrupts
 from ..runtime.keys import Key
-from ..runtime.library_logs import quieten_libraries
 from ..runtime.references import allow_only
 from ..runtime.users_code import describe
 from ..runtime.xla.process import claim_process, leave_accelerators_free, prepare_jax, role_environment
@@ -75,7 +74,6 @@ def _require_accelerator() -> None:
 
 def play_supervised(address: str, slot: str, key: Key | None) -> None:
     """Plays a role for the run's supervisor. The learner shows any error, so this only exits."""
-    quieten_libraries()
     try:
         play_role([address], slot, key, _SECONDS_TO_FIND_THE_RUN)
     except RunLostError:

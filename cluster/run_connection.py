@@ -15,12 +15,10 @@ from ..replay.reverb import messages
 from ..replay.reverb.client import Client, ServerUnreachableError, Tables
 from ..replay.reverb.servers import SHARD, Servers, label_in
 from ..runtime.addresses import is_loopback, split_address
-from ..runtime.clocks import AwakeClock
-from ..runtime.closing import is_closing
+from ..runtime.clocks import AwakeClock, Stopwatch
 from ..runtime.errors import RunLostError, TroupeError
-from ..runtime.interrupts import Interrupts
+from ..runtime.interrupts import Interrupts, is_closing
 from ..runtime.keys import Key
-from ..runtime.stopwatch import Stopwatch
 
 _SECONDS_TO_NOTICE_THE_END = 3.0
 _SECONDS_TO_START = 60.0

@@ -13,7 +13,7 @@ from typing import Any
 
 from ..runtime.errors import TroupeError, nearest
 from ..runtime.files import PathLike
-from ..runtime.lending import lender_id
+from ..runtime.user_instances import id_in_name
 from .add_ons import built_in_files
 from .catalog import BUILT_IN, built_in_base, canonical_name, config_type
 from .run import RunConfig
@@ -100,7 +100,7 @@ def preset_for(agent: str, env: str | None, machine: str = "cpu") -> Layer:
     A user's agent gets those of the built-in agent whose config it derives from, except where it has its own defaults.
     """
     base = built_in_base(agent) or ""
-    env = lender_id(env or "")
+    env = id_in_name(env or "")
     name = env.removeprefix("envpool/")
     if name != env and re.fullmatch(_ENVPOOL_ATARI, name):
         name = f"ALE/{name}"

@@ -12,9 +12,9 @@ from ..replay.device.table import DeviceTable
 from ..replay.items import Trajectory, select
 from ..replay.table_specs import MAIN
 from ..replay.tables import Draw
+from ..runtime.clocks import Stopwatch
 from ..runtime.errors import TroupeError
 from ..runtime.fixed_loops import repeat
-from ..runtime.stopwatch import Stopwatch
 from ..runtime.xla.compiling import FOR_COMPILED_RUNS, compile_for_cpu
 from .devices import Devices
 

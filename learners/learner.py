@@ -14,10 +14,10 @@ import numpy as np
 from ..replay.items import Item
 from ..replay.tables import Draw
 from ..runtime.archives import open_saved, write_tree, writing
+from ..runtime.clocks import Stopwatch
 from ..runtime.errors import TroupeError, suggestion, warn
 from ..runtime.files import PathLike
 from ..runtime.forks import refuse_if_forked
-from ..runtime.stopwatch import Stopwatch
 from .compiled_step import COPIES, CompiledStep
 from .device_feed import DeviceFeed
 from .feed import Feed

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import optax
 
 from ..configs.agent import OptimizerConfig
-from ..configs.numbers import may_differ
+from ..configs.hyperparameters import may_differ
 from ..runtime.errors import TroupeError, suggestion
 from ..runtime.references import resolve
 from ..runtime.users_code import blaming

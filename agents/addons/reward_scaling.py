@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...configs import ActorCriticConfig
-from ...configs.numbers import may_differ
+from ...configs.hyperparameters import may_differ
 from ...environments.specs.spaces import Nest
 from ...learners import Group, LossInputs, Prepared
 from ...networks import Statistics

@@ -25,11 +25,11 @@ from ...replay.reverb.server import server_starter
 from ...replay.table_specs import MAIN
 from ...replay.tables import Table
 from ...runtime.addresses import addresses_in
+from ...runtime.clocks import Stopwatch
 from ...runtime.errors import TroupeError, suggestion
 from ...runtime.forks import refuse_if_forked
 from ...runtime.keys import Key
 from ...runtime.seeds import Stream
-from ...runtime.stopwatch import Stopwatch
 from ...runtime.users_code import showing_users_frames
 from ..addons.extra_experience import DEMONSTRATIONS
 from .plan import Plan

@@ -28,9 +28,9 @@ from ...replay.datasets.episodes import Dataset, OfflineData
 from ...replay.datasets.loading import load_dataset
 from ...replay.items import Sequences, Trajectory, Transition, select, with_info
 from ...replay.table_specs import MAIN, Prioritized, TableSpec, side_rows
+from ...runtime.clocks import Stopwatch
 from ...runtime.errors import TroupeError
 from ...runtime.seeds import Stream
-from ...runtime.stopwatch import Stopwatch
 from ...runtime.xla.threads import cpu_for_learning
 from ..addons.extra_experience import DEMONSTRATIONS, demonstration_items, with_extra_experience
 from ..agent import Agent

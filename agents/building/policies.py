@@ -17,7 +17,7 @@ from ...environments.specs.spaces import Space, map_spaces
 from ...environments.specs.spec import EnvironmentSpec
 from ...learners.layout import Trees, Vectors, layouts_of, unflatten_all
 from ...networks.views import policy_view
-from ...runtime.stopwatch import Stopwatch
+from ...runtime.clocks import Stopwatch
 from ..agent import Agent
 from ..teams.fixed import alone
 

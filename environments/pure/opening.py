@@ -9,9 +9,9 @@ import dm_env
 import gymnasium
 
 from ...configs.run import RunConfig
-from ...runtime.closing import release
 from ...runtime.errors import TroupeError
-from ...runtime.lending import borrow, is_lent, lent_instance
+from ...runtime.interrupts import release
+from ...runtime.user_instances import is_instance_name, require_user_instance, user_instance
 from ..games.pure_games import JointGame, Solitaire, is_pure_game
 from ..specs.reading import REPEAT, Reading
 from ..specs.spec import EnvironmentSpec
@@ -62,8 +62,8 @@ def make_pure(source: EnvironmentSource) -> TracedEnvironment | None:
     if is_pure_id(source.name):
         limit = _take_limit(arguments)
         return adapt_pure(_by_id(source.name, arguments, limit), source.name, source.reading, limit, repeat)
-    if is_lent(source.name) or lent_instance(source.name) is not None:
-        env = borrow(source.name)
+    if is_instance_name(source.name) or user_instance(source.name) is not None:
+        env = require_user_instance(source.name)
         return adapt_pure(env, source.name, source.reading) if library_of(env) else None
     factory = source.factory
     if factory is None or (inspect.isclass(factory) and issubclass(factory, gymnasium.Env | dm_env.Environment)):

@@ -7,8 +7,7 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import VectorEnv, VectorWrapper
 
-from ...runtime.errors import TroupeError
-from ...runtime.extras import import_extra
+from ...runtime.errors import TroupeError, import_extra
 from .registry import find_registered, make_registered, step_limit
 
 _FOR_SCREENS = ("noop_max", "screen_size", "grayscale_obs")

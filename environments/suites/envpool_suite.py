@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ...runtime.errors import TroupeError
-from ...runtime.extras import import_extra
+from ...runtime.errors import TroupeError, import_extra
 from ..episodes.info import Info, InfoReader, row_of, success_in
 from ..host.calls import Call
 from ..host.pools import Outcome, read_infos

@@ -12,8 +12,7 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from ...runtime.errors import TroupeError, nearest, suggestion
-from ...runtime.extras import import_extra
+from ...runtime.errors import TroupeError, import_extra, nearest, suggestion
 
 # Each value is a module, and Troupe's extra that supplies it.
 _EXTRAS_BY_ENTRY_POINT = {"envs.mujoco": ("mujoco", "mujoco"), "envs.box2d": ("Box2D", "box2d")}

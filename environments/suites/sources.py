@@ -15,10 +15,9 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 
 from ...configs.settings import Setting
-from ...runtime.environment_variables import environment_variables
-from ...runtime.errors import TroupeError
-from ...runtime.extras import import_extra
+from ...runtime.errors import TroupeError, import_extra
 from ...runtime.interrupts import release
+from ...runtime.processes import environment_variables
 from ...runtime.references import import_module, resolve
 from ...runtime.user_instances import is_instance_name, require_user_instance, user_instance
 from ..host.adapters import Environment, no_vector_env

@@ -11,7 +11,6 @@ from ...configs.layers import load_config
 from ...runtime.errors import RoleLostError, TroupeError
 from ...runtime.interrupts import Interrupted, Interrupts
 from ...runtime.keys import Key
-from ...runtime.library_logs import quieten_libraries
 from ...runtime.users_code import describe
 from ...runtime.xla.process import claim_process
 from ..storage.run_folder import RunFolder
@@ -37,7 +36,6 @@ def learn(orders: dict[str, Any], tell: Callable[..., None]) -> str | None:
 
 
 if __name__ == "__main__":
-    quieten_libraries()
     claim_process()
     orders, tell = take_orders()
     try:

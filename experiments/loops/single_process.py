@@ -27,9 +27,9 @@ from ...learners import Learner
 from ...learners.device_feed import DeviceFeed
 from ...replay import Table
 from ...replay.reverb.client import ServerUnreachableError
+from ...runtime.clocks import Stopwatch
 from ...runtime.errors import warn
 from ...runtime.interrupts import Interrupts
-from ...runtime.stopwatch import Stopwatch
 from ...runtime.user_instances import is_instance_name
 from ..distributed.services import ServerRestarter
 from .environments import TrainingEnvironments

@@ -10,8 +10,8 @@ from types import SimpleNamespace
 from typing import Any
 
 from ...configs.catalog import BUILT_IN
+from ...configs.hyperparameters import OF_THE_LOSS, as_fields, describe_hyperparameters
 from ...configs.layers import settle
-from ...configs.numbers import OF_THE_LOSS, as_fields, describe_numbers
 from ...configs.settings import values_of
 from ...configs.yaml_text import plain
 from ...runtime.errors import TroupeError
@@ -159,6 +159,6 @@ def _first_settings(folder: RunFolder) -> dict[str, Any]:
     if searched := searched_by_its_population(folder.path):  # a member has had several values of these
         return values | dict.fromkeys(searched, "searched") | {"member": folder.path.name.removeprefix("member-")}
     # A callback's changes do not count, because they follow from the settings as a schedule does.
-    resumed = [f"{describe_numbers(each.after)} at {each.steps:,}" for each in changes if each.by == "resume"]
+    resumed = [f"{describe_hyperparameters(each.after)} at {each.steps:,}" for each in changes if each.by == "resume"]
     by_a_population = ["by its population"] if any(each.by == "sweep" for each in changes) else []
     return values | {"changed": "; ".join(by_a_population + resumed) or "no"}

@@ -12,9 +12,8 @@ from types import SimpleNamespace
 from typing import Any, Protocol
 
 from ...configs.yaml_text import plain, read_mapping
-from ...runtime.environment_variables import environment_variables
-from ...runtime.errors import TroupeError, suggestion, warn
-from ...runtime.extras import import_extra
+from ...runtime.errors import TroupeError, import_extra, suggestion, warn
+from ...runtime.processes import environment_variables
 from ...runtime.references import resolve
 from ...runtime.users_code import blaming
 from .run_folder import METRICS, OWN_EVENTS, TENSORBOARD, RunFolder

@@ -8,7 +8,7 @@ import jax
 import psutil
 
 from ...configs.agent import PolicyAndCriticConfig
-from ...configs.numbers import OF_THE_LOSS
+from ...configs.hyperparameters import OF_THE_LOSS
 from ...configs.run import RunConfig
 from ...configs.settings import values_of
 from ...configs.sweep import SweepConfig

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from ...agents.building.plan import plan_run
+from ...configs.hyperparameters import Hyperparameters, as_fields, read_hyperparameters
 from ...configs.layers import Layer
-from ...configs.numbers import Numbers, as_fields, read_numbers
 from ...environments.pure.opening import open_pure
 from ...runtime.archives import INDEX, Archive, write_tree, writing
 from ...runtime.errors import TroupeError, import_extra
@@ -33,7 +33,7 @@ def check_members_can_copy(agent: str, layers: Sequence[Layer], space: SearchSpa
     """Refuse a search in which one member's checkpoint would not fit a member with other values."""
     import_extra("matplotlib", "sweep", "a population's picture")
     first = Layer({name: space.examples(name)[0] for name in space.fields})
-    read_numbers(first, type(settle_run(agent, layers)[1]), agent, "in a population")
+    read_hyperparameters(first, type(settle_run(agent, layers)[1]), agent, "in a population")
     run, config = settle_run(agent, [*layers, first])
     prepare_jax(run.devices, run.deterministic)
     pure = None if run.dataset or run.actors else open_pure(run)
@@ -51,8 +51,8 @@ def copy_member(
     source: RunFolder,
     target: RunFolder,
     seed: int,
-    before: Numbers,
-    after: Numbers,
+    before: Hyperparameters,
+    after: Hyperparameters,
     replaced: dict[str, Any] | None = None,
 ) -> None:
     """Make the source's whole checkpoint the target's newest, so that replay and episodes match the weights.

@@ -12,7 +12,6 @@ from ...configs.layers import Layer
 from ...configs.settings import values_of
 from ...configs.yaml_text import plain
 from ...runtime.errors import FolderBusyError, SaveError, SweepError, TroupeError, warn
-from ...runtime.library_logs import quieten_libraries
 from ...runtime.processes import describe_exit, end_child, start_module
 from ...runtime.users_code import describe
 from ...runtime.xla.process import claim_process
@@ -107,7 +106,6 @@ class InProcesses:
 
 
 def _work(connection: Connection, searched: Collection[str]) -> None:
-    quieten_libraries()
     claim_process()
     runner = InTurn(quiet=True, searched=searched)
     while job := connection.recv():

@@ -8,8 +8,8 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from ...configs.hyperparameters import Hyperparameters
 from ...configs.layers import Layer
-from ...configs.numbers import Numbers
 from ...configs.run import RunConfig
 from ...runtime.errors import RunsDoNotFitError, SaveError, SweepError, TroupeError
 from ...runtime.interrupts import Interrupted, Interrupts
@@ -37,7 +37,7 @@ class Job(NamedTuple):
     earlier_steps: Sequence[int] = ()  # every run ends at these first, as older ones did, so that their schedules agree
     pause_at: float = math.inf
     metric: str | None = None  # that no run has yet been seen to log
-    numbers: Numbers | None = None  # with which to go on
+    hyperparameters: Hyperparameters | None = None  # with which to go on
     root: Path = Path()
 
     @property
@@ -98,7 +98,7 @@ class OpenJob:
             data = {field: getattr(wanted, field) for field in DATA_FIELDS if getattr(wanted, field)}  # it may move
             found, _ = settle_resumed(folder, Layer(data))
             if found.steps < steps or (found.steps == steps and not folder.read_summary()):
-                changes = Layer({**data, **(job.numbers or {}), "steps": steps})
+                changes = Layer({**data, **(job.hyperparameters or {}), "steps": steps})
                 return self._closing.enter_context(relaunched(folder.path, changes, self._in_a_sweep(wanted)))
         return None
 

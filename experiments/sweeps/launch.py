@@ -10,8 +10,7 @@ from ...configs.layers import Layer, all_settings, file_layers
 from ...configs.run import RunConfig
 from ...configs.settings import settings_of
 from ...configs.sweep import SweepConfig
-from ...runtime.errors import RunsDoNotFitError, TroupeError
-from ...runtime.extras import import_extra
+from ...runtime.errors import RunsDoNotFitError, TroupeError, import_extra
 from ...runtime.files import PathLike
 from ...runtime.interrupts import Interrupted, Interrupts
 from ...runtime.references import refer_to

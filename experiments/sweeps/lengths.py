@@ -8,7 +8,7 @@ import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
-from ...configs.numbers import with_numbers
+from ...configs.hyperparameters import with_hyperparameters
 from ...runtime.errors import TroupeError
 from ..storage.changes import undoing, write_changes
 from ..storage.checkpoints import Checkpoint, unused_name
@@ -73,7 +73,7 @@ def _rewind(stored: StoredRun, length: int, checkpoint: int, steps: int) -> None
         # The sweep resumes the run, which then writes its summary again.
         keep_finishes(folder, [each for each in stored.finishes if each.settings["steps"] < length])
         folder.clear_outcome()
-        config = with_numbers(stored.config, undoing(stored.changes[len(kept) :]))
+        config = with_hyperparameters(stored.config, undoing(stored.changes[len(kept) :]))
         folder.write_config(dataclasses.replace(stored.run, steps=length), config)
         if kept != stored.changes:
             write_changes(folder, kept)

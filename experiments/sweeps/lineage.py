@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ...runtime.extras import import_extra
+from ...runtime.errors import import_extra
 from ..results.plotting import as_text, render, short_number
 from .ranking import Ranking
 from .search_space import SearchSpace

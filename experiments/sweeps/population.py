@@ -11,7 +11,7 @@ import math
 import random
 from typing import Any
 
-from ...configs.numbers import describe_numbers
+from ...configs.hyperparameters import describe_hyperparameters
 from ...runtime.errors import TroupeError
 from ...runtime.files import write_atomically
 from ...runtime.interrupts import Interrupted, Interrupts
@@ -172,7 +172,7 @@ def _make_copies(study: Study) -> None:
             if not any(_is_beyond(study, number, study.state.pauses[-1][1]) for number in (weak, strong)):
                 source, target = _folder(study, strong), _folder(study, weak)
                 copy_member(source, target, study.run.seed + weak, copy["before"], copy["after"], copy["replaced"])
-                study.say(f"  member {weak} copies {strong}, with {describe_numbers(copy['after'])}")
+                study.say(f"  member {weak} copies {strong}, with {describe_hyperparameters(copy['after'])}")
         copies.clear()
         study.state.save(study.folder)
     if interrupts.received:

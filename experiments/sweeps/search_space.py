@@ -7,14 +7,13 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ...configs.hyperparameters import OF_THE_LOSS
 from ...configs.layers import Layer, all_settings
-from ...configs.numbers import OF_THE_LOSS
 from ...configs.run import RunConfig
 from ...configs.settings import Setting, alternatives
 from ...configs.typed_text import as_meant, check_no_thousands
 from ...configs.yaml_text import Unquoted, plain
-from ...runtime.errors import TroupeError, nearest, suggestion
-from ...runtime.extras import import_extra
+from ...runtime.errors import TroupeError, import_extra, nearest, suggestion
 from ...runtime.references import resolve
 
 Values = dict[str, Any]

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from ...configs.hyperparameters import hyperparameters_in
 from ...configs.layers import Layer
-from ...configs.numbers import numbers_in
 from ...configs.run import RunConfig
 from ...configs.settings import values_of
 from ...configs.sweep import MOST_SEEDS, SweepConfig
@@ -87,7 +87,7 @@ class Study:
         names = self.space.fields.keys() - {*DATA_FIELDS, *SCORING_FIELDS}  # data may move, and `steps` may grow
         # A member also takes its source's other hyperparameters, and each environment has a preset that may change.
         if not (self.options.population or "env" in names):
-            names |= {*numbers_in(config), *TRAINING_FIELDS}
+            names |= {*hyperparameters_in(config), *TRAINING_FIELDS}
         settings = flat_settings(values_of(wanted, config)).items()
         stored.check_unchanged(wanted, {name: each for name, each in settings if names & {name, name.split(".")[0]}})
         if not (finish := stored.finish_at(wanted.steps)) and (cause := stored.folder.read_failure()):
@@ -159,7 +159,7 @@ class Study:
         else:
             for until, values in schedule.items():
                 after = -1 if math.isinf(until) else int(until) - 1  # only the score at the end counts
-                scores = self.train([job._replace(pause_at=until, numbers=values) for job in jobs], after)
+                scores = self.train([job._replace(pause_at=until, hyperparameters=values) for job in jobs], after)
         for index, job in enumerate(jobs):
             if rivals and not isinstance(scores[index], TroupeError):
                 scores[index] = self.matches.score(self.player(job), rivals)

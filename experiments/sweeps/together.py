@@ -3,9 +3,9 @@
 import contextlib
 from collections.abc import Collection
 
-from ...runtime.garbage import collecting_rarely
 from ...runtime.interrupts import Interrupted, Interrupts
 from ...runtime.xla.compilation_cache import caching_compilations
+from ...runtime.xla.process import collecting_rarely
 from ..loops.compiled.program_cache import ProgramCache
 from ..training.invocation import Invocation
 from .jobs import Job, OpenJob, Outcome

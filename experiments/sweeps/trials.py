@@ -14,8 +14,7 @@ from typing import Any
 
 from ...configs.settings import values_of
 from ...configs.yaml_text import dump_yaml
-from ...runtime.errors import SweepError, TroupeError
-from ...runtime.extras import import_extra
+from ...runtime.errors import SweepError, TroupeError, import_extra
 from ...runtime.files import write_atomically
 from ..storage.data_records import DATA_FIELDS
 from ..storage.finishes import SCORING_FIELDS

@@ -9,8 +9,8 @@ from typing import Any
 from ...actors.evaluator import Evaluation
 from ...actors.trained_policy import TrainedPolicy
 from ...agents import Parts
+from ...configs.hyperparameters import Hyperparameters, hyperparameters_in, read_hyperparameters
 from ...configs.layers import Layer
-from ...configs.numbers import Numbers, numbers_in, read_numbers
 from ...configs.yaml_text import plain
 from ...environments.host.calls import SET_PARAMS, Call
 from ...learners import Learner
@@ -41,7 +41,7 @@ class LiveRun:
         self.evaluation: Evaluation | None = None
         self.memory: dict[Any, Any] = {}
         self.calls: list[Call] = []
-        self.asked: Numbers = {}
+        self.asked: Hyperparameters = {}
         self.is_stopping = False
 
     @property
@@ -62,8 +62,8 @@ class LiveRun:
                 "run.change cannot start again learners in other processes, or roles that were started by hand. "
                 "Call run.stop(), and give the numbers to `troupe resume`."
             )
-        numbers = read_numbers(Layer(settings), type(self.config), plan.run.agent, "during a run")
-        now = numbers_in(self.config)
+        numbers = read_hyperparameters(Layer(settings), type(self.config), plan.run.agent, "during a run")
+        now = hyperparameters_in(self.config)
         if asked := {name: value for name, value in (self.asked | numbers).items() if value != now.get(name)}:
             check_change(plan, asked)
         self.asked = asked
@@ -99,7 +99,7 @@ class Callbacks:
         self._run: LiveRun | None = None
 
     @property
-    def asked(self) -> Numbers:
+    def asked(self) -> Hyperparameters:
         """The changes of hyperparameters that take effect when the run has restarted from its next checkpoint."""
         return self._run.asked if self._run else {}
 

@@ -7,7 +7,12 @@ from typing import Any
 import jax
 
 from ...agents.building.plan import Plan
-from ...configs.numbers import Numbers, describe_numbers, numbers_in, with_numbers
+from ...configs.hyperparameters import (
+    Hyperparameters,
+    describe_hyperparameters,
+    hyperparameters_in,
+    with_hyperparameters,
+)
 from ...configs.run import RunConfig
 from ...configs.yaml_text import plain
 from ...runtime.errors import TroupeError
@@ -22,26 +27,26 @@ class Changes:
     def __init__(self, folder: RunFolder, run: RunConfig, config: Any, steps: int, by: Cause) -> None:
         self._folder, self._run, self._steps, self._by, self.config = folder, run, steps, by, config
         self._stored_run, stored_config = folder.load_configs()
-        self._stored = numbers_in(stored_config)
+        self._stored = hyperparameters_in(stored_config)
         self._recorded = read_changes(folder)
         # A change at or after the checkpoint has left no trace in it, unless it is the copy that made the checkpoint.
         self._kept = [each for each in self._recorded if each.steps < steps or (each.steps == steps and each.copied)]
         undone = self._recorded[len(self._kept) :]
         self._before = self._stored | _training_settings(self._stored_run) | undoing(undone)
-        if undone and numbers_in(config) == self._stored:
+        if undone and hyperparameters_in(config) == self._stored:
             self._by = undone[0].by
 
-    def grant(self, asked: Numbers, given: Collection[str]) -> None:
+    def grant(self, asked: Hyperparameters, given: Collection[str]) -> None:
         """Applies what callbacks had asked for at the checkpoint, unless it has changed since or is `given`."""
         still = {name for name in asked if name not in given and self._stored.get(name) == self._before.get(name)}
         if still:
-            self.config, self._by = with_numbers(self.config, {name: asked[name] for name in still}), "callback"
+            self.config, self._by = with_hyperparameters(self.config, {name: asked[name] for name in still}), "callback"
 
     @property
     def new(self) -> Change | None:
         """The change of the agent's hyperparameters at the checkpoint, if there is one."""
         before = {name: value for name, value in self._before.items() if name not in TRAINING_FIELDS}
-        return self._change(before, numbers_in(self.config), self._by)
+        return self._change(before, hyperparameters_in(self.config), self._by)
 
     @property
     def new_in_the_run(self) -> Change | None:
@@ -71,7 +76,7 @@ class Changes:
         change = own if own and not own.after.keys().isdisjoint({"randomize", "randomize_per"}) else self.new
         if change and change.by == "resume":
             raise TroupeError(
-                f"this run has finished, at step {self._steps:,}, so {describe_numbers(change.after)} would do "
+                f"this run has finished, at step {self._steps:,}, so {describe_hyperparameters(change.after)} would do "
                 "nothing. Raise --steps too."
             )
 
@@ -92,9 +97,9 @@ def _training_settings(run: RunConfig) -> dict[str, Any]:
     return plain({name: getattr(run, name) for name in TRAINING_FIELDS})
 
 
-def check_change(plan: Plan, numbers: Numbers) -> None:
+def check_change(plan: Plan, numbers: Hyperparameters) -> None:
     """Refuses these hyperparameters unless a run with them would have the same shapes and the same replay items."""
-    config = with_numbers(plan.config, numbers)
+    config = with_hyperparameters(plan.config, numbers)
     # Only the other plan's shapes are needed, and a compiled plan does not trace its whole step to find them.
     other = dataclasses.replace(plan.with_agent(plan.agent_for(config), plan.spec), config=config, is_compiled=True)
     names = " and ".join(numbers)
@@ -105,10 +110,10 @@ def check_change(plan: Plan, numbers: Numbers) -> None:
         return jax.tree.map(lambda leaf: (leaf.shape, leaf.dtype), tree), each.width, items.length, items.period
 
     if shapes(other) != shapes(plan):
-        own = numbers_in(plan.config)
+        own = hyperparameters_in(plan.config)
         raise TroupeError(
-            f"{names} cannot change: {describe_numbers(numbers)} gives the run's state other shapes than "
-            f"{describe_numbers({name: own.get(name) for name in numbers})}."
+            f"{names} cannot change: {describe_hyperparameters(numbers)} gives the run's state other shapes than "
+            f"{describe_hyperparameters({name: own.get(name) for name in numbers})}."
         )
     cuts_again = plan.data or (plan.is_compiled and not plan.run.demonstrations)
     if other.agent.table.items != plan.agent.table.items and not cuts_again:

@@ -11,17 +11,17 @@ from ...configs.layers import Layer, file_layers
 from ...configs.run import RunConfig
 from ...runtime.errors import TroupeError, warn
 from ...runtime.files import PathLike
-from ...runtime.garbage import collecting_rarely
 from ...runtime.interrupts import Interrupts
 from ...runtime.notebooks import in_a_notebook
 from ...runtime.references import refuse_while_importing
 from ...runtime.user_instances import is_instance, using_instance
 from ...runtime.users_code import showing_users_frames
+from ...runtime.xla.process import collecting_rarely
 from ..storage.data_records import record_data, with_data_found
 from ..storage.logs import read_rows
 from ..storage.run_folder import Result, RunFolder, saved_in, unused_path
 from .invocation import Invocation
-from .settings import numbers_named, settings_for_instance, settle_resumed, settle_run
+from .settings import hyperparameters_named, settings_for_instance, settle_resumed, settle_run
 
 if TYPE_CHECKING:
     from .observers import Observers
@@ -167,7 +167,7 @@ def relaunched(path: PathLike, changes: Layer, invocation: Invocation) -> Iterat
     refuse_while_importing()
     folder = RunFolder(path)
     run, config = settle_resumed(folder, changes)
-    invocation = dataclasses.replace(invocation, given=tuple(numbers_named(changes, type(config), run.agent)))
+    invocation = dataclasses.replace(invocation, given=tuple(hyperparameters_named(changes, type(config), run.agent)))
     with invocation.taking_signals() as interrupts, folder.locked():
         run, starts = with_data_found(folder, run), folder.count_starts()
         if not saved_in(folder.checkpoints):

@@ -8,11 +8,11 @@ from typing import Any
 
 from ...agents import Parts
 from ...agents.building.plan import Plan
-from ...configs.numbers import describe_numbers
+from ...configs.hyperparameters import describe_hyperparameters
 from ...replay.reverb.client import ServerUnreachableError
+from ...runtime.clocks import Stopwatch
 from ...runtime.errors import DiskFullError, SaveError, TroupeError, warn
 from ...runtime.interrupts import Interrupted
-from ...runtime.stopwatch import Stopwatch
 from ..loops.compiled.sharing import shared_evaluator
 from ..loops.loop import Report
 from ..storage.checkpoints import set_aside_newer
@@ -109,7 +109,7 @@ class Run:
             lines = announcement(self.plan, folder, self._table, resumed_at, self._warm_start, invocation.starts_actors)
             observers.open_display(board.steps, lines)
         if checkpoint and (change := resources.changes.new):
-            observers.display.say(f"From step {change.steps:,}: {describe_numbers(change.after)}")
+            observers.display.say(f"From step {change.steps:,}: {describe_hyperparameters(change.after)}")
         can_restart = invocation.starts_actors and not run.has_learner_processes and not run.server_address
         self._callbacks.attach(LiveRun(folder, self._parts, self._learner, self.loop.call_environments, can_restart))
         evaluator = shared_evaluator(self._parts, invocation.programs)

@@ -17,8 +17,8 @@ from ...configs.yaml_text import plain
 from ...environments.episodes.info import EpisodeInfo, mean_info
 from ...learners import Learner
 from ...learners.layout import Vectors
+from ...runtime.clocks import Work
 from ...runtime.errors import TroupeError, warn
-from ...runtime.stopwatch import Work
 from ..loops.loop import Report
 from ..storage.checkpoints import Checkpoint
 from ..storage.run_folder import Result, RunFolder

@@ -8,8 +8,8 @@ from typing import Any
 
 from ...configs.agent import OfflineConfig, OnlineConfig, check_batch_divides
 from ...configs.catalog import built_in_base, canonical_name
+from ...configs.hyperparameters import Hyperparameters, read_hyperparameters
 from ...configs.layers import Layer, all_settings, settle
-from ...configs.numbers import Numbers, read_numbers
 from ...configs.run import EXPERIENCE_FIELDS, GAME_FIELDS, READING_FIELDS, RunConfig
 from ...configs.settings import settings_of, values_of
 from ...runtime.errors import TroupeError
@@ -112,7 +112,7 @@ def settle_resumed(folder: RunFolder, changes: Layer) -> tuple[RunConfig, Any]:
     changed = changes.convert(all_settings(type(stored_config)), agent)
     if fixed := sorted(changed.keys() & set(FIXED_AT_START)):
         raise TroupeError(f"{changes.spell(fixed[0])} cannot change when a run resumes. Start a new run for that.")
-    numbers_named(changes, type(stored_config), agent)
+    hyperparameters_named(changes, type(stored_config), agent)
     run, config = settle_run(agent, [stored, changes])
     if run.steps < before.steps and run.steps < (
         taken := max((row["steps"] for row in read_rows(folder.metrics_file)), default=0)
@@ -121,7 +121,7 @@ def settle_resumed(folder: RunFolder, changes: Layer) -> tuple[RunConfig, Any]:
     return run, config
 
 
-def numbers_named(changes: Layer, kind: type, agent: str) -> Numbers:
+def hyperparameters_named(changes: Layer, kind: type, agent: str) -> Hyperparameters:
     """Returns the hyperparameters among `changes`, and refuses any other setting of the agent."""
     own = {key: value for key, value in changes.convert(all_settings(kind), agent).items() if key in settings_of(kind)}
-    return read_numbers(dataclasses.replace(changes, values=own), kind, agent, "when a run resumes")
+    return read_hyperparameters(dataclasses.replace(changes, values=own), kind, agent, "when a run resumes")

@@ -21,9 +21,8 @@ from ...environments.specs.observations import pick_parts
 from ...environments.specs.reading import IGNORE_MASKS, Reading
 from ...environments.specs.spaces import MASK, Nest
 from ...environments.specs.spec import EnvironmentSpec
-from ...runtime.environment_variables import environment_variables
-from ...runtime.errors import TroupeError, suggestion
-from ...runtime.extras import import_extra
+from ...runtime.errors import TroupeError, import_extra, suggestion
+from ...runtime.processes import environment_variables
 from ..items import select
 from .episodes import Dataset, Episode, spec_with_masks, takes_masks
 

@@ -13,10 +13,9 @@ from pathlib import Path
 import filelock
 import uv
 
-from ...runtime.cache import cache_folder
-from ...runtime.environment_variables import environment_variables
 from ...runtime.errors import TroupeError
-from ...runtime.processes import end_child, start_child
+from ...runtime.files import cache_folder
+from ...runtime.processes import end_child, environment_variables, start_child
 
 _REQUIREMENTS = Path(__file__).with_name("server-requirements.txt")
 _PYTHON_VERSION = "3.11"

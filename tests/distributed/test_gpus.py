@@ -8,7 +8,7 @@ import pytest
 
 from troupe.cli.main import main
 from troupe.cluster import roles
-from troupe.runtime.gpus import own_gpus, view_of_gpus
+from troupe.runtime.xla.joining import own_gpus, view_of_gpus
 
 
 @pytest.fixture

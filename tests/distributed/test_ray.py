@@ -14,7 +14,7 @@ import pytest
 from kit import ROOT, Background, flags, is_running, latest, rows_of, small, summary_of, train_small, wait_until
 from namespaces import hosts
 
-from troupe.runtime.cache import cache_folder
+from troupe.runtime.files import cache_folder
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ from troupe.experiments.training import run as training
 from troupe.learners.compiled_step import CompiledStep
 from troupe.learners.device_feed import DeviceFeed
 from troupe.replay import Table
-from troupe.runtime.stopwatch import Stopwatch
+from troupe.runtime.clocks import Stopwatch
 
 ON_THE_HOST = ["environment", "acting", "replay", "updates", "evaluation", "compiling"]
 

@@ -32,7 +32,7 @@ from troupe.replay import Queue, TableSpec, Transition, Transitions
 from troupe.replay.items import select
 from troupe.replay.memory import MemoryQueue
 from troupe.replay.packing import Packer
-from troupe.runtime.stopwatch import Stopwatch
+from troupe.runtime.clocks import Stopwatch
 from troupe.runtime.xla.compiling import compile_for_cpu
 
 random = np.random.default_rng(0)

@@ -12,8 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ....runtime.errors import TroupeError, suggestion
-from ....runtime.extras import import_extra
+from ....runtime.errors import TroupeError, import_extra, suggestion
 from ...host.wrappers import layers_of
 from ...specs.spaces import Nest, Space
 from ...suites.registry import check_arguments, hiding_mujoco_deprecations

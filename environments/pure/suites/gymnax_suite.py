@@ -10,8 +10,7 @@ import gymnasium
 import jax
 import jax.numpy as jnp
 
-from ....runtime.errors import TroupeError, suggestion
-from ....runtime.extras import import_extra
+from ....runtime.errors import TroupeError, import_extra, suggestion
 from ...host.wrappers import layers_of
 from ...specs.spaces import Nest
 from ..parameters import Params, floats_in, with_floats

@@ -9,8 +9,7 @@ from unittest import mock
 import jax
 import numpy as np
 
-from ....runtime.errors import TroupeError
-from ....runtime.extras import import_extra
+from ....runtime.errors import TroupeError, import_extra
 from ...host.wrappers import layers_of
 from ...specs.spaces import MASK, Nest, Space
 from ...specs.spec import OWN

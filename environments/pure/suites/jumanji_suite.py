@@ -9,8 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ....runtime.errors import TroupeError
-from ....runtime.extras import import_extra
+from ....runtime.errors import TroupeError, import_extra
 from ...specs.spaces import MASK, Nest, Space
 from ...suites.registry import check_arguments
 from ..protocol import PureStep

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium import spaces
 
-from ....runtime.extras import import_extra
+from ....runtime.errors import import_extra
 from ...specs.spaces import MASK, Nest
 from ...specs.spec import OWN
 from ...suites.registry import check_arguments

@@ -17,10 +17,10 @@ from ....replay.device.steps import items_completed
 from ....replay.device.table import DeviceTable
 from ....replay.hindsight import RewardCheck
 from ....replay.items import select
+from ....runtime.clocks import Work
 from ....runtime.errors import TroupeError, warn
 from ....runtime.interrupts import Interrupts
 from ....runtime.seeds import Stream
-from ....runtime.stopwatch import Work
 from ..loop import Loop, Report
 from ..offline import validation_metrics
 from . import format_2

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
-from ....configs.numbers import as_fields, floats_among
+from ....configs.hyperparameters import as_fields, floats_among
 from ....configs.run import RunConfig
 from ....configs.settings import values_of
 

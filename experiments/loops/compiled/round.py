@@ -19,7 +19,7 @@ from ....agents.addons.extra_experience import HINDSIGHT
 from ....agents.building.plan import Plan
 from ....agents.building.policies import compile_policy
 from ....agents.building.users_losses import with_users_losses
-from ....configs.numbers import with_arrays
+from ....configs.hyperparameters import with_arrays
 from ....environments.episodes.tally import Tally
 from ....environments.pure.batch import PureBatch, counted_key
 from ....learners.layout import join_all

@@ -1,4 +1,7 @@
-"""An agent's numbers, which can change while a run lasts. Those in `loss_settings` are named `loss_settings.KEY`."""
+"""Finds and sets an agent's hyperparameters: the numbers in its config that can change while a run lasts.
+
+Those in `loss_settings` are named `loss_settings.KEY`.
+"""
 
 import dataclasses
 from collections.abc import Collection, Mapping
@@ -8,7 +11,7 @@ from ..runtime.errors import TroupeError
 from .layers import Layer, all_settings
 from .settings import Setting, alternatives, settings_of
 
-Numbers = dict[str, float | None]
+Hyperparameters = dict[str, float | None]
 OF_THE_LOSS = "loss_settings"
 
 
@@ -17,27 +20,27 @@ def can_change(setting: Setting) -> bool:
     return setting.name == OF_THE_LOSS or (is_number and not setting.metadata.get("fixed"))
 
 
-def numbers_in(config: Any) -> Numbers:
-    """All that can change."""
+def hyperparameters_in(config: Any) -> Hyperparameters:
+    """Returns every hyperparameter of the config, by name."""
     values = {name: getattr(config, name) for name, each in settings_of(type(config)).items() if can_change(each)}
     of_the_loss = {f"{OF_THE_LOSS}.{key}": value for key, value in values.pop(OF_THE_LOSS).items()}
     return values | {name: value for name, value in of_the_loss.items() if type(value) in (int, float)}
 
 
 def floats_among(names: Collection[str], config: Any) -> dict[str, float]:
-    """Those of these settings that one compiled program can take as data."""
+    """Returns those of these settings that hold floats, which compiled code can take as arguments."""
     values = vars(config) | {f"{OF_THE_LOSS}.{key}": value for key, value in config.loss_settings.items()}
     return {name: value for name in sorted(names) if isinstance(value := values.get(name), float)}
 
 
 def may_differ(number: Any, usual: float) -> bool:
-    """For leaving out needless work. A program that several runs share has an array in the place of the number."""
+    """Whether work that depends on this number is needed. An array, which several runs share, may have any value."""
     return not isinstance(number, int | float) or number != usual
 
 
-def read_numbers(layer: Layer, kind: type, agent: str, when: str) -> Numbers:
-    """The layer's values, which must all be able to change. `when` ends the refusal, as in "in a population"."""
-    own, numbers = settings_of(kind), Numbers()
+def read_hyperparameters(layer: Layer, kind: type, agent: str, when: str) -> Hyperparameters:
+    """Returns the layer's values, and refuses any that cannot change. `when` is a phrase such as "in a population"."""
+    own, numbers = settings_of(kind), Hyperparameters()
     for name, value in layer.convert(all_settings(kind), agent).items():
         entries = {f"{name}.{key}": each for key, each in value.items()} if name == OF_THE_LOSS else {name: value}
         for key, each in entries.items():
@@ -51,7 +54,7 @@ def read_numbers(layer: Layer, kind: type, agent: str, when: str) -> Numbers:
 
 
 def as_fields(config: Any, numbers: Mapping[str, Any]) -> dict[str, Any]:
-    """The config's fields that hold these, with their new values. None takes an entry out of `loss_settings`."""
+    """Returns the config's fields that hold these, with their new values. None removes a key of `loss_settings`."""
     fields: dict[str, Any] = {}
     for name, value in numbers.items():
         field, is_nested, key = name.partition(".")
@@ -62,7 +65,7 @@ def as_fields(config: Any, numbers: Mapping[str, Any]) -> dict[str, Any]:
     return fields
 
 
-def with_numbers(config: Any, numbers: Mapping[str, Any]) -> Any:
+def with_hyperparameters(config: Any, numbers: Mapping[str, Any]) -> Any:
     return dataclasses.replace(config, **as_fields(config, numbers))
 
 
@@ -77,7 +80,7 @@ def with_arrays(config: Any, hyperparameters: Mapping[str, Any]) -> Any:
     return traced
 
 
-def describe_numbers(numbers: Mapping[str, Any]) -> str:
+def describe_hyperparameters(numbers: Mapping[str, Any]) -> str:
     return " ".join(
         f"{name}={value:.4g}" if isinstance(value, float) else f"{name}={value}" for name, value in numbers.items()
     )

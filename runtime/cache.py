@@ -1,3 +1,0 @@
-"""Has moved."""
-
-from .files import cache_folder  # noqa: F401

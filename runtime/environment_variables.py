@@ -1,3 +1,0 @@
-"""Has moved."""
-
-from .processes import environment_variables  # noqa: F401

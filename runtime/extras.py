@@ -1,3 +1,0 @@
-"""Has moved."""
-
-from .errors import import_extra  # noqa: F401

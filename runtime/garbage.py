@@ -1,3 +1,0 @@
-"""Has moved."""
-
-from .xla.process import collecting_rarely  # noqa: F401

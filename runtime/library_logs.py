@@ -1,5 +1,0 @@
-"""Has moved."""
-
-
-def quieten_libraries() -> None:
-    """`claim_process` does this."""

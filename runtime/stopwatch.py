@@ -1,3 +1,0 @@
-"""Has moved."""
-
-from .clocks import Stopwatch, Work  # noqa: F401
