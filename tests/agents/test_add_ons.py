@@ -200,11 +200,13 @@ def test_behind_a_shared_torso_a_term_sees_a_datasets_features(torso):
 
 
 WEIGHTLESS = RND | {"add": ["rnd", "add_ons:head"], "rnd_scale": 0, "head_weight": 0}
+SLOW_SGD = {"optimizer": "sgd", "critic_learning_rate": 1e-3}
 WEIGHTLESS_CASES = [
     ("ppo", {"normalize_observations": True}),
     ("dqn", {"noisy": True, "prioritized": True}),
     # A bias before batch norm has only rounding errors for a gradient, which Adam would blow up to full steps.
-    ("sac", {"share_torso": True, "normalization": "batch", "optimizer": "sgd", "critic_learning_rate": 1e-3}),
+    # Rounding can also switch one of ReLU's units on or off.
+    ("sac", {"share_torso": True, "normalization": "batch", "activation": "tanh"} | SLOW_SGD),
     *((agent, {}) for agent in ("pqn", "impala", "vmpo", "r2d2", "simba")),
 ]
 
