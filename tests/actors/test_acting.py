@@ -9,6 +9,7 @@ from troupe.actors import VariableClient
 from troupe.actors.variables import RemoteVariables
 from troupe.agents import Parts, build
 from troupe.environments.opening import open_environment
+from troupe.learners.layout import flatten_leaves
 from troupe.learners.snapshots import Snapshot
 from troupe.replay.reverb import messages
 from troupe.replay.reverb.client import Client
@@ -18,7 +19,9 @@ def actor_of(agent, index=0, **settings):
     """With a function that runs the actor and gives its items, in order."""
     parts = Parts(plan := plan_of(agent, **{"steps": 10**9} | settings))
     start = jax.jit(
-        lambda key: {name: each.flatten(plan.agent.groups[name].init(key)) for name, each in plan.layouts.items()}
+        lambda key: {
+            name: flatten_leaves(each.split(plan.agent.groups[name].init(key))) for name, each in plan.layouts.items()
+        }
     )
     snapshot = Snapshot(7, jax.device_get(start(jax.random.key(0))))
     variables = VariableClient(SimpleNamespace(snapshot=lambda: snapshot), plan.layouts)
