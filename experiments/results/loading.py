@@ -9,6 +9,7 @@ from ...actors.evaluator import Evaluation, limit_notice
 from ...agents.building.plan import Plan
 from ...agents.building.policies import deploy
 from ...agents.teams.fixed import scripted_player
+from ...configs.hyperparameters import with_hyperparameters
 from ...configs.layers import load_config
 from ...configs.run import RunConfig, Which
 from ...configs.settings import Setting, settings_of, whole_number
@@ -25,6 +26,7 @@ from ...runtime.seeds import Stream
 from ...runtime.user_instances import is_instance_name, using_instance
 from ...runtime.users_code import showing_users_frames
 from ...runtime.xla.process import prepare_jax
+from ..storage.changes import TRAINING_FIELDS, Change, read_changes, undoing
 from ..storage.checkpoints import find_policy
 from ..storage.run_folder import RunFolder
 from ..storage.sweep_file import run_or_winner
@@ -60,6 +62,10 @@ def _load_all(
         changes |= _environment_arguments(folder.load_configs()[0], changes)
     run, config = load_config({**stored.values, **changes}, str(stored.file))
     saved = found.read("policy")
+    earlier = undoing(_changes_since(read_changes(folder), saved.get("steps", {}), policy, checkpoint == "last"))
+    config = with_hyperparameters(
+        config, {name: earlier[name] for name in earlier.keys() - {*TRAINING_FIELDS, *changes}}
+    )
     spec, environment = EnvironmentSpec.from_json(saved["spec"]), None
     if run.env and not plain(stored.values.get("env")) and may_be_inferred(spec):
         check_covers(environment := probe_spec(run), spec, run.env)
@@ -68,6 +74,20 @@ def _load_all(
         raise TroupeError(f"the checkpoint in {folder.path} does not fit the networks that its config now describes.")
     plan = acting_in(environment, plan) if environment else plan
     return plan, saved[policy], saved.get("steps", {}).get(policy)
+
+
+def _changes_since(
+    changes: list[Change], steps: Mapping[str, int | None], policy: str, is_newest: bool
+) -> list[Change]:
+    """Returns the changes that came after a checkpoint's `last` or `best` policy, which must act as it did before them.
+
+    A change at the policy's own step came after it, unless it is the copy that gave a member its newest policy.
+    """
+    step, copies = steps.get(policy), [each.steps for each in changes if each.copied]
+    if step is None:
+        # A copy leaves its `last` without a step. Any other policy without one is older than the record of changes.
+        step = max(copies, default=0) if policy == "last" and steps else 0
+    return [each for each in changes if each.steps > step or (each.steps == step and not (is_newest and each.copied))]
 
 
 def _environment_arguments(run: RunConfig, changes: Mapping[str, Any]) -> dict[str, Any]:

@@ -22,7 +22,7 @@ class Change(NamedTuple):
 
 
 def read_changes(folder: RunFolder) -> list[Change]:
-    cure = "It only records earlier settings, so you may delete it."
+    cure = "It only records earlier settings, so you may delete it. Earlier checkpoints then act with the latest ones."
     path = folder.path / _FILE
     return read_record(path, lambda stored: [Change(**each) for each in stored["changes"]], cure, _FORMAT_VERSION) or []
 

@@ -11,6 +11,8 @@ from kit import assert_trees_close, cue_dataset, rows_of, some_of, summary_of, t
 
 from troupe.cli.main import main
 from troupe.experiments import compare, evaluate, load_policy, plot_figure, resume
+from troupe.experiments.results.loading import _changes_since, load
+from troupe.experiments.storage.changes import Change
 from troupe.experiments.storage.checkpoints import newest_checkpoint
 from troupe.learners import Loss
 
@@ -41,6 +43,29 @@ def test_a_run_resumes_at_another_rate_which_is_recorded_plotted_and_kept_apart(
     resume("runs/plain", steps=448, quiet=True)
     labels = {group.label for group in compare("runs").environments[0].groups}
     assert labels == {"ppo changed=no", "ppo changed=learning_rate=0.0001 at 256"}
+
+
+def test_a_loaded_policy_has_the_numbers_of_its_own_step(trained):
+    trained("ppo", out="run", log_every=64)
+    resume("run", steps=320, learning_rate=1e-4, eval_episodes=0, quiet=True)  # so the best policy stays at step 256
+    rates = [load("run", which)[0].config.learning_rate for which in ("best", 256, "last", 320)]
+    assert rates == [5e-3, 5e-3, 1e-4, 1e-4]
+
+
+@pytest.mark.parametrize(
+    ("steps", "policy", "is_newest", "undone"),
+    [
+        ({"last": None, "best": 20}, "last", True, [30]),  # as the copy saved it
+        ({"last": None, "best": 20}, "best", False, [20, 30]),  # the member's own, from before the copy
+        ({"last": 20}, "last", False, [20, 30]),
+        ({"last": 30}, "last", True, [30]),  # The resume stopped before it saved.
+        ({"last": 40, "best": None}, "best", False, [10, 20, 30]),
+        ({}, "last", True, [10, 20, 30]),
+    ],
+)
+def test_loading_undoes_just_the_changes_that_came_after_the_policy(steps, policy, is_newest, undone):
+    changes = [Change(10, "callback", {}, {}), Change(20, "sweep", {}, {}, "member-1"), Change(30, "resume", {}, {})]
+    assert [each.steps for each in _changes_since(changes, steps, policy, is_newest)] == undone
 
 
 def changes_once(run, row):
