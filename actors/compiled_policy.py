@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..environments.specs.spaces import Nest
+from ..environments.specs.spaces import Nest, Space, map_spaces
 from ..environments.specs.spec import EnvironmentSpec
 from ..learners.layout import Trees, Vectors
 from ..replay.items import Trajectory
@@ -73,8 +73,9 @@ class CompiledPolicy:
         key, rank = jax.random.wrap_key_data(key_data, impl=KEY_KIND), jnp.asarray(self._rank if rank is None else rank)
         step = PolicyInputs(params, observation, state, key, clock[0], clock[1], rank, self._evaluating)
         action, extras, state = as_decision(self._act(step))
-        action = _conform(action, self._spec.blank_action(len(rank)), "action")
-        return Decision(action, () if self._evaluating else extras, _conform(state, self.initial_state, "state"))
+        conformed = _conform(action, self._spec.blank_action(len(rank)), "action")
+        map_spaces(_check_is_whole, self._spec.action, action)
+        return Decision(conformed, () if self._evaluating else extras, _conform(state, self.initial_state, "state"))
 
     def seed(self, seed: Sequence[int]) -> None:
         self._stream, self.calls = int(np.random.SeedSequence(list(seed)).generate_state(1)[0]), 0
@@ -146,6 +147,14 @@ def where_rows(rows: Any, chosen: Any, others: Any, xp: Any = np) -> Any:
         return xp.where(rows.reshape(rows.shape + (1,) * (one.ndim - rows.ndim)), one, other)
 
     return jax.tree.map(choose, chosen, others)
+
+
+def _check_is_whole(space: Space, action: Any) -> None:
+    if space.kind in ("Discrete", "MultiDiscrete") and jnp.issubdtype(jnp.result_type(action), jnp.floating):
+        raise TroupeError(
+            f"the policy returned an action of type {jnp.result_type(action)} for {space}, and its fractions would be "
+            "cut off. Return integers, as argmax or .astype(int) gives."
+        )
 
 
 def _conform(value: Any, like: Any, name: str) -> Any:

@@ -1,11 +1,22 @@
 """An agent declares its parameters, objectives, policy and tables. An add-on returns one with more of them."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 from ..actors.policy import Policy
-from ..learners.recipe import BatchSource, Group, Objective, Prepared, Recipe, Term
+from ..learners.recipe import (
+    AddedPrepare,
+    BatchSource,
+    Group,
+    Objective,
+    Prepared,
+    Recipe,
+    Term,
+    describe_value,
+    name_of,
+)
 from ..replay.table_specs import MAIN, SideTable, TableSpec, side_rows
 from ..runtime.errors import TroupeError, suggestion
 
@@ -27,8 +38,8 @@ class Agent(Recipe):
         for field, kind in _PARTS.items():
             for name, value in getattr(self, field).items():
                 if not isinstance(value, kind):
-                    found = type(value).__name__
-                    raise TroupeError(f"{field}['{name}'] is a {found}. Wrap it in {kind.__name__}(...).")
+                    found = describe_value(value)
+                    raise TroupeError(f"{field}['{name}'] must be {_call_of(kind)}, not a value of {found}.")
         if not self.side_tables:
             return
         if self.table.sampling.pace.consumes:
@@ -66,7 +77,7 @@ class Agent(Recipe):
             if taken := sorted(set(new or ()) & getattr(self, field).keys()):
                 raise TroupeError(f"'{taken[0]}' is among this agent's {field} already. Choose another name.")
             added[field] = {**getattr(self, field), **{name: _marked_as_added(new[name]) for name in new or ()}}
-        first = dataclasses.replace(self.schedule, prepare=prepare).prepare
+        first = map(_checked_if_users, dataclasses.replace(self.schedule, prepare=prepare).prepare)
         return dataclasses.replace(self.with_schedule(prepare=[*first, *self.schedule.prepare]), **added)
 
     def add_term(self, objective: str, loss: Callable[..., Any], groups: Mapping[str, Group] | None = None) -> Self:
@@ -83,6 +94,16 @@ class Agent(Recipe):
     def with_schedule(self, **changes: Any) -> Self:
         """Returns this agent with these fields of its schedule changed."""
         return dataclasses.replace(self, schedule=dataclasses.replace(self.schedule, **changes))
+
+
+def _call_of(kind: type) -> str:
+    """Returns the shortest call that makes one of this class, as in `Group(init)`."""
+    needed = [name for name, each in inspect.signature(kind).parameters.items() if each.default is each.empty]
+    return f"{kind.__name__}({', '.join(needed)})"
+
+
+def _checked_if_users(prepare: Callable[..., Prepared]) -> Callable[..., Prepared]:
+    return prepare if callable(prepare) and name_of(prepare).startswith("troupe.") else AddedPrepare(prepare)
 
 
 def _marked_as_added(part: Any) -> Any:

@@ -9,6 +9,7 @@ from ..configs.agent import AgentConfig
 from ..configs.catalog import ANY, ANY_BOUNDED, BOUNDED, BUILT_IN, DISCRETE, EITHER
 from ..environments.specs.spaces import describe, flatten
 from ..environments.specs.spec import EnvironmentSpec
+from ..learners.checks import check_signature, check_signatures
 from ..runtime.errors import TroupeError, suggestion
 from ..runtime.references import resolve
 from .addons.normalization import with_normalized_observations
@@ -41,6 +42,8 @@ def _checked(title: str, function: Any, *arguments: Any) -> Agent:
     agent = function(*arguments)
     if not isinstance(agent, Agent):
         raise TroupeError(f"{title} returned {type(agent).__name__}, not a troupe.agents.Agent.")
+    check_signatures(agent)
+    check_signature(agent.policy.act, "the policy's act")
     if unknown := sorted(set(agent.policy.groups) - set(agent.groups)):
         hint = suggestion(unknown[0], agent.groups)
         raise TroupeError(f"the policy asks for '{unknown[0]}', which is no group.{hint}")

@@ -8,6 +8,9 @@ import dataclasses
 import functools
 import importlib
 import inspect
+import sys
+import types
+import typing
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,6 +21,7 @@ from .run import RunConfig
 from .settings import settings_of
 
 _BUILT_IN = Path(__file__).parents[1] / "agents" / "addons"
+_PARAMETERS = ("agent", "settings", "spec")
 
 
 class AddOn(NamedTuple):
@@ -40,15 +44,31 @@ class AddOn(NamedTuple):
 def find_add_on(reference: str) -> AddOn:
     """Returns the built-in add-on of this name, or the user's `MODULE:FUNCTION`."""
     function = resolve(reference) if ":" in reference else _built_in(reference)
-    parameters = list(inspect.signature(function, eval_str=True).parameters.values()) if callable(function) else []
-    if len(parameters) != 3 or not hasattr(function, "__name__"):
+    names = list(inspect.signature(function).parameters) if callable(function) else []
+    is_swapped = any(name in _PARAMETERS and name != usual for name, usual in zip(names, _PARAMETERS, strict=False))
+    if len(names) != 3 or is_swapped or not hasattr(function, "__name__"):
         raise TroupeError(f"add-on {reference} must look like `def name(agent, settings: MySettings, spec) -> Agent`.")
-    kind = parameters[1].annotation
-    if kind in (inspect.Parameter.empty, None):
+    kind = annotation_of(function, names[1], f"add-on {reference}")
+    if kind in (inspect.Parameter.empty, type(None)):
         return AddOn(function.__name__, function, None)
     if "__dataclass_fields__" not in getattr(kind, "__dict__", ()):
         raise TroupeError(f"the settings of add-on {reference} need a class with @dataclass(frozen=True).")
     return AddOn(function.__name__, function, kind)
+
+
+def annotation_of(function: Any, parameter: str, title: str) -> Any:
+    """Evaluates one parameter's annotation. The others may name types that only a type checker imports."""
+    written, inner = inspect.signature(function).parameters[parameter].annotation, inspect.unwrap(function)
+    while isinstance(inner, functools.partial):
+        inner = inspect.unwrap(inner.func)
+    scope = getattr(inner, "__globals__", None) or vars(sys.modules[inner.__module__])
+    try:
+        return typing.get_type_hints(types.SimpleNamespace(__annotations__={parameter: written}), scope)[parameter]
+    except NameError as error:
+        raise TroupeError(
+            f"{title} annotates `{parameter}` as {written}, but {error}. Define or import that class at the top level "
+            "of its file, outside `if TYPE_CHECKING`."
+        ) from None
 
 
 def with_add_on_settings(kind: type, references: Sequence[str]) -> type:
@@ -83,16 +103,19 @@ def _derived(base: type, add_on: AddOn) -> type:
     return dataclasses.make_dataclass(title, fields, bases=(base,), namespace=methods, frozen=True, kw_only=True)
 
 
-def built_in_files() -> list[str]:
-    """Returns the names of the files that may hold a built-in add-on, without importing them."""
+def built_in_add_on(name: str) -> Any:
+    """Returns the built-in add-on of this name, or None. Not every file beside the add-ons holds one."""
+    if name not in _built_in_files():
+        return None
+    return getattr(importlib.import_module(f"..agents.addons.{name}", __package__), name, None)
+
+
+def _built_in_files() -> list[str]:
     return sorted(path.stem for path in _BUILT_IN.glob("[a-z]*.py"))
 
 
 def _built_in(name: str) -> Any:
-    def function_in(stem: str) -> Any:
-        return getattr(importlib.import_module(f"..agents.addons.{stem}", __package__), stem, None)
-
-    if name in built_in_files() and (function := function_in(name)):
+    if function := built_in_add_on(name):
         return function
-    names = [*filter(function_in, built_in_files()), "MODULE:FUNCTION"]
+    names = [*filter(built_in_add_on, _built_in_files()), "MODULE:FUNCTION"]
     raise TroupeError(f"there is no add-on '{name}'.{suggestion(name, names)}")

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ..runtime.errors import TroupeError, suggestion
 from ..runtime.references import refer_to, resolve
-from .add_ons import with_add_on_settings
+from .add_ons import annotation_of, with_add_on_settings
 from .agent import AgentConfig
 from .built_in import off_policy, offline, on_policy
 
@@ -69,8 +69,8 @@ def config_type(name: str, add: Sequence[str] = ()) -> type[AgentConfig]:
 def _users_config_type(name: str) -> type[AgentConfig]:
     """A user's agent names its config class in the annotation of its first parameter."""
     factory = resolve(name)
-    parameters = list(inspect.signature(factory, eval_str=True).parameters.values()) if callable(factory) else []
-    kind = parameters[0].annotation if len(parameters) >= 2 else None
+    parameters = list(inspect.signature(factory).parameters) if callable(factory) else []
+    kind = annotation_of(factory, parameters[0], f"agent {name}") if len(parameters) >= 2 else None
     if not (isinstance(kind, type) and issubclass(kind, AgentConfig)):
         raise TroupeError(
             f"agent {name} must look like `def make(config: MyConfig, spec) -> Agent`, "

@@ -14,7 +14,8 @@ from typing import Any
 from ..runtime.errors import TroupeError, nearest
 from ..runtime.files import PathLike
 from ..runtime.user_instances import id_in_name
-from .add_ons import built_in_files
+from .add_ons import built_in_add_on
+from .agent import AgentConfig
 from .catalog import BUILT_IN, built_in_base, canonical_name, config_type
 from .run import RunConfig
 from .settings import Setting, settings_of
@@ -80,9 +81,15 @@ def suggest_field(name: str, known: Collection[str], spell: Callable[[str], str]
         return f" It is an argument of the environment: {spell('env_args')} action_repeat=N."
     if name == "policy_lag":
         return " It is for ppo and pqn. The other agents act while they learn anyway."
-    if (add_on := name.partition("_")[0]) in built_in_files() and not any(field.startswith(add_on) for field in known):
+    add_on = name.partition("_")[0]
+    if not any(field.startswith(add_on) for field in known) and built_in_add_on(add_on):
         return f" An add-on's settings come with it: {spell('add')} {add_on}."
     usual = [field for field in _NAMES_ELSEWHERE.get(name, "").split() if field in known]
+    owners = [agent for agent, entry in BUILT_IN.items() if name.removeprefix("no_") in settings_of(entry.config)]
+    is_for_an_agent = all(field in known for field in settings_of(AgentConfig))  # `troupe eval` has no agent's flags
+    if owners and is_for_an_agent and not usual and name.removeprefix("no_") not in known:
+        *others, last = owners
+        return f" It is for {', '.join(others) + ' and ' if others else ''}{last}."
     match = usual[0] if usual else nearest(name, known)
     return f" Did you mean {spell(match)}?" if match else ""
 

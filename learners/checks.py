@@ -1,5 +1,6 @@
-"""Checks on an objective and its loss. They run while it is traced, so they cost nothing in training."""
+"""Checks on an agent's functions. They run before or while those are traced, so they cost nothing in training."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 from ..networks.jax_internals import depends_on
 from ..runtime.errors import TroupeError, suggestion
 from ..runtime.users_code import users_line
-from .recipe import Loss, LossInputs, Recipe, check_metrics, describe_value, name_of
+from .recipe import AddedPrepare, Loss, LossInputs, Recipe, check_metrics, describe_value, name_of
 
 
 def check_recipe(recipe: Recipe) -> None:
@@ -19,6 +20,34 @@ def check_recipe(recipe: Recipe) -> None:
         if unknown := sorted(set(objective.groups) - set(recipe.groups)):
             hint = suggestion(unknown[0], recipe.groups)
             raise TroupeError(f"objective '{name}' trains '{unknown[0]}', which is no group.{hint}")
+
+
+def check_signatures(recipe: Recipe) -> None:
+    """Refuses a function of the recipe that the learner could not call."""
+    for name, group in recipe.groups.items():
+        check_signature(group.init, f"the init of group '{name}'", ["key"])
+    for name, objective in recipe.objectives.items():
+        check_signature(objective.loss, f"the loss of objective '{name}'")
+        for term in objective.terms:
+            check_signature(term.loss, f"a term of objective '{name}'")
+    for prepare in recipe.schedule.prepare:
+        check_signature(prepare.func if isinstance(prepare, AddedPrepare) else prepare, "prepare")
+    for name, source in recipe.datasets.items():
+        check_signature(source.load, f"the load of dataset '{name}'", [])
+
+
+def check_signature(function: Any, role: str, parameters: Sequence[str] = ("step", "config", "networks")) -> None:
+    needed = f"{role} must be a function that takes ({', '.join(parameters)})"
+    if not callable(function):
+        raise TroupeError(f"{needed}, not a value of {describe_value(function)}.")
+    try:
+        signature = inspect.signature(function, follow_wrapped=False)  # A decorator may supply some arguments.
+    except ValueError:  # A function that is written in C may not state its signature.
+        return
+    try:
+        signature.bind(*parameters)
+    except TypeError:
+        raise TroupeError(f"{needed}, but {name_of(function)} takes ({', '.join(signature.parameters)}).") from None
 
 
 def checked_loss(function: Callable[..., Any], step: LossInputs[Any], config: Any, networks: Any) -> Loss:

@@ -15,6 +15,7 @@ from ..runtime.errors import TroupeError, suggestion
 
 Batch = TypeVar("Batch")
 Params = Any
+_ONE_FOR_EACH_STEP = ("reward", "discount", "first", "last")  # the fields of a batch that have no further axes
 
 
 class Ratio(NamedTuple):
@@ -84,6 +85,43 @@ class Prepared:
     metrics: Mapping[str, Any] = field(default_factory=dict)
     raw_batch: Any = None  # A step that rearranges the batch's rows does the same to `step.raw_batch`.
     batches: Mapping[str, Any] = field(default_factory=dict)  # those of `step.batches` that it has changed
+
+
+@dataclass(frozen=True)
+class AddedPrepare:
+    """A `prepare` function from `Agent.extend`. Its batch is checked, since the agent's own code reads that next."""
+
+    func: Callable[..., Prepared]
+
+    def __call__(self, step: LossInputs[Any], config: Any, networks: Any) -> Prepared:
+        prepared = self.func(step, config, networks)
+        if isinstance(prepared, Prepared):
+            _check_batch(step.batch, prepared.batch, name_of(self))
+        return prepared
+
+
+def _check_batch(given: Any, batch: Any, source: str) -> None:
+    """Refuses a batch whose fields no longer fit each other. They may all change shape together, or change type."""
+    if jax.tree_util.treedef_is_leaf(jax.tree.structure(batch)) and type(batch) is not type(given):
+        raise TroupeError(
+            f"{source} returned a value of {describe_value(batch)} as its batch. Return a whole batch, as in "
+            "Prepared(step.batch._replace(reward=...))."
+        )
+    if type(batch) is not type(given) or not hasattr(given, "reward") or not hasattr(given, "discount"):
+        return
+    old = np.shape(given.reward)
+    new = old if old in (np.shape(batch.reward), np.shape(batch.discount)) else np.shape(batch.discount)
+
+    def misfits(items: Any, name: str, shape: tuple[int, ...]) -> list[tuple[int, ...]]:
+        shapes = [np.shape(leaf) for leaf in jax.tree.leaves(getattr(items, name, ()))]
+        return [each for each in shapes if (each != shape if name in _ONE_FOR_EACH_STEP else each[:1] != shape[:1])]
+
+    for name in (*_ONE_FOR_EACH_STEP, "observation", "action", "next_observation"):
+        if (found := misfits(batch, name, new)) and not misfits(given, name, old):
+            raise TroupeError(
+                f"{source} returned a batch whose {name} has shape {found[0]}, which does not fit the batch's shape, "
+                f"{new}. Look for an axis that was broadcast or reduced by mistake."
+            )
 
 
 class PrepareSteps(tuple[Callable[..., Prepared], ...]):
@@ -218,7 +256,7 @@ class Recipe:
 
 
 def name_of(function: Callable[..., Any]) -> str:
-    while isinstance(function, functools.partial):
+    while isinstance(function, functools.partial | AddedPrepare):
         function = function.func
     return f"{function.__module__}:{getattr(function, '__qualname__', type(function).__name__)}"
 

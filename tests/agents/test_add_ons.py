@@ -13,12 +13,14 @@ import numpy as np
 import pytest
 from kit import assert_trees_close, flags, plan_of, rows_of, small, some_of, train_small
 
+from troupe.actors.policy import as_decision
 from troupe.agents import build
+from troupe.agents.actor_critic import as_single_steps
 from troupe.cli.main import main
 from troupe.configs import AgentConfig
 from troupe.configs.layers import Layer, file_layers, settle
 from troupe.experiments import load_policy, record, resume, sweep
-from troupe.learners import BatchSource, Group, Loss, Objective, Prepared, Schedule
+from troupe.learners import BatchSource, Group, Loss, LossInputs, Objective, Prepared, Schedule
 from troupe.learners.recipe import Recipe, Term
 from troupe.learners.sgd_step import Batches, SGDStep
 from troupe.replay import Transition
@@ -85,6 +87,83 @@ def learning(agent, settings: RateSettings, spec):
 def test_a_mistake_in_an_add_on_is_refused_by_name(settings, words, refused):
     with refused(*words):
         plan_of("dqn", **settings)
+
+
+def adding(**parts):
+    return lambda agent, settings, spec: agent.extend(**parts)
+
+
+def with_reward(change):
+    return adding(prepare=lambda step, *_: Prepared(step.batch._replace(reward=change(step.batch.reward))))
+
+
+def one_parameter(step):
+    return 0.0
+
+
+def halved(agent, settings, spec):
+    policy = dataclasses.replace(agent.policy, act=lambda *given: as_decision(agent.policy.act(*given)).action / 2)
+    return dataclasses.replace(agent, policy=policy)
+
+
+def swapped(agent, spec, settings: RateSettings):
+    return agent
+
+
+def unknown_settings(agent, settings: "Unknown", spec):  # noqa: F821
+    return agent
+
+
+TAKES = f"must be a function that takes (step, config, networks), but {__name__}:one_parameter takes (step)"
+MISTAKES = [
+    (adding(prepare=one_parameter), ["prepare", TAKES]),
+    (adding(objectives={"m": Objective(one_parameter, ["q"])}), ["the loss of objective 'm'", TAKES]),
+    (lambda agent, settings, spec: agent.add_term("q", one_parameter), ["a term of objective 'q'", TAKES]),
+    (adding(groups={"m": Group(np.zeros(3))}), ["the init of group 'm'", "takes (key)", "shape (3,)"]),
+    (adding(groups={"m": np.zeros(3)}), ["groups['m'] must be Group(init), not a value of shape (3,)"]),
+    (with_reward(lambda reward: reward + reward[:, None]), ["with_reward", "whose reward has shape ("]),
+    (with_reward(jnp.mean), ["with_reward", "whose reward has shape ()"]),
+    (adding(prepare=lambda step, *_: Prepared(step.batch.reward)), ["<lambda>", "Return a whole batch"]),
+    (halved, ["float32 for Discrete", "integers"]),
+    (swapped, ["swapped", "(agent, settings"]),
+    (unknown_settings, ["unknown_settings", "`settings` as Unknown"]),
+]
+
+
+@pytest.mark.parametrize(("add_on", "words"), MISTAKES)
+def test_a_mistake_inside_an_add_on_is_refused_before_training(add_on, words, refused):
+    with refused(*words):
+        assert plan_of("dqn", add=[add_on]).step
+
+
+@pytest.mark.parametrize("change", [as_single_steps, lambda batch: {"reward": batch.reward}])
+def test_an_added_prepare_function_may_reshape_the_whole_batch_or_give_it_another_type(change):
+    plan = plan_of("ppo", add=[adding(prepare=lambda step, *_: Prepared(change(step.batch)))])
+    batch = jax.tree.map(lambda leaf: np.stack([leaf] * 2), plan.tables.blank)
+    step = LossInputs({}, {}, batch, None, None, None, None)
+    assert_trees_close(plan.agent.schedule.prepare[0](step, None, None).batch, change(batch))
+
+
+def typed(agent: "Unknown", settings: "RateSettings", spec: "Unknown") -> "Unknown":  # noqa: F821
+    return agent
+
+
+def test_only_the_annotation_of_the_settings_is_evaluated():
+    assert settle("dqn", [Layer({"add": [typed], "typed_rate": 2})])[1].typed_rate == 2
+
+
+@pytest.mark.parametrize(
+    ("command", "hint"),
+    [
+        ("train dqn --resets-every 100", "Did you mean --reset-every?"),
+        ("train dqn --rnd-scale 1", "--add rnd."),
+        ("train dqn --normalize-rewards", "It is for ppo, impala and vmpo."),
+        ("train ppo --random-shift 2", "It is for dqn, "),
+        ("eval run --learning-rate 1", "See `troupe eval --help`."),
+    ],
+)
+def test_an_unknown_flag_gets_a_hint_that_is_true(command, hint, capsys):
+    assert main(command.split()) and hint in capsys.readouterr().err
 
 
 def test_rnd_is_refused_by_an_agent_that_cannot_explore(refused):
