@@ -70,6 +70,11 @@ class Changes:
         since = self._steps if since is None else since
         return {name for each in self.all if each.steps >= since for name in each.after}
 
+    def config_at(self, steps: int) -> Any:
+        """Returns the agent's config as it was when the run reached an earlier step."""
+        earlier = undoing([each for each in self.all if each.steps >= steps])
+        return with_hyperparameters(self.config, {name: earlier[name] for name in earlier.keys() - TRAINING_FIELDS})
+
     def refuse_if_finished(self) -> None:
         """Refuses a resume whose changes would do nothing. It allows harmless ones, such as more actors."""
         own = self.new_in_the_run

@@ -1,5 +1,6 @@
 """Evaluates the policy and writes rows of metrics, whenever they are due."""
 
+import dataclasses
 import math
 import time
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from ...learners.snapshots import Snapshot
 from ...runtime.interrupts import Interrupts
 from ...runtime.seeds import Stream
 from ..loops.loop import Loop
+from .changing import Changes
 from .observers import Observers
 from .scoreboard import Scoreboard
 
@@ -39,14 +41,16 @@ class Reporter:
         self._evaluated_when: tuple[int, int] | None = None  # steps and updates
         self._held_row: _HeldRow | None = None
 
-    def report_start(self) -> None:
+    def report_start(self, changes: Changes) -> None:
         """Scores the weights that a warm start took, or the best policy again if a resume evaluates differently."""
         board, run = self._board, self._run
         if run.init_from and run.env and run.eval_period and not board.steps and board.best is None:
             if self._evaluate():
                 self._write_next_row()
-        elif board.has_new_scoring and board.best and (evaluation := self._play(board.best)):
-            board.rescore_best(evaluation)
+        elif board.has_new_scoring and board.best:
+            evaluator = self._evaluator_for(changes.config_at(board.counters.best_at or 0))
+            if evaluation := self._play(board.best, evaluator):
+                board.rescore_best(evaluation)
 
     def report_if_due(self) -> None:
         run, steps, counters = self._run, self._board.steps, self._board.counters
@@ -104,12 +108,20 @@ class Reporter:
     def _evaluate(self) -> bool:
         """Returns whether the evaluation ended before any signal."""
         board, vectors = self._board, self._learner.evaluation_vectors()
-        if evaluation := self._play(vectors):
+        if evaluation := self._play(vectors, self._evaluator):
             board.take_evaluation(evaluation, vectors, board.steps)
             board.counters.evaluated_at, self._evaluated_when = board.steps, (board.steps, self._learner.steps)
         return evaluation is not None
 
-    def _play(self, vectors: Vectors) -> Evaluation | None:
+    def _evaluator_for(self, config: Any) -> Evaluator:
+        """Returns an evaluator whose policy acts with these hyperparameters, as it will when it is loaded."""
+        plan = self._parts.plan
+        if config == plan.config:
+            return self._evaluator
+        plan = dataclasses.replace(plan.with_agent(plan.agent_for(config), plan.spec), config=config)
+        return plan.evaluator(max(self._run.eval_episodes, 1), stopwatch=self._parts.stopwatch)
+
+    def _play(self, vectors: Vectors, evaluator: Evaluator) -> Evaluation | None:
         def stop_at_a_signal(*_: Any) -> None:
             if self._interrupts.received:
                 raise InterruptedError
@@ -117,7 +129,7 @@ class Reporter:
         seed = (self._run.seed, Stream.EVALUATION, self._board.steps)
         try:
             with self._parts.stopwatch.timing("evaluation"):
-                evaluation = self._evaluator(self._parts.plan.for_policy(vectors), seed, stop_at_a_signal)
+                evaluation = evaluator(self._parts.plan.for_policy(vectors), seed, stop_at_a_signal)
         except InterruptedError:
             if not self._interrupts.received:  # the environment raised it
                 raise

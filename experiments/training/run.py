@@ -124,7 +124,7 @@ class Run:
         self._training.enter_context(self._interrupts.deferred(self._rescue))
         self._training.enter_context(self._saving_whatever_fails())
         self.has_started = True
-        self._reporter.report_start()
+        self._reporter.report_start(self._resources.changes)
         if board.counters.logged_at < board.steps < self._last_step:  # a signal came between a step and its row
             self._reporter.report_if_due()
         if invocation.logs_early:

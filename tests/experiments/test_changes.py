@@ -1,5 +1,6 @@
 """A run's numbers change, by a resume or a callback; and any kept policy can be chosen by its step."""
 
+import dataclasses
 import json
 import shutil
 from pathlib import Path
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 from kit import assert_trees_close, cue_dataset, rows_of, some_of, summary_of, train_small
 
+from troupe.actors import evaluator
 from troupe.cli.main import main
 from troupe.experiments import compare, evaluate, load_policy, plot_figure, resume
 from troupe.experiments.results.loading import _changes_since, load
@@ -50,6 +52,31 @@ def test_a_loaded_policy_has_the_numbers_of_its_own_step(trained):
     resume("run", steps=320, learning_rate=1e-4, eval_episodes=0, quiet=True)  # so the best policy stays at step 256
     rates = [load("run", which)[0].config.learning_rate for which in ("best", 256, "last", 320)]
     assert rates == [5e-3, 5e-3, 1e-4, 1e-4]
+
+
+@dataclasses.dataclass(frozen=True)
+class ChoiceSettings:
+    action: int = 0
+
+
+def choice(agent, settings: ChoiceSettings, spec):
+    def act(step, config, networks):
+        return np.full(len(step.rank), settings.action)
+
+    return dataclasses.replace(agent, policy=dataclasses.replace(agent.policy, act=act))
+
+
+def test_the_best_policy_is_scored_anew_with_the_numbers_of_its_own_step(monkeypatch):
+    train_small("dqn", add=[choice], steps=64, out="run")
+    actions, play = [], evaluator.play_episodes
+
+    def noting_the_action(environment, policy, *rest):
+        actions.append(int(policy(policy._spec.blank_observation(len(policy._rank)))[0][0]))
+        return play(environment, policy, *rest)
+
+    monkeypatch.setattr(evaluator, "play_episodes", noting_the_action)
+    resume("run", steps=80, choice_action=1, eval_episodes=2, quiet=True)
+    assert actions == [0, 1]  # the best policy so far, and then the last one
 
 
 @pytest.mark.parametrize(
