@@ -257,7 +257,7 @@ def test_each_update_draws_its_own_rows_of_a_dataset(limits):
 @pytest.mark.parametrize(("agent", "devices"), some_of([("ppo", 2), ("dqn", 1)], lambda agent, _: agent == "ppo"))
 def test_a_dataset_is_normalised_by_the_statistics_of_the_main_batch(agent, devices):
     settings = {"env": "tasks:FarCue", "normalize_observations": True, "devices": devices, "eval_episodes": 0}
-    row = rows_of(train_small(agent, add=["add_ons:expert"], steps=64, **settings))[-1]
+    row = rows_of(train_small(agent, add=["add_ons:expert"], steps=64, log_every=64, **settings))[-1]
     assert row["learner/expert/seen"] == -10  # the clip, since the dataset's 1 is far below the environment's 50
     assert row["learner/expert/rows"] == 6 / devices
     assert row["learner/observation_mean"] == pytest.approx(50, abs=0.1)

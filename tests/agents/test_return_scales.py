@@ -18,7 +18,8 @@ WAGES_SO_FAR = np.cumsum(0.9 ** np.arange(40))
         ("ppo", {"sequence_length": 4}),
         ("impala", {"env": "payers:PureWage", "sequence_length": 5, "num_envs": 2, "batch_size": 8, "devices": 2}),
         pytest.param("ppo", {"sequence_length": 40}, marks=pytest.mark.slow),
-        pytest.param("ppo", {"sequence_length": 4, "actors": 2}, marks=pytest.mark.slow),
+        # Actors stop in mid-episode, which matters little only after many episodes.
+        pytest.param("ppo", {"sequence_length": 4, "actors": 2, "steps": 8000}, marks=pytest.mark.slow),
     ],
 )
 def test_the_scale_of_rewards_does_not_depend_on_where_sequences_are_cut(agent, settings):
