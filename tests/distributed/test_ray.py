@@ -136,7 +136,7 @@ def test_learners_and_shards_run_on_another_host_and_a_lost_learner_resumes(monk
 def sweep_on_ray(**changes):
     Path("own_task.py").write_text("import toys\nclass Task(toys.Cue): pass\n")
     settings = {"env": "own_task:Task", "steps": 12_000, "log_every": 400, "checkpoint_seconds": 0.2}
-    return ["sweep", "ppo", *flags(small("ppo", **settings, launcher="ray", **changes)), "--seeds=2", "--out=s"]
+    return ["sweep", "ppo", *flags(small("ppo", **settings | changes, launcher="ray")), "--seeds=2", "--out=s"]
 
 
 def has_saved(seed):
@@ -165,7 +165,8 @@ def test_a_sweep_spreads_over_ray_and_survives_the_loss_of_its_workers():
 
 @pytest.mark.slow
 def test_ctrl_c_saves_the_runs_of_a_sweep_on_ray():
-    with hosts(1) as (host,), Background(*sweep_on_ray(), "--checkpoint-seconds=999", prefix=host.prefix) as run:
+    words = sweep_on_ray(steps=10**9, checkpoint_seconds=999)
+    with hosts(1) as (host,), Background(*words, prefix=host.prefix) as run:
         run.until(lambda: rows_of("s/trial-000/seed-0") and rows_of("s/trial-000/seed-1"))
         run.process.send_signal(signal.SIGINT)
         assert run.wait() == 130
