@@ -81,7 +81,6 @@ def learners_of(run):
     return sorted(run.descendants("learner_process"), key=lambda each: each.create_time())
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("victim", "harm"),
     some_of([(1, "kill"), (0, "kill"), (1, "suspend"), (0, "suspend")], lambda *case: case == (1, "kill")),

@@ -218,7 +218,8 @@ def test_every_agent_trains_as_a_population_and_resumes_with_other_numbers(agent
     cue_dataset()
     settings = small(agent, steps=320, eval_every=160, **{"env": env} if env else {})
     settings |= {"dataset": "cue.npz"} if agent in OFFLINE else {}
-    options = {"population": 2, "metric": "seconds", "rerun": False, "search": {"learning_rate": "log:1e-4..1e-2"}}
+    options = {"population": 2, "rerun": False, "search": {"learning_rate": "log:1e-4..1e-2"}}
+    options["metric"] = "learner/learning_rate"  # in which the two members never tie
     result = sweep(agent, out="s", quiet=True, **unsearched(options | settings))
     assert any("copies" in member for member in generations()[0]["members"])
     assert not any("failure" in member for member in result.members)
@@ -227,7 +228,8 @@ def test_every_agent_trains_as_a_population_and_resumes_with_other_numbers(agent
 
 
 def test_a_population_searches_over_the_setting_of_an_add_on():
-    result = population(add=["rnd"], search={"rnd_scale": "0.1..1"}, population=2, metric="seconds", steps=64)
+    search = {"rnd_scale": "0.1..1"}
+    result = population(add=["rnd"], search=search, population=2, metric="learner/rnd/bonus", steps=64)
     (copy,) = (member for member in generations()[0]["members"] if "copies" in member)
     scales = [RunFolder(f"s/member-{number:03d}").load_configs()[1].rnd_scale for number in range(2)]
     assert scales == [member["values"]["rnd_scale"] for member in result.members]
