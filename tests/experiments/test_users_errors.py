@@ -49,13 +49,12 @@ def test_an_actor_thread_shows_the_users_line_too(capsys):
     assert_shows(capsys.readouterr().err, "Crashing")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "way"),
     [
         ("Crashing", "sweep --seeds 2 --jobs 2"),
-        ("Crashing", "train --actors 1"),
-        ("bad_loss", "train --actors 1 --learners 2"),
+        pytest.param("Crashing", "train --actors 1", marks=pytest.mark.slow),
+        pytest.param("bad_loss", "train --actors 1 --learners 2", marks=pytest.mark.slow),
     ],
 )
 def test_other_processes_show_the_users_line_too(name, way):
