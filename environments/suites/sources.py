@@ -29,6 +29,7 @@ from .registry import check_arguments, check_task, find_registered, make_registe
 
 _REPEAT_SETTING = Setting(REPEAT, int, 1, {"at_least": 1, "at_most": 1000})
 _PETTINGZOO_FACTORIES = (":env", ":parallel_env", ":raw_env")  # these take render_mode among their **kwargs
+_OWN_SUITES = ("dm_control/", "bsuite/", "pettingzoo/")  # made without gymnasium, even if Shimmy registers them
 _LIKE_AN_ID = re.compile(r"/|-v\d+$")
 
 
@@ -100,7 +101,8 @@ class EnvironmentSource:
         """Splits off `action_repeat`, which Troupe applies unless the environment's own code takes that argument."""
         if REPEAT not in self.arguments:
             return self, 1
-        if self.takes(REPEAT) if self.factory else registered_takes(self._registered_id(), REPEAT):
+        is_registered = not (self.factory or self.name.startswith(_OWN_SUITES))
+        if registered_takes(self._registered_id(), REPEAT) if is_registered else self.takes(REPEAT):
             return self, 1
         arguments = dict(self.arguments)
         repeat = _REPEAT_SETTING.convert(arguments.pop(REPEAT), f"env_args: {REPEAT}")

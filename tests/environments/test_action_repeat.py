@@ -12,6 +12,7 @@ from kit import train_small
 
 from troupe.configs import RunConfig
 from troupe.environments.opening import open_environment
+from troupe.environments.suites.sources import EnvironmentSource
 from troupe.experiments import evaluate, export_policy, load_policy
 
 
@@ -119,3 +120,10 @@ def test_a_discrete_policy_without_memory_holds_its_action_too(trained):
 def test_a_policy_holds_nothing_where_the_environment_repeats_by_itself():
     run = train_small("ppo", env=OwnRepeat, env_args={"action_repeat": 3}, steps=16, eval_episodes=0)
     assert load_policy(run).action_repeat == 1
+
+
+def test_troupe_repeats_the_actions_of_a_dm_control_task_whose_id_another_package_has_registered(monkeypatch):
+    twin = gymnasium.envs.registration.EnvSpec("dm_control/cheetah-run-v0", entry_point=lambda **arguments: None)
+    monkeypatch.setitem(gymnasium.registry, twin.id, twin)
+    source, repeat = EnvironmentSource("dm_control/cheetah-run", {"action_repeat": 2}).without_repeat()
+    assert (source.arguments, repeat) == ({}, 2)
