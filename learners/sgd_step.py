@@ -195,7 +195,7 @@ class SGDStep:
         return jax.tree.map(lambda leaf: jnp.asarray(leaf)[rows], items)
 
     def _reset_if_due(self, state: LearnerState, batches: Batches) -> tuple[LearnerState, dict[str, Any]]:
-        """Resets before the first call after each period, if half of another period is left to learn in."""
+        """Initialises the networks again after each reset period, unless less than half a period of the run is left."""
         period, updates = self._recipe.schedule.reset_period, state.counts.updates
         if not period:
             return state, {}

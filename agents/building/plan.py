@@ -120,6 +120,10 @@ class Plan:
             self, agent=agent, spec=spec, layouts=_policy_layouts(agent), find_step=operator.call
         )
 
+    def with_config(self, config: Any) -> "Plan":
+        """Returns the plan of the same run with other hyperparameters."""
+        return dataclasses.replace(self.with_agent(self.agent_for(config), self.spec), config=config)
+
     def agent_for(self, config: Any) -> Agent:
         """Builds this run's agent with other hyperparameters. In compiled code, these may be arrays."""
         return _make_agent(self.run, config, self.spec, self.goals, self.demonstrated)

@@ -106,7 +106,7 @@ def check_change(plan: Plan, numbers: Hyperparameters) -> None:
     """Refuses these hyperparameters unless a run with them would have the same shapes and the same replay items."""
     config = with_hyperparameters(plan.config, numbers)
     # Only the other plan's shapes are needed, and a compiled plan does not trace its whole step to find them.
-    other = dataclasses.replace(plan.with_agent(plan.agent_for(config), plan.spec), config=config, is_compiled=True)
+    other = dataclasses.replace(plan.with_config(config), is_compiled=True)
     names = " and ".join(numbers)
 
     def shapes(each: Plan) -> Any:

@@ -1,6 +1,5 @@
 """Evaluates the policy and writes rows of metrics, whenever they are due."""
 
-import dataclasses
 import math
 import time
 from typing import Any, NamedTuple
@@ -118,8 +117,7 @@ class Reporter:
         plan = self._parts.plan
         if config == plan.config:
             return self._evaluator
-        plan = dataclasses.replace(plan.with_agent(plan.agent_for(config), plan.spec), config=config)
-        return plan.evaluator(max(self._run.eval_episodes, 1), stopwatch=self._parts.stopwatch)
+        return plan.with_config(config).evaluator(max(self._run.eval_episodes, 1), stopwatch=self._parts.stopwatch)
 
     def _play(self, vectors: Vectors, evaluator: Evaluator) -> Evaluation | None:
         def stop_at_a_signal(*_: Any) -> None:

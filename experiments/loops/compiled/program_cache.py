@@ -33,7 +33,7 @@ class ProgramCache:
         self._varied |= set(names)
 
     def hyperparameters_of(self, config: Any) -> dict[str, float]:
-        """Returns the tree that a program takes as its argument."""
+        """Returns the hyperparameters that a compiled program takes as an argument, by name."""
         return floats_among(self._varied, config) if self.can_vary else {}
 
     def key_of(self, run: RunConfig, config: Any) -> str:

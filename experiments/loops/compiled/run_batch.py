@@ -38,7 +38,7 @@ class Called(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class BatchedRun:
-    """The host's record of one run in a batch."""
+    """Holds the host's state for one of the runs that share a compiled program."""
 
     plan: Plan
     learner: Learner
