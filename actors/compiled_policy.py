@@ -1,7 +1,6 @@
 """An agent's policy as one compiled call on a batch of observations. All acting on the host goes through it."""
 
 import contextlib
-import struct
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
@@ -20,11 +19,14 @@ from ..runtime.forks import refuse_if_forked
 from ..runtime.seeds import KEY_KIND
 from ..runtime.xla.compiling import FOR_ACTING, ON_THE_CALLING_THREAD, compile_for_cpu
 from ..runtime.xla.threads import cpu_for_acting
+from ..runtime.xla.threefry import lower_unrolled
+from .bundles import Bundle
 from .policy import Decision, PolicyInputs, as_decision
 
 Mode = Literal["exploring", "greedy", "sampling", "explaining"]  # in training, and the three of a trained policy
 # Below this many multiply-adds, handing work to another thread takes longer than doing it.
 _SMALL_POLICY = 1_000_000
+_KEY_DATA, _CLOCK = np.zeros(2, np.uint32), np.zeros(2, np.float32)
 _setting_up = threading.RLock()  # Actor threads share a device, and networks that were not written for threads.
 _put_on_device = jax.jit(lambda tree: tree)  # This is many times faster than `jax.device_put` for small arrays.
 
@@ -47,9 +49,10 @@ class CompiledPolicy:
         self._act, self._spec, self._rank, self._evaluating = act, spec, rank.astype(np.float32), evaluating
         self.state = jax.tree.map(lambda leaf: np.array([leaf] * len(rank), jnp.result_type(leaf)), initial_state)
         self.initial_state, self._is_recurrent = self.state, bool(jax.tree.leaves(initial_state))
-        self._jitted, self._is_small = jax.jit(self._decide_from_scalars), False
+        self._jitted, self._is_small = jax.jit(self.decide), False
         self.params: Any = None
         self._vectors: Vectors | None = None  # from which `params` came
+        self._joined_params: list[jax.Array] = []  # on the device, as the compiled program takes them
         self._compiled: Any = None
         self._unflatten: Any = None
         self._cpu: Any = None  # the device on which it acts, or None for an accelerator
@@ -58,12 +61,11 @@ class CompiledPolicy:
     def __call__(self, observation: Nest, env_steps: int = 0, progress: float = 1.0) -> tuple[Nest, Any]:
         """Returns actions and extras, and advances the recurrent state. The key is the seed and the call's number."""
         refuse_if_forked()
-        scalars = np.frombuffer(struct.pack("IIff", self._stream, self.calls % 2**32, env_steps, progress), np.uint32)
+        inputs = (observation, self.state, (self._stream, self.calls % 2**32), (env_steps, progress))
         self.calls += 1
-        inputs = (self.params, observation, self.state, scalars)
         self._compiled = self._compiled or self._compile(inputs)
-        leaves, structure = jax.tree_util.tree_flatten(self._compiled(*inputs))
-        action, extras, self.state = jax.tree_util.tree_unflatten(structure, map(np.asarray, leaves))
+        outputs = self._compiled(*self._joined_params, *self._inputs.join_on_host(inputs))
+        action, extras, self.state = self._outputs.split_on_host(outputs)
         return action, extras
 
     def decide(
@@ -87,8 +89,10 @@ class CompiledPolicy:
         self._is_small = multiply_adds < _SMALL_POLICY and not self._spec.has_images
         with _setting_up:
             self._cpu, self._vectors = cpu_for_acting(self._is_small), None
+        if self.params is None:
+            self._parameters = Bundle(params, joins=self._cpu is not None)
         with self._on_its_device():
-            self.params = _put_on_device(params)
+            self.params, self._joined_params = params, _put_on_device(self._parameters.join_on_host(params))
 
     def use_vectors(self, vectors: Vectors, unflatten: Callable[[Vectors], Trees]) -> None:
         """Takes flat parameters. Those on an accelerator stay there, if that is where the policy runs."""
@@ -97,6 +101,7 @@ class CompiledPolicy:
         if self.params is not None and not self._cpu and isinstance(next(iter(vectors.values()), None), jax.Array):
             self._unflatten = self._unflatten or jax.jit(unflatten)
             self.params = self._unflatten(vectors)
+            self._joined_params = self._parameters.join_on_host(self.params)
         else:
             self.use(unflatten(Vectors({name: np.asarray(vector) for name, vector in vectors.items()})))
         self._vectors = vectors
@@ -117,7 +122,7 @@ class CompiledPolicy:
         """Returns a step of zeros, in the shapes that tracing the policy gives."""
         count = len(self._rank)
         observation = self._spec.blank_observation(count)
-        shapes = jax.eval_shape(self._jitted, params, observation, self.state, np.zeros(4, np.uint32))
+        shapes = jax.eval_shape(self._jitted, params, observation, self.state, _KEY_DATA, _CLOCK)
         action, extras, state = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
         for leaf in jax.tree.leaves(extras):
             if leaf.shape[:1] != (count,):
@@ -125,16 +130,22 @@ class CompiledPolicy:
         zeros, flags, version = (np.zeros(count, dtype) for dtype in (np.float32, bool, np.int32))
         return Trajectory(observation, action, zeros, zeros, flags, flags, observation, extras, state, version)
 
-    def _decide_from_scalars(self, params: Any, observation: Nest, state: Any, scalars: jax.Array) -> Decision:
-        """Key and clock travel as one array, since passing an array costs as much as computing a small layer."""
-        return self.decide(params, observation, state, scalars[:2], scalars[2:].view(jnp.float32))
-
     def _compile(self, inputs: tuple[Any, ...]) -> Any:
+        """Compiles `decide` to take and return few arrays. An accelerator may hold the observation already."""
+        like = (*inputs[:2], _KEY_DATA, _CLOCK)
+        self._inputs, count = Bundle(like, joins=self._cpu is not None), len(self._joined_params)
+
+        def decide(*arrays: jax.Array) -> list[jax.Array]:
+            params, inputs = self._parameters.split_traced(arrays[:count]), self._inputs.split_traced(arrays[count:])
+            decision = tuple(self._jitted(params, *inputs))
+            self._outputs = Bundle(decision)
+            return self._outputs.join_traced(decision)
+
+        arrays, is_on_cpu = (*self._joined_params, *self._inputs.join_on_host(like)), self._cpu is not None
         with self.stopwatch.timing("compiling"), self._on_its_device():
             with _setting_up:
-                lowered = self._jitted.lower(*inputs)
-            options = ON_THE_CALLING_THREAD if self._is_small else FOR_ACTING
-            return compile_for_cpu(lowered, options, is_on_cpu=self._cpu is not None)
+                lowered = lower_unrolled(jax.jit(decide), *arrays, is_on_cpu=is_on_cpu)
+            return compile_for_cpu(lowered, ON_THE_CALLING_THREAD if self._is_small else FOR_ACTING, is_on_cpu)
 
     def _on_its_device(self) -> contextlib.AbstractContextManager[Any]:
         return jax.default_device(self._cpu) if self._cpu else contextlib.nullcontext()

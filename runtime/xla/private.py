@@ -24,3 +24,10 @@ def cpu_client_listening_at(host: str) -> Any:
 
     collectives = lib._jax.make_gloo_tcp_collectives(distributed.global_state.client, hostname=host)
     return xla_bridge.make_cpu_client(collectives)
+
+
+def lower_with_rule(traced: Any, primitive: Any, rule: Any) -> Any:
+    """Lowers a traced program with this rule for one primitive, wherever in the program that is used."""
+    from jax.interpreters import mlir
+
+    return traced.lower(_private_parameters=mlir.LoweringParameters(override_lowering_rules=((primitive, rule),)))

@@ -13,6 +13,7 @@ from ....learners.sgd_step import Counts, LearnerState
 from ....replay.device.table import DeviceTable
 from ....runtime.errors import TroupeError
 from ....runtime.xla.compiling import FOR_COMPILED_RUNS, RUN_ONCE, compile_for_cpu
+from ....runtime.xla.threefry import lower_unrolled
 from .round import Round, RoundsDone, RunState, RunStreams
 from .schedule import RoundSchedule, RoundShape
 
@@ -62,7 +63,7 @@ class Program:
         """Traces the program, which checks the losses, and then compiles it on a thread of its own."""
         # The learner's state is not donated, so that it can be saved whatever becomes of a call.
         try:
-            lowered = self._plan.step.devices.pmap(self.play, donate_first=True).lower(*self.input_shapes)
+            lowered = lower_unrolled(self._plan.step.devices.pmap(self.play, donate_first=True), *self.input_shapes)
         except (TypeError, ValueError, AssertionError, TroupeError) as error:  # as JAX, NumPy and chex refuse arrays
             if self.input_shapes[-1]:
                 raise NeedsValuesError from error
