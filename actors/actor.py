@@ -20,7 +20,7 @@ from .compiled_policy import CompiledPolicy
 from .rollouts import Environments, ScannedRollouts
 from .stand_ins import StandIns
 from .variables import VariableClient
-from .writer import Rollout, StepWriter, stack
+from .writer import Rollout, StepWriter
 
 _LAST = np.array(dm_env.StepType.LAST, np.int8)
 
@@ -135,8 +135,7 @@ class Actor:
         # Steps until `is_done(steps_taken)`, in a run that has taken `run_steps` in `width` environments in all.
         # With `keeps_on_device`, an observation that the policy needed on the accelerator stays there for replay.
         stopwatch, place = self._policy.stopwatch, self._place if keeps_on_device else lambda observation: observation
-        steps, observations, next_observations = list[Trajectory](), list[Nest](), list[Nest]()
-        cut_before = np.zeros(environment.count, bool)
+        steps, cut_before = list[Trajectory](), np.zeros(environment.count, bool)
         with stopwatch.timing("acting"):
             while not (steps and is_done(len(steps))):
                 observation = environment.observation
@@ -147,15 +146,13 @@ class Actor:
                 step = self._complete_step(result, environment.info)
                 if (unknown := environment.unknown_rows) is not None:
                     step = self._stand_ins.fill(step._replace(observation=observation), unknown)
-                    observation = step.observation
+                    step = step._replace(observation=place(step.observation))
                     if steps:  # The `unknown` episodes end one step earlier.
                         steps[-1] = steps[-1]._replace(last=steps[-1].last | unknown)
                     else:
                         cut_before = unknown
-                observations.append(place(observation))
-                next_observations.append(step.next_observation)
-                steps.append(step._replace(observation=(), next_observation=()))
-            return Rollout(stack(steps), [*observations, place(environment.observation)], next_observations, cut_before)
+                steps.append(step)
+            return Rollout.of(steps, place(environment.observation), cut_before)
 
     def roll_out(
         self, environments: Environments, steps: int, run_steps: int, should_stop: Callable[[], object] = lambda: False

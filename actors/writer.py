@@ -24,6 +24,12 @@ class Rollout(NamedTuple):
     next_observations: list[Nest]  # T, on the host. They differ from the following ones only where an episode ends.
     cut_before: np.ndarray  # [B]: the episodes that turned out to end with the previous rollout
 
+    @classmethod
+    def of(cls, steps: Sequence[Trajectory], last_observation: Nest, cut_before: np.ndarray) -> "Rollout":
+        fields = Trajectory(*zip(*steps, strict=True))
+        stacked = Trajectory(*map(stack, fields._replace(observation=[()], next_observation=[()])))
+        return cls(stacked, [*fields.observation, last_observation], list(fields.next_observation), cut_before)
+
 
 def stack(batches: Sequence[Any], xp: Any = np) -> Any:
     """Joins T batches into arrays [T, B]."""

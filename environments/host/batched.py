@@ -65,7 +65,8 @@ class BatchedEnvironment:
         self.call_under_way: int | None = None  # a number for each call of the pool, for whoever watches for a hang
         self._call_numbers, self._everyone = itertools.count(), list(range(count))
         spaces = by_path(self.spec.observation, "observation")
-        self._float_paths = [path if space.observed_dtype.kind == "f" else None for path, space in spaces.items()]
+        float_paths = (path if space.observed_dtype.kind == "f" else None for path, space in spaces.items())
+        self._checked_names = [*float_paths, "the reward"]
         self._steps = self._restarted_at = self._longest = 0
         self._seeds = np.zeros(count, np.int64)
         self._actions: list[Nest] = []  # enough of the latest to replay every unfinished episode
@@ -203,8 +204,7 @@ class BatchedEnvironment:
             self.call_under_way = None
 
     def _check_finite(self, rows: list[int], observation: Nest, reward: np.ndarray) -> None:
-        leaves = zip(self._float_paths, flatten(self.spec.observation, observation), strict=True)
-        for name, values in (*leaves, ("the reward", reward)):
+        for name, values in zip(self._checked_names, (*flatten(self.spec.observation, observation), reward), strict=True):
             if name and np.count_nonzero(np.isfinite(values)) < values.size:  # this is quicker than `all`
                 place = np.argwhere(~np.isfinite(values))[0, 0]
                 raise self._error(rows[place], explain(find_problem(values[place]), name))

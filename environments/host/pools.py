@@ -11,8 +11,8 @@ from ...runtime.errors import TroupeError
 from ...runtime.interrupts import releasing
 from ..episodes.info import Info, InfoReader, success_in
 from ..specs.checks import BadValueError
-from ..specs.observations import ObservationReader
-from ..specs.spaces import MASK, Nest, Space, map_spaces, stack_rows, take_rows
+from ..specs.observations import BadRowError, ObservationReader
+from ..specs.spaces import Nest, Space, map_spaces, take_rows
 from ..specs.spec import EnvironmentSpec
 from ..suites.sources import EnvironmentSource
 from .adapters import Environment, explained
@@ -75,34 +75,33 @@ class LocalPool:
         except BaseException:
             self.close()
             raise
-        self._reader, seen = ObservationReader(self.spec), self.spec.observation
-        is_plain = isinstance(seen, Space) and seen.observed_dtype == np.float32
-        self._plain_form = (seen.shape, "f") if is_plain else None
+        self._reader = ObservationReader(self.spec)
 
     def reset(self, indices: Sequence[int], seeds: Sequence[int]) -> Nest:
         observations = []
         try:
             for index, seed in zip(indices, seeds, strict=True):
-                observations.append(self._observe(*self.environments[index].reset(seed)))
+                observations.append(self._reader.copy(*self.environments[index].reset(seed)))
         except BadValueError as error:
             raise BadOutputError(index, explained(error)) from None
-        return stack_rows(self.spec.observation, observations)
+        return self._stack(indices, observations)
 
     def step(self, indices: Sequence[int], actions: Nest) -> Outcome:
-        observations, scalars, reported = [], [], {}
+        observations, rewards, discounts, ended, reported, copy = [], [], [], [], {}, self._reader.copy
         try:
             for index, action in zip(indices, split_actions(self.spec.action, actions, len(indices)), strict=True):
                 observation, reward, discount, last, info = self.environments[index].step(action)
-                observations.append(self._observe(observation, info, last and not discount))
-                scalars.append((reward, discount, last))
-                if self._has_keys or success_in(info) is not None:
+                observations.append(copy(observation, info, last and not discount))
+                rewards.append(reward)
+                discounts.append(discount)
+                ended.append(last)
+                if self._has_keys or (info and success_in(info) is not None):
                     reported[index] = self._info.read(index, info, last)
         except BadValueError as error:
             raise BadOutputError(index, explained(error)) from None
-        rewards, discounts, ended = np.array(scalars, np.float64).T
         rows = np.array([reported.get(index, [np.nan]) for index in indices]) if reported else None
-        stacked = stack_rows(self.spec.observation, observations)
-        return Outcome(stacked, rewards, discounts.astype(np.float32), ended.astype(bool), rewards, rows)
+        stacked, scores = self._stack(indices, observations), np.array(rewards, np.float64)
+        return Outcome(stacked, scores, np.array(discounts, np.float32), np.array(ended, bool), scores, rows)
 
     def call(self, call: Call) -> None:
         for environment in self.environments:
@@ -129,11 +128,11 @@ class LocalPool:
         self._closing.callback(environment.close)
         self.environments.append(environment)
 
-    def _observe(self, raw: Any, info: Info, is_terminal: bool = False) -> Nest:
-        if type(raw) is np.ndarray and (raw.shape, raw.dtype.kind) == self._plain_form and MASK not in info:
-            return raw.astype(np.float32)  # this is all that the reader would do, and is quicker
-        observation, mask = self._reader.read(raw), self._reader.read_mask(info, is_terminal)
-        return observation if mask is None else self.spec.with_mask(observation, mask)
+    def _stack(self, indices: Sequence[int], observations: list[Any]) -> Nest:
+        try:
+            return self._reader.stack(observations)
+        except BadRowError as error:
+            raise BadOutputError(indices[error.args[0]], explained(error.args[1])) from None
 
 
 def check_count(name: str, count: int) -> None:
@@ -162,7 +161,7 @@ def split_actions(spaces: Nest, batch: Nest, count: int) -> Sequence[Nest]:
         return [take_rows(spaces, columns, row) for row in range(count)]
     if spaces.kind == "Discrete":
         return batch.tolist() if spaces.dtype == np.int64 else list(batch)
-    return list(batch) if spaces.shape else [np.array(value) for value in batch]
+    return [batch[row] for row in range(count)] if spaces.shape else [np.array(value) for value in batch]
 
 
 def time_step(last: np.ndarray, reward: np.ndarray, discount: np.ndarray, observation: Nest) -> dm_env.TimeStep:

@@ -4,10 +4,11 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-import jax
-
 from ...runtime.errors import TroupeError
+from ...runtime.imports import deferred
 from .wrappers import attributes_of, intercepting, layers_of, moments_in
+
+jax = deferred("jax")  # Workers start much sooner without it.
 
 
 @contextlib.contextmanager

@@ -7,17 +7,18 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from ...runtime.errors import TroupeError
+from ...runtime.imports import deferred
 from ...runtime.interrupts import release
 from ...runtime.user_instances import is_batch
 from ..suites.registry import takes_keyword
 from .wrappers import attribute_of, declared
 
+jax = deferred("jax")  # Workers start much sooner without it.
 _FINAL_KEYS = ("final_obs", "final_observation")
 _ENDINGS_TO_BE_SURE, _MOSTLY = 32, 0.9
 

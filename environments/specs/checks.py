@@ -20,11 +20,13 @@ def find_problem(value: Any, space: Space | None = None, xp: Any = np) -> Any:
     found = {}
     if whole and is_float:
         found[_NOT_WHOLE] = xp.floor(value) != value
-    if whole and (is_float or not _always_within(value.dtype, *whole)):
+    if whole and (is_float or xp is np or not _always_within(value.dtype, *whole)):
         low, high = (bound if xp is np else np.clip(bound, -(2**31), 2**31 - 1).astype(np.int32) for bound in whole)
         found |= {_TOO_SMALL: value < low, _TOO_LARGE: value > high}
     if is_float:
         found |= {_INFINITE: xp.abs(value) > np.finfo(np.float32).max, _NAN: xp.isnan(value)}
+    if xp is np and not any(map(np.count_nonzero, found.values())):  # This saves the host most of the work.
+        return 0
     problems = xp.zeros((), xp.int32)
     for problem, is_there in found.items():
         problems = xp.where(is_there, problem, problems)

@@ -16,6 +16,7 @@ import numpy as np
 Nest = Any  # a leaf, or dicts and tuples of nests
 MASK = "action_mask"
 _SMALLEST_IMAGE = 8
+_SMALL_BATCH = 1024  # entries
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +60,7 @@ class Space:
         """How many values each entry can take."""
         return self.high - self.low + 1
 
-    @property
+    @functools.cached_property
     def whole_range(self) -> tuple[np.ndarray, np.ndarray] | None:
         """The first and last whole number that an observation may hold; None where any finite number will do."""
         if not self.is_continuous:
@@ -106,8 +107,9 @@ class Space:
         # JAX has 32 bits in the place of 64, and warns if it is asked for those by name.
         dtype = self.dtype if xp is np else xp.asarray(np.zeros((), self.dtype)).dtype
         if self.is_continuous:
-            middle, half_range = self._scaling
-            return xp.minimum(xp.maximum(middle + half_range * action, self.low), self.high).astype(dtype)
+            is_small = xp is np and action.size <= _SMALL_BATCH
+            middle, half_range, low, high = _scaling_and_bounds(self, len(action) if is_small else 1)
+            return xp.minimum(xp.maximum(middle + half_range * action.astype(float), low), high).astype(dtype)
         return (action + self.low).astype(dtype)
 
     def from_raw_action(self, raw: Any, xp: Any = np) -> Any:
@@ -128,12 +130,18 @@ class Space:
         return (high + low) / 2, (high - low) / 2
 
 
+@functools.lru_cache(maxsize=64)
+def _scaling_and_bounds(space: Space, count: int) -> list[np.ndarray]:
+    """Repeats these of a `Box` for `count` rows, since on a small batch NumPy is slower to broadcast than to add."""
+    return [np.repeat([each], count, axis=0) for each in (*space._scaling, space.low, space.high)]
+
+
 def map_spaces(function: Callable[..., Any], spaces: Nest, *nests: Nest) -> Nest:
     """Calls `function(space, *values)` for every space, and returns the results in the structure of `spaces`."""
     if isinstance(spaces, Space):
         return function(spaces, *nests)
     if isinstance(spaces, dict):
-        return {key: map_spaces(function, spaces[key], *(nest[key] for nest in nests)) for key in sorted(spaces)}
+        return {key: map_spaces(function, spaces[key], *[nest[key] for nest in nests]) for key in sorted(spaces)}
     return tuple(map_spaces(function, *parts) for parts in zip(spaces, *nests, strict=True))
 
 
@@ -141,9 +149,17 @@ def flatten(spaces: Nest, nest: Nest) -> list[Any]:
     """Lists the part of `nest` at each space."""
     if isinstance(spaces, Space):
         return [nest]
-    leaves: list[Any] = []
-    map_spaces(lambda _, leaf: leaves.append(leaf), spaces, nest)
-    return leaves
+    if isinstance(spaces, dict):
+        return [leaf for key in sorted(spaces) for leaf in flatten(spaces[key], nest[key])]
+    return [leaf for pair in zip(spaces, nest, strict=True) for leaf in flatten(*pair)]
+
+
+def unflatten(spaces: Nest, leaves: Sequence[Any]) -> Nest:
+    """Undoes `flatten`. Any further leaves are left over."""
+    if isinstance(spaces, Space):
+        return leaves[0]
+    remaining = iter(leaves)
+    return map_spaces(lambda _: next(remaining), spaces)
 
 
 def stack_rows(spaces: Nest, rows: Sequence[Nest]) -> Nest:
