@@ -1,7 +1,12 @@
 """One file for each agent, with its losses and its policy; and `build`, which makes any agent's parts."""
 
-from .agent import Agent
-from .building.build import build
-from .building.parts import Parts
+from ..runtime.imports import deferring
+
+with deferring("distrax", "DistributionLike"):  # rlax imports it, but no loss that an agent takes from rlax uses it.
+    import rlax  # noqa: F401
+
+    from .agent import Agent
+    from .building.build import build
+    from .building.parts import Parts
 
 __all__ = ["Agent", "Parts", "build"]

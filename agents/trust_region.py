@@ -48,7 +48,7 @@ def _kls(old: ActionDistribution, new: ActionDistribution, config: TrustRegionCo
         if isinstance(before, Gaussian) and isinstance(after, Gaussian):
             moved = {"kl_mean": Gaussian(after.loc, before.scale), "kl_scale": Gaussian(before.loc, after.scale)}
         for name, part in moved.items():
-            terms.setdefault(name, []).append(before.elements().kl_divergence(part.elements()))
+            terms.setdefault(name, []).append(before.kl_divergence(part))
     kls = {name: jnp.concatenate(parts, axis=-1) for name, parts in terms.items()}
     return {
         name: kl if config.per_dimension and name != "kl" else kl.sum(-1, keepdims=True) for name, kl in kls.items()

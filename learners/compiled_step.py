@@ -14,7 +14,6 @@ from ..replay.footprint import check_room
 from ..replay.items import Item, select
 from ..runtime.errors import TroupeError
 from ..runtime.xla.compiling import FOR_UPDATES, RUN_ONCE, compile_for_cpu
-from ..runtime.xla.threefry import lower_unrolled
 from .devices import Devices
 from .layout import Variables, flatten_leaves, is_whole, unflatten_leaves
 from .metrics import Metrics, MetricTotals
@@ -150,7 +149,7 @@ class CompiledStep:
         zeros = jax.tree.map(lambda leaf: np.zeros((*shape, *leaf.shape), leaf.dtype), blank)
         batches = self.batches(zeros, np.ones(shape, np.float32) if weighted else None, 0.0, [0])
         state = self.devices.replicate(jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), self.shapes))
-        return self._pmapped.lower(state, batches) if self.devices.peers.count > 1 else lower_unrolled(self._pmapped, state, batches)
+        return self._pmapped.lower(state, batches)
 
     def _step_with_peers(self, state: LearnerState, batches: Batches) -> tuple[LearnerState, Metrics, Any]:
         """Also averages the metrics over all devices, since a process can read only those of its own."""

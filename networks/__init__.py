@@ -1,5 +1,10 @@
 """Haiku torsos, heads, recurrent cores, action distributions and running statistics."""
 
+from ..runtime.imports import deferring
+
+with deferring("haiku.experimental.flax"):  # Haiku would import all of Flax, wherever that is installed.
+    import haiku  # noqa: F401
+
 from .actor_critic import ActorCriticOutputs, actor_critic
 from .cores import Tower, Transformer, initial_core_state
 from .distributions import ActionDistribution, Categorical, Gaussian, gaussian_before_tanh, squashed_sample

@@ -1,27 +1,20 @@
 """Distributions over actions, as plain pytrees so that they pass through jit, vmap and scan."""
 
 import math
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import distrax
 import jax
 import jax.numpy as jnp
 
 from ..environments.specs.spaces import Nest
+from ..runtime.imports import deferred
 
+if TYPE_CHECKING:
+    import distrax
+else:  # It takes as long to import as JAX does, so the few formulas that every run needs are written out here.
+    distrax = deferred("distrax")
 
-class _Categorical(distrax.Categorical):
-    """The base class normalises its logits again in every method, which costs a small policy many kernels."""
-
-    def __init__(self, logits: jax.Array) -> None:
-        super().__init__(logits, dtype=jnp.int32)
-
-    def _sample_n(self, key: jax.Array, n: int) -> jax.Array:
-        return jax.random.categorical(key, self.logits, shape=(n, *self.logits.shape[:-1])).astype(jnp.int32)
-
-    def entropy(self) -> jax.Array:
-        probs = jnp.exp(self.logits)
-        return -(probs * jnp.where(probs == 0, 0.0, self.logits)).sum(axis=-1)
+_HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 
 class Categorical(NamedTuple):
@@ -29,9 +22,34 @@ class Categorical(NamedTuple):
 
     logits: jax.Array
 
-    def elements(self) -> distrax.Distribution:
+    def elements(self) -> "distrax.Distribution":
         """Returns a distrax distribution with one element for each choice."""
-        return _Categorical(self.logits)
+        return distrax.Categorical(self.logits, dtype=jnp.int32)
+
+    def sample(self, key: jax.Array) -> jax.Array:
+        return jax.random.categorical(key, jax.nn.log_softmax(self.logits)).astype(jnp.int32)
+
+    def mode(self) -> jax.Array:
+        return jnp.argmax(self.logits, axis=-1).astype(jnp.int32)
+
+    def log_prob(self, value: jax.Array) -> jax.Array:
+        is_chosen = jnp.asarray(value)[..., None] == jnp.arange(self.logits.shape[-1])
+        log_prob = jnp.where(is_chosen, jax.nn.log_softmax(self.logits), 0.0).sum(axis=-1)
+        return jnp.where((value < 0) | (value >= self.logits.shape[-1]), -jnp.inf, log_prob)
+
+    def entropy(self) -> jax.Array:
+        log_probs = jax.nn.log_softmax(self.logits)
+        return -_expected(log_probs, log_probs)
+
+    def kl_divergence(self, other: "Categorical") -> jax.Array:
+        log_probs = jax.nn.log_softmax(self.logits)
+        return _expected(log_probs - jax.nn.log_softmax(other.logits), log_probs)
+
+
+def _expected(values: jax.Array, log_probs: jax.Array) -> jax.Array:
+    """Returns the mean over the categories. One that cannot be drawn adds nothing, even if its value is infinite."""
+    probs = jnp.exp(log_probs)
+    return (probs * jnp.where(probs == 0, 0.0, values)).sum(axis=-1)
 
 
 class Gaussian(NamedTuple):
@@ -40,9 +58,28 @@ class Gaussian(NamedTuple):
     loc: jax.Array
     scale: jax.Array
 
-    def elements(self) -> distrax.Distribution:
+    def elements(self) -> "distrax.Distribution":
         """Returns a distrax distribution with one element for each dimension."""
         return distrax.Normal(self.loc, self.scale)
+
+    def sample(self, key: jax.Array) -> jax.Array:
+        return self.scale * jax.random.normal(key, self._shape()) + self.loc
+
+    def mode(self) -> jax.Array:
+        return jnp.broadcast_to(self.loc, self._shape())
+
+    def log_prob(self, value: jax.Array) -> jax.Array:
+        return -0.5 * jnp.square((value - self.loc) / self.scale) - (_HALF_LOG_TWO_PI + jnp.log(self.scale))
+
+    def entropy(self) -> jax.Array:
+        return jnp.broadcast_to(0.5 + (_HALF_LOG_TWO_PI + jnp.log(self.scale)), self._shape())
+
+    def kl_divergence(self, other: "Gaussian") -> jax.Array:
+        shift, log_ratio = self.loc / other.scale - other.loc / other.scale, jnp.log(self.scale) - jnp.log(other.scale)
+        return 0.5 * jnp.square(shift) + 0.5 * jnp.expm1(2 * log_ratio) - log_ratio
+
+    def _shape(self) -> tuple[int, ...]:
+        return jnp.broadcast_shapes(jnp.shape(self.loc), jnp.shape(self.scale))
 
 
 def gaussian_before_tanh(outputs: jax.Array) -> Gaussian:
@@ -53,9 +90,9 @@ def gaussian_before_tanh(outputs: jax.Array) -> Gaussian:
 
 def squashed_sample(gaussian: Gaussian, key: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Returns a reparameterised action in (-1, 1), and its log-density."""
-    raw = gaussian.loc + gaussian.scale * jax.random.normal(key, gaussian.loc.shape)
+    raw = gaussian.sample(key)
     log_slope = 2 * (math.log(2) - raw - jax.nn.softplus(-2 * raw))  # log(1 - tanh²), without cancellation
-    return jnp.tanh(raw), (gaussian.elements().log_prob(raw) - log_slope).sum(axis=-1)
+    return jnp.tanh(raw), (gaussian.log_prob(raw) - log_slope).sum(axis=-1)
 
 
 class Choice(Categorical):
@@ -79,28 +116,28 @@ class ActionDistribution(NamedTuple):
         """Draws a sample that carries no gradient."""
         parts = self.leaves()
         keys = [key] if len(parts) == 1 else list(jax.random.split(key, len(parts)))
-        samples = [part.elements().sample(seed=key) for part, key in zip(parts, keys, strict=True)]
+        samples = [part.sample(key) for part, key in zip(parts, keys, strict=True)]
         return jax.lax.stop_gradient(self._as_action(samples))
 
     def mode(self) -> Nest:
         """Returns the likeliest action."""
-        return self._as_action([part.elements().mode() for part in self.leaves()])
+        return self._as_action([part.mode() for part in self.leaves()])
 
     def log_prob(self, action: Nest) -> jax.Array:
         """Returns the log-probability of whole actions."""
         pairs = zip(self.leaves(), jax.tree.leaves(action), strict=True)
         return _total(
-            [part.elements().log_prob(value[..., None] if isinstance(part, Choice) else value) for part, value in pairs]
+            [part.log_prob(value[..., None] if isinstance(part, Choice) else value) for part, value in pairs]
         )
 
     def entropy(self) -> jax.Array:
         """Returns the entropy, summed over the parts."""
-        return _total([part.elements().entropy() for part in self.leaves()])
+        return _total([part.entropy() for part in self.leaves()])
 
     def kl_divergence(self, other: "ActionDistribution") -> jax.Array:
         """Returns KL(self || other), summed over the parts."""
         pairs = zip(self.leaves(), other.leaves(), strict=True)
-        return _total([own.elements().kl_divergence(theirs.elements()) for own, theirs in pairs])
+        return _total([own.kl_divergence(theirs) for own, theirs in pairs])
 
     def _as_action(self, values: list[Any]) -> Nest:
         pairs = zip(self.leaves(), values, strict=True)

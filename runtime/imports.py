@@ -5,6 +5,7 @@ import importlib
 import sys
 import types
 from collections.abc import Iterator
+from typing import Any
 
 
 def deferred(name: str) -> types.ModuleType:
@@ -23,9 +24,13 @@ def deferred(name: str) -> types.ModuleType:
 
 
 @contextlib.contextmanager
-def deferring(name: str) -> Iterator[None]:
-    """Gives a stand-in to each library that imports this module inside the block. Later imports get the real one."""
+def deferring(name: str, *annotations: str) -> Iterator[None]:
+    """Gives a stand-in to each library that imports this module inside the block. Later imports get the real one.
+
+    `annotations` are the module's names that those libraries read at once, only to annotate their functions.
+    """
     sys.modules.setdefault(name, stand_in := deferred(name))
+    vars(stand_in).update(dict.fromkeys(annotations, Any))
     try:
         yield
     finally:

@@ -6,17 +6,22 @@ import os
 import socket
 import ssl
 from pathlib import Path
-from typing import Self
-
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
-from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes
+from typing import TYPE_CHECKING, Self
 
 from .addresses import check_key_file, is_loopback, split_address
 from .errors import TroupeError
 from .files import PathLike
+from .imports import deferred
 from .own_user import is_another_users
+
+if TYPE_CHECKING:
+    from cryptography import x509
+    from cryptography.hazmat.primitives import hashes, serialization
+    from cryptography.hazmat.primitives.asymmetric import ec
+    from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes
+else:  # Most runs have no key.
+    x509, ec = deferred("cryptography.x509"), deferred("cryptography.hazmat.primitives.asymmetric.ec")
+    hashes, serialization = (deferred(f"cryptography.hazmat.primitives.{name}") for name in ("hashes", "serialization"))
 
 SERVER_NAME = "troupe"  # stands for the host's name, so that one key serves every host
 _VALID = (datetime.datetime(2000, 1, 1), datetime.datetime(9999, 12, 31))  # so that a wrong clock does no harm
@@ -62,7 +67,7 @@ class Key:
         return cls._of(certificate, private)
 
     @classmethod
-    def _of(cls, certificate: x509.Certificate, private: PrivateKeyTypes) -> Self:
+    def _of(cls, certificate: "x509.Certificate", private: "PrivateKeyTypes") -> Self:
         pem = serialization.Encoding.PEM
         secret = private.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
         return cls(certificate.public_bytes(pem).decode(), secret.decode())

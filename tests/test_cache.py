@@ -9,4 +9,9 @@ def test_trimming_keeps_what_was_written_or_read_last():
         Path(name).write_bytes(bytes(10))
         os.utime(name, (read, written))
     trim(Path.cwd(), 25)
-    assert sorted(os.listdir()) == ["new", "read"]
+    assert sorted(os.listdir()) == [".trimmed", "new", "read"]
+    trim(Path.cwd(), 5)
+    assert len(os.listdir()) == 3, "a cache that was trimmed just now is not read through again"
+    os.utime(".trimmed", (1, 1))
+    trim(Path.cwd(), 5)
+    assert os.listdir() == [".trimmed"]

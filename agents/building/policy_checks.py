@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-import jax.numpy as jnp
+import numpy as np
 
 from ...actors.compiled_policy import CompiledPolicy
 from ...environments.specs.spaces import MASK, Nest
@@ -37,7 +37,7 @@ def check_reads(
     policy: CompiledPolicy, params: Trees, observation: Nest, spec: EnvironmentSpec, config: Any, agent: str
 ) -> None:
     """Checks which parts of the observation the policy's traced program leads from to its action."""
-    key_data, clock = jnp.zeros(2, jnp.uint32), jnp.zeros(2)
+    key_data, clock = np.zeros(2, np.uint32), np.zeros(2, np.float32)
 
     def reads(keys: list[str], steps: int) -> bool:
         def act(parts: Nest, params: Trees) -> Nest:

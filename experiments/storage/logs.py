@@ -13,6 +13,7 @@ from typing import Any, Protocol
 
 from ...configs.yaml_text import plain, read_mapping
 from ...runtime.errors import TroupeError, import_extra, suggestion, warn
+from ...runtime.imports import deferring
 from ...runtime.processes import environment_variables
 from ...runtime.references import resolve
 from ...runtime.users_code import blaming
@@ -86,7 +87,8 @@ class _TensorBoard:
     """
 
     def __init__(self, folder: RunFolder) -> None:
-        with environment_variables({}):  # importing tensorboardX sets one
+        # Importing tensorboardX sets a variable, and loads a client for Google's storage wherever that is installed.
+        with environment_variables({}), deferring("google.cloud.storage"):
             from tensorboardX.proto.event_pb2 import Event
             from tensorboardX.record_writer import RecordWriter, register_writer_factory
 

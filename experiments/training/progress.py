@@ -5,9 +5,6 @@ import sys
 import time
 from collections.abc import Mapping
 
-import rich.console
-import rich.progress
-
 from ...runtime.notebooks import in_a_notebook
 
 _SECONDS_BETWEEN_LINES = 5.0
@@ -27,6 +24,9 @@ class Progress:
             self._output = sys.modules["IPython"].display.DisplayHandle()
             self._has_shown = False
         elif not quiet and sys.stderr.isatty():
+            import rich.console  # Only a terminal needs these.
+            import rich.progress
+
             columns = (
                 rich.progress.BarColumn(_BAR_WIDTH),
                 rich.progress.TextColumn("{task.description}", markup=False),

@@ -9,19 +9,23 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ...runtime.clocks import wait_awake
 from ...runtime.errors import TroupeError
 from ...runtime.forks import is_forked, note_use_of_threads, refuse_if_forked
+from ...runtime.imports import deferred
 from ...runtime.keys import SERVER_NAME, Key, refuse_wrong_key
 from .protocol import MESSAGES, SERVICE, count_confirmed, decompress, encode_rows, sample_request
 
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
-import grpc
+if TYPE_CHECKING:
+    import grpc
+else:  # Most runs have no server.
+    grpc = deferred("grpc")
 
 _OPTIONS = [
     ("grpc.max_send_message_length", -1),
@@ -32,7 +36,7 @@ _OPTIONS = [
     ("grpc.max_reconnect_backoff_ms", 1000),
 ]
 _SECONDS_TO_SAVE = 3600
-_CONNECTION_FAULTS = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.CANCELLED)
+_CONNECTION_FAULTS = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "CANCELLED")
 
 
 class ServerUnreachableError(TroupeError):
@@ -80,7 +84,7 @@ class Client:
         return TableLostError(f"the server at {self.address} has restarted, and lost this run's table.")
 
     @contextlib.contextmanager
-    def calling(self) -> Iterator[grpc.Channel]:
+    def calling(self) -> Iterator["grpc.Channel"]:
         """Gives the channel, and turns gRPC's errors in the block into Troupe's."""
         refuse_if_forked()
         try:
@@ -91,7 +95,7 @@ class Client:
             raise self.unreachable(str(error)) from None  # another thread has just closed this channel
         except grpc.RpcError as error:
             code, details = error.code(), error.details()
-            if code in (*_CONNECTION_FAULTS, grpc.StatusCode.UNKNOWN):  # UNKNOWN: the connection broke in mid-call
+            if code.name in (*_CONNECTION_FAULTS, "UNKNOWN"):  # UNKNOWN: the connection broke in mid-call
                 raise self.unreachable(details) from None
             if code == grpc.StatusCode.NOT_FOUND:
                 raise self.table_lost() from None
@@ -140,7 +144,7 @@ class Client:
                 except grpc.FutureTimeoutError:
                     own.tables()  # raises if the server has gone silent
                 except grpc.RpcError as error:
-                    if error.code() in _CONNECTION_FAULTS:
+                    if error.code().name in _CONNECTION_FAULTS:
                         raise
                     own.tables()
                     raise ServerError(f"the Reverb server could not save: {error.details()}.") from None
@@ -168,7 +172,7 @@ class Client:
         request = sample_request(table, count, int(wait * 1000))
         self._exchange("SampleStream", request, count, receive, (timeout or self.timeout) + wait)
 
-    def _connect(self) -> grpc.Channel:
+    def _connect(self) -> "grpc.Channel":
         refuse_if_forked()
         note_use_of_threads()
         if self.key is None:

@@ -1,8 +1,8 @@
 """Keeps compiled programs in Troupe's cache folder, so that later processes need not compile them again."""
 
 import contextlib
-import functools
 import os
+import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 from ..files import cache_folder
 
 _CACHE_BYTES = 1_000_000_000
+_SECONDS_BETWEEN_TRIMS = 3600
 
 
 @contextlib.contextmanager
@@ -32,16 +33,18 @@ def start_caching() -> dict[str, Any]:
         trim(folder := cache_folder() / "compiled", _CACHE_BYTES)
     except OSError:  # a node's home may be read-only, and doing without the cache only costs time
         return {}
-    return _configure({"jax_compilation_cache_dir": str(folder), "jax_persistent_cache_min_compile_time_secs": 0.1})
+    return _configure({"jax_compilation_cache_dir": str(folder), "jax_persistent_cache_min_compile_time_secs": 0.02})
 
 
-@functools.cache
 def trim(folder: Path, most_bytes: int) -> None:
-    """Deletes the least recently used files until the rest fit, once in each process.
+    """Deletes the least recently used files until the rest fit, unless some process has done so in the last hour.
 
     JAX's own limit opens every entry at every write, which takes seconds when the cache is large.
     """
     folder.mkdir(parents=True, exist_ok=True)
+    if (stamp := folder / ".trimmed").exists() and 0 <= time.time() - stamp.stat().st_mtime < _SECONDS_BETWEEN_TRIMS:
+        return
+    stamp.touch()
     files = []
     for entry in os.scandir(folder):
         with contextlib.suppress(FileNotFoundError):  # another process is trimming too
