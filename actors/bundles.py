@@ -27,10 +27,10 @@ class Bundle:
     """
 
     def __init__(self, like: Any, joins: bool = True) -> None:
-        leaves, self._structure = jax.tree.flatten(like)
+        self._structure: Any = jax.tree.structure(like)
         self._parts: list[_Part | None] = []
         offset = 0
-        for leaf in leaves:
+        for leaf in jax.tree.leaves(like):
             dtype, size = jax.dtypes.canonicalize_dtype(leaf.dtype), math.prod(leaf.shape)
             is_joined = joins and 0 < size <= _MOST_ENTRIES and dtype.itemsize == _WORD.itemsize
             self._parts.append(_Part(leaf.shape, dtype, offset) if is_joined else None)

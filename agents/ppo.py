@@ -12,6 +12,7 @@ from ..configs.built_in.on_policy import PPOConfig
 from ..environments import EnvironmentSpec
 from ..learners import Loss, LossInputs, Objective, Prepared, Schedule
 from ..learners.recipe import PrepareSteps
+from ..networks.statistics import mean_and_variance
 from ..replay import Queue, Sequences, TableSpec, Trajectory
 from ..runtime.fixed_loops import can_end_early
 from .actor_critic import ActorCriticNetworks, act, actor_critic_parts, as_single_steps, lambda_returns, next_values
@@ -58,11 +59,9 @@ def ppo_loss(step: LossInputs[Trajectory], config: PPOConfig, networks: ActorCri
 
     advantage = old["advantage"]
     if config.normalize_advantages and (advantage.size > 1 or step.axis_name):
-        advantage = advantage - step.mean(advantage)
+        mean, variance = mean_and_variance(advantage.ravel(), step.axis_name)
         # Once every action does equally well, only the critic's error is left, which must stay as small as it is.
-        advantage = advantage / (
-            jnp.maximum(jnp.sqrt(step.mean(jnp.square(advantage))), config.min_advantage_std) + 1e-8
-        )
+        advantage = (advantage - mean) / (jnp.maximum(jnp.sqrt(variance), config.min_advantage_std) + 1e-8)
     log_ratio = outputs.policy.log_prob(batch.action) - old["log_prob"]
     ratio = jnp.exp(log_ratio)
     chex.assert_equal_shape([ratio, advantage, outputs.value, batch.reward])

@@ -34,6 +34,8 @@ def run_process(*command: Any, limit: float = math.inf, variables: dict[str, str
     started, peak = time.monotonic(), 0
     with tempfile.TemporaryDirectory() as cache, tempfile.TemporaryFile("w+") as output:
         environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": cache, "PYTHONUNBUFFERED": "1"} | (variables or {})
+        if "TROUPE_CACHE" in (variables or {}):  # The caller keeps a cache from run to run.
+            del environment["JAX_COMPILATION_CACHE_DIR"]
         process = psutil.Popen(list(map(str, command)), env=environment, stdout=output, stderr=output)
         while process.poll() is None:
             if time.monotonic() - started > min(limit, _TIMEOUT):
@@ -50,11 +52,11 @@ def run_process(*command: Any, limit: float = math.inf, variables: dict[str, str
     return text, {"process_seconds": time.monotonic() - started, "megabytes": peak / 1e6}
 
 
-def run_troupe(*words: Any) -> Figures:
+def run_troupe(*words: Any, variables: dict[str, str] | None = None) -> Figures:
     """`troupe train WORDS`: its summary, its times, and its pace from the second row with updates, once compiled."""
     with tempfile.TemporaryDirectory() as folder:
         out = Path(folder)
-        _, figures = run_process(TROUPE, "train", *words, "--out", out)
+        _, figures = run_process(TROUPE, "train", *words, "--out", out, variables=variables)
         figures |= json.loads((out / "summary.json").read_text())
         figures["parameters"] = trained_parameters(out)
         rows = [row for row in read_rows(out / "metrics.jsonl") if row["learner_steps"]]

@@ -1,4 +1,4 @@
-"""Run one workload in RLtools, and print its figures as JSON. speed.py calls this.
+"""Run one workload in RLtools, and print its figures as JSON. small_networks.py calls this.
 
 It runs in the peers' own environment, so it cannot import Troupe: `rltools_peer.py CONFIG_AS_JSON`.
 """

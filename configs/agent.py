@@ -7,6 +7,7 @@ from ..runtime.errors import TroupeError
 from .settings import setting
 
 Normalization = Literal["none", "layer", "batch", "renorm"]
+Products = Literal["auto", "float32", "bfloat16"]
 Core = Literal["none", "lstm", "gru", "transformer"] | str
 MOST_SUMMED_STEPS, LONGEST_SEQUENCE = 10_000, 100_000
 
@@ -19,8 +20,10 @@ class NetworkConfig:
     image_torso: Literal["nature", "resnet", "flatten"] = setting(
         "nature", "Convolutional network for images, or flatten for none."
     )
-    products: Literal["float32", "bfloat16"] = setting(
-        "float32", "Type of the torso's products; parameters stay float32."
+    products: Products = setting(
+        "float32",
+        "Type of the torso's products; auto is bfloat16 between wide layers, on a CPU that is faster so.",
+        before="float32",
     )
     network: str | None = setting(None, "MODULE:NAME of a torso in Haiku, Flax or Equinox, in place of the default.")
     policy_keys: tuple[str, ...] | None = setting(
@@ -99,6 +102,7 @@ class OnlineConfig(AgentConfig):
 class OffPolicyConfig(OnlineConfig):
     """For agents that learn from a replay buffer."""
 
+    products: Products = "auto"
     batch_size: int = setting(256, "Items in a batch, across all devices.", at_least=1, at_most=2**24)
     n_step: int = setting(1, "Rewards summed before bootstrapping.", at_least=1, at_most=MOST_SUMMED_STEPS, fixed=True)
     replay_size: int = setting(1_000_000, "Items that replay holds.", at_least=1, at_most=2**40, fixed=True)
@@ -203,6 +207,7 @@ class ActorCriticConfig(CoreConfig, CriticConfig, OnlineConfig):
 class OfflineConfig(AgentConfig):
     """For agents that learn from a dataset alone."""
 
+    products: Products = "auto"
     batch_size: int = setting(256, "Transitions in a batch, across all devices.", at_least=1, at_most=2**24)
     updates_per_call: int = setting(50, "Updates in one device call.", at_least=1, at_most=100_000)
     validation_fraction: float = setting(

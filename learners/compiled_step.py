@@ -61,7 +61,7 @@ class CompiledStep:
         # The state is donated only on a lone CPU. An accelerator's is read while the next call runs, and a call
         # that fails in another process must leave this one a state to save.
         donates = not self.devices.are_accelerators and peers.count == 1
-        self._pmapped = self.devices.pmap(self._step_with_peers if peers.count > 1 else self.sgd_step, donates)
+        self._pmapped = self.devices.pmap(self.sgd_step, donates)
         # `trace()` shows the faults that only the whole step has. The compiled loop traces it in its own program.
         self.trace = functools.cache(functools.partial(self._trace, blank, weighted))
         self._init = jax.jit(self.sgd_step.init, compiler_options=RUN_ONCE)
@@ -150,11 +150,6 @@ class CompiledStep:
         batches = self.batches(zeros, np.ones(shape, np.float32) if weighted else None, 0.0, [0])
         state = self.devices.replicate(jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), self.shapes))
         return self._pmapped.lower(state, batches)
-
-    def _step_with_peers(self, state: LearnerState, batches: Batches) -> tuple[LearnerState, Metrics, Any]:
-        """Also averages the metrics over all devices, since a process can read only those of its own."""
-        state, metrics, priorities = self.sgd_step(state, batches)
-        return state, jax.lax.pmean(metrics, self.devices.axis_name), priorities
 
     def _check_fits(self, blank: Item) -> None:
         """Refuses networks or batches for which even the least memory that an update needs is lacking."""

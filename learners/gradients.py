@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
+_MOST_GATHERED = 2**18  # numbers, from all devices together
+
 
 class PartUpdate(NamedTuple):
     """What `update_part` returns."""
@@ -22,6 +24,14 @@ class PartUpdate(NamedTuple):
 def key_per_device(key: jax.Array, axis_name: str | None) -> jax.Array:
     """A different key on each device of the axis."""
     return key if axis_name is None else jax.random.fold_in(key, jax.lax.axis_index(axis_name))
+
+
+def sum_over_devices(array: jax.Array, axis_name: str) -> jax.Array:
+    """Does `psum`. Between hosts, gathering takes half as many trips, and between two it sends no more bytes."""
+    count = jax.lax.axis_size(axis_name)
+    if count == 2 or count * array.size <= _MOST_GATHERED:
+        return jax.lax.all_gather(array, axis_name).sum(axis=0)
+    return jax.lax.psum(array, axis_name)
 
 
 def value_and_grad(

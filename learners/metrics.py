@@ -18,11 +18,11 @@ class Metrics:
     sums: Any  # [..., len(names), 2]
 
     @classmethod
-    def of(cls, metrics: Mapping[str, Any], counted: Any = True) -> "Metrics":
-        """Makes metrics of values and ratios. A value counts as a ratio over 1. They are 0 unless `counted`."""
+    def of(cls, metrics: Mapping[str, Any]) -> "Metrics":
+        """Makes metrics of values and ratios. A value counts as a ratio over 1."""
         pairs = [value if isinstance(value, Ratio) else (value, 1) for value in metrics.values()]
         numbers = [jnp.asarray(number, jnp.float32) for pair in pairs for number in pair]
-        return cls(tuple(metrics), jnp.where(counted, jnp.array(numbers, jnp.float32).reshape(-1, 2), 0.0))
+        return cls(tuple(metrics), jnp.array(numbers, jnp.float32).reshape(-1, 2))
 
     @classmethod
     def join(cls, parts: Sequence["Metrics"]) -> "Metrics":

@@ -14,8 +14,8 @@ from ..networks.network import STATE, Training, for_inference
 from ..runtime.errors import TroupeError
 from ..runtime.fixed_loops import change_if, keep_if
 from .checks import check_has_gradient, check_state_is_fixed, checked_loss
-from .gradients import mean_gradient
-from .layout import Layout, Variables, flatten_leaves, is_whole, join_all
+from .gradients import mean_gradient, sum_over_devices
+from .layout import Layout, Variables, flatten_leaves, is_whole, join_all, unflatten_leaves
 from .metrics import Metrics
 from .optimizers import GroupOptimizer
 from .recipe import Loss, LossInputs, Recipe, name_of
@@ -101,13 +101,13 @@ class ObjectiveStep:
         is_wanted = objective.when(step.batch) if objective.when else jnp.array(True)
         counts, within_limits = before.sound & is_sound & is_wanted, before.within_limits
         for name, limit in objective.limits.items():
-            numerator, denominator = self._sums(report.metrics, name, step.axis_name)
+            numerator, denominator = self._sums(report.metrics, name)
             within_limits &= ~(is_wanted & (numerator > limit * denominator))
 
         params = before.params | {name: before.params[name]._replace(state=state) for name, state in states.items()}
         optimizers, changes = dict(before.optimizers), {}
         if objective.target_kl is not None:
-            kl = jnp.divide(*self._sums(report.metrics, "kl", step.axis_name))
+            kl = jnp.divide(*self._sums(report.metrics, "kl"))
             for name in objective.groups:
                 optimizers[name] = self._optimizers[name].adapted(optimizers[name], kl, objective.target_kl)
         for name in self.own_groups:
@@ -139,11 +139,12 @@ class ObjectiveStep:
         def loss_of(weights: dict[str, Any], part: dict[str, Any]) -> tuple[jax.Array, Any]:
             return self._loss(weights, params, dataclasses.replace(step, **part))
 
-        loss, (report, states), gradients = mean_gradient(loss_of, weights, parts, step.axis_name, accumulate > 1)
+        loss, (report, states), gradients = mean_gradient(loss_of, weights, parts, None, accumulate > 1)
         if accumulate > 1:
             states = average(states, accumulate, lambda leaf: leaf.sum(axis=0))
         flat = {name: flatten_leaves(gradients[name]) for name in weights}
-        return loss, report._replace(metrics=report.metrics.total()), average_over_devices(states, step.axis_name), flat
+        loss, metrics, states, flat = average_over_devices((loss, report.metrics.total(), states, flat), step.axis_name)
+        return loss, report._replace(metrics=metrics), states, flat
 
     def _loss(
         self, weights: Mapping[str, Any], variables: dict[str, Variables], step: LossInputs[Any]
@@ -188,15 +189,14 @@ class ObjectiveStep:
 
         return self.objective.around(call, step, self._recipe.networks)
 
-    def _sums(self, metrics: Metrics, name: str, axis_name: str | None) -> jax.Array:
-        """Returns a metric's numerator and denominator, summed over all devices."""
+    def _sums(self, metrics: Metrics, name: str) -> jax.Array:
+        """Returns a metric's numerator and denominator."""
         if name not in metrics.names:
             raise TroupeError(
                 f"there is a limit on '{name}', or a target, but loss {self._loss_name} returns no such "
                 "metric. Return it, or lift the limit."
             )
-        sums = metrics.sums[metrics.names.index(name)]
-        return jax.lax.psum(sums, axis_name) if axis_name else sums
+        return metrics.sums[metrics.names.index(name)]
 
     def _named(self, metrics: Metrics, counted: Any) -> Metrics:
         return Metrics(tuple(self._prefix + name for name in metrics.names), jnp.where(counted, metrics.sums, 0.0))
@@ -239,13 +239,24 @@ def average(tree: Any, count: int, total: Callable[[jax.Array], jax.Array]) -> A
     def mean(leaf: jax.Array) -> jax.Array:
         if not is_whole(leaf):
             return total(leaf) / count
-        return (total(leaf // count) + total(leaf % count) // count).astype(leaf.dtype)
+        parts = total(jnp.stack([leaf // count, leaf % count], axis=-1))
+        return (parts[..., 0] + parts[..., 1] // count).astype(leaf.dtype)
 
     return jax.tree.map(mean, tree)
 
 
 def average_over_devices(tree: Any, axis_name: str | None) -> Any:
-    """Keeps the replicas equal, although each device has seen only its share of a batch."""
+    """Keeps the replicas equal, although each device has seen only its share of a batch.
+
+    Every array that is exchanged costs trips between hosts, so all travel as one vector, and whole numbers as another.
+    """
     if axis_name is None:
         return tree
-    return average(tree, jax.lax.axis_size(axis_name), lambda leaf: jax.lax.psum(leaf, axis_name))
+    leaves, averaged = jax.tree.leaves(tree), dict[int, jax.Array]()
+    for dtype in (jnp.float32, jnp.int32):
+        own = {place: leaf for place, leaf in enumerate(leaves) if is_whole(leaf) == (dtype == jnp.int32)}
+        if own:
+            vector = flatten_leaves(own, jnp, dtype)
+            vector = average(vector, jax.lax.axis_size(axis_name), lambda each: sum_over_devices(each, axis_name))
+            averaged |= unflatten_leaves(vector, own)
+    return jax.tree.unflatten(jax.tree.structure(tree), [averaged[place] for place in range(len(leaves))])

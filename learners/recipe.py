@@ -43,7 +43,9 @@ class LossInputs(Generic[Batch]):
 
     def mean(self, values: jax.Array) -> jax.Array:
         """Returns the mean of `values` over the whole batch, across devices."""
-        return jax.lax.pmean(values.mean(), self.axis_name) if self.axis_name else values.mean()
+        if self.axis_name is None:
+            return values.mean()
+        return sum_over_devices(values.mean(), self.axis_name) / jax.lax.axis_size(self.axis_name)
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from ..networks.precision import call_with_bfloat16_products
 from ..runtime.errors import TroupeError
 from ..runtime.fixed_loops import Flag, change_if, keep_if, repeat
 from ..runtime.seeds import KEY_KIND
@@ -100,7 +101,13 @@ class SGDStep:
 
     def __call__(self, state: LearnerState, batches: Batches) -> tuple[LearnerState, Metrics, Any]:
         """Returns the new state, the metrics, and priorities [batches, B]: NaN where none was made, None if never."""
+        learn, products = functools.partial(self._learn, state, batches), self._recipe.config.products
+        on_cpu = jax.default_backend() == "cpu"
+        if products == "bfloat16" or (products == "auto" and on_cpu):
+            return call_with_bfloat16_products(learn, on_cpu)
+        return learn()
 
+    def _learn(self, state: LearnerState, batches: Batches) -> tuple[LearnerState, Metrics, Any]:
         def learn_from(state: LearnerState, batch: Any) -> tuple[LearnerState, Any]:
             items, weights, order = batch
             state, step, metrics = self._prepare(state, items, batches.progress, 1 if order is None else len(order))
@@ -174,15 +181,15 @@ class SGDStep:
             return state, step, Metrics.of({})
         prepared = recipe.schedule.prepare(step, recipe.config, recipe.networks)
         changed = {name: self.layouts[name].split(value) for name, value in prepared.params.items()}
-        changed = average_over_devices(changed, self._axis_name)
-        finite = all_finite(items).astype(jnp.int32)
-        sound = all_finite(changed) & ((jax.lax.pmin(finite, self._axis_name) if self._axis_name else finite) > 0)
+        own = (changed, (~all_finite(items)).astype(jnp.float32), Metrics.of(prepared.metrics))
+        changed, share_with_faults, metrics = average_over_devices(own, self._axis_name)
+        sound = all_finite(changed) & (share_with_faults == 0)
         state = state._replace(params=keep_if(sound, state.params | changed, state.params))
         batch, weights = prepared.batch, jnp.ones(count_rows(prepared.batch))
         step = dataclasses.replace(
             step, batch=batch, weights=weights, raw_batch=prepared.raw_batch, batches=prepared.batches
         )
-        return state, step, Metrics.of(prepared.metrics, counted=sound)
+        return state, step, Metrics(metrics.names, jnp.where(sound, metrics.sums, 0.0))
 
     def _draw(self, name: str, key: jax.Array, updates: int) -> Any:
         """Draws this device's rows of a dataset, for all updates of one batch."""

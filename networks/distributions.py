@@ -41,7 +41,7 @@ class Categorical(NamedTuple):
         log_probs = jax.nn.log_softmax(self.logits)
         return -_expected(log_probs, log_probs)
 
-    def kl_divergence(self, other: "Categorical") -> jax.Array:
+    def kl_divergence(self, other: Any) -> jax.Array:
         log_probs = jax.nn.log_softmax(self.logits)
         return _expected(log_probs - jax.nn.log_softmax(other.logits), log_probs)
 
@@ -74,7 +74,7 @@ class Gaussian(NamedTuple):
     def entropy(self) -> jax.Array:
         return jnp.broadcast_to(0.5 + (_HALF_LOG_TWO_PI + jnp.log(self.scale)), self._shape())
 
-    def kl_divergence(self, other: "Gaussian") -> jax.Array:
+    def kl_divergence(self, other: Any) -> jax.Array:
         shift, log_ratio = self.loc / other.scale - other.loc / other.scale, jnp.log(self.scale) - jnp.log(other.scale)
         return 0.5 * jnp.square(shift) + 0.5 * jnp.expm1(2 * log_ratio) - log_ratio
 
@@ -126,9 +126,7 @@ class ActionDistribution(NamedTuple):
     def log_prob(self, action: Nest) -> jax.Array:
         """Returns the log-probability of whole actions."""
         pairs = zip(self.leaves(), jax.tree.leaves(action), strict=True)
-        return _total(
-            [part.log_prob(value[..., None] if isinstance(part, Choice) else value) for part, value in pairs]
-        )
+        return _total([part.log_prob(value[..., None] if isinstance(part, Choice) else value) for part, value in pairs])
 
     def entropy(self) -> jax.Array:
         """Returns the entropy, summed over the parts."""

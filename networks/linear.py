@@ -1,6 +1,7 @@
 """A linear layer whose weight gradient suits the CPU, and learned noise for such layers."""
 
 import contextlib
+import functools
 import itertools
 import math
 from collections.abc import Callable
@@ -9,7 +10,10 @@ from typing import Any
 import haiku as hk
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
 from jax.lax import optimization_barrier
+
+READS_TRANSPOSED = jax.__version_info__ >= (0, 12)  # whether XLA's fast products take a transposed left side
 
 
 class Linear(hk.Module):
@@ -37,29 +41,39 @@ class Linear(hk.Module):
         return y + jnp.broadcast_to(b, y.shape)
 
 
-@jax.custom_jvp
 def product(x: jax.Array, w: jax.Array) -> jax.Array:
-    """Computes `x @ w`. The weights' gradient is xᵀg, and XLA's fast products cannot read their left side transposed.
+    """Computes `x @ w`. The weights' gradient is xᵀg, which has no fast kernel on a CPU unless `READS_TRANSPOSED`.
 
-    So the smaller of the two is transposed in memory: x, or else g, and the gradient is then (gᵀx)ᵀ.
+    So the smaller of the two is then transposed in memory: x, or else g, and the gradient is (gᵀx)ᵀ.
     """
-    return jnp.dot(x, w)
+    # JAX may ask for the derivatives after the block that sets a precision has ended.
+    return jnp.dot(x, w) if READS_TRANSPOSED else _product(jax.config.values["jax_default_matmul_precision"], x, w)
 
 
-def _along_weights(tangent: jax.Array, _: jax.Array, x: jax.Array, w: jax.Array) -> jax.Array:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _product(precision: str | None, x: jax.Array, w: jax.Array) -> jax.Array:
+    return jnp.dot(x, w, precision=precision)
+
+
+@functools.partial(_product.defjvp, symbolic_zeros=True)
+def _product_jvp(precision: str | None, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    (x, w), (of_x, of_w) = primals, tangents
+    terms = [] if isinstance(of_x, SymbolicZero) else [jnp.dot(of_x, w, precision=precision)]
+    terms += [] if isinstance(of_w, SymbolicZero) else [_along_weights(x, of_w, precision)]
+    return _product(precision, x, w), functools.reduce(jnp.add, terms)
+
+
+def _along_weights(x: jax.Array, tangent: jax.Array, precision: str | None) -> jax.Array:
     """Computes `x @ tangent` so that JAX transposes it into that form. The barriers keep XLA from undoing that."""
-    rows, (inputs, outputs) = x.reshape(-1, x.shape[-1]), w.shape
+    rows, (inputs, outputs) = x.reshape(-1, x.shape[-1]), tangent.shape
     # The back end is asked only here, since that starts JAX, and a run first chooses its threads.
     if jax.default_backend() != "cpu" or outputs == 1:
-        return jnp.dot(x, tangent)
+        return jnp.dot(x, tangent, precision=precision)
     if inputs <= outputs or 4 * len(rows) < outputs:  # With few rows, transposing the result would cost the most.
-        y = jnp.einsum("ib,io->bo", optimization_barrier(rows.T), tangent)
+        y = jnp.einsum("ib,io->bo", optimization_barrier(rows.T), tangent, precision=precision)
     else:
-        y = optimization_barrier(jnp.einsum("oi,bi->ob", optimization_barrier(tangent.T), rows)).T
+        y = optimization_barrier(jnp.einsum("oi,bi->ob", optimization_barrier(tangent.T), rows, precision=precision)).T
     return y.reshape(*x.shape[:-1], outputs)
-
-
-product.defjvps(lambda tangent, _, x, w: jnp.dot(tangent, w), _along_weights)
 
 
 def noisy_layers(initial_noise: float, key: jax.Array | None = None) -> contextlib.AbstractContextManager[None]:

@@ -32,12 +32,7 @@ class Statistics(NamedTuple):
     def update(self, values: jax.Array, axis_name: str | None = None, min_rate: float = 0.0) -> "Statistics":
         """Takes in `values` from all devices. A `min_rate` above 0 makes old batches fade."""
         values = values.reshape(-1, *self.mean.shape)
-
-        def mean_of(x: jax.Array) -> jax.Array:
-            return jax.lax.pmean(x.mean(axis=0), axis_name) if axis_name else x.mean(axis=0)
-
-        mean = mean_of(values)
-        variance = mean_of(jnp.square(values - mean))
+        mean, variance = mean_and_variance(values, axis_name)
         count = len(values) * (jax.lax.axis_size(axis_name) if axis_name else 1)
         rate = jnp.maximum(count / (self.weight + count), min_rate)
         shift = mean - self.mean
@@ -47,6 +42,16 @@ class Statistics(NamedTuple):
     def normalize(self, values: jax.Array) -> jax.Array:
         """Standardises `values`, and clips them to ±10."""
         return jnp.clip((values - self.mean) / self.std, -_CLIP, _CLIP)
+
+
+def mean_and_variance(values: jax.Array, axis_name: str | None) -> tuple[jax.Array, jax.Array]:
+    """Returns both over the first axis and over all devices, which exchange numbers only once."""
+    mean = values.mean(axis=0)
+    variance = jnp.square(values - mean).mean(axis=0)
+    if axis_name is None:
+        return mean, variance
+    means, variances = jax.lax.all_gather(jnp.stack([mean, variance]), axis_name, axis=1)
+    return means.mean(axis=0), variances.mean(axis=0) + means.var(axis=0)
 
 
 def observation_statistics(spec: EnvironmentSpec, pixels: bool = False) -> Nest:

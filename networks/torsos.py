@@ -1,6 +1,5 @@
 """Torsos turn a batch of observations into a batch of feature vectors. Call them inside a `Network`."""
 
-import contextlib
 import inspect
 import math
 from collections.abc import Callable
@@ -9,7 +8,6 @@ from typing import Any
 import haiku as hk
 import jax
 import jax.numpy as jnp
-import jmp
 import numpy as np
 
 from ..configs.agent import NetworkConfig
@@ -18,18 +16,17 @@ from ..environments.specs.spec import EnvironmentSpec
 from ..runtime.errors import TroupeError
 from ..runtime.references import resolve
 from ..runtime.users_code import blaming, users_line
-from .convolutions import Convolution, nature, resnet
+from .convolutions import nature, resnet
 from .libraries.modules import from_module, library_of, refusing_untrained_modules
 from .linear import Linear
 from .modes import TRAINING, note_features
+from .precision import marking_products
 from .renormalization import BatchRenorm
 from .views import policy_view, value_view
 
 FAN_IN = hk.initializers.VarianceScaling(1 / 3, "fan_in", "uniform")
 UNIT_VARIANCE = hk.initializers.VarianceScaling(1.0, "fan_in", "uniform")
 KEEP_VARIANCE = hk.initializers.VarianceScaling(2.0, "fan_in", "uniform")
-_BFLOAT16 = jmp.get_policy("params=float32,compute=bfloat16,output=float32")
-_LAYERS_WITH_PRODUCTS = (hk.Linear, hk.Conv1D, hk.Conv2D, Convolution, Linear)
 _LARGEST_PLAIN_CODE = 10.0
 
 
@@ -52,9 +49,7 @@ def torso(
     hidden = set() if view is spec else spec.observation.keys() - view.observation.keys()
     observation = observation if view is spec else {key: observation[key] for key in view.observation}
     observation, spaces = view.without_mask(observation), view.declared().observation  # Only heads get info's mask.
-    with contextlib.ExitStack() as precision:
-        for layer in _LAYERS_WITH_PRODUCTS if config.products == "bfloat16" else ():
-            precision.enter_context(hk.mixed_precision.push_policy(layer, _BFLOAT16))
+    with marking_products(config.products == "bfloat16"):
         if config.network:
             x = _users_torso(config.network, observation, hidden)
         else:
@@ -71,11 +66,13 @@ def torso(
 def dense_layers(x: jax.Array, config: NetworkConfig, w_init: hk.initializers.Initializer = FAN_IN) -> jax.Array:
     """Applies the config's hidden layers, each with its normalisation and activation."""
     # Random biases spread the first layer's kinks, which would otherwise all pass through the origin.
-    for size in config.hidden_sizes:
+    for depth, size in enumerate(config.hidden_sizes):
         x = BatchRenorm()(x) if config.normalization == "renorm" else x
         bound = 1 / math.sqrt(x.shape[-1])
         b_init = hk.initializers.RandomUniform(-bound, bound) if w_init in (FAN_IN, UNIT_VARIANCE) else None
-        x = Linear(size, w_init=w_init, b_init=b_init)(x)
+        # The first layer reads observations, whose small differences rounding could hide.
+        with marking_products(config.products == "auto" and depth > 0):
+            x = Linear(size, w_init=w_init, b_init=b_init)(x)
         if config.normalization == "layer":
             x = hk.LayerNorm(axis=-1, create_scale=True, create_offset=True)(x)
         elif config.normalization == "batch":

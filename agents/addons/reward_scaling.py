@@ -95,7 +95,7 @@ def running_returns(
         share[:, period - 1],
     )
     if axis_name:
-        seams = jax.lax.all_gather(seams, axis_name, tiled=True)
+        seams = tuple(jax.lax.all_gather(jnp.stack(seams), axis_name, axis=1, tiled=True))
     start, ends = _join(ends, *seams, num_envs)
     if axis_name:
         start = start.reshape(-1, batch.size)[jax.lax.axis_index(axis_name)]

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -16,6 +17,7 @@ from ...environments.games.joint import spec_of_agent
 from ...environments.specs.spaces import Space, map_spaces
 from ...environments.specs.spec import EnvironmentSpec
 from ...learners.layout import Trees, Vectors, layouts_of, unflatten_all
+from ...networks.precision import call_with_bfloat16_products
 from ...networks.views import policy_view
 from ...runtime.clocks import Stopwatch
 from ..agent import Agent
@@ -48,7 +50,11 @@ def compile_policy(
             step = dataclasses.replace(step, evaluating=False, rank=jnp.ones_like(step.rank), **clock)
         elif mode == "explaining":
             step = dataclasses.replace(step, evaluating=True, explaining=True)
-        return agent.policy.act(step, agent.config, agent.networks)
+        decide = functools.partial(agent.policy.act, step, agent.config, agent.networks)
+        # A CPU would spend more on rounding the weights for each call than a few rows could save.
+        if agent.config.products == "bfloat16" and jax.default_backend() != "cpu":
+            return call_with_bfloat16_products(decide, on_cpu=False)
+        return decide()
 
     evaluating = mode in ("greedy", "sampling")  # which drops the extras
     return CompiledPolicy(act, agent.policy.initial_state, spec, rank, seed, evaluating, stopwatch or Stopwatch())

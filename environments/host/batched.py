@@ -204,7 +204,9 @@ class BatchedEnvironment:
             self.call_under_way = None
 
     def _check_finite(self, rows: list[int], observation: Nest, reward: np.ndarray) -> None:
-        for name, values in zip(self._checked_names, (*flatten(self.spec.observation, observation), reward), strict=True):
+        for name, values in zip(
+            self._checked_names, (*flatten(self.spec.observation, observation), reward), strict=True
+        ):
             if name and np.count_nonzero(np.isfinite(values)) < values.size:  # this is quicker than `all`
                 place = np.argwhere(~np.isfinite(values))[0, 0]
                 raise self._error(rows[place], explain(find_problem(values[place]), name))

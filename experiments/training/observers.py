@@ -9,6 +9,7 @@ from ...agents.building.plan import Plan
 from ...configs.layers import preset_for
 from ...configs.run import RunConfig
 from ...environments.games.teams import describe_teams
+from ...networks.precision import cpu_has_bfloat16
 from ...replay import Table
 from ...replay.device.table import DeviceTable
 from ...runtime.errors import warn
@@ -58,6 +59,8 @@ def announcement(
     verb = "Training" if resumed_at is None else f"Resuming at step {resumed_at:,}:"
     yield f"{verb} {run.agent} on {run.dataset or run.env}, in {folder.path}"
     yield f"The learner runs on {plan.step.devices.describe()}"
+    if plan.config.products == "bfloat16" and not (plan.step.devices.are_accelerators or cpu_has_bfloat16()):
+        warn("this CPU has no instructions for bfloat16 (avx512_bf16), so the run uses float32 products.")
     if resumed_at is None and (preset := preset_for(run.agent, run.env, run.preset).file):
         yield f"Defaults are from {preset}" + (", which is not measured" if run.preset != "cpu" else "")
     if (game := plan.spec.game) and len(game.agents) > 1:

@@ -104,6 +104,8 @@ def _suggested(source: Configs, own: Configs) -> dict[str, Any]:
         gentle = _FOR_ANOTHER_AGENTS_POLICY | (_FOR_A_CLONE if is_clone(source[1], own[1]) else {})
         gentle |= _FOR_IMPALA if _family(own[0].agent) == "impala" else {}
     values = {name: theirs[name] for name in copied if name in theirs} | gentle
+    if values["products"] == "auto":  # That is the default of the source's agent, and need not suit this one.
+        del values["products"]
     return {name: value for name, value in values.items() if name in ours}
 
 

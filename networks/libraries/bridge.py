@@ -11,8 +11,6 @@ import jax
 import jax.numpy as jnp
 
 from ...runtime.errors import TroupeError
-from ..jax_internals import call_with_bfloat16_products
-from ..linear import Linear
 from ..modes import TRAINING
 
 _TRAINING_FLAGS = {"train": True, "training": True, "is_training": True, "deterministic": False, "inference": False}
@@ -44,18 +42,12 @@ class Bridge(hk.Module):
             raise TroupeError(f"network {self.label} has no trainable parameter, so it could never learn.")
         weights, state = jax.tree.map_with_path(_get_parameter, weights), jax.tree.map_with_path(_get_state, state)
         key = hk.next_rng_key() if TRAINING.get() else None
-
-        def apply() -> tuple[Any, dict[str, Any]]:
-            """Returns only the state that has changed, so that the learner can tell constants from batch norm's."""
-            before = _named_leaves(state)
-            outputs, after = self.apply(weights, state, key, inputs, options)
-            return outputs, {name: leaf for name, leaf in _named_leaves(after).items() if leaf is not before.get(name)}
-
-        # With `--products bfloat16`, the torso has given its own layers a mixed-precision policy.
-        outputs, changed = call_with_bfloat16_products(apply) if hk.mixed_precision.get_policy(Linear) else apply()
+        before = _named_leaves(state)
+        outputs, after = self.apply(weights, state, key, inputs, options)
         if key is not None:
-            for name, leaf in changed.items():
-                hk.set_state(name, leaf.astype(_stored_type(leaf)))
+            for name, leaf in _named_leaves(after).items():
+                if leaf is not before.get(name):  # so that the learner can tell constants from batch norm's state
+                    hk.set_state(name, leaf.astype(_stored_type(leaf)))
         return outputs
 
     def check_constructor(self, form: str, *arguments: Any, **named: Any) -> None:

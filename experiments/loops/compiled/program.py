@@ -12,7 +12,7 @@ from ....agents.building.plan import Plan
 from ....learners.sgd_step import Counts, LearnerState
 from ....replay.device.table import DeviceTable
 from ....runtime.errors import TroupeError
-from ....runtime.xla.compiling import FOR_COMPILED_RUNS, RUN_ONCE, compile_for_cpu
+from ....runtime.xla.compiling import FOR_COMPILED_RUNS, FOR_UPDATES, RUN_ONCE, compile_for_cpu
 from ....runtime.xla.threefry import lower_unrolled
 from .round import Round, RoundsDone, RunState, RunStreams
 from .schedule import RoundSchedule, RoundShape
@@ -68,8 +68,10 @@ class Program:
             if self.input_shapes[-1]:
                 raise NeedsValuesError from error
             raise
+        # Only YNNPACK multiplies in bfloat16. It is also the faster for a run that mostly updates, as replay's do.
+        options = FOR_COMPILED_RUNS if self._plan.config.products == "float32" and not self._plan.data else FOR_UPDATES
         thread = ThreadPoolExecutor(1, "compiling")
-        self._compiling = thread.submit(compile_for_cpu, lowered, FOR_COMPILED_RUNS)
+        self._compiling = thread.submit(compile_for_cpu, lowered, options)
         thread.shutdown(wait=False)
         return self
 
