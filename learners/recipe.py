@@ -12,6 +12,7 @@ import numpy as np
 import optax
 
 from ..runtime.errors import TroupeError, suggestion
+from .gradients import sum_over_devices
 
 Batch = TypeVar("Batch")
 Params = Any
