@@ -3,6 +3,7 @@
 import functools
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 import jax
@@ -13,7 +14,8 @@ from ..configs.settings import settings_of
 from ..replay.footprint import check_room
 from ..replay.items import Item, select
 from ..runtime.errors import TroupeError
-from ..runtime.xla.compiling import FOR_UPDATES, RUN_ONCE, compile_for_cpu
+from ..runtime.xla.compiling import FOR_UPDATES, RUN_ONCE, compile_for_cpu, start_compiling
+from ..runtime.xla.threefry import lower_unrolled
 from .devices import Devices
 from .layout import Variables, flatten_leaves, is_whole, unflatten_leaves
 from .metrics import Metrics, MetricTotals
@@ -64,13 +66,21 @@ class CompiledStep:
         self._pmapped = self.devices.pmap(self.sgd_step, donates)
         # `trace()` shows the faults that only the whole step has. The compiled loop traces it in its own program.
         self.trace = functools.cache(functools.partial(self._trace, blank, weighted))
-        self._init = jax.jit(self.sgd_step.init, compiler_options=RUN_ONCE)
+        self._init: Future[Any] | None = None
         self._measure = self.devices.pmap(self.sgd_step.measure)
         self._compiled: Callable[..., Any] | None = None
         self._compiling = threading.Lock()
 
+    def start_compiling_init(self) -> Future[Any]:
+        """Compiles the program that makes the first state. Called before `trace`, it is ready when that is done."""
+        if self._init is None:
+            self._init = start_compiling(lower_unrolled(jax.jit(self.sgd_step.init), np.zeros(2, np.uint32)), RUN_ONCE)
+        return self._init
+
     def initial_state(self, seed: Sequence[int]) -> LearnerState:
-        return jax.device_get(self._init(np.random.SeedSequence(list(seed)).generate_state(2)))
+        return jax.device_get(
+            self.start_compiling_init().result()(np.random.SeedSequence(list(seed)).generate_state(2))
+        )
 
     def stored_form(self, state: LearnerState) -> dict[str, Any]:
         """Returns a state as dicts and lists of arrays. Each group is one vector, of a type that rounds nothing."""

@@ -86,6 +86,7 @@ class Plan:
     demonstrated: Dataset | None = None  # only in the process that fills replay
     peers: Peers = ALONE
     traced_environment: TracedEnvironment | None = None  # if the environment is written in JAX
+    starts_anew: bool = False  # whether it is known that the learner will need a first state
     is_compiled: bool = False  # whether acting, replay and learning are one program
     why_not_compiled: str | None = None  # of a run on a dataset or on an environment in JAX
     find_step: Callable[[Callable[[], CompiledStep]], CompiledStep] = operator.call  # may reuse an earlier run's
@@ -193,6 +194,8 @@ class Plan:
             step = CompiledStep(
                 agent, self.tables.blank, self.run.devices, weighted, peers=self.peers, own_cpu=self._own_cpu()
             )
+            if self.starts_anew:
+                step.start_compiling_init()
             if not self.is_compiled:  # whose loop traces it as a part of its own program
                 step.trace()
         return step

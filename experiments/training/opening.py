@@ -154,7 +154,7 @@ class Resources:
                 probe_spec(run.for_evaluation(), plan.spec)
             except TroupeError as error:
                 raise TroupeError(f"with eval_env_args, {error}") from None
-        return dataclasses.replace(plan, traced_environment=traced)
+        return dataclasses.replace(plan, traced_environment=traced, starts_anew=not self.checkpoint)
 
 
 def _with_its_loop(plan: Plan, checkpoint: Checkpoint | None) -> Plan:

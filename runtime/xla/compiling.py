@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 YNNPACK = "xla_cpu_experimental_ynn_fusion_type"  # the kinds of work that it does in place of Eigen and LLVM
@@ -19,7 +20,8 @@ FOR_UPDATES = {
 FOR_ACTING = {YNNPACK: "", "xla_backend_optimization_level": 1}
 FOR_COMPILED_RUNS = FOR_UPDATES | {YNNPACK: "LIBRARY_FUSION_TYPE_REDUCE"}
 ON_THE_CALLING_THREAD = FOR_ACTING | {"xla_cpu_multi_thread_eigen": False}
-RUN_ONCE = {"xla_backend_optimization_level": 0}  # optimising would cost more than it saves
+# Optimising these would cost more than it saves.
+RUN_ONCE = {"xla_backend_optimization_level": 0, "xla_cpu_opt_preset": "CPU_OPT_PRESET_FAST_COMPILE"}
 
 
 def compile_for_cpu(lowered: Any, options: Mapping[str, Any], is_on_cpu: bool = False) -> Any:
@@ -32,3 +34,11 @@ def compile_for_cpu(lowered: Any, options: Mapping[str, Any], is_on_cpu: bool = 
         with contextlib.suppress(jax.errors.JaxRuntimeError):
             return lowered.compile(dict(options))
     return lowered.compile()
+
+
+def start_compiling(lowered: Any, options: Mapping[str, Any]) -> Future[Any]:
+    """Does `compile_for_cpu` on a thread of its own. The compiler leaves Python free to trace the next program."""
+    thread = ThreadPoolExecutor(1, "compiling")
+    compiling = thread.submit(compile_for_cpu, lowered, options)
+    thread.shutdown(wait=False)
+    return compiling

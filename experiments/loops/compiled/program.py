@@ -1,7 +1,6 @@
 """Traces and compiles the rounds of a batch of runs, on all devices."""
 
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +11,7 @@ from ....agents.building.plan import Plan
 from ....learners.sgd_step import Counts, LearnerState
 from ....replay.device.table import DeviceTable
 from ....runtime.errors import TroupeError
-from ....runtime.xla.compiling import FOR_COMPILED_RUNS, FOR_UPDATES, RUN_ONCE, compile_for_cpu
+from ....runtime.xla.compiling import FOR_COMPILED_RUNS, FOR_UPDATES, RUN_ONCE, start_compiling
 from ....runtime.xla.threefry import lower_unrolled
 from .round import Round, RoundsDone, RunState, RunStreams
 from .schedule import RoundSchedule, RoundShape
@@ -48,7 +47,10 @@ class Program:
         self._plan, self._shape, self._size, env = plan, shape, size, plan.traced_environment
         self._stores = {name: each.store.shape for name, each in table.tables.items()}
         plain = Round(plan, shape, self._stores)
-        self._start = jax.jit(jax.vmap(plain.actor.start), compiler_options=RUN_ONCE) if env else None
+        every_device = RunStreams.of([0], count := plan.step.devices.count).acting, StepCount.of(0, count)
+        self._start = env and start_compiling(
+            lower_unrolled(jax.jit(jax.vmap(plain.actor.start)), *every_device), RUN_ONCE
+        )
         streams = jax.tree.map(np.squeeze, RunStreams.of([0], 1))
         acting = jax.eval_shape(plain.actor.start, streams.acting, StepCount.of(0)) if env else None
         stores = {name: each.store.empty() for name, each in table.tables.items()}
@@ -70,15 +72,13 @@ class Program:
             raise
         # Only YNNPACK multiplies in bfloat16. It is also the faster for a run that mostly updates, as replay's do.
         options = FOR_COMPILED_RUNS if self._plan.config.products == "float32" and not self._plan.data else FOR_UPDATES
-        thread = ThreadPoolExecutor(1, "compiling")
-        self._compiling = thread.submit(compile_for_cpu, lowered, options)
-        thread.shutdown(wait=False)
+        self._compiling = start_compiling(lowered, options)
         return self
 
     def start(self, streams: Streams, count: StepCount) -> Acting:
         """Starts new episodes for one run, and returns them on the host."""
         assert self._start
-        return jax.device_get(self._start(streams, count))
+        return jax.device_get(self._start.result()(streams, count))
 
     def wait_until_compiled(self) -> None:
         self._compiling.result()
