@@ -41,6 +41,10 @@ def cpu_for_acting(is_small: bool) -> Any:
     return _new_cpu(_threads(usable_cores()), "acting") if jax.default_backend() == "cpu" else None
 
 
+def has_several_threads() -> bool:
+    return _threads(usable_cores()) != "1"
+
+
 def _threads(cores: int) -> str:
     return os.environ.get("PJRT_NPROC") or str(max(cores, 1))
 

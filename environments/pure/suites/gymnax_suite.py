@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from ....runtime.errors import TroupeError, import_extra, suggestion
+from ....runtime.imports import deferring
 from ...host.wrappers import layers_of
 from ...specs.spaces import Nest
 from ..parameters import Params, floats_in, with_floats
@@ -41,7 +42,8 @@ _HIDDEN = {
 
 def make_gymnax(name: str, arguments: Mapping[str, Any]) -> tuple[Any, Any]:
     """Makes a task and its parameters. Each argument goes to the task's constructor, or else to the parameters."""
-    gymnax = import_extra("gymnax", "gymnax", name)
+    with deferring("seaborn"):  # It takes longer to import than JAX, and gymnax uses it only to draw.
+        gymnax = import_extra("gymnax", "gymnax", name)
     task = task_of(name, gymnax.registered_envs)
     env, params = gymnax.make(task)
     own = {key: each.default for key, each in inspect.signature(type(env)).parameters.items()}

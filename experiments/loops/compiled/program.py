@@ -12,6 +12,7 @@ from ....learners.sgd_step import Counts, LearnerState
 from ....replay.device.table import DeviceTable
 from ....runtime.errors import TroupeError
 from ....runtime.xla.compiling import FOR_COMPILED_RUNS, FOR_UPDATES, RUN_ONCE, start_compiling
+from ....runtime.xla.threads import has_several_threads
 from ....runtime.xla.threefry import lower_unrolled
 from .round import Round, RoundsDone, RunState, RunStreams
 from .schedule import RoundSchedule, RoundShape
@@ -70,9 +71,7 @@ class Program:
             if self.input_shapes[-1]:
                 raise NeedsValuesError from error
             raise
-        # Only YNNPACK multiplies in bfloat16. It is also the faster for a run that mostly updates, as replay's do.
-        options = FOR_COMPILED_RUNS if self._plan.config.products == "float32" and not self._plan.data else FOR_UPDATES
-        self._compiling = start_compiling(lowered, options)
+        self._compiling = start_compiling(lowered, _compiler_options(self._plan))
         return self
 
     def start(self, streams: Streams, count: StepCount) -> Acting:
@@ -101,3 +100,9 @@ class Program:
         max_priorities = {name: each.max_priority for name, each in state.stores.items()}
         faults = state.acting and (state.acting.environments.fault, state.acting.environments.steps)
         return state, Outcome(done, state.learner.counts, sizes, max_priorities, faults)
+
+
+def _compiler_options(plan: Plan) -> Mapping[str, Any]:
+    """YNNPACK multiplies faster on one thread, and alone has bfloat16. Eigen shares acting better among threads."""
+    is_threaded = has_several_threads() and not plan.has_small_updates
+    return FOR_COMPILED_RUNS if is_threaded and plan.config.products == "float32" and not plan.data else FOR_UPDATES
