@@ -108,7 +108,9 @@ def time_commands() -> None:
         rows = []
         for words, least in commands.items():
             seconds = troupe(words)
-            rows.append([f"`{words.replace('{}', '')}`", *(f"{each:.1f}" for each in (seconds, least, seconds - least))])
+            rows.append(
+                [f"`{words.replace('{}', '')}`", *(f"{each:.1f}" for each in (seconds, least, seconds - least))]
+            )
     print_table("command | seconds | starting JAX, and the steps or the file | Troupe adds", rows)
 
 

@@ -21,6 +21,8 @@ BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
             ("time_to_score", "--patience=0", "--patience must be"),
             ("parity", "dqn-pong", "no workload 'dqn-pong'"),
             ("compiled", "ppo-cartpol", "no workload 'ppo-cartpol'"),
+            ("small_networks", "sac", "no workload 'sac'"),
+            ("interfaces", "--only=eval", "invalid choice"),
             ("actors", "0", "num_envs"),
             ("stand_in", "--quick", "unrecognized arguments: --quick"),
             ("games", "chess", "no game 'chess'"),

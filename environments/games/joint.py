@@ -87,8 +87,10 @@ def find_bad_action(spec: EnvironmentSpec, action: Nest, xp: Any = np) -> Any:
     for index, agent in enumerate(spec.game.agents):
         spaces = spec.action[agent]
         for space, part in zip(flatten(spaces, spaces), flatten(spaces, action[agent]), strict=True):
-            if not space.is_continuous:
-                is_bad = ((part < 0) | (part >= space.categories.ravel())).any()
+            if space.is_continuous:
+                continue
+            is_bad = ((part < 0) | (part >= space.categories.ravel())).any()
+            if xp is not np or is_bad:
                 codes.append(is_bad * (2 * index + 1 + (part == FORBIDDEN_BY_THE_MASK).any()))
     return xp.array(codes, xp.int32).max()
 

@@ -109,13 +109,16 @@ class PettingZooGame:
         for agent, reward in rewards.items():
             self._owed[agent] = self._owed.get(agent, 0.0) + reward
         self._fills_rewards |= any(rewards.values())
-        over = self._endings(were_there.union(env.agents), env.terminations, env.truncations)
-        seen = {agent: env.observe(agent) for agent in over if agent in env.agents or over[agent] == Status.TRUNCATED}
-        retired = set()
-        while env.agents:
+        # Each attribute is read once for each `step`, since PettingZoo's wrappers are slow to pass it on.
+        agents, flags = env.agents, (env.terminations, env.truncations)
+        over = self._endings(were_there.union(agents), *flags)
+        seen = {agent: env.observe(agent) for agent in over if agent in agents or over[agent] == Status.TRUNCATED}
+        retired, acting = set(), []
+        while agents:
             agent = env.agent_selection
             rewards[agent] = rewards.get(agent, 0.0) + self._paid_through_last_alone(agent)
-            if not (ending := self._endings([agent], env.terminations, env.truncations)):
+            if not (ending := self._endings([agent], *flags)):
+                acting = [agent]
                 break
             if agent in retired:
                 raise TroupeError(
@@ -126,11 +129,12 @@ class PettingZooGame:
                 over, seen = over | ending, seen | {agent: env.observe(agent)}
             retired.add(agent)
             env.step(None)
+            agents, flags = env.agents, (env.terminations, env.truncations)
         # An ending counts once its agent has been selected or removed, since `last()` may pay it until then.
-        ended = {agent: status for agent, status in over.items() if agent in retired or agent not in env.agents}
+        ended = {agent: status for agent, status in over.items() if agent in retired or agent not in agents}
         # The agents that wait are observed too: they bootstrap from this if the game is cut short.
-        seen |= {agent: env.observe(agent) for agent in env.agents}
-        return _Outcome([env.agent_selection] if env.agents else [], seen, infos, rewards, ended)
+        seen |= {agent: env.observe(agent) for agent in agents}
+        return _Outcome(acting, seen, infos, rewards, ended)
 
     def _paid_through_last_alone(self, agent: Any) -> float:
         """Returns what `last()` pays the selected agent, unless `rewards` has paid that already."""
@@ -159,6 +163,8 @@ class PettingZooGame:
         return result
 
     def _by_agent(self, what: str, values: Any) -> Mapping[Any, Any]:
+        if type(values) is dict and values.keys() <= self._agents.keys():  # This says the same, and is quicker.
+            return values
         if not isinstance(values, Mapping):
             raise TroupeError(f"{self._name}: {what} must be a dict with a value for each agent, not {values!r:.60}.")
         if unknown := [key for key in values if key not in self._agents]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ from ..host.wrappers import declared, layers_of, method_of
 from ..pure.libraries import is_pure_id
 from ..pure.opening import LIMIT
 from ..specs.checks import one_number
-from ..specs.spaces import Nest, Space, by_path, describe, map_spaces, take_rows
+from ..specs.spaces import Nest, Space, by_path, describe, map_spaces, split_rows
 from ..specs.spec import EnvironmentSpec
 from ..suites.sources import EnvironmentSource
 
@@ -76,12 +77,11 @@ class Goals:
         if isinstance(jax.tree.leaves(achieved)[0], jax.Array):
             reward, terminated = jax.vmap(self._judge_one)(achieved, desired, dict(info))
             return Verdicts(reward.astype(jnp.float32), terminated)
-        verdicts = Verdicts(np.zeros(count, np.float32), np.zeros(count, bool))
-        for row in range(count):
-            goals = (take_rows(self._spaces[ACHIEVED], each, row) for each in (achieved, desired))
-            arguments = (*goals, {key: values[row] for key, values in info.items()})
-            verdicts.reward[row], verdicts.terminated[row] = self._judge_one(*arguments)
-        return verdicts
+        spaces, columns = self._spaces[ACHIEVED], info.items()
+        infos = [{key: values[row] for key, values in columns} for row in range(count)] if info else [{}] * count
+        judged = map(self._judge_one, split_rows(spaces, achieved), split_rows(spaces, desired), infos)
+        reward, terminated = np.array(list(judged), np.float32).reshape(count, 2).T
+        return Verdicts(reward, terminated != 0)
 
     def can_be_traced(self, observation: Nest, info_keys: Sequence[str]) -> bool:
         """Whether JAX can trace the methods. `observation` is a batch of one."""
@@ -128,9 +128,9 @@ class Goals:
             if not self._takes_batches:
                 error.add_note(f"If {name} takes only batches, set the environment's metadata['batched_goals'] = True.")
             raise
-        if isinstance(result, jax.core.Tracer):
+        if type(result) not in (float, bool) and isinstance(result, jax.core.Tracer):  # The first test is for speed.
             return result.reshape(())
-        if (number := one_number(result)) is None or not np.isfinite(number):
+        if (number := one_number(result)) is None or not math.isfinite(number):
             raise TroupeError(f"{self.name}: {name} gave {result!r:.60} for one pair of goals, not a finite number.")
         return number
 

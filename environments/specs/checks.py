@@ -42,6 +42,8 @@ def explain(problem: int, name: str, space: Space | None = None) -> str:
 
 def one_number(raw: Any) -> float | None:
     """Returns a number, truth value or array of one entry as a float. Anything else gives None."""
+    if isinstance(raw, (float, bool, np.floating, np.bool_)):  # These are the usual ones, and need no array.
+        return float(raw)
     try:
         value = np.asarray(raw)
     except (TypeError, ValueError):

@@ -7,7 +7,7 @@ import numpy as np
 
 from .checks import BadValueError, find_problem
 from .masks import plain_mask
-from .spaces import MASK, Nest, Space, by_path, flatten, map_spaces, unflatten
+from .spaces import MASK, Nest, Space, by_path, map_spaces, unflatten
 from .spec import EnvironmentSpec
 
 _OR_IGNORE = "To go without masks, add --action-masks ignore, or action_masks='ignore' in Python"
@@ -92,26 +92,35 @@ def allow_all(spec: EnvironmentSpec, *batch: int) -> Nest:
 
 def pick_parts(spaces: Nest, raw: Any) -> Nest:
     """Returns the parts of an observation that the spaces keep. The kept parts of a tuple are a dict, by position."""
-    if isinstance(spaces, dict):
-        is_sequence = isinstance(raw, tuple | list)
-        return {key: pick_parts(part, raw[int(key) if is_sequence else key]) for key, part in spaces.items()}
-    if isinstance(spaces, tuple):
-        return tuple(pick_parts(*pair) for pair in zip(spaces, raw, strict=True))
-    return raw
+    return unflatten(spaces, _pick_leaves(spaces, raw, []))
+
+
+def _pick_leaves(spaces: Nest, raw: Any, leaves: list[Any]) -> list[Any]:
+    """Appends those parts to `leaves`, in order, and returns that."""
+    if isinstance(spaces, Space):
+        leaves.append(raw)
+    elif isinstance(spaces, dict):
+        is_sequence = isinstance(raw, (tuple, list))
+        for key in sorted(spaces):
+            _pick_leaves(spaces[key], raw[int(key) if is_sequence else key], leaves)
+    else:
+        for part, value in zip(spaces, raw, strict=True):
+            _pick_leaves(part, value, leaves)
+    return leaves
 
 
 def _leaves(spaces: Nest, raw: Any, root: str) -> list[Any]:
-    if isinstance(spaces, Space):
-        return [raw]
     try:
-        return flatten(spaces, pick_parts(spaces, raw))
+        return _pick_leaves(spaces, raw, [])
     except (KeyError, IndexError, TypeError, ValueError):
         raise BadValueError(f"{raw!r:.60} does not consist of {', '.join(by_path(spaces, root))}") from None
 
 
 def _copy(raw: Any) -> Any:
     """Leaves alone what cannot change, and what is not made of numbers, which will be refused."""
-    if isinstance(raw, int | float | np.generic):
+    if type(raw) is np.ndarray:
+        return raw.copy()
+    if isinstance(raw, (int, float, np.generic)):
         return raw
     return value.copy() if (value := _as_array(raw)).dtype.kind in "biuf" else raw
 

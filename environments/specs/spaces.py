@@ -55,7 +55,7 @@ class Space:
         """Whether it is a `Box`."""
         return self.kind == "Box"
 
-    @property
+    @functools.cached_property
     def categories(self) -> np.ndarray:
         """How many values each entry can take."""
         return self.high - self.low + 1
@@ -165,6 +165,13 @@ def unflatten(spaces: Nest, leaves: Sequence[Any]) -> Nest:
 def stack_rows(spaces: Nest, rows: Sequence[Nest]) -> Nest:
     """Joins several environments' values into a batch."""
     return map_spaces(lambda _, *parts: np.array(parts), spaces, *rows)
+
+
+def split_rows(spaces: Nest, batch: Nest) -> list[Nest]:
+    """Undoes `stack_rows`."""
+    if isinstance(spaces, Space):
+        return list(batch)
+    return [unflatten(spaces, row) for row in zip(*flatten(spaces, batch), strict=True)]
 
 
 def take_rows(spaces: Nest, batch: Nest, rows: Any) -> Nest:

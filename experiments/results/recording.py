@@ -1,17 +1,20 @@
 """Records a trained policy's episodes as a dataset."""
 
 import contextlib
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
+import dm_env
 import gymnasium
 import numpy as np
 
 from ...actors.evaluator import Evaluation
+from ...agents.building.plan import Plan
 from ...configs.run import Which
 from ...configs.settings import Setting, whole_number
+from ...environments.episodes.tally import Finished
 from ...environments.host.batched import BatchedEnvironment
-from ...environments.opening import open_environment
+from ...environments.opening import may_be_a_simulator, open_environment
 from ...environments.specs.masks import allowed_actions
 from ...environments.specs.spaces import Nest, Space, map_spaces
 from ...environments.specs.spec import EnvironmentSpec
@@ -26,6 +29,16 @@ from ...runtime.interrupts import Interrupts
 from ...runtime.seeds import Stream
 from ...runtime.users_code import showing_users_frames
 from .loading import load
+
+_MOST_ENVIRONMENTS = 20  # as in evaluation
+
+
+class _Step(NamedTuple):
+    """One step of all the environments."""
+
+    observation: Nest
+    action: Nest
+    result: dm_env.TimeStep
 
 
 @showing_users_frames
@@ -52,59 +65,86 @@ def record(
     run, spec = plan.run.for_evaluation(), plan.spec
     if spec.game:
         raise TroupeError("a dataset holds the episodes of one agent, so a game cannot be recorded.")
-    policy, random = plan.policy(np.zeros(1), [0], evaluating=True), np.random.default_rng([seed, Stream.POLICY])
+    count = 1 if env else min(episodes, _instances_known_to_fit(plan))
+    policy, random = plan.policy(np.zeros(count), [0], evaluating=True), np.random.default_rng([seed, Stream.POLICY])
     policy.use(plan.unflatten(vectors))
-    played = []
+
+    def by_policy(observation: Nest, first: np.ndarray) -> Nest:
+        policy.start_episodes(first)
+        return policy(observation)[0]
+
+    at_random = round(random_fraction * episodes)
     with (
         Interrupts(),  # so that SIGTERM too closes the environment
-        contextlib.closing(open_environment(run, 1, (seed, Stream.RECORDING), spec, limited=True)) as environment,
+        contextlib.closing(open_environment(run, count, (seed, Stream.RECORDING), spec, limited=True)) as environment,
     ):
-        for _ in range(episodes - round(random_fraction * episodes)):
-            policy.start_episodes(np.array([True]))
-            played.append(_play(environment, lambda observation: policy(observation)[0]))
-        while len(played) < episodes:
-            played.append(_play(environment, lambda observation: _random_action(spec, observation, random)))
-    recorded = Dataset(f"{run.agent} on {run.env}, recorded by Troupe", spec, [each for each in played if each])
+        played = _play(environment, by_policy, episodes - at_random)
+        if at_random and count > 1:
+            environment.restart()
+        played += _play(environment, lambda seen, _: _random_action(spec, seen, count, random), at_random)
+    recorded = Dataset(f"{run.agent} on {run.env}, recorded by Troupe", spec, [each for _, each in played if each])
     if is_npz(name):
         write_npz(destination, recorded)
     else:
         is_altered = run.env_args or run.observation_keys or is_atari_id(str(run.env))
         write_minari(name, recorded, run.env if run.env in gymnasium.registry and not is_altered else None)
-    return Evaluation.of(environment.take_finished())
+    return Evaluation.of([finished for finished, _ in played])
 
 
-def _random_action(spec: EnvironmentSpec, observation: Nest, random: np.random.Generator) -> Nest:
+def _instances_known_to_fit(plan: Plan) -> int:
+    """Returns no more environments than the run has had at once, since a robot or a licence may allow no more."""
+    most = max(getattr(plan.config, "num_envs", 1) if not plan.run.dataset else 1, plan.run.eval_episodes)
+    return 1 if may_be_a_simulator(plan.run) else min(most, _MOST_ENVIRONMENTS)
+
+
+def _random_action(spec: EnvironmentSpec, observation: Nest, count: int, random: np.random.Generator) -> Nest:
     def draw(space: Space, blank: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
         if space.is_continuous:
             return random.uniform(-1, 1, blank.shape)
         if allowed is None:
-            return random.integers(space.categories.reshape(blank.shape))
+            return random.integers(space.categories.reshape(blank.shape[1:]), size=blank.shape)
         return (random.random(allowed.shape) + allowed).argmax(axis=-1).reshape(blank.shape)
 
-    return map_spaces(draw, spec.action, spec.blank_action(1), allowed_actions(spec, observation))
+    return map_spaces(draw, spec.action, spec.blank_action(count), allowed_actions(spec, observation))
 
 
-def _play(environment: BatchedEnvironment, act: Callable[[Nest], Nest]) -> Episode | None:
-    """Plays one episode. A last step whose next observation is unknown is left out, which may leave none."""
-    spec, observations, actions, rewards = environment.spec, [environment.observation], [], []
-    while True:
-        result = environment.step(action := act(environment.observation))
-        if (unknown := environment.unknown_rows) is not None and unknown[0]:
-            break
-        actions.append(action)
-        observations.append(result.observation)
-        rewards.append(result.reward[0])
-        if result.last()[0]:
-            break
-    if not actions:
+def _play(
+    environment: BatchedEnvironment, act: Callable[[Nest, np.ndarray], Nest], episodes: int
+) -> list[tuple[Finished, Episode | None]]:
+    """Gives each environment a fixed share of the episodes, as evaluation does. `act` is told where one starts."""
+    count, played = environment.count, []
+    shares, first = np.bincount(np.arange(episodes) % count, minlength=count), np.ones(count, bool)
+    under_way: dict[int, list[_Step]] = {row: [] for row in np.flatnonzero(shares).tolist()}
+    while under_way:
+        action = act(observation := environment.observation, first)
+        result = environment.step(action)
+        step, first, unknown = _Step(observation, action, result), result.last(), environment.unknown_rows
+        for row, steps in under_way.items():
+            if unknown is None or not unknown[row]:  # Otherwise there is no next observation to record.
+                steps.append(step)
+        for finished in environment.take_finished():
+            if (row := finished.row) in under_way:
+                played.append((finished, _episode(environment.spec, under_way.pop(row), row)))
+                shares[row] -= 1
+                under_way |= {row: []} if shares[row] else {}
+    return played
+
+
+def _episode(spec: EnvironmentSpec, steps: Sequence[_Step], row: int) -> Episode | None:
+    """Takes one environment's episode out of the batch's steps, in the environment's own form."""
+    if not steps:
         return None
 
-    def raw_observations(space: Space, *rows: np.ndarray) -> np.ndarray:
-        return (np.concatenate(rows) + (0 if space.is_continuous else space.low)).astype(space.dtype)
+    def raw_observations(space: Space, *batches: np.ndarray) -> np.ndarray:
+        return (own(batches) + (0 if space.is_continuous else space.low)).astype(space.dtype)
 
+    def own(batches: Sequence[np.ndarray]) -> np.ndarray:
+        return np.array([batch[row] for batch in batches])
+
+    observations = [steps[0].observation, *(step.result.observation for step in steps)]
     return Episode(
         map_spaces(raw_observations, spec.observation, *observations),
-        map_spaces(lambda space, *rows: space.to_raw_action(np.concatenate(rows)), spec.action, *actions),
-        np.array(rewards, np.float64),
-        terminated=bool(result.discount[0] == 0),
+        map_spaces(lambda space, *each: space.to_raw_action(own(each)), spec.action, *(step.action for step in steps)),
+        own([step.result.reward for step in steps]).astype(np.float64),
+        terminated=bool(steps[-1].result.discount[row] == 0),
     )

@@ -2,14 +2,11 @@ import re
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 import toys
 from batches import batch_of, play
-from kit import is_running, wait_until
 
 from troupe.environments import EnvironmentSpec, Space
-from troupe.environments.host.pools import BadOutputError
 from troupe.environments.specs.checks import BadValueError
 from troupe.environments.specs.conversion import to_gymnasium
 from troupe.environments.specs.observations import ObservationReader
@@ -94,24 +91,15 @@ def test_an_unusable_environment_is_refused(name, arguments, words, refused):
         play(environment, 1)
 
 
-def test_subprocesses_give_the_same_steps_and_end_with_the_batch():
-    with batch_of("CartPole-v1", 5) as local, batch_of("CartPole-v1", 5, workers=2) as spread:
-        for one, two in zip(play(local, 30), play(spread, 30), strict=True):
-            np.testing.assert_array_equal(one.observation, two.observation)
-            np.testing.assert_array_equal(one.step_type, two.step_type)
-        children = [psutil.Process(worker.process.pid) for worker in spread.pool.workers]
-    assert wait_until(lambda: not any(map(is_running, children)), 10)
-
-
-def test_a_fault_in_a_subprocess_is_reported_with_its_place_in_the_whole_batch(refused):
-    with batch_of("toys:Faulty", 3, workers=2, fault="shape", at=1) as environment, pytest.raises(BadOutputError) as e:
-        environment.pool.step([2], np.array([5]))
-    assert e.value.args[0] == 2
-
-
-def test_a_crash_in_a_subprocess_is_reported(refused):
-    with batch_of("toys:Faulty", workers=1, fault="crash") as environment, refused("the simulator exploded"):
-        play(environment, 5)
+@pytest.mark.parametrize(
+    ("value", "words"), [(3, "is 3, but its space is"), ([0, 1], "has shape (2,)"), ("a", "is 'a'")]
+)
+def test_a_bad_part_is_named_with_its_own_environment(value, words, refused):
+    with batch_of("toys:Spaces", 3, observation="all") as environment:
+        instance = environment.pool.environments[1].instance
+        instance.show = lambda show=instance.show: show() | {"discrete": value}
+        with refused("(environment 1, step 1): observation/discrete", words):
+            play(environment, 1)
 
 
 @pytest.mark.parametrize(

@@ -152,11 +152,10 @@ def test_a_policy_from_ones_own_loop_is_exported():
     assert_the_file_acts_as(policy)
 
 
-def test_bfloat16_products_are_exported_as_float32_from_a_run_and_refused_from_a_policy(refused):
-    run = untrained_run("ppo", "toys:Cue", products="bfloat16")
-    assert export_policy(run, "policy.onnx").is_file()
-    with refused("bfloat16", ".jax instead"):
-        export_policy(load_policy(run), "other.onnx")
+def test_a_policy_with_bfloat16_products_is_exported_in_float32():
+    policy = load_policy(untrained_run("ppo", "toys:Cue", products="bfloat16"))
+    export_policy(policy, "policy.onnx")
+    assert_the_file_acts_as(policy)
 
 
 def test_without_the_extra_it_is_named_and_nothing_is_written(monkeypatch, refused):

@@ -126,6 +126,23 @@ def test_kills_at_random_moments_never_lose_the_run(replay):
         assert result.params_sha256 == train_small("dqn", **settings).params_sha256
 
 
+def test_a_killed_run_with_workers_and_bfloat16_ends_like_an_unbroken_one_without_workers():
+    settings = {
+        "env": "Pendulum-v1",
+        "hidden_sizes": [128, 128],
+        "batch_size": 32,
+        "products": "bfloat16",
+        "steps": 1600,
+    }
+    words = flags(small("td3", **settings, env_workers=2, checkpoint_seconds=0.02))
+    with Background("train", "td3", *words, "--out", "run") as run:
+        run.until(lambda: saved("run") and int(saved("run")[-1].name) > 3)
+    assert not Path("run/summary.json").exists()
+    assert (
+        resume("run", checkpoint_seconds=100, quiet=True).params_sha256 == train_small("td3", **settings).params_sha256
+    )
+
+
 @pytest.mark.slow
 def test_a_finished_run_goes_on_with_more_steps_devices_and_another_back_end(refused):
     first = train_small("dqn", prioritized=True, keep_checkpoints=2, out="run")

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import pytest
 import toys
-from kit import assert_trees_close, plan_of, small, train_small
+from kit import as_on_an_accelerator, assert_trees_close, plan_of, small, train_small
 
 from troupe.actors import compiled_policy
 from troupe.agents import Parts
@@ -61,10 +61,11 @@ def test_bfloat16_products_keep_float32_parameters_and_nearly_the_same_outputs()
     )
     params, image = rough.init(jax.random.key(0)), toys.PixelCue().reset(seed=0)[0][None]
     assert {leaf.dtype for leaf in jax.tree.leaves(params)} == {np.dtype(np.float32)}
+    rough = as_on_an_accelerator(rough)
     assert_trees_close(rough(params, image), exact(params, image), atol=0.01)
-    lines = str(jax.make_jaxpr(rough)(params, image)).splitlines()
-    products = [line for line in lines if "= dot_general" in line or "= conv_general" in line]
-    assert ["bf16" in line for line in products] == [True, True, True, False]
+    lines = rough.lower(params, image).as_text().splitlines()
+    products = [line for line in lines if "stablehlo.dot_general" in line or "stablehlo.convolution" in line]
+    assert sorted("bf16" in line for line in products) == [False, True, True, True]
 
 
 def test_a_run_records_its_device_and_eval_stays_off_accelerators(monkeypatch):

@@ -26,6 +26,7 @@ from troupe.learners.feed import Feed
 from troupe.learners.layout import Layout, flatten_leaves
 from troupe.learners.learner import Learner, LearnerSettings
 from troupe.learners.metrics import MetricTotals
+from troupe.learners.objectives import average_over_devices
 from troupe.learners.recipe import Recipe
 from troupe.networks import Network, torso
 from troupe.replay import Queue, TableSpec, Transition, Transitions
@@ -351,3 +352,21 @@ def test_the_gradient_of_a_long_vector_is_that_of_its_arrays():
     vector = flatten_leaves(layers)
     descend = jax.jit(lambda vector: vector - jax.grad(lambda v: loss(layout.unflatten(v)))(vector))
     np.testing.assert_allclose(descend(vector), vector - flatten_leaves(jax.grad(loss)(layers)), atol=1e-5)
+
+
+@pytest.mark.parametrize(("agent", "exchanges"), [("dqn", 1), ("td3", 2), ("sac", 3)])
+def test_devices_exchange_one_vector_for_each_objective(agent, exchanges):
+    text = plan_of(agent, devices=2).step.trace().as_text()
+    assert text.count("stablehlo.all_gather") + text.count("stablehlo.all_reduce") == exchanges
+
+
+@pytest.mark.parametrize("size", [3, 2**17])
+def test_the_average_over_devices_keeps_types_and_whole_numbers_exact(size):
+    """Three devices gather a small vector, and reduce a large one."""
+    tree = {
+        "count": np.array([2**31 - 1, 2**31 - 2, 2**31 - 3], np.int32),
+        "mean": np.arange(3.0)[:, None] + np.zeros(size),
+    }
+    found = jax.vmap(lambda tree: average_over_devices(tree, "devices"), axis_name="devices")(tree)
+    assert found["count"].tolist() == [2**31 - 2] * 3
+    np.testing.assert_array_equal(found["mean"], np.ones((3, size), np.float32), strict=True)

@@ -1,3 +1,5 @@
+import functools
+
 import gymnasium
 import haiku as hk
 import jax
@@ -121,3 +123,28 @@ def test_a_transformer_sees_exactly_the_steps_in_its_memory_and_knows_their_orde
 
     assert [change(inputs + (np.arange(5) == time)[:, None, None]) > 0 for time in range(5)] == [0, 0, 1, 1, 1]
     assert change(inputs[[0, 1, 3, 2, 4]]) > 1e-3
+
+
+@pytest.mark.parametrize("kind", ["categorical", "gaussian"])
+def test_a_distribution_agrees_with_distrax_in_values_and_gradients(kind):
+    numbers = np.random.default_rng(0).normal(size=(4, 5, 3)).astype(np.float32)
+
+    def measures(numbers, convert):
+        if kind == "gaussian":
+            own, other = (convert(Gaussian(loc, jnp.exp(scale))) for loc, scale in (numbers[:2], numbers[2:]))
+        else:
+            own, other = (convert(Categorical(each.at[0, 0].set(-jnp.inf))) for each in numbers[:2])
+        value = numbers[3] if kind == "gaussian" else np.array([1, 2, 0, 1, 2])
+        return jnp.stack([own.log_prob(value), own.entropy(), own.kl_divergence(other), own.mode()])
+
+    ours, theirs = (functools.partial(measures, convert=each) for each in (lambda same: same, lambda it: it.elements()))
+    assert_trees_close(jax.jit(ours)(numbers), jax.jit(theirs)(numbers), atol=1e-5)
+    assert_trees_close(jax.jit(jax.jacobian(ours))(numbers), jax.jit(jax.jacobian(theirs))(numbers), atol=1e-5)
+
+
+def test_a_category_outside_the_choice_has_no_probability():
+    assert Categorical(jnp.zeros((3, 2))).log_prob(jnp.array([-1, 2, 1])).tolist() == [
+        -np.inf,
+        -np.inf,
+        np.float32(-np.log(2)),
+    ]

@@ -1,7 +1,9 @@
 """Networks written in Flax and Equinox."""
 
+import re
 from pathlib import Path
 
+import equinox as eqx
 import haiku as hk
 import jax
 import jax.numpy as jnp
@@ -10,7 +12,7 @@ import numpy as np
 import onnxruntime
 import pytest
 from flax import linen, nnx
-from kit import assert_trees_close, plan_of, some_of, summary_of, train_small, troupe
+from kit import as_on_an_accelerator, assert_trees_close, plan_of, some_of, summary_of, train_small, troupe
 
 from troupe.experiments import export_policy, load_policy, resume
 from troupe.learners import LossInputs
@@ -235,7 +237,7 @@ def test_bfloat16_reaches_every_product_of_a_module_and_leaves_the_head_and_weig
         plan_of("dqn", network=network, products=kind).agent.networks.q for kind in ("float32", "bfloat16")
     )
     params, seen = jax.jit(exact.init)(jax.random.key(0)), X[:, :1]
-    lines = jax.jit(rounded).lower(params, seen).as_text().splitlines()
+    lines = as_on_an_accelerator(rounded).lower(params, seen).as_text().splitlines()
     products = ["bf16" in line for line in lines if "stablehlo.dot_general" in line or "stablehlo.convolution" in line]
     assert products.count(False) == 1 and products.count(True) >= 1
 
@@ -243,7 +245,7 @@ def test_bfloat16_reaches_every_product_of_a_module_and_leaves_the_head_and_weig
         def loss(params):
             return jnp.square(q({**params, STATE: Training(params[STATE], jax.random.key(1))}, seen)).mean()
 
-        return np.concatenate([leaf.ravel() for leaf in jax.tree.leaves(jax.jit(jax.grad(loss))(params))])
+        return np.concatenate([leaf.ravel() for leaf in jax.tree.leaves(as_on_an_accelerator(jax.grad(loss))(params))])
 
     ours, theirs = gradient(rounded), gradient(exact)
     assert ours.dtype == np.float32 and 0 < np.linalg.norm(ours - theirs) < 0.1 * np.linalg.norm(theirs)
@@ -268,3 +270,24 @@ def test_a_core_may_call_a_module_through_from_module_and_not_directly(refused):
     assert any(name.endswith("nnx") for name in plan_of("r2d2", core=Bridged, core_size=4).layouts["q"].shapes)
     with refused("calls Linear, a module of flax.nnx", "would never be trained"):
         plan_of("r2d2", core=Direct, core_size=4)
+
+
+class WideLinen(linen.Module):
+    @linen.compact
+    def __call__(self, observation):
+        return linen.Dense(128)(jax.nn.tanh(linen.Dense(128)(observation)))
+
+
+class WideEquinox(modules.InEquinox):
+    def __init__(self, observation, key):
+        keys = jax.random.split(key)
+        self.first, self.second = eqx.nn.Linear(1, 128, key=keys[0]), eqx.nn.Linear(128, 128, key=keys[1])
+
+
+@pytest.mark.parametrize("network", [WideLinen, WideEquinox])
+def test_on_a_cpu_a_wide_module_learns_with_bfloat16_products_forward_and_backward(network, monkeypatch):
+    monkeypatch.setattr("troupe.networks.precision.cpu_has_bfloat16", lambda: True)
+    settings = {"network": network, "products": "bfloat16", "batch_size": 32, "q_loss": "q_learning"}
+    products = re.findall(r"dot_general.*bf16.*", plan_of("dqn", **settings).step.trace().as_text())
+    assert len(products) == 4, "the online and the target network, and two gradients"
+    assert train_small("dqn", steps=600, learning_rate=1e-3, **settings).eval_return == 8

@@ -4,17 +4,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from troupe.networks.jax_internals import call_with_bfloat16_products, depends_on, is_tracing, outside_any_trace
+from troupe.networks.jax_internals import call_rewritten, depends_on, is_tracing, outside_any_trace
 
 
-def test_a_product_inside_a_scan_is_rounded_and_has_a_gradient():
-    def twice(weight):
-        return jax.lax.scan(lambda x, _: (x @ weight, None), jnp.ones((1, 1)), length=2)[0].sum()
+def test_an_operation_inside_a_scan_is_rewritten():
+    def rule(primitive, inputs, params):
+        return jnp.cos if primitive is jax.lax.sin_p else None
 
-    weight = jnp.full((1, 1), 1.001)  # which bfloat16 rounds to 1
-    value, gradient = jax.value_and_grad(lambda w: call_with_bfloat16_products(lambda: twice(w)))(weight)
-    assert value == 1 and twice(weight) > 1.002
-    np.testing.assert_array_equal(gradient, [[2.0]])
+    def twice():
+        return jax.lax.scan(lambda x, _: (jnp.sin(x), None), jnp.zeros(()), length=2)[0]
+
+    np.testing.assert_allclose(call_rewritten(twice, rule), np.cos(1), rtol=1e-6)
 
 
 def test_is_tracing_sees_a_transformation_whatever_the_arguments_and_none_outside_any_trace():

@@ -6,7 +6,7 @@ import pytest
 from kit import cue_dataset, rows_of, train_small
 
 from troupe.environments.suites.sources import EnvironmentSource
-from troupe.experiments import evaluate, record
+from troupe.experiments import evaluate, load_policy, record
 from troupe.replay import Transitions
 from troupe.replay.datasets.episodes import to_transitions
 from troupe.replay.datasets.loading import load_dataset
@@ -109,3 +109,17 @@ def test_bc_learns_from_minaris_collector_and_minari_loads_what_we_record(tmp_pa
         file["episode_2/rewards"][1] = np.nan
     with refused("episode 2", "rewards", "NaN"):
         load("folder")
+
+
+def test_a_recording_on_several_environments_holds_whole_episodes_and_the_random_ones_last(trained):
+    run = trained("ppo", env="CartPole-v1", steps=64)
+    evaluation = record(run.folder, "played.npz", episodes=11, random_fraction=0.3)
+    data, env, policy = np.load("played.npz"), gymnasium.make("CartPole-v1").unwrapped, load_policy(run.folder)
+    ends = np.flatnonzero(data["terminations"]) + 1
+    assert np.diff([0, *ends]).tolist() == list(evaluation.lengths) and len(ends) == 11
+    assert np.abs(data["observations"][[0, *ends[:-1]]]).max() <= 0.05, "every episode begins at a reset"
+    for seen, action, following in zip(data["observations"], data["actions"], data["next_observations"], strict=True):
+        env.state, env.steps_beyond_terminated = seen.astype(float), None
+        np.testing.assert_allclose(env.step(action)[0], following, atol=1e-5)
+    is_the_policys = policy(data["observations"]) == data["actions"]
+    assert is_the_policys[: ends[7]].all() and not is_the_policys[ends[7] : ends[8]].all()

@@ -18,6 +18,7 @@ from troupe.configs.layers import Layer, settle
 from troupe.environments.opening import probe_spec
 from troupe.environments.suites.sources import EnvironmentSource
 from troupe.experiments import train
+from troupe.networks.precision import call_with_bfloat16_products
 
 ROOT = Path(__file__).parents[2]
 TROUPE = [sys.executable, "-P", "-m", "troupe.cli.main"]
@@ -128,6 +129,11 @@ def summary_of(folder):
 
 def assert_trees_close(one, two, atol=1e-6):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=atol, rtol=1e-5), one, two)
+
+
+def as_on_an_accelerator(function):
+    """Compiles a function with its marked products rounded, as they are on an accelerator with bfloat16."""
+    return jax.jit(lambda *inputs: call_with_bfloat16_products(lambda: function(*inputs), on_cpu=False))
 
 
 def troupe(*words, **environment):

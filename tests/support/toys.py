@@ -142,6 +142,14 @@ class DependsOnTheProcess(Cue):
         self.action_space = spaces.Discrete(int(os.environ.get("TOY_ACTIONS", 2)), start=5)
 
 
+class WidthBySeed(gymnasium.Env):
+    def __init__(self, seed):
+        self.observation_space, self.action_space = box(1 + seed % 997), spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        return np.zeros(self.observation_space.shape), {}
+
+
 class OldGym:
     observation_space, action_space = box(1), spaces.Discrete(2)
 
