@@ -23,16 +23,17 @@ class _Part(NamedTuple):
 class Bundle:
     """Converts between trees like `like` and lists of arrays, in which all small arrays of 32 bits are one buffer.
 
-    The buffer comes first, and the other arrays follow as they are. Unless `joins`, the buffer is empty.
+    The buffer comes first, and the other arrays follow as they are. `joins` is false for the parts of the tree that are
+    to stay out of it, because they may be on an accelerator already.
     """
 
-    def __init__(self, like: Any, joins: bool = True) -> None:
+    def __init__(self, like: Any, joins: Any = True) -> None:
         self._structure: Any = jax.tree.structure(like)
         self._parts: list[_Part | None] = []
         offset = 0
-        for leaf in jax.tree.leaves(like):
+        for leaf, may_join in zip(*map(jax.tree.leaves, (like, jax.tree.broadcast(joins, like))), strict=True):
             dtype, size = jax.dtypes.canonicalize_dtype(leaf.dtype), math.prod(leaf.shape)
-            is_joined = joins and 0 < size <= _MOST_ENTRIES and dtype.itemsize == _WORD.itemsize
+            is_joined = may_join and 0 < size <= _MOST_ENTRIES and dtype.itemsize == _WORD.itemsize
             self._parts.append(_Part(leaf.shape, dtype, offset) if is_joined else None)
             offset += size * _WORD.itemsize * is_joined
 

@@ -131,9 +131,9 @@ class CompiledPolicy:
         return Trajectory(observation, action, zeros, zeros, flags, flags, observation, extras, state, version)
 
     def _compile(self, inputs: tuple[Any, ...]) -> Any:
-        """Compiles `decide` to take and return few arrays. An accelerator may hold the observation already."""
+        """Compiles `decide` to take and return few arrays."""
         like = (*inputs[:2], _KEY_DATA, _CLOCK)
-        self._inputs, count = Bundle(like, joins=self._cpu is not None), len(self._joined_params)
+        self._inputs, count = Bundle(like, joins=(self._cpu is not None, True, True, True)), len(self._joined_params)
 
         def decide(*arrays: jax.Array) -> list[jax.Array]:
             params, inputs = self._parameters.split_traced(arrays[:count]), self._inputs.split_traced(arrays[count:])

@@ -1,5 +1,7 @@
 """Distributions over actions, as plain pytrees so that they pass through jit, vmap and scan."""
 
+from __future__ import annotations
+
 import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -22,7 +24,7 @@ class Categorical(NamedTuple):
 
     logits: jax.Array
 
-    def elements(self) -> "distrax.Distribution":
+    def elements(self) -> distrax.Distribution:
         """Returns a distrax distribution with one element for each choice."""
         return distrax.Categorical(self.logits, dtype=jnp.int32)
 
@@ -58,7 +60,7 @@ class Gaussian(NamedTuple):
     loc: jax.Array
     scale: jax.Array
 
-    def elements(self) -> "distrax.Distribution":
+    def elements(self) -> distrax.Distribution:
         """Returns a distrax distribution with one element for each dimension."""
         return distrax.Normal(self.loc, self.scale)
 
@@ -132,7 +134,7 @@ class ActionDistribution(NamedTuple):
         """Returns the entropy, summed over the parts."""
         return _total([part.entropy() for part in self.leaves()])
 
-    def kl_divergence(self, other: "ActionDistribution") -> jax.Array:
+    def kl_divergence(self, other: ActionDistribution) -> jax.Array:
         """Returns KL(self || other), summed over the parts."""
         pairs = zip(self.leaves(), other.leaves(), strict=True)
         return _total([own.kl_divergence(theirs) for own, theirs in pairs])

@@ -6,7 +6,7 @@ import sys
 PROGRAM = """
 import sys
 from troupe.experiments import train
-train("ppo", "CartPole-v1", steps=256, eval_episodes=1, quiet=True)
+train("ppo", "CartPole-v1", steps=64, num_envs=2, sequence_length=32, eval_episodes=1, quiet=True)
 slow = {"distrax", "tensorflow_probability", "flax", "grpc", "cryptography", "scipy.linalg", "google.cloud.storage"}
 assert not slow & sys.modules.keys(), slow & sys.modules.keys()
 

@@ -2,11 +2,11 @@
 
 import contextlib
 import os
-import pickle
 import select
 import socket
 import time
 from multiprocessing.connection import Connection
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from ...runtime.clocks import wait_awake
@@ -25,7 +25,7 @@ class Link:
         if isinstance(message, bytes):
             os.write(self._number, message)
         else:
-            pickled = pickle.dumps(message)  # This comes first, so that a failure leaves the stream whole.
+            pickled = ForkingPickler.dumps(message)  # This comes first, so that a failure leaves the stream whole.
             os.write(self._number, _PICKLED)
             self.connection.send_bytes(pickled)
 

@@ -7,12 +7,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 YNNPACK = "xla_cpu_experimental_ynn_fusion_type"  # the kinds of work that it does in place of Eigen and LLVM
+# `xla_cpu_copy_insertion_use_region_analysis` would save a few copies, but gives wrong sums in some loops.
 FOR_UPDATES = {
     # In JAX 0.10, its convolutions take seven times as long as Eigen's, or more.
     YNNPACK: "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE",
     # Each of these takes about a tenth off an update or its compilation.
     "xla_backend_optimization_level": 1,  # LLVM's higher levels make these kernels no faster
-    "xla_cpu_copy_insertion_use_region_analysis": True,  # fewer copies of the state inside the scan
     "xla_cpu_prefer_vector_width": 512,
     "xla_disable_hlo_passes": "tree_reduction_rewriter",  # it makes three kernels of every small sum
 }

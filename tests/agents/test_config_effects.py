@@ -64,6 +64,7 @@ VALUES = {
     "network": "plugins:torso",
     "add": ["add_ons:head"],
     "optimizer": "sgd",
+    "products": "bfloat16",
     "loss_settings": {"scale": 3.0},
     "hidden_sizes": [4],
     "policy_sizes": [4],

@@ -1,6 +1,5 @@
 """Environments in subprocesses, which share memory with the run."""
 
-import pickle
 import time
 
 import jax
@@ -17,11 +16,11 @@ def processes_of(environment):
     return [psutil.Process(worker.process.pid) for worker in environment.pool.workers]
 
 
-@pytest.mark.parametrize(("name", "arguments"), [("CartPole-v1", {}), ("toys:Spaces", {"action": "all"})])
+@pytest.mark.parametrize(("name", "arguments"), [("CartPole-v1", {}), ("toys:OwnSpaces", {"action": "all"})])
 def test_workers_give_the_same_steps_without_pickling_and_end_with_the_batch(name, arguments, monkeypatch):
     with batch_of(name, 5, **arguments) as local, batch_of(name, 5, workers=2, **arguments) as spread:
         with monkeypatch.context() as patch:
-            patch.delattr(pickle, "dumps")
+            patch.delattr("multiprocessing.reduction.ForkingPickler.dumps")
             patch.delattr("multiprocessing.connection._ConnectionBase.recv")
             steps = play(spread, 30)
         jax.tree.map(lambda *pair: np.testing.assert_array_equal(*pair, strict=True), steps, play(local, 30))

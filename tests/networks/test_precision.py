@@ -121,9 +121,9 @@ def test_by_default_only_off_policy_updates_round_and_never_the_observation(any_
 def test_a_cpu_without_the_instructions_uses_float32_and_says_so(monkeypatch, capfd):
     for module in ("troupe.networks.precision", "troupe.experiments.training.observers"):
         monkeypatch.setattr(f"{module}.cpu_has_bfloat16", lambda: False)
-    exact = train_small("dqn", products="float32", steps=64, **WIDE)
+    exact = train_small("dqn", products="float32", steps=96, **WIDE)
     assert "float32" not in capfd.readouterr().err
-    assert train_small("dqn", products="bfloat16", steps=64, **WIDE).params_sha256 == exact.params_sha256
+    assert train_small("dqn", products="bfloat16", steps=96, **WIDE).params_sha256 == exact.params_sha256
     assert "the run uses float32 products" in capfd.readouterr().err
 
 

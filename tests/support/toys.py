@@ -1,5 +1,6 @@
 """Small environments whose right answers are known."""
 
+import copy
 import os
 import time
 from pathlib import Path
@@ -236,6 +237,14 @@ class Spaces(gymnasium.Env):
             assert self.shown["action_mask"][action - 2], "a masked action was chosen"
         self.time += 1
         return self.show(), 1.0, self.time == 5, False, {}
+
+
+class OwnSpaces(Spaces):
+    """Draws its observations from a copy of the space, so that other instances do not move its random numbers."""
+
+    def __init__(self, observation="all", action="discrete"):
+        super().__init__(observation, action)
+        self.observation_space = copy.deepcopy(self.observation_space)
 
 
 gymnasium.register("Cue-v0", "toys:Cue")
