@@ -1,13 +1,16 @@
-"""Compare scores with float32 and bfloat16 products: `python benchmarks/bfloat16.py`.
+"""Compare float32 and bfloat16 products: `python benchmarks/bfloat16.py [--only PART]`, on a CPU with `avx512_bf16`.
 
-It takes about half a core-hour, on a CPU with `avx512_bf16`. Runs are kept in --out, as those of scores.py are.
+`speed` needs an idle machine. `scores` takes about half a core-hour, and keeps its runs in --out, as scores.py does.
 """
 
 import argparse
 import statistics
+import tempfile
 from pathlib import Path
 
 from console import print_table, run_main
+from made_data import random_steps
+from processes import run_troupe
 from score_rows import Row
 from scores import group_of, measure_rows
 
@@ -25,12 +28,22 @@ TASKS = {
 PRODUCTS = ("float32", "auto")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path("runs/bfloat16"))
-    out = parser.parse_args().out
-    if not cpu_has_bfloat16():
-        raise TroupeError("this CPU has no avx512_bf16, so every run would use float32.")
+def compare_speeds(_: Path) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        random_steps(data := Path(folder, "noise.npz"), 100_000)
+        runs = {
+            "BC, offline": ("bc", "--dataset", data, "--steps", 8000, "--log-every", 1000),
+            "IQL, offline": ("iql", "--dataset", data, "--steps", 2400, "--log-every", 300),
+            "TD3": ("td3", "--env", "MountainCarContinuous-v0", "--steps", 4000, "--log-every", 500, "--eval-every", 0),
+        }
+        rows = []
+        for name, words in runs.items():
+            exact, rounded = (1 / run_troupe(*words, "--products", each)["seconds_per_step"] for each in PRODUCTS)
+            rows.append([name, f"{exact:,.0f}", f"{rounded:,.0f}", f"{rounded / exact:.2f}"])
+    print_table("agent | updates a second, float32 | bfloat16 | times as fast", rows)
+
+
+def compare_scores(out: Path) -> None:
     use_one_thread()
     lines = {
         task: [Row(*task, products, settings | {"products": products}, seeds=5) for products in PRODUCTS]
@@ -43,6 +56,18 @@ def main() -> None:
         return f"**{statistics.median(scores):,.0f}**: " + "; ".join(f"{score:,.0f}" for score in scores)
 
     print_table("agent | environment | float32 | bfloat16", [[*task, *map(cell, rows)] for task, rows in lines.items()])
+
+
+def main() -> None:
+    parts = {"speed": compare_speeds, "scores": compare_scores}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=parts)
+    parser.add_argument("--out", type=Path, default=Path("runs/bfloat16"))
+    arguments = parser.parse_args()
+    if not cpu_has_bfloat16():
+        raise TroupeError("this CPU has no avx512_bf16, so every run would use float32.")
+    for part in [arguments.only] if arguments.only else parts:
+        parts[part](arguments.out)
 
 
 if __name__ == "__main__":

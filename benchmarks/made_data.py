@@ -48,3 +48,18 @@ def _episode(env: gymnasium.Env, observation: Any, choose: Callable[[Any], Any])
 
 def _save(path: Path, steps: list[Step]) -> None:
     np.savez(path, **dict(zip(_FIELDS, map(np.array, zip(*steps, strict=True)), strict=True)))
+
+
+def random_steps(path: Path | str, steps: int) -> None:
+    """Writes noise in the shapes of HalfCheetah, for timings."""
+    random = np.random.default_rng(0)
+    observations = random.normal(size=(steps + 1, 17)).astype(np.float32)
+    np.savez(
+        path,
+        observations=observations[:-1],
+        actions=random.uniform(-1, 1, (steps, 6)).astype(np.float32),
+        rewards=random.normal(size=steps).astype(np.float32),
+        next_observations=observations[1:],
+        terminals=np.zeros(steps, bool),
+        timeouts=np.arange(steps) % 1000 == 999,
+    )

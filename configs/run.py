@@ -49,7 +49,9 @@ class RunConfig:
     env_workers: int = setting(
         0, "Subprocesses among which each actor spreads its environments.", at_least=0, at_most=1024
     )
-    env_timeout: float = setting(300.0, "Seconds before an environment in another process or thread is hung.", above=0)
+    env_timeout: float = setting(
+        300.0, "Seconds before an environment in another process or thread counts as hung.", above=0
+    )
     dataset: str | None = setting(None, "Learn offline from this Minari id or folder, or .npz file.")
     hindsight: int = setting(
         0, "Replay each step with this many goals that its episode went on to reach.", at_least=0, at_most=1000

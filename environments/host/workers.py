@@ -5,6 +5,7 @@ import contextlib
 import os
 import signal
 import socket
+import subprocess
 from collections.abc import Sequence
 from multiprocessing.connection import Pipe
 from typing import IO, Any
@@ -14,7 +15,7 @@ import numpy as np
 from ...runtime.clocks import wait_awake
 from ...runtime.errors import TroupeError, warn
 from ...runtime.interrupts import releasing
-from ...runtime.processes import end_child, start_module
+from ...runtime.processes import describe_exit, end_child, start_module
 from ...runtime.xla.process import CPU_ONLY
 from ..specs.spaces import Nest
 from ..suites.sources import EnvironmentSource
@@ -24,6 +25,7 @@ from .shared_batch import Rows, SharedBatch, row_types, unnamed_file
 from .worker_link import RESET, STEP, Link
 
 _LEAST_SECONDS_TO_START = 120.0
+_SECONDS_TO_EXIT = 1.0
 
 
 class WorkerPool:
@@ -101,6 +103,7 @@ class _Worker:
 
     def __init__(self, name: str, rows: range, memory: IO[bytes], timeout: float) -> None:
         self._name, self.rows, self._timeout, self.is_stepping = name, rows, timeout, False
+        self._which = f"environments {rows[0]} to {rows[-1]}" if len(rows) > 1 else f"environment {rows[0]}"
         ours, theirs = Pipe()
         self.link, module = Link(ours), f"{__package__}.worker_main"
         with theirs:
@@ -119,7 +122,10 @@ class _Worker:
     def receive(self, least_seconds: float = 0.0) -> Any:
         try:
             if not self.link.wait(timeout := max(self._timeout, least_seconds)):
-                raise TroupeError(f"{self._name} did not answer for {timeout:g} s. If it is slow, raise env_timeout.")
+                raise TroupeError(
+                    f"{self._name} did not answer for {timeout:g} s, in the worker of {self._which}. "
+                    "If it is slow, raise env_timeout."
+                )
             reply = self.link.receive()
         except (EOFError, OSError):
             raise self._death() from None
@@ -147,4 +153,7 @@ class _Worker:
         return self.process.poll() is not None
 
     def _death(self) -> TroupeError:
-        return TroupeError(f"the process that steps {self._name} died.")
+        how = ""
+        with contextlib.suppress(subprocess.TimeoutExpired):  # It has only ended its stream.
+            how = f" It {describe_exit(self.process.wait(_SECONDS_TO_EXIT))}."
+        return TroupeError(f"the process that steps {self._name} died, with {self._which}.{how}")

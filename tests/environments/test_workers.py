@@ -55,7 +55,7 @@ def test_a_crash_or_a_nan_in_a_worker_is_named(fault, words, refused):
 
 
 def test_a_worker_that_dies_is_named(refused):
-    with batch_of("CartPole-v1", workers=2) as environment, refused("the process that steps CartPole-v1 died"):
+    with batch_of("CartPole-v1", workers=2) as environment, refused("CartPole-v1 died, with environment 1", "SIGKILL"):
         processes_of(environment)[1].kill()
         play(environment, 2)
 
