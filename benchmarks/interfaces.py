@@ -1,7 +1,8 @@
 """Time each interface beside the work that it cannot avoid: `python benchmarks/interfaces.py [--only PART]`.
 
-`steps` gives Troupe's cost for each step of an environment in training, without updates. `calls` times a loaded policy and
-a loop of one's own, `workers` environments in subprocesses, and `commands` whole commands with a warm cache. Keep the machine otherwise idle.
+`steps` gives Troupe's cost for each step of an environment in training, without updates. `calls` times a loaded policy
+and a loop of one's own, `workers` environments in subprocesses, and `commands` whole commands with a warm cache. Keep
+the machine otherwise idle.
 """
 
 import argparse

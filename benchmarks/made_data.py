@@ -1,4 +1,4 @@
-"""The datasets of the score table that no trained agent records."""
+"""The benchmarks' datasets that no trained agent records."""
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
