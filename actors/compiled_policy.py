@@ -92,7 +92,7 @@ class CompiledPolicy:
         if self.params is None:
             self._parameters = Bundle(params, joins=self._cpu is not None)
         with self._on_its_device():
-            self.params, self._joined_params = params, _put_on_device(self._parameters.join_on_host(params))
+            self._joined_params, self.params = _put_on_device(self._parameters.join_on_host(params)), params
 
     def use_vectors(self, vectors: Vectors, unflatten: Callable[[Vectors], Trees]) -> None:
         """Takes flat parameters. Those on an accelerator stay there, if that is where the policy runs."""

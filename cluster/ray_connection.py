@@ -18,6 +18,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import filelock
+
 from ..runtime.errors import TroupeError, import_extra
 from ..runtime.files import cache_folder, write_atomically
 from ..runtime.processes import environment_variables, same_imports
@@ -107,7 +109,8 @@ def _without_cloud_lookup() -> dict[str, str | None]:
     """
     stand_in = cache_folder() / "ray-home"
     stand_in.mkdir(parents=True, exist_ok=True)
-    write_atomically(stand_in / "ray_bootstrap_config.yaml", "max_workers: 0\n")
+    with filelock.FileLock(stand_in / "lock", timeout=60):  # The runs of a sweep start at the same time.
+        write_atomically(stand_in / "ray_bootstrap_config.yaml", "max_workers: 0\n")
     variables: dict[str, str | None] = {"HOME": str(stand_in), "PYTHONUSERBASE": site.getuserbase()}
     if not {"RAY_AUTH_TOKEN_PATH", "RAY_AUTH_TOKEN"} & os.environ.keys():
         variables["RAY_AUTH_TOKEN"] = _token()  # or Ray would keep one where the workers do not look

@@ -31,8 +31,9 @@ def cpu_has_bfloat16() -> bool:
 
 def marking_products(is_wanted: bool) -> contextlib.AbstractContextManager[Any]:
     """Marks the products and convolutions inside the block, unless the user has chosen a precision for JAX."""
-    is_free = jax.config.values["jax_default_matmul_precision"] is None
-    return jax.default_matmul_precision("bfloat16") if is_wanted and is_free else contextlib.nullcontext()
+    if is_wanted and not _user_has_chosen():
+        return jax.default_matmul_precision("bfloat16")
+    return contextlib.nullcontext()
 
 
 def call_with_bfloat16_products(function: Callable[[], Result], on_cpu: bool) -> Result:
@@ -40,13 +41,18 @@ def call_with_bfloat16_products(function: Callable[[], Result], on_cpu: bool) ->
 
     On a CPU that holds only for large products, and only if it has the instructions.
     """
-    if on_cpu and not cpu_has_bfloat16():
+    if _user_has_chosen() or (on_cpu and not cpu_has_bfloat16()):
         return function()
     return call_rewritten(function, _on_cpu if on_cpu else _on_accelerator)
 
 
+def _user_has_chosen() -> bool:
+    return jax.config.values["jax_default_matmul_precision"] is not None
+
+
 def _is_marked(inputs: list[Any], params: dict[str, Any]) -> bool:
-    return params.get("precision") == _MARK and all(each.dtype == jnp.float32 for each in inputs)
+    types = (*(each.dtype for each in inputs), params["preferred_element_type"] or jnp.float32)
+    return params["precision"] == _MARK and all(each == jnp.float32 for each in types)
 
 
 def _on_accelerator(primitive: Any, inputs: list[Any], params: dict[str, Any]) -> Callable[..., jax.Array] | None:

@@ -58,7 +58,7 @@ def test_sigterm_to_every_process_saves_and_closes():
     settings = small("ppo", env="worlds:Licensed", env_args={"closing": 0.2}, env_workers=2, steps=10**7, log_every=64)
     with Background("train", "ppo", "--out=run", *flags(settings)) as run:
         run.until(lambda: latest("learner_steps"))
-        for process in [*run.descendants("workers"), psutil.Process(run.process.pid)]:
+        for process in [*run.descendants("worker_main"), psutil.Process(run.process.pid)]:
             process.terminate()
         assert run.wait() == 128 + signal.SIGTERM
     assert "saved at step" in run.output

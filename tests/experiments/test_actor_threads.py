@@ -230,7 +230,7 @@ def test_ctrl_c_saves_the_run_and_ends_the_workers_of_every_thread():
     settings = small("ppo", **THREADS, env_workers=1, policy_lag=1, steps=10**8, log_every=64)
     with Background("train", "ppo", *flags(settings), "--out=run") as run:
         run.until(lambda: latest("learner_steps"))
-        workers = run.descendants("host.workers")
+        workers = run.descendants("host.worker_main")
         run.process.send_signal(signal.SIGINT)
         assert run.wait() == 130 and "saved at step" in run.output
     assert len(workers) == 2 and not any(each.is_running() for each in workers)

@@ -80,9 +80,10 @@ def test_a_product_that_is_unmarked_or_small_stays_exact(is_marked, rows, width,
     np.testing.assert_allclose(compiled(product, one, other)(one, other), one @ other, atol=1e-4)
 
 
-def test_a_precision_that_the_user_has_set_for_jax_is_kept():
-    with jax.default_matmul_precision("highest"), marking_products(True):
-        assert "HIGHEST" in str(jax.make_jaxpr(jnp.dot)(normal(2, 2), normal(2, 2)))
+@pytest.mark.parametrize("chosen", ["highest", "default"])
+def test_nothing_is_rounded_if_the_user_has_set_a_precision_for_jax(chosen, any_cpu):
+    with jax.default_matmul_precision(chosen):
+        assert rounded_products(plan_of("dqn", **WIDE).step) == 0
 
 
 def critic_gradient(products, **settings):
