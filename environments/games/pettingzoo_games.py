@@ -163,7 +163,7 @@ class PettingZooGame:
         return result
 
     def _by_agent(self, what: str, values: Any) -> Mapping[Any, Any]:
-        if type(values) is dict and values.keys() <= self._agents.keys():  # This says the same, and is quicker.
+        if type(values) is dict and values.keys() <= self._agents.keys():  # A plain dict passes this way sooner.
             return values
         if not isinstance(values, Mapping):
             raise TroupeError(f"{self._name}: {what} must be a dict with a value for each agent, not {values!r:.60}.")

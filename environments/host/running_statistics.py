@@ -8,7 +8,7 @@ from ...runtime.errors import TroupeError
 from ...runtime.imports import deferred
 from .wrappers import attributes_of, intercepting, layers_of, moments_in
 
-jax = deferred("jax")  # Workers start much sooner without it.
+jax = deferred("jax")  # Workers import this file, and start much sooner without JAX.
 
 
 @contextlib.contextmanager

@@ -18,7 +18,7 @@ from ...runtime.user_instances import is_batch
 from ..suites.registry import takes_keyword
 from .wrappers import attribute_of, declared
 
-jax = deferred("jax")  # Workers start much sooner without it.
+jax = deferred("jax")  # Workers import this file, and start much sooner without JAX.
 _FINAL_KEYS = ("final_obs", "final_observation")
 _ENDINGS_TO_BE_SURE, _MOSTLY = 32, 0.9
 

@@ -96,7 +96,7 @@ def pick_parts(spaces: Nest, raw: Any) -> Nest:
 
 
 def _pick_leaves(spaces: Nest, raw: Any, leaves: list[Any]) -> list[Any]:
-    """Appends those parts to `leaves`, in order, and returns that."""
+    """Appends to `leaves` each part of an observation that the spaces keep, in order, and returns that list."""
     if isinstance(spaces, Space):
         leaves.append(raw)
     elif isinstance(spaces, dict):
@@ -117,7 +117,7 @@ def _leaves(spaces: Nest, raw: Any, root: str) -> list[Any]:
 
 
 def _copy(raw: Any) -> Any:
-    """Leaves alone what cannot change, and what is not made of numbers, which will be refused."""
+    """Copies a part of an observation. A scalar needs no copy, and anything but numbers is kept for the error."""
     if type(raw) is np.ndarray:
         return raw.copy()
     if isinstance(raw, (int, float, np.generic)):

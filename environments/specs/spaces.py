@@ -132,7 +132,7 @@ class Space:
 
 @functools.lru_cache(maxsize=64)
 def _scaling_and_bounds(space: Space, count: int) -> list[np.ndarray]:
-    """Repeats these of a `Box` for `count` rows, since on a small batch NumPy is slower to broadcast than to add."""
+    """Returns a `Box`'s middle, half range and bounds for `count` rows, since NumPy broadcasts small arrays slowly."""
     return [np.repeat([each], count, axis=0) for each in (*space._scaling, space.low, space.high)]
 
 

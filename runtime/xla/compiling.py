@@ -20,7 +20,7 @@ FOR_UPDATES = {
 FOR_ACTING = {YNNPACK: "", "xla_backend_optimization_level": 1}
 FOR_COMPILED_RUNS = FOR_UPDATES | {YNNPACK: "LIBRARY_FUSION_TYPE_REDUCE"}
 ON_THE_CALLING_THREAD = FOR_ACTING | {"xla_cpu_multi_thread_eigen": False}
-# Optimising these would cost more than it saves.
+# Optimising a program that runs only once would cost more than it saves.
 RUN_ONCE = {"xla_backend_optimization_level": 0, "xla_cpu_opt_preset": "CPU_OPT_PRESET_FAST_COMPILE"}
 
 

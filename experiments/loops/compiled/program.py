@@ -103,6 +103,9 @@ class Program:
 
 
 def _compiler_options(plan: Plan) -> Mapping[str, Any]:
-    """YNNPACK multiplies faster on one thread, and alone has bfloat16. Eigen shares acting better among threads."""
+    """Chooses the library for a compiled run's products on a CPU.
+
+    YNNPACK is faster on one thread, and alone has bfloat16. Eigen is faster for a large run on several threads.
+    """
     is_threaded = has_several_threads() and not plan.has_small_updates
     return FOR_COMPILED_RUNS if is_threaded and plan.config.products == "float32" and not plan.data else FOR_UPDATES
