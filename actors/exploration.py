@@ -2,7 +2,10 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from ..environments.games.joint import spec_of_agent
+from ..environments.specs.game import AGENTS
 from ..environments.specs.masks import allowed_actions
 from ..environments.specs.spaces import Nest, Space, flatten, map_spaces
 from ..environments.specs.spec import EnvironmentSpec
@@ -63,3 +66,19 @@ def random_action(spec: EnvironmentSpec, observation: Nest, key: jax.Array) -> N
         return (jax.random.uniform(next(keys), allowed.shape) + allowed).argmax(axis=-1).reshape(shape)
 
     return map_spaces(draw, spec.action, allowed_actions(spec, observation, jnp))
+
+
+def random_action_on_host(spec: EnvironmentSpec, observation: Nest, count: int, random: np.random.Generator) -> Nest:
+    """Does in NumPy what `random_action` does, and in a game for every agent."""
+    if spec.game:
+        own = {name: (spec_of_agent(spec, name), observation[AGENTS][name]) for name in spec.game.agents}
+        return {name: random_action_on_host(*each, count, random) for name, each in own.items()}
+
+    def draw(space: Space, blank: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
+        if space.is_continuous:
+            return random.uniform(-1, 1, blank.shape)
+        if allowed is None:
+            return random.integers(space.categories.reshape(blank.shape[1:]), size=blank.shape)
+        return (random.random(allowed.shape) + allowed).argmax(axis=-1).reshape(blank.shape)
+
+    return map_spaces(draw, spec.action, spec.blank_action(count), allowed_actions(spec, observation))

@@ -24,6 +24,15 @@ class Planning(NamedTuple):
     state: Any
     step: Callable[[jax.Array, Any, Nest], tuple[Any, Ply]]
 
+    def changing(self, change: Callable[[Ply], Ply]) -> "Planning":
+        """Returns the same model, with `change` applied to the result of every move."""
+
+        def step(key: jax.Array, state: Any, action: Nest) -> tuple[Any, Ply]:
+            state, ply = self.step(key, state, action)
+            return state, change(ply)
+
+        return Planning(self.state, step)
+
 
 @dataclass(frozen=True)
 class PolicyInputs:

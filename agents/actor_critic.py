@@ -12,8 +12,8 @@ from ..actors import Decision, Policy, PolicyInputs
 from ..configs import ActorCriticConfig
 from ..configs.hyperparameters import may_differ
 from ..environments import EnvironmentSpec
-from ..learners import Group
-from ..networks import ActorCriticOutputs, Network, actor_critic
+from ..learners import Group, Ratio
+from ..networks import ActorCriticOutputs, Network, Statistics, actor_critic
 from ..networks.actor_critic import initial_state, is_for_value
 from ..networks.network import for_inference
 from ..replay import Trajectory
@@ -29,6 +29,7 @@ class ActorCriticNetworks:
 
     network: Network
     scaled_by: tuple[str, ...] = ()  # the groups of statistics that stand between its values and rewards
+    min_return_std: float = 0.0
     has_one_mode: bool = False  # only built-in layers without batch norm, so no value depends on the rest of its batch
 
     def unroll(self, params: Any, batch: Trajectory, look_ahead: bool = False) -> ActorCriticOutputs:
@@ -51,8 +52,17 @@ class ActorCriticNetworks:
         if not set(self.scaled_by) <= params.keys():
             return None
         if "popart" in self.scaled_by:
-            value = params["popart"].mean + scale_of(params["popart"]) * value
-        return value * scale_of(params["returns"]) if "returns" in self.scaled_by else value
+            value = params["popart"].mean + popart_scale(params["popart"]) * value
+        return value * scale_of(params["returns"], self.min_return_std) if "returns" in self.scaled_by else value
+
+
+def popart_scale(targets: Statistics) -> jax.Array:
+    return jnp.maximum(targets.std, 1e-2)
+
+
+def explained_variance(value: jax.Array, target: jax.Array) -> Ratio:
+    """Returns the share of the targets' variance that the values predict: 1 if they are exact, and 0 if useless."""
+    return Ratio(target.var() - (target - value).var(), target.var())
 
 
 def next_values(network: Network, params: Any, batch: Trajectory, values: jax.Array, states: Any) -> jax.Array:
@@ -122,6 +132,7 @@ def actor_critic_parts(
     networks = ActorCriticNetworks(
         actor_critic(spec, config),
         scaled_by=("returns",) if config.normalize_rewards else (),
+        min_return_std=config.min_return_std,
         has_one_mode=not config.network and ":" not in config.core and config.normalization in ("none", "layer"),
     )
     has_own_rate = may_differ(config.value_warmup, 0) or may_differ(config.policy_rate, 1)

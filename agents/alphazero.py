@@ -63,8 +63,6 @@ def search(step: PolicyInputs, planning: Planning, config: AlphaZeroConfig, netw
         is_over = was_over | ply.terminated
         discount = jnp.where(is_over, 0.0, jnp.where(ply.is_same_player, config.discount, -config.discount))
         reward = jnp.where(was_over, 0.0, ply.reward)
-        if config.reward_clip is not None:  # as in the steps that the value learns from
-            reward = reward.clip(-config.reward_clip, config.reward_clip)
         found = mctx.RecurrentFnOutput(
             reward=reward, discount=discount, prior_logits=_logits(policy), value=value * ~is_over
         )

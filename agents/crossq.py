@@ -10,6 +10,7 @@ from ..environments import EnvironmentSpec
 from ..learners import Group, Loss, LossInputs, Objective, Schedule
 from ..replay import TableSpec, Transition
 from .agent import Agent
+from .return_range import return_scale
 from .sac import SACNetworks, act, policy_loss, sac_networks, squashed_sample, temperature_group, temperature_loss
 
 __all__ = ["CrossQConfig", "critic_loss", "make_crossq"]
@@ -27,7 +28,7 @@ def critic_loss(step: LossInputs[Transition], config: CrossQConfig, networks: SA
     td_error = (batch.reward + batch.discount * v_t)[None] - q_tm1
     chex.assert_shape(td_error, (config.critics, batch.size))
     loss = 0.5 * (step.weights * jnp.square(td_error).sum(axis=0)).mean()
-    return Loss(loss, metrics={"q": q_tm1.mean()}, priorities=jnp.abs(td_error).mean(axis=0))
+    return Loss(loss, metrics={"q": return_scale(step) * q_tm1.mean()}, priorities=jnp.abs(td_error).mean(axis=0))
 
 
 def make_crossq(config: CrossQConfig, spec: EnvironmentSpec) -> Agent:

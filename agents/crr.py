@@ -14,6 +14,7 @@ from ..learners import Group, Loss, LossInputs, Objective, Schedule
 from ..networks import ActionDistribution, Network, critics, stochastic_policy
 from ..replay import TableSpec, Transition, Transitions
 from .agent import Agent
+from .return_range import return_scale
 
 __all__ = ["CRRConfig", "CRRNetworks", "critic_loss", "make_crr", "policy_loss"]
 
@@ -44,7 +45,7 @@ def critic_loss(step: LossInputs[Transition], config: CRRConfig, networks: CRRNe
     q_tm1 = networks.critics(step.params["critic"], batch.observation, batch.action)[0]
     td_error = batch.reward + batch.discount * v_t - q_tm1
     chex.assert_shape(td_error, (batch.size,))
-    return Loss(jnp.square(td_error).mean(), {"q": q_tm1.mean()})
+    return Loss(jnp.square(td_error).mean(), {"q": return_scale(step) * q_tm1.mean()})
 
 
 def policy_loss(step: LossInputs[Transition], config: CRRConfig, networks: CRRNetworks) -> Loss:

@@ -16,6 +16,7 @@ from ..learners import Group, Loss, LossInputs, Objective, Schedule
 from ..networks import Network, critics, deterministic_policy
 from ..replay import TableSpec, Transition
 from .agent import Agent
+from .return_range import return_scale
 
 __all__ = ["DDPGConfig", "DDPGNetworks", "critic_loss", "make_ddpg", "policy_loss"]
 
@@ -36,7 +37,11 @@ def critic_loss(step: LossInputs[Transition], config: DDPGConfig, networks: DDPG
     q_tm1 = networks.critics(step.params["critic"], batch.observation, batch.action)[0]
     td_error = batch.reward + batch.discount * q_t - q_tm1
     chex.assert_shape(td_error, (batch.size,))
-    return Loss((step.weights * jnp.square(td_error)).mean(), {"q": q_tm1.mean()}, priorities=jnp.abs(td_error))
+    return Loss(
+        (step.weights * jnp.square(td_error)).mean(),
+        {"q": return_scale(step) * q_tm1.mean()},
+        priorities=jnp.abs(td_error),
+    )
 
 
 def policy_loss(step: LossInputs[Transition], config: DDPGConfig, networks: DDPGNetworks) -> Loss:
@@ -45,7 +50,7 @@ def policy_loss(step: LossInputs[Transition], config: DDPGConfig, networks: DDPG
     a_t = networks.policy(step.params["policy"], observation)
     q, dqda = jax.value_and_grad(lambda action: networks.critics(step.params["critic"], observation, action).sum())(a_t)
     losses = jax.vmap(functools.partial(rlax.dpg_loss, dqda_clipping=config.dqda_clipping))(a_t=a_t, dqda_t=dqda)
-    return Loss(losses.sum(axis=-1).mean(), {"q": q / step.batch.size})
+    return Loss(losses.sum(axis=-1).mean(), {"q": return_scale(step) * q / step.batch.size})
 
 
 def act(step: PolicyInputs, config: DDPGConfig, networks: DDPGNetworks) -> Decision:

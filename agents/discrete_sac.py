@@ -14,6 +14,7 @@ from ..environments import EnvironmentSpec, Nest
 from ..learners import Loss, LossInputs
 from ..networks import Network, discrete_critics, mask_actions, stochastic_policy
 from ..replay import Transition
+from .return_range import return_scale
 
 __all__ = ["DiscreteSACNetworks", "act", "critic_loss", "discrete_sac_networks", "policy_loss", "temperature_loss"]
 
@@ -49,7 +50,7 @@ def regress(step: LossInputs[Transition], values: jax.Array, choice: jax.Array, 
     td_error = (step.batch.reward + step.batch.discount * v_t)[None] - q_tm1
     chex.assert_shape(td_error, (len(values), step.batch.size))
     loss = 0.5 * (step.weights * jnp.square(td_error).sum(axis=0)).mean()
-    return Loss(loss, metrics={"q": q_tm1.mean()}, priorities=jnp.abs(td_error).mean(axis=0))
+    return Loss(loss, metrics={"q": return_scale(step) * q_tm1.mean()}, priorities=jnp.abs(td_error).mean(axis=0))
 
 
 def policy_loss(step: LossInputs[Transition], config: SACConfig, networks: DiscreteSACNetworks) -> Loss:
@@ -60,10 +61,13 @@ def policy_loss(step: LossInputs[Transition], config: SACConfig, networks: Discr
 def temperature_loss(step: LossInputs[Transition], config: SACConfig, networks: DiscreteSACNetworks) -> Loss:
     """Tune α so that the entropy is a share of the most that each state's allowed actions can have."""
     observation, log_alpha = step.batch.observation, step.params["log_temperature"]
-    entropy = networks.policy(step.params["policy"], observation).entropy().mean()
+    policy = networks.policy(step.params["policy"], observation)
+    entropy = policy.entropy().mean()
     uniform = mask_actions(jnp.zeros((step.batch.size, networks.spec.num_actions)), observation, networks.spec)
     surplus = entropy - config.target_entropy_share * jax.nn.logsumexp(uniform, axis=-1).mean()
-    return Loss(log_alpha * surplus, {"alpha": jnp.exp(log_alpha), "entropy": entropy})
+    return Loss(
+        log_alpha * surplus, {"alpha": jnp.exp(log_alpha), "entropy": entropy, "entropy_share": policy.entropy_share()}
+    )
 
 
 def act(step: PolicyInputs, config: SACConfig, networks: DiscreteSACNetworks) -> Nest | Decision:

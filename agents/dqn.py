@@ -73,7 +73,9 @@ def _regress(step: LossInputs[Transition], config: DQNConfig, networks: DQNNetwo
     td_error = jax.lax.stop_gradient(target) - q_tm1
     chex.assert_shape(td_error, (step.batch.size,))
     losses = rlax.huber_loss(td_error, delta=config.huber_delta)
-    return Loss((step.weights * losses).mean(), metrics={"q": q_tm1.mean()}, priorities=jnp.abs(td_error))
+    return Loss(
+        (step.weights * losses).mean(), metrics={"q": return_scale(step) * q_tm1.mean()}, priorities=jnp.abs(td_error)
+    )
 
 
 def categorical_loss(step: LossInputs[Transition], config: DQNConfig, networks: DQNNetworks) -> Loss:
@@ -115,7 +117,8 @@ def quantile_loss(step: LossInputs[Transition], config: DQNConfig, networks: DQN
     target = batch.reward[:, None] + batch.discount[:, None] * quantiles_t[rows, q_t.argmax(axis=-1)]
     regress = functools.partial(rlax.quantile_regression_loss, tau_src=fractions, huber_param=config.huber_delta)
     losses = jax.vmap(regress)(dist_src=quantiles_tm1[rows, batch.action], dist_target=target)
-    return Loss((step.weights * losses).mean(), {"q": rlax.batched_index(q_tm1, batch.action).mean()}, losses)
+    q = return_scale(step) * rlax.batched_index(q_tm1, batch.action).mean()
+    return Loss((step.weights * losses).mean(), {"q": q}, losses)
 
 
 def _atoms(config: DQNConfig) -> jax.Array:

@@ -15,6 +15,7 @@ from ..runtime.references import resolve
 from .addons.normalization import with_normalized_observations
 from .addons.random_shifts import with_random_shifts
 from .addons.resets import with_resets
+from .addons.reward_size import with_rewards_of_one_size
 from .addons.shared_torso import with_shared_torso
 from .agent import Agent
 
@@ -30,6 +31,7 @@ def make_agent(name: str, config: AgentConfig, spec: EnvironmentSpec, source: st
     else:
         factory = resolve(name)
     agent = with_shared_torso(functools.partial(_checked, f"agent {name}", factory), config, spec, name)
+    agent = with_rewards_of_one_size(agent, spec)  # so that the add-ons below see rewards as the environment gave them
     for reference in config.add:
         add_on = find_add_on(reference)
         agent = _checked(f"add-on {reference}", add_on.function, agent, add_on.settings_in(config), spec)

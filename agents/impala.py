@@ -11,9 +11,10 @@ from ..configs.built_in.on_policy import IMPALAConfig
 from ..environments import EnvironmentSpec
 from ..learners import Loss, LossInputs, Objective, Schedule
 from ..replay import Queue, Sequences, TableSpec, Trajectory
-from .actor_critic import ActorCriticNetworks, actor_critic_parts
+from .actor_critic import ActorCriticNetworks, actor_critic_parts, explained_variance
 from .addons.reward_scaling import with_scaled_rewards
 from .agent import Agent
+from .return_range import return_scale
 
 __all__ = ["IMPALAConfig", "impala_loss", "make_impala"]
 
@@ -44,7 +45,9 @@ def impala_loss(step: LossInputs[Trajectory], config: IMPALAConfig, networks: Ac
         "policy_loss": policy_loss,
         "value_loss": value_loss,
         "entropy": entropy,
-        "value": outputs.value.mean(),
+        "entropy_share": outputs.policy.entropy_share(),
+        "value": return_scale(step) * outputs.value.mean(),
+        "explained_variance": explained_variance(outputs.value, outputs.value + errors),
         "importance_weight": rho.mean(),
     }
     return Loss(policy_loss + config.value_cost * value_loss - config.entropy_cost * entropy, metrics)

@@ -13,6 +13,7 @@ from ..learners import Group, Loss, LossInputs, Objective, Schedule
 from ..networks import Gaussian, Network, critics, linear_head, stochastic_policy, torso
 from ..replay import TableSpec, Transition
 from .agent import Agent
+from .return_range import return_scale
 
 __all__ = ["IQLConfig", "IQLNetworks", "critic_loss", "make_iql", "policy_loss", "value_loss"]
 
@@ -36,7 +37,9 @@ def value_loss(step: LossInputs[Transition], config: IQLConfig, networks: IQLNet
     """Expectile regression: an action that beats the state's value pulls harder than one that falls short."""
     advantage = advantage_of(step, networks)
     pull = jnp.where(advantage > 0, config.expectile, 1 - config.expectile)
-    return Loss((step.weights * pull * jnp.square(advantage)).mean(), {"advantage": advantage.mean()})
+    return Loss(
+        (step.weights * pull * jnp.square(advantage)).mean(), {"advantage": return_scale(step) * advantage.mean()}
+    )
 
 
 def policy_loss(step: LossInputs[Transition], config: IQLConfig, networks: IQLNetworks) -> Loss:
@@ -54,7 +57,7 @@ def critic_loss(step: LossInputs[Transition], config: IQLConfig, networks: IQLNe
     td_error = (batch.reward + batch.discount * v_t)[None] - q_tm1
     chex.assert_shape(td_error, (config.critics, batch.size))
     loss = (step.weights * jnp.square(td_error).sum(axis=0)).mean()
-    return Loss(loss, {"q": q_tm1.mean()}, priorities=jnp.abs(td_error).mean(axis=0))
+    return Loss(loss, {"q": return_scale(step) * q_tm1.mean()}, priorities=jnp.abs(td_error).mean(axis=0))
 
 
 def act(step: PolicyInputs, config: IQLConfig, networks: IQLNetworks) -> Nest | Decision:

@@ -18,6 +18,7 @@ from ..learners import Group, Loss, LossInputs, Objective, Schedule
 from ..networks import ActionDistribution, Gaussian, Network, critics, discrete_critics, stochastic_policy
 from ..replay import TableSpec, Transition
 from .agent import Agent
+from .return_range import return_scale
 from .trust_region import initial_duals, trust_region_loss
 
 __all__ = ["MPOConfig", "MPONetworks", "critic_loss", "make_mpo", "policy_loss"]
@@ -64,7 +65,11 @@ def critic_loss(step: LossInputs[Transition], config: MPOConfig, networks: MPONe
     q_tm1 = rlax.batched_index(critic()[0], batch.action) if networks.is_discrete else critic(batch.action)[0]
     td_error = batch.reward + batch.discount * v_t - q_tm1
     chex.assert_shape(td_error, (batch.size,))
-    return Loss((step.weights * jnp.square(td_error)).mean(), {"q": q_tm1.mean()}, priorities=jnp.abs(td_error))
+    return Loss(
+        (step.weights * jnp.square(td_error)).mean(),
+        {"q": return_scale(step) * q_tm1.mean()},
+        priorities=jnp.abs(td_error),
+    )
 
 
 def policy_loss(step: LossInputs[Transition], config: MPOConfig, networks: MPONetworks) -> Loss:
@@ -82,7 +87,7 @@ def policy_loss(step: LossInputs[Transition], config: MPOConfig, networks: MPONe
     old, new = (networks.policy(each["policy"], observation) for each in (step.targets, step.params))
     log_likelihood = sum(jax.vmap(part.log_prob)(action) for part in _fitted_apart(old, new))
     fit = -(weights * log_likelihood).sum(axis=0).mean()
-    metrics = {"temperature": temperature, "entropy": new.entropy().mean()}
+    metrics = {"temperature": temperature, "entropy": new.entropy().mean(), "entropy_share": new.entropy_share()}
     return Loss(fit + temperature_loss, metrics) + trust_region_loss(old, new, duals, config)
 
 

@@ -12,12 +12,22 @@ from ..configs.built_in.on_policy import PPOConfig
 from ..environments import EnvironmentSpec
 from ..learners import Loss, LossInputs, Objective, Prepared, Schedule
 from ..learners.recipe import PrepareSteps
-from ..networks.statistics import mean_and_variance
+from ..networks.statistics import has_statistics, mean_and_variance, statistics_in
 from ..replay import Queue, Sequences, TableSpec, Trajectory
 from ..runtime.fixed_loops import can_end_early
-from .actor_critic import ActorCriticNetworks, act, actor_critic_parts, as_single_steps, lambda_returns, next_values
+from .actor_critic import (
+    ActorCriticNetworks,
+    act,
+    actor_critic_parts,
+    as_single_steps,
+    explained_variance,
+    lambda_returns,
+    next_values,
+)
+from .addons.normalization import STATISTICS
 from .addons.reward_scaling import scale_rewards, with_scaled_rewards
 from .agent import Agent
+from .return_range import return_scale
 
 __all__ = ["PPOConfig", "make_ppo", "ppo_loss", "prepare"]
 
@@ -29,26 +39,30 @@ def prepare(step: LossInputs[Trajectory], config: PPOConfig, networks: ActorCrit
 
 def _add_advantages(step: LossInputs[Trajectory], config: PPOConfig, networks: ActorCriticNetworks) -> Prepared:
     batch = step.batch
-    if "value" in batch.extras and _keeps_values(config, networks) and can_end_early():
-        value = batch.extras["value"]
+    has_moving_parts = bool(statistics_in(step.params.get(STATISTICS)))
+    if "value" in batch.extras and _keeps_values(config, networks, has_moving_parts) and can_end_early():
+        value, log_prob = batch.extras["value"], batch.extras["log_prob"]
         next_value = next_values(networks.network, step.params["network"], batch, value, batch.state)
     else:
         outputs = networks.unroll(step.params["network"], batch, look_ahead=True)
-        value, next_value = outputs.value, outputs.next_value
+        value, next_value, log_prob = outputs.value, outputs.next_value, outputs.policy.log_prob(batch.action)
     target = lambda_returns(batch, next_value, config.discount, config.gae_lambda)
     estimates = {"value": value, "advantage": target - value, "return": target}
     if config.normalize_observations:  # the first batch was played without statistics, yet its ratio starts at 1 too
-        log_prob = outputs.policy.log_prob(batch.action)
         estimates["log_prob"] = jnp.where(step.learner_steps == 0, log_prob, batch.extras["log_prob"])
     batch = batch._replace(extras=batch.extras | estimates)
+    metrics = {"explained_variance": explained_variance(value, target)}
     if config.core != "none":
-        return Prepared(batch)
-    return Prepared(as_single_steps(batch, 1), raw_batch=step.raw_batch and as_single_steps(step.raw_batch, 1))
+        return Prepared(batch, metrics=metrics)
+    raw_batch = step.raw_batch and as_single_steps(step.raw_batch, 1)
+    return Prepared(as_single_steps(batch, 1), metrics=metrics, raw_batch=raw_batch)
 
 
-def _keeps_values(config: PPOConfig, networks: ActorCriticNetworks) -> bool:
-    """Whether the values from acting are those that the learner would find."""
-    has_same_inputs = config.core == "none" and not config.normalize_observations
+def _keeps_values(config: PPOConfig, networks: ActorCriticNetworks, has_moving_parts: bool) -> bool:
+    """Whether the values from acting are those that the learner would find. Some parts' statistics may move."""
+    # A run that has an epsilon began before uint8 images were told apart here, so its stored steps hold no values.
+    is_standardized = config.normalize_observations and (has_moving_parts or config.observation_epsilon)
+    has_same_inputs = config.core == "none" and not is_standardized
     return config.reuse_values and has_same_inputs and not config.policy_lag and networks.has_one_mode
 
 
@@ -80,7 +94,8 @@ def ppo_loss(step: LossInputs[Trajectory], config: PPOConfig, networks: ActorCri
         "policy_loss": policy_loss,
         "value_loss": value_loss,
         "entropy": entropy,
-        "value": outputs.value.mean(),
+        "entropy_share": outputs.policy.entropy_share(),
+        "value": return_scale(step) * outputs.value.mean(),
         "kl": (ratio - 1 - log_ratio).mean(),
         "ratio_clipped_share": (jnp.abs(ratio - 1) > clip_range).mean(),
     }
@@ -93,7 +108,7 @@ def ppo_loss(step: LossInputs[Trajectory], config: PPOConfig, networks: ActorCri
 def make_ppo(config: PPOConfig, spec: EnvironmentSpec) -> Agent:
     """PPO, for these settings and spaces."""
     networks, groups, policy = actor_critic_parts(config, spec)
-    if spec.has_images and _keeps_values(config, networks):
+    if spec.has_images and _keeps_values(config, networks, has_statistics(spec, config.per_pixel_statistics)):
         policy = dataclasses.replace(policy, act=functools.partial(act, keep_value=True))
     limits = {} if config.max_kl is None else {"kl": config.max_kl}
     agent = Agent(

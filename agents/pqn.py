@@ -17,6 +17,7 @@ from ..networks import Network, for_inference, linear_head, mask_actions, torso
 from ..replay import Queue, Sequences, TableSpec, Trajectory
 from .actor_critic import as_single_steps, lambda_returns
 from .agent import Agent
+from .return_range import return_scale
 
 __all__ = ["PQNConfig", "PQNNetworks", "make_pqn", "pqn_loss", "prepare"]
 
@@ -42,7 +43,7 @@ def pqn_loss(step: LossInputs[Trajectory], config: PQNConfig, networks: PQNNetwo
     batch = step.batch
     q_tm1 = rlax.batched_index(networks.q(step.params["q"], batch.observation), batch.action)
     chex.assert_equal_shape([q_tm1, batch.extras["return"]])
-    return Loss(rlax.l2_loss(q_tm1, batch.extras["return"]).mean(), metrics={"q": q_tm1.mean()})
+    return Loss(rlax.l2_loss(q_tm1, batch.extras["return"]).mean(), metrics={"q": return_scale(step) * q_tm1.mean()})
 
 
 def act(step: PolicyInputs, config: PQNConfig, networks: PQNNetworks) -> jax.Array | Decision:

@@ -17,6 +17,7 @@ from ..learners import Group, Loss, LossInputs, Objective, Schedule
 from ..networks import Network, Tower, dueling_head, initial_core_state, mask_actions
 from ..replay import Sequences, TableSpec, Trajectory
 from .agent import Agent
+from .return_range import return_scale
 
 __all__ = ["R2D2Config", "R2D2Networks", "make_r2d2", "r2d2_loss"]
 
@@ -57,7 +58,7 @@ def r2d2_loss(step: LossInputs[Trajectory], config: R2D2Config, networks: R2D2Ne
     size, share = jnp.abs(td_error), config.max_priority_weight
     return Loss(
         (step.weights * 0.5 * jnp.square(td_error).mean(axis=1)).mean(),
-        metrics={"q": jnp.mean(unsquash(q))},
+        metrics={"q": return_scale(step) * jnp.mean(unsquash(q))},
         priorities=share * size.max(axis=1) + (1 - share) * size.mean(axis=1),
     )
 

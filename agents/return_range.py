@@ -8,7 +8,10 @@ import jax.numpy as jnp
 
 from ..actors import PolicyInputs
 from ..learners import Group, LossInputs, Prepared
+from ..networks import Statistics
 from ..replay import Transition
+from .addons.reward_scaling import scale_of
+from .addons.reward_size import REWARD_SIZE
 from .agent import Agent
 
 __all__ = ["return_scale", "with_return_scale"]
@@ -44,5 +47,17 @@ def with_return_scale(
 
 
 def return_scale(step: LossInputs[Any] | PolicyInputs) -> jax.Array | float:
-    """Returns the factor from a categorical critic's values to the units of reward."""
-    return step.params.get(_SCALE, 1.0)
+    """Returns the factor from the rewards and values that a loss sees to the environment's units of reward."""
+    scale = step.params.get(_SCALE, 1.0)
+    if REWARD_SIZE in step.params:
+        return scale * step.params[REWARD_SIZE].scale
+    returns = step.params.get("returns")
+    return scale * scale_of(returns) if isinstance(returns, Statistics) else scale
+
+
+def project_onto_atoms(returns: jax.Array, probs: jax.Array, atoms: jax.Array) -> jax.Array:
+    """Shares each return's probability between the two atoms around it. rlax's compares every pair of atoms."""
+    place = (jnp.clip(returns, atoms[0], atoms[-1]) - atoms[0]) / (atoms[1] - atoms[0])
+    below, rows = jnp.minimum(place.astype(jnp.int32), len(atoms) - 2), jnp.arange(len(probs))[:, None]
+    above = probs * (place - below)
+    return jnp.zeros_like(probs).at[rows, below].add(probs - above).at[rows, below + 1].add(above)

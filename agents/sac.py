@@ -18,6 +18,7 @@ from ..networks import Gaussian, Network, critics, gaussian_before_tanh, linear_
 from ..replay import TableSpec, Transition
 from . import discrete_sac, mixed_sac
 from .agent import Agent
+from .return_range import return_scale
 
 __all__ = [
     "SACConfig",
@@ -51,7 +52,7 @@ def critic_loss(step: LossInputs[Transition], config: SACConfig, networks: SACNe
     td_error = (batch.reward + batch.discount * v_t)[None] - q_tm1
     chex.assert_shape(td_error, (config.critics, batch.size))
     loss = 0.5 * (step.weights * jnp.square(td_error).sum(axis=0)).mean()
-    return Loss(loss, metrics={"q": q_tm1.mean()}, priorities=jnp.abs(td_error).mean(axis=0))
+    return Loss(loss, metrics={"q": return_scale(step) * q_tm1.mean()}, priorities=jnp.abs(td_error).mean(axis=0))
 
 
 def policy_loss(step: LossInputs[Transition], config: EntropyConfig, networks: SACNetworks) -> Loss:
@@ -66,7 +67,9 @@ def temperature_loss(step: LossInputs[Transition], config: EntropyConfig, networ
     """Raise α while the entropy is below its target, and lower it while above."""
     action, log_prob = squashed_sample(networks.policy(step.params["policy"], step.batch.observation), step.key)
     surplus = -log_prob.mean() - config.target_entropy * action.shape[-1]
-    return Loss(step.params["log_temperature"] * surplus, {"alpha": jnp.exp(step.params["log_temperature"])})
+    share = jnp.minimum(jnp.exp(-log_prob.mean() / action.shape[-1]) / 2, 1.0)  # as `entropy_share` defines it
+    metrics = {"alpha": jnp.exp(step.params["log_temperature"]), "entropy_share": share}
+    return Loss(step.params["log_temperature"] * surplus, metrics)
 
 
 def act(step: PolicyInputs, config: EntropyConfig, networks: SACNetworks) -> jax.Array:

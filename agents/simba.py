@@ -18,7 +18,7 @@ from ..networks import Gaussian, Network, torso
 from ..networks.linear import Linear
 from ..replay import TableSpec, Transition
 from .agent import Agent
-from .return_range import return_scale, with_return_scale
+from .return_range import project_onto_atoms, return_scale, with_return_scale
 from .sac import act, squashed_sample, temperature_group, temperature_loss
 
 __all__ = ["SimbaConfig", "SimbaNetworks", "critic_loss", "make_simba", "policy_loss"]
@@ -43,7 +43,7 @@ def critic_loss(step: LossInputs[Transition], config: SimbaConfig, networks: Sim
     probs_t, log_prob_t = _next_distribution(step, networks)
     soft_atoms = atoms - jnp.exp(step.params["log_temperature"]) * log_prob_t[:, None]
     returns = batch.reward[:, None] + batch.discount[:, None] * soft_atoms
-    target = _project(returns, probs_t, atoms)
+    target = project_onto_atoms(returns, probs_t, atoms)
     logits_tm1 = networks.critics(step.params["critic"], batch.observation, batch.action)
     losses = -(target * jax.nn.log_softmax(logits_tm1)).sum(axis=-1)
     chex.assert_shape(losses, (config.critics, batch.size))
@@ -58,14 +58,6 @@ def _next_distribution(step: LossInputs[Transition], networks: SimbaNetworks) ->
     return probs[(probs @ networks.atoms).argmin(axis=0), jnp.arange(step.batch.size)], log_prob_t
 
 
-def _project(returns: jax.Array, probs: jax.Array, atoms: jax.Array) -> jax.Array:
-    """Share each return's probability between the two atoms around it. rlax's compares every pair of atoms."""
-    place = (jnp.clip(returns, atoms[0], atoms[-1]) - atoms[0]) / (atoms[1] - atoms[0])
-    below, rows = jnp.minimum(place.astype(jnp.int32), len(atoms) - 2), jnp.arange(len(probs))[:, None]
-    above = probs * (place - below)
-    return jnp.zeros_like(probs).at[rows, below].add(probs - above).at[rows, below + 1].add(above)
-
-
 def policy_loss(step: LossInputs[Transition], config: SimbaConfig, networks: SimbaNetworks) -> Loss:
     """Maximise the smallest critic's mean plus the entropy."""
     observation = step.batch.observation
@@ -78,7 +70,9 @@ def _unit(x: jax.Array, axis: int = -1) -> jax.Array:
     return x * jax.lax.rsqrt(jnp.square(x).sum(axis, keepdims=True) + 1e-16)
 
 
-def _linear(x: jax.Array, size: int) -> jax.Array:
+def spherical_linear(x: jax.Array, size: int) -> jax.Array:
+    """Applies a layer without a bias, in which each output's weights have length 1."""
+
     def start(shape: Any, dtype: Any) -> jax.Array:
         return _unit(hk.initializers.Orthogonal()(shape, jnp.float32), axis=0).astype(dtype)
 
@@ -95,21 +89,21 @@ def _blocks(x: jax.Array, sizes: tuple[int, ...], activation: str) -> jax.Array:
     """Each block moves the features part of the way towards a point of its own, along the sphere."""
     width, wide = sizes[0], _EXPANSION * sizes[0]
     x = _unit(jnp.concatenate([x, jnp.full((len(x), 1), _SHIFT)], axis=-1))
-    x = _unit(_gain(_linear(x, width), math.sqrt(2 / width), math.sqrt(2 / width)))
+    x = _unit(_gain(spherical_linear(x, width), math.sqrt(2 / width), math.sqrt(2 / width)))
     for _ in sizes:
-        hidden = getattr(jax.nn, activation)(_gain(_linear(x, wide), math.sqrt(2 / wide), math.sqrt(2 / wide)))
-        goal = _unit(_linear(hidden + 1e-8, width))  # with every unit off, it would have no direction
+        hidden = getattr(jax.nn, activation)(_gain(spherical_linear(x, wide), math.sqrt(2 / wide), math.sqrt(2 / wide)))
+        goal = _unit(spherical_linear(hidden + 1e-8, width))  # with every unit off, it would have no direction
         x = _unit(x + _gain(goal - x, 1 / (len(sizes) + 1), 1 / math.sqrt(width)))
     return x
 
 
 def _head(x: jax.Array, size: int) -> jax.Array:
     bias = hk.to_module(lambda: hk.get_parameter("b", (size,), init=jnp.zeros))("bias")()
-    return _linear(_gain(_linear(x, x.shape[-1]), 1.0, 1.0), size) + bias
+    return spherical_linear(_gain(spherical_linear(x, x.shape[-1]), 1.0, 1.0), size) + bias
 
 
-def _onto_the_sphere(params: Any) -> Any:
-    """After each update. Weights that grew would learn ever more slowly."""
+def onto_the_sphere(params: Any) -> Any:
+    """Restores those lengths after each update, since weights that grew would learn ever more slowly."""
     return {
         name: {"w": _unit(module["w"], axis=0)} if name.startswith(_ON_THE_SPHERE) else module
         for name, module in params.items()
@@ -142,9 +136,9 @@ def make_simba(config: SimbaConfig, spec: EnvironmentSpec) -> Agent:
         config=config,
         networks=networks,
         groups={
-            "policy": Group(networks.policy.init, project=_onto_the_sphere),
+            "policy": Group(networks.policy.init, project=onto_the_sphere),
             "critic": Group(
-                networks.critics.init, target=True, learning_rate=config.critic_learning_rate, project=_onto_the_sphere
+                networks.critics.init, target=True, learning_rate=config.critic_learning_rate, project=onto_the_sphere
             ),
             "log_temperature": temperature_group(config),
         },

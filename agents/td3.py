@@ -13,6 +13,7 @@ from ..learners import Group, Loss, LossInputs, Objective, Schedule
 from ..networks import Network, critics, deterministic_policy
 from ..replay import TableSpec, Transition
 from .agent import Agent
+from .return_range import return_scale
 
 __all__ = ["TD3Config", "TD3Networks", "critic_loss", "make_td3", "policy_loss"]
 
@@ -39,7 +40,7 @@ def critic_loss(step: LossInputs[Transition], config: TD3Config, networks: TD3Ne
     td_error = (batch.reward + batch.discount * q_t)[None] - q_tm1
     chex.assert_shape(td_error, (config.critics, batch.size))
     loss = (step.weights * jnp.square(td_error).sum(axis=0)).mean()
-    return Loss(loss, metrics={"q": q_tm1.mean()}, priorities=jnp.abs(td_error).mean(axis=0))
+    return Loss(loss, metrics={"q": return_scale(step) * q_tm1.mean()}, priorities=jnp.abs(td_error).mean(axis=0))
 
 
 def policy_loss(step: LossInputs[Transition], config: TD3Config, networks: TD3Networks) -> Loss:

@@ -1,6 +1,7 @@
 """V-MPO: fit the policy to its best actions, weighted by advantage, within a trust region (Song et al., 2020)."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +15,10 @@ from ..learners.recipe import PrepareSteps
 from ..networks import Statistics
 from ..networks.actor_critic import VALUE_HEAD
 from ..replay import Queue, Sequences, TableSpec, Trajectory
-from .actor_critic import ActorCriticNetworks, actor_critic_parts, lambda_returns
-from .addons.reward_scaling import scale_of, scale_rewards, with_scaled_rewards
+from .actor_critic import ActorCriticNetworks, actor_critic_parts, explained_variance, lambda_returns, popart_scale
+from .addons.reward_scaling import scale_rewards, with_scaled_rewards
 from .agent import Agent
+from .return_range import return_scale
 from .trust_region import initial_duals, trust_region_loss
 
 __all__ = ["VMPOConfig", "make_vmpo", "prepare", "vmpo_loss"]
@@ -34,19 +36,21 @@ def _add_targets(step: LossInputs[Trajectory], config: VMPOConfig, networks: Act
     batch, params, network = step.batch, {}, step.params["network"]
     outputs = networks.unroll(network, batch, look_ahead=True)
     old = new = step.params["popart"]
-    value, next_value = (old.mean + scale_of(old) * each for each in (outputs.value, outputs.next_value))
+    value, next_value = (old.mean + popart_scale(old) * each for each in (outputs.value, outputs.next_value))
     target = lambda_returns(batch, next_value, config.discount, config.gae_lambda)
     if config.normalize_values:  # PopArt (van Hasselt et al., 2016): rescale the head so that its values stay
         new = params["popart"] = old.update(target, step.axis_name, min_rate=0.01)
         head = network[VALUE_HEAD]
-        rescaled = {"w": head["w"] * scale_of(old), "b": head["b"] * scale_of(old) + old.mean - new.mean}
-        params["network"] = network | {VALUE_HEAD: jax.tree.map(lambda leaf: leaf / scale_of(new), rescaled)}
+        rescaled = {"w": head["w"] * popart_scale(old), "b": head["b"] * popart_scale(old) + old.mean - new.mean}
+        params["network"] = network | {VALUE_HEAD: jax.tree.map(lambda leaf: leaf / popart_scale(new), rescaled)}
     estimates = {
         "policy": networks.unroll(step.targets["network"], batch).policy,
-        "return": (target - new.mean) / scale_of(new),
-        "advantage": (target - value) / scale_of(new),
+        "return": (target - new.mean) / popart_scale(new),
+        "advantage": (target - value) / popart_scale(new),
     }
-    metrics = {"value": value.mean(), "popart_mean": new.mean, "popart_std": new.std}
+    in_reward_units = {"value": value.mean(), "popart_mean": new.mean, "popart_std": new.std}
+    metrics: dict[str, Any] = {name: return_scale(step) * each for name, each in in_reward_units.items()}
+    metrics["explained_variance"] = explained_variance(value, target)
     return Prepared(batch._replace(extras=batch.extras | estimates), params, metrics)
 
 
@@ -96,6 +100,7 @@ def vmpo_loss(step: LossInputs[Trajectory], config: VMPOConfig, networks: ActorC
         "temperature_loss": temperature_loss,
         "temperature": duals["temperature"],
         "entropy": entropy,
+        "entropy_share": outputs.policy.entropy_share(),
     }
     total = policy_loss + temperature_loss + config.value_cost * value_loss - config.entropy_cost * entropy
     return Loss(total, metrics) + trust_region_loss(batch.extras["policy"], outputs.policy, duals, config, counted)

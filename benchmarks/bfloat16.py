@@ -18,10 +18,14 @@ from troupe.networks.precision import cpu_has_bfloat16
 from troupe.runtime.errors import TroupeError
 from troupe.runtime.xla.threads import use_one_thread
 
-_WIDE = {"hidden_sizes": [256, 256]}  # The presets for Pendulum are too narrow for any product to be rounded.
+_PENDULUM = {"preset": "none", "steps": 20_000, "num_envs": 4, "hidden_sizes": [256, 256], "discount": 0.98}
+_PENDULUM |= {"normalize_observations": False, "normalize_rewards": False}
+_TD3 = {"normalization": "none", "samples_per_insert": 96, "updates_per_call": 24, "target_rate": 0.01}
+_SAC = {"samples_per_insert": 128, "updates_per_call": 32, "learning_rate": 5e-3, "target_rate": 0.03}
+_SAC |= {"initial_temperature": 0.2, "random_steps": 400, "min_replay_size": 400}
 TASKS = {
-    ("td3", "Pendulum-v1"): _WIDE,
-    ("sac", "Pendulum-v1"): _WIDE,
+    ("td3", "Pendulum-v1"): _PENDULUM | _TD3,
+    ("sac", "Pendulum-v1"): _PENDULUM | _SAC,
     ("dqn", "LunarLander-v3"): {},
     ("sac", "HalfCheetah-v5"): {},
 }

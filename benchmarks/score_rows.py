@@ -50,6 +50,7 @@ def huber_critic_loss(step: LossInputs, config: Any, networks: Any) -> jax.Array
 
 SUCCESS, LAKE, CAR = "eval_success_rate", "FrozenLake8x8-v1", "MountainCarContinuous-v0"
 RECURRENT = ("r2d2", "ppo", "impala", "vmpo")
+SHORT = {"steps": 20_000}
 BREAKOUT = "gymnax/Breakout-MinAtar"
 SPREAD = "jaxmarl/MPE_simple_spread_v3"
 ROWS = [
@@ -57,10 +58,10 @@ ROWS = [
     Row("dqn", "Acrobot-v1"),
     Row("dqn", "LunarLander-v3"),
     Row("ppo", "CartPole-v1", seeds=10),
-    Row("ppo", "Pendulum-v1"),
+    Row("ppo", "Pendulum-v1", settings={"steps": 200_000}),
     Row("ppo", "LunarLander-v3"),
     *(Row(agent, "CartPole-v1", "on reverb", {"replay": "reverb"}) for agent in ("dqn", "ppo")),
-    *(Row(agent, "Pendulum-v1") for agent in ("ddpg", "td3", "sac", "d4pg")),
+    *(Row(agent, "Pendulum-v1", settings=SHORT) for agent in ("ddpg", "td3", "sac", "d4pg")),
     Row("mpo", "Pendulum-v1", seeds=3),
     Row("sac", "Acrobot-v1", seeds=3),
     *(
@@ -74,12 +75,18 @@ ROWS = [
     Row("crr", "Pendulum-v1", "half random", teacher="td3-Pendulum-v1", random_fraction=0.5),
     Row("iql", "Pendulum-v1", "half random", teacher="td3-Pendulum-v1", random_fraction=0.5, seeds=3),
     Row("iql", "Pendulum-v1", "then online", {"eval_every": 2000}, start="iql-Pendulum-v1-half-random", seeds=3),
-    *(Row(agent, "Pendulum-v1", "2 actors", {"actors": 2}, seeds=1) for agent in ("ddpg", "td3")),
+    *(Row(agent, "Pendulum-v1", "2 actors", SHORT | {"actors": 2}, seeds=1) for agent in ("ddpg", "td3")),
     *(Row(agent, "Acrobot-v1", "2 actors", {"actors": 2}, seeds=1) for agent in ("impala", "vmpo")),
     Row("dqn", "CartPole-v1", "2 actors", {"actors": 2, "steps": 100_000}),  # unsteady, so on all seeds
     # Twice the batch for each update, so twice the steps.
     Row("ppo", "CartPole-v1", "2 actors", {"actors": 2, "steps": 200_000}, seeds=1),
-    Row("td3", "Pendulum-v1", "2 actors with own loss", {"actors": 2, "loss": {"critic": huber_critic_loss}}, seeds=1),
+    Row(
+        "td3",
+        "Pendulum-v1",
+        "2 actors with own loss",
+        SHORT | {"actors": 2, "loss": {"critic": huber_critic_loss}},
+        seeds=1,
+    ),
     *(
         Row(agent, env, variant, {"actors": 2, "replay": "memory"} | lag, seeds=3)
         for agent, variant, lag in (
@@ -100,7 +107,7 @@ ROWS = [
     Row("ppo", SPREAD, "central value", {"central_value": True}, seeds=3),
     Row("pqn", SPREAD, "with VDN", {"mixer": "vdn"}, seeds=3),
     Row("ppo", "jumanji/LevelBasedForaging-v0", "central value", {"central_value": True}, seeds=3),
-    Row("dqn", "bsuite/catch", seeds=1),
+    Row("dqn", "bsuite/catch", settings=SHORT, seeds=1),
     *(Row("ppo", env, seeds=3) for env in ("HalfCheetah-v5", "Hopper-v5", "Walker2d-v5")),
     Row("td3", "HalfCheetah-v5", seeds=3),
     *(Row("crossq", env, seeds=3) for env in ("HalfCheetah-v5", "Walker2d-v5")),

@@ -14,6 +14,7 @@ from ..configs.run import Which
 from ..configs.settings import setting
 from ..configs.sweep import SweepConfig
 from ..runtime.errors import TroupeError
+from .advice_commands import Check, Diagnose
 from .run_commands import Actor, Command, Key, Learner, Replay, Resume, Train
 
 
@@ -172,11 +173,28 @@ class List(Command):
         for name, entry in BUILT_IN.items():
             presets = [*presets_of(name), *(f"{each} --preset accelerator" for each in presets_of(name, "accelerator"))]
             print(f"{name:10}{entry.learns:12}{entry.actions:32}" + f"\n{'':54}".join(presets))
-        print("\nEvery agent observes Box, Discrete, MultiDiscrete and MultiBinary, alone or in a Dict or Tuple.")
+        print("\n`troupe train auto` chooses one of them for you.")
+        print("Every agent observes Box, Discrete, MultiDiscrete and MultiBinary, alone or in a Dict or Tuple.")
         print("'any' means those same spaces as actions.")
 
 
 COMMANDS: dict[str, type[Command]] = {
     command.__name__.lower(): command
-    for command in (Train, Resume, Eval, Record, Export, Plot, Compare, Sweep, List, Replay, Learner, Actor, Key)
+    for command in (
+        Check,
+        Train,
+        Resume,
+        Diagnose,
+        Eval,
+        Record,
+        Export,
+        Plot,
+        Compare,
+        Sweep,
+        List,
+        Replay,
+        Learner,
+        Actor,
+        Key,
+    )
 }

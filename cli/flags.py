@@ -52,13 +52,17 @@ def parse_flags(words: Sequence[str], known: Mapping[str, Setting], command: str
             given = _take_values(remaining, kinds)
         if not given:
             raise TroupeError(f"{flag} needs a value.")
-        if dict in kinds and (str not in kinds or "=" in given[0]):
+        if dict in kinds and (
+            "=" in given[0] or not (str in kinds or (typing.Literal in kinds and given[0].isalpha()))
+        ):
             for pair in given:
                 values[name] = _merge(values.get(name, {}), known[name].convert(pair, flag), flag)
         elif list in kinds:  # free text, in which a comma parts nothing
             values[name] = [*values.get(name, []), *given]
         elif tuple in kinds:
             values[name] = [*values.get(name, []), *(Unquoted(part) for each in given for part in _split_list(each))]
+        elif dict in kinds and typing.Literal in kinds and (len(given) > 1 or name in values):
+            raise TroupeError(f"give {flag} either {given[0]} alone, or NAME=VALUE pairs.")
         else:  # as in most programs, the last of a repeated flag counts
             values[name] = Unquoted(given[0])
     return positional, values

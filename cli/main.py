@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import cast
 
 from ..configs.agent import OnlineConfig
-from ..configs.catalog import BUILT_IN, canonical_name, config_type
+from ..configs.auto import AUTO, CANDIDATES
+from ..configs.catalog import BUILT_IN, canonical_name, config_type, name_or_auto
 from ..configs.hyperparameters import can_change
 from ..configs.layers import Layer, all_settings, config_type_of
 from ..configs.run import RunConfig
@@ -85,7 +86,9 @@ def _run(arguments: list[str]) -> None:
     own, wants_help = settings_of(cast(type, kind)), any(word in HELP_FLAGS for word in words)
     agent = _find_agent(name, words, wants_help) if kind.takes == "agent" else None
     fields = {} if kind.takes == "nothing" else settings_of(RunConfig)
-    fields = all_settings(config_type(agent, add_ons_among(words))) if agent else fields
+    if agent and not (agent == AUTO and wants_help):
+        for each in CANDIDATES if agent == AUTO else [agent]:  # auto takes the flags of any agent that it may choose
+            fields = all_settings(config_type(each, add_ons_among(words))) | fields
     of_the_agent = _settings_of_stored_agent(words) if kind.takes == "run" else {}
     if wants_help:
         hidden = FIXED_AT_START if kind.takes == "run" else ("agent",)
@@ -111,14 +114,15 @@ def _run(arguments: list[str]) -> None:
 def _find_agent(command: str, words: list[str], wants_help: bool) -> str | None:
     """Takes the agent from the first word, or else from the config file."""
     if words and not words[0].startswith("-"):
-        return canonical_name(words.pop(0))
+        return name_or_auto(words.pop(0))
     words = [part for word in words for part in (word.split("=", 1) if word.startswith("--config=") else [word])]
     if "--config" in words[:-1] and (named := read_mapping(Path(words[words.index("--config") + 1])).get("agent")):
-        return canonical_name(str(named))
+        return name_or_auto(str(named))
     if wants_help:
         return None
     raise TroupeError(
-        f"name the agent first, as in `troupe {command} dqn --env CartPole-v1`. There are {', '.join(BUILT_IN)}."
+        f"name the agent first, as in `troupe {command} auto --env CartPole-v1`. Beside auto, which chooses for you, "
+        f"there are {', '.join(BUILT_IN)}."
     )
 
 
@@ -132,7 +136,7 @@ def _overview() -> str:
     commands = "\n".join(f"  {f'{name} {kind.usage}':16}{kind.__doc__}" for name, kind in COMMANDS.items())
     return (
         f"Troupe trains reinforcement-learning agents.\n\nusage: troupe COMMAND ...\n\n{commands}\n\n"
-        "Start with:  troupe train ppo --env CartPole-v1\n"
+        "Start with:  troupe train auto --env CartPole-v1\n"
         "`troupe COMMAND --help` lists a command's flags, and `troupe train AGENT --help` an agent's too."
     )
 
@@ -147,8 +151,9 @@ def _help(name: str, kind: type[Command], agent: str | None, flags: list[Setting
     if kind.takes == "agent":
         parts.append(
             "Defaults are in brackets. A preset for the environment overrides them; see `troupe list`."
-            if agent
-            else f"AGENT is {', '.join(BUILT_IN)} or MODULE:NAME. Name one to see its flags too."
+            if agent and agent != AUTO
+            else f"AGENT is {', '.join(BUILT_IN)} or MODULE:NAME. Name one to see its flags too. {AUTO} chooses one "
+            "by the environment's spaces and --steps, and takes the flags of the one that it chooses."
         )
     return "\n\n".join(parts)
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from ..cluster.learner_rank import LearnerRank
+from ..configs.catalog import canonical_name
 from ..configs.layers import Layer, file_layers
 from ..configs.run import RunConfig
 from ..configs.settings import setting
@@ -32,6 +33,8 @@ def _report(result: Any) -> None:
     score += f" ({result.eval_cut_episodes} of its episodes cut at eval_max_steps)" if result.eval_cut_episodes else ""
     steps = f"{result.env_steps:,} steps and " if result.env_steps else ""
     print(f"{steps}{result.learner_steps:,} updates in {result.train_seconds:.1f} s{score}. Saved in {result.folder}")
+    if result.verdict:
+        print(result.verdict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +49,7 @@ class Train(Command):
 
     def __call__(self, words: list[str], settings: Layer) -> None:
         layers = [*file_layers(self.config), settings]
-        _report(start(words[0], layers, self.out, Invocation(self.quiet, owns_process=True)))
+        _report(start(words[0], layers, self.out, Invocation(self.quiet, owns_process=True, plays_at_random=True)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,7 +96,9 @@ class Resume(_MayBeOneOfSeveral):
         rank = self.rank(run) if self.learner_only else None
         if rank and rank.index:
             return self.follow(run, config, rank)
-        invocation = Invocation(self.quiet, starts_actors=not self.learner_only, owns_process=True, rank=rank)
+        invocation = Invocation(
+            self.quiet, starts_actors=not self.learner_only, owns_process=True, plays_at_random=True, rank=rank
+        )
         _report(restart(words[0], settings, invocation))
 
 
@@ -121,13 +126,20 @@ class Learner(Train, _MayBeOneOfSeveral):
 
     def __call__(self, words: list[str], settings: Layer) -> None:
         layers = [Layer({"actors": 1}), *file_layers(self.config), settings]
-        run, config = settle_run(words[0], layers)
+        run, config = settle_run(canonical_name(words[0]), layers)
         if run.server_address is None:
             raise TroupeError("a learner needs the address of `troupe replay`: add --replay HOST:PORT.")
         layers.append(Layer({"actors": max(run.actors, 1)}))
         if (rank := self.rank(run)) and rank.index:
             return self.follow(run, config, rank)
-        _report(start(words[0], layers, self.out, Invocation(self.quiet, False, owns_process=True, rank=rank)))
+        _report(
+            start(
+                words[0],
+                layers,
+                self.out,
+                Invocation(self.quiet, False, owns_process=True, plays_at_random=True, rank=rank),
+            )
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

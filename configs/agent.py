@@ -1,7 +1,7 @@
 """The fields that agents share. Each agent's own fields are in its file."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from ..runtime.errors import TroupeError
 from .settings import setting
@@ -9,6 +9,8 @@ from .settings import setting
 Normalization = Literal["none", "layer", "batch", "renorm"]
 Products = Literal["auto", "float32", "bfloat16"]
 Core = Literal["none", "lstm", "gru", "transformer"] | str
+# What `--search auto` tries, by field. A config's `search_ranges` add to those of its bases, and None removes one.
+Ranges = dict[str, str | list[Any] | None]
 MOST_SUMMED_STEPS, LONGEST_SEQUENCE = 10_000, 100_000
 
 
@@ -29,7 +31,10 @@ class NetworkConfig:
     policy_keys: tuple[str, ...] | None = setting(
         None, "Keys of the observation that the policy reads; by default all but the privileged ones.", before=()
     )
-    normalize_observations: bool = setting(False, "Standardise observations with running statistics.")
+    normalize_observations: bool = setting(True, "Standardise observations with running statistics.", before=False)
+    observation_epsilon: float = setting(
+        0.0, "Added to each observation's variance, in its own units squared.", at_least=0, before=1e-8, fixed=True
+    )
     per_pixel_statistics: bool = setting(
         False, "With normalize_observations, standardise each pixel of uint8 images too."
     )
@@ -53,6 +58,8 @@ class CoreConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerConfig:
+    search_ranges: ClassVar[Ranges] = {"learning_rate": "log:2e-4..5e-3"}
+
     learning_rate: float = setting(3e-4, "Peak learning rate.", above=0)
     optimizer: str = setting("adam", "adam, adamw, rmsprop, sgd (Nesterov), or MODULE:NAME of an optax optimiser.")
     momentum: float = setting(0.9, "Momentum of sgd, and first-moment decay of adam and adamw.", at_least=0, below=1)
@@ -88,19 +95,30 @@ class AgentConfig(OptimizerConfig, NetworkConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class OnlineConfig(AgentConfig):
+class RewardConfig:
+    search_ranges: ClassVar[Ranges] = {"discount": [0.95, 0.98, 0.99, 0.997]}
+
+    discount: float = setting(0.99, "Discount factor γ.", at_least=0, at_most=1)
+    normalize_rewards: bool = setting(
+        True, "Divide rewards by a running scale, so that units do not matter.", before=False
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class OnlineConfig(RewardConfig, AgentConfig):
     """For agents that step environments."""
 
     num_envs: int = setting(
         1, "Environments that each actor steps as one batch.", at_least=1, at_most=2**20, fixed=True
     )
-    discount: float = setting(0.99, "Discount factor γ.", at_least=0, at_most=1)
     reward_clip: float | None = setting(None, "Clip rewards to plus or minus this for learning.", above=0, fixed=True)
 
 
 @dataclass(frozen=True, kw_only=True)
 class OffPolicyConfig(OnlineConfig):
     """For agents that learn from a replay buffer."""
+
+    search_ranges: ClassVar[Ranges] = {"n_step": [1, 3, 5]}
 
     products: Products = "auto"
     batch_size: int = setting(256, "Items in a batch, across all devices.", at_least=1, at_most=2**24)
@@ -156,6 +174,8 @@ class PolicyAndCriticConfig(CoreConfig, CriticConfig, OffPolicyConfig):
 class ContinuousControlConfig(PolicyAndCriticConfig):
     """For off-policy agents with a policy, an action-value critic and targets."""
 
+    search_ranges: ClassVar[Ranges] = {"target_rate": "log:0.005..0.05"}
+
     target_rate: float = setting(0.005, "Share of a network blended into its target (τ).", above=0, at_most=1)
 
 
@@ -163,7 +183,9 @@ class ContinuousControlConfig(PolicyAndCriticConfig):
 class EntropyConfig(CriticsConfig, PolicyAndCriticConfig):
     """For off-policy agents that tune the weight of their entropy, as SAC does."""
 
-    initial_temperature: float = setting(1.0, "First weight of the entropy (α).", above=0, fixed=True)
+    search_ranges: ClassVar[Ranges] = {"target_entropy": "-1.5..0.0"}
+
+    initial_temperature: float = setting(0.05, "First weight of the entropy (α).", above=0, fixed=True)
     temperature_learning_rate: float = setting(1e-3, "Adam's rate for log α; 0 keeps α fixed.", at_least=0)
     target_entropy: float = setting(-1.0, "Entropy to tune α towards, for each continuous dimension.")
 
@@ -171,6 +193,8 @@ class EntropyConfig(CriticsConfig, PolicyAndCriticConfig):
 @dataclass(frozen=True, kw_only=True)
 class TrustRegionConfig:
     """The bounds of MPO and V-MPO. List it before one of the agent configs among your config's bases."""
+
+    search_ranges: ClassVar[Ranges] = {"temperature_bound": "log:0.02..0.3"}
 
     temperature_bound: float = setting(0.1, "KL bound on the reweighting of actions (ε_η).", above=0)
     kl_bound: float = setting(0.002, "KL bound on a categorical policy (ε_α).", above=0)
@@ -200,7 +224,9 @@ class ActorCriticConfig(CoreConfig, CriticConfig, OnlineConfig):
     initial_scale: float = setting(
         1.0, "Gaussian policy's first deviation, in half action ranges.", above=0, fixed=True
     )
-    normalize_rewards: bool = setting(True, "Divide rewards by the running deviation of discounted returns.")
+    min_return_std: float = setting(
+        0.0, "normalize_rewards never divides by less, in units of reward.", at_least=0, before=0.01, fixed=True
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -216,10 +242,11 @@ class OfflineConfig(AgentConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class AdvantageWeightedConfig(CriticConfig, OfflineConfig):
+class AdvantageWeightedConfig(CriticConfig, RewardConfig, OfflineConfig):
+    search_ranges: ClassVar[Ranges] = {"temperature": "log:0.01..1.0"}
+
     learning_rate: float = 1e-3
-    discount: float = setting(0.99, "Discount factor γ.", at_least=0, at_most=1)
-    temperature: float = setting(1.0, "β of the weights exp(A / β), in units of return.", above=0)
+    temperature: float = setting(0.2, "β of the weights exp(A / β), in units of scaled reward.", above=0)
     max_weight: float = setting(20.0, "Cap on the exponential weights.", above=0)
 
 

@@ -8,6 +8,7 @@ from ..runtime.errors import TroupeError, suggestion
 from ..runtime.references import refer_to, resolve
 from .add_ons import annotation_of, with_add_on_settings
 from .agent import AgentConfig
+from .auto import AUTO
 from .built_in import off_policy, offline, on_policy
 
 DISCRETE, BOUNDED, EITHER, ANY = "discrete", "bounded continuous", "discrete or bounded continuous", "any"
@@ -31,6 +32,7 @@ BUILT_IN = {
     "d4pg": Entry("D4PG", off_policy.D4PGConfig, BOUNDED, "off-policy"),
     "crossq": Entry("CrossQ", off_policy.CrossQConfig, BOUNDED, "off-policy"),
     "simba": Entry("SimbaV2", off_policy.SimbaConfig, BOUNDED, "off-policy"),
+    "xqc": Entry("XQC", off_policy.XQCConfig, BOUNDED, "off-policy"),
     "mpo": Entry("MPO", off_policy.MPOConfig, EITHER, "off-policy"),
     "ppo": Entry("PPO", on_policy.PPOConfig, ANY, "on-policy"),
     "impala": Entry("IMPALA", on_policy.IMPALAConfig, ANY, "on-policy"),
@@ -49,10 +51,18 @@ def canonical_name(agent: str | Callable[..., Any]) -> str:
         return short
     if ":" in agent:
         return agent
+    if agent.lower() == AUTO:
+        raise TroupeError("auto chooses an agent only for `train` and `sweep`. Here, name one, such as ppo.")
     if (name := agent.lower().replace("-", "").replace("_", "")) not in BUILT_IN:
         as_dqn = " It is dqn with the settings in docs/agents/dqn.md." if name == "rainbow" else ""
-        raise TroupeError(f"there is no agent '{agent}'.{as_dqn or suggestion(agent, [*BUILT_IN, 'MODULE:NAME'])}")
+        raise TroupeError(
+            f"there is no agent '{agent}'.{as_dqn or suggestion(agent, [AUTO, *BUILT_IN, 'MODULE:NAME'])}"
+        )
     return name
+
+
+def name_or_auto(agent: str | Callable[..., Any]) -> str:
+    return AUTO if isinstance(agent, str) and agent.lower() == AUTO else canonical_name(agent)
 
 
 def built_in_base(name: str) -> str | None:

@@ -106,6 +106,8 @@ def preset_for(agent: str, env: str | None, machine: str = "cpu") -> Layer:
 
     A user's agent gets those of the built-in agent whose config it derives from, except where it has its own defaults.
     """
+    if machine == "none":
+        return Layer({})
     base = built_in_base(agent) or ""
     env = id_in_name(env or "")
     name = env.removeprefix("envpool/")

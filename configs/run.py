@@ -29,8 +29,8 @@ class RunConfig:
 
     agent: str = setting("", "The agent's name, or MODULE:NAME of your own.")
     env: str | None = setting(None, "A gymnasium or suite id, MODULE:ID, or MODULE:FACTORY.")
-    preset: Literal["cpu", "accelerator"] = setting(
-        "cpu", "The machine that the defaults are for; accelerator also wants many cores."
+    preset: Literal["cpu", "accelerator", "none"] = setting(
+        "cpu", "The machine whose presets to use, if the environment has one; accelerator also wants many cores."
     )
     env_args: dict[str, Any] = setting({}, "Keyword arguments of the environment.")
     observation_keys: tuple[str, ...] = setting((), "Parts of the observation to keep, as in image or arm/angle.")

@@ -1,7 +1,7 @@
 """Declares the settings of a sweep itself. Its runs have the usual ones."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from ..runtime.errors import TroupeError
 from .settings import setting
@@ -12,8 +12,10 @@ MOST_SEEDS, MOST_TRIALS = 1_000, 10_000
 @dataclass(frozen=True, kw_only=True)
 class SweepConfig:
     seeds: int = setting(3, "Runs for each trial, at most 1,000, with seeds counting up from --seed.", at_least=1)
-    search: dict[str, str | list[Any]] = setting(
-        {}, "FIELD=LOW..HIGH, FIELD=log:LOW..HIGH or FIELD=[A,B,C]; a field may be loss_settings.KEY or env_args.KEY."
+    search: dict[str, str | list[Any]] | Literal["auto"] = setting(
+        {},
+        "auto for the agent's own ranges; or FIELD=LOW..HIGH, FIELD=log:LOW..HIGH or FIELD=[A,B,C], where a field "
+        "may be loss_settings.KEY or env_args.KEY.",
     )
     trials: int = setting(20, "Settings to try, when searching; at most 10,000.", at_least=1)
     metric: str = setting("eval_return", "The key of metrics.jsonl or summary.json by which trials are ranked.")
@@ -47,6 +49,12 @@ class SweepConfig:
             raise TroupeError("a population has members in place of trials. Leave out --prune, --pruner and --trials.")
         if not self.population and self.replace_share != SweepConfig.replace_share:
             raise TroupeError("replace_share does nothing without a population. Add --population N.")
+
+    @property
+    def searched(self) -> dict[str, str | list[Any]]:
+        """The search, once `auto` has been replaced by the agent's ranges."""
+        assert self.search != "auto"
+        return self.search
 
     @property
     def prunes(self) -> bool:

@@ -6,6 +6,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ..actors.game_policy import GamePolicy as GamePolicy
     from ..actors.trained_policy import TrainedPolicy as TrainedPolicy
+    from .advice.checking import Check as Check
+    from .advice.checking import check as check
+    from .advice.diagnosing import Diagnosis as Diagnosis
+    from .advice.diagnosing import diagnose as diagnose
+    from .advice.findings import Finding as Finding
     from .results.comparing import compare as compare
     from .results.comparison import Comparison as Comparison
     from .results.export import export_policy as export_policy
@@ -28,6 +33,9 @@ if TYPE_CHECKING:
 
 # Each module is imported on first use, so that the command line answers before JAX has loaded.
 _NAMES = {
+    ".advice.checking": ["Check", "check"],
+    ".advice.diagnosing": ["Diagnosis", "diagnose"],
+    ".advice.findings": ["Finding"],
     ".results.comparing": ["compare"],
     ".results.comparison": ["Comparison"],
     ".results.export": ["GamePolicy", "TrainedPolicy", "export_policy"],

@@ -101,6 +101,9 @@ class CompiledStep:
             fresh = self.stored_form(self.initial_state(seed))
             for copy in ("params", "targets"):
                 copies[copy] |= {name: each for name, each in fresh[copy].items() if name in lacking}
+        if missing := sorted(shapes.params.keys() - copies["params"].keys()):
+            cure = " It was saved with normalize_rewards=False." if missing[0] in ("reward_size", "returns") else ""
+            raise TroupeError(f"the checkpoint does not fit this agent: it has no group '{missing[0]}'.{cure}")
         optimizers = jax.tree.leaves(stored["optimizers"])
         sizes = {copy: {name: (self.layouts[name].size,) for name in getattr(shapes, copy)} for copy in COPIES}
         needed = (sizes, [leaf.shape for leaf in jax.tree.leaves(shapes.optimizers)])

@@ -256,6 +256,7 @@ class Recipe:
     objectives: Mapping[str, Objective]  # applied in order
     schedule: Schedule
     datasets: Mapping[str, BatchSource] = field(default_factory=dict)
+    describe_items: Callable[[Any], Mapping[str, Any]] = lambda items: {}  # metrics of a call's items, as they came
 
 
 def name_of(function: Callable[..., Any]) -> str:

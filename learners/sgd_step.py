@@ -132,6 +132,7 @@ class SGDStep:
         overall = {
             "parameter_norm": optax.tree.norm([each.weights for each in state.params.values()]),
             "learning_rate": rate * rate_factor(config, state.counts.updates - 1, batches.progress),
+            **self._recipe.describe_items(batches.items),
         }
         return state, Metrics.join([metrics.total(), Metrics.of(overall | resets)]), priorities
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 else:  # It takes as long to import as JAX does, so the few formulas that every run needs are written out here.
     distrax = deferred("distrax")
 
+FORBIDDEN = -1e9  # It is finite, because zero times infinity is NaN.
 _HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 
@@ -133,6 +134,20 @@ class ActionDistribution(NamedTuple):
     def entropy(self) -> jax.Array:
         """Returns the entropy, summed over the parts."""
         return _total([part.entropy() for part in self.leaves()])
+
+    def entropy_share(self) -> jax.Array:
+        """Returns the entropy as a share of a uniform policy's, from 0 to 1, as a mean over the batch and the parts.
+
+        For a Gaussian, that is the width of a uniform distribution of the same entropy, as a share of the range.
+        """
+
+        def share(part: Categorical | Gaussian) -> jax.Array:
+            if isinstance(part, Gaussian):
+                return jnp.minimum(jnp.exp(part.entropy().mean()) / 2, 1.0)
+            most = jnp.log(jnp.maximum((part.logits > FORBIDDEN).sum(axis=-1), 1)).mean()
+            return jnp.where(most > 0, jnp.minimum(part.entropy().mean() / most, 1.0), 1.0)
+
+        return jax.lax.stop_gradient(jnp.array(list(map(share, self.leaves()))).mean())
 
     def kl_divergence(self, other: ActionDistribution) -> jax.Array:
         """Returns KL(self || other), summed over the parts."""

@@ -13,12 +13,11 @@ from ..environments.specs.masks import allowed_actions
 from ..environments.specs.spaces import Nest, Space, describe, map_spaces
 from ..environments.specs.spec import EnvironmentSpec
 from ..runtime.errors import TroupeError
-from .distributions import ActionDistribution, Categorical, Choice, Gaussian
+from .distributions import FORBIDDEN, ActionDistribution, Categorical, Choice, Gaussian
 from .linear import Linear
 from .network import Network
 from .torsos import FAN_IN, UNIT_VARIANCE, torso
 
-FORBIDDEN = -1e9  # It is finite, because zero times infinity is NaN.
 _MEAN_LIMIT = 1.25
 _NEAR_ZERO = hk.initializers.VarianceScaling(1e-4, "fan_in", "uniform")
 

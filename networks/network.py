@@ -40,6 +40,11 @@ def for_inference(params: Params) -> Params:
     return {**params, STATE: held.first_state} if isinstance(held, Training) else params
 
 
+def for_training(params: Params, key: jax.Array) -> Params:
+    """Returns `params` with which a target network normalises by its batch's statistics. Its state stays as it is."""
+    return {**params, STATE: Training(params[STATE], key)}
+
+
 class Network:
     """`network(params, *inputs)` applies `function`; `network.init(key)` makes the parameters.
 

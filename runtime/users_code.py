@@ -108,12 +108,12 @@ def _users_traceback(error: BaseException) -> TracebackType | None:
         entry = entry.tb_next
     kept = None
     for entry in reversed(entries):
-        if _is_users(entry.tb_frame.f_globals):
+        if is_users_module(entry.tb_frame.f_globals):
             kept = TracebackType(kept, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
     return kept
 
 
-def _is_users(module: Mapping[str, Any]) -> bool:
+def is_users_module(module: Mapping[str, Any]) -> bool:
     """A module is the user's if the run names its package, or if it is no part of Troupe, Python or an installation."""
     package = (module.get("__package__") or module.get("__name__", "")).partition(".")[0]
     if package == "troupe" or package in sys.stdlib_module_names:

@@ -15,7 +15,8 @@ BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
     some_of(
         [
             ("scores", "dqn-cartpole", "dqn-CartPole-v1"),
-            ("defaults", "ppo", "no tasks for 'ppo'"),
+            ("suite", "pqn", "no budget for 'pqn'"),
+            ("few_samples", "cheetah", "no task 'cheetah'"),
             ("staying", "--quick", "unrecognized arguments: --quick"),
             ("speed", "dqn-cartpol", "no workload 'dqn-cartpol'"),
             ("time_to_score", "--patience=0", "--patience must be"),

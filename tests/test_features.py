@@ -39,7 +39,7 @@ SETTINGS = {
     "workers": {"env_workers": 1},
     "core": {"core": "lstm", "core_size": 4},
     "network": {"network": "beacons:torso"},
-    "normalised": {"normalize_observations": True},
+    "raw": {"normalize_observations": False},
     "prioritised": {"prioritized": True},
     "hindsight": {"hindsight": 2},
     "demonstrations": {"demonstrations": "recorded.npz"},
@@ -99,7 +99,7 @@ def test_these_features_train_together_to_the_end(agent, run, recorded):
     if run & {"dataset", "demonstrations"}:
         Path("recorded.npz").write_bytes(recorded(run))
     if "warm" in run:
-        alike = run & {*ENV_ARGS, "in_jax", "dataset", "core", "network", "normalised"}
+        alike = run & {*ENV_ARGS, "in_jax", "dataset", "core", "network", "raw"}
         assert main([*command(agent, alike, "source"), "--eval-episodes=0"]) == 0
     assert main(command(agent, run, "out")) == 0
     folders = [Path("out")] if "alone" in run else sorted(Path("out").glob("trial-*/seed-*"))

@@ -43,7 +43,7 @@ def with_normalized_observations(agent: Agent, spec: EnvironmentSpec) -> Agent:
     )
 
 
-def normalize_observations(step: LossInputs[Any], config: Any = None, networks: Any = None) -> Prepared:
+def normalize_observations(step: LossInputs[Any], config: Any, networks: Any) -> Prepared:
     """Normalises a batch by the statistics that its actors had, and only then lets it update them.
 
     The very first batch finds none, so it is normalised by its own: no update ever sees raw observations.
@@ -51,7 +51,8 @@ def normalize_observations(step: LossInputs[Any], config: Any = None, networks: 
     old = step.params[STATISTICS]
     new = update_observation_statistics(old, step.batch.observation, step.axis_name)
     is_first = jnp.array([part.weight == 0 for part in statistics_in(old)], bool).any()
-    normalize = functools.partial(normalize_observation, jax.tree.map(functools.partial(jnp.where, is_first), new, old))
+    used = jax.tree.map(functools.partial(jnp.where, is_first), new, old)
+    normalize = functools.partial(normalize_observation, used, epsilon=config.observation_epsilon)
 
     def normalized(batch: Any) -> Any:
         return batch._replace(
@@ -67,5 +68,8 @@ def normalize_observations(step: LossInputs[Any], config: Any = None, networks: 
 
 
 def _act(act: Callable[..., Any], step: PolicyInputs, config: Any, networks: Any) -> Any:
-    observation = normalize_observation(step.params[STATISTICS], step.observation)
-    return act(dataclasses.replace(step, observation=observation), config, networks)
+    normalize = functools.partial(normalize_observation, step.params[STATISTICS], epsilon=config.observation_epsilon)
+    planning = step.planning and step.planning.changing(
+        lambda ply: ply._replace(observation=normalize(ply.observation))
+    )
+    return act(dataclasses.replace(step, observation=normalize(step.observation), planning=planning), config, networks)

@@ -1,4 +1,4 @@
-"""`normalize_rewards` divides rewards by the running deviation of discounted returns.
+"""`normalize_rewards` has PPO, IMPALA and V-MPO divide rewards by the running deviation of discounted returns.
 
 The returns are summed in the learner, because they include the bonuses of `prepare` steps, which no actor knows.
 A sequence takes up the sum where its environment's sequence before it stopped. Items name no environment, and those of
@@ -23,6 +23,8 @@ from ..agent import Agent
 _HASH_BITS = 20  # a float32 holds these exactly
 _ENDS_FOR_EACH_ENVIRONMENT = 64  # other actors' sequences come in between
 _MOST_ENDS = 4096
+_LARGEST_SCALED_REWARD = 10.0
+_LARGEST_COUNTED_REWARD = 100.0  # in scales; one huge reward would otherwise squash all others for ever
 
 
 def with_scaled_rewards(agent: Agent) -> Agent:
@@ -43,24 +45,32 @@ def scale_rewards(step: LossInputs[Trajectory], config: ActorCriticConfig, netwo
         return Prepared(batch)
     # Normalised observations would not meet, since the statistics move between two sequences.
     raw = step.raw_batch if step.raw_batch is not None and step.raw_batch.size == batch.size else batch
-    joinable = batch._replace(observation=raw.observation, next_observation=raw.next_observation)
+    before = step.params["returns"]
+    has_scale = (before.weight > 0) & (before.variance > 0)
+    limit = jnp.where(has_scale, _LARGEST_COUNTED_REWARD * scale_of(before, config.min_return_std), jnp.inf)
+    joinable = batch._replace(
+        observation=raw.observation, reward=jnp.clip(batch.reward, -limit, limit), next_observation=raw.next_observation
+    )
     period = getattr(config, "sequence_period", None) or batch.reward.shape[1]
     sums, ends = running_returns(
         joinable, step.params["sequence_ends"], config.discount, config.num_envs, period, step.axis_name
     )
-    returns = step.params["returns"].update(sums, step.axis_name)
+    returns = before.update(sums, step.axis_name)
+    scale = scale_of(returns, config.min_return_std)
 
     def scaled(batch: Any) -> Any:
-        return batch._replace(reward=jnp.clip(batch.reward / scale_of(returns), -10.0, 10.0))
+        return batch._replace(reward=jnp.clip(batch.reward / scale, -_LARGEST_SCALED_REWARD, _LARGEST_SCALED_REWARD))
 
-    metrics = {"return_mean": returns.mean, "return_std": returns.std}
+    metrics = {"return_mean": returns.mean, "return_std": returns.std, "reward_scale": scale}
+    metrics["reward_clipped_share"] = (jnp.abs(batch.reward) > _LARGEST_SCALED_REWARD * scale).mean()
     batches = {name: scaled(each) for name, each in step.batches.items()}
     return Prepared(scaled(batch), {"returns": returns, "sequence_ends": ends}, metrics, batches=batches)
 
 
-def scale_of(returns: Statistics) -> jax.Array:
-    """Returns the deviation, with a floor for the time in which every return has been the same."""
-    return jnp.maximum(returns.std, 1e-2)
+def scale_of(returns: Statistics, least: float = 0.0) -> jax.Array:
+    """Returns the deviation. While every return has been the same, it goes by their size, and is 1 if that is 0."""
+    scale = jnp.maximum(jnp.sqrt(returns.variance), jnp.maximum(jnp.abs(returns.mean) / 100, least))
+    return jnp.where(scale > 0, scale, 1.0)
 
 
 class SequenceEnds(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any
 
 from ...configs.agent import OnlineConfig
 from ...configs.catalog import canonical_name
-from ...configs.layers import Layer, file_layers, settle
+from ...configs.layers import Layer, file_layers, preset_for, settle
 from ...configs.run import EXPERIENCE_FIELDS, READING_FIELDS, RunConfig
 from ...configs.settings import settings_of
 from ...environments.opening import spec_of_instance
@@ -21,6 +21,7 @@ from .plan import plan_run
 
 _RUN_FIELDS = (
     "env_args",
+    "preset",
     "dataset",
     "steps",
     "seed",
@@ -45,8 +46,9 @@ def build(
 
     `agent` is a name or a factory, and `env` an environment, its id or factory, or an `EnvironmentSpec`.
     `settings` are the agent's fields, and these of a run: `steps`, which schedules follow, `seed`, `env_args`,
-    `dataset`, `hindsight`, `demonstrations`, `demonstration_share`, `devices`, `actors`, `max_policy_lag`, `timeout`,
-    `deterministic`, `open_server`, `key`, `replay_shards`, `observation_keys`, `action_masks`, `uint8` and `info`.
+    `preset`, `dataset`, `hindsight`, `demonstrations`, `demonstration_share`, `devices`, `actors`, `max_policy_lag`,
+    `timeout`, `deterministic`, `open_server`, `key`, `replay_shards`, `observation_keys`, `action_masks`, `uint8` and
+    `info`. Without `steps`, from you or a preset, the learning rate stays constant.
     They override the YAML file `config`, which overrides the preset for the environment's id.
     An environment with discrete actions or uint8 observations is reset once, to see its masks and values.
     With `demonstrations`, it is also stepped for a few episodes, to check their rewards.
@@ -60,7 +62,11 @@ def build(
             raise TroupeError("env_args are for making an environment, and this one is made. Leave them out.")
         env = id_of_instance(instance)
     own = Layer(settings | ({"env": env} if env or instance is not None else {}))
-    run, agent_config = settle(canonical_name(agent), [*file_layers(config), own])
+    name, layers = canonical_name(agent), [*file_layers(config), own]
+    run, agent_config = settle(name, layers)
+    named = {key for layer in (preset_for(name, run.env, run.preset), *layers) for key in layer.values}
+    if not (run.dataset or named & {"steps", "learning_rate_schedule"}):  # The loop may go on for any number of steps.
+        agent_config = dataclasses.replace(agent_config, learning_rate_schedule="constant")
     run = dataclasses.replace(run, actors=run.actors if "actors" in settings else 0, launcher="local", learners=1)
     if run.init_from:
         raise TroupeError(

@@ -34,6 +34,7 @@ from ...runtime.seeds import Stream
 from ...runtime.xla.threads import cpu_for_learning
 from ..addons.extra_experience import DEMONSTRATIONS, demonstration_items, with_extra_experience
 from ..agent import Agent
+from ..batch_metrics import describe_items
 from ..factories import make_agent
 from ..teams.checks import check_no_game_settings
 from ..teams.game_agent import make_game_agent
@@ -256,6 +257,7 @@ def _make_agent(
     else:
         check_no_game_settings(run, source)
         agent = make_agent(run.agent, config, spec, source)
+    agent = dataclasses.replace(agent, describe_items=functools.partial(describe_items, spec))
     return with_extra_experience(agent, run, spec, goals, demonstrated)
 
 

@@ -33,5 +33,5 @@ def check_settings(run: RunConfig, config: Any, game: Game) -> None:
             f"AlphaZero needs two players, of whom one wins what the other loses, but {run.env} has "
             f"{len(game.agents)}. Train another agent on this game, such as ppo."
         )
-    if run.planning and (config.normalize_observations or getattr(config, "share_torso", None)):
-        raise TroupeError("a search sees raw observations, so leave out normalize_observations and share_torso.")
+    if run.planning and getattr(config, "share_torso", None):
+        raise TroupeError("a search sees observations, and not a torso's features. Leave out share_torso.")

@@ -39,7 +39,7 @@ class LearningTeam:
             raise TroupeError(f"{run.agent} has side tables, datasets or an adder of its own, which a team cannot use.")
         self.agent = with_members_steps(agent, team) if run.mixer == "none" else with_mixer(agent, team, run)
         self.pool = {OPPONENTS: pool_group(agent, run.opponents)} if run.opponents else {}
-        self.model = SearchModel(run, spec, team) if run.planning else None
+        self.model = SearchModel(run, spec, team, config.reward_clip) if run.planning else None
 
     def act(self, step: PolicyInputs) -> Decision:
         params, planning = self._own(step.params), self.model.planning_at(step.observation) if self.model else None

@@ -27,7 +27,9 @@ from ...runtime.errors import TroupeError
 from .. import dqn, pqn
 from ..actor_critic import lambda_returns
 from ..addons.normalization import normalize_observations
+from ..addons.reward_size import divide_by_size
 from ..agent import Agent
+from ..return_range import return_scale
 from .packing import with_clipped_rewards
 from .team import Team, merged, moved, of_member, parted, stacked, where, world_of
 
@@ -64,13 +66,13 @@ def dqn_loss(step: LossInputs[Any], config: dqn.DQNConfig, networks: MixerNetwor
     v_t = networks.mix(step.targets, rlax.batched_index(q_t, chooser.argmax(axis=-1)), following)
     q_tm1, td_error = _error(step, networks, batch.reward + batch.discount * v_t)
     losses = rlax.huber_loss(td_error, delta=config.huber_delta)
-    return Loss((step.weights * losses).mean(), {"q": q_tm1.mean()}, priorities=jnp.abs(td_error))
+    return Loss((step.weights * losses).mean(), {"q": return_scale(step) * q_tm1.mean()}, priorities=jnp.abs(td_error))
 
 
 def pqn_loss(step: LossInputs[Any], config: pqn.PQNConfig, networks: MixerNetworks) -> Loss:
     """Applies PQN's loss to the team's value."""
     q_tm1, td_error = _error(step, networks, step.batch.extras["return"])
-    return Loss(rlax.l2_loss(td_error).mean(), {"q": q_tm1.mean()})
+    return Loss(rlax.l2_loss(td_error).mean(), {"q": return_scale(step) * q_tm1.mean()})
 
 
 def _error(step: LossInputs[Any], networks: MixerNetworks, target: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -89,7 +91,9 @@ def with_mixer(agent: Agent, team: Team, run: RunConfig) -> Agent:
         functools.partial(_observe_members, team),
         *(each for each in agent.schedule.prepare if each is normalize_observations),
         functools.partial(_join_members, team),
-        functools.partial(_cut_transitions if is_dqn else _add_returns, agent.table.items),
+        functools.partial(_cut_transitions if is_dqn else _clip_rewards, agent.table.items),
+        *(each for each in agent.schedule.prepare if each is divide_by_size),
+        *([] if is_dqn else [_add_returns]),
     ]
     objective = dataclasses.replace(agent.objectives["q"], loss=dqn_loss if is_dqn else pqn_loss, groups=["q", *added])
     return dataclasses.replace(
@@ -110,7 +114,7 @@ def _check_nothing_is_dropped(agent: Agent, team: Team, run: RunConfig) -> None:
     if config.loss or (is_dqn and (config.random_shift or config.q_loss not in ("q_learning", "double"))):
         raise TroupeError("a mixer has its own loss: no loss or random_shift, and q_loss must be q_learning or double.")
     loss = {"q_learning": dqn.q_learning_loss, "double": dqn.double_q_loss}[config.q_loss] if is_dqn else pqn.pqn_loss
-    own_steps = [each for each in agent.schedule.prepare if each is not normalize_observations]
+    own_steps = [each for each in agent.schedule.prepare if each not in (normalize_observations, divide_by_size)]
     is_built_in = {
         "loss": agent.objectives["q"] == Objective(loss, ["q"]),
         "prepare step": own_steps == ([] if is_dqn else [pqn.prepare]),
@@ -172,10 +176,13 @@ def _cut_transitions(spec: Any, step: LossInputs[Trajectory], config: Any, netwo
     return Prepared(cut_items(moved(step.batch, 1, 0), spec))
 
 
-def _add_returns(spec: Any, step: LossInputs[Trajectory], config: pqn.PQNConfig, networks: MixerNetworks) -> Prepared:
+def _clip_rewards(spec: Any, step: LossInputs[Trajectory], config: Any, networks: Any) -> Prepared:
+    return Prepared(with_clipped_rewards(step.batch, spec))
+
+
+def _add_returns(step: LossInputs[Trajectory], config: pqn.PQNConfig, networks: MixerNetworks) -> Prepared:
     """Takes the sequences apart into steps, each with the λ-return of the team's greedy value."""
-    steps = with_clipped_rewards(step.batch, spec)
-    flat = merged(steps)
+    steps, flat = step.batch, merged(step.batch)
     q_t = networks.action_values(for_inference(step.params["q"]), flat.next_observation)
     v_t = networks.mix(step.params, q_t.max(axis=-1), flat.next_observation).reshape(steps.reward.shape)
     returns = lambda_returns(steps, v_t, config.discount, config.trace_decay)

@@ -23,8 +23,8 @@ from .team import Team, of_member
 class SearchModel:
     """Steps a copy of the game. It makes that on first use, so a loaded policy that does not search needs none."""
 
-    def __init__(self, run: RunConfig, spec: EnvironmentSpec, team: Team) -> None:
-        self._run, self._spec, self._team = run, spec, team
+    def __init__(self, run: RunConfig, spec: EnvironmentSpec, team: Team, reward_clip: float | None) -> None:
+        self._run, self._spec, self._team, self._reward_clip = run, spec, team, reward_clip
 
     @functools.cached_property
     def _game(self) -> JointGame:
@@ -55,6 +55,8 @@ class SearchModel:
         acts = seen[STATUS] == Status.ACTS
         following = jnp.where(acts.any(axis=-1), acts.argmax(axis=-1), mover)
         observation, reward = of_member(team.observe(seen, rank=1), following), of_member(seen[REWARDS].T, mover)
+        if self._reward_clip is not None:  # as in the steps that the agent learns from
+            reward = reward.clip(-self._reward_clip, self._reward_clip)
         return (states, following), Ply(observation, reward, step.terminated, following == mover)
 
     def _raw(self, action: Nest) -> Nest:

@@ -28,3 +28,4 @@ epsilon_end: 0.05
 exploration_fraction: 0.1
 eval_every: 0
 eval_episodes: 20
+normalize_rewards: false

@@ -13,3 +13,4 @@ entropy_cost: 0.01
 max_kl: null
 normalize_observations: true
 normalize_rewards: false
+gae_lambda: 0.95

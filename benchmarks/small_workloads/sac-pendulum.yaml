@@ -20,3 +20,5 @@ learning_rate_schedule: constant
 target_rate: 0.005
 eval_every: 0
 eval_episodes: 20
+normalize_observations: false
+normalize_rewards: false

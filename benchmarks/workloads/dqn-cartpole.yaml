@@ -25,3 +25,4 @@ epsilon_end: 0.04
 exploration_fraction: 0.16
 eval_every: 0
 eval_episodes: 20
+normalize_rewards: false

@@ -26,3 +26,4 @@ optimizer_epsilon: 1e-8
 max_gradient_norm: 10
 reward_clip: null  # Pong's rewards are 1 and -1
 eval_episodes: 0
+normalize_rewards: false

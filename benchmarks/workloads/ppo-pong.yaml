@@ -14,3 +14,5 @@ min_advantage_std: 0  # the peers have none
 normalize_rewards: false
 reward_clip: null  # Pong's rewards are 1 and -1
 eval_episodes: 0
+normalize_observations: false
+gae_lambda: 0.95

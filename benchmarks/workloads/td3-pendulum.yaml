@@ -19,3 +19,6 @@ policy_delay: 2
 exploration_noise: 0.1
 eval_every: 0
 eval_episodes: 20
+normalization: none
+normalize_observations: false
+normalize_rewards: false

@@ -14,6 +14,7 @@ from ..agent import (
     Normalization,
     OffPolicyConfig,
     OnlineConfig,
+    Ranges,
     TrustRegionConfig,
     check_replay_can_fill,
     check_support,
@@ -25,37 +26,41 @@ from ..settings import setting
 class DQNConfig(OffPolicyConfig):
     """The settings of DQN. `troupe train dqn --help` explains each."""
 
-    learning_rate: float = 5e-4
+    search_ranges: ClassVar[Ranges] = {"epsilon_end": "log:0.01..0.2", "target_period": [32, 128, 512]}
+
+    hidden_sizes: tuple[int, ...] = (128, 128)
+    learning_rate: float = 1.5e-3
+    learning_rate_schedule: Literal["constant", "linear", "cosine"] = "linear"
     max_gradient_norm: float | None = 10.0
     normalization: Normalization = "layer"
-    batch_size: int = 64
+    batch_size: int = 128
     n_step: int = 3
     replay_size: int = 100_000
-    samples_per_insert: float = 32.0
+    samples_per_insert: float = 96.0
     updates_per_call: int = 32
     q_loss: Literal["q_learning", "double", "munchausen", "categorical", "double_categorical", "quantile"] = setting(
         "double", "The built-in loss."
     )
-    dueling: bool = setting(False, "Split action values into a state value and advantages.")
+    dueling: bool = setting(True, "Split action values into a state value and advantages.")
     noisy: bool = setting(False, "Give the dense layers learned noise, which explores beside ε.")
     initial_noise: float = setting(
         0.5, "Noisy layers: their first deviation, times the root of the inputs.", above=0, fixed=True
     )
-    target_period: int = setting(128, "Updates between copies to the target network.", at_least=1)
+    target_period: int = setting(64, "Updates between copies to the target network.", at_least=1)
     huber_delta: float = setting(1.0, "Error beyond which the loss grows linearly.", above=0)
     epsilon_start: float = setting(1.0, "Chance of a random action at the start.", at_least=0, at_most=1)
-    epsilon_end: float = setting(0.05, "Chance of a random action in the end.", at_least=0, at_most=1)
+    epsilon_end: float = setting(0.02, "Chance of a random action in the end.", at_least=0, at_most=1)
     exploration_fraction: float = setting(0.15, "Share of the run over which ε falls.", above=0, at_most=1)
-    munchausen_temperature: float = setting(0.03, "Munchausen: entropy temperature (τ).", above=0)
+    munchausen_temperature: float = setting(0.01, "Munchausen: entropy temperature (τ).", above=0)
     munchausen_scale: float = setting(0.9, "Munchausen: weight of the log-policy bonus (α).", at_least=0, at_most=1)
     atoms: int = setting(
         51, "Categorical and quantile: points in a return distribution.", at_least=2, at_most=10_000, fixed=True
     )
     min_value: float = setting(
-        -100.0, "Categorical: the lowest atom; rewards are scaled down if returns pass it.", fixed=True
+        -10.0, "Categorical: the lowest atom; rewards are scaled down if returns pass it.", fixed=True
     )
     max_value: float = setting(
-        100.0, "Categorical: the highest atom; rewards are scaled down if returns pass it.", fixed=True
+        10.0, "Categorical: the highest atom; rewards are scaled down if returns pass it.", fixed=True
     )
 
     def __post_init__(self) -> None:
@@ -66,6 +71,8 @@ class DQNConfig(OffPolicyConfig):
 @dataclass(frozen=True, kw_only=True)
 class R2D2Config(CoreConfig, OffPolicyConfig):
     """The settings of R2D2. `troupe train r2d2 --help` explains each."""
+
+    search_ranges: ClassVar[Ranges] = {"target_period": [25, 100, 400]}
 
     learning_rate: float = 1e-3
     max_gradient_norm: float | None = 10.0
@@ -108,6 +115,8 @@ class R2D2Config(CoreConfig, OffPolicyConfig):
 class DDPGConfig(ContinuousControlConfig):
     """The settings of DDPG. `troupe train ddpg --help` explains each."""
 
+    search_ranges: ClassVar[Ranges] = {"exploration_noise": "0.05..0.4"}
+
     learning_rate: float = 1e-3
     target_period: int = setting(1, "Updates between target updates; with target_rate 1, a copy.", at_least=1)
     dqda_clipping: float | None = setting(None, "Clip each example's dQ/da to this norm.", above=0)
@@ -117,10 +126,25 @@ class DDPGConfig(ContinuousControlConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TD3Config(CriticsConfig, ContinuousControlConfig):
+class _TunedControlConfig(ContinuousControlConfig):
+    """The defaults that TD3 and SAC share."""
+
+    hidden_sizes: tuple[int, ...] = (128, 128)
+    normalization: Normalization = "layer"
+    learning_rate: float = 2e-3
+    learning_rate_schedule: Literal["constant", "linear", "cosine"] = "cosine"
+    batch_size: int = 128
+    samples_per_insert: float = 128.0
+    n_step: int = 3
+    target_rate: float = 0.02
+
+
+@dataclass(frozen=True, kw_only=True)
+class TD3Config(CriticsConfig, _TunedControlConfig):
     """The settings of TD3. `troupe train td3 --help` explains each."""
 
-    learning_rate: float = 1e-3
+    search_ranges: ClassVar[Ranges] = {"exploration_noise": "0.05..0.4"}
+
     policy_delay: int = setting(2, "Critic updates for each update of the policy and the targets.", at_least=1)
     exploration_noise: float = setting(0.1, "Deviation of action noise, in half action ranges.", at_least=0)
     smoothing_noise: float = setting(0.2, "Deviation of the noise on target actions.", at_least=0)
@@ -128,10 +152,9 @@ class TD3Config(CriticsConfig, ContinuousControlConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SACConfig(EntropyConfig, ContinuousControlConfig):
+class SACConfig(_TunedControlConfig, EntropyConfig):
     """The settings of SAC. `troupe train sac --help` explains each."""
 
-    learning_rate: float = 1e-3
     target_entropy_share: float = setting(
         0.3, "For discrete actions: entropy to tune α towards, as a share of the most.", above=0, below=1
     )
@@ -141,6 +164,12 @@ class SACConfig(EntropyConfig, ContinuousControlConfig):
 class D4PGConfig(ContinuousControlConfig):
     """The settings of D4PG. `troupe train d4pg --help` explains each."""
 
+    search_ranges: ClassVar[Ranges] = {
+        "exploration_noise": "0.1..0.4",
+        "target_rate": None,
+        "target_period": [25, 100, 400],
+    }
+
     learning_rate: float = 1e-3
     normalization: Normalization = "layer"
     n_step: int = 5
@@ -148,8 +177,8 @@ class D4PGConfig(ContinuousControlConfig):
     target_period: int = setting(100, "Updates between target updates.", at_least=1)
     exploration_noise: float = setting(0.3, "Deviation of action noise, in half action ranges.", at_least=0)
     atoms: int = setting(51, "Points in the return distribution.", at_least=2, at_most=10_000, fixed=True)
-    min_value: float = setting(-1000.0, "The lowest atom. Rewards are scaled down if returns pass it.", fixed=True)
-    max_value: float = setting(1000.0, "The highest atom. Rewards are scaled down if returns pass it.", fixed=True)
+    min_value: float = setting(-20.0, "The lowest atom. Rewards are scaled down if returns pass it.", fixed=True)
+    max_value: float = setting(20.0, "The highest atom. Rewards are scaled down if returns pass it.", fixed=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -170,11 +199,12 @@ class CrossQConfig(EntropyConfig):
 class SimbaConfig(EntropyConfig, ContinuousControlConfig):
     """The settings of SimbaV2. `troupe train simba --help` explains each."""
 
+    search_ranges: ClassVar[Ranges] = {"learning_rate": "log:1e-4..3e-3"}
+
     hidden_sizes: tuple[int, ...] = setting(
         (512, 512), "Each critic's blocks, by their one width.", at_least=1, at_most=2**18
     )
     policy_sizes: tuple[int, ...] = setting((128,), "The policy's blocks, likewise.", at_least=1, at_most=2**18)
-    normalize_observations: bool = True
     learning_rate: float = 1e-4
     samples_per_insert: float = 512.0
     min_replay_size: int = 5000
@@ -196,8 +226,35 @@ class SimbaConfig(EntropyConfig, ContinuousControlConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
+class XQCConfig(EntropyConfig, ContinuousControlConfig):
+    """The settings of XQC. `troupe train xqc --help` explains each."""
+
+    hidden_sizes: tuple[int, ...] = setting(
+        (128, 128, 128), "Widths of each critic's layers.", at_least=1, at_most=2**20
+    )
+    policy_sizes: tuple[int, ...] = setting((128, 128), "Widths of the policy's layers.", at_least=1, at_most=2**20)
+    normalization: Literal["none"] = setting("none", "None beside the batch norm that every layer has.")
+    learning_rate: float = 2e-3
+    learning_rate_schedule: Literal["constant", "linear", "cosine"] = "linear"
+    batch_size: int = 128
+    n_step: int = 3
+    discount: float = 0.98
+    target_rate: float = 0.02
+    initial_temperature: float = 0.01
+    temperature_learning_rate: float = 3e-3
+    target_entropy: float = -0.5
+    policy_delay: int = setting(3, "Critic updates for each update of the policy and α.", at_least=1)
+    atoms: int = setting(65, "Points in the return distribution.", at_least=2, at_most=10_000, fixed=True)
+    max_value: float = setting(
+        5.0, "Atoms span plus and minus this, and rewards are scaled down to fit.", above=0, fixed=True
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class MPOConfig(TrustRegionConfig, ContinuousControlConfig):
     """The settings of MPO. `troupe train mpo --help` explains each."""
+
+    search_ranges: ClassVar[Ranges] = {"target_rate": None, "target_period": [25, 50, 100]}
 
     learning_rate: float = 1e-3
     n_step: int = 4
@@ -217,6 +274,8 @@ class MPOConfig(TrustRegionConfig, ContinuousControlConfig):
 @dataclass(frozen=True, kw_only=True)
 class AlphaZeroConfig(OnlineConfig):
     """The settings of AlphaZero. `troupe train alphazero --help` explains each."""
+
+    search_ranges: ClassVar[Ranges] = {"discount": None, "trace_decay": "0.7..1.0", "epsilon": "0.02..0.3"}
 
     plans: ClassVar[bool] = True
 

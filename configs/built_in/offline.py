@@ -1,13 +1,14 @@
 """The configs of the agents that learn from a dataset."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 from ..agent import (
     AdvantageWeightedConfig,
     CriticsConfig,
     OfflineConfig,
     OffPolicyConfig,
+    Ranges,
 )
 from ..settings import setting
 
@@ -15,6 +16,8 @@ from ..settings import setting
 @dataclass(frozen=True, kw_only=True)
 class BCConfig(OfflineConfig):
     """The settings of BC. `troupe train bc --help` explains each."""
+
+    search_ranges: ClassVar[Ranges] = {"batch_size": [64, 256]}
 
     learning_rate: float = 1e-3
     learning_rate_schedule: Literal["constant", "linear", "cosine"] = "cosine"
@@ -34,10 +37,12 @@ class CRRConfig(AdvantageWeightedConfig):
 class IQLConfig(CriticsConfig, OffPolicyConfig, AdvantageWeightedConfig):
     """The settings of IQL. `troupe train iql --help` explains each."""
 
+    search_ranges: ClassVar[Ranges] = {"expectile": "0.6..0.95", "n_step": None}
+
     learning_rate_schedule: Literal["constant", "linear", "cosine"] = "cosine"
     learning_rate: float = 1e-3
     updates_per_call: int = 50
-    temperature: float = 0.3
+    temperature: float = 0.05
     max_weight: float = 100.0
     expectile: float = setting(0.7, "0.5 values the data's mean action, and near 1 its best (τ).", above=0, below=1)
     target_rate: float = setting(0.005, "Share of the critics blended into their targets.", above=0, at_most=1)

@@ -1,7 +1,7 @@
 """The configs of the agents that learn from fresh steps."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 from ...runtime.errors import TroupeError
 from ..agent import (
@@ -9,6 +9,7 @@ from ..agent import (
     ActorCriticConfig,
     Normalization,
     OnlineConfig,
+    Ranges,
     TrustRegionConfig,
 )
 from ..settings import setting
@@ -17,6 +18,8 @@ from ..settings import setting
 @dataclass(frozen=True, kw_only=True)
 class PQNConfig(OnlineConfig):
     """The settings of PQN. `troupe train pqn --help` explains each."""
+
+    search_ranges: ClassVar[Ranges] = {"trace_decay": "0.5..0.95", "epsilon_end": "log:0.01..0.2"}
 
     num_envs: int = 32
     hidden_sizes: tuple[int, ...] = (128, 128)
@@ -42,16 +45,21 @@ class PQNConfig(OnlineConfig):
 class PPOConfig(ActorCriticConfig):
     """The settings of PPO. `troupe train ppo --help` explains each."""
 
-    learning_rate: float = 5e-4
+    search_ranges: ClassVar[Ranges] = {"gae_lambda": "0.8..0.98", "entropy_cost": "log:1e-4..0.03"}
+
+    learning_rate: float = 1.5e-3
+    learning_rate_schedule: Literal["constant", "linear", "cosine"] = "linear"
     optimizer_epsilon: float = 1e-5
     max_gradient_norm: float | None = 0.5
-    sequence_length: int = 128
-    epochs: int = setting(10, "Passes over each batch.", at_least=1, at_most=10_000)
+    num_envs: int = 16
+    sequence_length: int = 64
+    initial_scale: float = 0.6
+    epochs: int = setting(8, "Passes over each batch.", at_least=1, at_most=10_000)
     minibatches: int = setting(8, "Updates in each pass.", at_least=1, at_most=2**24)
     policy_lag: int = setting(
         0, "With 1, act while the learner learns from the batch before.", at_least=0, at_most=1, fixed=True
     )
-    gae_lambda: float = setting(0.95, "λ of generalised advantage estimation.", at_least=0, at_most=1)
+    gae_lambda: float = setting(0.92, "λ of generalised advantage estimation.", at_least=0, at_most=1)
     clip_range: float = setting(0.2, "How far the probability ratio may move from 1.", above=0)
     decay_clip_range: bool = setting(False, "Shrink clip_range linearly to zero over the run.")
     value_clip_range: float | None = setting(None, "How far a value may move from its old estimate.", above=0)
@@ -71,6 +79,8 @@ class PPOConfig(ActorCriticConfig):
 @dataclass(frozen=True, kw_only=True)
 class IMPALAConfig(ActorCriticConfig):
     """The settings of IMPALA. `troupe train impala --help` explains each."""
+
+    search_ranges: ClassVar[Ranges] = {"vtrace_lambda": "0.7..1.0", "entropy_cost": "log:1e-3..0.03"}
 
     learning_rate: float = 2e-3
     learning_rate_schedule: Literal["constant", "linear", "cosine"] = "linear"
@@ -93,10 +103,11 @@ class IMPALAConfig(ActorCriticConfig):
 class VMPOConfig(TrustRegionConfig, ActorCriticConfig):
     """The settings of V-MPO. `troupe train vmpo --help` explains each."""
 
+    search_ranges: ClassVar[Ranges] = {"gae_lambda": "0.7..1.0"}
+
     learning_rate: float = 1e-3
     num_envs: int = 16
     sequence_length: int = 50
-    normalize_rewards: bool = False
     batch_size: int = setting(8, "Sequences in a batch, across all devices.", at_least=1, at_most=2**24)
     target_period: int = setting(4, "Updates between copies to the target policy, which acts.", at_least=1)
     gae_lambda: float = setting(1.0, "λ of the value targets and advantages.", at_least=0, at_most=1)

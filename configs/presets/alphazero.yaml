@@ -4,6 +4,8 @@ pgx/tic_tac_toe:
   simulations: 16
   sequence_length: 4
   epsilon: 0.3
+  normalize_observations: false
+  normalize_rewards: false
 pgx/connect_four:
   steps: 6_000_000
   hidden_sizes: [256, 256, 256]
@@ -11,3 +13,5 @@ pgx/connect_four:
   batch_size: 64
   replay_size: 32_768
   simulations: 16
+  normalize_observations: false
+  normalize_rewards: false

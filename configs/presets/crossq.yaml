@@ -9,6 +9,8 @@ Hopper-v*: &mujoco
   initial_temperature: 0.2
   random_steps: 5000
   min_replay_size: 5000
+  normalize_observations: false
+  normalize_rewards: false
 Walker2d-v*:
   <<: *mujoco
   n_step: 3

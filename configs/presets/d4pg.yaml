@@ -8,8 +8,6 @@ Pendulum-v1:
   learning_rate: 2e-3
   learning_rate_schedule: cosine
   discount: 0.98
-  min_value: -800
-  max_value: 0
 dm_control/cartpole-balance:
   steps: 40_000
   hidden_sizes: [64, 64]
@@ -20,3 +18,5 @@ dm_control/cartpole-balance:
   learning_rate_schedule: linear
   min_value: 0
   max_value: 100
+  normalize_observations: false
+  normalize_rewards: false

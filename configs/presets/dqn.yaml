@@ -1,7 +1,6 @@
 CartPole-v1:
   steps: 50_000
   hidden_sizes: [64, 64]
-  normalize_observations: true
   average_decay: 0.998
   replay_size: 1_000_000  # with these two, the rare failures are neither forgotten nor outnumbered
   prioritized: true
@@ -14,15 +13,18 @@ CartPole-v1:
   dueling: true
   num_envs: 8
   epsilon_end: 0.15  # with less, a policy that drifts off the track rarely tries anything else
-Acrobot-v1:
-  steps: 100_000
-  hidden_sizes: [64, 64]
-  learning_rate: 1.5e-3
-  learning_rate_schedule: linear
-  dueling: true
-  num_envs: 8
-  epsilon_end: 0.02
+  batch_size: 64
+  samples_per_insert: 32.0
 LunarLander-v3:
+  <<: &base  # The presets that name this were tuned on top of these values.
+    normalize_observations: false
+    normalize_rewards: false
+    epsilon_end: 0.05
+    munchausen_temperature: 0.03
+    min_value: -100.0
+    max_value: 100.0
+    batch_size: 64
+    learning_rate_schedule: constant
   steps: 200_000
   hidden_sizes: [128, 128]
   batch_size: 128
@@ -35,13 +37,8 @@ LunarLander-v3:
   learning_rate_schedule: linear
   dueling: true
   num_envs: 8
-bsuite/catch*:
-  steps: 20_000
-  hidden_sizes: [64, 64]
-  num_envs: 8
-  learning_rate: 2e-3
-  learning_rate_schedule: linear
 gymnax/*-MinAtar: &minatar
+  <<: *base
   steps: 1_000_000
   image_torso: flatten  # on a CPU, convolutions take several times as long
   hidden_sizes: [128, 64]
@@ -63,6 +60,7 @@ gymnax/*-MinAtar: &minatar
   learning_rate_schedule: linear
 pgx/minatar-*: *minatar
 ALE/Pong-*: &pong
+  <<: *base
   steps: 450_000
   eval_max_steps: 27_000
   hidden_sizes: [256]
@@ -88,6 +86,7 @@ ALE/Pong-*: &pong
   dueling: true
 PongNoFrameskip-*: *pong
 ALE/*: &atari
+  <<: *base
   normalization: none
   steps: 10_000_000
   eval_max_steps: 27_000

@@ -50,6 +50,7 @@ gymnax/*-MinAtar: &minatar
   weight_decay: 0.05
   learning_rate: 4e-3
   max_gradient_norm: 0.5
+  normalize_observations: false
 pgx/minatar-*: *minatar
 ALE/*: &atari
   steps: 50_000_000
@@ -62,4 +63,5 @@ ALE/*: &atari
   batch_size: 32
   learning_rate: 6e-4
   max_gradient_norm: 40
+  normalize_observations: false
 '*NoFrameskip*': *atari

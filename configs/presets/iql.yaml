@@ -6,6 +6,8 @@ FrozenLake*:
   expectile: 0.9
   temperature: 0.01
   target_rate: 0.05
+  normalize_observations: false
+  normalize_rewards: false
 Pendulum-v1:
   steps: 20_000
   num_envs: 4

@@ -25,3 +25,4 @@ dm_control/cartpole-*:
   action_samples: 8
   kl_mean_bound: 0.03
   kl_scale_bound: 1e-5
+  normalize_rewards: false

@@ -1,22 +1,11 @@
-CartPole-v1:
-  steps: 100_000
-  sequence_length: 64
-  minibatches: 2
-  gae_lambda: 0.9
-  normalize_observations: true
-  learning_rate: 2e-3
-  learning_rate_schedule: linear
-  decay_clip_range: true
-Pendulum-v1:
-  steps: 200_000
-  num_envs: 16
-  activation: relu
-  discount: 0.95
-  gae_lambda: 0.8
-  normalize_observations: true
-  learning_rate: 2e-3
-  learning_rate_schedule: linear
 LunarLander-v3:
+  <<: &base  # The presets that name this were tuned on top of these values.
+    initial_scale: 1.0
+    gae_lambda: 0.95
+    num_envs: 8
+    epochs: 10
+    normalize_observations: false
+    sequence_length: 128
   steps: 600_000
   num_envs: 16
   sequence_length: 256
@@ -28,6 +17,7 @@ LunarLander-v3:
   learning_rate: 1e-3
   learning_rate_schedule: linear
 HalfCheetah-v*: &mujoco
+  <<: *base
   steps: 1_000_000
   sequence_length: 256
   minibatches: 16
@@ -38,6 +28,7 @@ HalfCheetah-v*: &mujoco
 Hopper-v*: *mujoco
 Walker2d-v*: *mujoco
 troupe/CartPoleNoVelocity-v1:
+  <<: *base
   steps: 200_000
   core: gru
   core_size: 32
@@ -52,6 +43,7 @@ troupe/CartPoleNoVelocity-v1:
   learning_rate: 2e-3
   learning_rate_schedule: linear
 gymnax/Breakout-MinAtar: &breakout
+  <<: *base
   steps: 10_000_000
   image_torso: flatten
   hidden_sizes: [128, 64]
@@ -69,6 +61,7 @@ gymnax/Breakout-MinAtar: &breakout
   learning_rate_schedule: linear
 pgx/minatar-breakout: *breakout
 gymnax/*-MinAtar: &minatar
+  <<: *base
   steps: 10_000_000
   image_torso: flatten  # on a CPU, convolutions take several times as long
   hidden_sizes: [128, 64]
@@ -84,6 +77,7 @@ gymnax/*-MinAtar: &minatar
   learning_rate_schedule: linear
 pgx/minatar-*: *minatar
 playground/CartpoleBalance: &cartpole
+  <<: *base
   steps: 3_000_000
   num_envs: 256
   sequence_length: 30
@@ -102,6 +96,7 @@ brax/*:
   activation: silu
   minibatches: 16
 ALE/*: &atari
+  <<: *base
   steps: 10_000_000
   eval_max_steps: 27_000
   hidden_sizes: [512]
@@ -116,6 +111,7 @@ ALE/*: &atari
   learning_rate_schedule: linear
 '*NoFrameskip*': *atari
 jaxmarl/MPE_*: &mpe
+  <<: *base
   steps: 3_200_000
   num_envs: 128
   sequence_length: 26
@@ -146,6 +142,7 @@ jumanji/LevelBasedForaging*:
   discount: 0.97
   learning_rate: 1.5e-3
 pgx/kuhn_poker:  # play circles round a mixed equilibrium, unless entropy damps it and parameters are averaged
+  <<: *base
   steps: 5_000_000
   agent_ids: true
   num_envs: 256
@@ -165,6 +162,7 @@ pgx/kuhn_poker:  # play circles round a mixed equilibrium, unless entropy damps 
   learning_rate: 5e-3
   learning_rate_schedule: linear
 pgx/connect_four: &board
+  <<: *base
   steps: 3_000_000
   num_envs: 256
   sequence_length: 16

@@ -12,6 +12,8 @@ gymnax/*-MinAtar: &minatar
   minibatches: 8
   learning_rate: 2e-3
   exploration_fraction: 0.1
+  normalize_observations: false
+  normalize_rewards: false
 pgx/minatar-*: *minatar
 jaxmarl/MPE_*:
   steps: 3_200_000
@@ -23,3 +25,5 @@ jaxmarl/MPE_*:
   discount: 0.9
   trace_decay: 0.7
   learning_rate: 3e-3
+  normalize_observations: false
+  normalize_rewards: false

@@ -10,6 +10,8 @@ troupe/CartPoleNoVelocity-v1:
   replay_size: 30_000
   samples_per_insert: 6
   target_period: 25
+  normalize_observations: false
+  normalize_rewards: false
 ALE/*: &atari
   steps: 50_000_000
   eval_max_steps: 27_000
@@ -26,4 +28,6 @@ ALE/*: &atari
   samples_per_insert: 4
   updates_per_call: 1
   target_period: 2500
+  normalize_observations: false
+  normalize_rewards: false
 '*NoFrameskip*': *atari

@@ -14,3 +14,4 @@ dm_control/cheetah-run:
   target_rate: 0.02
   random_steps: 2000
   min_replay_size: 2000
+  normalize_rewards: false

@@ -1,15 +1,3 @@
-Pendulum-v1:
-  steps: 20_000
-  num_envs: 4
-  hidden_sizes: [64, 64]
-  batch_size: 128
-  samples_per_insert: 96
-  updates_per_call: 24
-  learning_rate: 2e-3
-  learning_rate_schedule: cosine
-  discount: 0.98
-  n_step: 3
-  target_rate: 0.01
 HalfCheetah-v*:
   steps: 1_000_000
   num_envs: 8
@@ -28,3 +16,6 @@ HalfCheetah-v*:
   critic_learning_rate: 2e-3
   learning_rate_schedule: linear
   target_rate: 0.02
+  normalization: none
+  normalize_rewards: false
+  n_step: 1

@@ -2,7 +2,6 @@ CartPole-v1:
   steps: 300_000
   num_envs: 32
   hidden_sizes: [32, 32]
-  normalize_observations: true
   sequence_length: 16
   discount: 0.995
   learning_rate: 3e-3
@@ -16,6 +15,7 @@ Acrobot-v1:
   learning_rate_schedule: linear
   gae_lambda: 0.95
   kl_bound: 0.01
+  normalize_rewards: false
 Pendulum-v1:
   steps: 400_000
   num_envs: 64
@@ -29,6 +29,7 @@ Pendulum-v1:
   temperature_bound: 0.3
   learning_rate: 5e-3
   learning_rate_schedule: linear
+  normalize_rewards: false
 troupe/CartPoleNoVelocity-v1:
   steps: 300_000
   core: gru
@@ -39,6 +40,7 @@ troupe/CartPoleNoVelocity-v1:
   discount: 0.99
   learning_rate: 4e-3
   learning_rate_schedule: linear
+  normalize_rewards: false
 gymnax/*-MinAtar: &minatar
   steps: 10_000_000
   image_torso: flatten  # on a CPU, convolutions take several times as long
@@ -61,6 +63,8 @@ gymnax/*-MinAtar: &minatar
   kl_bound: 5e-3
   learning_rate: 3e-3
   learning_rate_schedule: linear
+  normalize_observations: false
+  normalize_rewards: false
 pgx/minatar-*: *minatar
 ALE/*: &atari
   steps: 50_000_000
@@ -73,4 +77,6 @@ ALE/*: &atari
   sequence_length: 63
   learning_rate: 1e-4
   target_period: 10
+  normalize_observations: false
+  normalize_rewards: false
 '*NoFrameskip*': *atari

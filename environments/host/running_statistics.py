@@ -65,6 +65,6 @@ def _refusal(wrapper: Any, name: str) -> TroupeError:
     return TroupeError(
         f"{name} is wrapped in {type(wrapper).__name__}, whose running statistics no checkpoint holds. Each copy of "
         "the environment starts them afresh, so evaluation, a resumed run and a loaded policy would get other values "
-        "than training did. Remove the wrapper, or freeze its statistics where it is made. Every agent has "
-        "--normalize-observations, and PPO, IMPALA and V-MPO have --normalize-rewards, which are stored with the run."
+        "than training did. Remove the wrapper, or freeze its statistics where it is made. Troupe normalises "
+        "by itself (--normalize-observations and --normalize-rewards are the default), and stores that with the run."
     )

@@ -9,13 +9,13 @@ import gymnasium
 import numpy as np
 
 from ...actors.evaluator import Evaluation
+from ...actors.exploration import random_action_on_host
 from ...agents.building.plan import Plan
 from ...configs.run import Which
 from ...configs.settings import Setting, whole_number
 from ...environments.episodes.tally import Finished
 from ...environments.host.batched import BatchedEnvironment
 from ...environments.opening import may_be_a_simulator, open_environment
-from ...environments.specs.masks import allowed_actions
 from ...environments.specs.spaces import Nest, Space, map_spaces
 from ...environments.specs.spec import EnvironmentSpec
 from ...environments.suites.atari import is_atari_id
@@ -81,7 +81,7 @@ def record(
         played = _play(environment, by_policy, episodes - at_random)
         if at_random and count > 1:
             environment.restart()
-        played += _play(environment, lambda seen, _: _random_action(spec, seen, count, random), at_random)
+        played += _play(environment, lambda seen, _: random_action_on_host(spec, seen, count, random), at_random)
     recorded = Dataset(f"{run.agent} on {run.env}, recorded by Troupe", spec, [each for _, each in played if each])
     if is_npz(name):
         write_npz(destination, recorded)
@@ -95,17 +95,6 @@ def _instances_known_to_fit(plan: Plan) -> int:
     """Returns no more environments than the run has had at once, since a robot or a licence may allow no more."""
     most = max(getattr(plan.config, "num_envs", 1) if not plan.run.dataset else 1, plan.run.eval_episodes)
     return 1 if may_be_a_simulator(plan.run) else min(most, _MOST_ENVIRONMENTS)
-
-
-def _random_action(spec: EnvironmentSpec, observation: Nest, count: int, random: np.random.Generator) -> Nest:
-    def draw(space: Space, blank: np.ndarray, allowed: np.ndarray | None) -> np.ndarray:
-        if space.is_continuous:
-            return random.uniform(-1, 1, blank.shape)
-        if allowed is None:
-            return random.integers(space.categories.reshape(blank.shape[1:]), size=blank.shape)
-        return (random.random(allowed.shape) + allowed).argmax(axis=-1).reshape(blank.shape)
-
-    return map_spaces(draw, spec.action, spec.blank_action(count), allowed_actions(spec, observation))
 
 
 def _play(

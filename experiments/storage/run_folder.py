@@ -72,6 +72,16 @@ class Result:
     params_sha256: str
     reached_target: bool
     eval_cut_episodes: int | None = None  # of those behind `eval_return`, how many were cut at `eval_max_steps`
+    random_return: float | None = None  # on the same episodes; None after a quiet call from Python, or in a sweep
+    beats_random: bool | None = None  # whether `eval_return` lies two standard errors above that
+
+    @property
+    def verdict(self) -> str | None:
+        """A sentence for a run that has ended no better than random play, and otherwise None."""
+        if self.beats_random is not False:
+            return None
+        command = shlex.join(["troupe", "diagnose", str(self.folder)])
+        return f"The policy is no better than random play, which returns {self.random_return:.4g}. See why: {command}"
 
     def __fspath__(self) -> str:
         return str(self.folder)

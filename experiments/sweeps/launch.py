@@ -1,11 +1,13 @@
 """`sweep` checks what it is asked to do, locks its folder, and starts a search or a population."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from ...configs.catalog import canonical_name
+from ...configs.catalog import name_or_auto
+from ...configs.hyperparameters import can_change
 from ...configs.layers import Layer, all_settings, file_layers
 from ...configs.run import RunConfig
 from ...configs.settings import settings_of
@@ -13,11 +15,13 @@ from ...configs.sweep import SweepConfig
 from ...runtime.errors import RunsDoNotFitError, TroupeError, import_extra
 from ...runtime.files import PathLike
 from ...runtime.interrupts import Interrupted, Interrupts
+from ...runtime.notebooks import say
 from ...runtime.references import refer_to
 from ...runtime.users_code import showing_users_frames
 from ..storage.folder_handle import LOCK, Folder
 from ..storage.run_folder import SWEEP, run_name, runs_of_sweep
 from ..storage.sweep_file import read_sweep
+from ..training.choosing import with_auto_chosen
 from ..training.settings import settle_run
 from .jobs import InTurn
 from .ranking import ONLY_IN_THE_SUMMARY
@@ -35,14 +39,15 @@ def sweep(
     *,
     out: PathLike | None = None,
     config: PathLike | None = None,
-    search: Mapping[str, Any] | None = None,
+    search: Mapping[str, Any] | Literal["auto"] | None = None,
     jobs: int | None = 1,
     **settings: Any,
 ) -> Any:
     """Train several seeds of several settings, and return a `SweepResult`, or with `population` a `PopulationResult`.
 
-    `search` maps fields to `"LOW..HIGH"`, `"log:LOW..HIGH"` or a list. `settings` are what `troupe sweep AGENT --help`
-    lists, such as `seeds`, `trials`, `metric` and `prune`. `pruner` may be one of Optuna's pruners itself.
+    `search` maps fields to `"LOW..HIGH"`, `"log:LOW..HIGH"` or a list, and `"auto"` takes the agent's own ranges.
+    `settings` are what `troupe sweep AGENT --help` lists, such as `seeds`, `trials`, `metric` and `prune`.
+    `pruner` may be one of Optuna's pruners itself.
     `jobs` is the number of runs at once, and None as many as the machine has room for, as on the command line.
     Call it again to go on, also with more `seeds`, `trials` or `steps`.
     """
@@ -50,17 +55,22 @@ def sweep(
     own = {name: settings.pop(name) for name in known if name in settings} | {"jobs": jobs}
     if hasattr(own.get("pruner"), "prune"):
         own["pruner"] = refer_to(own["pruner"])
-    options = SweepConfig(search=dict(search or {}), **Layer(own).convert(known, "sweep"))
+    ranges = known["search"].convert(search, "search") if isinstance(search, str) else dict(search or {})
+    options = SweepConfig(search=ranges, **Layer(own).convert(known, "sweep"))
     layers = [*file_layers(config), Layer(settings if env is None else {"env": env, **settings})]
-    return run_sweep(canonical_name(agent), layers, out, options)
+    return run_sweep(name_or_auto(agent), layers, out, options)
 
 
 def run_sweep(
     agent: str, layers: Sequence[Layer], out: PathLike | None, options: SweepConfig
 ) -> SweepResult | PopulationResult:
+    given = layers
+    agent, layers = with_auto_chosen(agent, layers, options.quiet)
     layers, ray = without_ray(agent, layers)
     run, config = settle_run(agent, layers)
-    space = SearchSpace(options.search, config, agent)
+    if options.search == "auto":
+        options = dataclasses.replace(options, search=_agents_ranges(config, given, options))
+    space = SearchSpace(options.searched, config, agent)
     _check_ranking_and_pauses(run, space, options)
     pruner = make_pruner(options.pruner or "median", run) if options.prunes else None
     path = Path("sweeps", run_name(run)) if out is None else Path(out)
@@ -101,6 +111,21 @@ def run_sweep(
                         each.rmdir()
                     (folder.handle / SWEEP).unlink()
                 raise
+
+
+def _agents_ranges(config: Any, layers: Sequence[Layer], options: SweepConfig) -> dict[str, Any]:
+    """Return the ranges that the agent's config and its bases declare, but for fields that the user's flags set."""
+    ranges, known = dict[str, Any](), settings_of(type(config))
+    for kind in reversed(type(config).__mro__):
+        ranges |= vars(kind).get("search_ranges", {})
+    left_out = {key.replace("-", "_") for layer in layers if layer.file is None for key in layer.values}
+    left_out |= {name for name in known if options.population and not can_change(known[name])}
+    ranges = {name: each for name, each in ranges.items() if each is not None and name not in left_out}
+    if not ranges:
+        raise TroupeError("every field that --search auto would tune is set. Leave some out, or name what to search.")
+    if not options.quiet:
+        say("Searching " + " ".join(f"{name}={each}".replace(" ", "") for name, each in ranges.items()))
+    return ranges
 
 
 @contextlib.contextmanager

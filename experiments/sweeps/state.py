@@ -56,7 +56,7 @@ def open_state(
 ) -> tuple[SweepState, list[Layer]]:
     """Start a sweep or continue the stored one, and return its state and the layers of its runs' settings."""
     run, config = settle_run(agent, layers)
-    search = {name: list(each) if isinstance(each, range) else each for name, each in options.search.items()}
+    search = {name: list(each) if isinstance(each, range) else each for name, each in options.searched.items()}
     plan = plain({"search": search, "seeds": options.seeds, **values_of(run, config)})
     ranking = {name: getattr(options, name) for name in ("metric", "minimize", "whole_curve")}
     given = sorted({key.partition(".")[0].replace("-", "_") for layer in layers for key in layer.values})

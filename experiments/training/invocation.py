@@ -19,6 +19,7 @@ class Invocation:
     quiet: bool
     starts_actors: bool = True
     owns_process: bool = False  # so the run may make choices that outlast it, such as the number of threads
+    plays_at_random: bool = False  # at its end, to tell whether the policy is any better
     given: tuple[str, ...] = ()  # the hyperparameters that a resume names
 
     # These are for a caller that manages many runs.

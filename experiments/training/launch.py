@@ -6,13 +6,13 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ...configs.catalog import canonical_name
+from ...configs.catalog import name_or_auto
 from ...configs.layers import Layer, file_layers
 from ...configs.run import RunConfig
 from ...runtime.errors import TroupeError, warn
 from ...runtime.files import PathLike
 from ...runtime.interrupts import Interrupts
-from ...runtime.notebooks import in_a_notebook
+from ...runtime.notebooks import in_a_notebook, say
 from ...runtime.references import refuse_while_importing
 from ...runtime.user_instances import is_instance, using_instance
 from ...runtime.users_code import showing_users_frames
@@ -20,6 +20,7 @@ from ...runtime.xla.process import collecting_rarely
 from ..storage.data_records import record_data, with_data_found
 from ..storage.logs import read_rows
 from ..storage.run_folder import Result, RunFolder, saved_in, unused_path
+from .choosing import with_auto_chosen
 from .invocation import Invocation
 from .settings import hyperparameters_named, settings_for_instance, settle_resumed, settle_run
 
@@ -40,6 +41,7 @@ def train(
 ) -> Result:
     """Train an agent, and return the run's summary.
 
+    `agent` is a name, a factory, or `"auto"`, which chooses one from the environment's spaces and `steps`.
     `settings` are the fields that `troupe train AGENT --help` lists, with underscores. Those that take a
     `MODULE:NAME` take the function itself too. They override the YAML file `config`, which overrides the preset.
     `env` is an id, a factory, or one instance, which is then the only environment, is not evaluated on, and stays open.
@@ -50,10 +52,9 @@ def train(
         given = settings if env is None else {"env": name, **settings}
         defaults = {} if name is env else settings_for_instance(env, "dataset" in settings)
         layers = [*file_layers(config), Layer(defaults | given)]
-        with launched(canonical_name(agent), layers, out, Invocation(quiet)) as launch:
-            result = launch.advance()
-    assert result
-    return result
+        return _with_verdict(
+            start(name_or_auto(agent), layers, out, Invocation(quiet, plays_at_random=not quiet)), quiet
+        )
 
 
 @showing_users_frames
@@ -68,7 +69,13 @@ def resume(folder: PathLike, *, quiet: bool = False, **settings: Any) -> Result:
     with using_instance(instance) as name:
         if name and (stored := RunFolder(folder).read_config().values.get("env")) != name:
             raise TroupeError(f"this run's environment is {stored}, and cannot change to an {name}.")
-        return restart(folder, Layer(settings), Invocation(quiet))
+        return _with_verdict(restart(folder, Layer(settings), Invocation(quiet, plays_at_random=not quiet)), quiet)
+
+
+def _with_verdict(result: Result, quiet: bool) -> Result:
+    if result.verdict and not quiet:
+        say(result.verdict)
+    return result
 
 
 def start(agent: str, layers: Sequence[Layer], out: PathLike | None, invocation: Invocation) -> Result:
@@ -142,7 +149,7 @@ class Launch(contextlib.ExitStack):
 def launched(agent: str, layers: Sequence[Layer], out: PathLike | None, invocation: Invocation) -> Iterator[Launch]:
     """Creates a new run's folder. If the run fails before it has logged or saved anything, the folder is removed."""
     refuse_while_importing()
-    run, config = settle_run(agent, layers)
+    run, config = settle_run(*with_auto_chosen(agent, layers, invocation.quiet))
     folder = RunFolder(unused_path("runs", run) if out is None else out)
     if in_a_notebook():  # where running a cell again is the way to work
         folder.move_aside_if_used()

@@ -5,7 +5,7 @@ import sys
 import time
 from collections.abc import Mapping
 
-from ...runtime.notebooks import in_a_notebook
+from ...runtime.notebooks import in_a_notebook, say
 
 _SECONDS_BETWEEN_LINES = 5.0
 _BAR_WIDTH = 20
@@ -38,7 +38,7 @@ class Progress:
 
     def say(self, message: str) -> None:
         if not self._quiet:
-            print(message, file=sys.stdout if self._output else sys.stderr, flush=True)
+            say(message)
 
     def note(self, row: Mapping[str, float]) -> None:
         self._latest |= {name: row[name] for name in _SHOWN if name in row}

@@ -14,6 +14,7 @@ from ...runtime.seeds import Stream
 from ..loops.loop import Loop
 from .changing import Changes
 from .observers import Observers
+from .random_play import at_random, can_be_compared
 from .scoreboard import Scoreboard
 
 
@@ -78,6 +79,12 @@ class Reporter:
         elif not (self._interrupts.received or is_evaluated):
             self._evaluate()
 
+    def compare_with_random_play(self) -> None:
+        counters, plan = self._board.counters, self._parts.plan
+        is_wanted = counters.eval_return is not None and not counters.reached_target and can_be_compared(plan.spec)
+        if is_wanted and not self._interrupts.received and (evaluation := self._play(Vectors({}), at_random(plan))):
+            self._board.take_random_play(evaluation)
+
     def log_at_the_end(self) -> None:
         """Writes the last row. If that was held, callbacks see it once more, now with its evaluation."""
         held, evaluation = self._held_row, self._board.unlogged_evaluation
@@ -127,7 +134,7 @@ class Reporter:
         seed = (self._run.seed, Stream.EVALUATION, self._board.steps)
         try:
             with self._parts.stopwatch.timing("evaluation"):
-                evaluation = evaluator(self._parts.plan.for_policy(vectors), seed, stop_at_a_signal)
+                evaluation = evaluator(vectors and self._parts.plan.for_policy(vectors), seed, stop_at_a_signal)
         except InterruptedError:
             if not self._interrupts.received:  # the environment raised it
                 raise

@@ -188,6 +188,8 @@ class Run:
                 "min_replay_size or batch."
             )
         self._reporter.evaluate_at_the_end()
+        if self._invocation.plays_at_random:
+            self._reporter.compare_with_random_play()
         if interrupts.received:
             raise Interrupted(interrupts.received)
         self._reporter.log_at_the_end()

@@ -22,6 +22,7 @@ from ...runtime.errors import TroupeError, warn
 from ..loops.loop import Report
 from ..storage.checkpoints import Checkpoint
 from ..storage.run_folder import Result, RunFolder
+from .random_play import is_better
 
 _SCORING_FIELDS = ("eval_episodes", "eval_env_args", "eval_sample", "eval_max_steps")
 
@@ -35,6 +36,9 @@ class Counters:
     train_seconds: float = 0.0
     eval_return: float | None = None
     eval_cut_episodes: int | None = None
+    eval_std: float = 0.0
+    random_return: float | None = None
+    beats_random: bool | None = None
     best_eval_return: float | None = None
     best_validation_loss: float | None = None  # which chooses the best policy of BC, if it is never evaluated
     best_at: int | None = None
@@ -82,11 +86,19 @@ class Scoreboard:
     def forget_last_score(self) -> None:
         """A run that ends without an evaluation must not report the score of earlier parameters."""
         self.counters.eval_return = self.counters.eval_cut_episodes = None
+        self.counters.random_return = self.counters.beats_random = None
+
+    def take_random_play(self, evaluation: Evaluation) -> None:
+        counters = self.counters
+        assert counters.eval_return is not None
+        counters.random_return = evaluation.mean_return
+        counters.beats_random = is_better(counters.eval_return, counters.eval_std, self._run.eval_episodes, evaluation)
 
     def take_evaluation(self, evaluation: Evaluation, vectors: Vectors, steps: int | None) -> None:
         """Records the score of `vectors`, which are the parameters as they were after `steps`."""
         run, counters, score = self._run, self.counters, evaluation.mean_return
         counters.eval_return, self.unlogged_evaluation = score, evaluation
+        counters.eval_std, counters.random_return, counters.beats_random = evaluation.std_return, None, None
         counters.eval_cut_episodes, counters.scored_with = evaluation.cut_episodes, self._scoring
         self._evaluated = {"eval_return": score, "eval_return_std": evaluation.std_return}
         self._evaluated["eval_cut_episodes"] = evaluation.cut_episodes
@@ -175,6 +187,8 @@ class Scoreboard:
             params_sha256=learner.params_sha256(),
             reached_target=counters.reached_target,
             eval_cut_episodes=counters.eval_cut_episodes,
+            random_return=counters.random_return,
+            beats_random=counters.beats_random,
         )
 
     def _take_validation_loss(self, loss: float | None) -> None:

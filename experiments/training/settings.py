@@ -20,6 +20,7 @@ from ..storage.logs import read_rows
 from ..storage.run_folder import RunFolder
 from ..warm_start.settings import settle_warm_start, with_fixed_runs
 
+NO_ENVIRONMENT = "which environment? Add --env, as in --env CartPole-v1."
 _SET_AT_START: tuple[str, ...] = ("agent", "env", "env_args", "preset", "init_from", "init_checkpoint", "seed")
 _SET_AT_START += (*EXPERIENCE_FIELDS, *READING_FIELDS, *GAME_FIELDS)
 FIXED_AT_START = tuple(field for field in _SET_AT_START if field not in DATA_FIELDS)  # data may move
@@ -40,7 +41,7 @@ def settle_run(agent: str, layers: Sequence[Layer]) -> tuple[RunConfig, Any]:
             f"{agent} starts from recorded episodes. Add --dataset, or to go on online from such a run, --init-from."
         )
     if not run.dataset and not run.env:
-        raise TroupeError("which environment? Add --env, as in --env CartPole-v1.")
+        raise TroupeError(NO_ENVIRONMENT)
     run = with_fixed_runs(run)
     _check_reach(run, config)
     if run.learners > 1 and built_in_base(agent):  # before any process starts; the learner checks other agents

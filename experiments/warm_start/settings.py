@@ -20,7 +20,7 @@ Configs = tuple[RunConfig, Any]  # the run's and its agent's
 _OF_THE_NETWORK = (*settings_of(NetworkConfig), "value_keys", "uint8", "core", "core_size", "share_torso")
 _OF_THE_TEAMS = ("teams", "agent_ids", "central_value")
 _OF_THE_VALUE_HEAD = ("q_loss", "dueling", "noisy", "atoms", "min_value", "max_value", "critics", "policy_sizes")
-_OF_THE_VALUES_UNITS = ("rescale_values", "normalize_rewards", "normalize_values")
+_OF_THE_VALUES_UNITS = ("rescale_values", "normalize_values", "min_return_std")
 # With other values of these, weights keep their shapes but lose their meaning.
 _OF_THE_WEIGHTS_MEANING = (
     "activation",
@@ -103,6 +103,8 @@ def _suggested(source: Configs, own: Configs) -> dict[str, Any]:
     else:
         gentle = _FOR_ANOTHER_AGENTS_POLICY | (_FOR_A_CLONE if is_clone(source[1], own[1]) else {})
         gentle |= _FOR_IMPALA if _family(own[0].agent) == "impala" else {}
+    if isinstance(source[1], ActorCriticConfig) == isinstance(own[1], ActorCriticConfig):
+        copied += ("normalize_rewards",)  # The critics may fit, and their values must keep their units.
     values = {name: theirs[name] for name in copied if name in theirs} | gentle
     if values["products"] == "auto":  # That is the default of the source's agent, and need not suit this one.
         del values["products"]

@@ -138,8 +138,8 @@ def test_every_field_has_an_effect(agent, whose):
         fields = {
             name: each for name, each in fields.items() if each.owner != "OptimizerConfig" or name == "learning_rate"
         }
-    if agent == "alphazero":  # a policy that plans refuses the normalising of observations
-        fields = {name: each for name, each in fields.items() if name != "normalize_observations"}
+    if agent == "alphazero":  # Its game shows only categories.
+        fields.pop("observation_epsilon", None)
     special, idle = set().union(*(names for _, names in CONTEXTS)), []
     for context, names in CONTEXTS:
         names = [name for name in fields if name in names or (not context and name not in special)]

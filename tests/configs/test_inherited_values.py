@@ -16,7 +16,7 @@ from troupe.configs.yaml_text import dump_yaml, plain, read_mapping
 from troupe.experiments import resume, sweep, train
 
 DATA = ROOT / "tests" / "data" / "format-1"
-CARTPOLE = Layer({"env": "CartPole-v1"})
+LANDER = Layer({"env": "LunarLander-v3"})
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -35,13 +35,13 @@ def settled(agent, *layers):
 
 
 def test_a_derived_agent_differs_from_its_baseline_only_where_its_class_does():
-    baseline, mine = settled("ppo", CARTPOLE), settled(make_mine, CARTPOLE)
-    assert baseline["learning_rate"] == 2e-3  # the preset's
+    baseline, mine = settled("ppo", LANDER), settled(make_mine, LANDER)
+    assert baseline["learning_rate"] == 1e-3  # the preset's
     assert {key for key in mine if mine[key] != baseline.get(key)} == {"agent", "gae_lambda", "bonus"}
 
 
 def test_a_derived_agent_takes_its_baselines_config_file_and_no_others(refused):
-    baseline = settled("ppo", CARTPOLE, Layer({"epochs": 3}))
+    baseline = settled("ppo", LANDER, Layer({"epochs": 3}))
     Path("config.yaml").write_text(dump_yaml(baseline))
     assert settled(make_mine, *file_layers("config.yaml")) == baseline | {
         "agent": canonical_name(make_mine),
@@ -52,8 +52,8 @@ def test_a_derived_agent_takes_its_baselines_config_file_and_no_others(refused):
 
 
 def test_a_run_names_its_preset(capsys):
-    train(make_mine, **small("ppo", env="CartPole-v1", steps=16, eval_episodes=1))
-    assert "the ppo preset for CartPole-v1" in "".join(capsys.readouterr())
+    train(make_mine, **small("ppo", env="troupe/CartPoleNoVelocity-v1", steps=16, eval_episodes=1))
+    assert "the ppo preset for troupe/CartPoleNoVelocity-v1" in "".join(capsys.readouterr())
 
 
 def test_a_stored_run_resumes_with_the_old_value_of_a_newer_field():
@@ -63,7 +63,15 @@ def test_a_stored_run_resumes_with_the_old_value_of_a_newer_field():
 
 
 def test_a_stored_config_takes_nothing_from_a_preset():
-    assert not settled("ppo", Layer(CARTPOLE.values, is_stored=True))["normalize_observations"]
+    assert (
+        settled("ppo", Layer(LANDER.values, is_stored=True))["entropy_cost"]
+        == 0
+        < settled("ppo", LANDER)["entropy_cost"]
+    )
+
+
+def test_presets_can_be_turned_off():
+    assert settled("ppo", LANDER, Layer({"preset": "none"}))["entropy_cost"] == 0
 
 
 def test_a_stored_sweep_goes_on_with_the_old_value_of_a_newer_field(refused):

@@ -23,7 +23,7 @@ EXPORTS = {"to_jax": "JAX export", "to_onnx": "ONNX export"}
 WAYS = LOOPS | REPLAYS | SWEEPS | EXPORTS
 
 KINDS = {
-    "off_policy": "DQN, DDPG, TD3, SAC, CrossQ, SimbaV2, D4PG, MPO",
+    "off_policy": "DQN, DDPG, TD3, SAC, CrossQ, SimbaV2, XQC, D4PG, MPO",
     "r2d2": "R2D2",
     "on_policy": "PPO, PQN, IMPALA, V-MPO",
     "offline": "BC, CRR, IQL",
@@ -39,7 +39,7 @@ OPTIONS = {
     "core": "a recurrent `--core`",
     "network": "your own `--network`",
     "loss": "your own [`--loss`](own-loss.md)",
-    "normalised": "`--normalize-observations`",
+    "raw": "`--no-normalize-observations`",
     "prioritised": "`--prioritized`",
     "hindsight": "[`--hindsight`](sparse-rewards.md)",
     "demonstrations": "[`--demonstrations`](sparse-rewards.md)",
@@ -58,7 +58,7 @@ _REPLAYED = {"prioritised", "hindsight", "demonstrations"}
 AGENTS = {
     "dqn": {"off_policy", "discrete", *_REPLAYED},
     **{name: {"off_policy", "discrete", "continuous", *_REPLAYED} for name in ("sac", "mpo")},
-    **{name: {"off_policy", "continuous", *_REPLAYED} for name in ("ddpg", "td3", "crossq", "simba", "d4pg")},
+    **{name: {"off_policy", "continuous", *_REPLAYED} for name in ("ddpg", "td3", "crossq", "simba", "xqc", "d4pg")},
     "r2d2": {"r2d2", "discrete", "core", "prioritised"},
     "ppo": {"on_policy", "discrete", "continuous", "core", "lag"},
     **{name: {"on_policy", "discrete", "continuous", "core"} for name in ("impala", "vmpo")},

@@ -22,7 +22,7 @@ from troupe.networks.precision import call_with_bfloat16_products
 
 ROOT = Path(__file__).parents[2]
 TROUPE = [sys.executable, "-P", "-m", "troupe.cli.main"]
-CONTINUOUS = ("ddpg", "td3", "sac", "d4pg", "crossq", "simba", "mpo")
+CONTINUOUS = ("ddpg", "td3", "sac", "d4pg", "crossq", "simba", "xqc", "mpo")
 OFFLINE = ("bc", "crr", "iql")
 MODEL_FREE = tuple(name for name in BUILT_IN if name != "alphazero")  # which needs a game, and has tests of its own
 ONLINE = tuple(name for name in MODEL_FREE if name not in OFFLINE)
@@ -30,8 +30,11 @@ ONLINE = tuple(name for name in MODEL_FREE if name not in OFFLINE)
 _REPLAY = {"num_envs": 4, "batch_size": 16, "min_replay_size": 32, "samples_per_insert": 8, "updates_per_call": 8}
 _CONTROL = _REPLAY | {"random_steps": 200, "learning_rate": 2e-3, "critic_learning_rate": 2e-2}
 _QUEUE = {"num_envs": 4, "sequence_length": 4}
+# Many tests count on a rate that stays as it is, and on transitions of one step.
+_CONSTANT = {"learning_rate_schedule": "constant"}
+_PLAIN = _CONSTANT | {"normalization": "none", "n_step": 1, "target_rate": 0.005}
 _SMALL = {
-    "dqn": _REPLAY | {"target_period": 8},
+    "dqn": _REPLAY | _CONSTANT | {"target_period": 8, "dueling": False},
     "r2d2": _REPLAY
     | {
         "sequence_length": 3,
@@ -44,13 +47,14 @@ _SMALL = {
     },
     "pqn": _QUEUE | {"epochs": 2, "minibatches": 2},
     "ddpg": _CONTROL | {"exploration_noise": 0.4},
-    "td3": _CONTROL | {"exploration_noise": 0.4},
-    "sac": _CONTROL | {"initial_temperature": 0.1},
+    "td3": _CONTROL | _PLAIN | {"exploration_noise": 0.4},
+    "sac": _CONTROL | _PLAIN | {"initial_temperature": 0.1},
     "d4pg": _CONTROL | {"n_step": 1, "target_period": 8, "min_value": -4, "max_value": 4, "atoms": 21},
     "crossq": _CONTROL | {"initial_temperature": 0.1, "policy_delay": 2},
     "simba": _CONTROL | {"hidden_sizes": [8], "policy_sizes": [8], "atoms": 21, "temperature_learning_rate": 1e-3},
+    "xqc": _CONTROL | {"policy_sizes": [16], "atoms": 21, "n_step": 1, "policy_delay": 2},
     "mpo": _CONTROL | {"n_step": 1, "target_period": 8, "action_samples": 6, "kl_scale_bound": 1e-3},
-    "ppo": _QUEUE | {"epochs": 2, "minibatches": 2},
+    "ppo": _QUEUE | _CONSTANT | {"epochs": 2, "minibatches": 2},
     "impala": _QUEUE | {"batch_size": 4},
     "vmpo": _QUEUE | {"batch_size": 4},
     "alphazero": _REPLAY

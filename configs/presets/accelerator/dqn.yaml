@@ -25,4 +25,10 @@ ALE/*: &atari
   exploration_fraction: 0.00125  # 250,000 frames
   learning_rate: 6.25e-5
   optimizer_epsilon: 1.5e-4
+  normalize_observations: false
+  learning_rate_schedule: constant
+  normalize_rewards: false
+  munchausen_temperature: 0.03
+  min_value: -100.0
+  max_value: 100.0
 '*NoFrameskip*': *atari

@@ -18,4 +18,5 @@ ALE/*: &atari
   entropy_cost: 0.01
   learning_rate: 6e-4
   max_gradient_norm: 40
+  normalize_observations: false
 '*NoFrameskip*': *atari

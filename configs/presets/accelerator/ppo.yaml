@@ -2,6 +2,11 @@
 # Troupe has the game's own actions and up to 30 no-ops, unless env_args set full_action_space=true and noop_max=1.
 # Not measured with Troupe.
 ALE/*: &atari
+  <<: &base  # The presets that name this were tuned on top of these values.
+    normalize_observations: false
+    initial_scale: 1.0
+    gae_lambda: 0.95
+    learning_rate_schedule: constant
   steps: 50_000_000
   eval_max_steps: 27_000
   actors: 2
@@ -26,6 +31,7 @@ ALE/*: &atari
 # on actions, and gives policy and value the same widths. The Control Suite's have one layer less than the value there.
 # Not measured with Troupe.
 playground/Go1Joystick*:
+  <<: *base
   steps: 200_000_000
   num_envs: 8192
   sequence_length: 20
@@ -41,6 +47,7 @@ playground/Go1Joystick*:
   learning_rate: 3e-4
   max_gradient_norm: 1
 playground/Cartpole*: &control_suite
+  <<: *base
   steps: 60_000_000
   num_envs: 2048
   sequence_length: 480  # 16 unrolls of 30 steps make a batch there
@@ -63,6 +70,7 @@ playground/Walker*: *control_suite
 # The settings of Brax's training notebook, with the same differences. The notebook trains on `positional` physics.
 # Troupe keeps the task's default, `generalized`, unless env_args set backend=positional. Not measured with Troupe.
 brax/ant: &ant
+  <<: *base
   steps: 50_000_000
   num_envs: 4096
   sequence_length: 80  # 16 unrolls of 5 steps

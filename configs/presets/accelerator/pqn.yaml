@@ -19,4 +19,6 @@ ALE/*: &atari
   exploration_fraction: 0.1
   learning_rate: 2.5e-4
   learning_rate_schedule: constant
+  normalize_observations: false
+  normalize_rewards: false
 '*NoFrameskip*': *atari
