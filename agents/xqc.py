@@ -29,6 +29,8 @@ from .simba import onto_the_sphere, policy_loss, spherical_linear
 
 __all__ = ["XQCConfig", "XQCNetworks", "critic_loss", "make_xqc"]
 
+_MOMENTUM = 0.9  # of the running statistics, which must keep up with weights that learn fast
+
 
 @dataclass(frozen=True)
 class XQCNetworks:
@@ -64,11 +66,11 @@ def critic_loss(step: LossInputs[Transition], config: XQCConfig, networks: XQCNe
 
 def _layers(x: jax.Array, sizes: tuple[int, ...], config: XQCConfig) -> jax.Array:
     """Batch norm takes the inputs, and comes before each activation. A layer's bias would then have no effect."""
-    x = BatchRenorm()(x)
+    x = BatchRenorm(_MOMENTUM)(x)
     for depth, size in enumerate(sizes):
         with marking_products(config.products == "auto" and depth > 0):
             x = spherical_linear(x, size)
-        x = getattr(jax.nn, config.activation)(BatchRenorm()(x))
+        x = getattr(jax.nn, config.activation)(BatchRenorm(_MOMENTUM)(x))
     return x
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 AUTO = "auto"
 CANDIDATES = ("ppo", "dqn", "sac", "xqc", "iql", "bc")
 _FEW_STEPS, _MANY_STEPS = 50_000, 500_000
-_UPDATES = 60_000  # of DQN and SAC in a run, which take about a minute on one core
+_UPDATES, _BATCH = 80_000, 128  # DQN and SAC make so many in a run, which takes about a minute on one core
 _PPO_BATCH = 1024  # steps
 
 
@@ -44,9 +44,10 @@ def choose(task: Task) -> Choice:
     if task.is_bounded_box and task.steps <= _FEW_STEPS and not task.has_pictures:
         return Choice("xqc", f"the actions are continuous, and {steps} are few, so each must count", {})
     agent, kind = ("dqn", "are discrete") if task.is_discrete else ("sac", "are not one discrete choice")
-    updates_per_step = min(_UPDATES / task.steps, 1.0)
-    settings: dict[str, Any] = {"batch_size": 128, "samples_per_insert": max(round(128 * updates_per_step), 8)}
-    settings |= {"num_envs": 1 if task.steps <= _FEW_STEPS else 4}
+    settings: dict[str, Any] = {}
+    if task.steps > _FEW_STEPS:
+        samples_per_insert = max(round(_BATCH * _UPDATES / task.steps), 8)
+        settings = {"num_envs": 4, "samples_per_insert": samples_per_insert}
     if task.has_pictures:
         settings |= {"batch_size": 32, "samples_per_insert": 8, "learning_rate": 3e-4, "hidden_sizes": [256]}
         settings |= {"replay_size": 100_000} | ({} if task.is_discrete else {"share_torso": True, "random_shift": 4})

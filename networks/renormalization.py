@@ -6,13 +6,17 @@ import jax.numpy as jnp
 
 from .modes import TRAINING
 
-_MOMENTUM, _EPSILON = 0.99, 1e-3
+_EPSILON = 1e-3
 _WARM_UP = 100_000  # training passes in which it is plain batch norm
 _LARGEST_SCALE, _LARGEST_SHIFT = 3.0, 5.0
 
 
 class BatchRenorm(hk.Module):
     """In training, outputs follow the running statistics, and gradients follow those of the batch."""
+
+    def __init__(self, momentum: float = 0.99) -> None:
+        super().__init__()
+        self._momentum = momentum
 
     def __call__(self, x: jax.Array) -> jax.Array:
         size = x.shape[-1:]
@@ -28,7 +32,7 @@ class BatchRenorm(hk.Module):
         shift = jnp.where(is_warm, jnp.clip((own_mean - mean) / std, -_LARGEST_SHIFT, _LARGEST_SHIFT), 0.0)
         rescale, shift = jax.lax.stop_gradient((rescale, shift))
 
-        rate = jnp.maximum(1 - _MOMENTUM, 1 / (passes + 1))
+        rate = jnp.maximum(1 - self._momentum, 1 / (passes + 1))
         hk.set_state("mean", mean + rate * (own_mean - mean))
         hk.set_state("variance", variance + rate * (own_variance - variance))
         hk.set_state("passes", jnp.minimum(passes + 1, _WARM_UP))

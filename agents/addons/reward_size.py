@@ -40,7 +40,7 @@ class RewardSize(NamedTuple):
 
     @classmethod
     def start(cls) -> "RewardSize":
-        return cls(*jnp.zeros(4), scale=jnp.ones(()))
+        return cls(*jnp.array([0.0, 0.0, 0.0, 0.0, 1.0]))
 
     def update(self, reward: jax.Array, goes_on: jax.Array, discount: float, axis_name: str | None) -> "RewardSize":
         """Takes in a batch from all devices.

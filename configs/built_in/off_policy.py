@@ -134,7 +134,6 @@ class _TunedControlConfig(ContinuousControlConfig):
     learning_rate: float = 2e-3
     learning_rate_schedule: Literal["constant", "linear", "cosine"] = "cosine"
     batch_size: int = 128
-    samples_per_insert: float = 128.0
     n_step: int = 3
     target_rate: float = 0.02
 
@@ -146,7 +145,7 @@ class TD3Config(CriticsConfig, _TunedControlConfig):
     search_ranges: ClassVar[Ranges] = {"exploration_noise": "0.05..0.4"}
 
     policy_delay: int = setting(2, "Critic updates for each update of the policy and the targets.", at_least=1)
-    exploration_noise: float = setting(0.1, "Deviation of action noise, in half action ranges.", at_least=0)
+    exploration_noise: float = setting(0.2, "Deviation of action noise, in half action ranges.", at_least=0)
     smoothing_noise: float = setting(0.2, "Deviation of the noise on target actions.", at_least=0)
     smoothing_clip: float = setting(0.5, "Bound of the noise on target actions.", at_least=0)
 
@@ -238,13 +237,13 @@ class XQCConfig(EntropyConfig, ContinuousControlConfig):
     learning_rate_schedule: Literal["constant", "linear", "cosine"] = "linear"
     batch_size: int = 128
     n_step: int = 3
-    discount: float = 0.98
+    discount: float = 0.985
     target_rate: float = 0.02
     initial_temperature: float = 0.01
     temperature_learning_rate: float = 3e-3
     target_entropy: float = -0.5
-    policy_delay: int = setting(3, "Critic updates for each update of the policy and α.", at_least=1)
-    atoms: int = setting(65, "Points in the return distribution.", at_least=2, at_most=10_000, fixed=True)
+    policy_delay: int = setting(1, "Critic updates for each update of the policy and α.", at_least=1)
+    atoms: int = setting(101, "Points in the return distribution.", at_least=2, at_most=10_000, fixed=True)
     max_value: float = setting(
         5.0, "Atoms span plus and minus this, and rewards are scaled down to fit.", above=0, fixed=True
     )

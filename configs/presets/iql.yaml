@@ -6,6 +6,7 @@ FrozenLake*:
   expectile: 0.9
   temperature: 0.01
   target_rate: 0.05
+  batch_size: 256
   normalize_observations: false
   normalize_rewards: false
 Pendulum-v1:

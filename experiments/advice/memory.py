@@ -30,7 +30,7 @@ def unexplained_shares(steps: Steps) -> tuple[float, float]:
     history, returns = np.concatenate(earlier, axis=-1), _standardized(_returns(steps))
     inputs = np.stack([np.concatenate([present, history * is_shown], axis=-1) for is_shown in (0, 1)])
     kept = slice(len(age) - min(len(age) // 4, 30))  # The last steps' returns are cut short.
-    split = rows.shape[1] * 3 // 4
+    split = steps.reward.shape[1] * 3 // 4
     fitted, judged = (
         (inputs[:, kept, part].reshape(2, -1, inputs.shape[-1]), returns[kept, part].reshape(-1, len(_DISCOUNTS)))
         for part in (slice(split), slice(split, None))
@@ -42,7 +42,7 @@ def unexplained_shares(steps: Steps) -> tuple[float, float]:
 
 def _least_errors(fitted: Any, judged: Any) -> jax.Array:
     """Fits a network, and returns its least error for each discount, as a share of the variance."""
-    network = hk.without_apply_rng(hk.transform(lambda x: hk.nets.MLP([64, 64, len(_DISCOUNTS)])(x)))
+    network: Any = hk.without_apply_rng(hk.transform(lambda x: hk.nets.MLP([64, 64, len(_DISCOUNTS)])(x)))
     optimizer = optax.adamw(optax.cosine_decay_schedule(5e-3, _UPDATES), weight_decay=0.1)
 
     def errors(params: Any, inputs: jax.Array, returns: jax.Array) -> jax.Array:
@@ -54,7 +54,7 @@ def _least_errors(fitted: Any, judged: Any) -> jax.Array:
         change, moments = optimizer.update(gradient, moments, params)
         return (optax.apply_updates(params, change), moments), None
 
-    def stage(state: Any, batches: jax.Array) -> tuple[Any, jax.Array]:
+    def stage(state: Any, batches: Any) -> tuple[Any, jax.Array]:
         state, _ = jax.lax.scan(update, state, batches)
         return state, errors(state[0], *judged)
 

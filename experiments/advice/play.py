@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -43,7 +43,7 @@ def play(
 
     With `one_hot`, each category is kept as an entry of its own.
     """
-    spec, count, rows = environment.spec, environment.count, []
+    spec, count, rows = environment.spec, environment.count, list[tuple[Any, ...]]()
     first, deadline = np.ones(count, bool), np.inf
 
     def entries(space: Space, part: np.ndarray) -> np.ndarray:
@@ -62,4 +62,4 @@ def play(
         first, took = result.last(), time.monotonic() - began
         rows.append((seen, joined(spec.action, action), result.reward, first & (result.discount == 0), first, took))
         deadline = min(deadline, time.monotonic() + seconds)  # The first step may have had to compile.
-    return Steps(*map(np.array, zip(*rows, strict=True)), episodes=environment.take_finished())  # type: ignore[misc]
+    return Steps._make([*map(np.array, zip(*rows, strict=True)), environment.take_finished()])

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 from ...configs.agent import OnlineConfig
 from ...configs.auto import AUTO, Task, choose
@@ -23,7 +24,7 @@ def with_auto_chosen(agent: str, layers: Sequence[Layer], quiet: bool) -> tuple[
         return agent, layers
     layers = [_without_auto(layer) for layer in layers]
     known = settings_of(RunConfig) | {"num_envs": settings_of(OnlineConfig)["num_envs"]}
-    given = {}
+    given: dict[str, Any] = {}
     for layer in layers:
         own = {key: value for key, value in layer.values.items() if _field_of(key) in known}
         for key, value in dataclasses.replace(layer, values=own).convert(known, AUTO).items():

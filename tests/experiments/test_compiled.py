@@ -258,7 +258,7 @@ def test_a_gymnax_task_has_the_preset_of_its_twin():
 @pytest.mark.slow
 @pytest.mark.parametrize("agent", [name for name in ONLINE if name not in ("crossq", "simba", "xqc")])
 def test_every_agent_learns_a_gymnax_task_with_its_preset(agent):
-    """Random play earns about -1,200 on Pendulum, and 22 on CartPole. The three that are left out would take minutes."""
+    """Random play earns about -1,200 on Pendulum, and 22 on CartPole. The agents left out would take minutes."""
     task, score = ("Pendulum-v1", -250) if agent in CONTINUOUS else ("CartPole-v1", 200)
     steps = {"steps": 10_000} if agent == "td3" else {}  # which has no preset for the task
     assert train(agent, f"gymnax/{task}", **steps, loggers=[], eval_every=0, quiet=True).eval_return > score
