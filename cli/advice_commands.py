@@ -2,7 +2,6 @@
 
 import contextlib
 import faulthandler
-import os
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -30,12 +29,11 @@ class Check(Command):
     def __call__(self, words: list[str], settings: Layer) -> None:
         if self.env is None:
             raise TroupeError("which environment? Add --env, as in --env my_module:MyEnv.")
-        report = sys.stdout
         with contextlib.redirect_stdout(sys.stderr), self._ending_at_last():  # environments print too
             found = experiments.check(**{key: each for key, each in vars(self).items() if key != "json"})
-            print(found.json() if self.json else found, file=report, flush=True)
-            if not found.was_played:
-                os._exit(1)  # A thread that hangs may hold what Python needs for an orderly end.
+        print(found.json() if self.json else found, flush=True)
+        if not found.was_played:
+            raise TroupeError(f"{self.env} could not be played to the end.")
 
     @contextlib.contextmanager
     def _ending_at_last(self) -> Iterator[None]:

@@ -246,7 +246,7 @@ class AdvantageWeightedConfig(CriticConfig, RewardConfig, OfflineConfig):
     search_ranges: ClassVar[Ranges] = {"temperature": "log:0.01..1.0"}
 
     learning_rate: float = 1e-3
-    temperature: float = setting(0.2, "β of the weights exp(A / β), in units of scaled reward.", above=0)
+    temperature: float = setting(0.05, "β of the weights exp(A / β), in units of scaled reward.", above=0)
     max_weight: float = setting(20.0, "Cap on the exponential weights.", above=0)
 
 

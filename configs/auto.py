@@ -25,6 +25,7 @@ class Task(NamedTuple):
     is_dataset: bool = False
     has_rewards: bool = True
     needs_replay: bool = False  # for hindsight or demonstrations
+    has_core: bool = False  # the user has asked for memory
     num_envs: int | None = None  # if the user has set it
 
 
@@ -37,7 +38,7 @@ class Choice(NamedTuple):
 def choose(task: Task) -> Choice:
     if task.is_dataset:
         return _for_a_dataset(task)
-    can_replay = task.is_bounded and not (task.is_game or task.is_batch)
+    can_replay = task.is_bounded and not (task.is_game or task.is_batch or task.has_core)
     if not task.needs_replay and (task.steps > _MANY_STEPS or not can_replay):
         return _ppo(task)
     steps = f"{task.steps:,} steps"
@@ -67,6 +68,8 @@ def _ppo(task: Task) -> Choice:
         reason = "other agents change as they learn, which suits fresh steps better than replay"
     elif task.is_batch:
         reason = "the environment steps a whole batch at once, so its steps are cheap"
+    elif task.has_core:
+        reason = "a recurrent core is cheapest to train on fresh steps"
     elif not task.is_bounded:
         reason = "an action has no bounds, which the agents with replay need"
     else:

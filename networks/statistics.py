@@ -44,9 +44,10 @@ class Statistics(NamedTuple):
         merged = (1 - rate) * self.variance + rate * variance + rate * (1 - rate) * jnp.square(shift)
         return Statistics(self.weight + count, self.mean + rate * shift, merged)
 
-    def normalize(self, values: jax.Array) -> jax.Array:
-        """Standardises `values`, and clips them to ±10."""
-        return jnp.clip((values - self.mean) / self.std, -_CLIP, _CLIP)
+    def normalize(self, values: jax.Array, epsilon: float = 0.0) -> jax.Array:
+        """Standardises `values`, and clips them to ±10. Any `epsilon` is added to the variance."""
+        std = jnp.where(epsilon > 0, jnp.sqrt(self.variance + epsilon), self.std)
+        return jnp.clip((values - self.mean) / std, -_CLIP, _CLIP)
 
 
 def mean_and_variance(values: jax.Array, axis_name: str | None) -> tuple[jax.Array, jax.Array]:
@@ -99,7 +100,7 @@ def normalize_observation(statistics: Nest, observation: Nest, epsilon: float = 
     def standardized(value: jax.Array, own: Statistics | None) -> jax.Array:
         if own is None:
             return value
-        return jnp.where(own.weight > 0, own._replace(variance=own.variance + epsilon).normalize(value), 0.0)
+        return jnp.where(own.weight > 0, own.normalize(value, epsilon), 0.0)
 
     def keep_sign(raw: jax.Array, scaled: jax.Array) -> jax.Array:
         if scaled is raw:

@@ -80,7 +80,7 @@ def copy_of_run(name):
 
 
 def test_there_is_a_stored_run_of_every_agent():
-    assert BUILT_IN.keys() <= ANSWERS.keys() | WEIGHTS.keys()
+    assert BUILT_IN.keys() <= ANSWERS.keys() | WEIGHTS.keys() | {run.name for run in (FORMAT_4 / "runs").iterdir()}
     for folder, names in ((FORMAT_2, ANSWERS), (FORMAT_3, WEIGHTS)):
         assert names.keys() == {run.name for run in (folder / "runs").iterdir()}
 
@@ -263,7 +263,7 @@ def test_a_pruned_sweep_and_a_population_of_format_3_keep_their_decisions():
     assert any("copies" in each for each in first["members"])
 
 
-@pytest.mark.parametrize("name", some_of(["ppo-waiting", "dqn-simulator"], lambda name: name == "ppo-waiting"))
+@pytest.mark.parametrize("name", some_of(["ppo-waiting", "dqn-simulator", "xqc"], lambda name: name == "ppo-waiting"))
 def test_a_run_of_format_4_has_its_weights_and_resumes_with_its_replay(name):
     weights = json.loads((FORMAT_4 / "weights.json").read_text())[name]
     assert samples.weights(load_policy(FORMAT_4 / "runs" / name)) == pytest.approx(weights)

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 
 from ...actors import Decision, Ply, PolicyInputs
 from ...actors.policy import as_decision
+from ...configs.agent import ActorCriticConfig, RewardConfig
 from ...environments.specs.spec import EnvironmentSpec
 from ...learners import Group, LossInputs, Prepared
 from ...learners.recipe import AddedPrepare
@@ -66,7 +67,8 @@ class RewardSize(NamedTuple):
 
 def with_rewards_of_one_size(agent: Agent, spec: EnvironmentSpec) -> Agent:
     """Scales rewards after the `prepare` steps that were added with `extend`, so that their bonuses are scaled too."""
-    if not getattr(agent.config, "normalize_rewards", False) or "returns" in agent.groups:
+    scales_by_returns = isinstance(agent.config, ActorCriticConfig) and "returns" in agent.groups
+    if scales_by_returns or not (isinstance(agent.config, RewardConfig) and agent.config.normalize_rewards):
         return agent
     if REWARD_SIZE in agent.groups:
         raise TroupeError(f"normalize_rewards needs the name '{REWARD_SIZE}' for its group. Rename the other.")

@@ -44,7 +44,6 @@ class IQLConfig(CriticsConfig, OffPolicyConfig, AdvantageWeightedConfig):
     learning_rate: float = 2e-3
     batch_size: int = 128
     updates_per_call: int = 50
-    temperature: float = 0.05
     max_weight: float = 100.0
     expectile: float = setting(0.7, "0.5 values the data's mean action, and near 1 its best (τ).", above=0, below=1)
     target_rate: float = setting(0.02, "Share of the critics blended into their targets.", above=0, at_most=1)

@@ -6,3 +6,4 @@ Pendulum-v1:
   learning_rate_schedule: cosine
   discount: 0.98
   target_period: 50
+  temperature: 0.01

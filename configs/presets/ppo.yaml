@@ -16,6 +16,16 @@ LunarLander-v3:
   normalize_observations: true
   learning_rate: 1e-3
   learning_rate_schedule: linear
+CartPole-v1:
+  <<: *base
+  steps: 100_000
+  sequence_length: 64
+  minibatches: 2
+  gae_lambda: 0.9
+  normalize_observations: true
+  learning_rate: 2e-3
+  learning_rate_schedule: linear
+  decay_clip_range: true
 HalfCheetah-v*: &mujoco
   <<: *base
   steps: 1_000_000

@@ -33,6 +33,20 @@ HalfCheetah-v*:
   initial_temperature: 0.2
   random_steps: 5000
   min_replay_size: 5000
+Acrobot-v1:
+  <<: *base
+  steps: 100_000
+  num_envs: 8
+  hidden_sizes: [64, 64]
+  normalization: layer
+  normalize_observations: true
+  batch_size: 64
+  samples_per_insert: 16
+  learning_rate: 2e-3
+  learning_rate_schedule: cosine
+  n_step: 3
+  target_rate: 0.02
+  initial_temperature: 0.1
 MountainCarContinuous-v0:
   <<: *base
   steps: 20_000

@@ -10,7 +10,7 @@ from ...environments.episodes.tally import Finished
 from ...environments.host.batched import BatchedEnvironment
 from ...environments.specs.spaces import Nest, Space, flatten
 
-MOST_ENTRIES = 2000  # of an observation. Of a larger one, such as a picture, so many are kept, evenly spaced.
+MOST_ENTRIES = 1000  # of an observation. Of a larger one, such as a picture, so many are kept, evenly spaced.
 
 
 class Steps(NamedTuple):

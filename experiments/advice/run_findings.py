@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...configs.run import RunConfig
+from ...environments.episodes.tally import TEAM_RETURN
 from ..storage.run_folder import RunFolder
 from .environment_findings import SPARSE_REWARD_ADVICE
 from .findings import Finding
@@ -48,13 +49,15 @@ class Evidence:
     @property
     def values(self) -> np.ndarray:
         """The mean value that the critic predicts. The metric `value` of a further objective may be anything."""
-        return self.learners("q", "ppo/value", "impala/value") if not len(own := self.series("learner/value")) else own
+        alone = self.series("learner/value")
+        return alone if len(alone) else self.learners("q", "ppo/value", "impala/value")
 
 
 def findings_in(evidence: Evidence) -> list[Finding]:
     """Returns the likeliest cause first. A run that is no better than random play has at least that finding."""
-    rules = [_diverged, _failed, _no_reward, _fell, _needs_memory, _lost_entropy, _clipped_rewards, _still_improving]
-    found = [finding for rule in [*rules, _stuck_at_bounds] for finding in rule(evidence)]
+    causes = (_diverged, _failed, _no_reward, _fell, _needs_memory, _lost_entropy)
+    hints = (_clipped_rewards, _still_improving, _stuck_at_bounds)
+    found = [finding for rule in (*causes, *hints) for finding in rule(evidence)]
     return found or list(_no_better_than_random(evidence))
 
 
@@ -99,6 +102,9 @@ def _failed(evidence: Evidence) -> Iterator[Finding]:
 
 def _no_reward(evidence: Evidence) -> Iterator[Finding]:
     """A policy that was perfect from the start has equal returns too, but random play then has another."""
+    is_game = any(key.startswith(TEAM_RETURN) for row in evidence.rows for key in row)
+    if not hasattr(evidence.config, "discount") or (is_game and evidence.beats_random is None):
+        return  # Cloning needs no reward, and the rewards of rivals cancel out.
     returns = np.concatenate([evidence.series(key) for key in ("episode_return", "eval_return")])
     largest = evidence.series("learner/largest_reward")
     is_always_zero = len(largest) and not largest.any() and not returns.any()
@@ -115,22 +121,20 @@ def _no_reward(evidence: Evidence) -> Iterator[Finding]:
 
 def _fell(evidence: Evidence) -> Iterator[Finding]:
     """It must have lost half of what it had gained, and more than the noise of its returns explains."""
-    evaluations, episodes = evidence.series("eval_return"), max(evidence.run.eval_episodes, 1)
-    training = _smoothed(evidence.series("episode_return"))
-    curves = [(training, _noise(evidence.series("episode_return")))] if len(training) else []
-    if len(evaluations) > 1:
-        curves.insert(0, (evaluations, evidence.series("eval_return_std").max(initial=0) / math.sqrt(episodes)))
-    for curve, noise in curves:
-        start, best, last = evidence.first_return, float(curve.max()), float(curve[-1])
-        if best - start > 4 * noise and best - last > max((best - start) / 2, 4 * noise):
-            yield Finding(
-                "collapsed",
-                f"the return reached {best:.4g}, and then fell to {last:.4g}.",
-                f"Use its best policy, with --checkpoint best. Or: {_lower_rate(evidence)} and "
-                "--learning-rate-schedule linear.",
-                {"best_return": best, "last_return": last},
-            )
+    if len(curve := evidence.series("eval_return")) > 1:
+        noise = evidence.series("eval_return_std").max(initial=0) / math.sqrt(max(evidence.run.eval_episodes, 1))
+    elif len(curve := evidence.series("episode_return")) > 1:
+        curve, noise = _smoothed(curve), _noise(curve)
+    else:
         return
+    start, best, last = evidence.first_return, float(curve.max()), float(curve[-1])
+    if best - start > 4 * noise and best - last > max((best - start) / 2, 4 * noise):
+        yield Finding(
+            "collapsed",
+            f"the return reached {best:.4g}, and then fell to {last:.4g}.",
+            f"{_lower_rate(evidence)}. Or use this run's best policy, with --checkpoint best.",
+            {"best_return": best, "last_return": last},
+        )
 
 
 def _needs_memory(evidence: Evidence) -> Iterator[Finding]:
@@ -219,7 +223,7 @@ def _no_better_than_random(evidence: Evidence) -> Iterator[Finding]:
 
 def _smoothed(curve: np.ndarray) -> np.ndarray:
     width = max(len(curve) // 10, 1)
-    return np.convolve(curve, np.full(width, 1 / width), "valid") if len(curve) else curve
+    return np.convolve(curve, np.full(width, 1 / width), "valid")
 
 
 def _noise(curve: np.ndarray) -> float:

@@ -30,8 +30,8 @@ def with_auto_chosen(agent: str, layers: Sequence[Layer], quiet: bool) -> tuple[
         for key, value in dataclasses.replace(layer, values=own).convert(known, AUTO).items():
             given[key] = given[key] | value if key in given and isinstance(value, dict) else value
     num_envs = given.pop("num_envs", None)
-    choice = choose(_task_of(RunConfig(**given), num_envs))
     named = {_field_of(key) for layer in layers for key in layer.values}
+    choice = choose(_task_of(RunConfig(**given), num_envs)._replace(has_core="core" in named))
     if foreign := sorted(named - all_settings(config_type_of(choice.agent, layers)).keys()):
         raise TroupeError(
             f"auto chose {choice.agent}, which has no setting '{foreign[0]}'. Leave that out, or name an agent."
@@ -40,7 +40,7 @@ def with_auto_chosen(agent: str, layers: Sequence[Layer], quiet: bool) -> tuple[
     if not quiet:
         changes = f" It sets {describe_hyperparameters(settings)}." if settings else ""
         say(f"auto chose {choice.agent}, because {choice.reason}.{changes}")
-    return choice.agent, [Layer({"preset": "none", **settings}), *layers]
+    return choice.agent, [Layer({"preset": "none", **settings}, "the choice of auto"), *layers]
 
 
 def _without_auto(layer: Layer) -> Layer:

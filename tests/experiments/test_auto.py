@@ -44,6 +44,7 @@ def test_auto_learns_says_what_it_chose_and_leaves_an_ordinary_run(capsys):
         ("ppo", {"env": "CartPole-v1", "steps": 2_000_000}),
         ("sac", {"env": "toys:Spaces", "env_args": {"action": "multi_discrete"}, "steps": 10_000}),
         ("ppo", {"env": "toys:Spaces", "env_args": {"action": "unbounded"}, "steps": 10_000}),
+        ("ppo", {"env": "toys:Recall", "core": "gru", "steps": 10_000}),
         ("ppo", {"env": "games:Roles", "steps": 10_000}),
         ("ppo", {"env": "simulators:Wheel", "steps": 10_000}),
         ("sac", {"env": "goal_toys:Reach", "hindsight": 2, "steps": 2_000_000}),

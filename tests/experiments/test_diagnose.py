@@ -80,7 +80,8 @@ def test_a_run_that_has_a_core_or_no_environment_needs_no_memory():
 def test_every_kind_of_run_is_compared_with_random_play_unless_its_agents_are_rivals(env):
     result = train("ppo", **small("ppo", env=env, steps=512))
     assert (result.random_return is None) == (env == "games:Nim")
-    assert diagnose(result).steps == result.env_steps
+    found = diagnose(result)
+    assert found.steps == result.env_steps and (env != "games:Nim" or not found.findings)
 
 
 def test_a_run_of_the_first_release_is_read_and_a_folder_that_is_no_run_refused(refused):

@@ -53,6 +53,7 @@ def count_rows(run, row):
 
 def parts_of_a_loop():
     settings = {"hidden_sizes": [4], "batch_size": 16, "min_replay_size": 32, "updates_per_call": 8}
+    settings |= {"normalize_observations": False, "normalize_rewards": False, "dueling": False}  # as the changelog says
     parts = build("dqn", Cue(), steps=200, samples_per_insert=8, **settings)
     table = parts.table()
     learner = parts.learner(table)

@@ -8,7 +8,7 @@ from write_samples import leave_out_this_machine, write_run
 
 from troupe.experiments import load_policy
 
-RUNS = {"ppo-waiting": {"env": "awkward_games:Baker"}, "dqn-simulator": {"env": "simulators:Wheel"}}
+RUNS = {"ppo-waiting": {"env": "awkward_games:Baker"}, "dqn-simulator": {"env": "simulators:Wheel"}, "xqc": {}}
 
 if __name__ == "__main__":
     for name, changes in RUNS.items():
