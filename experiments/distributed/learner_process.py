@@ -26,7 +26,12 @@ def learn(orders: dict[str, Any], tell: Callable[..., None]) -> str | None:
 
         return follow(*load_config(orders["config"], "the run's config"), rank, key)
     invocation = Invocation(
-        orders["quiet"], owns_process=True, rank=rank, key=key, ray_address=orders.get("ray_address")
+        orders["quiet"],
+        owns_process=True,
+        plays_at_random=orders["plays_at_random"],
+        rank=rank,
+        key=key,
+        ray_address=orders.get("ray_address"),
     )
     with (folder := RunFolder(orders["folder"])).followed():  # first, since it may be moved while JAX loads
         run, config = load_config(orders["config"], "the run's config")

@@ -24,13 +24,17 @@ from ...runtime.keys import Key
 from ...runtime.references import import_module, references_in
 from ...runtime.xla.threads import for_one_of
 from ..storage.run_folder import Result, RunFolder, saved_in
+from ..training.invocation import Invocation
 
 _LEARNER = f"{__package__}.learner_process"
 _SECONDS_TO_SAVE = 3600
 
 
-def supervise_learners(folder: RunFolder, run: RunConfig, config: Any, interrupts: Interrupts, quiet: bool) -> Result:
-    orders, cluster = _orders(run, config, key_of(run), quiet=quiet), None
+def supervise_learners(
+    folder: RunFolder, run: RunConfig, config: Any, interrupts: Interrupts, invocation: Invocation
+) -> Result:
+    orders = _orders(run, config, key_of(run), quiet=invocation.quiet, plays_at_random=invocation.plays_at_random)
+    cluster = None
 
     def start(index: int, coordinator: str | None) -> Job:
         path = folder.check()  # it may have been moved since the last start

@@ -118,7 +118,7 @@ class Launch(contextlib.ExitStack):
         if settings.has_learner_processes and invocation.starts_actors and not invocation.rank:
             from ..distributed.learner_supervisor import supervise_learners
 
-            return supervise_learners(self._folder, settings, self._config, self._interrupts, invocation.quiet)
+            return supervise_learners(self._folder, settings, self._config, self._interrupts, invocation)
         while True:
             run = self.run = self.run or self._open()
             result = run.advance(until, one_round)

@@ -102,6 +102,8 @@ def _length(words):
         return {"--steps": rows_of(words[1])[-1]["steps"] + 1024}
     if "--dataset" in words:
         return {"--steps": 100}
+    if words[1] == "auto":  # with so few steps, it chooses an agent with replay
+        return {"--steps": 256, "--min-replay-size": 128, "--replay-size": 2000}
     if words[1] in BUILT_IN and words[1] != "r2d2" and hasattr(config_type(words[1]), "min_replay_size"):
         if words[1] == "alphazero" or "--core" in words:  # their items are sequences
             return {"--steps": 1024, "--min-replay-size": 16, "--replay-size": 2000, "--batch-size": 16}
