@@ -16,7 +16,8 @@ from console import print_table, run_main
 SUPPORT = Path(__file__).parents[1] / "tests" / "support"
 RUNS = {
     "DQN": {"agent": "dqn", "env": "MountainCar-v0"},
-    "DQN, with normalised observations": {"agent": "dqn", "env": "MountainCar-v0", "normalize_observations": True},
+    "DQN, on raw values": {"agent": "dqn", "env": "MountainCar-v0", "normalize_observations": False}
+    | {"normalize_rewards": False},
     "TD3": {"agent": "td3", "env": "Pendulum-v1"},
     "SAC": {"agent": "sac", "env": "Pendulum-v1"},
     "PPO": {"agent": "ppo", "env": "MountainCar-v0"},

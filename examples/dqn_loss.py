@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import rlax
 
 from troupe.agents.dqn import DQNConfig, DQNNetworks
+from troupe.agents.return_range import return_scale
 from troupe.experiments import Result, train
 from troupe.learners import Loss, LossInputs
 
@@ -15,7 +16,8 @@ def mellowmax_loss(step: LossInputs, config: DQNConfig, networks: DQNNetworks, *
     v_t = (jax.nn.logsumexp(omega * q_t, axis=-1) - jnp.log(q_t.shape[-1])) / omega
     q_tm1 = rlax.batched_index(networks.q(step.params["q"], batch.observation), batch.action)
     td_error = batch.reward + batch.discount * v_t - q_tm1
-    return Loss((step.weights * rlax.huber_loss(td_error)).mean(), {"v": v_t.mean()}, priorities=jnp.abs(td_error))
+    metrics = {"v": return_scale(step) * v_t.mean()}  # in the environment's units of reward
+    return Loss((step.weights * rlax.huber_loss(td_error)).mean(), metrics, priorities=jnp.abs(td_error))
 
 
 def main(steps: int = 50_000) -> Result:

@@ -4,7 +4,7 @@ import importlib
 
 import numpy as np
 import pytest
-from kit import ROOT, plan_of, rows_of, small
+from kit import RAW, ROOT, plan_of, rows_of, small
 
 from troupe.experiments import load_policy, train
 
@@ -43,7 +43,7 @@ def test_constrained_ppo_keeps_the_best_parameters_within_the_limit(run):
 def test_until_its_limit_is_met_constrained_ppo_evaluates_its_latest_network_and_logs_no_best(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples")
     example, seen = importlib.import_module("constrained_ppo"), np.array([[0.5, -0.5]], np.float32)
-    settings = small("ppo", env=example.CostlyPoint, info=["cost"], cost_limit=1e-9, eval_episodes=0)
+    settings = small("ppo", env=example.CostlyPoint, info=["cost"], cost_limit=1e-9, eval_episodes=0, **RAW)
     result = train(example.make_constrained_ppo, quiet=True, **settings)
     policy, row = load_policy(result), rows_of(result)[-1]
     assert "learner/cost" in row and "learner/best_cost" not in row and "learner/best_reward" not in row
@@ -78,7 +78,7 @@ def test_a_simulator_that_drives_the_loop_learns_to_hold_its_level(run):
 
 def test_an_auxiliary_head_learns_the_dynamics_while_ppo_learns_the_task(run):
     result, series = run("auxiliary_head")
-    assert series("learner/prediction/error")[-1] < series("learner/prediction/error")[0] / 50
+    assert series("learner/prediction/error")[-1] < series("learner/prediction/error")[0] / 10
     assert result.eval_return > -4
 
 

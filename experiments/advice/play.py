@@ -62,4 +62,5 @@ def play(
         first, took = result.last(), time.monotonic() - began
         rows.append((seen, joined(spec.action, action), result.reward, first & (result.discount == 0), first, took))
         deadline = min(deadline, time.monotonic() + seconds)  # The first step may have had to compile.
-    return Steps._make([*map(np.array, zip(*rows, strict=True)), environment.take_finished()])
+    observation, action, reward, terminated, last, took_each = map(np.array, zip(*rows, strict=True))
+    return Steps(observation, action, reward, terminated, last, took_each, environment.take_finished())

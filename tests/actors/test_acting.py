@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import jax
 import numpy as np
-from kit import assert_trees_close, plan_of
+from kit import RAW, assert_trees_close, plan_of
 
 from troupe.actors import VariableClient
 from troupe.actors.variables import RemoteVariables
@@ -17,7 +17,7 @@ from troupe.replay.reverb.client import Client
 
 def actor_of(agent, index=0, **settings):
     """With a function that runs the actor and gives its items, in order."""
-    parts = Parts(plan := plan_of(agent, **{"steps": 10**9} | settings))
+    parts = Parts(plan := plan_of(agent, **RAW | {"steps": 10**9} | settings))
     start = jax.jit(
         lambda key: {
             name: flatten_leaves(each.split(plan.agent.groups[name].init(key))) for name, each in plan.layouts.items()

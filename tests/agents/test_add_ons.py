@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from kit import assert_trees_close, flags, plan_of, rows_of, small, some_of, train_small
+from kit import RAW, assert_trees_close, flags, plan_of, rows_of, small, some_of, train_small
 
 from troupe.actors.policy import as_decision
 from troupe.agents import build
@@ -31,7 +31,7 @@ RND = {"add": ["rnd"], "rnd_hidden_sizes": [8], "rnd_outputs": 4}
 def test_an_add_ons_settings_are_fields_with_its_name_in_front():
     Path("mine.yaml").write_text("add: [rnd, 'add_ons:head']\nrnd_scale: 2\nhead_weight: 3\n")
     _, config = settle("ppo", [*file_layers("mine.yaml"), Layer({"head_weight": "4"})])
-    assert (config.rnd_scale, config.head_weight, config.head_most, config.epochs) == (2.0, 4.0, 10.0, 10)
+    assert (config.rnd_scale, config.head_weight, config.head_most, config.epochs) == (2.0, 4.0, 10.0, 8)
     assert config == settle("ppo", [Layer({"add": ["rnd", add_ons.head], "rnd_scale": 2, "head_weight": 4})])[1]
 
 
@@ -138,7 +138,7 @@ def test_a_mistake_inside_an_add_on_is_refused_before_training(add_on, words, re
 
 @pytest.mark.parametrize("change", [as_single_steps, lambda batch: {"reward": batch.reward}])
 def test_an_added_prepare_function_may_reshape_the_whole_batch_or_give_it_another_type(change):
-    plan = plan_of("ppo", add=[adding(prepare=lambda step, *_: Prepared(change(step.batch)))])
+    plan = plan_of("ppo", **RAW, add=[adding(prepare=lambda step, *_: Prepared(change(step.batch)))])
     batch = jax.tree.map(lambda leaf: np.stack([leaf] * 2), plan.tables.blank)
     step = LossInputs({}, {}, batch, None, None, None, None)
     assert_trees_close(plan.agent.schedule.prepare[0](step, None, None).batch, change(batch))
@@ -157,7 +157,7 @@ def test_only_the_annotation_of_the_settings_is_evaluated():
     [
         ("train dqn --resets-every 100", "Did you mean --reset-every?"),
         ("train dqn --rnd-scale 1", "--add rnd."),
-        ("train dqn --normalize-rewards", "It is for ppo, impala and vmpo."),
+        ("train dqn --value-cost 1", "It is for ppo, impala, vmpo and alphazero."),
         ("train ppo --random-shift 2", "It is for dqn, "),
         ("eval run --learning-rate 1", "See `troupe eval --help`."),
     ],

@@ -6,7 +6,7 @@ import gymnasium
 import jax
 import numpy as np
 import pytest
-from kit import CONTINUOUS, ROOT, assert_trees_close, plan_of, rows_of, small, some_of, train_small
+from kit import CONTINUOUS, RAW, ROOT, assert_trees_close, plan_of, rows_of, small, some_of, train_small
 from toys import Cue
 
 from troupe.agents import build
@@ -51,7 +51,7 @@ def test_the_first_actions_are_uniform_over_the_range_and_later_ones_are_not(age
 
 def test_td3s_policy_and_both_targets_move_only_every_policy_delay_updates():
     env = Cue(continuous=True)
-    parts = parts_of("td3", env, policy_delay=3, updates_per_call=1, target_rate=0.25)
+    parts = parts_of("td3", env, **RAW, policy_delay=3, updates_per_call=1, target_rate=0.25)
     learner = parts.learner(table := parts.table())
     actor = parts.actor(learner, table)
     for update in range(1, 7):
@@ -67,7 +67,7 @@ def test_td3s_policy_and_both_targets_move_only_every_policy_delay_updates():
 
 def test_vmpo_acts_with_its_target():
     env = Cue(continuous=True)
-    parts = parts_of("vmpo", env, target_period=2)
+    parts = parts_of("vmpo", env, **RAW, target_period=2)
     learner = parts.learner(table := parts.table())
     actor, actions = parts.actor(learner, table), []
     for _ in range(3):

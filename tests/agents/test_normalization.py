@@ -116,7 +116,7 @@ def test_a_faint_cue_on_a_bright_background_is_learned_once_each_pixel_is_normal
 
 def test_pixels_are_not_normalised_alone(refused):
     with refused("per_pixel_statistics", "normalize_observations"):
-        train_small("dqn", env="toys:PixelCue", per_pixel_statistics=True)
+        train_small("dqn", env="toys:PixelCue", per_pixel_statistics=True, normalize_observations=False)
 
 
 def make_watched_ppo(config: ppo.PPOConfig, spec):

@@ -45,12 +45,13 @@ def test_a_policy_that_is_trained_with_a_privileged_critic_is_deployed_without_i
 def acting_and_values(agent, privileged, **settings):
     """The decision after two steps, and every critic's output."""
     settings |= {"env_args": {"action": settings.pop("action", "box" if agent in CONTINUOUS else "discrete")}}
-    plan = plan_of(agent, **ROBOT, **settings)
+    plan = plan_of(agent, **ROBOT, **settings, normalize_observations=False)
     networks, seen = plan.agent.networks, observed(privileged)
     policy = compile_policy(plan.agent, plan.spec, "explaining", np.zeros(1), [0])
 
     def compute(key):
         params = {name: group.init(key) for name, group in plan.agent.groups.items()}
+        params = jax.tree.map(lambda leaf: leaf + 0.01, params) if agent == "xqc" else params  # Its head starts at 0.
         inputs = (np.zeros(2, np.uint32), np.zeros(2, np.float32))
         decision = policy.decide(params, seen, policy.decide(params, seen, policy.state, *inputs).state, *inputs)
         extras = dict(decision.extras or {})

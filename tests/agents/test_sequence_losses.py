@@ -175,6 +175,7 @@ def vmpo_case(continuous, **settings):
         kl_bound=0.02,
         kl_mean_bound=0.03,
         kl_scale_bound=0.004,
+        normalize_rewards=False,
         **settings,
     )
     sizes = dict.fromkeys(["kl_mean", "kl_scale"], A if config.per_dimension else 1) if continuous else {"kl": 1}

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from kit import (
     CONTINUOUS,
+    RAW,
     cue_dataset,
     flags,
     plan_of,
@@ -27,7 +28,7 @@ RECURRENT = {"core": "gru", "core_size": 8, "sequence_length": 4, "burn_in": 2}
 
 
 def test_sac_learns_from_pixels_through_one_torso():
-    settings = small("sac", env="toys:PixelCue", env_args={"continuous": True}, steps=800, critic_learning_rate=2e-3)
+    settings = small("sac", env="toys:PixelCue", env_args={"continuous": True}, steps=1200, critic_learning_rate=2e-3)
     assert main(["train", "sac", *flags(settings), "--share-torso", "--out=run", "--quiet"]) == 0
     assert summary_of("run")["eval_return"] > 7
     params = load_policy("run").params()
@@ -55,7 +56,7 @@ def random_items(plan, count):
 
 
 def test_a_loss_sees_n_step_transitions_between_the_features_that_an_actor_had():
-    plan = plan_of("td3", **RECURRENT, n_step=3)
+    plan = plan_of("td3", **RECURRENT, **RAW, n_step=3)
     agent, batch = plan.agent, random_items(plan, 1)
     last = np.array([[0, 0, 0, 1, 0, 0]], bool)
     batch = batch._replace(last=last, first=np.roll(last, 1), discount=np.ones((1, 6), np.float32))

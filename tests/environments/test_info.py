@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import worlds
 from batches import play
-from kit import CONTINUOUS, ONLINE, plan_of, rows_of, train_small
+from kit import CONTINUOUS, ONLINE, RAW, plan_of, rows_of, train_small
 
 from troupe.agents import build
 from troupe.cli.main import main
@@ -147,7 +147,7 @@ def test_every_agents_items_grow_by_the_named_keys_alone(agent):
 
 def test_success_and_info_reach_the_logs_the_loss_and_eval_and_survive_a_resume(refused, capsys):
     settings = {"env": "worlds:Reporting", "env_args": {"failures_say_so": False}, "info": KEYS, "n_step": 3}
-    train_small("dqn", **settings, loss=checks_the_cost, steps=128, log_every=64, eval_episodes=80, out="run")
+    train_small("dqn", **settings, **RAW, loss=checks_the_cost, steps=128, log_every=64, eval_episodes=80, out="run")
     resume("run", steps=256, quiet=True)
     rows = rows_of("run")
     assert [{name: row[name] for name in EPISODE} for row in rows] == [EPISODE] * len(rows)

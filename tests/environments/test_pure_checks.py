@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from kit import rows_of, train_small
+from kit import RAW, rows_of, train_small
 
 from troupe.actors.rollouts import open_for_rollouts
 from troupe.agents import build
@@ -11,7 +11,7 @@ from troupe.environments.opening import open_environment
 
 
 def evaluated(env, **settings):
-    plan = build("dqn", env, hidden_sizes=[], **settings).plan
+    plan = build("dqn", env, hidden_sizes=[], dueling=False, **RAW, **settings).plan
     return plan.evaluator(2)({"q": np.zeros(plan.layouts["q"].size, np.float32)}, [0])
 
 

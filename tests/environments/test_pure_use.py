@@ -4,7 +4,7 @@ import contextlib
 
 import numpy as np
 import pytest
-from kit import rows_of, small, train_small
+from kit import RAW, rows_of, small, train_small
 from pure_envs import Count
 from pure_toys import Cue
 
@@ -43,7 +43,15 @@ def test_a_run_is_evaluated_recorded_and_loaded_but_not_filmed(refused):
 
 
 def test_evaluation_sums_info_counts_success_and_cuts_long_episodes():
-    parts = build("dqn", "pure_envs:Goal", env_args={"length": 600}, info=["time", "costs/fuel"], hidden_sizes=[])
+    parts = build(
+        "dqn",
+        "pure_envs:Goal",
+        env_args={"length": 600},
+        info=["time", "costs/fuel"],
+        hidden_sizes=[],
+        dueling=False,
+        **RAW,
+    )
     plan, size = parts.plan, parts.plan.layouts["q"].size
     play = plan.evaluator(3)
     waits = play({"q": np.zeros(size, np.float32)}, [0])  # of equal values, the first action is taken
@@ -60,7 +68,7 @@ def test_evaluation_sums_info_counts_success_and_cuts_long_episodes():
 
 
 def test_an_episode_of_one_step_reports_no_success_unless_its_environment_does():
-    plan = build("dqn", "pure_envs:Count", env_args={"length": 1}, hidden_sizes=[]).plan
+    plan = build("dqn", "pure_envs:Count", env_args={"length": 1}, hidden_sizes=[], dueling=False, **RAW).plan
     played = plan.evaluator(2)({"q": np.zeros(plan.layouts["q"].size, np.float32)}, [0])
     assert (played.lengths, played.info) == ((1, 1), {})
 

@@ -153,7 +153,7 @@ def test_dqn_learns_the_true_values_where_a_time_limit_comes_without_its_last_ob
 
 def counts_false_steps(step, config, networks, *, original):
     """For sequences of the wheel's steps."""
-    batch = step.batch
+    batch = step.raw_batch
     place, next_place = batch.observation.argmax(axis=-1), batch.next_observation.argmax(axis=-1)
     false = ((next_place != (place + 1) % 3) | (batch.reward != place + 1)).sum()
     false += ((next_place[:, :-1] != place[:, 1:]) & ~batch.last[:, :-1]).sum()

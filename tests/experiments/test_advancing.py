@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from kit import ROOT, plan_of, rows_of, small, train_small
+from kit import RAW, ROOT, plan_of, rows_of, small, train_small
 
 from troupe.agents.building.policies import deploy
 from troupe.configs.layers import Layer
@@ -68,7 +68,7 @@ def test_a_plan_cannot_be_changed():
 
 
 def test_an_agent_is_deployed_from_its_parameters_alone():
-    plan = plan_of("dqn", hidden_sizes=[])
+    plan = plan_of("dqn", hidden_sizes=[], **RAW)
     assert plan.layouts["q"].size == 4  # a bias and a weight for each of two actions
     policy = deploy(plan.agent, plan.spec, {"q": np.array([0, 0, -1, 1], np.float32)})
     assert [policy(np.array([cue], np.float32)) for cue in (-1, 1)] == [5, 6]

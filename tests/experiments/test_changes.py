@@ -113,7 +113,7 @@ def test_a_callbacks_change_is_that_of_a_resume_and_outlasts_a_kill(env):
     whole = train_small("dqn", **settings, callbacks=[changes_once], loggers=["plugins:FileLogger"], out="whole")
     assert logged(whole, "learner/scale") == pytest.approx([2, 2, 3, 3]) and logged(whole, "rows") == [1, 2, 3, 4]
     assert [row["steps"] for row in json.loads(Path("whole/mine.json").read_text())] == [64, 128, 192, 256]
-    before = {"learning_rate": 5e-3, "epsilon_end": 0.05, "loss_settings.scale": None}
+    before = {"learning_rate": 5e-3, "epsilon_end": 0.02, "loss_settings.scale": None}
     after = {"learning_rate": 1e-3, "epsilon_end": 0.9, "loss_settings.scale": 3}
     assert changes_of(whole) == [(128, "callback", before, after)]
 

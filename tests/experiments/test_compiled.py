@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from goal_toys import PureLadder
-from kit import CONTINUOUS, ONLINE, Background, cue_dataset, flags, rows_of, small, some_of, train_small
+from kit import CONTINUOUS, ONLINE, RAW, Background, cue_dataset, flags, rows_of, small, some_of, train_small
 
 from troupe.agents import build
 from troupe.agents.dqn import DQNConfig, make_dqn
@@ -78,7 +78,7 @@ def test_success_and_info_reach_rows_losses_and_callbacks():
         return run.stop() if row["steps"] >= 200 else None
 
     settings = {"info": ["time"], "loss": reporting_info, "callbacks": [callback], "log_every": 100, "steps": 1000}
-    result = train_compiled("dqn", "Clock", env_args={"length": 7}, **settings)
+    result = train_compiled("dqn", "Clock", env_args={"length": 7}, **RAW, **settings)
     row = rows_of(result)[-1]  # its first episodes began in an earlier call
     assert (row["info/time"], row["info_last/time"], row["success_rate"], row["learner/gap"]) == (28, 7, 1, 0)
     assert (seen, result.episodes) == ([100, 200, 200], 4 * 7)  # the last row again, with its evaluation
@@ -183,7 +183,7 @@ def test_frames_that_are_stored_once_come_back_as_their_stacks():
 def test_demonstrations_take_their_share_of_each_compiled_batch(capsys):
     cue_dataset()
     settings = {"demonstrations": "cue.npz", "demonstration_share": 0.25, "n_step": 1, "epsilon_end": 1, "steps": 400}
-    result = train_compiled("dqn", loss=reporting, log_every=1000, **settings)
+    result = train_compiled("dqn", loss=reporting, log_every=1000, **RAW, **settings)
     assert rows_of(result)[-1]["learner/reward"] == pytest.approx(0.25 * 1 + 0.75 * 0.5, abs=0.05)
     assert rows_of(result)[-1]["time/program"] and not capsys.readouterr().err
 

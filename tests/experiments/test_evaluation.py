@@ -93,7 +93,7 @@ def test_a_batch_keeps_a_recurrent_state_for_each_row(refused):
 
 def test_a_continuous_policy_gives_its_critics_parameters_and_noise_past_its_warm_up(refused):
     policy = load_policy(train_small("td3", exploration_noise=0.05, random_steps=10_000))
-    assert policy.params().keys() == {"policy", "critic"}
+    assert policy.params().keys() == {"policy", "critic", "statistics", "reward_size"}
     assert 0 < np.std(policy(np.ones((500, 1)), sample=True)) < 0.12
     with refused("no value", "actions alone"):
         policy.value([1.0])

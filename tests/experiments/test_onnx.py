@@ -1,6 +1,7 @@
 """ONNX files give what the policy gives, where JAX cannot be imported."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -67,7 +68,7 @@ CASES = {
 
 
 def untrained(agent):
-    """Random parameters, whose actions vary with the observation. Variances among them must be positive."""
+    """Random parameters, whose actions vary with the observation. Variances and counts among them must be positive."""
     plan, random = plan_of(agent, **CASES[agent]), np.random.default_rng(0)
     vectors = {}
     for name, layout in plan.layouts.items():
@@ -76,7 +77,9 @@ def untrained(agent):
         for path, place in jax.tree.leaves_with_path(places[name]):
             values = random.normal(size=place.shape) * (2 / np.prod(place.shape[:-1])) ** 0.5
             values = values / 10 if place.ndim < 2 else values
-            vector[np.asarray(place, int)] = 1 + abs(values) if "var" in jax.tree_util.keystr(path) else values
+            vector[np.asarray(place, int)] = (
+                1 + abs(values) if re.search("var|weight$", jax.tree_util.keystr(path)) else values
+            )
     return deploy(plan.agent, plan.spec, vectors)
 
 

@@ -40,12 +40,12 @@ def test_each_kind_of_work_gets_its_own_seconds_which_go_on_after_a_resume(monke
         return {work: round(seconds / 3600) for work, seconds in spent(rows_of("run")[-1]).items()}
 
     train("ppo", **small("ppo", steps=64, out="run"))
-    on_this_thread = {"environment": 64, "acting": 0, "replay": 0, "updates": 0, "evaluation": 32}
+    on_this_thread = {"environment": 64, "acting": 0, "replay": 0, "updates": 0, "evaluation": 64}  # half of it random
     assert list(hours_spent()) == ON_THE_HOST
     assert hours_spent().items() >= on_this_thread.items()
     assert "Seconds spent: environment 230,40" in capsys.readouterr().err
     resume("run", steps=96, quiet=True)
-    assert hours_spent().items() >= {"environment": 96, "evaluation": 64}.items()
+    assert hours_spent().items() >= {"environment": 96, "evaluation": 96}.items()
 
 
 @pytest.mark.parametrize("threads", [{}, {"actors": 1, "replay": "memory"}], ids=["alone", "thread"])

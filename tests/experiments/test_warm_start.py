@@ -7,7 +7,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from kit import ROOT, cue_dataset, flags, rows_of, small, some_of, summary_of, train_small
+from kit import RAW, ROOT, cue_dataset, flags, rows_of, small, some_of, summary_of, train_small
 
 from troupe.agents import build
 from troupe.cli.main import main
@@ -60,7 +60,7 @@ def test_a_clone_scores_the_same_at_first_and_no_worse_after_training(source, ag
 @pytest.mark.parametrize("share_torso", [False, True])
 def test_during_the_value_warmup_only_what_the_policy_does_without_learns(share_torso):
     settings = {"hidden_sizes": [4], "num_envs": 4, "sequence_length": 2, "minibatches": 1, "share_torso": share_torso}
-    parts = build("ppo", "toys:Cue", steps=40, value_warmup=0.3, **settings)
+    parts = build("ppo", "toys:Cue", steps=40, value_warmup=0.3, **RAW, **settings)
     learner = parts.learner(table := parts.table())
     actor, ones, no = parts.actor(learner, table, num_envs=4), np.ones((4, 1), np.float32), np.zeros(4, bool)
 
@@ -86,7 +86,7 @@ def test_the_same_agent_takes_critics_targets_and_statistics_and_skips_its_rando
     for copy in ("params", "targets"):
         jax.tree.map(np.testing.assert_array_equal, learner_of(result)[copy], learner_of(source)[copy])
     assert (learner_of(source)["targets"]["critic"] != learner_of(source)["params"]["critic"]).any()
-    assert "took: critic, policy, statistics" in capsys.readouterr().err
+    assert "took: critic, policy, reward_size, statistics" in capsys.readouterr().err
 
     result = train("td3", "toys:Cue", env_args={"continuous": True}, init_from=source, steps=32, log_every=32)
     assert rows_of(result)[-1]["episode_return"] > 6.5
@@ -176,7 +176,7 @@ def test_a_head_for_other_parts_of_the_action_starts_afresh(capsys):
 
 def test_the_same_parts_are_taken_whole(capsys, trained):
     train_from(trained("dqn", **sensing({"a": 1, "b": 1}), steps=64), "dqn", **sensing({"b": 1, "a": 1}), steps=4)
-    assert "took: q\n" in capsys.readouterr().err
+    assert "took: q, reward_size, statistics\n" in capsys.readouterr().err
 
 
 def test_the_networks_of_an_add_on_are_taken_if_both_runs_have_it_and_else_start_afresh(capsys):
@@ -198,7 +198,11 @@ def test_iql_goes_on_online_with_its_critics_and_its_dataset(capsys):
     online = small("iql", steps=400, min_replay_size=64, samples_per_insert=16, eval_every=200, log_every=100)
     assert main(["train", "iql", *flags(online), "--init-from", "offline", "--out", "online"]) == 0
     report = "".join(capsys.readouterr())
-    assert "took: critic, policy, value" in report and "cue.npz" in report and "afresh" not in report
+    assert (
+        "took: critic, policy, reward_size, statistics, value" in report
+        and "cue.npz" in report
+        and "afresh" not in report
+    )
     scores = [row["eval_return"] for row in rows_of("online") if "eval_return" in row]
     assert scores[0] == offline.eval_return == 8 == min(scores)
     assert summary_of("online")["env_steps"] >= 400 and summary_of("online")["learner_steps"] > 200

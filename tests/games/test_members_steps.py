@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kit import rows_of, small, some_of, train_small
+from kit import RAW, rows_of, small, some_of, train_small
 
 from troupe.actors.rollouts import open_for_rollouts
 from troupe.agents import Parts
@@ -85,8 +85,7 @@ CASES = [
 def test_a_users_loss_sees_real_steps_alone_in_every_loop(agent, game, more):
     loss = {"critic" if agent == "sac" else {"dqn": "q", "r2d2": "q"}.get(agent, agent): "games:checked_loss"}
     own = {"loss": loss, "loss_settings": {"takes_turns": "Turns" in game}} | ({"n_step": 1} if agent == "dqn" else {})
-    own |= {"normalize_rewards": False} if agent in ("ppo", "impala") else {}
-    result = train_small(agent, env=f"games:{game}", **own, **more, steps=1000)
+    result = train_small(agent, env=f"games:{game}", **RAW, **own, **more, steps=1000)
     shares = [value for row in rows_of(result) for key, value in row.items() if key.endswith("false_share")]
     assert shares and not any(shares) and not result.skipped_updates
 

@@ -86,7 +86,7 @@ def test_a_fixed_team_is_a_function_or_random(speaker, low, high):
 
 
 def test_a_central_value_reads_the_state_and_the_policy_does_not(refused):
-    result = train_small("ppo", env="games:Roles", central_value=True, steps=3200)
+    result = train_small("ppo", env="games:Roles", central_value=True, activation="relu", steps=3200)
     policy = load_policy(result)
     inputs_of = {
         name: module["w"].shape[0] for name, module in policy["agent_0"].params()["network"].items() if "torso" in name

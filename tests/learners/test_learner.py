@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from kit import assert_trees_close, plan_of
+from kit import RAW, assert_trees_close, plan_of
 
 from troupe.agents import Parts
 from troupe.configs import AgentConfig
@@ -356,7 +356,7 @@ def test_the_gradient_of_a_long_vector_is_that_of_its_arrays():
 
 @pytest.mark.parametrize(("agent", "exchanges"), [("dqn", 1), ("td3", 2), ("sac", 3)])
 def test_devices_exchange_one_vector_for_each_objective(agent, exchanges):
-    text = plan_of(agent, devices=2).step.trace().as_text()
+    text = plan_of(agent, devices=2, **RAW).step.trace().as_text()
     assert text.count("stablehlo.all_gather") + text.count("stablehlo.all_reduce") == exchanges
 
 

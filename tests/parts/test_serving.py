@@ -5,7 +5,7 @@ import jax
 import numpy as np
 import pytest
 import toys
-from kit import small, some_of
+from kit import RAW, small, some_of
 
 from troupe.agents import build
 
@@ -87,7 +87,7 @@ def test_each_step_reaches_replay_once_and_a_client_that_leaves_is_bootstrapped(
 
 
 def test_a_stored_sequence_unrolls_to_what_its_clients_were_served():
-    parts = parts_of("impala", Numbered(), core="lstm", core_size=4, sequence_length=4)
+    parts = parts_of("impala", Numbered(), **RAW, core="lstm", core_size=4, sequence_length=4)
     actor = parts.serving_actor(learner := parts.learner(table := parts.table()), table)
     clients = serve(actor, Numbered, 150)
     actor.end_episode(f"client {clients.pop(next(place for place in range(7) if place in clients))[0]}")

@@ -5,7 +5,7 @@ from pathlib import Path
 import gymnasium
 import numpy as np
 import pytest
-from kit import ROOT, cue_dataset, rows_of, some_of, train_small
+from kit import RAW, ROOT, cue_dataset, rows_of, some_of, train_small
 from lessons import Corridor
 from recorded_tasks import Homing
 from toys import Cue
@@ -31,7 +31,7 @@ def shares_of(folder):
     return {row["learner/shown"] for row in rows_of(folder) if "learner/shown" in row}
 
 
-COUNTED = {"demonstrations": "cue.npz", "demonstration_share": 0.25, "loss": counting}
+COUNTED = RAW | {"demonstrations": "cue.npz", "demonstration_share": 0.25, "loss": counting}
 
 
 def test_each_batch_has_its_share_also_after_a_resume_and_the_pace_stays(monkeypatch):

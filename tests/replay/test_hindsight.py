@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from goal_toys import BatchLadder, EdgeLadder, EndingLadder, ForgivingLadder, Ladder, PricedLadder, TollLadder
 from gymnasium import spaces
-from kit import assert_trees_close, rows_of, some_of, train_small
+from kit import RAW, assert_trees_close, rows_of, some_of, train_small
 from toys import box
 
 from troupe.agents import build
@@ -162,7 +162,7 @@ def test_a_callbacks_calls_reach_the_instance_that_relabels_also_after_a_resume(
         "num_envs": 1,
     }
     own = {"callbacks": ["goal_toys:raises_the_price"], "loss": "goal_toys:reports_the_best_reward"}
-    train_small("dqn", **env, **settings, **own, out="run")
+    train_small("dqn", **env, **settings, **own, **RAW, out="run")
     assert rows_of("run")[-1]["learner/best"] == -3
     resume("run", **(env if is_lent else {}), steps=768, quiet=True)
     assert rows_of("run")[-1]["learner/best"] == -3

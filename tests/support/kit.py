@@ -26,6 +26,7 @@ CONTINUOUS = ("ddpg", "td3", "sac", "d4pg", "crossq", "simba", "xqc", "mpo")
 OFFLINE = ("bc", "crr", "iql")
 MODEL_FREE = tuple(name for name in BUILT_IN if name != "alphazero")  # which needs a game, and has tests of its own
 ONLINE = tuple(name for name in MODEL_FREE if name not in OFFLINE)
+RAW = {"normalize_observations": False, "normalize_rewards": False}  # for a test that reads what a network is given
 
 _REPLAY = {"num_envs": 4, "batch_size": 16, "min_replay_size": 32, "samples_per_insert": 8, "updates_per_call": 8}
 _CONTROL = _REPLAY | {"random_steps": 200, "learning_rate": 2e-3, "critic_learning_rate": 2e-2}
