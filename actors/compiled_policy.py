@@ -43,9 +43,10 @@ class CompiledPolicy:
         seed: Sequence[int],
         evaluating: bool,
         stopwatch: Stopwatch,
+        annotate: Callable[[Nest], dict[str, Any]] | None = None,
     ) -> None:
         refuse_if_forked()
-        self.stopwatch = stopwatch
+        self.stopwatch, self._annotate = stopwatch, annotate
         self._act, self._spec, self._rank, self._evaluating = act, spec, rank.astype(np.float32), evaluating
         self.state = jax.tree.map(lambda leaf: np.array([leaf] * len(rank), jnp.result_type(leaf)), initial_state)
         self.initial_state, self._is_recurrent = self.state, bool(jax.tree.leaves(initial_state))
@@ -66,7 +67,7 @@ class CompiledPolicy:
         self._compiled = self._compiled or self._compile(inputs)
         outputs = self._compiled(*self._joined_params, *self._inputs.join_on_host(inputs))
         action, extras, self.state = self._outputs.split_on_host(outputs)
-        return action, extras
+        return action, extras | self._annotate(jax.device_get(observation)) if self._annotate else extras
 
     def decide(
         self, params: Any, observation: Nest, state: Any, key_data: Any, clock: Any, rank: Any = None

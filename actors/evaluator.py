@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,6 +27,7 @@ from ..runtime.fixed_loops import Flag
 from ..runtime.user_instances import is_batch, user_instance, width_of
 from ..runtime.xla.compiling import RUN_ONCE, compile_for_cpu
 from .compiled_policy import CompiledPolicy
+from .function_policy import FunctionPolicy
 from .scanned import ScannedActor, StepCount, Streams
 
 _MOST_ENVIRONMENTS = 20
@@ -89,15 +91,21 @@ class Evaluator:
         self._may_be_a_simulator = may_be_a_simulator(run)
 
     def __call__(
-        self, vectors: Vectors, seed: Sequence[int], watch: Callable[..., Any] | None = None, render: bool = False
+        self,
+        vectors: Vectors,
+        seed: Sequence[int],
+        watch: Callable[..., Any] | None = None,
+        render: bool = False,
+        on_host: bool = False,
     ) -> Evaluation:
         """Calls `watch(environment, observation, action, result)` after each step, or `watch()` in compiled play."""
         params = unflatten_all(self._layouts, vectors)
         # Asking whether the environment is written in JAX makes one, and a simulator may not be made twice.
-        if render or self._may_be_a_simulator or not self._compiled:
+        on_host |= render
+        if on_host or self._may_be_a_simulator or not self._compiled:
             environment = open_environment(self._run, self._count, seed, self._spec, render=render, limited=True)
             with contextlib.closing(environment):
-                if render or not (isinstance(environment.pool, PurePool) and self._compiled):
+                if on_host or not (isinstance(environment.pool, PurePool) and self._compiled):
                     self._policy.use(params)
                     watcher = functools.partial(watch, environment) if watch else None
                     return play_episodes(environment, self._policy, self._episodes, seed, watcher)
@@ -119,7 +127,7 @@ def limit_notice(evaluation: Evaluation, limit: int) -> str | None:
 
 def play_episodes(
     environment: BatchedEnvironment,
-    policy: CompiledPolicy,
+    policy: CompiledPolicy | FunctionPolicy,
     episodes: int,
     seed: Sequence[int],
     watch: Callable[[Any, Any, dm_env.TimeStep], None] | None = None,
@@ -127,9 +135,11 @@ def play_episodes(
     """Gives each environment a fixed share of the episodes, since taking the first to finish would favour short ones.
 
     A simulator cannot reset a single environment whose episode was cut, so all play one episode and then restart.
+    The result lists every environment's first episode, then every environment's second, and so on.
     """
     policy.seed(seed)
     counted: list[Finished] = []
+    by_row: list[list[Finished]] = [[] for _ in range(environment.count)]
     while missing := episodes - len(counted):
         if counted:
             environment.restart()
@@ -146,7 +156,8 @@ def play_episodes(
                 if shares[episode.row]:
                     shares[episode.row] -= 1
                     counted.append(episode)
-    return Evaluation.of(counted)
+                    by_row[episode.row].append(episode)
+    return Evaluation.of([episode for turn in itertools.zip_longest(*by_row) for episode in turn if episode])
 
 
 class _ScannedEpisodes:

@@ -70,3 +70,4 @@ class Policy:
     groups: Sequence[str]  # those that actors receive
     initial_state: Any = ()  # of one environment
     uses_targets: bool = False  # actors get the target copy of groups that have one
+    annotate: Callable[[Nest], dict[str, Any]] | None = None  # plain Python, which fills in extras from observations

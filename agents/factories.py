@@ -64,7 +64,7 @@ def _check_actions(name: str, spec: EnvironmentSpec, source: str) -> None:
     *others, last = (
         key
         for key, each in BUILT_IN.items()
-        if fits[each.actions] and (each.learns == "offline") == is_offline and each.learns != "by search"
+        if fits[each.actions] and (each.learns == "offline") == is_offline and not each.learns.startswith("by ")
     )
     raise TroupeError(
         f"{entry.title} needs {needed} actions, but the action of {source} is {describe(spec.action)}. "

@@ -15,11 +15,20 @@ from ..configs.settings import setting
 from ..configs.sweep import SweepConfig
 from ..runtime.errors import TroupeError
 from .advice_commands import Check, Diagnose
+from .log_commands import Estimate, Import
 from .run_commands import Actor, Command, Key, Learner, Replay, Resume, Train
 
 
 def _count_episodes(result: Any) -> str:
     return f"{result.episodes} episode" + ("" if result.episodes == 1 else "s")
+
+
+def _score_of(result: Any) -> str:
+    return f"return {result.mean_return:.1f} ± {result.std_return:.1f} over {_count_episodes(result)}"
+
+
+def _with_interval(estimate: Any) -> dict[str, float | None]:
+    return {"mean": estimate.value, "low": estimate.low, "high": estimate.high}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +40,7 @@ class _UsesPolicy(Command):
 @dataclass(frozen=True, kw_only=True)
 class _Plays(_UsesPolicy):
     seed: int = setting(0, "Seed of the episodes.", at_least=0)
-    env: str | None = setting(None, "Another environment with the same spaces.")
+    env: str | None = setting(None, "Another environment with the same spaces, or a function's.")
     env_args: dict[str, Any] | None = setting(
         None, "Arguments of the environment, on top of the run's unless --env names another."
     )
@@ -39,7 +48,7 @@ class _Plays(_UsesPolicy):
 
 @dataclass(frozen=True, kw_only=True)
 class Eval(_Plays):
-    """Play episodes with a run's policy."""
+    """Play episodes with a run's policy, or with MODULE:FUNCTION."""
 
     episodes: int = setting(10, "Episodes to play.", at_least=1)
     max_steps: int | None = setting(
@@ -48,7 +57,8 @@ class Eval(_Plays):
     sample: bool | None = setting(None, "Draw actions as actors do, in place of the best; by default as the run did.")
     json: bool = setting(False, "Print one JSON object and nothing else.")
     video: str | None = setting(None, "Film the episodes into this .mp4 or .gif file.")
-    against: str | None = setting(None, "In a game: another run, random or MODULE:FUNCTION, to play from each seat.")
+    against: str | None = setting(None, "Another run, random or MODULE:FUNCTION, to play the same episodes or a game.")
+    info: tuple[str, ...] = setting((), "Keys of the environment's info to add up over each episode.")
 
     def __call__(self, words: list[str], settings: Layer) -> None:
         with contextlib.redirect_stdout(sys.stderr):  # environments print too
@@ -58,21 +68,30 @@ class Eval(_Plays):
     def _fields(self, result: Any) -> dict[str, Any]:
         names = ("mean_return", "std_return", "episodes", "cut_episodes", "checkpoint", "checkpoint_steps")
         fields = {name: getattr(result, name) for name in names} | result.info
-        if self.against:
+        if isinstance(result, experiments.PairedEvaluation):
+            fields["against"] = {name: getattr(result.against, name) for name in names[:4]} | result.against.info
+            fields["difference"] = _with_interval(result.difference)
+            fields["differences"] = {name: _with_interval(each) for name, each in result.info_differences.items()}
+        elif self.against:
             seats = result.seats | {"all seats": result.total}
             fields["seats"] = {seat: each._asdict() | {"interval": each.interval} for seat, each in seats.items()}
             fields["repeated_seats"] = result.repeated_seats
         return fields
 
     def _lines(self, result: Any) -> Iterator[str]:
-        score = f"return {result.mean_return:.1f} ± {result.std_return:.1f} over {_count_episodes(result)}"
         step = "" if result.checkpoint_steps is None else f" (step {result.checkpoint_steps:,})"
         which = f"{self.checkpoint} " if isinstance(self.checkpoint, str) else ""
-        yield f"{score}, with the {which}checkpoint{step}"
+        yield _score_of(result) + (f", with the {which}checkpoint{step}" if result.checkpoint is not None else "")
         if result.cut_episodes:
             yield f"{result.cut_episodes} of them had not ended at the step limit, and were cut (--max-steps)"
         yield from (f"{name} {mean:.4g}" for name, mean in result.info.items())
-        if self.against:
+        if isinstance(result, experiments.PairedEvaluation):
+            yield f"against {self.against}: {_score_of(result.against)}"
+            yield from (f"{name} {mean:.4g}" for name, mean in result.against.info.items())
+            for name, (mean, low, high) in {"return": result.difference, **result.info_differences}.items():
+                interval = "one episode gives no interval" if low is None else f"95% interval {low:+.4g} to {high:+.4g}"
+                yield f"difference in {name}: {mean:+.4g} ({interval})"
+        elif self.against:
             yield from (f"{seat}: {each}" for seat, each in (result.seats | {"all seats": result.total}).items())
             if seats := " or ".join(result.repeated_seats):
                 advice = "With --sample, both sides draw their moves."
@@ -81,7 +100,7 @@ class Eval(_Plays):
 
 @dataclass(frozen=True, kw_only=True)
 class Record(_Plays):
-    """Write a run's episodes as a dataset."""
+    """Write the episodes of a run, or of MODULE:FUNCTION, as a dataset."""
 
     dataset: str | None = setting(None, "An .npz file, or a Minari id (NAME-v0) or folder.")
     episodes: int = setting(50, "Episodes to record.", at_least=1)
@@ -112,6 +131,7 @@ class Export(_UsesPolicy):
 class _ReadsRuns(Command):
     usage = "DIR..."
     labels: list[str] = setting((), "A name for each folder. Folders with different names are kept apart.")
+    against: list[str] = setting((), "random or MODULE:FUNCTION, to play for 100 episodes and show beside the runs.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -137,13 +157,16 @@ class Compare(_ReadsRuns):
     score_ranges: dict[str, tuple[float, ...]] = setting(
         {}, "ENV=[LOW,HIGH], which count as 0 and 1 across environments; by default the lowest and highest score."
     )
+    lower_is_better: bool = setting(False, "Rank the lowest score first, as for a cost.")
     markdown: bool = setting(False, "Print the tables as Markdown.")
     json: bool = setting(False, "Print one JSON object and nothing else.")
 
     def __call__(self, words: list[str], settings: Layer) -> None:
         if self.json and self.markdown:
             raise TroupeError("choose one of --json and --markdown.")
-        found = experiments.compare(words, metric=self.metric, labels=self.labels, score_ranges=self.score_ranges)
+        with contextlib.redirect_stdout(sys.stderr):  # environments print too
+            own = {key: each for key, each in vars(self).items() if key not in ("json", "markdown")}
+            found = experiments.compare(words, **own)
         print(found.json() if self.json else found.markdown() if self.markdown else found)
 
 
@@ -169,10 +192,10 @@ class List(Command):
     """Show the agents, the actions that they take, and their presets."""
 
     def __call__(self, words: list[str], settings: Layer) -> None:
-        print(f"{'agent':10}{'learns':12}{'actions':32}presets")
+        print(f"{'agent':10}{'learns':14}{'actions':32}presets")
         for name, entry in BUILT_IN.items():
             presets = [*presets_of(name), *(f"{each} --preset accelerator" for each in presets_of(name, "accelerator"))]
-            print(f"{name:10}{entry.learns:12}{entry.actions:32}" + f"\n{'':54}".join(presets))
+            print(f"{name:10}{entry.learns:14}{entry.actions:32}" + f"\n{'':56}".join(presets))
         print("\n`troupe train auto` chooses one of them for you.")
         print("Every agent observes Box, Discrete, MultiDiscrete and MultiBinary, alone or in a Dict or Tuple.")
         print("'any' means those same spaces as actions.")
@@ -187,6 +210,8 @@ COMMANDS: dict[str, type[Command]] = {
         Diagnose,
         Eval,
         Record,
+        Import,
+        Estimate,
         Export,
         Plot,
         Compare,

@@ -100,7 +100,7 @@ def _run(arguments: list[str]) -> None:
     positional = [agent, *positional] if agent else positional
     expected = len(kind.usage.split())
     if len(positional) < expected:
-        needed = "a file to write" if kind.usage == "FILE" else "a run folder"
+        needed = {"FILE": "a file to write", "TABLE": "a table to read"}.get(kind.usage, "a run folder")
         raise TroupeError(f"`troupe {name}` needs {needed}: troupe {name} {kind.usage}")
     if len(positional) > expected and not kind.usage.endswith("..."):
         advice = f"For an environment, write --env {positional[expected]}." if agent else f"See `troupe {name} --help`."

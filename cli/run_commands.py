@@ -31,6 +31,7 @@ def _report(result: Any) -> None:
     earned = result.eval_return
     score = "" if earned is None else f", evaluation return {earned:.{2 if abs(earned) < 10 else 1}f}"
     score += f" ({result.eval_cut_episodes} of its episodes cut at eval_max_steps)" if result.eval_cut_episodes else ""
+    score += "" if result.estimated_return is None else f", estimated return {result.estimated_return:.4g}"
     steps = f"{result.env_steps:,} steps and " if result.env_steps else ""
     print(f"{steps}{result.learner_steps:,} updates in {result.train_seconds:.1f} s{score}. Saved in {result.folder}")
     if result.verdict:

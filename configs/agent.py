@@ -105,12 +105,18 @@ class RewardConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class OnlineConfig(RewardConfig, AgentConfig):
+class ActingConfig(AgentConfig):
     """For agents that step environments."""
 
     num_envs: int = setting(
         1, "Environments that each actor steps as one batch.", at_least=1, at_most=2**20, fixed=True
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class OnlineConfig(RewardConfig, ActingConfig):
+    """For agents that step environments, and learn from their rewards."""
+
     reward_clip: float | None = setting(None, "Clip rewards to plus or minus this for learning.", above=0, fixed=True)
 
 

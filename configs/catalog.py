@@ -41,6 +41,9 @@ BUILT_IN = {
     "bc": Entry("BC", offline.BCConfig, ANY, "offline"),
     "crr": Entry("CRR", offline.CRRConfig, EITHER, "offline"),
     "iql": Entry("IQL", offline.IQLConfig, EITHER, "offline"),
+    "cql": Entry("CQL", offline.CQLConfig, EITHER, "offline"),
+    "td3bc": Entry("TD3+BC", offline.TD3BCConfig, BOUNDED, "offline"),
+    "dagger": Entry("DAgger", offline.DAggerConfig, ANY, "by imitation"),
 }
 
 
@@ -53,7 +56,7 @@ def canonical_name(agent: str | Callable[..., Any]) -> str:
         return agent
     if agent.lower() == AUTO:
         raise TroupeError("auto chooses an agent only for `train` and `sweep`. Here, name one, such as ppo.")
-    if (name := agent.lower().replace("-", "").replace("_", "")) not in BUILT_IN:
+    if (name := agent.lower().replace("-", "").replace("_", "").replace("+", "")) not in BUILT_IN:
         as_dqn = " It is dqn with the settings in docs/agents/dqn.md." if name == "rainbow" else ""
         raise TroupeError(
             f"there is no agent '{agent}'.{as_dqn or suggestion(agent, [AUTO, *BUILT_IN, 'MODULE:NAME'])}"

@@ -7,7 +7,7 @@ import inspect
 import itertools
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import MISSING, dataclass
+from dataclasses import MISSING, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from ..runtime.files import PathLike
 from ..runtime.user_instances import id_in_name
 from .add_ons import built_in_add_on
 from .agent import AgentConfig
+from .budgets import budgets_of
 from .catalog import BUILT_IN, built_in_base, canonical_name, config_type
 from .run import RunConfig
 from .settings import Setting, settings_of
@@ -170,7 +171,11 @@ def settle(agent: str, layers: Sequence[Layer]) -> tuple[RunConfig, Any]:
     if getattr(kind, "plans", False):
         values["planning"] = True
     run = RunConfig(**{key: values.pop(key) for key in settings_of(RunConfig) if key in values})
-    return run, kind(**values)
+    if costs := budgets_of(config := kind(**values)):
+        if run.dataset or run.demonstrations:
+            raise TroupeError("lagrangian reads its costs from the environment's info, which a dataset does not hold.")
+        run = replace(run, info=tuple(dict.fromkeys([*run.info, *costs])))
+    return run, config
 
 
 def _is_prioritized_unasked(agent: str, values: Mapping[str, Any], given: Sequence[Mapping[str, Any]]) -> bool:

@@ -9,7 +9,7 @@ from .settings import setting
 
 Which = Literal["last", "best"] | int  # of a run's policies; a number is the step of a kept checkpoint
 RAY_ROLES = ("actor", "evaluator", "learner", "server")
-EXPERIENCE_FIELDS = ("hindsight", "demonstrations", "demonstration_share")
+EXPERIENCE_FIELDS = ("hindsight", "demonstrations", "demonstration_share", "expert")
 READING_FIELDS = ("observation_keys", "action_masks", "uint8", "info")  # they shape the networks or the items
 GAME_FIELDS = (
     "teams",
@@ -58,6 +58,7 @@ class RunConfig:
     )
     demonstrations: str | None = setting(None, "A dataset to learn from beside the agent's own steps.")
     demonstration_share: float = setting(0.5, "Share of each batch that demonstrations give.", above=0, below=1)
+    expert: str | None = setting(None, "A dataset for the add-on gail or sqil to imitate. It needs no rewards.")
     steps: int = setting(100_000, "Environment steps in all; learner steps when offline.", at_least=1)
     seed: int = setting(0, "Seed of everything random.", at_least=0)
     deterministic: bool = setting(False, "Make the seed fix the result on a GPU too, which can be slower.")
@@ -144,6 +145,8 @@ class RunConfig:
             raise TroupeError("a run on a dataset has no actors. Leave out --actors.")
         if self.dataset and (self.hindsight or self.demonstrations):
             raise TroupeError("hindsight and demonstrations go beside online steps, and a run on a dataset has none.")
+        if self.expert and (self.dataset or self.hindsight or self.demonstrations):
+            raise TroupeError("with --expert, a run makes its own rewards online, so it takes no other data or goals.")
         if self.demonstration_share != RunConfig.demonstration_share and not self.demonstrations:
             raise TroupeError("demonstration_share does nothing without demonstrations. Add --demonstrations.")
         if self.info and (self.dataset or self.demonstrations):
@@ -183,8 +186,11 @@ class RunConfig:
 
     @property
     def eval_period(self) -> int:
-        if not self.evaluates:
-            return 0
+        return self.period_of_scores if self.evaluates else 0
+
+    @property
+    def period_of_scores(self) -> int:
+        """The steps between evaluations, or between the estimates that take their place without an environment."""
         return max(self.steps // 10, 1) if self.eval_every is None else self.eval_every
 
     @property

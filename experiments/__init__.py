@@ -11,13 +11,18 @@ if TYPE_CHECKING:
     from .advice.diagnosing import Diagnosis as Diagnosis
     from .advice.diagnosing import diagnose as diagnose
     from .advice.findings import Finding as Finding
+    from .logged.estimating import ReturnEstimate as ReturnEstimate
+    from .logged.estimating import estimate as estimate
+    from .logged.importing import Imported as Imported
+    from .logged.importing import import_table as import_table
     from .results.comparing import compare as compare
     from .results.comparison import Comparison as Comparison
+    from .results.evaluating import evaluate as evaluate
     from .results.export import export_policy as export_policy
-    from .results.loading import evaluate as evaluate
     from .results.loading import load_policy as load_policy
     from .results.matches import Match as Match
     from .results.matches import Record as Record
+    from .results.players import PairedEvaluation as PairedEvaluation
     from .results.plotting import plot as plot
     from .results.plotting import plot_figure as plot_figure
     from .results.recording import record as record
@@ -36,10 +41,14 @@ _NAMES = {
     ".advice.checking": ["Check", "check"],
     ".advice.diagnosing": ["Diagnosis", "diagnose"],
     ".advice.findings": ["Finding"],
+    ".logged.estimating": ["ReturnEstimate", "estimate"],
+    ".logged.importing": ["Imported", "import_table"],
     ".results.comparing": ["compare"],
     ".results.comparison": ["Comparison"],
     ".results.export": ["GamePolicy", "TrainedPolicy", "export_policy"],
-    ".results.loading": ["evaluate", "load_policy"],
+    ".results.evaluating": ["evaluate"],
+    ".results.loading": ["load_policy"],
+    ".results.players": ["PairedEvaluation"],
     ".results.matches": ["Match", "Record"],
     ".results.plotting": ["plot", "plot_figure"],
     ".results.recording": ["record"],

@@ -63,6 +63,17 @@ def torso(
         return note_features(x)
 
 
+def encode_action(spaces: Nest, action: Nest) -> jax.Array:
+    """Returns any actions as vectors [B, F]: choices one-hot, and bounded parts clipped as the environment gets them."""
+
+    def part(space: Space, value: jax.Array) -> jax.Array:
+        if not space.is_continuous:
+            return _encode(space, jnp.asarray(value), NetworkConfig())
+        return jnp.clip(value, -1.0, 1.0) if space.is_bounded else jnp.asarray(value)
+
+    return jnp.concatenate(flatten(spaces, map_spaces(part, spaces, action)), axis=-1)
+
+
 def dense_layers(x: jax.Array, config: NetworkConfig, w_init: hk.initializers.Initializer = FAN_IN) -> jax.Array:
     """Applies the config's hidden layers, each with its normalisation and activation."""
     # Random biases spread the first layer's kinks, which would otherwise all pass through the origin.

@@ -8,7 +8,18 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 
-from .items import Item, Sequences, Trajectory, Transition, Transitions, concatenate, has_info, select, with_info
+from .items import (
+    FIRST_STEP,
+    Item,
+    Sequences,
+    Trajectory,
+    Transition,
+    Transitions,
+    concatenate,
+    has_info,
+    select,
+    with_info,
+)
 
 
 class Adder(Protocol):
@@ -94,6 +105,8 @@ def _transitions(steps: Trajectory, count: int, spec: Transitions) -> Transition
     observation, action, extras, version = select(
         (steps.observation, steps.action, steps.extras, steps.version), slice(count)
     )
+    if spec.keeps_first_step:
+        extras = {**extras, FIRST_STEP: select((info, steps.last), slice(count))}
     next_observation = select(steps.next_observation, (end, np.arange(width)))
     return Transition(observation, action, reward, discount, next_observation, with_info(extras, sums), version)
 

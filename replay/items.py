@@ -11,6 +11,7 @@ from ..environments.specs.spaces import Nest
 from ..runtime.errors import TroupeError
 
 INFO = "~info"  # where `extras` holds the environment's info, in a run that names keys of it
+FIRST_STEP = "~first step"  # where a transition's `extras` may hold that step's own info, and its `last`
 
 
 class Transition(NamedTuple):
@@ -73,6 +74,7 @@ class Transitions:
     n_step: int = 1
     discount: float = 0.99
     reward_clip: float | None = None
+    keeps_first_step: bool = False  # for `first_steps`, in a run that names keys of info
 
     def __post_init__(self) -> None:
         if not 0 < self.n_step <= MOST_SUMMED_STEPS:
@@ -111,6 +113,11 @@ def with_info(extras: Any, info: dict[str, Any]) -> Any:
             f"--info is stored among a policy's extras, which must be a dict, not {type(extras).__name__}."
         )
     return {**(extras if isinstance(extras, dict) else {}), INFO: info}
+
+
+def first_steps(items: Item) -> tuple[dict[str, Any], Any]:
+    """Returns `info` and `last` of single steps, among which every step of an episode is as likely as any other."""
+    return (items.info, items.last) if isinstance(items, Trajectory) else items.extras[FIRST_STEP]
 
 
 def has_info(extras: Any) -> bool:

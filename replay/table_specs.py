@@ -1,7 +1,7 @@
 """An agent declares its tables with these: their items, their sampling and their adders."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import jax
@@ -84,6 +84,12 @@ class TableSpec:
     def offline(cls, config: OfflineConfig, items: Transitions | None = None) -> "TableSpec":
         """Returns a uniform table, which the run sizes to its dataset."""
         return cls(items or Transitions(), Uniform(1, 1, config.batch_size))
+
+    def sampled_evenly(self) -> "TableSpec":
+        """Returns the same table without priorities."""
+        if not isinstance(own := self.sampling, Prioritized):
+            return self
+        return replace(self, sampling=Uniform(own.capacity, own.min_size, own.samples_per_insert))
 
     @property
     def has_own_adder(self) -> bool:

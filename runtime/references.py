@@ -13,7 +13,7 @@ from .errors import TroupeError, suggestion
 
 # These settings can hold references.
 _FIELDS = {"agent", "add", "env", "randomize", "network", "core", "loss", "optimizer"}
-_FIELDS |= {"callbacks", "loggers", "fixed_teams"}
+_FIELDS |= {"callbacks", "loggers", "fixed_teams", "teacher"}
 _in_this_process: dict[str, Any] = {}
 _being_imported: list[str] = []
 _named_packages: set[str] = set()
@@ -87,6 +87,13 @@ def refer_to(target: Any) -> str:
     _in_this_process[reference] = target
     _named_packages.add(module.partition(".")[0])
     return reference
+
+
+def is_scripted(player: object) -> bool:
+    """Whether a player is `random`, a function or a reference to one, and not a run's folder."""
+    if not isinstance(player, str):
+        return callable(player)
+    return player == "random" or (":" in player and not os.path.exists(player))
 
 
 def was_named(package: str) -> bool:

@@ -11,6 +11,7 @@ import numpy as np
 
 from ...actors.compiled_policy import CompiledPolicy, Mode
 from ...actors.evaluator import Evaluator
+from ...configs.built_in.offline import DAggerConfig
 from ...configs.run import RunConfig
 from ...environments.goals.judge import Goals
 from ...environments.opening import probe_spec
@@ -32,6 +33,7 @@ from ...runtime.clocks import Stopwatch
 from ...runtime.errors import TroupeError
 from ...runtime.seeds import Stream
 from ...runtime.xla.threads import cpu_for_learning
+from ..addons.expert import with_the_runs_expert
 from ..addons.extra_experience import DEMONSTRATIONS, demonstration_items, with_extra_experience
 from ..agent import Agent
 from ..batch_metrics import describe_items
@@ -256,7 +258,7 @@ def _make_agent(
         agent = make_game_agent(run, config, spec, source)
     else:
         check_no_game_settings(run, source)
-        agent = make_agent(run.agent, config, spec, source)
+        agent = with_the_runs_expert(make_agent(run.agent, config, spec, source), run, spec)
     agent = dataclasses.replace(agent, describe_items=functools.partial(describe_items, spec))
     return with_extra_experience(agent, run, spec, goals, demonstrated)
 
@@ -266,6 +268,8 @@ def _policy_layouts(agent: Agent) -> dict[str, Layout]:
 
 
 def _offline_data(dataset: Dataset, agent: Agent, run: RunConfig, config: Any) -> OfflineData:
+    if isinstance(config, DAggerConfig):
+        raise TroupeError("dagger learns from the states that it reaches itself. To clone a dataset, use bc.")
     if agent.side_tables or agent.table.has_own_adder:
         raise TroupeError(f"{run.agent} has side tables or an adder of its own, which a dataset does not fill.")
     fraction = getattr(config, "validation_fraction", 0.0)

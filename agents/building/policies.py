@@ -57,7 +57,8 @@ def compile_policy(
         return decide()
 
     evaluating = mode in ("greedy", "sampling")  # which drops the extras
-    return CompiledPolicy(act, agent.policy.initial_state, spec, rank, seed, evaluating, stopwatch or Stopwatch())
+    annotate, stopwatch = agent.policy.annotate if mode == "exploring" else None, stopwatch or Stopwatch()
+    return CompiledPolicy(act, agent.policy.initial_state, spec, rank, seed, evaluating, stopwatch, annotate)
 
 
 def deploy(agent: Agent, spec: EnvironmentSpec, vectors: Vectors, seed: int = 0) -> Any:

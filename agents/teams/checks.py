@@ -2,7 +2,9 @@
 
 from typing import Any
 
+from ...configs.budgets import budgets_of
 from ...configs.built_in.off_policy import AlphaZeroConfig
+from ...configs.built_in.offline import DAggerConfig
 from ...configs.run import GAME_FIELDS, RunConfig
 from ...environments.specs.game import Game
 from ...runtime.errors import TroupeError
@@ -16,7 +18,8 @@ def check_no_game_settings(run: RunConfig, source: str) -> None:
 
 
 def check_settings(run: RunConfig, config: Any, game: Game) -> None:
-    refused = {name: getattr(run, name) for name in ("dataset", "demonstrations", "hindsight")}
+    refused = {name: getattr(run, name) for name in ("dataset", "demonstrations", "hindsight", "expert")}
+    refused |= {"dagger": isinstance(config, DAggerConfig), "lagrangian": budgets_of(config)}
     refused |= {"info, where players take turns,": run.info and game.takes_turns}
     refused |= {"accumulate with prioritized": config.accumulate > 1 and getattr(config, "prioritized", False)}
     if name := next((name for name, is_set in refused.items() if is_set), None):

@@ -1,16 +1,19 @@
-"""The configs of the agents that learn from a dataset."""
+"""The configs of the agents that learn from a dataset, or from a teacher."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from ..agent import (
+    ActingConfig,
     AdvantageWeightedConfig,
     CriticsConfig,
     OfflineConfig,
     OffPolicyConfig,
     Ranges,
+    check_replay_can_fill,
 )
 from ..settings import setting
+from .off_policy import SACConfig, TD3Config
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,3 +50,51 @@ class IQLConfig(CriticsConfig, OffPolicyConfig, AdvantageWeightedConfig):
     max_weight: float = 100.0
     expectile: float = setting(0.7, "0.5 values the data's mean action, and near 1 its best (τ).", above=0, below=1)
     target_rate: float = setting(0.02, "Share of the critics blended into their targets.", above=0, at_most=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TD3BCConfig(TD3Config, OfflineConfig):
+    """The settings of TD3+BC. `troupe train td3bc --help` explains each."""
+
+    search_ranges: ClassVar[Ranges] = {"value_weight": "log:1..100", "exploration_noise": None, "n_step": None}
+
+    n_step: int = 1
+    updates_per_call: int = 50
+    value_weight: float = setting(2.5, "Weight of the critic's value, beside that of cloning (α).", at_least=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CQLConfig(SACConfig, OfflineConfig):
+    """The settings of CQL. `troupe train cql --help` explains each."""
+
+    search_ranges: ClassVar[Ranges] = {"conservatism": "log:0.003..1", "n_step": None}
+
+    n_step: int = 1
+    updates_per_call: int = 50
+    conservatism: float = setting(0.03, "Weight of the penalty on the values of other actions (α).", at_least=0)
+    softness: float = setting(0.1, "Temperature of the soft maximum, in units of scaled reward.", above=0)
+    action_samples: int = setting(
+        2, "For continuous actions: draws from the policy, and as many uniform ones.", at_least=1, at_most=1000
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class DAggerConfig(ActingConfig):
+    """The settings of DAgger. `troupe train dagger --help` explains each."""
+
+    search_ranges: ClassVar[Ranges] = {"samples_per_insert": [32, 128]}
+
+    hidden_sizes: tuple[int, ...] = (128, 128)
+    learning_rate: float = 2e-3
+    learning_rate_schedule: Literal["constant", "linear", "cosine"] = "cosine"
+    teacher: str | dict[str, Any] | None = setting(None, "A run's folder, or MODULE:FUNCTION of an observation.")
+    batch_size: int = setting(128, "Steps in a batch, across all devices.", at_least=1, at_most=2**24)
+    replay_size: int = setting(1_000_000, "Labelled steps that are kept.", at_least=1, at_most=2**40, fixed=True)
+    min_replay_size: int = setting(128, "Steps collected before learning starts.", at_least=1, fixed=True)
+    samples_per_insert: float = setting(64.0, "Steps sampled for each step taken.", above=0)
+    updates_per_call: int = setting(
+        16, "Updates in one device call; actors get parameters after each.", at_least=1, at_most=100_000
+    )
+
+    def __post_init__(self) -> None:
+        check_replay_can_fill(self.min_replay_size, self.replay_size)

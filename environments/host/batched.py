@@ -30,6 +30,16 @@ from .workers import WorkerPool
 _LONGEST_REPLAYED_EPISODE = 20_000
 
 
+class Numbered(tuple[int]):
+    """A seed under which episode i starts from `reset(seed=1_000_000 * seed + i)`, whatever policy plays it."""
+
+    def __new__(cls, seed: int) -> "Numbered":
+        return super().__new__(cls, (seed,))
+
+    def of_episodes(self, numbers: np.ndarray) -> list[int]:
+        return [(1_000_000 * self[0] + number) % 2**31 for number in numbers.tolist()]
+
+
 class BatchedEnvironment:
     """`step` returns each environment's true next observation, also where the episode ended.
 
@@ -54,6 +64,7 @@ class BatchedEnvironment:
     ) -> None:
         self.name, self.count, self._max_episode_steps = source.name, count, max_episode_steps
         self._random = np.random.default_rng(list(seed))  # so that runs with adjacent seeds share no episodes
+        self._seed, self._episode_numbers = seed, np.arange(count)  # of each environment's next episode
         self.pool = make_pool(source, self._draw_seeds(count), workers, timeout)
         self.closing = contextlib.ExitStack()
         self.closing.callback(self.pool.close)
@@ -174,7 +185,11 @@ class BatchedEnvironment:
         return all(flatten(self.spec.observation, same)) and np.array_equal(returns, self._tally.score)
 
     def _reset(self, rows: list[int]) -> None:
-        self._seeds[rows] = seeds = self._draw_seeds(len(rows))
+        if isinstance(self._seed, Numbered):
+            self._seeds[rows] = seeds = self._seed.of_episodes(self._episode_numbers[rows])
+            self._episode_numbers[rows] += self.count
+        else:
+            self._seeds[rows] = seeds = self._draw_seeds(len(rows))
         self._tally.clear(rows)
         observation = self._checked(self.pool.reset, rows, seeds)
         self._check_finite(rows, observation, np.zeros(len(rows)))

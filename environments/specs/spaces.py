@@ -96,6 +96,10 @@ class Space:
         seen = xp.array(raw, self.observed_dtype)
         return seen if self.is_continuous else seen - self.low.astype(np.int32)
 
+    def to_raw_observation(self, seen: np.ndarray) -> np.ndarray:
+        """Undoes `observe`, but for its rounding to 32 bits."""
+        return (seen if self.is_continuous else seen + self.low).astype(self.dtype)
+
     def blank_action(self, *batch: int) -> np.ndarray:
         """Returns an action of zeros in the agent's form, with the given leading axes."""
         shape = batch if self.kind == "Discrete" else (*batch, self.size)
@@ -112,12 +116,12 @@ class Space:
             return xp.minimum(xp.maximum(middle + half_range * action.astype(float), low), high).astype(dtype)
         return (action + self.low).astype(dtype)
 
-    def from_raw_action(self, raw: Any, xp: Any = np) -> Any:
-        """Converts a batch of the environment's actions to the agent's form."""
+    def from_raw_action(self, raw: Any, xp: Any = np, dtype: Any = np.float32) -> Any:
+        """Converts a batch of the environment's actions to the agent's form. A continuous one gets this `dtype`."""
         middle, half_range = self._scaling if self.is_continuous else (self.low, np.ones(()))
         blank = self.blank_action()
         action = (xp.asarray(raw) - middle) / np.where(half_range > 0, half_range, 1)
-        return action.reshape((len(raw), *blank.shape)).astype(blank.dtype)
+        return action.reshape((len(raw), *blank.shape)).astype(dtype if self.is_continuous else blank.dtype)
 
     @functools.cached_property
     def _has_bounds(self) -> np.ndarray:

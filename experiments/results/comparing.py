@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -11,8 +12,19 @@ from ...runtime.errors import TroupeError, suggestion
 from ..storage.logs import read_rows
 from ..storage.sweep_file import pruned_at
 from .comparison import Comparison, Ranking, Standing
-from .estimates import FAILED, fill_missing, interquartile_mean, known, trimmed_mean
-from .groups import Folders, FoundRun, Group, by_seed, describe_size, find_runs, group_runs, split_by
+from .estimates import FAILED, Estimate, fill_missing, interquartile_mean, known, trimmed_mean
+from .groups import (
+    Folders,
+    FoundRun,
+    Group,
+    baselines_of,
+    by_seed,
+    describe_size,
+    find_runs,
+    group_runs,
+    split_by,
+    split_players,
+)
 
 Tasks = Mapping[str, Mapping[str, Group]]  # the groups on each environment, by label
 
@@ -23,28 +35,54 @@ def compare(
     metric: str = "eval_return",
     labels: Sequence[str] = (),
     score_ranges: Mapping[str, Sequence[float]] | None = None,
+    lower_is_better: bool = False,
+    against: Any = (),
 ) -> Comparison:
     """Compare the runs in or under `folders`, by the last value of `metric`. A failed run loses to every score.
 
     Runs that differ only in their seed form a group. `labels`, one for each folder, name groups and keep folders
     apart. Across environments, scores are scaled so that each one's `score_ranges[env]` runs from 0 to 1; by
     default that is its lowest and highest score here.
+
+    `against` is `"random"`, a function from one observation to an action, or a list of them. Each plays 100 episodes
+    in every environment.
     """
     ranges = Setting("score_ranges", dict[str, tuple[float, ...]], {}).convert(score_ranges or {}, "score_ranges")
+    folders, players = split_players(folders, against)
     runs, notes = find_runs(folders, labels)
     logged: set[str] = set()
     runs = [_with_score(run, metric, notes, logged) for run in runs]
     if not any(math.isfinite(run.score) for run in runs):
         hint = "" if metric in logged else f" No run has logged '{metric}'.{suggestion(metric, sorted(logged))}"
         raise TroupeError("\n".join([f"there is nothing to compare.{hint}", *notes]))
+    sign = -1 if lower_is_better else 1  # Ranking goes by scores of which the higher is the better.
+    runs = [replace(run, score=_signed(run.score, sign)) for run in runs]
     by_task = split_by(runs, lambda run: _task_of(run, metric))
     tasks = {task: groups for task, own in by_task.items() if (groups := group_runs(own, _has_ended))}
     _check_ranges(ranges, sorted({run.source for run in runs if _has_ended(run)}), len(tasks))
     notes += _cautions(tasks)
-    rankings = [_rank(task, {label: [group] for label, group in groups.items()}) for task, groups in tasks.items()]
+    rankings = []
+    for task, groups in tasks.items():
+        ranking = _rank(task, {label: [group] for label, group in groups.items()})
+        baselines = baselines_of(players, next(iter(groups.values()))[0], metric)
+        rankings.append(
+            replace(ranking, groups=[_as_logged(each, sign) for each in ranking.groups], baselines=baselines)
+        )
     if any(group.missing for ranking in rankings for group in ranking.groups):
         notes.append("a group with seeds that were left out is placed as if those had failed.")
-    return Comparison(metric, rankings, _rank_overall(tasks, ranges, notes) if len(tasks) > 1 else None, notes)
+    overall = _rank_overall(tasks, ranges, notes, sign) if len(tasks) > 1 else None
+    return Comparison(metric, rankings, overall, notes, bool(lower_is_better))
+
+
+def _signed(score: Any, sign: int) -> Any:
+    return score if score in (None, FAILED) else sign * score
+
+
+def _as_logged(standing: Standing, sign: int) -> Standing:
+    value, *ends = (_signed(each, sign) for each in standing.iqm)
+    return standing._replace(
+        iqm=Estimate(value, *ends[::sign]), scores=[_signed(each, sign) for each in standing.scores]
+    )
 
 
 def _with_score(run: FoundRun, metric: str, notes: list[str], logged: set[str]) -> FoundRun:
@@ -154,14 +192,15 @@ def _sort_key(scores: Sequence[np.ndarray]) -> tuple[float, float, float]:
     return -float(trimmed_mean(pooled)), -len(finished) / len(pooled), -(finished.mean() if len(finished) else FAILED)
 
 
-def _rank_overall(tasks: Tasks, ranges: Mapping[str, Sequence[float]], notes: list[str]) -> Ranking | None:
+def _rank_overall(tasks: Tasks, ranges: Mapping[str, Sequence[float]], notes: list[str], sign: int) -> Ranking | None:
     """Ranks the groups that ran on every environment by their scaled scores, and adds to `notes`."""
     scaled: dict[str, list[Group]] = {}
     scales = []
     for task, groups in tasks.items():
         seen = [score for group in groups.values() for score in _seed_scores(group) if math.isfinite(score)]
-        low, high = ranges.get(next(iter(groups.values()))[0].source, (min(seen, default=0), max(seen, default=1)))
-        scales.append(f"{low:g} to {high:g} on {task}")
+        given = sorted(sign * each for each in ranges.get(next(iter(groups.values()))[0].source, ()))
+        low, high = given or (min(seen, default=0), max(seen, default=1))
+        scales.append(f"{sign * low:g} to {sign * high:g} on {task}")
         for label, group in groups.items():
             runs = [replace(run, score=(run.score - low) / ((high - low) or 1), steps=None) for run in group]
             scaled.setdefault(label, []).append(runs)

@@ -32,14 +32,23 @@ class Standing(NamedTuple):
 class Contest(NamedTuple):
     first: str
     second: str
-    chance: Estimate  # that a run of the first scores above one of the second
+    chance: Estimate  # that a run of the first scores better than one of the second
+
+
+class Baseline(NamedTuple):
+    """The score of a function or of random play, beside which runs are compared."""
+
+    name: str
+    score: Estimate  # the mean over episodes
+    episodes: int
 
 
 @dataclass(frozen=True)
 class Ranking:
     env: str
-    groups: list[Standing]  # the highest first
+    groups: list[Standing]  # the best first
     _scores: Mapping[str, Sequence[np.ndarray]] = field(repr=False, compare=False)  # by label; NaN for a missing seed
+    baselines: Sequence[Baseline] = ()
 
     @functools.cached_property
     def pairs(self) -> list[Contest]:
@@ -65,6 +74,7 @@ class Comparison:
     environments: list[Ranking]
     overall: Ranking | None
     notes: list[str]  # runs that failed or were left out, and reasons for care
+    lower_is_better: bool = False
 
     def __str__(self) -> str:
         return self._render(str, text_table, "note: {}".format)
@@ -75,7 +85,8 @@ class Comparison:
 
     def json(self) -> str:
         """Returns one JSON object with these fields, and every pair of groups. A failure's -inf is null."""
-        return json.dumps({"format": FORMAT_VERSION, **_as_plain(vars(self))}, allow_nan=False)
+        fields = {key: value for key, value in vars(self).items() if value is not False}
+        return json.dumps({"format": FORMAT_VERSION, **_as_plain(fields)}, allow_nan=False)
 
     def _repr_markdown_(self) -> str:
         return self.markdown()
@@ -83,14 +94,21 @@ class Comparison:
     def _render(self, title: Callable[[str], str], table: Callable[[Cells], str], note: Callable[[str], str]) -> str:
         blocks = []
         for ranking in [*self.environments, *([self.overall] if self.overall else [])]:
-            blocks += [title(f"{ranking.env}: {self.metric}"), table(_standings(ranking.groups))]
+            is_reversed = self.lower_is_better and ranking is not self.overall
+            heading = f"{ranking.env}: {self.metric}" + (", where lower is better" if is_reversed else "")
+            blocks += [title(heading), table(_standings(ranking.groups))]
+            blocks += [table(_baselines(ranking, self.lower_is_better))] if ranking.baselines else []
             blocks += [table(_contests(ranking))] if len(ranking.groups) > 1 else []
         return "\n\n".join([*blocks, *(["\n".join(map(note, self.notes))] if self.notes else [])])
 
 
-def _standings(groups: Sequence[Standing]) -> Cells:
+def _decimals(groups: Sequence[Standing]) -> int:
     largest = max((abs(group.iqm.value) for group in groups if group.iqm.value != FAILED), default=0) or 1
-    decimals = max(3 - math.floor(math.log10(max(largest, 1e-9))), 0) if largest >= 1 or largest < 0.1 else 3
+    return max(3 - math.floor(math.log10(max(largest, 1e-9))), 0) if largest >= 1 or largest < 0.1 else 3
+
+
+def _standings(groups: Sequence[Standing]) -> Cells:
+    decimals = _decimals(groups)
     rows = [["group", "seeds", "runs", "failed", "steps", "IQM", "95% interval"]]
     for group in groups:
         seeds = f"{len(group.scores)} of {len(group.scores) + group.missing}" if group.missing else len(group.scores)
@@ -105,6 +123,18 @@ def _standings(groups: Sequence[Standing]) -> Cells:
         "steps": has_steps,
     }
     return [[cell for name, cell in zip(rows[0], row, strict=True) if is_shown.get(name, True)] for row in rows]
+
+
+def _baselines(ranking: Ranking, lower_is_better: bool) -> Cells:
+    rows, sign = [["against", "episodes", "mean", "95% interval", "seeds that beat it"]], -1 if lower_is_better else 1
+    for name, score, episodes in ranking.baselines:
+        wins = {
+            group.label: sum(each != FAILED and sign * (each - score.value) > 0 for each in group.scores)
+            for group in ranking.groups
+        }
+        beaten = "; ".join(f"{wins[group.label]} of {len(group.scores)} for {group.label}" for group in ranking.groups)
+        rows.append([name, str(episodes), *_show(score, _decimals(ranking.groups)), beaten])
+    return rows
 
 
 def _contests(ranking: Ranking) -> Cells:
@@ -137,7 +167,9 @@ def _escape(text: str) -> str:
 
 def _as_plain(value: Any) -> Any:
     if isinstance(value, Ranking):
-        value = {"env": value.env, "groups": value.groups, "pairs": value.pairs}
+        value = {"env": value.env, "groups": value.groups, "pairs": value.pairs} | (
+            {"baselines": list(value.baselines)} if value.baselines else {}
+        )
     elif isinstance(value, float):
         return None if value == FAILED else value
     value = value._asdict() if hasattr(value, "_asdict") else value

@@ -78,8 +78,14 @@ def chance_of_beating(scores: Sequence[np.ndarray], others: Sequence[np.ndarray]
 
 def interval_of_mean(curves: np.ndarray) -> np.ndarray:
     """Returns both ends [2, T] of Student's t interval for the mean of curves [seeds, T]."""
-    margin = _t_quantile(len(curves) - 1) * curves.std(axis=0, ddof=1) / math.sqrt(len(curves))
+    margin = t_quantile(len(curves) - 1) * curves.std(axis=0, ddof=1) / math.sqrt(len(curves))
     return curves.mean(axis=0) + np.stack([-margin, margin])
+
+
+def interval_of_sample(values: Sequence[float]) -> Estimate:
+    """Estimates the mean of independent values, with Student's t interval."""
+    low, high = interval_of_mean(np.array(values)[:, None])[:, 0].tolist() if len(values) > 1 else (None, None)
+    return Estimate(statistics.fmean(values), low, high)
 
 
 def _trimmed_t_margin(scores: Sequence[np.ndarray]) -> float:
@@ -89,8 +95,8 @@ def _trimmed_t_margin(scores: Sequence[np.ndarray]) -> float:
     winsorized = [np.clip(each, ordered[cut], ordered[-1 - cut]) for each in scores]
     squares, kept = sum(each.var() * len(each) for each in winsorized), count - 2 * cut
     degrees = (kept - 1) * (count - len(scores)) / (count - 1)  # each environment's own mean uses some up
-    return _t_quantile(degrees) * math.sqrt(squares / (kept * degrees))
+    return t_quantile(degrees) * math.sqrt(squares / (kept * degrees))
 
 
-def _t_quantile(degrees_of_freedom: float) -> float:
+def t_quantile(degrees_of_freedom: float) -> float:
     return float(scipy.special.stdtrit(degrees_of_freedom, 1 - _TAIL))

@@ -16,11 +16,12 @@ from ...configs.settings import values_of
 from ...configs.yaml_text import plain
 from ...runtime.errors import TroupeError
 from ...runtime.files import PathLike
-from ...runtime.references import references_in
+from ...runtime.references import is_scripted, references_in
 from ..storage.changes import read_changes, undoing
 from ..storage.data_records import fingerprints
 from ..storage.run_folder import RERUN, SWEEP, RunFolder
 from ..storage.sweep_file import searched_by_its_population
+from .comparison import Baseline
 
 Folders = PathLike | Sequence[PathLike]
 # These settings do not separate groups. Apart from the seed, they only say how a run is watched and stored.
@@ -65,6 +66,25 @@ def describe_size(runs: Group) -> str:
     count = len(by_seed(runs))
     seeds = f"{count} seed" + ("s" if count > 1 else "")
     return seeds if len(runs) == count else f"{len(runs)} runs of {seeds}"
+
+
+def split_players(folders: Folders, against: Any) -> tuple[list[PathLike], list[Any]]:
+    """Returns the folders, and apart from them the functions that are named among them or in `against`."""
+    named, others = (
+        [*each] if isinstance(each, Iterable) and not isinstance(each, str) else [each]
+        for each in (folders, against or ())
+    )
+    are_players = [is_scripted(each) and not (each == "random" and os.path.exists(each)) for each in named]
+    own = [each for each, is_player in zip(named, are_players, strict=True) if not is_player]
+    return own, [*itertools.compress(named, are_players), *others]
+
+
+def baselines_of(players: Sequence[Any], run: FoundRun, metric: str) -> list[Baseline]:
+    if not players:
+        return []
+    from .players import baselines_for  # This loads JAX, which comparing runs does without.
+
+    return baselines_for(players, run.config, metric)
 
 
 def find_runs(folders: Folders, labels: str | Sequence[str] = ()) -> tuple[list[FoundRun], list[str]]:

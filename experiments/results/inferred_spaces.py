@@ -29,15 +29,17 @@ def may_be_inferred(spec: EnvironmentSpec) -> bool:
     )
 
 
-def check_covers(environment: EnvironmentSpec, inferred: EnvironmentSpec, name: str) -> None:
-    """Refuses an environment unless it has the parts of the data, and allows every action of the policy."""
+def check_covers(
+    environment: EnvironmentSpec, inferred: EnvironmentSpec, name: str, within_bounds: bool = True
+) -> None:
+    """Refuses an environment unless it has the parts of the data, and with `within_bounds` allows all its actions."""
     theirs, ours = (
         by_path(spec.declared().observation, "observation") | by_path(spec.action, "action")
         for spec in (environment, inferred)
     )
     for path in ours | theirs:
         own, other = ours.get(path), theirs.get(path)
-        if own is None or other is None or not _fits(path, own, other, environment.has_mask):
+        if own is None or other is None or not _fits(path, own, other, environment.has_mask, within_bounds):
             raise TroupeError(
                 f"the environment does not fit the run: {path} is {own or 'missing'} in the run's dataset, but "
                 f"{other or 'missing'} in {name}. If the data came from it, train with --env, which gives the run "
@@ -66,7 +68,7 @@ def acting_in(environment: EnvironmentSpec, plan: Plan) -> Plan:
     return plan.with_agent(agent, environment)
 
 
-def _fits(path: str, own: Space, other: Space, has_mask: bool) -> bool:
+def _fits(path: str, own: Space, other: Space, has_mask: bool, within_bounds: bool) -> bool:
     if own.shape != other.shape and not own.size == other.size == 1:
         return False
     if path.startswith("observation"):
@@ -75,5 +77,7 @@ def _fits(path: str, own: Space, other: Space, has_mask: bool) -> bool:
         return False
     if has_mask and not own.is_continuous:  # the mask has an entry for each of the environment's choices
         return bool(np.all(own.low == other.low) and np.all(own.high == other.high))
+    if own.is_continuous and not within_bounds:
+        return True
     slack = _SLACK * (1 + np.maximum(abs(own.low), abs(own.high))) if own.is_continuous else 0
     return bool(np.all(own.low + slack >= other.low) and np.all(own.high - slack <= other.high))

@@ -1,14 +1,11 @@
-"""Loads what a run has learned, to act with or to evaluate."""
+"""Loads what a run has learned, with the plan that it belongs to."""
 
-import dataclasses
 import os
 from collections.abc import Mapping
 from typing import Any
 
-from ...actors.evaluator import Evaluation, limit_notice
 from ...agents.building.plan import Plan
 from ...agents.building.policies import deploy
-from ...agents.teams.fixed import scripted_player
 from ...configs.hyperparameters import with_hyperparameters
 from ...configs.layers import load_config
 from ...configs.run import RunConfig, Which
@@ -18,31 +15,24 @@ from ...environments.opening import action_repeat_of, probe_spec, with_masks_of
 from ...environments.specs.spec import EnvironmentSpec
 from ...learners.layout import Vectors
 from ...networks.jax_internals import outside_any_trace
-from ...runtime.errors import TroupeError, warn
+from ...runtime.errors import TroupeError
 from ...runtime.files import PathLike
-from ...runtime.interrupts import Interrupts
-from ...runtime.references import refer_to
-from ...runtime.seeds import Stream
-from ...runtime.user_instances import is_instance_name, using_instance
 from ...runtime.users_code import showing_users_frames
 from ...runtime.xla.process import prepare_jax
 from ..storage.changes import TRAINING_FIELDS, Change, read_changes, undoing
 from ..storage.checkpoints import find_policy
 from ..storage.run_folder import RunFolder
 from ..storage.sweep_file import run_or_winner
-from ..warm_start.settings import is_scripted
 from .inferred_spaces import acting_in, check_covers, may_be_inferred
-from .matches import Match, play_match, play_runs, seats_of
-from .video import video_writer
 
 
 def load(path: PathLike, checkpoint: Which, changes: Mapping[str, Any] | None = None) -> tuple[Plan, Vectors]:
     """Loads a run's plan, with the parameter groups that its policy needs."""
-    plan, vectors, _ = _load_all(path, checkpoint, changes)
+    plan, vectors, _ = load_all(path, checkpoint, changes)
     return plan, plan.for_policy(vectors)
 
 
-def _load_all(
+def load_all(
     path: PathLike, checkpoint: Which, changes: Mapping[str, Any] | None = None
 ) -> tuple[Plan, Vectors, int | None]:
     """Returns a run's plan, all of its parameter groups, and their step. It imports no user's loss or optimiser."""
@@ -115,7 +105,7 @@ def load_policy(
 
 def load_and_deploy(folder: PathLike, checkpoint: Which, repeat: int | None, seed: int = 0, **changes: Any) -> Any:
     """Returns a run's policy, which holds each action for `repeat` steps, or by default for as many as in training."""
-    plan, vectors, _ = _load_all(folder, checkpoint, changes)
+    plan, vectors, _ = load_all(folder, checkpoint, changes)
     policy = deploy(plan.agent, plan.spec, vectors, seed)
     if plan.spec.game:
         if repeat not in (None, 1):
@@ -131,59 +121,3 @@ def load_and_deploy(folder: PathLike, checkpoint: Which, repeat: int | None, see
             ) from None
     policy.action_repeat = whole_number(repeat, "action_repeat", 1)
     return policy
-
-
-@showing_users_frames
-def evaluate(
-    folder: PathLike,
-    *,
-    episodes: int = 10,
-    seed: int = 0,
-    checkpoint: Which = "last",
-    env: Any = None,
-    env_args: Mapping[str, Any] | None = None,
-    max_steps: int | None = None,
-    video: PathLike | None = None,
-    sample: bool | None = None,
-    against: Any = None,
-) -> Evaluation:
-    """Play episodes with a run's policy. The result has `mean_return`, `std_return`, `episodes` and `returns`.
-
-    It also names its `checkpoint` and `checkpoint_steps`, and counts the `cut_episodes` that `max_steps` ended.
-
-    `env` is an id, a factory or an instance, in place of the run's. `env_args` go on top of the run's, unless `env`
-    is another environment. `sample` draws actions, by default if the run's own evaluations did.
-
-    In a game, `against` is another run, `random`, or a function as for a fixed team. It plays `episodes` from each
-    seat, and the result is a `Match`.
-    """
-    episodes, seed = whole_number(episodes, "episodes", 1), whole_number(seed, "seed", 0)
-    max_steps = None if max_steps is None else whole_number(max_steps, "max_steps", 1)
-    if against is not None and video is not None:
-        raise TroupeError("a match cannot be filmed. Leave out --video, or --against.")
-    with using_instance(env) as name, Interrupts():  # so that SIGTERM too closes the environments
-        changes = {"env": name, "env_args": env_args, "eval_max_steps": max_steps, "eval_sample": sample}
-        changes |= {"env_workers": 0} if name is not env else {}
-        plan, vectors, steps = _load_all(folder, checkpoint, changes)
-        vectors, stream = plan.for_policy(vectors), (seed, Stream.EVALUATION)
-        if against is not None:
-            evaluation: Evaluation = _match(plan, vectors, against, episodes, stream)
-        elif video is None:
-            is_alone = is_instance_name(plan.run.env) or plan.run.eval_episodes == 0  # there may be only one robot
-            evaluation = plan.evaluator(episodes, 1 if is_alone else None)(vectors, stream)
-        else:
-            with video_writer(video, plan.run.for_evaluation()) as film:
-                evaluation = plan.evaluator(episodes, environments=1)(vectors, stream, film, render=True)
-    if notice := limit_notice(evaluation, plan.run.eval_max_steps):
-        warn(notice)
-    return dataclasses.replace(evaluation, checkpoint=checkpoint, checkpoint_steps=steps)
-
-
-def _match(plan: Plan, vectors: Vectors, against: Any, episodes: int, seed: tuple[int, int]) -> Match:
-    spec = plan.spec
-    seats_of(spec)  # this refuses a run that is no game
-    assert spec.game
-    name = refer_to(against) if callable(against) else os.fspath(against)
-    if is_scripted(name):
-        return play_match(plan, vectors, scripted_player(name, spec.game.agents, spec), spec, episodes, seed)
-    return play_runs((plan, vectors), load(name, "last"), name, episodes, seed)

@@ -17,7 +17,18 @@ from ...runtime.files import PathLike, write_atomically
 from ..storage.changes import read_changes
 from ..storage.logs import read_rows
 from .estimates import interval_of_mean
-from .groups import Folders, FoundRun, Group, by_seed, describe_size, find_runs, group_runs, split_by
+from .groups import (
+    Folders,
+    FoundRun,
+    Group,
+    baselines_of,
+    by_seed,
+    describe_size,
+    find_runs,
+    group_runs,
+    split_by,
+    split_players,
+)
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -54,12 +65,15 @@ def plot(
     band: Band = "interval",
     labels: Sequence[str] = (),
     title: str | None = None,
+    against: Any = (),
 ) -> Path:
     """Save `plot_figure`'s picture as PNG, SVG or PDF, and return the file's path."""
     path = Path(out)
     if path.suffix.lower() not in _FORMATS:
         raise TroupeError(f"a plot's name must end in {', '.join(_FORMATS)}, and {path.name} does not.")
-    figure = plot_figure(folders, metric=metric, x=x, smooth=smooth, band=band, labels=labels, title=title)
+    figure = plot_figure(
+        folders, metric=metric, x=x, smooth=smooth, band=band, labels=labels, title=title, against=against
+    )
     write_atomically(path, render(figure, path.suffix[1:].lower()), make_folder=True)
     return path
 
@@ -73,16 +87,19 @@ def plot_figure(
     band: Band = "interval",
     labels: Sequence[str] = (),
     title: str | None = None,
+    against: Any = (),
 ) -> "Figure":
     """Draw the runs in or under `folders` as a Matplotlib figure. A line is the mean of runs that differ only in seed.
 
     `smooth` is the width of a moving average, as a share of the line. `labels`, one for each folder, name lines
-    and keep folders apart.
+    and keep folders apart. `against` is `"random"`, a function or a list of them, whose mean is drawn as a level.
     """
     x, band = Setting("x", Axis, "steps").convert(x, "x"), Setting("band", Band, "interval").convert(band, "band")
     smooth = Setting("smooth", float, 0.0, {"at_least": 0, "at_most": 1}).convert(smooth, "smooth")
     figures = import_extra("matplotlib.figure", "plot", "troupe plot")
+    folders, players = split_players(folders, against)
     panels = curves(folders, metric, x, smooth, labels)
+    by_source = split_by(find_runs(folders)[0], lambda run: run.source) if players else {}
     names = sorted({label for lines in panels.values() for label in lines}, key=_natural_order)
     names.sort(key=lambda name: [not f"{name} ".startswith(f"{label} ") for label in labels])  # the user's order
     columns = 2 if len(panels) == 4 else min(len(panels), 3)
@@ -92,6 +109,8 @@ def plot_figure(
         axes = figure.add_subplot(len(legend_lines), columns, index + 1)
         axes.set(title=as_text(source, 48), ylabel=as_text(metric.replace("_", " "), 36))
         _draw(axes, lines, names, x, band)
+        if players:
+            _draw_baselines(axes, players, by_source[source], metric)
         legend_lines[index // columns] = max(legend_lines[index // columns], _add_legend(axes))
     width, height = _PANEL_INCHES
     figure.set_size_inches(width * columns, height * len(legend_lines) + _LEGEND_LINE_INCHES * (sum(legend_lines) + 2))
@@ -182,6 +201,16 @@ def _draw(axes: "Axes", lines: Mapping[str, Curve], names: Sequence[str], x: Axi
     if x != "time":
         axes.xaxis.set_major_formatter(short_number)
     axes.grid(alpha=0.3)
+
+
+def _draw_baselines(axes: "Axes", players: Sequence[Any], runs: Group, metric: str) -> None:
+    if len({repr([run.config.get(key) for key in ("env_args", "eval_env_args")]) for run in runs}) > 1:
+        raise TroupeError(
+            f"the runs on {runs[0].source} differ in env_args, so no one level suits them all. Name fewer."
+        )
+    for place, (name, score, _) in enumerate(baselines_of(players, runs[0], metric)):
+        dashes = _DASHES[1 + place % (len(_DASHES) - 1)]
+        axes.axhline(score.value, label=as_text(name, _LEGEND_CHARACTERS), color="0.25", linestyle=dashes, linewidth=1)
 
 
 def _add_legend(axes: "Axes") -> int:

@@ -1,4 +1,4 @@
-"""Records a trained policy's episodes as a dataset."""
+"""Records the episodes of a run's policy, or of a function, as a dataset."""
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
@@ -8,15 +8,17 @@ import dm_env
 import gymnasium
 import numpy as np
 
+from ...actors.compiled_policy import CompiledPolicy
 from ...actors.evaluator import Evaluation
 from ...actors.exploration import random_action_on_host
+from ...actors.function_policy import FunctionPolicy
 from ...agents.building.plan import Plan
 from ...configs.run import Which
 from ...configs.settings import Setting, whole_number
 from ...environments.episodes.tally import Finished
 from ...environments.host.batched import BatchedEnvironment
-from ...environments.opening import may_be_a_simulator, open_environment
-from ...environments.specs.spaces import Nest, Space, map_spaces
+from ...environments.opening import may_be_a_simulator, open_environment, probe_spec
+from ...environments.specs.spaces import Nest, map_spaces
 from ...environments.specs.spec import EnvironmentSpec
 from ...environments.suites.atari import is_atari_id
 from ...replay.datasets.episodes import Dataset, Episode
@@ -26,9 +28,11 @@ from ...replay.datasets.npz import write_npz
 from ...runtime.errors import TroupeError
 from ...runtime.files import PathLike
 from ...runtime.interrupts import Interrupts
+from ...runtime.references import is_scripted
 from ...runtime.seeds import Stream
 from ...runtime.users_code import showing_users_frames
 from .loading import load
+from .players import name_of_player, run_for_function
 
 _MOST_ENVIRONMENTS = 20  # as in evaluation
 
@@ -43,7 +47,7 @@ class _Step(NamedTuple):
 
 @showing_users_frames
 def record(
-    folder: PathLike,
+    folder: Any,
     dataset: PathLike,
     *,
     episodes: int = 50,
@@ -55,19 +59,30 @@ def record(
 ) -> Evaluation:
     """Write episodes to an `.npz` file, or to a Minari id or folder, and return their returns.
 
+    In the place of a run, `folder` may be a function from one observation to an action, which then needs `env`.
     The last `random_fraction` of the episodes are played with uniformly random actions.
     """
     name, episodes, seed = str(dataset), whole_number(episodes, "episodes", 1), whole_number(seed, "seed", 0)
     bounds = {"at_least": 0, "at_most": 1}
     random_fraction = Setting("random_fraction", float, 0.0, bounds).convert(random_fraction, "random_fraction")
     destination = unused_destination(name)
-    plan, vectors = load(folder, checkpoint, {"env": env, "env_args": env_args})
-    run, spec = plan.run.for_evaluation(), plan.spec
+    random, changes = np.random.default_rng([seed, Stream.POLICY]), {"env": env, "env_args": env_args}
+    policy: CompiledPolicy | FunctionPolicy
+    if is_scripted(folder):
+        run, count = run_for_function(player := name_of_player(folder), changes), 1
+        spec = probe_spec(run)
+    else:
+        plan, vectors = load(folder, checkpoint, changes)
+        run, spec, player = plan.run.for_evaluation(), plan.spec, plan.run.agent
+        count = 1 if env else min(episodes, _instances_known_to_fit(plan))
     if spec.game:
         raise TroupeError("a dataset holds the episodes of one agent, so a game cannot be recorded.")
-    count = 1 if env else min(episodes, _instances_known_to_fit(plan))
-    policy, random = plan.policy(np.zeros(count), [0], evaluating=True), np.random.default_rng([seed, Stream.POLICY])
-    policy.use(plan.unflatten(vectors))
+    if is_scripted(folder):
+        policy = FunctionPolicy(player, spec)
+        policy.seed([seed, Stream.RECORDING])
+    else:
+        policy = plan.policy(np.zeros(count), [0], evaluating=True)
+        policy.use(plan.unflatten(vectors))
 
     def by_policy(observation: Nest, first: np.ndarray) -> Nest:
         policy.start_episodes(first)
@@ -82,7 +97,7 @@ def record(
         if at_random and count > 1:
             environment.restart()
         played += _play(environment, lambda seen, _: random_action_on_host(spec, seen, count, random), at_random)
-    recorded = Dataset(f"{run.agent} on {run.env}, recorded by Troupe", spec, [each for _, each in played if each])
+    recorded = Dataset(f"{player} on {run.env}, recorded by Troupe", spec, [each for _, each in played if each])
     if is_npz(name):
         write_npz(destination, recorded)
     else:
@@ -124,15 +139,12 @@ def _episode(spec: EnvironmentSpec, steps: Sequence[_Step], row: int) -> Episode
     if not steps:
         return None
 
-    def raw_observations(space: Space, *batches: np.ndarray) -> np.ndarray:
-        return (own(batches) + (0 if space.is_continuous else space.low)).astype(space.dtype)
-
     def own(batches: Sequence[np.ndarray]) -> np.ndarray:
         return np.array([batch[row] for batch in batches])
 
     observations = [steps[0].observation, *(step.result.observation for step in steps)]
     return Episode(
-        map_spaces(raw_observations, spec.observation, *observations),
+        map_spaces(lambda space, *each: space.to_raw_observation(own(each)), spec.observation, *observations),
         map_spaces(lambda space, *each: space.to_raw_action(own(each)), spec.action, *(step.action for step in steps)),
         own([step.result.reward for step in steps]).astype(np.float64),
         terminated=bool(steps[-1].result.discount[row] == 0),

@@ -101,8 +101,8 @@ def find_policy(folder: RunFolder, which: Which) -> tuple[Checkpoint, str]:
     if isinstance(which, str):
         if newest.read("policy")[which] is None:
             raise TroupeError(
-                f"{folder.path} has no best checkpoint, because it has not been evaluated. Use --checkpoint last. To "
-                "get a best one from a dataset, train with --env, or for BC with a validation_fraction above 0."
+                f"{folder.path} has no best checkpoint, because it has not been evaluated, or no evaluation kept its "
+                "budget. Use --checkpoint last. To get a best one for BC, train with --env or a validation_fraction."
             )
         return newest, which
     kept: dict[int, tuple[Path, str]] = {}

@@ -13,7 +13,7 @@ from ...configs.yaml_text import plain
 from ...runtime.errors import TroupeError
 from .run_folder import DATA, RunFolder, read_record, write_record
 
-DATA_FIELDS = ("dataset", "demonstrations")
+DATA_FIELDS = ("dataset", "demonstrations", "expert")
 _READ_WITH_MASKS = {"terminations": "masks"}  # in the record of a file in OGBench's form
 
 

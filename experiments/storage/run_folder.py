@@ -74,10 +74,16 @@ class Result:
     eval_cut_episodes: int | None = None  # of those behind `eval_return`, how many were cut at `eval_max_steps`
     random_return: float | None = None  # on the same episodes; None after a quiet call from Python, or in a sweep
     beats_random: bool | None = None  # whether `eval_return` lies two standard errors above that
+    kept_budget: bool | None = None  # whether the final evaluation kept every budget; None without one
+    estimated_return: float | None = None  # of the final parameters, in a run on a dataset without an environment
 
     @property
     def verdict(self) -> str | None:
-        """A sentence for a run that has ended no better than random play, and otherwise None."""
+        """A sentence for a run that has ended over its budget, or no better than random play. Otherwise None."""
+        if self.kept_budget is False and self.best_eval_return is None:
+            return "No evaluation kept the budget, so this run has no best policy. Train longer, or raise the budget."
+        if self.kept_budget is False:
+            return f"The last policy is over its budget. Use --checkpoint best, which kept it and returns {self.best_eval_return:.4g}."
         if self.beats_random is not False:
             return None
         command = shlex.join(["troupe", "diagnose", str(self.folder)])

@@ -11,7 +11,8 @@ from ...environments.specs.spec import EnvironmentSpec
 from ...runtime.errors import SweepError, TroupeError, warn
 from ...runtime.seeds import Stream
 from ...runtime.xla.compilation_cache import caching_compilations
-from ..results.loading import evaluate, load
+from ..results.evaluating import evaluate
+from ..results.loading import load
 from ..results.matches import Match, play_runs
 from ..storage.checkpoints import find_policy
 from ..storage.finishes import as_it_ended

@@ -15,7 +15,7 @@ from ...configs.hyperparameters import describe_hyperparameters
 from ...runtime.errors import TroupeError
 from ...runtime.files import write_atomically
 from ...runtime.interrupts import Interrupted, Interrupts
-from ..results.loading import evaluate
+from ..results.evaluating import evaluate
 from ..storage.changes import read_changes
 from ..storage.checkpoints import newest_checkpoint
 from ..storage.finishes import as_it_ended

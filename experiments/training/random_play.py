@@ -20,6 +20,10 @@ def can_be_compared(spec: EnvironmentSpec) -> bool:
     return game is None or len(game.agents) == 1 or (len(game.teams) == 1 and not game.takes_turns)
 
 
+def imitates(plan: Plan) -> bool:
+    return bool(plan.run.expert) or not hasattr(plan.config, "discount")
+
+
 def at_random(plan: Plan) -> Evaluator:
     """Returns an evaluator that takes uniformly random actions, among those that a mask allows. It needs no vectors."""
     spec = plan.spec

@@ -1,7 +1,9 @@
 """Evaluates the policy and writes rows of metrics, whenever they are due."""
 
+import functools
 import math
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ...actors.evaluator import Evaluation, Evaluator
@@ -11,10 +13,11 @@ from ...learners.layout import Vectors
 from ...learners.snapshots import Snapshot
 from ...runtime.interrupts import Interrupts
 from ...runtime.seeds import Stream
+from ..logged.estimator import Act, Estimator, acting_of, can_be_estimated
 from ..loops.loop import Loop
 from .changing import Changes
 from .observers import Observers
-from .random_play import at_random, can_be_compared
+from .random_play import at_random, can_be_compared, imitates
 from .scoreboard import Scoreboard
 
 
@@ -40,6 +43,7 @@ class Reporter:
         self._evaluator, self._observers, self._interrupts = evaluator, observers, interrupts
         self._evaluated_when: tuple[int, int] | None = None  # steps and updates
         self._held_row: _HeldRow | None = None
+        self._guesses = can_be_estimated(parts.plan)
 
     def report_start(self, changes: Changes) -> None:
         """Scores the weights that a warm start took, or the best policy again if a resume evaluates differently."""
@@ -60,7 +64,12 @@ class Reporter:
                 counters.evaluated_at = steps
             elif not self._evaluate():
                 return  # a signal cut it short, and a resume makes up for it
-        is_due = self._board.unlogged_evaluation or _has_crossed(run.log_period, counters.logged_at, steps)
+        is_guess_due = self._guesses and _has_crossed(run.period_of_scores, counters.evaluated_at, steps)
+        if is_guess_due:
+            self._guess()
+        is_due = (
+            is_guess_due or self._board.unlogged_evaluation or _has_crossed(run.log_period, counters.logged_at, steps)
+        )
         if is_due and not counters.reached_target:
             self.log()
 
@@ -76,12 +85,16 @@ class Reporter:
         is_evaluated |= self._evaluated_when == (board.steps, self._learner.steps)
         if not run.evaluates:
             board.forget_last_score()
+            if self._guesses and not self._interrupts.received and board.counters.evaluated_at < board.steps:
+                self._guess()
         elif not (self._interrupts.received or is_evaluated):
             self._evaluate()
 
     def compare_with_random_play(self) -> None:
         counters, plan = self._board.counters, self._parts.plan
         is_wanted = counters.eval_return is not None and not counters.reached_target and can_be_compared(plan.spec)
+        is_wanted &= counters.kept_budget is None  # Random play keeps to no budget.
+        is_wanted &= not (imitates(plan) and counters.eval_return == counters.eval_std == 0)  # It may have no rewards.
         if is_wanted and not self._interrupts.received and (evaluation := self._play(Vectors({}), at_random(plan))):
             self._board.take_random_play(evaluation)
 
@@ -118,6 +131,19 @@ class Reporter:
             board.take_evaluation(evaluation, vectors, board.steps)
             board.counters.evaluated_at, self._evaluated_when = board.steps, (board.steps, self._learner.steps)
         return evaluation is not None
+
+    @functools.cached_property
+    def _estimation(self) -> tuple[Estimator, Callable[[Vectors], Act]]:
+        plan = self._parts.plan
+        assert plan.data
+        return Estimator(plan.data.episodes, plan.spec, plan.config.discount), acting_of(plan)
+
+    def _guess(self) -> None:
+        """Scores the policy from the dataset, in a run that has no environment to play it in."""
+        vectors = self._learner.evaluation_vectors()
+        with self._parts.stopwatch.timing("evaluation"), self._interrupts.patient():
+            estimator, acting = self._estimation
+            self._board.take_guess(estimator.guess(acting(self._parts.plan.for_policy(vectors))), vectors)
 
     def _evaluator_for(self, config: Any) -> Evaluator:
         """Returns an evaluator whose policy acts with these hyperparameters, as it will when it is loaded."""

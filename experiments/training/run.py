@@ -8,6 +8,7 @@ from typing import Any
 
 from ...agents import Parts
 from ...agents.building.plan import Plan
+from ...configs.budgets import budgets_of
 from ...configs.hyperparameters import describe_hyperparameters
 from ...replay.reverb.client import ServerUnreachableError
 from ...runtime.clocks import Stopwatch
@@ -20,7 +21,7 @@ from ..storage.folder_handle import FolderLostError
 from ..storage.logs import check_loggers
 from ..storage.run_folder import CHECKPOINTS, Result, RunFolder
 from ..storage.saver import Saver
-from ..warm_start.fixed_teams import take_fixed_teams
+from ..warm_start.other_runs import take_fixed_teams, take_teacher
 from ..warm_start.starting import start_warm
 from .callbacks import LiveRun
 from .changing import check_change
@@ -57,7 +58,8 @@ class Run:
         else:
             self._warm_start = plan.run.init_from and start_warm(self._learner, plan, folder)
             take_fixed_teams(self._learner, plan)
-        self._board = Scoreboard(plan.run, self._learner, resources.checkpoint)
+            take_teacher(self._learner, plan)
+        self._board = Scoreboard(plan.run, self._learner, resources.checkpoint, budgets_of(plan.config))
         self._saver = Saver(folder, plan.run.keep_checkpoints)
         self._training = contextlib.ExitStack()  # what holds only while rounds are being made
         self.has_started = self.has_stopped_for_a_change = self._has_ended = False

@@ -4,13 +4,14 @@ import collections
 import dataclasses
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, get_args
 
 import numpy as np
 
 from ...actors.evaluator import Evaluation, limit_notice
 from ...agents.building.plan import Plan
+from ...configs.budgets import broken_budgets
 from ...configs.catalog import built_in_base
 from ...configs.run import RunConfig
 from ...configs.yaml_text import plain
@@ -19,6 +20,7 @@ from ...learners import Learner
 from ...learners.layout import Vectors
 from ...runtime.clocks import Work
 from ...runtime.errors import TroupeError, warn
+from ..logged.estimator import Guess
 from ..loops.loop import Report
 from ..storage.checkpoints import Checkpoint
 from ..storage.run_folder import Result, RunFolder
@@ -41,6 +43,9 @@ class Counters:
     beats_random: bool | None = None
     best_eval_return: float | None = None
     best_validation_loss: float | None = None  # which chooses the best policy of BC, if it is never evaluated
+    best_guess: list[float] | None = None  # which chooses that of another agent: see `take_guess`
+    estimated_return: float | None = None
+    kept_budget: bool | None = None  # in the latest evaluation
     best_at: int | None = None
     scored_with: str | None = None  # the settings of evaluation that are behind the best score
     reached_target: bool = False
@@ -50,8 +55,10 @@ class Counters:
 
 
 class Scoreboard:
-    def __init__(self, run: RunConfig, learner: Learner, checkpoint: Checkpoint | None) -> None:
-        self._run, self._learner = run, learner
+    def __init__(
+        self, run: RunConfig, learner: Learner, checkpoint: Checkpoint | None, budgets: Mapping[str, float]
+    ) -> None:
+        self._run, self._learner, self._budgets = run, learner, budgets
         self.counters = Counters(**checkpoint.read("training")["counters"]) if checkpoint else Counters()
         self.best: Vectors | None = checkpoint.read("policy")["best"] if checkpoint else None
         self._episodes: list[Any] = []
@@ -82,11 +89,13 @@ class Scoreboard:
 
     def rescore_best(self, evaluation: Evaluation) -> None:
         self.counters.best_eval_return, self.counters.scored_with = evaluation.mean_return, self._scoring
+        if broken_budgets(self._budgets, evaluation.info):
+            self.counters.best_eval_return = self.counters.best_at = self.best = None
 
     def forget_last_score(self) -> None:
         """A run that ends without an evaluation must not report the score of earlier parameters."""
         self.counters.eval_return = self.counters.eval_cut_episodes = None
-        self.counters.random_return = self.counters.beats_random = None
+        self.counters.random_return = self.counters.beats_random = self.counters.kept_budget = None
 
     def take_random_play(self, evaluation: Evaluation) -> None:
         counters = self.counters
@@ -105,12 +114,24 @@ class Scoreboard:
         if self._run.actor_processes and steps is not None:  # the run has gone on meanwhile
             self._evaluated["eval_steps"] = steps
         self._evaluated |= {f"eval_{name}": mean for name, mean in self._mean_info(evaluation.episode_info).items()}
-        if counters.best_eval_return is None or score >= counters.best_eval_return:
+        counts = not broken_budgets(self._budgets, evaluation.info)
+        if self._budgets:
+            counters.kept_budget, self._evaluated["eval_kept_budget"] = counts, int(counts)
+        if counts and (counters.best_eval_return is None or score >= counters.best_eval_return):
             counters.best_eval_return, counters.best_at, self.best = score, steps, vectors
-        counters.reached_target |= run.target_return is not None and score >= run.target_return
+        counters.reached_target |= counts and run.target_return is not None and score >= run.target_return
         if not self._has_warned_of_limit and (notice := limit_notice(evaluation, run.eval_max_steps)):
             self._has_warned_of_limit = True
             warn(f"in evaluation, {notice}")
+
+    def take_guess(self, guess: Guess, vectors: Vectors) -> None:
+        """A policy with an estimate beats any without one. Among those, the one that strays least is best."""
+        counters, (score, untried) = self.counters, guess
+        counters.estimated_return, counters.evaluated_at = score, self.steps
+        self._evaluated = {"untried_share": untried} | ({} if score is None else {"estimated_return": score})
+        rank = [0.0, -untried] if score is None else [1.0, score]
+        if counters.best_eval_return is None and (counters.best_guess is None or rank >= counters.best_guess):
+            counters.best_guess, counters.best_at, self.best = rank, self.steps, vectors
 
     def take_seconds(self, stopwatches: Sequence[dict[str, float]]) -> None:
         """Records the seconds that every process has spent since the run started or resumed."""
@@ -189,6 +210,8 @@ class Scoreboard:
             eval_cut_episodes=counters.eval_cut_episodes,
             random_return=counters.random_return,
             beats_random=counters.beats_random,
+            kept_budget=counters.kept_budget,
+            estimated_return=counters.estimated_return,
         )
 
     def _take_validation_loss(self, loss: float | None) -> None:

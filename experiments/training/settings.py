@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ...configs.agent import OfflineConfig, OnlineConfig, check_batch_divides
+from ...configs.agent import ActingConfig, OfflineConfig, check_batch_divides
 from ...configs.catalog import built_in_base, canonical_name
 from ...configs.hyperparameters import Hyperparameters, read_hyperparameters
 from ...configs.layers import Layer, all_settings, settle
@@ -18,7 +18,7 @@ from ...runtime.user_instances import is_instance_name, user_instance, width_of
 from ..storage.data_records import DATA_FIELDS
 from ..storage.logs import read_rows
 from ..storage.run_folder import RunFolder
-from ..warm_start.settings import settle_warm_start, with_fixed_runs
+from ..warm_start.settings import settle_warm_start, with_fixed_runs, with_teachers_run
 
 NO_ENVIRONMENT = "which environment? Add --env, as in --env CartPole-v1."
 _SET_AT_START: tuple[str, ...] = ("agent", "env", "env_args", "preset", "init_from", "init_checkpoint", "seed")
@@ -31,7 +31,7 @@ def settle_run(agent: str, layers: Sequence[Layer]) -> tuple[RunConfig, Any]:
     run, config = settle(agent, layers)
     if run.init_from and not any(layer.is_stored for layer in layers):
         run, config = settle_warm_start((run, config), layers)
-    if not run.dataset and not isinstance(config, OnlineConfig):
+    if not run.dataset and not isinstance(config, ActingConfig):
         in_place = " in place of --demonstrations" if run.demonstrations else ""
         raise TroupeError(
             f"{agent} learns from recorded episodes. Add --dataset{in_place}, with a Minari id or an .npz file."
@@ -42,7 +42,7 @@ def settle_run(agent: str, layers: Sequence[Layer]) -> tuple[RunConfig, Any]:
         )
     if not run.dataset and not run.env:
         raise TroupeError(NO_ENVIRONMENT)
-    run = with_fixed_runs(run)
+    run, config = with_fixed_runs(run), with_teachers_run(config)
     _check_reach(run, config)
     if run.learners > 1 and built_in_base(agent):  # before any process starts; the learner checks other agents
         batch_size = getattr(config, "batch_size", config.num_envs * run.actors)
@@ -96,7 +96,7 @@ def _check_reach(run: RunConfig, config: Any) -> None:
     shipped = [run.env] if run.env_workers else []
     if run.actor_processes:
         shipped = [run.env, run.randomize, run.agent, config.network, getattr(config, "core", None)]
-        shipped += [*config.add, *texts_in(run.fixed_teams)]
+        shipped += [*config.add, *texts_in([run.fixed_teams, getattr(config, "teacher", None)])]
     for reference in references_in(values_of(run, config)) if run.has_learner_processes else shipped:
         if reference and "<" in reference:
             raise TroupeError(

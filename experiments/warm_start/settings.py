@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...configs.agent import ActorCriticConfig, NetworkConfig, OfflineConfig
+from ...configs.built_in.offline import DAggerConfig
 from ...configs.catalog import built_in_base
 from ...configs.layers import Layer, settle
 from ...configs.run import GAME_FIELDS, RunConfig
 from ...configs.settings import settings_of, values_of
 from ...configs.yaml_text import plain
 from ...runtime.errors import TroupeError
+from ...runtime.references import is_scripted
 from ..storage.run_folder import RunFolder
 from ..storage.sweep_file import run_or_winner
 
@@ -68,22 +70,23 @@ def settle_warm_start(cold: Configs, layers: Sequence[Layer]) -> Configs:
 
 
 def with_fixed_runs(run: RunConfig) -> RunConfig:
-    """Replace each run that plays a fixed team by its path and its settings, from which its networks are made."""
-
-    def settled(given: str | dict[str, Any]) -> str | dict[str, Any]:
-        if not isinstance(given, str) or is_scripted(given):
-            return given
-        folder = RunFolder(os.path.abspath(run_or_winner(given)))
-        theirs, config = folder.load_configs()
-        values = {name: getattr(theirs, name) for name in ("agent", *GAME_FIELDS)} | values_of(config)
-        return {"run": str(folder.path), "config": plain(values | {"loss": None, "loss_settings": {}})}
-
-    return dataclasses.replace(run, fixed_teams={team: settled(given) for team, given in run.fixed_teams.items()})
+    return dataclasses.replace(run, fixed_teams={team: _settled(given) for team, given in run.fixed_teams.items()})
 
 
-def is_scripted(player: str) -> bool:
-    """Return whether a player is random or a function, and not a run's folder."""
-    return player == "random" or (":" in player and not os.path.exists(player))
+def with_teachers_run(config: Any) -> Any:
+    if not (isinstance(config, DAggerConfig) and config.teacher):
+        return config
+    return dataclasses.replace(config, teacher=_settled(config.teacher))
+
+
+def _settled(player: str | dict[str, Any]) -> str | dict[str, Any]:
+    """Replaces a run that plays or teaches by its path and its settings, from which its networks are made."""
+    if not isinstance(player, str) or is_scripted(player):
+        return player
+    folder = RunFolder(os.path.abspath(run_or_winner(player)))
+    theirs, config = folder.load_configs()
+    values = {name: getattr(theirs, name) for name in ("agent", *GAME_FIELDS)} | values_of(config)
+    return {"run": str(folder.path), "config": plain(values | {"loss": None, "loss_settings": {}})}
 
 
 def changed_settings(source: Configs, warm: Configs) -> dict[str, Any]:

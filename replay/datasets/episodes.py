@@ -66,6 +66,7 @@ class OfflineData:
     training: Transition
     validation: Transition | None
     sampling: Uniform  # sized to hold it all, with no limit on samples
+    episodes: Sequence[Episode]  # all of them, for estimates
 
     @classmethod
     def of(
@@ -77,7 +78,8 @@ class OfflineData:
         transitions = to_transitions(training, dataset.spec, table.items)
         validation = to_transitions(held_out, dataset.spec, table.items) if held_out else None
         unlimited = dataclasses.replace(table.sampling, min_size=1, samples_per_insert=math.inf)
-        return cls(transitions, validation, dataclasses.replace(unlimited, capacity=capacity_to_keep(transitions.size)))
+        sampling = dataclasses.replace(unlimited, capacity=capacity_to_keep(transitions.size))
+        return cls(transitions, validation, sampling, dataset.episodes)
 
 
 def _check_episode(episode: Episode, spec: EnvironmentSpec, where: str) -> None:

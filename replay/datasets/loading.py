@@ -31,17 +31,22 @@ def unused_destination(name: str) -> Path:
 
 
 def load_dataset(
-    name: str, spec: EnvironmentSpec | None, env: str | None, reading: Reading | None = None, for_cloning: bool = False
+    name: str,
+    spec: EnvironmentSpec | None,
+    env: str | None,
+    reading: Reading | None = None,
+    for_cloning: bool = False,
+    needs_rewards: bool = True,
 ) -> Dataset:
     """Loads a dataset with the run's `spec`, or without one with a spec that is settled on the first episode.
 
     Its masks are read if `spec` adds masks to its observations, or without a `spec` if `reading` allows them.
-    With `for_cloning`, an .npz file needs only observations and actions.
+    With `for_cloning`, an .npz file needs only observations and actions. Without `needs_rewards`, it may lack those.
     """
     reading, declared = reading or Reading(), spec and spec.declared()
     masks = spec.adds_mask if spec else reading.masks
     if is_npz(name):
-        dataset = read_npz(Path(name), declared, reading.keys, masks, for_cloning)
+        dataset = read_npz(Path(name), declared, reading.keys, masks, for_cloning, needs_rewards)
     else:
         dataset = read_minari(name, declared, reading.keys, masks)
     own = dataset.spec

@@ -1,9 +1,12 @@
 """Reads and writes datasets as `.npz` files of plain arrays, with one row per step. docs/datasets.md has the format."""
 
 import dataclasses
+import itertools
 import json
 import os
 import shlex
+import zipfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +23,7 @@ from .npz_arrays import Arrays, open_arrays
 from .npz_ends import Ends, read_ends
 
 FORMAT_VERSION = 1
+DEFAULT_SPEC = "default_spec"  # the spaces for a run without an environment; an environment need not match them
 _MASKS = "action_masks"
 _ROWS_AT_ONCE = 1024  # Comparing makes float copies, which would not fit for a whole file of images.
 
@@ -35,25 +39,33 @@ def write_npz(path: Path, dataset: Dataset) -> None:
         return dict(rows, rewards=episode.rewards, terminations=episode.terminations, truncations=episode.truncations)
 
     arrays, stored_spec = concatenate(list(map(rows_of, dataset.episodes))), json.dumps(spec.declared().to_json())
+    write_arrays(path, [("spec", stored_spec), *arrays.items()])
+
+
+def write_arrays(path: Path, arrays: Iterable[tuple[str, Any]]) -> None:
+    """Writes a whole file or none. Unlike `numpy.savez`, it needs only one array in memory at a time."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("wb") as file:
-            np.savez_compressed(file, format_version=FORMAT_VERSION, spec=stored_spec, **arrays)
+        with zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+            for name, array in itertools.chain([("format_version", FORMAT_VERSION)], arrays):
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
+                    np.save(file, array, allow_pickle=False)
+                del array
         os.replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)
 
 
 def read_npz(
-    path: Path, spec: EnvironmentSpec | None, keys: tuple[str, ...], masks: bool, for_cloning: bool
+    path: Path, spec: EnvironmentSpec | None, keys: tuple[str, ...], masks: bool, for_cloning: bool, needs_rewards: bool
 ) -> Dataset:
     """Reads a dataset with the spaces that it stores, or else with `spec`, or else with those of its arrays.
 
     With `for_cloning`, it needs only observations and actions.
     """
     with open_arrays(path) as arrays:
-        if stored := _stored_spec(arrays):
+        if stored := _stored_spec(arrays, "spec") or (None if spec else _stored_spec(arrays, DEFAULT_SPEC)):
             spec = dataclasses.replace(stored, observation=keep_parts(stored.observation, keys, f"dataset {path}"))
         steps = len(arrays.numbers(jax.tree.leaves(arrays.names_under("actions"))[0])) if for_cloning else None
         ends = read_ends(arrays, steps)
@@ -63,7 +75,7 @@ def read_npz(
             _check_no_part_is_left(arrays, spec.observation, "observations")
         if masks and takes_masks(spec) and arrays.has(_MASKS):
             spec = spec_with_masks(spec, jax.tree.map(arrays.numbers, arrays.names_under(_MASKS)), str(path))
-        has_rewards = arrays.has("rewards") or not for_cloning
+        has_rewards = arrays.has("rewards") or (needs_rewards and not for_cloning)
         rewards = _gather(arrays, REWARD, "rewards", ends) if has_rewards else np.zeros(len(ends.is_last), np.float32)
         actions = _gather(arrays, spec.action, paths_of(spec.action, "actions"), ends)
         if arrays.has("next_observations"):
@@ -77,13 +89,13 @@ def read_npz(
     return Dataset(str(path), spec, episodes)
 
 
-def _stored_spec(arrays: Arrays) -> EnvironmentSpec | None:
+def _stored_spec(arrays: Arrays, name: str) -> EnvironmentSpec | None:
     if arrays.has("format_version") and (version := arrays.read("format_version").tolist()) != FORMAT_VERSION:
         raise arrays.error(f"it has format {version}, and this Troupe reads {FORMAT_VERSION}. Upgrade it.")
     try:
-        return EnvironmentSpec.from_json(json.loads(str(arrays.read("spec")))) if arrays.has("spec") else None
+        return EnvironmentSpec.from_json(json.loads(str(arrays.read(name)))) if arrays.has(name) else None
     except (ValueError, KeyError, TypeError) as error:
-        raise arrays.error(f"spec does not describe spaces ({error!r}).") from None
+        raise arrays.error(f"{name} does not describe spaces ({error!r}).") from None
 
 
 def _observation_names(spec: EnvironmentSpec, prefix: str = "") -> Nest:

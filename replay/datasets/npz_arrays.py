@@ -83,9 +83,8 @@ def open_arrays(path: Path) -> Iterator[Arrays]:
         raise TroupeError(f"dataset {path} {'is empty' if path.exists() else 'does not exist'}.")
     if (ending := format_in_name(path)) not in (None, ".npz") and not zipfile.is_zipfile(path):
         raise TroupeError(
-            f"dataset {path} is a {ending} file, and Troupe reads only .npz files and Minari datasets. Convert it with "
-            "numpy.savez, to arrays with a row for each step: observations, actions, rewards, next_observations, "
-            "terminations and truncations. BC needs only the first two."
+            f"dataset {path} is a {ending} file, and Troupe reads only .npz files and Minari datasets. Turn a table into one "
+            f"with `troupe import {path.name}`; its --help lists the flags."
         )
     with path.open("rb") as source:
         with _naming_damage(path, "its list of arrays"):

@@ -14,7 +14,7 @@ import numpy as np
 from ...environments.specs.spaces import Nest
 from ...runtime.fixed_loops import Flag, keep_if
 from ..adders import cut_items
-from ..items import Item, Sequences, Trajectory, Transitions, select
+from ..items import FIRST_STEP, Item, Sequences, Trajectory, Transitions, select
 
 
 @dataclasses.dataclass(frozen=True)
@@ -188,4 +188,5 @@ def _blank_step(blank: Item) -> Trajectory:
     if isinstance(blank, Trajectory):
         return select(blank._replace(state=(), version=()), 0)._replace(state=blank.state, version=blank.version)
     observation, action, reward, discount, _, extras, version = blank
+    extras = {key: extras[key] for key in extras if key != FIRST_STEP} if isinstance(extras, dict) else extras
     return Trajectory(observation, action, reward, discount, (), np.False_, observation, extras, (), version)

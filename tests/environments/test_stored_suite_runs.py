@@ -10,7 +10,7 @@ from kit import ROOT, rows_of
 
 from troupe.agents.building.parts import Parts
 from troupe.experiments import compare, load_policy, resume
-from troupe.experiments.results.loading import _load_all
+from troupe.experiments.results.loading import load_all
 
 SAMPLES = ROOT / "tests" / "data" / "format-3-suites"
 WEIGHTS = json.loads((SAMPLES / "weights.json").read_text())
@@ -26,7 +26,7 @@ def test_a_stored_run_keeps_its_policy_and_logs(name):
 @pytest.mark.parametrize("name", WEIGHTS)
 def test_a_stored_runs_replay_opens_with_its_own_spaces(name):
     run = Path(shutil.copytree(SAMPLES / "runs" / name, "run"))
-    plan, *_ = _load_all(run, "last")
+    plan, *_ = load_all(run, "last")
     with Parts(plan).table() as table:
         table.restore(run / "checkpoints" / "000001" / "replay")
         assert table.size() == rows_of(run)[-1]["replay/size"] > 0

@@ -33,6 +33,8 @@ def needs_the_host(plan: Plan) -> str | None:
         size = sum(leaf.nbytes for leaf in jax.tree.leaves(plan.data.training))
         free = Devices(run.devices).free_bytes()
         return None if how_many_fit(bytes_for_store(size, run.devices, free), free) else "a dataset of this size"
+    if agent.policy.annotate:
+        return "a teacher in plain Python"
     if obstacle := needs_a_hosts_table(plan):
         return obstacle
     if run.hindsight and not plan.goals().can_be_traced(plan.spec.blank_observation(1), run.info):

@@ -1,0 +1,47 @@
+"""SQIL fills half of each batch with an expert's steps, which pay 1, while the agent's own pay 0 (Reddy et al., 2020).
+
+An expert's termination pays what going on for ever would, or the agent would learn to avoid the expert's goal.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ...environments import EnvironmentSpec
+from ...learners import LossInputs, Prepared
+from ...replay import Transition, Transitions
+from ...runtime import TroupeError
+from ..agent import Agent
+from .expert import EXPERT, with_expert
+
+_LONGEST_HORIZON = 200.0
+
+
+def sqil(agent: Agent, settings: None, spec: EnvironmentSpec) -> Agent:
+    """Replaces the environment's rewards. Replay is sampled evenly, since the expert's rows have no priorities."""
+    if not isinstance(agent.table.items, Transitions) or agent.table.sampling.pace.consumes:
+        raise TroupeError("sqil is for agents that replay transitions, such as dqn, or sac without a core. Try gail.")
+    if agent.side_tables:
+        raise TroupeError("sqil fills half of each batch itself, so its agent can have no side tables.")
+    agent = with_expert(agent, agent.schedule.batch_size * agent.config.accumulate, "sqil")
+    return dataclasses.replace(agent, table=agent.table.sampled_evenly()).extend(prepare=mix_in_the_expert)
+
+
+def mix_in_the_expert(step: LossInputs[Transition], config: Any, networks: Any) -> Prepared:
+    """Takes every second row from the expert."""
+    batch, shown = step.batch, step.batches[EXPERT]
+    horizon = 1 / jnp.maximum(1 - config.discount, 1 / _LONGEST_HORIZON)
+    own = batch._replace(reward=batch.reward - step.raw_batch.reward)  # Only the bonuses of other add-ons are left.
+    shown = shown._replace(
+        reward=jnp.where(shown.discount == 0, horizon, 1.0), discount=config.discount * shown.discount
+    )
+    fields = ("observation", "action", "reward", "discount", "next_observation")
+    mixed = {
+        name: jax.tree.map(
+            lambda rows, others: jnp.asarray(rows).at[1::2].set(others[1::2]), getattr(own, name), getattr(shown, name)
+        )
+        for name in fields
+    }
+    return Prepared(own._replace(**mixed))
