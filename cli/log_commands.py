@@ -29,8 +29,8 @@ class Import(Command):
     out: str | None = setting(None, "The .npz file to write; by default the table's name with that ending.")
 
     def __call__(self, words: list[str], settings: Layer) -> None:
-        out = self.out or Path(words[0]).parent / f"{Path(words[0]).stem}.npz"
-        print(experiments.import_table(words[0], **vars(self) | {"out": out}))
+        table, columns = Path(words[0]), {key: each for key, each in vars(self).items() if key != "out"}
+        print(experiments.import_table(table, self.out or table.parent / f"{table.stem}.npz", **columns))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -191,6 +191,8 @@ class RunConfig:
     @property
     def period_of_scores(self) -> int:
         """The steps between evaluations, or between the estimates that take their place without an environment."""
+        if not self.eval_episodes:
+            return 0
         return max(self.steps // 10, 1) if self.eval_every is None else self.eval_every
 
     @property

@@ -64,7 +64,7 @@ def torso(
 
 
 def encode_action(spaces: Nest, action: Nest) -> jax.Array:
-    """Returns any actions as vectors [B, F]: choices one-hot, and bounded parts clipped as the environment gets them."""
+    """Returns any actions as vectors [B, F]: choices one-hot, and bounded parts clipped to their bounds."""
 
     def part(space: Space, value: jax.Array) -> jax.Array:
         if not space.is_continuous:

@@ -81,7 +81,7 @@ def lagrangian(agent: Agent, settings: LagrangianSettings, spec: EnvironmentSpec
         units = jnp.sqrt(jnp.where(squares > 0, squares, 1.0))
         prices = jnp.expm1(level) * units[-1] / units[:-1]
 
-        reward, metrics = batch.reward, {}
+        reward, metrics = batch.reward, dict[str, Any]()
         for place, key in enumerate(keys):
             reward -= prices[place] * batch.info[key]
             metrics |= {f"lagrangian/price/{key}": prices[place], f"lagrangian/{key}": Ratio(sums[place], sums[-1])}

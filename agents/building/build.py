@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from ...configs.agent import OnlineConfig
+from ...configs.agent import ActingConfig
 from ...configs.catalog import canonical_name
 from ...configs.layers import Layer, file_layers, preset_for, settle
 from ...configs.run import EXPERIENCE_FIELDS, READING_FIELDS, RunConfig
@@ -73,7 +73,7 @@ def build(
             "init_from works only with `train`. In a loop of your own, pass init_from=None, "
             "and give the learner its weights with learner.set_params or learner.restore."
         )
-    if not run.dataset and not isinstance(agent_config, OnlineConfig):
+    if not run.dataset and not isinstance(agent_config, ActingConfig):
         raise TroupeError(f"{run.agent} learns from recorded episodes. Add dataset=, with a Minari id or an .npz file.")
     if not (run.dataset or run.env or instance is not None):
         raise TroupeError("which environment? Pass one, or its id, as in build('dqn', 'CartPole-v1').")

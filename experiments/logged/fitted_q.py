@@ -58,7 +58,7 @@ class FittedQ:
         self._value = jax.jit(self._network)
 
     def fit(self, next_actions: Nest, weights: np.ndarray, seed: int) -> Callable[[Nest, Nest], np.ndarray]:
-        """Returns Q of the policy that takes `next_actions` at the next observations. Each step counts by its weight."""
+        """Returns Q of the policy that takes `next_actions` at the next observations. `weights` are the steps'."""
         state, data = self._start(np.uint32(seed)), (self._steps, *jax.device_put((next_actions, weights)))
         for _ in range(self._calls):
             state = jax.block_until_ready(self._learn(state, data))

@@ -18,8 +18,8 @@ Names = str | Sequence[str]
 
 class Column(NamedTuple):
     name: str
-    role: Literal["observation", "action", "reward"]
-    kind: Literal["quantity", "category"]
+    role: str  # observation, action or reward
+    kind: str  # quantity or category
     low: float
     high: float
     labels: list[str]  # of the categories 0, 1 and so on, unless the table gives them as whole numbers
@@ -105,16 +105,11 @@ def import_table(
     starts, returns = np.append(0, stops[:-1]), None
     for name in roles.reward:
         returns = np.add.reduceat(log.values[name][log.is_step], starts, dtype=np.float64)
-    by_role: dict[Any, Sequence[str]] = {"observation": roles.observations, "action": roles.actions}
+    by_role = {"observation": roles.observations, "action": roles.actions, "reward": roles.reward}
+    kinds = dict.fromkeys(roles.categories, "category")
     columns = [
-        Column(
-            name,
-            role,
-            "category" if name in roles.categories else "quantity",
-            *log.range_of(name),
-            log.labels.get(name, []),
-        )
-        for role, own in (by_role | {"reward": roles.reward}).items()
+        Column(name, role, kinds.get(name, "quantity"), *log.range_of(name), log.labels.get(name, []))
+        for role, own in by_role.items()
         for name in own
     ]
     return Imported(path, len(log.is_last), stops - starts, returns, int(log.terminates.sum()), columns)

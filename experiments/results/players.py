@@ -108,6 +108,6 @@ def baselines_for(players: Sequence[Any], settings: Mapping[str, Any], metric: s
         scores = {"return": played.returns, "length": played.lengths}.get(kind)
         if scores is None and measured not in played.info:
             raise TroupeError(f"{run.env} gave {name} no {measured}.")
-        scores = scores or [each.get(measured, 0.0) for each in played.episode_info]
+        scores = scores or tuple(each.get(measured, 0.0) for each in played.episode_info)
         baselines.append(Baseline(name, interval_of_sample(scores), played.episodes))
     return baselines

@@ -83,7 +83,7 @@ class Result:
         if self.kept_budget is False and self.best_eval_return is None:
             return "No evaluation kept the budget, so this run has no best policy. Train longer, or raise the budget."
         if self.kept_budget is False:
-            return f"The last policy is over its budget. Use --checkpoint best, which kept it and returns {self.best_eval_return:.4g}."
+            return "The last policy is over its budget. Use --checkpoint best, which kept it."
         if self.beats_random is not False:
             return None
         command = shlex.join(["troupe", "diagnose", str(self.folder)])

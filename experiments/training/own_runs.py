@@ -23,7 +23,7 @@ def save_run(parts: Parts, learner: Learner, out: PathLike) -> Result:
     run, folder = dataclasses.replace(parts.plan.run, actors=0), RunFolder(out)
     if parts.is_from_an_instance:  # its id says nothing of its arguments and wrappers
         run = dataclasses.replace(run, env=None)
-    board = Scoreboard(run, learner, None)
+    board = Scoreboard(run, learner, None, budgets={})
     board.counters.env_steps = board.counters.logged_at = learner.feed.table.env_steps
     with folder.created(run, parts.config):
         folder.record_start(secrets.token_hex(8), learner.compiled.devices.describe())

@@ -67,7 +67,7 @@ class Compiled(Loop):
             until_item=self._until_item,
             scheduled_steps=learner.scheduled_steps,
         )
-        pauses = [run.eval_period] if run.eval_period else []
+        pauses = [run.period_of_scores] if run.period_of_scores else []
         if run.callbacks or (plan.data and plan.data.validation):
             pauses.append(run.log_period)
         self.member = BatchedRun(plan, learner, table, scheduler, streams, acting, pauses)

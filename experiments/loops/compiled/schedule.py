@@ -36,7 +36,7 @@ class RoundShape:
             calls = max(math.floor(1 / inserts_per_call + 1e-9), 1)
         if can_end_early():
             return cls(width, steps, calls, _MOST_ROUNDS)
-        between_rows = min(filter(None, (run.log_period, run.eval_period))) / (steps * width or updates)
+        between_rows = min(filter(None, (run.log_period, run.period_of_scores))) / (steps * width or updates)
         most = _TURNS_IN_A_CALL // (steps + calls * updates)
         if min(between_rows, most) < _FEWEST_ROUNDS:
             return cls(width, steps, calls, 1)
@@ -87,9 +87,9 @@ class Scheduler:
         It also returns `scheduled_steps` before each call of the learner, and after the last.
         """
         run, shape = self.run, self.shape
-        report_at = self._next_multiple(run.log_period, run.eval_period)
+        report_at = self._next_multiple(run.log_period, run.period_of_scores)
         # A period that the user has set is kept exactly. Any other waits for the end of a round.
-        pause_at = min(self._next_multiple(run.log_every, run.eval_every and run.eval_period), run.steps)
+        pause_at = min(self._next_multiple(run.log_every, run.eval_every and run.period_of_scores), run.steps)
         steps, calls = np.zeros((2, shape.rounds), np.int32)
         progress, scheduled, rounds = np.zeros((shape.rounds, shape.calls), np.float32), [self.scheduled_steps], 0
         while rounds < min(most_rounds, shape.rounds) and self.steps < report_at and self.has_work_left:

@@ -151,7 +151,8 @@ def _read_columns(
     if not numbers:
         raise TroupeError(f"{table.name} has no rows.")
     of_numbers.check_nothing_is_in_doubt()
-    joined, labels = {name: np.concatenate(values.pop(name)) for name in roles.with_values}, {}
+    joined = {name: np.concatenate(values.pop(name)) for name in roles.with_values}
+    labels: dict[str, list[str]] = {}
     for name, reader in readers.items():
         whole = whole_numbers_in(reader.labels)
         meant = np.array(whole or ranks_of(reader.labels))

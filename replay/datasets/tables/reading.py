@@ -128,16 +128,16 @@ def _text_batches(
         return "skip" if is_blank else "error"
 
     columns, count = [str(place) for place in range(width)], 0
-    own_encoding = "utf8" if encoding.startswith("utf-8") else encoding
+    encoding = "utf8" if encoding.startswith("utf-8") else encoding
     options = (
         pyarrow.csv.ReadOptions(
-            use_threads=False, block_size=_BLOCK_BYTES, skip_rows=header_line, column_names=columns, encoding=own_encoding
+            use_threads=False, block_size=_BLOCK_BYTES, skip_rows=header_line, column_names=columns, encoding=encoding
         ),
         pyarrow.csv.ParseOptions(
             delimiter=delimiter, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=on_ragged
         ),
         pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(columns, pa.string()), check_utf8=False),
-    )  # fmt: skip
+    )
     try:
         with pyarrow.csv.open_csv(path, *options) as reader:
             for batch in reader:
