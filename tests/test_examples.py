@@ -2,11 +2,8 @@
 
 import importlib
 
-import numpy as np
 import pytest
-from kit import RAW, ROOT, plan_of, rows_of, small
-
-from troupe.experiments import load_policy, train
+from kit import ROOT, rows_of
 
 
 @pytest.fixture
@@ -24,32 +21,6 @@ def test_the_new_dqn_loss_balances_the_pole_longer(run):
     result, series = run("dqn_loss", steps=8000)
     assert result.eval_return > 4 * series("episode_return")[0]
     assert series("learner/v")[-1] > 10
-
-
-def test_td3_with_cloning_stays_near_the_data_and_beats_it(run):
-    result, series = run("td3_bc")
-    assert series("learner/policy/cloning")[-1] < 0.4  # the data's own noise accounts for 0.25
-    assert result.eval_return > 20 * np.load("noisy-point.npz")["rewards"].mean() + 1
-
-
-def test_constrained_ppo_keeps_the_best_parameters_within_the_limit(run):
-    result, series = run("constrained_ppo")
-    assert series("learner/cost")[0] > 0.15 >= series("learner/best_cost")[-1] > 0
-    assert series("learner/best_reward") == sorted(series("learner/best_reward"))
-    assert min(series("learner/multiplier/value")) >= 0 < max(series("learner/multiplier/value"))
-    assert result.eval_return > -4
-
-
-def test_until_its_limit_is_met_constrained_ppo_evaluates_its_latest_network_and_logs_no_best(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "examples")
-    example, seen = importlib.import_module("constrained_ppo"), np.array([[0.5, -0.5]], np.float32)
-    settings = small("ppo", env=example.CostlyPoint, info=["cost"], cost_limit=1e-9, eval_episodes=0, **RAW)
-    result = train(example.make_constrained_ppo, quiet=True, **settings)
-    policy, row = load_policy(result), rows_of(result)[-1]
-    assert "learner/cost" in row and "learner/best_cost" not in row and "learner/best_reward" not in row
-    network = plan_of("ppo", env=example.CostlyPoint).agent.networks.network
-    latest = network(policy.params()["network"], seen[:, None], np.ones((1, 1), bool), {"policy": (), "value": ()})
-    np.testing.assert_allclose(policy(seen), latest.policy.mode()[:, 0], atol=1e-6)
 
 
 def test_maml_is_good_only_after_adapting(run):

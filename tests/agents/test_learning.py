@@ -28,7 +28,7 @@ def test_every_agent_learns_on_both_back_ends_and_on_two_devices(agent, way):
     layout = LAYOUTS[way]
     settings = {"steps": 1600}
     if agent in OFFLINE:  # CRR and IQL must find the good third of their data
-        cue_dataset(expert_share=0.8 if agent == "bc" else 0.35)
+        cue_dataset(continuous=agent == "td3bc", expert_share=0.8 if agent in ("bc", "td3bc") else 0.35)
         settings = {"steps": 400, "dataset": "cue.npz"} | ({"temperature": 0.3} if agent == "crr" else {})
     assert train_small(agent, **settings, **layout).eval_return > 7
 
@@ -123,8 +123,9 @@ def test_a_time_limit_is_no_end_so_values_approach_one_over_one_minus_gamma(agen
 
 
 CLAIMS = [
-    *((agent, "masked", "discrete") for agent in ("dqn", "r2d2", "pqn", "sac", "mpo", *ACTOR_CRITICS, *OFFLINE)),
-    *((agent, "all", "box") for agent in (*CONTINUOUS, "crr", "iql")),
+    *((agent, "masked", "discrete") for agent in ("dqn", "r2d2", "pqn", "sac", "mpo", *ACTOR_CRITICS)),
+    *((agent, "masked", "discrete") for agent in OFFLINE if agent != "td3bc"),
+    *((agent, "all", "box") for agent in (*CONTINUOUS, "crr", "iql", "cql", "td3bc")),
     *((agent, "all", "all") for agent in (*ACTOR_CRITICS, "bc")),
     *(("sac", "scalar", action) for action in ("bounded", "boxes", "multi_discrete")),
     ("dqn", "frames", "discrete"),

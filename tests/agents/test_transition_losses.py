@@ -8,7 +8,23 @@ import numpy as np
 import pytest
 from paper import KEY, check, huber, inputs, normal_log_prob, pick, project, softmax
 
-from troupe.agents import bc, crossq, crr, d4pg, ddpg, discrete_sac, dqn, iql, mixed_sac, mpo, sac, simba, td3
+from troupe.agents import (
+    bc,
+    cql,
+    crossq,
+    crr,
+    d4pg,
+    ddpg,
+    discrete_sac,
+    dqn,
+    iql,
+    mixed_sac,
+    mpo,
+    sac,
+    simba,
+    td3,
+    td3bc,
+)
 from troupe.environments.specs.spaces import Space
 from troupe.environments.specs.spec import EnvironmentSpec
 from troupe.networks import ActionDistribution, Gaussian
@@ -168,9 +184,9 @@ def gaussian(table, row):
     return Gaussian(table[row, :D], jnp.exp(table[row, D:] / 3))
 
 
-def sample(table, row):
+def sample(table, row, noise=NOISE):
     loc, scale = table[row, :D], np.exp(table[row, D:] / 3)
-    raw = loc + scale * NOISE
+    raw = loc + scale * noise
     return np.tanh(raw), normal_log_prob(raw, loc, scale) - np.log(1 - np.tanh(raw) ** 2).sum(axis=1)
 
 
@@ -193,6 +209,52 @@ def test_sac_losses():
     for reference, group in ((critic, "critic"), (policy, "policy"), (temperature, "log_temperature")):
         loss = getattr(sac, f"{reference.__name__}_loss")
         check(ours(loss, sac.SACConfig(), networks, targets, FORCES), reference, params, [group])
+
+
+def test_td3bcs_policy_loss_scales_the_value_by_a_size_that_carries_no_gradient():
+    params, targets = tables(policy=(2 * B, D), critic=(2, 2 * B, D + 1))
+
+    def reference(live, fixed):
+        q, same_q = (q_of(each["critic"], NOW, np.tanh(each["policy"][NOW]))[0] for each in (live, fixed))
+        return np.mean((np.tanh(live["policy"][NOW]) - FORCES) ** 2) - 2.5 * q.mean() / np.abs(same_q).mean()
+
+    check(ours(td3bc.policy_loss, td3bc.TD3BCConfig(), DETERMINISTIC, targets, FORCES), reference, params, ["policy"])
+
+
+def test_cqls_loss_estimates_the_soft_maximum_from_the_policys_and_uniform_actions():
+    params, targets = tables(policy=(2 * B, 2 * D), critic=(2, 2 * B, D + 1))
+    next_key, policy_key, uniform_key = jax.random.split(KEY, 3)
+    config = cql.CQLConfig(conservatism=0.7, softness=0.5, action_samples=3)
+
+    def drawn(row, key):
+        return sample(params["policy"], row, np.asarray(jax.random.normal(key, (B, D)), float))
+
+    tried = [drawn(NOW, key) for key in jax.random.split(policy_key, 3)]
+    tried += [(np.float64(each), np.log(1 / 4)) for each in jax.random.uniform(uniform_key, (3, B, D), minval=-1.0)]
+    target = REWARD + DISCOUNT * q_of(targets["critic"], NEXT, drawn(NEXT, next_key)[0]).min(axis=0)
+
+    def reference(live, _):
+        integral = np.mean([np.exp(q_of(live["critic"], NOW, a) / 0.5 - log_density) for a, log_density in tried], 0)
+        q = q_of(live["critic"], NOW, FORCES)
+        return (WEIGHTS * ((target - q) ** 2 / 2 + 0.7 * (0.5 * np.log(integral) - q))).sum() / B
+
+    networks = SimpleNamespace(policy=gaussian, critics=q_of)
+    check(ours(cql.critic_loss, config, networks, targets, FORCES), reference, params, ["critic"])
+
+
+def test_cqls_loss_for_discrete_actions_sums_exactly():
+    params, targets = tables(policy=(2 * B, A), critic=(2, 2 * B, A))
+    target = REWARD + DISCOUNT * (softmax(params["policy"]) * targets["critic"].min(axis=0)).sum(axis=1)[NEXT]
+
+    def reference(live, _):
+        q, soft = live["critic"][:, NOW, CHOICES], 0.5 * np.log(np.exp(live["critic"][:, NOW] / 0.5).sum(axis=-1))
+        return (WEIGHTS * ((target - q) ** 2 / 2 + 0.7 * (soft - q))).sum() / B
+
+    networks = SimpleNamespace(
+        policy=lambda table, row: SimpleNamespace(parts=Choice(table[row, None])), critics=lambda q, row: q[:, row]
+    )
+    loss = ours(cql.discrete_critic_loss, cql.CQLConfig(conservatism=0.7, softness=0.5), networks, targets, CHOICES)
+    check(loss, reference, params, ["critic"])
 
 
 def test_simba_losses():

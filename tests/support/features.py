@@ -26,7 +26,7 @@ KINDS = {
     "off_policy": "DQN, DDPG, TD3, SAC, CrossQ, SimbaV2, XQC, D4PG, MPO",
     "r2d2": "R2D2",
     "on_policy": "PPO, PQN, IMPALA, V-MPO",
-    "offline": "BC, CRR, IQL",
+    "offline": "BC, CRR, IQL, CQL, TD3+BC",
 }
 OPTIONS = {
     "continuous": "continuous actions",
@@ -63,7 +63,8 @@ AGENTS = {
     "ppo": {"on_policy", "discrete", "continuous", "core", "lag"},
     **{name: {"on_policy", "discrete", "continuous", "core"} for name in ("impala", "vmpo")},
     "pqn": {"on_policy", "discrete", "lag"},
-    **{name: {"offline", "discrete", "continuous"} for name in ("bc", "crr", "iql")},
+    **{name: {"offline", "discrete", "continuous"} for name in ("bc", "crr", "iql", "cql")},
+    "td3bc": {"offline", "continuous"},
 }
 _OF_SOME_AGENTS = set().union(*AGENTS.values())
 

@@ -23,8 +23,9 @@ from troupe.networks.precision import call_with_bfloat16_products
 ROOT = Path(__file__).parents[2]
 TROUPE = [sys.executable, "-P", "-m", "troupe.cli.main"]
 CONTINUOUS = ("ddpg", "td3", "sac", "d4pg", "crossq", "simba", "xqc", "mpo")
-OFFLINE = ("bc", "crr", "iql")
-MODEL_FREE = tuple(name for name in BUILT_IN if name != "alphazero")  # which needs a game, and has tests of its own
+OFFLINE = ("bc", "crr", "iql", "cql", "td3bc")
+# AlphaZero needs a game and DAgger a teacher, so those have tests of their own.
+MODEL_FREE = tuple(name for name in BUILT_IN if name not in ("alphazero", "dagger"))
 ONLINE = tuple(name for name in MODEL_FREE if name not in OFFLINE)
 RAW = {"normalize_observations": False, "normalize_rewards": False}  # for a test that reads what a network is given
 
@@ -63,6 +64,9 @@ _SMALL = {
     "bc": {"batch_size": 16, "updates_per_call": 10},
     "crr": {"batch_size": 16, "updates_per_call": 10, "target_period": 8},
     "iql": {"batch_size": 16, "updates_per_call": 10, "target_rate": 0.1},
+    "cql": {"batch_size": 16, "updates_per_call": 10, "target_rate": 0.1},
+    "td3bc": {"batch_size": 16, "updates_per_call": 10, "target_rate": 0.1},
+    "dagger": _REPLAY | _CONSTANT | {"teacher": "teachers:follow_the_cue"},
 }
 
 
@@ -82,8 +86,8 @@ def small(agent, **changes):
         "eval_episodes": 4,
         "loggers": [],
     }
-    base |= {} if agent == "bc" else {"discount": 0.5}
-    base |= {"env_args": {"continuous": True}} if agent in CONTINUOUS and "env" not in changes else {}
+    base |= {} if agent in ("bc", "dagger") else {"discount": 0.5}
+    base |= {"env_args": {"continuous": True}} if agent in (*CONTINUOUS, "td3bc") and "env" not in changes else {}
     return base | {"env": "toys:Cue"} | _SMALL[agent] | changes
 
 
