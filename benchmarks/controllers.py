@@ -1,4 +1,4 @@
-"""Controllers in plain Python, as a user would have them, and two tasks on which imitation and budgets are judged."""
+"""Controllers in plain Python, as a user would have them, and a task on which budgets are judged."""
 
 from typing import Any
 
@@ -6,7 +6,6 @@ import gymnasium
 import numpy as np
 import scipy.optimize
 from gymnasium import spaces, wrappers
-from gymnasium.envs.box2d import lunar_lander
 
 
 def balance(seen: np.ndarray, weights: tuple[float, ...] = (0.1, 0.5, 3, 1)) -> int:
@@ -25,14 +24,6 @@ def swing_up(seen: np.ndarray, most: float = 2.0, gain: float = 10.0) -> np.ndar
 def heat(seen: np.ndarray, kelvin: float = 293.6) -> np.ndarray:
     """Holds the room of `industry.Thermostat` at a temperature."""
     return np.clip([150 * (seen[0] - seen[1]) + 2500 * (kelvin - seen[0])], 0, 6000)
-
-
-def land(seen: np.ndarray) -> int:
-    """Flies LunarLander by gymnasium's own rule."""
-    return int(lunar_lander.heuristic(_LANDER, seen))
-
-
-_LANDER = lunar_lander.LunarLander()
 
 
 def without_rewards(task: str) -> gymnasium.Env:

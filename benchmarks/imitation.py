@@ -1,6 +1,6 @@
 """Measure GAIL, SQIL, DAgger and the Lagrangian add-on: `python benchmarks/imitation.py [PATTERN...]`.
 
-A pattern chooses rows by their names, as in 'gail*'. Every policy is judged on 50 episodes with the true rewards.
+A pattern chooses rows by their names, as in 'gail*'. Every policy is judged on 20 episodes with the true rewards.
 """
 
 import argparse
@@ -13,25 +13,32 @@ from pathlib import Path
 from typing import Any
 
 import controllers
-import numpy as np
 from console import print_table, run_main
 
 from troupe.configs.typed_text import read_pairs
 from troupe.experiments import evaluate, record, train
 from troupe.runtime.xla.threads import use_one_thread
 
-_EXPERTS = {"CartPole-v1": controllers.balance, "Pendulum-v1": controllers.swing_up, "LunarLander-v3": controllers.land}
-_LABELS = 2000
+_CONTROLLERS = {"CartPole-v1": controllers.balance, "Pendulum-v1": controllers.swing_up}
+_LABELS = 3000
+_teachers = tempfile.TemporaryDirectory()
 Settings = dict[str, Any]
 
 
+@functools.cache
+def expert_at(task: str) -> Any:
+    """Returns a controller, or else a run of PPO."""
+    out = Path(_teachers.name, task)
+    return _CONTROLLERS.get(task) or train("ppo", task, steps=200_000, preset="none", eval_every=0, out=out, quiet=True)
+
+
 def played(player: Any, task: str) -> float:
-    return evaluate(player, env=task, episodes=50, seed=1000).mean_return
+    return evaluate(player, env=task, episodes=20, seed=1000).mean_return
 
 
 @functools.cache
 def random_and_expert(task: str) -> tuple[float, float]:
-    return played("random", task), played(_EXPERTS[task], task)
+    return played("random", task), played(expert_at(task), task)
 
 
 def share(player: Any, task: str) -> list[float]:
@@ -41,21 +48,18 @@ def share(player: Any, task: str) -> list[float]:
 
 
 def imitate(add_on: str, agent: str, task: str, steps: int, settings: Settings) -> list[float]:
-    record(_EXPERTS[task], expert := f"{settings['out']}.npz", env=task, episodes=4, seed=settings["seed"])
+    record(expert_at(task), expert := f"{settings['out']}.npz", env=task, episodes=4, seed=settings["seed"])
     own = {"env_args": {"task": task}, "add": [add_on], "expert": expert, "steps": steps, "eval_episodes": 0}
     return share(train(agent, "controllers:without_rewards", **own | settings), task)
 
 
 def ask_the_teacher(task: str, settings: Settings) -> list[float]:
-    return share(train("dagger", task, teacher=_EXPERTS[task], steps=_LABELS, eval_episodes=0, **settings), task)
+    return share(train("dagger", task, teacher=expert_at(task), steps=_LABELS, eval_episodes=0, **settings), task)
 
 
 def clone(task: str, settings: Settings) -> list[float]:
-    """Trains BC on the expert's first steps, as many as DAgger has labelled."""
-    record(_EXPERTS[task], path := f"{settings['out']}.npz", env=task, episodes=30, seed=settings["seed"])
-    with np.load(path) as arrays:
-        first = {name: arrays[name][:_LABELS] for name in ("observations", "actions")}
-    np.savez(path, **first)
+    """Trains BC on as many of the expert's steps as DAgger has labelled."""
+    record(expert_at(task), path := f"{settings['out']}.npz", env=task, episodes=_LABELS // 1000, seed=settings["seed"])
     return share(train("bc", task, dataset=path, steps=5000, eval_episodes=0, **settings), task)
 
 
@@ -84,8 +88,8 @@ ROWS = dict(
         _imitating("gail", "sac", "Pendulum-v1", 15_000),
         _imitating("sqil", "dqn", "CartPole-v1", 30_000),
         _imitating("sqil", "sac", "Pendulum-v1", 15_000),
-        ("dagger, LunarLander-v3, 2k", functools.partial(ask_the_teacher, "LunarLander-v3")),
-        ("bc, LunarLander-v3, 2k", functools.partial(clone, "LunarLander-v3")),
+        ("dagger, HalfCheetah-v5, 3k", functools.partial(ask_the_teacher, "HalfCheetah-v5")),
+        ("bc, HalfCheetah-v5, 3k", functools.partial(clone, "HalfCheetah-v5")),
         ("lagrangian on ppo, Haul, 200k", functools.partial(keep_the_budget, "ppo", 200_000)),
         ("lagrangian on sac, Haul, 15k", functools.partial(keep_the_budget, "sac", 15_000)),
     ]

@@ -82,7 +82,7 @@ class CQLConfig(SACConfig, OfflineConfig):
 class DAggerConfig(ActingConfig):
     """The settings of DAgger. `troupe train dagger --help` explains each."""
 
-    search_ranges: ClassVar[Ranges] = {"samples_per_insert": [32, 128]}
+    search_ranges: ClassVar[Ranges] = {"samples_per_insert": [64, 256, 1024]}
 
     hidden_sizes: tuple[int, ...] = (128, 128)
     learning_rate: float = 2e-3
@@ -91,7 +91,7 @@ class DAggerConfig(ActingConfig):
     batch_size: int = setting(128, "Steps in a batch, across all devices.", at_least=1, at_most=2**24)
     replay_size: int = setting(1_000_000, "Labelled steps that are kept.", at_least=1, at_most=2**40, fixed=True)
     min_replay_size: int = setting(128, "Steps collected before learning starts.", at_least=1, fixed=True)
-    samples_per_insert: float = setting(64.0, "Steps sampled for each step taken.", above=0)
+    samples_per_insert: float = setting(256.0, "Steps sampled for each step taken.", above=0)
     updates_per_call: int = setting(
         16, "Updates in one device call; actors get parameters after each.", at_least=1, at_most=100_000
     )

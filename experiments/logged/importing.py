@@ -98,7 +98,7 @@ def import_table(
         raise TroupeError(f"{path} already exists, and is never overwritten. Choose another --out.")
 
     names = list(dict.fromkeys([*roles.with_values, *roles.episode]))
-    log = Log.read(open_table(table, names, encoding), roles, decimal)
+    log = Log.read(lambda: open_table(table, names, encoding), roles, decimal)
     write_arrays(path, log.arrays())
 
     stops = np.flatnonzero(log.ends_episode) + 1

@@ -104,7 +104,7 @@ FAULTS = {
     "row 6, column 'done': it must be true or false": CLEAN.replace("4.5,1", "4.5,2"),
     "row 5, column 'day': the cell is empty": CLEAN.replace("2,0.125", ",0.125"),
     "row 2: it has 7 cells": CLEAN.replace("0.5,", "0,5,", 1),
-    "no column 'price'. Did you mean 'prize'": CLEAN.replace("price", "prize"),
+    "no column 'price'. Did you mean prize": CLEAN.replace("price", "prize"),
     "2 columns named 'soc'": lines(f"{HEADER},soc", *(f"{row},0" for row in ROWS)),
     "has no rows": lines(HEADER),
     "holds no table": "",

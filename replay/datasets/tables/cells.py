@@ -34,6 +34,7 @@ class NumberReader:
     def __init__(self, table: Table, decimal: str | None) -> None:
         self._table, self._decimal = table, decimal
         self._proven: set[str] = set()  # the marks that some cell uses for decimals beyond doubt
+        self._grouping: set[str] = set()  # those that some cell uses for thousands beyond doubt
         self._doubts: dict[str, tuple[Cell, str]] = {}  # for each mark, the first cell in which it may mean either
 
     def read(self, rows: Rows, column: str) -> np.ndarray:
@@ -54,6 +55,11 @@ class NumberReader:
         if len(places := np.flatnonzero(~finite_as_float32(values) & np.asarray(cells.is_valid()))):
             raise cell_at(places[0]).error(f"'{cells[places[0]]}' is not a finite number.")
         return values.astype(np.float32)
+
+    def mark_to_read_again_with(self) -> str | None:
+        """Returns the mark for decimals, if a cell such as 1,040.25 has shown that one such as 1,100 was misread."""
+        misread = (self._grouping - self._proven) & self._doubts.keys()
+        return _OTHER_MARK[misread.pop()] if misread else None
 
     def check_nothing_is_in_doubt(self) -> None:
         """Call it after the last row. A point needs no proof in a table without semicolons or decimal commas."""
@@ -97,7 +103,9 @@ class NumberReader:
             return float(text.replace(",", "."))
         if grouped and grouped[2] != self._decimal:
             mark, digits = grouped[3], f"{grouped[1].replace(grouped[2], '')}.{grouped[4] or 0}"
-            self._proven |= {_OTHER_MARK[grouped[2]]} if grouped[2] in _OTHER_MARK else set()
+            if grouped[2] in _OTHER_MARK:
+                self._grouping.add(grouped[2])
+                self._proven.add(_OTHER_MARK[grouped[2]])
         elif plain:
             mark, digits = plain[1] or plain[2], text.replace(",", ".")
         else:

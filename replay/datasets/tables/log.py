@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -44,8 +44,13 @@ class Log:
     is_last: np.ndarray  # of its episode
 
     @classmethod
-    def read(cls, table: Table, roles: Roles, decimal: str | None) -> "Log":
-        values, episodes, numbers, labels = _read_columns(table, roles, decimal)
+    def read(cls, open_table: Callable[[], Table], roles: Roles, decimal: str | None) -> "Log":
+        of_numbers = NumberReader(table := open_table(), decimal)
+        values, episodes, numbers, labels = _read_columns(table, roles, of_numbers)
+        if mark := of_numbers.mark_to_read_again_with():
+            del values
+            return cls.read(open_table, roles, mark)
+        of_numbers.check_nothing_is_in_doubt()
         order = np.lexsort(episodes[::-1]) if episodes else np.arange(len(numbers))
         is_last = np.append(np.zeros(len(order) - 1, bool), True)
         while episodes:
@@ -131,10 +136,9 @@ class Log:
 
 
 def _read_columns(
-    table: Table, roles: Roles, decimal: str | None
+    table: Table, roles: Roles, of_numbers: NumberReader
 ) -> tuple[dict[str, np.ndarray], list[np.ndarray], np.ndarray, dict[str, list[str]]]:
     """Returns the values, each row's rank in every column of `episode`, the rows' numbers, and categories' labels."""
-    of_numbers = NumberReader(table, decimal)
     readers = {name: LabelReader(table, ignores_case=True) for name in roles.categories}
     of_episodes = {name: LabelReader(table, ignores_case=False) for name in roles.episode}
     values: dict[str, list[np.ndarray]] = {name: [] for name in roles.with_values}
@@ -150,7 +154,6 @@ def _read_columns(
                 raise Cell(table.name, int(rows.numbers[codes.argmin()]), name).error("the cell is empty.")
     if not numbers:
         raise TroupeError(f"{table.name} has no rows.")
-    of_numbers.check_nothing_is_in_doubt()
     joined = {name: np.concatenate(values.pop(name)) for name in roles.with_values}
     labels: dict[str, list[str]] = {}
     for name, reader in readers.items():
