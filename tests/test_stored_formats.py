@@ -5,6 +5,7 @@ and write_format_3.py and write_format_4.py the kinds of run and study that each
 """
 
 import json
+import os
 import re
 import shutil
 import socket
@@ -263,11 +264,11 @@ def test_a_pruned_sweep_and_a_population_of_format_3_keep_their_decisions():
     assert any("copies" in each for each in first["members"])
 
 
-@pytest.mark.parametrize("name", some_of(["ppo-waiting", "dqn-simulator", "xqc"], lambda name: name == "ppo-waiting"))
+@pytest.mark.parametrize("name", some_of(sorted(os.listdir(FORMAT_4 / "runs")), lambda name: name == "ppo-waiting"))
 def test_a_run_of_format_4_has_its_weights_and_resumes_with_its_replay(name):
     weights = json.loads((FORMAT_4 / "weights.json").read_text())[name]
     assert samples.weights(load_policy(FORMAT_4 / "runs" / name)) == pytest.approx(weights)
-    assert_goes_on(shutil.copytree(FORMAT_4 / "runs" / name, "run"))
+    assert_goes_on(copy_of_run(name, FORMAT_4))
 
 
 def test_a_pruned_sweep_and_a_population_of_format_4_give_their_results_again():

@@ -50,7 +50,7 @@ def with_weightless_objective(name):
 
 @pytest.mark.parametrize(("name", "changes"), some_of(CASES, lambda _, changes: "l2_penalty" in changes))
 def test_an_objective_of_weight_0_leaves_every_parameter_as_it_is_without_it(name, changes):
-    cue_dataset()
+    cue_dataset(continuous=name == "td3bc")
     settings = small(name, steps=128 if name == "r2d2" else 64, eval_episodes=0, **changes) | (
         {"dataset": "cue.npz"} if name in OFFLINE else {}
     )

@@ -63,6 +63,7 @@ CONTEXTS = [
 VALUES = {
     "network": "plugins:torso",
     "add": ["add_ons:head"],
+    "teacher": "teachers:always_high",
     "optimizer": "sgd",
     "products": "bfloat16",
     "loss_settings": {"scale": 3.0},
@@ -114,6 +115,7 @@ def parts_of(plan):
         "policy",
         digest(policy.decide, params, blank.observation, blank.state, np.zeros(2, np.uint32), np.zeros(2, np.float32)),
     )
+    yield "label", agent.policy.annotate and repr(agent.policy.annotate(jax.tree.map(np.negative, blank.observation)))
     yield "start", digest(step.init, np.zeros(2, np.uint32))
 
 
@@ -150,7 +152,7 @@ def test_every_field_has_an_effect(agent, whose):
             for key, value in context.items()
             if key in settings_of(config_type(agent)) or key.startswith("env")
         }
-        if agent in CONTINUOUS and context.get("env"):
+        if agent in (*CONTINUOUS, "td3bc") and context.get("env"):
             context["env_args"] = context["env_args"] | {"action": "box"}
         base = plan_of(agent, **context)
         before = dict(parts_of(base))

@@ -74,7 +74,7 @@ def test_gails_loss_is_the_cross_entropy_and_its_reward_the_logit_with_an_absorb
 
     # With a discount of 0.5, a step that terminates is followed by one more, in the absorbing state.
     absorbed = [2 * share / (1 + 2 * share) for share in (0.25, 0.5 + 0.05 * (0.25 - 0.5))]
-    reward = logit(own) + np.log((1 - absorbed[1]) / (1 - absorbed[0]))
+    reward = np.array(logit(own)) + np.log((1 - absorbed[1]) / (1 - absorbed[0]))
     reward[1] += np.log((absorbed[1] + 0.01) / (absorbed[0] + 0.01))
     np.testing.assert_allclose(agent.schedule.prepare[0](step, plan.config, None).batch.reward, reward, atol=1e-5)
 
@@ -147,13 +147,13 @@ def test_dagger_learns_from_a_function_that_reads_what_the_student_cannot():
 @pytest.mark.parametrize("env", ["toys:Cue", pytest.param("pure_toys:Cue", marks=pytest.mark.slow)])
 def test_dagger_learns_from_a_run_and_then_does_without_it(env):
     teacher = train_small("dqn", env=env, steps=1200, out="teacher")
-    student = train_small("dagger", env=env, teacher="teacher", steps=32 + 8)
+    student = train_small("dagger", env=env, teacher="teacher", steps=64)
     shutil.rmtree(teacher.folder)
     assert resume(student, steps=400, quiet=True).eval_return == 8
 
 
 def test_daggers_loss_is_the_likelihood_of_the_teachers_action_and_not_of_its_own():
-    agent, seen = plan_of("dagger", **RAW).agent, np.float32([[1], [-1]])
+    agent, seen = plan_of("dagger", normalize_observations=False).agent, np.float32([[1], [-1]])
     params = {"policy": jax.tree.map(lambda leaf: 30 * leaf, agent.groups["policy"].init(jax.random.key(0)))}
     batch = Transition(seen, np.array([0, 1]), np.zeros(2), np.ones(2), seen, {"teacher_action": np.array([1, 0])}, 0)
     odds = np.exp(agent.networks.policy(params["policy"], seen).parts.logits[:, 0])

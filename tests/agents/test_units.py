@@ -51,6 +51,7 @@ def after_the_first_updates(name, units, **changes):
     settings |= {"dataset": write_dataset(f"{units}.npz", units), "steps": 20} if agent in OFFLINE else {}
     settings |= {"env": "units:CountedNim", "env_args": {"units": units}} if agent == "alphazero" else {}
     settings |= {"min_replay_size": 16} if agent == "r2d2" else {}
+    settings |= {"teacher": "teachers:first_choice"} if agent == "dagger" else {}
     result = train_small(agent, **settings | VARIANTS.get(name, {}) | changes, eval_episodes=0, log_every=1000)
     assert result.learner_steps >= 5 and not result.skipped_updates
     policy, seen = load_policy(result), np.float32((STICKS if agent == "alphazero" else STATES) * factor + offset)

@@ -75,13 +75,16 @@ def test_a_policy_that_the_data_never_tried_gets_a_reason_and_no_number(capsys):
     assert found["untried_share"] == pytest.approx(0.5, abs=0.1)
 
 
-def climbing(step, config, networks, *, original):
-    return original(step, config, networks) * (1 - 2.0 * (step.learner_steps > 200))
+def right_and_then_wrong(step, config, networks):
+    seen = step.batch.observation
+    label = (seen[:, 0] > 0) ^ (step.learner_steps > 200)
+    return -networks.policy(step.params["policy"], seen).log_prob(label.astype(int)).mean()
 
 
 def test_a_run_without_an_environment_keeps_the_checkpoint_with_the_best_estimate(capsys):
     cue_dataset(expert_share=0.5)
-    settings = small("iql", dataset="cue.npz", steps=400, eval_every=200, loss={"policy": climbing})
+    settings = small("iql", dataset="cue.npz", steps=400, eval_every=200, learning_rate=0.05)
+    settings["loss"] = {"policy": right_and_then_wrong}
     result = train("iql", out="run", quiet=True, **settings | {"env": None})
     first, last = (row["estimated_return"] for row in rows_of(result) if "estimated_return" in row)
     assert (first, last) == pytest.approx((2, 0), abs=0.1) and result.estimated_return == last

@@ -82,7 +82,7 @@ def depending_on_data(lowered):
 
 @pytest.mark.parametrize("agent", some_of(MODEL_FREE, lambda agent: agent in ("r2d2", "sac", "ppo", "impala")))
 def test_every_agents_round_has_no_loop_or_branch_that_depends_on_data(agent, gpu):
-    cue_dataset()
+    cue_dataset(continuous=agent == "td3bc")
     task = {"env": "gymnax/Pendulum-v1" if agent in CONTINUOUS else "gymnax/CartPole-v1"}
     assert depending_on_data(lowered_for_cuda(agent, **{"dataset": "cue.npz"} if agent in OFFLINE else task)) == []
 

@@ -1,5 +1,6 @@
 """A plain function can be evaluated, recorded and compared wherever a run can."""
 
+import dataclasses
 import json
 
 import gymnasium
@@ -72,14 +73,19 @@ def test_against_gives_the_difference_in_a_key_of_info():
 def test_a_run_is_set_against_a_function_in_eval_compare_and_plot(trained, capsys):
     run = trained("dqn", steps=1200, log_every=400)
     found = json.loads(output_of("eval run --against teachers:always_high --episodes 40 --json", capsys))
-    assert found["difference"]["low"] < found["difference"]["mean"] == 8 - found["against"]["mean_return"]
+    assert found["difference"]["low"] < found["difference"]["mean"]
+    assert found["difference"]["mean"] == pytest.approx(8 - found["against"]["mean_return"])
     assert "1 of 1 for dqn" in output_of("compare run --against teachers:always_high random", capsys)
     lines = plot_figure(run, against=teachers.follow_the_cue).axes[0].lines
     assert lines[-1].get_label() == "teachers:follow_the_cue" and set(lines[-1].get_ydata()) == {8}
 
 
+def contrary(step, config, networks, *, original):
+    return original(dataclasses.replace(step, batch=step.batch._replace(reward=-step.batch.reward)), config, networks)
+
+
 def test_compare_can_rank_the_lowest_first(trained):
-    runs = [trained("dqn", steps=1200, log_every=400), trained("dqn", out="idle", learning_rate=0.0)]
+    runs = [trained("dqn", steps=1200, log_every=400), trained("dqn", out="contrary", loss=contrary)]
     high, low = (compare(runs, lower_is_better=each).environments[0] for each in (False, True))
     assert [each.iqm.value for each in low.groups] == [each.iqm.value for each in high.groups][::-1]
     assert low.groups[0].iqm.value < 8 and low.pairs[0].chance.value == 1

@@ -215,7 +215,7 @@ def test_a_population_trains_in_every_way_of_running(way):
     [*((agent, None) for agent in BUILT_IN), ("ppo", "games:Nim"), ("dqn", "jaxmarl/MPE_simple_spread_v3")],
 )
 def test_every_agent_trains_as_a_population_and_resumes_with_other_numbers(agent, env):
-    cue_dataset()
+    cue_dataset(continuous=agent == "td3bc")
     settings = small(agent, steps=320, eval_every=160, **{"env": env} if env else {})
     settings |= {"dataset": "cue.npz"} if agent in OFFLINE else {}
     options = {"population": 2, "rerun": False, "search": {"learning_rate": "log:1e-4..1e-2"}}

@@ -78,7 +78,7 @@ def saved(folder):
 @pytest.mark.parametrize("agent", some_of([*ONLINE, *OFFLINE], lambda agent: agent in ("dqn", "td3", "ppo")))
 def test_a_stopped_and_moved_run_ends_like_an_unbroken_one_from_any_checkpoint(agent, monkeypatch):
     if agent in OFFLINE:
-        cue_dataset()
+        cue_dataset(continuous=agent == "td3bc")
         settings = {"dataset": "cue.npz", "loggers": [SignalsAtItsFifthRow]}
     else:
         settings = {"env": signalling, "env_args": {"name": "Pendulum-v1" if agent in CONTINUOUS else "CartPole-v1"}}

@@ -74,7 +74,7 @@ def test_an_agent_for_each_kind_of_table_learns_in_a_loop_of_ones_own(agent, whe
 
 @pytest.mark.parametrize("agent", some_of(OFFLINE, lambda agent: agent == "bc"))
 def test_an_offline_learner_steps_until_it_has_made_its_updates(agent):
-    cue_dataset()
+    cue_dataset(continuous=agent == "td3bc")
     env, parts = parts_for(agent, dataset="cue.npz", steps=200)
     learner = parts.learner(parts.table())
     while learner.can_step():

@@ -4,13 +4,17 @@ import json
 from pathlib import Path
 
 import samples
+from kit import cue_dataset
 from write_samples import leave_out_this_machine, write_run
 
 from troupe.experiments import load_policy
 
 RUNS = {"ppo-waiting": {"env": "awkward_games:Baker"}, "dqn-simulator": {"env": "simulators:Wheel"}, "xqc": {}}
+RUNS |= {"cql": {"dataset": "cue.npz"}, "td3bc": {"dataset": "cue.npz"}, "dagger": {}}
+RUNS["cql"] |= {"env_args": {"continuous": True}}
 
 if __name__ == "__main__":
+    cue_dataset(continuous=True, episodes=4)
     for name, changes in RUNS.items():
         write_run(name, changes)
     weights = {name: samples.weights(load_policy(f"runs/{name}")) for name in RUNS}
