@@ -52,7 +52,7 @@ def choose(task: Task) -> Choice:
     if task.has_pictures:
         settings |= {"batch_size": 32, "samples_per_insert": 8, "learning_rate": 3e-4, "hidden_sizes": [256]}
         settings |= {"replay_size": 100_000} | ({} if task.is_discrete else {"share_torso": True, "random_shift": 4})
-    return Choice(agent, f"the actions {kind}, and {steps} are few enough to learn from each many times", settings)
+    return Choice(agent, f"the actions {kind}, and with {steps} there is time to replay each one often", settings)
 
 
 def _for_a_dataset(task: Task) -> Choice:

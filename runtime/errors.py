@@ -61,6 +61,11 @@ def suggestion(name: object, valid: Iterable[str]) -> str:
     return f" Choose from {', '.join(names)}." if 0 < len(names) <= 16 else ""
 
 
+def readable_number(number: float) -> str:
+    """Returns four significant digits, or all the whole digits of a large number."""
+    return f"{number:,.0f}" if 1000 <= abs(number) < 1e9 else f"{number:.4g}"
+
+
 def readable_size(size: float) -> str:
     for unit in ("bytes", "kB", "MB", "GB"):
         if size < 1000:

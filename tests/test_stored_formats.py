@@ -72,10 +72,10 @@ def test_a_stored_dataset_export_and_sweep_open():
     assert sweep("ppo", out="sweep", seeds=1, config="sweep/best.yaml").trials == stored["trials"]
 
 
-def copy_of_run(name):
+def copy_of_run(name, stored=FORMAT_2):
     """In a copy of its project. The release named a run's data by its whole path."""
-    shutil.copytree(FORMAT_2, ".", ignore=shutil.ignore_patterns("runs", "sweep"), dirs_exist_ok=True)
-    config = Path(shutil.copytree(FORMAT_2 / "runs" / name, "run"), "config.yaml")
+    shutil.copytree(stored, ".", ignore=shutil.ignore_patterns("runs", "sweep"), dirs_exist_ok=True)
+    config = Path(shutil.copytree(stored / "runs" / name, "run"), "config.yaml")
     config.write_text(re.sub(r"(?m)^(dataset|demonstrations): (?!null)", rf"\1: {Path.cwd()}/", config.read_text()))
     return "run"
 

@@ -24,7 +24,7 @@ from ...environments.specs.checks import BadValueError
 from ...environments.specs.spaces import Nest, by_path, describe
 from ...environments.specs.spec import EnvironmentSpec
 from ...runtime import users_code
-from ...runtime.errors import TroupeError
+from ...runtime.errors import TroupeError, readable_number
 from ...runtime.user_instances import is_instance, using_instance, width_of
 from .environment_findings import findings_in
 from .findings import Finding, describe_findings
@@ -71,11 +71,12 @@ class Check:
             ends = f"{self.terminated_episodes:,} terminated, {self.episodes - self.terminated_episodes:,} truncated"
             spread = f"{lengths['low']:,.0f} to {lengths['high']:,.0f} steps, {lengths['mean']:,.1f} on average"
             yield f"episodes       {ends}; {spread}"
-            yield f"random return  {self.random_return:,.4g} ± {self.random_return_std:,.3g}"
+            mean, std = (readable_number(each or 0.0) for each in (self.random_return, self.random_return_std))
+            yield f"random return  {mean}, with a standard deviation of {std}"
         width = max(map(len, self.scales))
         yield "\n" + " " * width + "".join(f"{title:>12}" for title in self.scales["reward"])
         for name, scale in self.scales.items():
-            yield name.ljust(width) + "".join(f"{number:12.4g}" for number in scale.values())
+            yield name.ljust(width) + "".join(readable_number(number).rjust(12) for number in scale.values())
         yield ""
 
 
@@ -122,7 +123,7 @@ class _Trial:
         except BaseException as error:
             if self._is_the_environments(error):
                 message = f"at step {self.steps:,}, {users_code.describe(error)}"
-                finding = Finding("raises", message, "Mend that, and check again.", {"step": self.steps})
+                finding = Finding("raises", message, "Fix that, and check again.", {"step": self.steps})
                 self.outcome.set_result(Check(str(self._run.env), [finding]))
             else:
                 self.outcome.set_exception(error)

@@ -14,6 +14,7 @@ from ...agents.building.policies import compile_policy
 from ...environments.opening import may_be_a_simulator, open_environment
 from ...environments.specs.spaces import Nest, flatten
 from ...learners.layout import Vectors
+from ...runtime.errors import readable_number
 from ...runtime.files import PathLike
 from ...runtime.interrupts import Interrupts
 from ...runtime.seeds import Stream
@@ -34,10 +35,12 @@ _FIGURES = {
     "eval_return": "return in the last evaluation",
     "best_eval_return": "return in the best evaluation",
     "random_return": "return of random play",
+    "episode_length": "mean length of an episode",
+    "terminated_share": "share of episodes that terminate",
     "value": "mean value that the critic predicts",
     "discounted_return": "mean discounted return in play",
     "explained_variance": "share of variance that values explain",
-    "entropy_share": "entropy, as a share of the most",
+    "entropy_share": "entropy, where uniform play has 1",
     "action_bound_share": "share of actions at a bound",
 }
 
@@ -60,7 +63,7 @@ class Diagnosis:
         return json.dumps(dataclasses.asdict(self))
 
     def __str__(self) -> str:
-        figures = [f"  {_FIGURES[name]:40}{value:10.4g}" for name, value in self.figures.items()]
+        figures = [f"  {_FIGURES[name]:40}{readable_number(value):>12}" for name, value in self.figures.items()]
         left_out = [f"Not checked: {each}." for each in self.not_checked]
         return "\n".join(
             [f"{self.run}, at step {self.steps:,}", *figures, *left_out, "", describe_findings(self.findings)]
@@ -86,7 +89,7 @@ def diagnose(folder: PathLike, *, plays: bool = True) -> Diagnosis:
             evidence, steps = _with_random_play(evidence, plan), None
             if not (obstacle := _obstacle_to_study(plan)):
                 steps = _play_the_policy(plan, vectors)
-                figures = _discounted_return(steps, config)
+                figures = _discounted_return(steps, config) | _endings(steps)
                 obstacle = _obstacle_to_memory(plan, steps)
         if obstacle:
             not_checked.append(f"the need for memory, since {obstacle}")
@@ -154,6 +157,14 @@ def _discounted_return(steps: Steps, config: Any) -> dict[str, float]:
     for time in reversed(range(len(returns))):
         returns[time] = following = steps.reward[time] + config.discount * ~steps.terminated[time] * following
     return {"discounted_return": float(returns[: math.ceil(len(returns) / 2)].mean())}
+
+
+def _endings(steps: Steps) -> dict[str, float]:
+    """These show a policy that ends its episodes early, to escape their costs."""
+    if not steps.episodes:
+        return {}
+    length = float(np.mean([each.length for each in steps.episodes]))
+    return {"episode_length": length, "terminated_share": float(steps.terminated.sum() / steps.last.sum())}
 
 
 def _figures(evidence: Evidence) -> Iterator[tuple[str, float]]:

@@ -28,6 +28,9 @@ def findings_in(spec: EnvironmentSpec, steps: Steps, replays: tuple[Steps, Steps
     # Where nothing moves, that explains a constant reward. Otherwise the actions might have shown in the reward alone.
     stands_still = (steps.observation[1:] == steps.observation[:-1])[~steps.last[:-1]].all()
     yield from no_effect + no_reward if stands_still else no_reward + no_effect
+    if stands_still and not no_effect:
+        yield from _stale_observation(steps)
+    yield from _reset_keeps_state(steps)
     if is_alone:
         yield from _time_limit_as_termination(steps)
     if difference is not None:
@@ -76,6 +79,34 @@ def _no_reward(steps: Steps) -> Iterator[Finding]:
             f"the reward was {reward:g} at all {steps.reward.size:,} steps, so no action looked better than another.",
             SPARSE_REWARD_ADVICE,
             {"reward": float(reward), "steps": steps.reward.size},
+        )
+
+
+def _stale_observation(steps: Steps) -> Iterator[Finding]:
+    """Nothing has moved within any episode. An observation that is the same in all episodes may be meant to be so."""
+    if (within := int((~steps.last[:-1]).sum())) and (steps.observation != steps.observation[0, 0]).any():
+        yield Finding(
+            "stale_observation",
+            f"in {within:,} steps, the observation changed only when an episode began.",
+            "Check that `step` builds its observation from the new state, and does not return the one from `reset`.",
+            {"steps": within},
+        )
+
+
+def _reset_keeps_state(steps: Steps) -> Iterator[Finding]:
+    """A clock that runs on across resets ends one whole episode. All later ones then end at once, or never."""
+    ends = np.flatnonzero(steps.last[:, 0])
+    if not len(ends) or (length := int(ends[0]) + 1) < _FEWEST_EPISODES:
+        return
+    rest = len(steps.last) - length
+    ends_at_once, never_ends = len(ends) == rest + 1, len(ends) == 1 and not steps.terminated.any()
+    if rest > 10 * length and (ends_at_once or never_ends):
+        later = "every later one took a single step" if ends_at_once else f"the next did not end in {rest:,}"
+        yield Finding(
+            "reset_keeps_state",
+            f"the first episode took {length:,} steps, and {later}.",
+            "Check that `reset` sets the count of steps, and all other state, back to its start.",
+            {"first_length": length, "later_steps": rest},
         )
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from ...configs.run import RunConfig
 from ...environments.episodes.tally import TEAM_RETURN
+from ...runtime.errors import readable_number
 from ..storage.run_folder import RunFolder
 from .environment_findings import SPARSE_REWARD_ADVICE
 from .findings import Finding
@@ -96,7 +97,7 @@ def _diverged(evidence: Evidence) -> Iterator[Finding]:
 def _failed(evidence: Evidence) -> Iterator[Finding]:
     if (failure := evidence.folder.read_failure()) and "updates in a row were skipped" not in failure:
         steps = evidence.series("steps").max(initial=0)
-        advice = f"Mend that, and go on with `{evidence.folder.resume_command}`."
+        advice = f"Fix that, and go on with `{evidence.folder.resume_command}`."
         yield Finding("failed", f"the run ended with an error: {failure}", advice, {"steps": int(steps)})
 
 
@@ -131,7 +132,7 @@ def _fell(evidence: Evidence) -> Iterator[Finding]:
     if best - start > 4 * noise and best - last > max((best - start) / 2, 4 * noise):
         yield Finding(
             "collapsed",
-            f"the return reached {best:.4g}, and then fell to {last:.4g}.",
+            f"the return reached {readable_number(best)}, and then fell to {readable_number(last)}.",
             f"{_lower_rate(evidence)}. Or use this run's best policy, with --checkpoint best.",
             {"best_return": best, "last_return": last},
         )
@@ -192,7 +193,8 @@ def _still_improving(evidence: Evidence) -> Iterator[Finding]:
         (before, last), steps = found[0], 2 * evidence.run.steps
         yield Finding(
             "still_improving",
-            f"the return was still rising, from {before:.4g} soon after halfway to {last:.4g} at the end.",
+            f"the return was still rising, from {readable_number(before)} soon after halfway to "
+            f"{readable_number(last)} at the end.",
             f"Give it more steps: `{evidence.folder.resume_command} --steps {steps}`.",
             {"return_after_halfway": before, "last_return": last},
         )
@@ -214,7 +216,8 @@ def _no_better_than_random(evidence: Evidence) -> Iterator[Finding]:
         last = float(evidence.series("eval_return")[-1])
         yield Finding(
             "no_better_than_random",
-            f"the policy returns {last:.4g}, and random play {evidence.random_return:.4g}. The logs show no cause.",
+            f"the policy returns {readable_number(last)}, and random play {readable_number(evidence.random_return)}. "
+            "The logs show no cause.",
             f"Look at the environment with `troupe check --env {evidence.run.env}`. Then give it more --steps, or tune "
             "it with `troupe sweep` and --search auto.",
             {"eval_return": last, "random_return": evidence.random_return},

@@ -124,7 +124,10 @@ def _agents_ranges(config: Any, layers: Sequence[Layer], options: SweepConfig) -
     if not ranges:
         raise TroupeError("every field that --search auto would tune is set. Leave some out, or name what to search.")
     if not options.quiet:
+        size = f"{options.population} members" if options.population else f"{options.trials} trials"
+        size += "" if options.population else f" of {options.seeds} seeds each (see --trials and --seeds)"
         say("Searching " + " ".join(f"{name}={each}".replace(" ", "") for name, each in ranges.items()))
+        say(f"The sweep has {size}")
     return ranges
 
 

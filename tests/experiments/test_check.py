@@ -1,6 +1,7 @@
 """`troupe check` describes an environment, and finds each flaw where it was planted."""
 
 import json
+import operator
 
 import flawed
 import gymnasium
@@ -40,6 +41,15 @@ def test_a_planted_flaw_is_found_first(flaw):
     found = check(flawed.Flawed, env_args={"flaw": flaw}, seconds=60 if flaw == "never_ends" else 0.4)
     assert kinds(found) == [flaw] + ["actions_have_no_effect"] * (flaw == "no_reward")
     assert found.findings[0].evidence and found.findings[0].advice in " ".join(str(found).split())
+
+
+@pytest.mark.parametrize("is_over", [operator.eq, operator.ge])
+def test_a_clock_that_reset_does_not_clear_is_found(is_over):
+    assert kinds(check(lambda: flawed.RunningClock(is_over), seconds=0.3)) == ["reset_keeps_state"]
+
+
+def test_an_observation_that_step_never_updates_is_found():
+    assert kinds(check(flawed.Stale, seconds=0.3)) == ["stale_observation"]
 
 
 @pytest.mark.parametrize(("clock", "shows"), [("countdown", True), ("dial", True), ("short dial", False), ("", False)])

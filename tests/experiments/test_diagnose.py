@@ -35,6 +35,7 @@ def test_a_sound_run_has_no_finding_and_figures_in_the_users_units(capsys):
     found = diagnose(result)
     assert not found.findings and not found.not_checked and str(found).endswith("No findings.")
     assert found.figures["value"] == pytest.approx(found.figures["discounted_return"], abs=0.1) == 1 / (1 - 0.5)
+    assert (found.figures["episode_length"], found.figures["terminated_share"]) == (8, 0)
     shares = [row["learner/entropy_share"] for row in rows_of(result) if "learner/entropy_share" in row]
     assert shares[0] > 0.95 and shares[-1] == found.figures["entropy_share"] < 0.1
 

@@ -33,6 +33,25 @@ class Flawed(Cue):
         return seen, reward, is_over and terminates, is_over and not terminates and self.flaw != "never_ends", {}
 
 
+class RunningClock(Cue):
+    def __init__(self, is_over):
+        super().__init__()
+        self.is_over, self.total = is_over, 0
+
+    def step(self, action):
+        self.total += 1
+        return *super().step(action)[:3], self.is_over(self.total, 8), {}
+
+
+class Stale(Cue):
+    def reset(self, *, seed=None, options=None):
+        self.first, info = super().reset(seed=seed)
+        return self.first, info
+
+    def step(self, action):
+        return self.first, *super().step(action)[1:]
+
+
 class Deadline(Cue):
     """It terminates after 8 steps, and shows a clock of the given kind."""
 
