@@ -1,6 +1,7 @@
 """An agent's policy as one compiled call on a batch of observations. All acting on the host goes through it."""
 
 import contextlib
+import math
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
@@ -11,6 +12,8 @@ import numpy as np
 
 from ..environments.specs.spaces import Nest, Space, map_spaces
 from ..environments.specs.spec import EnvironmentSpec
+from ..learners.debugging.eager import eagerly, probing, silenced, zeros_like
+from ..learners.debugging.watching import check_finite, check_made_no_nan, name_inputs, watching
 from ..learners.layout import Trees, Vectors
 from ..replay.items import Trajectory
 from ..runtime.clocks import Stopwatch
@@ -44,12 +47,14 @@ class CompiledPolicy:
         evaluating: bool,
         stopwatch: Stopwatch,
         annotate: Callable[[Nest], dict[str, Any]] | None = None,
+        debug: bool = False,
     ) -> None:
         refuse_if_forked()
-        self.stopwatch, self._annotate = stopwatch, annotate
+        self.stopwatch, self._annotate, self.debug = stopwatch, annotate, debug
         self._act, self._spec, self._rank, self._evaluating = act, spec, rank.astype(np.float32), evaluating
         self.state = jax.tree.map(lambda leaf: np.array([leaf] * len(rank), jnp.result_type(leaf)), initial_state)
         self.initial_state, self._is_recurrent = self.state, bool(jax.tree.leaves(initial_state))
+        self._has_one_box = isinstance(spec.action, Space) and spec.action.is_continuous
         self._jitted, self._is_small = jax.jit(self.decide), False
         self.params: Any = None
         self._vectors: Vectors | None = None  # from which `params` came
@@ -64,9 +69,18 @@ class CompiledPolicy:
         refuse_if_forked()
         inputs = (observation, self.state, (self._stream, self.calls % 2**32), (env_steps, progress))
         self.calls += 1
-        self._compiled = self._compiled or self._compile(inputs)
-        outputs = self._compiled(*self._joined_params, *self._inputs.join_on_host(inputs))
-        action, extras, self.state = self._outputs.split_on_host(outputs)
+        if self.debug:
+            action, extras, self.state = self._decide_eagerly(*inputs)
+        else:
+            self._compiled = self._compiled or self._compile(inputs)
+            outputs = self._compiled(*self._joined_params, *self._inputs.join_on_host(inputs))
+            action, extras, self.state = self._outputs.split_on_host(outputs)
+            if self._has_one_box and math.isnan(
+                action.item(action.argmax())
+            ):  # The argmax is a NaN's, if there is one.
+                with silenced():
+                    self._decide_eagerly(*inputs)  # This raises an error that names the line.
+                raise TroupeError("the policy returned an action that is NaN. Add --debug to see where that arises.")
         return action, extras | self._annotate(jax.device_get(observation)) if self._annotate else extras
 
     def decide(
@@ -75,7 +89,11 @@ class CompiledPolicy:
         """Runs the policy as a pure function. `clock` holds the run's steps and its progress."""
         key, rank = jax.random.wrap_key_data(key_data, impl=KEY_KIND), jnp.asarray(self._rank if rank is None else rank)
         step = PolicyInputs(params, observation, state, key, clock[0], clock[1], rank, self._evaluating)
-        action, extras, state = as_decision(self._act(step))
+        with watching():
+            name_inputs(params=params, observation=observation, state=state)
+            action, extras, state = as_decision(self._act(step))
+            check_finite("what the policy returned", {"action": action, "state": state})
+            check_made_no_nan("the policy")
         conformed = _conform(action, self._spec.blank_action(len(rank)), "action")
         map_spaces(_check_is_whole, self._spec.action, action)
         return Decision(conformed, () if self._evaluating else extras, _conform(state, self.initial_state, "state"))
@@ -123,13 +141,19 @@ class CompiledPolicy:
         """Returns a step of zeros, in the shapes that tracing the policy gives."""
         count = len(self._rank)
         observation = self._spec.blank_observation(count)
-        shapes = jax.eval_shape(self._jitted, params, observation, self.state, _KEY_DATA, _CLOCK)
-        action, extras, state = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
+        inputs = (params, observation, self.state, _KEY_DATA, _CLOCK)
+        with probing() if self.debug else contextlib.nullcontext():
+            shapes = eagerly(self.decide)(*zeros_like(inputs)) if self.debug else jax.eval_shape(self._jitted, *inputs)
+        action, extras, state = zeros_like(shapes)
         for leaf in jax.tree.leaves(extras):
             if leaf.shape[:1] != (count,):
                 raise TroupeError(f"the policy returned extras of shape {leaf.shape}. Give each environment a row.")
         zeros, flags, version = (np.zeros(count, dtype) for dtype in (np.float32, bool, np.int32))
         return Trajectory(observation, action, zeros, zeros, flags, flags, observation, extras, state, version)
+
+    def _decide_eagerly(self, observation: Nest, state: Any, key_data: Any, clock: Any) -> Decision:
+        inputs = (self.params, observation, state, np.uint32(key_data), np.float32(clock))
+        return jax.device_get(eagerly(self.decide)(*inputs))
 
     def _compile(self, inputs: tuple[Any, ...]) -> Any:
         """Compiles `decide` to take and return few arrays."""

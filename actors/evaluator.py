@@ -21,6 +21,7 @@ from ..environments.pure.batch import PureBatch
 from ..environments.pure.opening import open_pure
 from ..environments.pure.pool import PurePool
 from ..environments.specs.spec import EnvironmentSpec
+from ..learners.debugging.eager import eagerly
 from ..learners.layout import Layout, Vectors, unflatten_all
 from ..replay.items import Trajectory
 from ..runtime.fixed_loops import Flag
@@ -166,7 +167,7 @@ class _ScannedEpisodes:
     def __init__(self, batch: PureBatch, policy: CompiledPolicy, max_steps: int) -> None:
         self._batch, self._actor, self._max_steps = batch, ScannedActor(batch, policy), min(max_steps, 2**31 - 1)
         self._start = compile_for_cpu(jax.jit(self._actor.start).lower(Streams.of([0]), StepCount.of(0)), RUN_ONCE)
-        self._go_on = jax.jit(self._take_steps)
+        self._go_on = (eagerly if policy.debug else jax.jit)(self._take_steps)
 
     def play(self, params: Any, episodes: int, seed: Sequence[int], between_calls: Callable[[], None]) -> Evaluation:
         batch = self._batch

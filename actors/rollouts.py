@@ -1,6 +1,7 @@
 """Opens the environments of an actor in another process, which only gathers steps and never saves its episodes."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -15,6 +16,7 @@ from ..environments.opening import open_environment
 from ..environments.pure.batch import PureBatch
 from ..environments.pure.opening import open_pure
 from ..environments.specs.spec import EnvironmentSpec
+from ..learners.debugging.eager import eagerly
 from ..replay.items import Trajectory, select
 from ..runtime.fixed_loops import Flag
 from .compiled_policy import CompiledPolicy
@@ -46,7 +48,8 @@ class ScannedRollouts:
             (blank, acting.environments.tally),
         )
         counts, clock = np.array([steps, version], np.int32), np.array([run_steps, total_steps], np.float32)
-        self._acting, played = self._compiled(policy, policy.params, self._streams, (acting, room), counts, clock)
+        roll_out = eagerly(partial(self._roll_out, policy)) if policy.debug else partial(self._compiled, policy)
+        self._acting, played = roll_out(policy.params, self._streams, (acting, room), counts, clock)
         self._batch.check(self._acting.environments.fault, self._acting.environments.steps)
         trajectory, tallies = select(jax.device_get(played), slice(steps))
         for time, row in np.argwhere(trajectory.last).tolist():

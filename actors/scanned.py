@@ -9,6 +9,7 @@ import numpy as np
 
 from ..environments.episodes.tally import Tally
 from ..environments.pure.batch import BatchState, PureBatch, counted_key
+from ..learners.debugging.eager import kept_compiled
 from ..replay.items import Trajectory, with_info
 from ..runtime.fixed_loops import Flag, keep_if, repeat
 from .compiled_policy import CompiledPolicy
@@ -64,6 +65,7 @@ class ScannedActor:
 
     def __init__(self, environments: PureBatch, policy: CompiledPolicy, vmap_axis: str | None = None) -> None:
         self.environments, self._policy, self._vmap_axis = environments, policy, vmap_axis
+        self._step = kept_compiled(environments.step)
 
     def start(self, streams: Streams, count: StepCount) -> Acting:
         environments = self.environments.reset(counted_key(streams.start, 0))
@@ -96,7 +98,7 @@ class ScannedActor:
                 params, observation, now.policy_state, key_data, clock(index, now.taken), rank
             )
             key = counted_key(streams.environment ^ lap, now.taken.steps)
-            environments, result = batch.step(key, now.environments, action)
+            environments, result = self._step(key, now.environments, action)
             step = Trajectory(
                 observation=observation,
                 action=action,

@@ -7,6 +7,7 @@ with deferring("distrax", "DistributionLike"):  # rlax imports it, but no loss t
 
     from .agent import Agent
     from .building.build import build
+    from .building.loss_arguments import LossArguments, loss_arguments
     from .building.parts import Parts
 
-__all__ = ["Agent", "Parts", "build"]
+__all__ = ["Agent", "LossArguments", "Parts", "build", "loss_arguments"]

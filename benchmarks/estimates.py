@@ -1,7 +1,7 @@
 """Measure `estimate`, and the checkpoint that it chooses offline: `python benchmarks/estimates.py [TASK...]`.
 
 On each task, ten controllers of differing quality log episodes with random actions mixed in. Each controller is then
-estimated from all those logs, and played from the same first states. The task `best` trains TD3 on logs alone.
+estimated from all those logs, and played from the same first states. The task `best` trains TD3+BC on logs alone.
 """
 
 import argparse
@@ -9,6 +9,7 @@ import functools
 import itertools
 import json
 import tempfile
+import types
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,10 @@ import numpy as np
 import scipy.stats
 from console import print_table, run_main
 
+from troupe.agents import td3bc
 from troupe.experiments import estimate, record, train
+from troupe.learners import Loss, LossInputs
+from troupe.replay import Transition
 from troupe.runtime.xla.threads import use_one_thread
 
 Controller = Callable[[np.ndarray], Any]
@@ -87,13 +91,19 @@ def judge_estimates(task: str, seed: int, folder: Path) -> list[Any]:
     return [task, seed, len(given), f"{scipy.stats.spearmanr(means, truths)[0]:.2f}", covered, f"{error:.0%}"]
 
 
+def letting_go(step: LossInputs[Transition], config: Any, networks: Any) -> Loss:
+    """TD3+BC's loss, in which the critic's weight rises from 0.03 to 300, so that the policy leaves the data."""
+    weight = 0.03 * 1e4**step.progress
+    return td3bc.policy_loss(step, types.SimpleNamespace(value_weight=weight), networks)
+
+
 def judge_best(seed: int, folder: Path) -> list[Any]:
     """Trains twice to the same parameters: on the logs alone, and with the environment, to know the true returns."""
     record(controllers.swing_up, path := folder / "logs.npz", env="Pendulum-v1", episodes=20, seed=seed)
-    settings = {"dataset": path, "steps": 20_000, "seed": seed, "learning_rate_schedule": "constant", "quiet": True}
+    settings = {"dataset": path, "steps": 10_000, "seed": seed, "learning_rate_schedule": "constant", "quiet": True}
 
     def scores(name: str, **own: Any) -> list[dict[str, float]]:
-        log = train("td3bc", out=folder / name, value_weight=100, **settings, **own).folder / "metrics.jsonl"
+        log = train("td3bc", out=folder / name, loss={"policy": letting_go}, **settings, **own).folder / "metrics.jsonl"
         return [
             row for row in map(json.loads, log.read_text().splitlines()) if {"untried_share", "eval_return"} & {*row}
         ]

@@ -16,11 +16,10 @@ import controllers
 from console import print_table, run_main
 
 from troupe.configs.typed_text import read_pairs
-from troupe.experiments import evaluate, record, train
+from troupe.experiments import evaluate, load_dataset, record, train
 from troupe.runtime.xla.threads import use_one_thread
 
 _CONTROLLERS = {"CartPole-v1": controllers.balance, "Pendulum-v1": controllers.swing_up}
-_LABELS = 3000
 _teachers = tempfile.TemporaryDirectory()
 Settings = dict[str, Any]
 
@@ -53,13 +52,19 @@ def imitate(add_on: str, agent: str, task: str, steps: int, settings: Settings) 
     return share(train(agent, "controllers:without_rewards", **own | settings), task)
 
 
+def three_episodes(task: str, settings: Settings) -> str:
+    record(expert_at(task), path := f"{settings['out']}.npz", env=task, episodes=3, seed=settings["seed"])
+    return path
+
+
 def ask_the_teacher(task: str, settings: Settings) -> list[float]:
-    return share(train("dagger", task, teacher=expert_at(task), steps=_LABELS, eval_episodes=0, **settings), task)
+    """Has as many steps labelled as BC gets."""
+    steps = load_dataset(three_episodes(task, settings)).transitions().size
+    return share(train("dagger", task, teacher=expert_at(task), steps=steps, eval_episodes=0, **settings), task)
 
 
 def clone(task: str, settings: Settings) -> list[float]:
-    """Trains BC on as many of the expert's steps as DAgger has labelled."""
-    record(expert_at(task), path := f"{settings['out']}.npz", env=task, episodes=_LABELS // 1000, seed=settings["seed"])
+    path = three_episodes(task, settings)
     return share(train("bc", task, dataset=path, steps=5000, eval_episodes=0, **settings), task)
 
 
@@ -83,13 +88,13 @@ def _imitating(add_on: str, agent: str, task: str, steps: int) -> tuple[str, Cal
 ROWS = dict(
     [
         _imitating("gail", "ppo", "CartPole-v1", 80_000),
-        _imitating("gail", "ppo", "Pendulum-v1", 300_000),
+        _imitating("gail", "ppo", "Pendulum-v1", 200_000),
         _imitating("gail", "sac", "CartPole-v1", 15_000),
         _imitating("gail", "sac", "Pendulum-v1", 15_000),
         _imitating("sqil", "dqn", "CartPole-v1", 30_000),
         _imitating("sqil", "sac", "Pendulum-v1", 15_000),
-        ("dagger, HalfCheetah-v5, 3k", functools.partial(ask_the_teacher, "HalfCheetah-v5")),
-        ("bc, HalfCheetah-v5, 3k", functools.partial(clone, "HalfCheetah-v5")),
+        ("dagger, Hopper-v5, three episodes", functools.partial(ask_the_teacher, "Hopper-v5")),
+        ("bc, Hopper-v5, three episodes", functools.partial(clone, "Hopper-v5")),
         ("lagrangian on ppo, Haul, 200k", functools.partial(keep_the_budget, "ppo", 200_000)),
         ("lagrangian on sac, Haul, 15k", functools.partial(keep_the_budget, "sac", 15_000)),
     ]

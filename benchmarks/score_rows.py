@@ -73,6 +73,18 @@ ROWS = [
     Row("bc", "Pendulum-v1", teacher="td3-Pendulum-v1"),
     Row("bc", "Pendulum-v1", "half random", teacher="td3-Pendulum-v1", random_fraction=0.5),
     Row("crr", "Pendulum-v1", "half random", teacher="td3-Pendulum-v1", random_fraction=0.5),
+    Row(
+        "cql", "Pendulum-v1", "half random", {"steps": 10_000}, teacher="td3-Pendulum-v1", random_fraction=0.5, seeds=3
+    ),
+    Row(
+        "td3bc",
+        "Pendulum-v1",
+        "half random",
+        {"steps": 10_000},
+        teacher="td3-Pendulum-v1",
+        random_fraction=0.5,
+        seeds=3,
+    ),
     Row("iql", "Pendulum-v1", "half random", teacher="td3-Pendulum-v1", random_fraction=0.5, seeds=3),
     Row("iql", "Pendulum-v1", "then online", {"eval_every": 2000}, start="iql-Pendulum-v1-half-random", seeds=3),
     *(Row(agent, "Pendulum-v1", "2 actors", SHORT | {"actors": 2}, seeds=1) for agent in ("ddpg", "td3")),

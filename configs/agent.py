@@ -57,6 +57,26 @@ class CoreConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ReplayedCoreConfig(CoreConfig):
+    """For agents that are written for transitions, and learn from sequences once they are given a core."""
+
+    sequence_length: int = setting(
+        16,
+        "With a core: steps of each sequence that are learned from.",
+        at_least=1,
+        at_most=LONGEST_SEQUENCE,
+        fixed=True,
+    )
+    burn_in: int = setting(
+        4,
+        "With a core: steps before those, which only warm up its state.",
+        at_least=0,
+        at_most=LONGEST_SEQUENCE,
+        fixed=True,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class OptimizerConfig:
     search_ranges: ClassVar[Ranges] = {"learning_rate": "log:2e-4..5e-3"}
 
@@ -78,6 +98,7 @@ class OptimizerConfig:
     )
     skip_gradient_norm: float | None = setting(None, "Skip an update whose gradient norm is above this.", above=0)
     max_skipped_updates: int = setting(100, "Stop the run after this many skipped updates in a row.", at_least=1)
+    log_layers: bool = setting(False, "Log the norms of each layer's gradient, update and weights.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -151,24 +172,10 @@ class OffPolicyConfig(OnlineConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PolicyAndCriticConfig(CoreConfig, CriticConfig, OffPolicyConfig):
+class PolicyAndCriticConfig(ReplayedCoreConfig, CriticConfig, OffPolicyConfig):
     critic_learning_rate: float | None = setting(None, "The critic's rate; by default learning_rate.", above=0)
     random_steps: int = setting(1000, "Steps of uniformly random actions at the start.", at_least=0)
     share_torso: bool | None = setting(None, "Policy and critics share a torso; by default, only with a core.")
-    sequence_length: int = setting(
-        16,
-        "With a core: steps of each sequence that are learned from.",
-        at_least=1,
-        at_most=LONGEST_SEQUENCE,
-        fixed=True,
-    )
-    burn_in: int = setting(
-        4,
-        "With a core: steps before those, which only warm up its state.",
-        at_least=0,
-        at_most=LONGEST_SEQUENCE,
-        fixed=True,
-    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -62,6 +62,7 @@ class RunConfig:
     steps: int = setting(100_000, "Environment steps in all; learner steps when offline.", at_least=1)
     seed: int = setting(0, "Seed of everything random.", at_least=0)
     deterministic: bool = setting(False, "Make the seed fix the result on a GPU too, which can be slower.")
+    debug: bool = setting(False, "Run losses and the policy without compiling, and stop at a value that is not finite.")
     init_from: str | None = setting(None, "Start from all that fits of this run's networks and statistics.")
     init_checkpoint: Which = setting("last", "With init_from: last, best, or the step of a kept checkpoint.")
     devices: int = setting(1, "Devices across which the learner splits each batch.", at_least=1, at_most=1024)

@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from .advice.diagnosing import Diagnosis as Diagnosis
     from .advice.diagnosing import diagnose as diagnose
     from .advice.findings import Finding as Finding
+    from .logged.datasets import Dataset as Dataset
+    from .logged.datasets import load_dataset as load_dataset
     from .logged.estimating import ReturnEstimate as ReturnEstimate
     from .logged.estimating import estimate as estimate
     from .logged.importing import Imported as Imported
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
     from .results.comparison import Comparison as Comparison
     from .results.evaluating import evaluate as evaluate
     from .results.export import export_policy as export_policy
+    from .results.failures import failed_update as failed_update
     from .results.loading import load_policy as load_policy
     from .results.matches import Match as Match
     from .results.matches import Record as Record
@@ -41,12 +44,14 @@ _NAMES = {
     ".advice.checking": ["Check", "check"],
     ".advice.diagnosing": ["Diagnosis", "diagnose"],
     ".advice.findings": ["Finding"],
+    ".logged.datasets": ["Dataset", "load_dataset"],
     ".logged.estimating": ["ReturnEstimate", "estimate"],
     ".logged.importing": ["Imported", "import_table"],
     ".results.comparing": ["compare"],
     ".results.comparison": ["Comparison"],
     ".results.export": ["GamePolicy", "TrainedPolicy", "export_policy"],
     ".results.evaluating": ["evaluate"],
+    ".results.failures": ["failed_update"],
     ".results.loading": ["load_policy"],
     ".results.players": ["PairedEvaluation"],
     ".results.matches": ["Match", "Record"],

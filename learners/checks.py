@@ -13,6 +13,10 @@ from ..runtime.users_code import users_line
 from .recipe import AddedPrepare, Loss, LossInputs, Recipe, check_metrics, describe_value, name_of
 
 
+class AsksForValuesError(TroupeError):
+    """A loss uses Python or NumPy on an array, so that it cannot be compiled."""
+
+
 def check_recipe(recipe: Recipe) -> None:
     for name, objective in recipe.objectives.items():
         if isinstance(objective.groups, str) or not objective.groups:
@@ -59,9 +63,9 @@ def checked_loss(function: Callable[..., Any], step: LossInputs[Any], config: An
     try:
         output = function(step, config, networks)
     except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
-        raise TroupeError(
+        raise AsksForValuesError(
             f"loss {name_of(function)} asks for an array's value while it is traced, at {users_line(error)}. "
-            "Use jax.numpy in place of NumPy and float(), and jnp.where in place of `if`."
+            "Use jax.numpy in place of NumPy and float(), and jnp.where in place of `if`. To look at values, add --debug."
         ) from error
     loss = output if isinstance(output, Loss) else Loss(output)
     if (found := describe_value(loss.value)) != describe_value(0.0):

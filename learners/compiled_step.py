@@ -16,7 +16,9 @@ from ..replay.items import Item, select
 from ..runtime.errors import TroupeError
 from ..runtime.xla.compiling import FOR_UPDATES, RUN_ONCE, compile_for_cpu, start_compiling
 from ..runtime.xla.threefry import lower_unrolled
-from .devices import Devices
+from .debugging.eager import eagerly, probing, silenced, zeros_like
+from .debugging.watching import NotFiniteError
+from .devices import Devices, on_one_device
 from .layout import Variables, flatten_leaves, is_whole, unflatten_leaves
 from .metrics import Metrics, MetricTotals
 from .peers import ALONE, Peers
@@ -41,8 +43,9 @@ class CompiledStep:
         weighted: bool,
         peers: Peers = ALONE,
         own_cpu: Any = None,
+        debug: bool = False,
     ) -> None:
-        self._config, self.schedule = recipe.config, recipe.schedule
+        self._recipe, self._config, self.schedule, self._debug = recipe, recipe.config, recipe.schedule, debug
         self.devices = Devices(devices, peers, own_cpu)
         self.sgd_step = SGDStep(recipe, self.devices.axis_name)
         self.layouts = self.sgd_step.layouts
@@ -59,6 +62,7 @@ class CompiledStep:
             raise TroupeError("prioritised replay cannot be combined with epochs or minibatches.")
         self.shapes: LearnerState = jax.eval_shape(self.sgd_step.init, np.zeros(2, np.uint32))
         self._check_fits(blank)
+        self._init: Future[Any] | None = None
         self.examples = self._check_losses(blank)
         # The state is donated only on a lone CPU. An accelerator's is read while the next call runs, and a call
         # that fails in another process must leave this one a state to save.
@@ -66,9 +70,9 @@ class CompiledStep:
         self._pmapped = self.devices.pmap(self.sgd_step, donates)
         # `trace()` shows the faults that only the whole step has. The compiled loop traces it in its own program.
         self.trace = functools.cache(functools.partial(self._trace, blank, weighted))
-        self._init: Future[Any] | None = None
-        self._measure = self.devices.pmap(self.sgd_step.measure)
-        self._compiled: Callable[..., Any] | None = None
+        measure = self.sgd_step.measure
+        self._measure = eagerly(on_one_device(measure)) if debug else self.devices.pmap(measure)
+        self._compiled: Callable[..., Any] | None = eagerly(on_one_device(self.sgd_step)) if debug else None
         self._compiling = threading.Lock()
 
     def start_compiling_init(self) -> Future[Any]:
@@ -140,14 +144,29 @@ class CompiledStep:
             items, weights = self.devices.split((items, weights))
         return Batches(items, weights, order, np.full(devices, progress, np.float32))
 
-    def refuse_streak(self, streak: int) -> None:
-        if streak >= self._config.max_skipped_updates:
-            limit = self._config.skip_gradient_norm
-            cause = "not finite" + (f", or above skip_gradient_norm ({limit:g})" if limit else "")
-            raise TroupeError(
-                f"{streak} updates in a row were skipped, because their loss or gradient was {cause}. "
-                "Check the loss and the scale of rewards and observations, or start anew with a lower learning rate."
-            )
+    def refuse_streak(self, streak: int, last_call: Callable[[], tuple[LearnerState, Batches]]) -> None:
+        """Stops a run that skips its updates. `last_call()` gives the state on the host, and the latest batches.
+
+        A skipped update leaves the parameters as they were, so making that call again shows what has failed.
+        """
+        if streak < self._config.max_skipped_updates:
+            return
+        skipped, (state, batches) = f"{streak} updates in a row were skipped", jax.device_get(last_call())
+        updates = max(state.counts.updates - self.updates_per_call, 0)
+        state = state._replace(counts=Counts(*np.int32([updates, 0, 0])))
+        try:
+            with silenced():
+                for device in range(self.devices.count):
+                    eagerly(SGDStep(self._recipe, None))(state, select(batches, device))
+        except NotFiniteError as error:
+            error.args = (f"{skipped}, because {error}",)
+            raise error from None
+        limit = self._config.skip_gradient_norm
+        cause = f"gradient was above skip_gradient_norm ({limit:g})" if limit else "loss or gradient was not finite"
+        raise TroupeError(
+            f"{skipped}, because their {cause}. When they were made again without compiling, every value was finite. "
+            "Check the scale of the loss, or start anew with a lower learning rate or --products float32."
+        )
 
     def measure(self, state: LearnerState, items: Item, progress: float) -> dict[str, float]:
         """Returns the losses on `items`, and makes no update. Every device takes the same rows."""
@@ -161,7 +180,7 @@ class CompiledStep:
         shape = (self.schedule.batches_per_call, self.items_per_batch)
         zeros = jax.tree.map(lambda leaf: np.zeros((*shape, *leaf.shape), leaf.dtype), blank)
         batches = self.batches(zeros, np.ones(shape, np.float32) if weighted else None, 0.0, [0])
-        state = self.devices.replicate(jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), self.shapes))
+        state = self.devices.replicate(zeros_like(self.shapes))
         return self._pmapped.lower(state, batches)
 
     def _check_fits(self, blank: Item) -> None:
@@ -186,6 +205,9 @@ class CompiledStep:
         items = jax.tree.map(
             lambda leaf: jax.ShapeDtypeStruct((schedule.batch_size // devices, *leaf.shape), leaf.dtype), blank
         )
+        if self._debug:
+            with probing():
+                return eagerly(self.sgd_step.check_losses)(self.initial_state([0]), zeros_like(items))
         axes = [(self.devices.axis_name, devices)] if self.devices.axis_name else None
         examples: list[int] = []
         check = jax.make_jaxpr(lambda *inputs: examples.append(self.sgd_step.check_losses(*inputs)), axis_env=axes)

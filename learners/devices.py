@@ -17,6 +17,16 @@ def is_accelerator(device: Any) -> bool:
     return device.platform != "cpu"
 
 
+def on_one_device(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Lets a function take and return arrays that start with an axis for one device."""
+
+    def call(*arguments: Any) -> Any:
+        outputs = function(*jax.tree.map(lambda leaf: jax.lax.squeeze(leaf, [0]), arguments))
+        return jax.tree.map(lambda leaf: jax.lax.expand_dims(leaf, [0]), outputs)
+
+    return call
+
+
 class Devices:
     """The `count` devices of this process, of `total` in all learners. Arrays on them start with [count]."""
 
@@ -50,12 +60,12 @@ class Devices:
             devices = [each for peer in range(self.peers.count) for each in jax.local_devices(peer)[: self.count]]
             return jax.pmap(function, AXIS, devices=devices, donate_argnums=donated)
 
-        def on_one_device(*arguments: Any) -> Any:
-            outputs = function(*jax.tree.map(lambda leaf: jax.lax.squeeze(leaf, [0]), arguments))
-            return jax.tree.map(lambda leaf: jax.lax.expand_dims(leaf, [0]), outputs)
-
         mapped = jax.shard_map(
-            on_one_device, mesh=sharding.mesh, in_specs=sharding.spec, out_specs=sharding.spec, check_vma=False
+            on_one_device(function),
+            mesh=sharding.mesh,
+            in_specs=sharding.spec,
+            out_specs=sharding.spec,
+            check_vma=False,
         )
         return jax.jit(mapped, in_shardings=sharding, out_shardings=sharding, donate_argnums=donated)
 

@@ -23,7 +23,7 @@ from .device_feed import DeviceFeed
 from .feed import Feed
 from .layout import Trees, Variables, Vectors, flatten_leaves, join_all
 from .metrics import Metrics, MetricTotals
-from .sgd_step import Counts, LearnerState
+from .sgd_step import Batches, Counts, LearnerState
 from .snapshots import Snapshot
 
 Copy = Literal["params", "targets", "averages"]
@@ -46,6 +46,7 @@ class _PendingCall(NamedTuple):
 
     state: LearnerState
     draw: Draw
+    batches: Batches
     priorities: jax.Array
 
 
@@ -110,7 +111,7 @@ class Learner:
             self._on_devices, self._snapshot = state, None
             self.steps += self.compiled.updates_per_call  # `_read` corrects this if the call ends its epochs early.
             self._advance_schedule(env_steps)
-            previous, self._pending = self._pending, _PendingCall(state, draw, priorities)
+            previous, self._pending = self._pending, _PendingCall(state, draw, batches, priorities)
         self._totals.add(metrics)
         # An accelerator stays one call ahead: while it computes, the host reads the last call and draws the next.
         if previous:
@@ -238,7 +239,7 @@ class Learner:
         with self._stopwatch.timing("updates"):  # Reading the counts waits for the devices.
             steps, self.skipped, streak = map(int, self.compiled.devices.first_replica(call.state.counts))
         self.steps = steps + (self.compiled.updates_per_call if self._pending else 0)
-        self.compiled.refuse_streak(streak)
+        self.compiled.refuse_streak(streak, lambda: (self.compiled.devices.first_replica(call.state), call.batches))
         try:
             if call.draw.weights is not None:
                 with self._stopwatch.timing("replay"):

@@ -1,5 +1,6 @@
 """Applies one objective: differentiates its loss, steps its groups, and keeps the result only if it is sound."""
 
+import contextlib
 import dataclasses
 import zlib
 from collections.abc import Callable, Mapping, Sequence
@@ -13,7 +14,10 @@ import optax
 from ..networks.network import STATE, Training, for_inference
 from ..runtime.errors import TroupeError
 from ..runtime.fixed_loops import change_if, keep_if
-from .checks import check_has_gradient, check_state_is_fixed, checked_loss
+from .checks import AsksForValuesError, check_has_gradient, check_state_is_fixed, checked_loss
+from .debugging.broadcasts import find_crossing
+from .debugging.eager import is_eager, shapes_of
+from .debugging.watching import check_finite, is_watching
 from .gradients import mean_gradient, sum_over_devices
 from .layout import Layout, Variables, flatten_leaves, is_whole, join_all, unflatten_leaves
 from .metrics import Metrics
@@ -59,7 +63,7 @@ class ObjectiveStep:
         if self.objective.every == 1:
             return self._apply(step, update)
         # The optimiser is skipped too: a zero gradient would still move Adam.
-        metrics, priorities, results = jax.eval_shape(lambda: self._apply(step, update)[1])
+        metrics, priorities, results = shapes_of(lambda: self._apply(step, update)[1])
         if results:
             raise TroupeError(f"objective '{self.name}' is not part of every update, so it cannot return results.")
         no_priorities = priorities and jnp.full(len(step.weights), jnp.nan)
@@ -72,18 +76,41 @@ class ObjectiveStep:
         loss = self._call(step)
         return Report(self._named(Metrics.of({"loss": loss.value, **loss.metrics}), True), None, dict(loss.results))
 
+    def arguments(self, step: LossInputs[Any]) -> tuple[LossInputs[Any], Any]:
+        """Returns the inputs and the networks that the loss gets, once `around` has transformed them."""
+        seen = []
+
+        def note(step: LossInputs[Any], networks: Any) -> Loss:
+            seen.append((step, networks))
+            return Loss(0.0)
+
+        self.objective.around(note, step, self._recipe.networks)
+        return seen[0]
+
     def check(self, step: LossInputs[Any], params: dict[str, Variables]) -> None:
         """Traces the loss, to refuse one that could not train its groups."""
         groups, weights = self._recipe.groups, {name: params[name].weights for name in self.objective.groups}
         if self.is_users:
             needed = [name for name in weights if groups[name].needs_gradient and jax.tree.leaves(weights[name])]
             check_has_gradient(lambda weights: self._loss(weights, params, step)[0], weights, needed, self._loss_name)
+            self._check_broadcasts(step)
         for name in self.own_groups:
             if groups[name].inference_only and jax.tree.leaves(params[name].state):
                 training = Training(step.params[name][STATE], step.key)
                 changed = {name: {**step.params[name], STATE: training}}
                 self._call(dataclasses.replace(step, params={**step.params, **changed}))
                 check_state_is_fixed(name, training.first_state, training.state)
+
+    def _check_broadcasts(self, step: LossInputs[Any]) -> None:
+        def loss_on_rows(count: int) -> Any:
+            rows = np.arange(count) % len(step.weights)
+            resized = jax.tree.map(lambda leaf: leaf[rows], fields_with_rows(step))
+            return self._call(dataclasses.replace(step, **resized)).value
+
+        # While it is being debugged, a loss may look at its values, and so cannot be traced.
+        with contextlib.suppress(*[AsksForValuesError] * is_eager()):
+            if crossing := find_crossing(loss_on_rows, len(step.weights)):
+                raise TroupeError(f"the loss of objective '{self.name}' {crossing}")
 
     def _apply(self, step: LossInputs[Any], before: Update) -> tuple[Update, Report]:
         objective, config = self.objective, self._recipe.config
@@ -99,6 +126,10 @@ class ObjectiveStep:
         if config.skip_gradient_norm is not None:
             is_sound &= norm <= config.skip_gradient_norm
         is_wanted = objective.when(step.batch) if objective.when else jnp.array(True)
+        if is_watching() and is_wanted:
+            by_array = {name: unflatten_leaves(gradients[name], weights[name]) for name in weights}
+            for part, tree in {"loss": loss, "gradient": by_array, "gradient's norm": norm, "state": states}.items():
+                check_finite(f"the {part} of objective '{self.name}'", tree)
         counts, within_limits = before.sound & is_sound & is_wanted, before.within_limits
         for name, limit in objective.limits.items():
             numerator, denominator = self._sums(report.metrics, name)
@@ -122,6 +153,9 @@ class ObjectiveStep:
         limits = {name: self._optimizers[name].max_norm for name in self.own_groups}
         if clipped := [norms[name] > limit for name, limit in limits.items() if limit is not None]:
             own["clipped_share"] = jnp.array(clipped).any()
+        for name in self.own_groups if config.log_layers else ():
+            gradient = unflatten_leaves(gradients[name], weights[name])
+            own |= _norms_by_layer(name, gradient, weights[name], params[name].weights)
         return Update(params, optimizers, before.gradients | passed, sound, within_limits), report._replace(
             metrics=self._named(Metrics.join([Metrics.of(own), report.metrics]), counted=counts),
             priorities=jax.tree.map(lambda each: jnp.where(counts, jnp.abs(each).ravel(), jnp.nan), report.priorities),
@@ -200,6 +234,16 @@ class ObjectiveStep:
 
     def _named(self, metrics: Metrics, counted: Any) -> Metrics:
         return Metrics(tuple(self._prefix + name for name in metrics.names), jnp.where(counted, metrics.sums, 0.0))
+
+
+def _norms_by_layer(group: str, gradient: Any, before: Any, after: Any) -> dict[str, jax.Array]:
+    """Each of Haiku's modules is a layer. A group that is no dict counts as one."""
+    trees = {"gradient": gradient, "update": jax.tree.map(jnp.subtract, after, before), "weight": after}
+    norms = {}
+    for kind, tree in trees.items():
+        layers = {f"{group}/{key}": each for key, each in tree.items()} if isinstance(tree, Mapping) else {group: tree}
+        norms |= {f"{kind}_norm/{layer}": optax.tree.norm(arrays) for layer, arrays in layers.items()}
+    return norms
 
 
 def in_order_of_application(objectives: Sequence[ObjectiveStep]) -> list[ObjectiveStep]:

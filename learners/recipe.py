@@ -12,6 +12,7 @@ import numpy as np
 import optax
 
 from ..runtime.errors import TroupeError, suggestion
+from .debugging.watching import check_finite
 from .gradients import sum_over_devices
 
 Batch = TypeVar("Batch")
@@ -140,6 +141,7 @@ class PrepareSteps(tuple[Callable[..., Prepared], ...]):
                 hint = suggestion(unknown[0], step.params)
                 raise TroupeError(f"{name_of(prepare)} changes '{unknown[0]}', which is no group.{hint}")
             check_metrics(prepared.metrics, name_of(prepare))
+            check_finite(f"what the prepare step {name_of(prepare)} returned", vars(prepared) | {"metrics": None})
             params, metrics = {**params, **prepared.params}, merge_metrics(metrics, prepared.metrics)
             step = dataclasses.replace(
                 step,

@@ -10,10 +10,12 @@ import jax.numpy as jnp
 import optax
 
 from ..networks.precision import call_with_bfloat16_products
-from ..runtime.errors import TroupeError
+from ..runtime.errors import TroupeError, suggestion
 from ..runtime.fixed_loops import Flag, change_if, keep_if, repeat
 from ..runtime.seeds import KEY_KIND
 from .checks import check_recipe
+from .debugging.eager import is_eager, shapes_of
+from .debugging.watching import name_inputs, watching
 from .gradients import key_per_device
 from .layout import Variables, is_whole, join_all, layouts_of
 from .metrics import Metrics
@@ -61,6 +63,12 @@ class Batches(NamedTuple):
     progress: Any
 
 
+def update_inputs(state: LearnerState, items: Any, progress: Any) -> dict[str, Any]:
+    """Returns all that the losses of an update depend on."""
+    fields = ("params", "targets", "key", "counts")
+    return {"batch": items, "progress": progress} | {name: getattr(state, name) for name in fields}
+
+
 class SGDStep:
     """Learns from several batches in one call. It is a pure function of the learner's state."""
 
@@ -103,6 +111,9 @@ class SGDStep:
         """Returns the new state, the metrics, and priorities [batches, B]: NaN where none was made, None if never."""
         learn, products = functools.partial(self._learn, state, batches), self._recipe.config.products
         on_cpu = jax.default_backend() == "cpu"
+        if is_eager():  # Only a traced program can be rewritten for bfloat16.
+            with watching():
+                return learn()
         if products == "bfloat16" or (products == "auto" and on_cpu):
             return call_with_bfloat16_products(learn, on_cpu)
         return learn()
@@ -110,6 +121,7 @@ class SGDStep:
     def _learn(self, state: LearnerState, batches: Batches) -> tuple[LearnerState, Metrics, Any]:
         def learn_from(state: LearnerState, batch: Any) -> tuple[LearnerState, Any]:
             items, weights, order = batch
+            name_inputs(**update_inputs(state, items, batches.progress))
             state, step, metrics = self._prepare(state, items, batches.progress, 1 if order is None else len(order))
             if order is None:
                 step = step if weights is None else dataclasses.replace(step, weights=weights)
@@ -146,6 +158,17 @@ class SGDStep:
             metrics.append(report.metrics)
             step = dataclasses.replace(step, results={**step.results, **report.results})
         return Metrics.join(metrics)
+
+    def loss_arguments(self, state: LearnerState, items: Any, progress: Any, name: str) -> tuple[LossInputs[Any], Any]:
+        """Returns the inputs and the networks with which the loss of one objective would be called on `items`."""
+        state, step, _ = self._prepare(state, items, progress)
+        step = dataclasses.replace(step, **self._trees(state))
+        for objective in self._order:
+            step = dataclasses.replace(step, key=self._key(state, objective.name))
+            if objective.name == name:
+                return objective.arguments(step)
+            step = dataclasses.replace(step, results={**step.results, **objective.measure(step).results})
+        raise TroupeError(f"this agent has no objective '{name}'.{suggestion(name, self._recipe.objectives)}")
 
     def check_losses(self, state: LearnerState, items: Any) -> int:
         """Refuses an objective that could not train its groups. Returns the number of rows that `prepare` makes."""
@@ -253,7 +276,7 @@ class SGDStep:
             state, (metrics, within_limits) = update_at(before[0], index)
             return keep_if(due, (state, jax.tree.map(jnp.add, before[1], metrics), within_limits), before)
 
-        no_metrics = jax.tree.map(jnp.zeros_like, jax.eval_shape(lambda: update_at(state, 0))[1][0])
+        no_metrics = jax.tree.map(jnp.zeros_like, shapes_of(lambda: update_at(state, 0))[1][0])
         return repeat(next_update, (state, no_metrics, jnp.array(True)), len(order), lambda _, loop: loop[2])[:2]
 
     def _update(self, state: LearnerState, step: LossInputs[Any]) -> tuple[LearnerState, Metrics, Any, jax.Array]:

@@ -1,7 +1,7 @@
 """A Haiku function with the inputs that it is initialised on."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import haiku as hk
 import jax
@@ -12,6 +12,7 @@ from .libraries.modules import from_module, library_of, refusing_untrained_modul
 from .modes import FEATURES, TRAINING, setting
 
 Params = Any
+Output = TypeVar("Output")
 STATE = "~state"  # This sorts after every Haiku module, so state follows weights when a group is flattened.
 
 
@@ -45,7 +46,7 @@ def for_training(params: Params, key: jax.Array) -> Params:
     return {**params, STATE: Training(params[STATE], key)}
 
 
-class Network:
+class Network(Generic[Output]):
     """`network(params, *inputs)` applies `function`; `network.init(key)` makes the parameters.
 
     `function` is one of Haiku's layers, or a module of another library, as `from_module` takes it.
@@ -54,7 +55,7 @@ class Network:
     everywhere else.
     """
 
-    def __init__(self, function: Callable[..., Any], *example_inputs: Any) -> None:
+    def __init__(self, function: Callable[..., Output], *example_inputs: Any) -> None:
         if library_of(function):
             function = blaming(function, "a module of Flax or Equinox fails on its inputs")(from_module(function))
         is_built_in = getattr(function, "__module__", "").startswith("troupe.")
@@ -67,7 +68,7 @@ class Network:
             weights, state = self._transformed.init(key, *self._example_inputs)
         return {**weights, STATE: state}
 
-    def __call__(self, params: Params, *inputs: Any, **options: Any) -> Any:
+    def __call__(self, params: Params, *inputs: Any, **options: Any) -> Output:
         weights = {name: module for name, module in params.items() if name != STATE}
         held = params.get(STATE, {})
         training = isinstance(held, Training)

@@ -81,7 +81,7 @@ class TableSpec:
         )
 
     @classmethod
-    def offline(cls, config: OfflineConfig, items: Transitions | None = None) -> "TableSpec":
+    def offline(cls, config: OfflineConfig, items: Transitions | Sequences | None = None) -> "TableSpec":
         """Returns a uniform table, which the run sizes to its dataset."""
         return cls(items or Transitions(), Uniform(1, 1, config.batch_size))
 

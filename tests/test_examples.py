@@ -2,6 +2,7 @@
 
 import importlib
 
+import numpy as np
 import pytest
 from kit import ROOT, rows_of
 
@@ -71,3 +72,14 @@ def test_hindsight_learns_to_flip_bits_and_dqn_alone_does_not(run):
 def test_compiled_hindsight_flips_twenty_bits(run):
     _, series = run("bit_flipping_in_jax", eval_episodes=100, eval_every=0)
     assert series("eval_success_rate")[-1] > 0.9 and series("time/program")
+
+
+def test_chunks_of_actions_from_a_wanderers_data_lead_to_the_goal(run):
+    result, _ = run("flow_q_learning", steps=600)
+    assert result.eval_return > -6 and np.load("wandering.npz")["rewards"].sum() / 200 < -12
+
+
+@pytest.mark.slow
+def test_a_world_model_learns_in_imagination_to_swing_up_a_pendulum_whose_speed_is_hidden(run):
+    result, series = run("dreamer")
+    assert series("episode_return")[0] < -800 and result.eval_return > -500

@@ -27,7 +27,7 @@ _RARE = 0.01  # An absorbing state's share of all time counts as at least this.
 
 @dataclass(frozen=True)
 class GAILSettings:
-    learning_rate: float = setting(1e-3, "The discriminator's peak learning rate.", above=0)
+    learning_rate: float = setting(1.5e-4, "The discriminator's peak learning rate.", above=0)
     hidden_sizes: tuple[int, ...] = setting((64, 64), "Widths of its layers.", at_least=1, at_most=2**20)
 
 

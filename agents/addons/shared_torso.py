@@ -1,7 +1,8 @@
 """One torso, and perhaps a recurrent core, in front of any off-policy agent's policy and critics.
 
 The agent is built on the torso's features in the place of observations, so neither it nor a user's loss changes.
-As in DrQ-v2 (Yarats et al., 2022), only the critics' loss trains the torso, which has no target.
+As in DrQ-v2 (Yarats et al., 2022), only the critics' loss trains the torso, which has no target. BC has no critic,
+so there the policy's loss does.
 """
 
 import copy
@@ -16,7 +17,7 @@ import numpy as np
 
 from ...actors import Decision, PolicyInputs
 from ...actors.policy import as_decision
-from ...configs.agent import PolicyAndCriticConfig
+from ...configs.agent import OnlineConfig, ReplayedCoreConfig
 from ...environments.specs.spaces import MASK, Nest, Space
 from ...environments.specs.spec import EnvironmentSpec
 from ...learners import Group, Loss, LossInputs, Prepared
@@ -29,7 +30,7 @@ from ...replay.table_specs import Uniform
 from ...runtime.errors import TroupeError
 from ..agent import Agent
 
-TORSO, FEATURES, _CRITIC, _CUT = "torso", "features", "critic", "~transitions"
+TORSO, FEATURES, _CUT = "torso", "features", "~transitions"
 _OBSERVATIONS = ("observation", "next_observation")
 
 
@@ -44,21 +45,23 @@ def with_shared_torso(
     make: Callable[[Any, EnvironmentSpec], Agent], config: Any, spec: EnvironmentSpec, name: str
 ) -> Agent:
     """Makes the agent, on the torso's features if the config asks for that."""
-    if not (isinstance(config, PolicyAndCriticConfig) and (config.share_torso or config.core != "none")):
+    if not (
+        isinstance(config, ReplayedCoreConfig) and (getattr(config, "share_torso", False) or config.core != "none")
+    ):
         return make(config, spec)
     shared = _SharedTorso(config, spec)
     agent = make(shared.inner_config, shared.inner_spec)
-    items = agent.table.items
-    if not isinstance(items, Transitions) or _CRITIC not in agent.groups or TORSO in agent.groups:
+    items, trainer = agent.table.items, "critic" if isinstance(config, OnlineConfig) else "policy"
+    if not isinstance(items, Transitions) or trainer not in agent.groups or TORSO in agent.groups:
         raise TroupeError(
-            f"share_torso and core are for an agent that replays transitions, with a group '{_CRITIC}' and none "
+            f"share_torso and core are for an agent that replays transitions, with a group '{trainer}' and none "
             f"'{TORSO}'. {name} is not one."
         )
     objectives = {
         name: dataclasses.replace(
             each,
             around=functools.partial(shared.around, each.around),
-            groups=[*each.groups, TORSO] if _CRITIC in each.groups else each.groups,
+            groups=[*each.groups, TORSO] if trainer in each.groups else each.groups,
         )
         for name, each in agent.objectives.items()
     }
@@ -70,7 +73,8 @@ def with_shared_torso(
     )
     prepare = functools.partial(shared.prepare, agent.schedule.prepare, items)
     # A loss of the critics need not read any features, as when it is a penalty on their weights.
-    torso = Group(shared.network.init, learning_rate=config.critic_learning_rate, needs_gradient=False)
+    rate = getattr(config, "critic_learning_rate", None)
+    torso = Group(shared.network.init, learning_rate=rate, needs_gradient=False)
     agent = dataclasses.replace(
         agent.with_schedule(prepare=prepare),
         config=config,
@@ -81,7 +85,7 @@ def with_shared_torso(
     return agent if config.core == "none" else _on_sequences(agent, config, name)
 
 
-def _on_sequences(agent: Agent, config: PolicyAndCriticConfig, name: str) -> Agent:
+def _on_sequences(agent: Agent, config: Any, name: str) -> Agent:
     """Makes replay hold sequences. The config's sizes still count steps, so a preset suits a core too."""
     length, table, sampling = config.sequence_length, agent.table, agent.table.sampling
     if agent.side_tables or table.has_own_adder or not isinstance(sampling, Uniform):
@@ -99,7 +103,7 @@ def _on_sequences(agent: Agent, config: PolicyAndCriticConfig, name: str) -> Age
 
 
 class _SharedTorso:
-    def __init__(self, config: PolicyAndCriticConfig, spec: EnvironmentSpec) -> None:
+    def __init__(self, config: Any, spec: EnvironmentSpec) -> None:
         self.initial_state = functools.partial(initial_core_state, config.core, config.core_size)
         first_layer = _changed(config, hidden_sizes=config.hidden_sizes[:1])
 
@@ -190,7 +194,7 @@ class _SharedTorso:
         return {FEATURES: features, **others} if others else features
 
 
-def _parts_that_pass_by(spec: EnvironmentSpec, config: PolicyAndCriticConfig) -> list[str]:
+def _parts_that_pass_by(spec: EnvironmentSpec, config: Any) -> list[str]:
     """Returns the keys that the torso does not replace: a mask, and what only critics may read."""
     if not isinstance(spec.observation, dict):
         return []
@@ -229,7 +233,7 @@ def _one_step(tree: Any) -> Any:
     return jax.tree.map(lambda leaf: leaf[:, None], tree)
 
 
-def _changed(config: PolicyAndCriticConfig, **changes: Any) -> PolicyAndCriticConfig:
+def _changed(config: Any, **changes: Any) -> Any:
     """Changes a config without running its checks, since a sweep's floats may be traced."""
     twin = copy.copy(config)
     vars(twin).update(changes)

@@ -1,14 +1,19 @@
 """SQIL fills half of each batch with an expert's steps, which pay 1, while the agent's own pay 0 (Reddy et al., 2020).
 
 An expert's termination pays what going on for ever would, or the agent would learn to avoid the expert's goal.
+A little noise blurs the expert's steps. Without it, the critic learns those few points by heart, and pays nothing nearby.
 """
 
 import dataclasses
+import functools
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 
+from ...configs import setting
 from ...environments import EnvironmentSpec
 from ...learners import LossInputs, Prepared
 from ...replay import Transition, Transitions
@@ -19,19 +24,25 @@ from .expert import EXPERT, with_expert
 _LONGEST_HORIZON = 200.0
 
 
-def sqil(agent: Agent, settings: None, spec: EnvironmentSpec) -> Agent:
+@dataclass(frozen=True)
+class SQILSettings:
+    noise: float = setting(0.2, "Noise on the expert's continuous values, in their standard deviations.", at_least=0)
+
+
+def sqil(agent: Agent, settings: SQILSettings, spec: EnvironmentSpec) -> Agent:
     """Replaces the environment's rewards. Replay is sampled evenly, since the expert's rows have no priorities."""
     if not isinstance(agent.table.items, Transitions) or agent.table.sampling.pace.consumes:
         raise TroupeError("sqil is for agents that replay transitions, such as dqn, or sac without a core. Try gail.")
     if agent.side_tables:
         raise TroupeError("sqil fills half of each batch itself, so its agent can have no side tables.")
     agent = with_expert(agent, agent.schedule.batch_size * agent.config.accumulate, "sqil")
-    return dataclasses.replace(agent, table=agent.table.sampled_evenly()).extend(prepare=mix_in_the_expert)
+    prepare = functools.partial(mix_in_the_expert, noise=settings.noise)
+    return dataclasses.replace(agent, table=agent.table.sampled_evenly()).extend(prepare=prepare)
 
 
-def mix_in_the_expert(step: LossInputs[Transition], config: Any, networks: Any) -> Prepared:
+def mix_in_the_expert(step: LossInputs[Transition], config: Any, networks: Any, noise: float) -> Prepared:
     """Takes every second row from the expert."""
-    batch, shown = step.batch, step.batches[EXPERT]
+    batch, shown = step.batch, _blurred(step.batches[EXPERT], noise, step.key)
     horizon = 1 / jnp.maximum(1 - config.discount, 1 / _LONGEST_HORIZON)
     own = batch._replace(reward=batch.reward - step.raw_batch.reward)  # Only the bonuses of other add-ons are left.
     shown = shown._replace(
@@ -45,3 +56,19 @@ def mix_in_the_expert(step: LossInputs[Transition], config: Any, networks: Any) 
         for name in fields
     }
     return Prepared(own._replace(**mixed))
+
+
+def _blurred(steps: Transition, noise: float, key: jax.Array) -> Transition:
+    """Moves a step's observation and its next one alike, so that the change between them stays as it was."""
+
+    def shifts(tree: Any, key: jax.Array) -> Any:
+        def shift(leaf: jax.Array, key: jax.Array) -> jax.Array:
+            if not jnp.issubdtype(leaf.dtype, jnp.floating):
+                return jnp.zeros_like(leaf)
+            return noise * leaf.std(axis=0) * jax.random.normal(key, leaf.shape)
+
+        return jax.tree.map(shift, tree, optax.tree.split_key_like(key, tree))
+
+    seen, taken = shifts((steps.observation, steps.action), key)
+    moved = jax.tree.map(jnp.add, (steps.observation, steps.action, steps.next_observation), (seen, taken, seen))
+    return steps._replace(observation=moved[0], action=moved[1], next_observation=moved[2])

@@ -27,6 +27,7 @@ _RUN_FIELDS = (
     "seed",
     "devices",
     "deterministic",
+    "debug",
     "actors",
     "max_policy_lag",
     "timeout",
@@ -47,8 +48,8 @@ def build(
     `agent` is a name or a factory, and `env` an environment, its id or factory, or an `EnvironmentSpec`.
     `settings` are the agent's fields, and these of a run: `steps`, which schedules follow, `seed`, `env_args`,
     `preset`, `dataset`, `hindsight`, `demonstrations`, `demonstration_share`, `devices`, `actors`, `max_policy_lag`,
-    `timeout`, `deterministic`, `open_server`, `key`, `replay_shards`, `observation_keys`, `action_masks`, `uint8` and
-    `info`. Without `steps`, from you or a preset, the learning rate stays constant.
+    `timeout`, `deterministic`, `debug`, `open_server`, `key`, `replay_shards`, `observation_keys`, `action_masks`,
+    `uint8` and `info`. Without `steps`, from you or a preset, the learning rate stays constant.
     They override the YAML file `config`, which overrides the preset for the environment's id.
     An environment with discrete actions or uint8 observations is reset once, to see its masks and values.
     With `demonstrations`, it is also stepped for a few episodes, to check their rewards.

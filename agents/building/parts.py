@@ -207,7 +207,7 @@ class Parts:
         actors = max(self._run.actors, 1)
         rank = (index % actors + actors * np.arange(width)) / max(actors * width - 1, 1)
         stream = (self._run.seed, *seeds, Stream.POLICY)
-        return compile_policy(self.agent, self.spec, "exploring", rank, stream, self.stopwatch)
+        return compile_policy(self.agent, self.spec, "exploring", rank, stream, self.stopwatch, debug=self.plan.debug)
 
     def _client(self, variables: Learner | VariableClient | str) -> VariableClient:
         return variables if isinstance(variables, VariableClient) else self.variables(variables)

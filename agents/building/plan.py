@@ -1,5 +1,6 @@
 """A run's plan holds all that follows from its settings and its environment's spec. It holds no training state."""
 
+import contextlib
 import dataclasses
 import functools
 import operator
@@ -19,6 +20,7 @@ from ...environments.pure.traced import TracedEnvironment
 from ...environments.specs.reading import Reading
 from ...environments.specs.spec import EnvironmentSpec
 from ...learners.compiled_step import CompiledStep
+from ...learners.debugging.eager import is_asked_of_jax, probing
 from ...learners.layout import Layout, Trees, Vectors, layouts_of, unflatten_all
 from ...learners.peers import ALONE, Peers
 from ...learners.recipe import Schedule
@@ -28,7 +30,7 @@ from ...replay.datasets.checks import check_data, only_clones
 from ...replay.datasets.episodes import Dataset, OfflineData
 from ...replay.datasets.loading import load_dataset
 from ...replay.items import Sequences, Trajectory, Transition, select, with_info
-from ...replay.table_specs import MAIN, Prioritized, TableSpec, side_rows
+from ...replay.table_specs import MAIN, Prioritized, TableSpec, Uniform, side_rows
 from ...runtime.clocks import Stopwatch
 from ...runtime.errors import TroupeError
 from ...runtime.seeds import Stream
@@ -60,6 +62,8 @@ def plan_run(
     Without a `spec`, it makes an environment to read one from, which must match the one `stored` with a checkpoint.
     `instance` is the user's own environment object, if they have given one.
     """
+    if (run.debug or is_asked_of_jax()) and run.devices * run.learners > 1:
+        raise TroupeError("a run is debugged on one device. Leave out --devices and --learners until it is right.")
     if run.hindsight and instance is None and not run.env:
         raise TroupeError("hindsight needs compute_reward, which a spec lacks. Pass the environment.")
     spec = spec or (probe_spec(run, stored) if run.env else stored)
@@ -133,6 +137,10 @@ class Plan:
         return _make_agent(self.run, config, self.spec, self.goals, self.demonstrated)
 
     @property
+    def debug(self) -> bool:
+        return self.run.debug or is_asked_of_jax()
+
+    @property
     def policy_shapes(self) -> Trees:
         return Trees({name: each.shapes for name, each in self.layouts.items()})
 
@@ -147,11 +155,12 @@ class Plan:
         return unflatten_all(self.layouts, vectors)
 
     def policy(self, rank: np.ndarray, seed: Sequence[int], evaluating: bool) -> CompiledPolicy:
-        return compile_policy(self.agent, self.spec, "greedy" if evaluating else "exploring", rank, seed)
+        mode: Mode = "greedy" if evaluating else "exploring"
+        return compile_policy(self.agent, self.spec, mode, rank, seed, debug=self.debug)
 
     def policy_for_evaluation(self, count: int, stopwatch: Stopwatch | None = None) -> CompiledPolicy:
         mode: Mode = "sampling" if self.run.eval_sample else "greedy"
-        return compile_policy(self.agent, self.spec, mode, np.zeros(count), [0], stopwatch)
+        return compile_policy(self.agent, self.spec, mode, np.zeros(count), [0], stopwatch, debug=self.debug)
 
     def evaluator(
         self, episodes: int, environments: int | None = None, stopwatch: Stopwatch | None = None
@@ -165,7 +174,8 @@ class Plan:
         policy, params = self.policy(np.zeros(1), [0], evaluating=False), self.policy_shapes
         with naming_masks(self.spec, self.run.agent):
             step = policy.blank_step(params)
-        check_reads(policy, params, step.observation, self.spec, self.config, self.run.agent)
+        with probing() if self.debug else contextlib.nullcontext():
+            check_reads(policy, params, step.observation, self.spec, self.config, self.run.agent)
         return step._replace(extras=with_info(step.extras, dict.fromkeys(self.run.info, step.reward)))
 
     @functools.cached_property
@@ -194,12 +204,11 @@ class Plan:
         agent = dataclasses.replace(with_users_losses(self.agent), schedule=self.schedule)
         weighted = any(isinstance(table.sampling, Prioritized) for table in self.tables.specs.values())
         with naming_masks(self.spec, self.run.agent):
-            step = CompiledStep(
-                agent, self.tables.blank, self.run.devices, weighted, peers=self.peers, own_cpu=self._own_cpu()
-            )
+            blank, devices = self.tables.blank, self.run.devices
+            step = CompiledStep(agent, blank, devices, weighted, self.peers, self._own_cpu(), self.debug)
             if self.starts_anew:
                 step.start_compiling_init()
-            if not self.is_compiled:  # whose loop traces it as a part of its own program
+            if not (self.is_compiled or self.debug):  # The compiled loop traces it as a part of its own program.
                 step.trace()
         return step
 
@@ -245,7 +254,7 @@ class Plan:
 
     def _own_cpu(self) -> Any:
         """Returns a CPU device for the learner alone. A compiled environment must stay on the caller's device."""
-        if (self.is_compiled and not self.data) or self.run.devices > 1:
+        if (self.is_compiled and not self.data) or self.run.devices > 1 or self.debug:
             return None
         return cpu_for_learning(self.has_small_updates, cores_taken=0 if self.run.ray_address else self.run.actors)
 
@@ -272,5 +281,7 @@ def _offline_data(dataset: Dataset, agent: Agent, run: RunConfig, config: Any) -
         raise TroupeError("dagger learns from the states that it reaches itself. To clone a dataset, use bc.")
     if agent.side_tables or agent.table.has_own_adder:
         raise TroupeError(f"{run.agent} has side tables or an adder of its own, which a dataset does not fill.")
+    if not isinstance(agent.table.sampling, Uniform):
+        raise TroupeError(f"{run.agent} learns from its own fresh steps, not from a dataset. Try bc, iql or r2d2.")
     fraction = getattr(config, "validation_fraction", 0.0)
-    return OfflineData.of(dataset, agent.table, run.agent, fraction, (run.seed, Stream.SPLIT))
+    return OfflineData.of(dataset, agent.table, agent.policy.initial_state, fraction, (run.seed, Stream.SPLIT))

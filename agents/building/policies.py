@@ -34,6 +34,7 @@ def compile_policy(
     seed: Sequence[int],
     stopwatch: Stopwatch | None = None,
     hidden: Mapping[str, Space] | None = None,
+    debug: bool = False,
 ) -> CompiledPolicy:
     """Returns the agent's policy for a batch of `len(rank)` environments.
 
@@ -52,13 +53,13 @@ def compile_policy(
             step = dataclasses.replace(step, evaluating=True, explaining=True)
         decide = functools.partial(agent.policy.act, step, agent.config, agent.networks)
         # A CPU would spend more on rounding the weights for each call than a few rows could save.
-        if agent.config.products == "bfloat16" and jax.default_backend() != "cpu":
+        if agent.config.products == "bfloat16" and jax.default_backend() != "cpu" and not debug:
             return call_with_bfloat16_products(decide, on_cpu=False)
         return decide()
 
     evaluating = mode in ("greedy", "sampling")  # which drops the extras
     annotate, stopwatch = agent.policy.annotate if mode == "exploring" else None, stopwatch or Stopwatch()
-    return CompiledPolicy(act, agent.policy.initial_state, spec, rank, seed, evaluating, stopwatch, annotate)
+    return CompiledPolicy(act, agent.policy.initial_state, spec, rank, seed, evaluating, stopwatch, annotate, debug)
 
 
 def deploy(agent: Agent, spec: EnvironmentSpec, vectors: Vectors, seed: int = 0) -> Any:

@@ -10,6 +10,7 @@ from ..agent import (
     OfflineConfig,
     OffPolicyConfig,
     Ranges,
+    ReplayedCoreConfig,
     check_replay_can_fill,
 )
 from ..settings import setting
@@ -17,7 +18,7 @@ from .off_policy import SACConfig, TD3Config
 
 
 @dataclass(frozen=True, kw_only=True)
-class BCConfig(OfflineConfig):
+class BCConfig(ReplayedCoreConfig, OfflineConfig):
     """The settings of BC. `troupe train bc --help` explains each."""
 
     search_ranges: ClassVar[Ranges] = {"batch_size": [64, 256]}

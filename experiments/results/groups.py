@@ -26,7 +26,7 @@ from .comparison import Baseline
 Folders = PathLike | Sequence[PathLike]
 # These settings do not separate groups. Apart from the seed, they only say how a run is watched and stored.
 _IGNORED = {"seed", "loggers", "log_every", "eval_every", "checkpoint_seconds", "keep_checkpoints"}
-_IGNORED |= {"timeout", "env_timeout", "max_restarts", "key", "open_server", "ray_address", "ray_resources"}
+_IGNORED |= {"debug", "timeout", "env_timeout", "max_restarts", "key", "open_server", "ray_address", "ray_resources"}
 
 
 @dataclass(frozen=True, eq=False)

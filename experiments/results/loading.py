@@ -50,7 +50,7 @@ def load_all(
     changes_environment = "env" in changes or "env_args" in changes
     if changes_environment:
         changes |= _environment_arguments(folder.load_configs()[0], changes)
-    run, config = load_config({**stored.values, **changes}, str(stored.file))
+    run, config = load_config({**stored.values, "debug": False, **changes}, str(stored.file))
     saved = found.read("policy")
     earlier = undoing(_changes_since(read_changes(folder), saved.get("steps", {}), policy, checkpoint == "last"))
     config = with_hyperparameters(

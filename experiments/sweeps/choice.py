@@ -15,6 +15,7 @@ from ...configs.sweep import SweepConfig
 from ...environments.opening import probe_spec
 from ...environments.pure.opening import open_pure
 from ...environments.specs.spaces import flatten
+from ...learners.debugging.eager import is_asked_of_jax
 from ...runtime.errors import TroupeError, readable_size, warn
 from ...runtime.references import import_module, is_local, references_in, texts_in
 from ...runtime.xla.process import prepare_jax
@@ -25,6 +26,7 @@ from .ray_runner import OnRay, RayRequest
 from .together import Together
 
 _BYTES_PER_PROCESS = 600e6
+_NEED_THE_HOST = ("actors", "env_workers", "debug")
 _RUNS_IN_A_PROGRAM = 8  # by default; with more, Optuna would propose most trials before any had a score
 
 
@@ -78,8 +80,10 @@ def _holds_floats(name: str, field: Any, config: Any) -> bool:
 
 def _against_vectorizing(run: RunConfig, searched: Collection[str]) -> str | None:
     """Return why the runs cannot be one program, if they cannot."""
-    if name := next((name for name in ("actors", "env_workers") if getattr(run, name) or name in searched), None):
+    if name := next((name for name in _NEED_THE_HOST if getattr(run, name) or name in searched), None):
         return f"this one has {name}"
+    if is_asked_of_jax():
+        return "JAX has been told to debug"
     if run.uses_reverb:
         return "this one has Reverb"
     if run.devices > 1 or "devices" in searched:

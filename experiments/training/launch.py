@@ -157,6 +157,7 @@ def launched(agent: str, layers: Sequence[Layer], out: PathLike | None, invocati
 
     def on_failure(error: Exception) -> None:
         has_begun = bool(saved_in(folder.checkpoints)) or any(read_rows(folder.metrics_file))
+        has_begun |= any(folder.path.glob("*.npz"))  # the batch of an update that has failed
         if invocation.counts_as_failed(error, has_begun):
             folder.write_failure(error)
         elif not has_begun:

@@ -9,6 +9,7 @@ from ...agents.building.plan import Plan
 from ...configs.layers import preset_for
 from ...configs.run import RunConfig
 from ...environments.games.teams import describe_teams
+from ...learners.debugging.eager import is_asked_of_jax
 from ...networks.precision import cpu_has_bfloat16
 from ...replay import Table
 from ...replay.device.table import DeviceTable
@@ -40,7 +41,9 @@ class Observers(contextlib.ExitStack):
         self.logs = self.enter_context(Logs(self._folder, self._run.loggers, logged_at))
 
     def open_display(self, steps: int, lines: Iterable[str]) -> None:
-        self.display = self.enter_context(contextlib.closing(Progress(steps, self._run.steps, self._invocation.quiet)))
+        is_plain = self._run.debug or is_asked_of_jax()  # A bar would draw over a debugger's prompt.
+        progress = Progress(steps, self._run.steps, self._invocation.quiet, is_plain)
+        self.display = self.enter_context(contextlib.closing(progress))
         for line in lines:
             self.display.say(line)
         self.have_started = True
@@ -65,7 +68,9 @@ def announcement(
         yield f"Defaults are from {preset}" + (", which is not measured" if run.preset != "cpu" else "")
     if (game := plan.spec.game) and len(game.agents) > 1:
         yield f"Teams: {describe_teams(game.teams)}"
-    if plan.traced_environment and plan.is_compiled:
+    if plan.debug:
+        yield "Debugging: the losses and the policy run without compiling, which is very slow"
+    elif plan.traced_environment and plan.is_compiled:
         yield "Compiling the environment, replay and the learner into one program"
     elif plan.traced_environment:
         warn(f"{run.env} is written in JAX, but {plan.why_not_compiled} needs the host loop, which is slower.")

@@ -13,7 +13,7 @@ _SHOWN = {"episode_return": "return", "eval_return": "eval", "validation/loss": 
 
 
 class Progress:
-    def __init__(self, done: int, total: int, quiet: bool) -> None:
+    def __init__(self, done: int, total: int, quiet: bool, is_plain: bool = False) -> None:
         self._first, self._total, self._quiet = done, total, quiet
         self._is_under_way = False
         self._latest: dict[str, float] = {}
@@ -23,7 +23,7 @@ class Progress:
         if not quiet and in_a_notebook():
             self._output = sys.modules["IPython"].display.DisplayHandle()
             self._has_shown = False
-        elif not quiet and sys.stderr.isatty():
+        elif not (quiet or is_plain) and sys.stderr.isatty():
             import rich.console  # Only a terminal needs these.
             import rich.progress
 

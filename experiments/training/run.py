@@ -10,6 +10,8 @@ from ...agents import Parts
 from ...agents.building.plan import Plan
 from ...configs.budgets import budgets_of
 from ...configs.hyperparameters import describe_hyperparameters
+from ...learners.debugging.saved_update import FAILED_UPDATE, write_update
+from ...learners.debugging.watching import NotFiniteError
 from ...replay.reverb.client import ServerUnreachableError
 from ...runtime.clocks import Stopwatch
 from ...runtime.errors import DiskFullError, SaveError, TroupeError, warn
@@ -245,6 +247,10 @@ class Run:
             self._save()
             raise Interrupted(interrupt.number, self._where_saved()) from None
         except BaseException as error:
+            if isinstance(error, NotFiniteError) and error.inputs and "batch" in error.inputs:
+                write_update(self._folder.handle / FAILED_UPDATE, error.inputs)
+                where = f"troupe.experiments.failed_update({str(self._folder.path)!r})"
+                error.args = (f"{error}\nThe batch is saved as {FAILED_UPDATE}. In Python, {where} loads it.",)
             if self._learner.steps:
                 self._save_after(error)
             raise

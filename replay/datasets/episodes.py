@@ -1,4 +1,4 @@
-"""A dataset's episodes, which are checked against a spec and turned into transitions."""
+"""A dataset's episodes, which are checked against a spec and cut into transitions or sequences."""
 
 import dataclasses
 import functools
@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ...environments.specs.masks import allowed_actions, spaces_of_mask
@@ -15,7 +16,8 @@ from ...environments.specs.spaces import Nest, Space, finite_as_float32, flatten
 from ...environments.specs.spec import EnvironmentSpec
 from ...runtime.errors import TroupeError
 from ..adders import cut_items
-from ..items import Trajectory, Transition, Transitions, concatenate, select
+from ..footprint import check_room
+from ..items import Item, Sequences, Trajectory, Transition, Transitions, concatenate, select
 from ..table_specs import TableSpec, Uniform, capacity_to_keep
 
 REWARD = Space.of("Box", (), np.float32)
@@ -40,6 +42,8 @@ class Episode(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Dataset:
+    """What `load_dataset` returns. Each of its `episodes` has `observations`, `actions`, `rewards` and `terminated`."""
+
     name: str
     spec: EnvironmentSpec
     episodes: Sequence[Episode]
@@ -50,6 +54,14 @@ class Dataset:
             raise TroupeError(f"dataset {self.name} is empty: it has no episodes.")
         for index, episode in enumerate(self.episodes):
             _check_episode(episode, self.spec, f"dataset {self.name}, episode {index}")
+
+    def transitions(self, n_step: int = 1, discount: float = 0.99) -> Transition:
+        """Returns a transition from every step, in the form that a loss gets as `step.raw_batch`."""
+        return to_transitions(self.episodes, self.spec, Transitions(n_step, discount))
+
+    def sequences(self, length: int, period: int | None = None) -> Trajectory:
+        """Returns sequences that run on across episodes. One starts every `period` steps, by default every `length`."""
+        return to_sequences(self.episodes, self.spec, Sequences(length, period or length))
 
     def split(self, validation_fraction: float, seed: Sequence[int]) -> tuple[list[Episode], list[Episode]]:
         """Returns training and validation episodes. The steps of one episode are too alike to be split."""
@@ -63,23 +75,28 @@ class Dataset:
 class OfflineData:
     """A dataset as the items of an offline agent's table."""
 
-    training: Transition
-    validation: Transition | None
+    training: Item
+    validation: Item | None
     sampling: Uniform  # sized to hold it all, with no limit on samples
     episodes: Sequence[Episode]  # all of them, for estimates
 
     @classmethod
     def of(
-        cls, dataset: Dataset, table: TableSpec, agent: str, validation_fraction: float, seed: Sequence[int]
+        cls, dataset: Dataset, table: TableSpec, state: Any, validation_fraction: float, seed: Sequence[int]
     ) -> "OfflineData":
-        if not isinstance(table.items, Transitions) or not isinstance(table.sampling, Uniform):
-            raise TroupeError(f"{agent} learns from its own sequences, not from a dataset. Try bc, crr or iql.")
+        """`state` is the policy's at an episode's start."""
+        assert isinstance(table.sampling, Uniform)
+
+        def cut(episodes: Sequence[Episode]) -> Item:
+            if isinstance(table.items, Sequences):
+                return to_sequences(episodes, dataset.spec, table.items, state)
+            return to_transitions(episodes, dataset.spec, table.items)
+
         training, held_out = dataset.split(validation_fraction, seed)
-        transitions = to_transitions(training, dataset.spec, table.items)
-        validation = to_transitions(held_out, dataset.spec, table.items) if held_out else None
+        items, validation = cut(training), cut(held_out) if held_out else None
         unlimited = dataclasses.replace(table.sampling, min_size=1, samples_per_insert=math.inf)
-        sampling = dataclasses.replace(unlimited, capacity=capacity_to_keep(transitions.size))
-        return cls(transitions, validation, sampling, dataset.episodes)
+        sampling = dataclasses.replace(unlimited, capacity=capacity_to_keep(items.size))
+        return cls(items, validation, sampling, dataset.episodes)
 
 
 def _check_episode(episode: Episode, spec: EnvironmentSpec, where: str) -> None:
@@ -123,6 +140,23 @@ def to_transitions(episodes: Sequence[Episode], spec: EnvironmentSpec, items: Tr
     # A transition needs n steps. Repeats of the last step, which come after an episode's end, make up the number.
     rows = np.minimum(np.arange(steps.size + items.n_step - 1), steps.size - 1)
     return cast(Transition, cut_items(select(steps, (rows, None)), items))
+
+
+def to_sequences(episodes: Sequence[Episode], spec: EnvironmentSpec, items: Sequences, state: Any = ()) -> Trajectory:
+    """Cuts the episodes as one actor would if it played them in turn, and then began again with the first.
+
+    So every step is in a sequence, and no row is padding. A dataset has no recurrent states, so each gets `state`.
+    """
+    steps = concatenate([_to_steps(episode, spec) for episode in episodes])
+    starts = np.arange(0, steps.size, items.period)
+    step_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(steps)) // steps.size
+    cure = "Raise the period between sequences, shorten them, or use fewer episodes."
+    check_room(
+        f"this dataset's {len(starts):,} sequences need", 2 * step_bytes * len(starts) * items.length, None, cure
+    )
+    sequences = cut_items(select(steps, (np.arange(items.length)[:, None] + starts) % steps.size), items)
+    states = jax.tree.map(lambda leaf: np.repeat(np.asarray(leaf, jnp.result_type(leaf))[None], len(starts), 0), state)
+    return cast(Trajectory, sequences)._replace(state=states)
 
 
 def _to_steps(episode: Episode, spec: EnvironmentSpec) -> Trajectory:

@@ -1,6 +1,7 @@
 """Chooses the compiler's options for each kind of program on a CPU."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -29,11 +30,21 @@ def compile_for_cpu(lowered: Any, options: Mapping[str, Any], is_on_cpu: bool = 
     import jax
 
     options = {name: value for name, value in options.items() if f"--{name}=" not in os.environ.get("XLA_FLAGS", "")}
+    if jax.config.jax_disable_jit:  # JAX would refuse to call a compiled program.
+        with jax.disable_jit(False):
+            return functools.partial(_call_with_jit, compile_for_cpu(lowered, options, is_on_cpu))
     if options and (is_on_cpu or jax.default_backend() == "cpu"):
         # XLA refuses an unknown option before it compiles. An error with any other cause is raised again below.
         with contextlib.suppress(jax.errors.JaxRuntimeError):
             return lowered.compile(dict(options))
     return lowered.compile()
+
+
+def _call_with_jit(compiled: Any, *inputs: Any) -> Any:
+    import jax
+
+    with jax.disable_jit(False):
+        return compiled(*inputs)
 
 
 def start_compiling(lowered: Any, options: Mapping[str, Any]) -> Future[Any]:

@@ -56,7 +56,10 @@ CONTEXTS = [
         {"per_pixel_statistics"},
     ),
     ({"env": "robots:Privileged", "env_args": {"action": "discrete"}}, {"policy_keys", "value_keys"}),
-    ({"env_args": {"continuous": True}}, {"initial_scale", "excess_cost", "kl_mean_bound", "kl_scale_bound"}),
+    (
+        {"env_args": {"continuous": True}},
+        {"initial_scale", "action_samples", "excess_cost", "kl_mean_bound", "kl_scale_bound"},
+    ),
     ({"env_args": {"continuous": False}}, {"kl_bound", "target_entropy_share"}),
     ({"env": "toys:Spaces", "env_args": {"observation": "scalar", "action": "box"}}, {"per_dimension"}),
 ]
@@ -100,8 +103,8 @@ def parts_of(plan):
     )
     if hasattr(plan.config, "num_envs"):
         yield "actor", open_environment(run, plan.config.num_envs, [0]).count
-    if hasattr(plan.config, "validation_fraction") and run.env == "toys:Cue" and not run.env_args:
-        dataset = load_dataset("cue.npz", plan.spec, run.env)
+    if hasattr(plan.config, "validation_fraction") and run.env == "toys:Cue":
+        dataset = load_dataset("cue.npz" if plan.spec.is_discrete else "continuous.npz", plan.spec, run.env)
         yield "data", Plan.of(run, plan.config, plan.spec, dataset).data.training.size
 
     step = SGDStep(agent, None)
@@ -115,7 +118,8 @@ def parts_of(plan):
         "policy",
         digest(policy.decide, params, blank.observation, blank.state, np.zeros(2, np.uint32), np.zeros(2, np.float32)),
     )
-    yield "label", agent.policy.annotate and repr(agent.policy.annotate(jax.tree.map(np.negative, blank.observation)))
+    if agent.policy.annotate and run.env == "toys:Cue":
+        yield "label", repr(agent.policy.annotate(blank.observation))
     yield "start", digest(step.init, np.zeros(2, np.uint32))
 
 
@@ -131,6 +135,7 @@ def is_quick(agent, whose):
 @pytest.mark.parametrize(("agent", "whose"), some_of(itertools.product(BUILT_IN, ["own", "inherited"]), is_quick))
 def test_every_field_has_an_effect(agent, whose):
     cue_dataset()
+    cue_dataset("continuous.npz", continuous=True)
     fields = settings_of(config_type(agent))
     loss = {next(iter(plan_of(agent).agent.objectives)): "plugins:scaled"}
     own = vars(config_type(agent))["__annotations__"]

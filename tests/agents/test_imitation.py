@@ -83,9 +83,20 @@ def test_sqil_pays_1_for_the_experts_half_and_for_ever_after_its_termination():
     own, shown = two_batches()
     step = inputs({}, {}, own)
     step = type(step)(**vars(step) | {"raw_batch": step.batch, "batches": {"expert": shown}})
-    mixed = mix_in_the_expert(step, plan_of("dqn").config, None).batch
+    mixed = mix_in_the_expert(step, plan_of("dqn").config, None, noise=0.0).batch
     assert mixed.reward.tolist() == [0, 1, 0, 2] and mixed.discount.tolist() == [0.5, 0.5, 0.5, 0]
     np.testing.assert_allclose(mixed.observation[:, 0], np.where([1, 0, 1, 0], own[0][:, 0], shown[0][:, 0]), 1e-6)
+
+
+def test_sqils_noise_follows_the_experts_spread_and_keeps_the_change_within_a_step():
+    seen = np.float32(np.arange(4000)[:, None] // 2 % 2 * [1, 1000])
+    shown = Transition(seen, np.ones(4000, int), np.zeros(4000), np.ones(4000), seen + 1, (), np.zeros(4000))
+    step = inputs({}, {}, shown)
+    step = type(step)(**vars(step) | {"raw_batch": step.batch, "batches": {"expert": step.batch}})
+    mixed = mix_in_the_expert(step, plan_of("dqn").config, None, noise=0.2).batch
+    np.testing.assert_allclose((mixed.observation - seen)[1::2].std(axis=0), [0.1, 100], rtol=0.05)
+    np.testing.assert_allclose(mixed.next_observation - mixed.observation, 1, atol=1e-3)
+    assert (mixed.action == 1).all()
 
 
 def added(add_on, agent, **changes):

@@ -159,7 +159,7 @@ def test_every_agent_learns_on_every_space_that_it_claims(agent, observation, ac
     settings = {"image_torso": "resnet"} if observation == "image" else {}
     if agent in OFFLINE:
         record(train_small("impala", **task), "data.npz", episodes=40, random_fraction=0.2)
-        settings = {"dataset": "data.npz", "steps": 100}
+        settings = {"dataset": "data.npz", "steps": 400 if agent == "cql" else 100}
     if agent in CONTINUOUS:  # slowly, or the policy's tanh saturates before the critic has seen through the noise
         settings = {"learning_rate": 5e-4, "min_replay_size": 200, "steps": 1600}
     if agent == "crossq":  # at that rate, it climbs steadily but takes longer

@@ -44,7 +44,9 @@ def test_a_policy_that_is_trained_with_a_privileged_critic_is_deployed_without_i
 
 def acting_and_values(agent, privileged, **settings):
     """The decision after two steps, and every critic's output."""
-    settings |= {"env_args": {"action": settings.pop("action", "box" if agent in CONTINUOUS else "discrete")}}
+    settings |= {
+        "env_args": {"action": settings.pop("action", "box" if agent in (*CONTINUOUS, "td3bc") else "discrete")}
+    }
     plan = plan_of(agent, **ROBOT, **settings, normalize_observations=False)
     networks, seen = plan.agent.networks, observed(privileged)
     policy = compile_policy(plan.agent, plan.spec, "explaining", np.zeros(1), [0])
@@ -57,7 +59,7 @@ def acting_and_values(agent, privileged, **settings):
         extras = dict(decision.extras or {})
         values = [extras.pop("value")] if hasattr(networks, "unroll") and agent != "r2d2" else []
         if hasattr(networks, "critics"):
-            action = () if agent == "sac" and plan.spec.is_discrete else (plan.spec.blank_action(1),)
+            action = () if agent in ("sac", "cql") and plan.spec.is_discrete else (plan.spec.blank_action(1),)
             values += list(networks.critics(params["critic"], seen, *action))
         values += [networks.value(params["value"], seen)] if agent == "iql" else []
         return (decision.action, extras), values

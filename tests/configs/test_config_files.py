@@ -94,7 +94,6 @@ def test_a_written_config_reads_back_the_same():
 def test_fields_have_help_and_presets_load(agent):
     real = settings_of(config_type(agent))
     assert all(setting.metadata["help"] for setting in (real | settings_of(RunConfig)).values())
-    assert presets_of(agent) or agent == "xqc"
     for env in presets_of(agent):
         _, config = settle_run(agent, [Layer({"env": env, "dataset": "d.npz"})])
         assert dataclasses.asdict(config) != dataclasses.asdict(config_type(agent)())

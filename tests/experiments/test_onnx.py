@@ -62,6 +62,8 @@ CASES = {
     "crr": spaces("all", "box"),
     "iql": spaces("masked", "discrete"),
     "mpo": spaces("masked", "discrete"),
+    "cql": spaces("masked", "discrete"),
+    "td3bc": spaces("all", "box"),
     "crossq": {},
     "simba": spaces("all", "box") | {"core": "transformer", "core_size": 4},
 }

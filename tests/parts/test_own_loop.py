@@ -27,7 +27,7 @@ def settings_of(agent, **changes):
 
 
 def parts_for(agent, env=None, factory=None, **changes):
-    env = env or toys.Cue(continuous=agent in CONTINUOUS)
+    env = env or toys.Cue(continuous=agent in (*CONTINUOUS, "td3bc"))
     return env, build(factory or agent, env, **settings_of(agent, **changes))
 
 

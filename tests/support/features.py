@@ -63,7 +63,8 @@ AGENTS = {
     "ppo": {"on_policy", "discrete", "continuous", "core", "lag"},
     **{name: {"on_policy", "discrete", "continuous", "core"} for name in ("impala", "vmpo")},
     "pqn": {"on_policy", "discrete", "lag"},
-    **{name: {"offline", "discrete", "continuous"} for name in ("bc", "crr", "iql", "cql")},
+    **{name: {"offline", "discrete", "continuous"} for name in ("crr", "iql", "cql")},
+    "bc": {"offline", "discrete", "continuous", "core"},
     "td3bc": {"offline", "continuous"},
 }
 _OF_SOME_AGENTS = set().union(*AGENTS.values())
@@ -76,7 +77,7 @@ def _pairs(names, others, value):
 # With the words that the refusal must hold.
 REFUSED = {
     **_pairs("offline", "host threads compiled actors ray", "--dataset"),
-    **_pairs("r2d2 on_policy core lag info hindsight demonstrations", "dataset", "dataset"),
+    **_pairs("on_policy lag info hindsight demonstrations", "dataset", "dataset"),
     **_pairs("learners", "host compiled dataset", "actors"),
     **_pairs("learners", "threads memory", "`memory` replay"),
     **_pairs("ray", "memory", "`memory` replay"),

@@ -13,6 +13,7 @@ from ....environments.episodes.tally import EpisodeLog
 from ....environments.host.calls import Call
 from ....environments.pure.batch import PureBatch
 from ....learners import Learner
+from ....learners.sgd_step import Batches, LearnerState
 from ....replay.device.steps import items_completed
 from ....replay.device.table import DeviceTable
 from ....replay.hindsight import RewardCheck
@@ -181,11 +182,20 @@ class Compiled(Loop):
                 wrong = done.seen.unexplained.argmax()
                 example = (each.flat[wrong] for each in done.seen.example)
                 self._rewards.add(steps * width, int(done.seen.unexplained.sum()), *example)
-            self._plan.step.refuse_streak(counts.skipped_in_a_row)
+            self._plan.step.refuse_streak(counts.skipped_in_a_row, lambda: self._last_call(called.learner()))
         except TroupeError as fault:  # raised once the steps before it have been counted
             self._fault = fault
             return Report(steps * width)
         return self._report(done.seen, steps * width) if self._env else Report()
+
+    def _last_call(self, learner: LearnerState) -> tuple[LearnerState, Batches]:
+        member, devices = self.member, self._plan.step.devices
+        assert member.batch
+        member.batch.settle()
+        state = member.batch.fetch(member, lambda state: state._replace(acting=None))
+        round = Round(self._plan, self._shape, {name: each.store.shape for name, each in self._table.tables.items()})
+        progress = (self._table.env_steps if self._env else self._learner.steps) / self._plan.run.steps
+        return learner, devices.pmap(round.last_batches)(state, devices.replicate(np.float32(min(progress, 1))))
 
     def _report(self, seen: Seen, env_steps: int) -> Report:
         if not (count := int(seen.episodes.sum())):

@@ -1,6 +1,7 @@
 """Traces and compiles the rounds of a batch of runs, on all devices."""
 
 from collections.abc import Mapping
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import jax
@@ -8,6 +9,8 @@ import numpy as np
 
 from ....actors.scanned import Acting, StepCount, Streams
 from ....agents.building.plan import Plan
+from ....learners.debugging.eager import eagerly
+from ....learners.devices import on_one_device
 from ....learners.sgd_step import Counts, LearnerState
 from ....replay.device.table import DeviceTable
 from ....runtime.errors import TroupeError
@@ -64,6 +67,10 @@ class Program:
 
     def start_compiling(self) -> "Program":
         """Traces the program, which checks the losses, and then compiles it on a thread of its own."""
+        if self._plan.debug:
+            self._compiling: Future[Any] = Future()
+            self._compiling.set_result(eagerly(on_one_device(self.play)))
+            return self
         # The learner's state is not donated, so that it can be saved whatever becomes of a call.
         try:
             lowered = lower_unrolled(self._plan.step.devices.pmap(self.play, donate_first=True), *self.input_shapes)

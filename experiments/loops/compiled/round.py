@@ -22,12 +22,13 @@ from ....agents.building.users_losses import with_users_losses
 from ....configs.hyperparameters import with_arrays
 from ....environments.episodes.tally import Tally
 from ....environments.pure.batch import PureBatch, counted_key
+from ....learners.debugging.eager import is_eager
 from ....learners.layout import join_all
 from ....learners.metrics import Metrics
 from ....learners.sgd_step import Batches, LearnerState, SGDStep
 from ....learners.shuffle import random_orders
 from ....replay.device.hindsight import note_step, relabelled
-from ....replay.device.store import Contents, Sampler, Store, StoreShape
+from ....replay.device.store import Contents, Sampler, Store, Stores, StoreShape
 from ....replay.hindsight import audit
 from ....replay.items import Trajectory
 from ....replay.table_specs import MAIN, TableSpec
@@ -109,7 +110,7 @@ class Round:
             self._ranks = ranks.reshape(devices.count, -1)
             on_host = dataclasses.replace(agent.policy, initial_state=plan.agent.policy.initial_state)
             acting = dataclasses.replace(agent, policy=on_host)
-            policy = compile_policy(acting, plan.spec, "exploring", self._ranks[0], [0])
+            policy = compile_policy(acting, plan.spec, "exploring", self._ranks[0], [0], debug=plan.debug)
             self.actor = ScannedActor(PureBatch(env, len(self._ranks[0])), policy, runs_axis)
 
     def play(self, state: RunState, schedule: RoundSchedule) -> Carry:
@@ -174,19 +175,30 @@ class Round:
             seen = seen._replace(unexplained=seen.unexplained + is_wrong, example=example)
         return contents._replace(steps=ring.write(contents.steps, index, step, due)), seen
 
-    def _learn(self, carry: Carry, progress: jax.Array, due: Flag) -> Carry:
-        (state, done), step = carry, self._plan.step
-        schedule, updates, order = step.schedule, state.learner.counts.updates, None
+    def last_batches(self, state: RunState, progress: jax.Array) -> Batches:
+        """Draws the batches of the learner's latest call again. After a fault, the stores are still as it found them."""
+        step, main = self._plan.step, state.stores[MAIN]
+        if self._plan.agent.table.sampling.pace.consumes:
+            main = main._replace(size=main.size + self._plan.batch_rows[MAIN] * step.schedule.batches_per_call)
+        updates = jnp.maximum(state.learner.counts.updates - step.updates_per_call, 0)
+        return self._draw(state._replace(stores=state.stores | {MAIN: main}), updates, progress, True)[0]
+
+    def _draw(self, state: RunState, updates: jax.Array, progress: jax.Array, due: Flag) -> tuple[Batches, Any, Stores]:
+        """Returns the batches of one call, with their slots and the stores that they leave."""
+        step, schedule, order = self._plan.step, self._plan.step.schedule, None
         drawn, stores = self._sampler.draw(state.stores, state.streams.replay, updates, progress, due)
         if schedule.shuffles:
             key = counted_key(state.streams.order, updates)
             order = random_orders(key, schedule.batches_per_call * schedule.epochs, step.examples)
             order = order.reshape(schedule.batches_per_call, step.updates_per_batch, -1)
-        learner, metrics, priorities = self._sgd_step(
-            state.learner, Batches(drawn.items, drawn.weights, order, progress)
-        )
+        return Batches(drawn.items, drawn.weights, order, progress), drawn.slots, stores
+
+    def _learn(self, carry: Carry, progress: jax.Array, due: Flag) -> Carry:
+        state, done = carry
+        batches, slots, stores = self._draw(state, state.learner.counts.updates, progress, due)
+        learner, metrics, priorities = self._sgd_step(state.learner, batches)
         if self._sampler.is_prioritized:
-            stores = self._sampler.update_priorities(stores, drawn.slots, priorities, due)
+            stores = self._sampler.update_priorities(stores, slots, priorities, due)
         if done.metrics:  # None while their names are being found
             metrics = keep_if(due, jax.tree.map(operator.add, done.metrics, metrics), done.metrics)
         state = state._replace(learner=keep_if(due, learner, state.learner), stores=stores)
@@ -217,5 +229,7 @@ class Round:
             counts, rewards = jnp.zeros_like(tally.length), jnp.zeros(len(tally.length), jnp.float32)
             seen = Seen(counts, tally, counts, (rewards, rewards))
         done = RoundsDone(zero, zero, has_fault, seen, None)  # type: ignore[arg-type]
+        if is_eager():  # A loop in Python can do without the metrics' names.
+            return done
         _, learned = jax.eval_shape(functools.partial(self._learn, due=True), (state, done), jnp.float32(0))
         return done._replace(metrics=jax.tree.map(jnp.zeros_like, learned.metrics))

@@ -26,7 +26,7 @@ def shared_evaluator(parts: Parts, programs: ProgramCache) -> Evaluator:
     def make() -> Evaluator:
         return plan.evaluator(max(plan.run.eval_episodes, 1), stopwatch=parts.stopwatch)
 
-    if not plan.traced_environment:
+    if plan.debug or not plan.traced_environment:
         return make()
     if programs.hyperparameters_of(plan.config):
         policy = plan.policy_for_evaluation(1)

@@ -1,0 +1,1 @@
+"""Finds mistakes in losses, `prepare` steps and policies, and names the lines that make them."""
