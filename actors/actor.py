@@ -231,7 +231,8 @@ class Actor:
     def _complete_step(self, result: dm_env.TimeStep, info: Any) -> Trajectory:
         (seen, action, extras, state), self._pending = self._pending_action(), None
         step_type, reward, discount, following = result
-        first, last = self._first, step_type == _LAST
+        first: Any = self._first
+        last = step_type == _LAST
         self._policy.start_episodes(last)
         self._first, extras = last, with_info(extras, info)
         self.env_steps += len(last)

@@ -148,7 +148,7 @@ class CompiledPolicy:
         for leaf in jax.tree.leaves(extras):
             if leaf.shape[:1] != (count,):
                 raise TroupeError(f"the policy returned extras of shape {leaf.shape}. Give each environment a row.")
-        zeros, flags, version = (np.zeros(count, dtype) for dtype in (np.float32, bool, np.int32))
+        zeros, flags, version = list[Any](np.zeros(count, dtype) for dtype in (np.float32, bool, np.int32))
         return Trajectory(observation, action, zeros, zeros, flags, flags, observation, extras, state, version)
 
     def _decide_eagerly(self, observation: Nest, state: Any, key_data: Any, clock: Any) -> Decision:

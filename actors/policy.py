@@ -66,7 +66,7 @@ def as_decision(returned: Any) -> Decision:
 class Policy:
     """`act(step, config, networks)` is pure and batched, and returns a `Decision` or a bare action."""
 
-    act: Callable[..., Any]
+    act: Callable[[PolicyInputs, Any, Any], Any]
     groups: Sequence[str]  # those that actors receive
     initial_state: Any = ()  # of one environment
     uses_targets: bool = False  # actors get the target copy of groups that have one

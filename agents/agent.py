@@ -10,6 +10,7 @@ from ..learners.recipe import (
     AddedPrepare,
     BatchSource,
     Group,
+    LossFunction,
     Objective,
     Prepared,
     Recipe,
@@ -80,7 +81,7 @@ class Agent(Recipe):
         first = map(_checked_if_users, dataclasses.replace(self.schedule, prepare=prepare).prepare)
         return dataclasses.replace(self.with_schedule(prepare=[*first, *self.schedule.prepare]), **added)
 
-    def add_term(self, objective: str, loss: Callable[..., Any], groups: Mapping[str, Group] | None = None) -> Self:
+    def add_term(self, objective: str, loss: LossFunction, groups: Mapping[str, Group] | None = None) -> Self:
         """Returns this agent with `loss` added to one of its objectives, which then also trains the new `groups`.
 
         The term sees the same inputs as that objective's loss, and its `results`. It stays if `--loss` replaces that.

@@ -27,7 +27,7 @@ __all__ = ["AlphaZeroConfig", "AlphaZeroNetworks", "alphazero_loss", "make_alpha
 class AlphaZeroNetworks:
     """What AlphaZero's loss gets as `networks`."""
 
-    network: Network  # observation -> ActionDistribution, and the value [B] for the player that is to move
+    network: Network[tuple[ActionDistribution, jax.Array]]  # observation -> policy, and values [B] of who is to move
 
 
 def alphazero_loss(step: LossInputs[Trajectory], config: AlphaZeroConfig, networks: AlphaZeroNetworks) -> Loss:

@@ -9,7 +9,7 @@ from ..actors import Policy, PolicyInputs, mode_or_sample
 from ..configs.built_in.offline import BCConfig
 from ..environments import EnvironmentSpec, Nest
 from ..learners import Group, Loss, LossInputs, Objective, Schedule
-from ..networks import Gaussian, Network, stochastic_policy
+from ..networks import ActionDistribution, Gaussian, Network, stochastic_policy
 from ..replay import TableSpec, Transition
 from .agent import Agent
 
@@ -20,7 +20,7 @@ __all__ = ["BCConfig", "BCNetworks", "log_likelihood_loss", "make_bc", "squared_
 class BCNetworks:
     """What BC's losses get as `networks`."""
 
-    policy: Network  # observation -> ActionDistribution
+    policy: Network[ActionDistribution]  # of an observation
 
 
 def log_likelihood_loss(step: LossInputs[Transition], config: BCConfig, networks: BCNetworks) -> Loss:

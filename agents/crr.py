@@ -23,8 +23,8 @@ __all__ = ["CRRConfig", "CRRNetworks", "critic_loss", "make_crr", "policy_loss"]
 class CRRNetworks:
     """What CRR's losses get as `networks`."""
 
-    policy: Network  # observation -> ActionDistribution
-    critics: Network  # observation, action -> values [1, B]
+    policy: Network[ActionDistribution]  # of an observation
+    critics: Network[jax.Array]  # observation, action -> values [1, B]
 
 
 def state_value(

@@ -24,8 +24,8 @@ __all__ = ["D4PGConfig", "D4PGNetworks", "critic_loss", "make_d4pg", "policy_los
 class D4PGNetworks:
     """What D4PG's losses get as `networks`."""
 
-    policy: Network  # observation -> action [B, D]
-    critics: Network  # observation, action -> logits [1, B, atoms]
+    policy: Network[jax.Array]  # observation -> action [B, D]
+    critics: Network[jax.Array]  # observation, action -> logits [1, B, atoms]
     atoms: jax.Array
 
 

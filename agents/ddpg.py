@@ -25,8 +25,8 @@ __all__ = ["DDPGConfig", "DDPGNetworks", "critic_loss", "make_ddpg", "policy_los
 class DDPGNetworks:
     """What DDPG's losses get as `networks`."""
 
-    policy: Network  # observation -> action [B, D]
-    critics: Network  # observation, action -> values [1, B]
+    policy: Network[jax.Array]  # observation -> action [B, D]
+    critics: Network[jax.Array]  # observation, action -> values [1, B]
 
 
 def critic_loss(step: LossInputs[Transition], config: DDPGConfig, networks: DDPGNetworks) -> Loss:

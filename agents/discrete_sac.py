@@ -12,7 +12,7 @@ from ..actors import Decision, PolicyInputs, mode_or_sample, random_choice_at_fi
 from ..configs.built_in.off_policy import SACConfig
 from ..environments import EnvironmentSpec, Nest
 from ..learners import Loss, LossInputs
-from ..networks import Network, discrete_critics, mask_actions, stochastic_policy
+from ..networks import ActionDistribution, Network, discrete_critics, mask_actions, stochastic_policy
 from ..replay import Transition
 from .return_range import return_scale
 
@@ -23,8 +23,8 @@ __all__ = ["DiscreteSACNetworks", "act", "critic_loss", "discrete_sac_networks",
 class DiscreteSACNetworks:
     """What SAC's losses get as `networks` when actions are discrete."""
 
-    policy: Network  # observation -> ActionDistribution
-    critics: Network  # observation -> values [critics, B, A]
+    policy: Network[ActionDistribution]  # of an observation
+    critics: Network[jax.Array]  # observation -> values [critics, B, A]
     spec: EnvironmentSpec
 
 

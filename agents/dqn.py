@@ -8,6 +8,7 @@ With `noisy` layers and the other switches, it is Rainbow (Hessel et al., 2018).
 import contextlib
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 import chex
 import jax
@@ -41,7 +42,8 @@ __all__ = [
 class DQNNetworks:
     """What DQN's losses get as `networks`."""
 
-    q: Network  # observation -> values [B, A]; with distribution=True, (values, logits or quantiles [B, A, atoms])
+    # From an observation to values [B, A]. With distribution=True, also to logits or quantiles [B, A, atoms].
+    q: Network[Any]
 
 
 def q_learning_loss(step: LossInputs[Transition], config: DQNConfig, networks: DQNNetworks) -> Loss:

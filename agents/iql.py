@@ -10,7 +10,7 @@ from ..actors import Decision, Policy, PolicyInputs, mode_or_sample
 from ..configs.built_in.offline import IQLConfig
 from ..environments import EnvironmentSpec, Nest
 from ..learners import Group, Loss, LossInputs, Objective, Schedule
-from ..networks import Gaussian, Network, critics, linear_head, stochastic_policy, torso
+from ..networks import ActionDistribution, Gaussian, Network, critics, linear_head, stochastic_policy, torso
 from ..replay import TableSpec, Transition
 from .agent import Agent
 from .return_range import return_scale
@@ -22,9 +22,9 @@ __all__ = ["IQLConfig", "IQLNetworks", "critic_loss", "make_iql", "policy_loss",
 class IQLNetworks:
     """What IQL's losses get as `networks`."""
 
-    policy: Network  # observation -> ActionDistribution
-    critics: Network  # observation, action -> values [critics, B]
-    value: Network  # observation -> values [B]
+    policy: Network[ActionDistribution]  # of an observation
+    critics: Network[jax.Array]  # observation, action -> values [critics, B]
+    value: Network[jax.Array]  # observation -> values [B]
 
 
 def advantage_of(step: LossInputs[Transition], networks: IQLNetworks) -> jax.Array:

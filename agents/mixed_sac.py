@@ -43,8 +43,8 @@ class MixedPolicy(NamedTuple):
 class MixedSACNetworks:
     """What SAC's losses get as `networks` when an action is neither one `Box` nor one `Discrete`."""
 
-    policy: Network  # observation -> MixedPolicy
-    critics: Network  # observation, continuous parts [B, D] -> values [critics, B, C]
+    policy: Network[MixedPolicy]  # of an observation
+    critics: Network[jax.Array]  # observation, continuous parts [B, D] -> values [critics, B, C]
     spec: EnvironmentSpec
 
 

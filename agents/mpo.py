@@ -31,8 +31,8 @@ _LOWEST_RAW_DUAL = math.log(1e-4)  # from further down, it would take too long t
 class MPONetworks:
     """What MPO's losses get as `networks`."""
 
-    policy: Network  # observation -> ActionDistribution
-    critics: Network  # observation, action -> values [1, B]; if discrete, observation -> values [1, B, A]
+    policy: Network[ActionDistribution]  # of an observation
+    critics: Network[jax.Array]  # observation, action -> values [1, B]; if discrete, observation -> values [1, B, A]
     is_discrete: bool
 
 

@@ -38,8 +38,8 @@ __all__ = [
 class SACNetworks:
     """What SAC's losses get as `networks`."""
 
-    policy: Network  # observation -> Gaussian, before tanh
-    critics: Network  # observation, action -> values [critics, B]
+    policy: Network[Gaussian]  # of an observation, before tanh
+    critics: Network[jax.Array]  # observation, action -> values [critics, B]
 
 
 def critic_loss(step: LossInputs[Transition], config: SACConfig, networks: SACNetworks) -> Loss:

@@ -32,8 +32,8 @@ _ON_THE_SPHERE = "spherical"
 class SimbaNetworks:
     """What SimbaV2's losses get as `networks`."""
 
-    policy: Network  # observation -> Gaussian, before tanh
-    critics: Network  # observation, action -> logits [critics, B, atoms]
+    policy: Network[Gaussian]  # of an observation, before tanh
+    critics: Network[jax.Array]  # observation, action -> logits [critics, B, atoms]
     atoms: jax.Array
 
 

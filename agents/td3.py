@@ -22,8 +22,8 @@ __all__ = ["TD3Config", "TD3Networks", "critic_loss", "make_td3", "policy_loss"]
 class TD3Networks:
     """What TD3's losses get as `networks`."""
 
-    policy: Network  # observation -> action [B, D]
-    critics: Network  # observation, action -> values [critics, B]
+    policy: Network[jax.Array]  # observation -> action [B, D]
+    critics: Network[jax.Array]  # observation, action -> values [critics, B]
 
 
 def smoothed(action: jax.Array, key: jax.Array, config: TD3Config) -> jax.Array:

@@ -36,8 +36,8 @@ _MOMENTUM = 0.9  # of the running statistics, which must keep up with weights th
 class XQCNetworks:
     """What XQC's losses get as `networks`."""
 
-    policy: Network  # observation -> Gaussian, before tanh
-    critics: Network  # observation, action, rows=all -> logits [critics, rows, atoms]
+    policy: Network[Gaussian]  # of an observation, before tanh
+    critics: Network[jax.Array]  # observation, action, rows=all -> logits [critics, rows, atoms]
     atoms: jax.Array
 
 

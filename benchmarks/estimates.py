@@ -34,8 +34,9 @@ TASKS: dict[str, tuple[Callable[[], gymnasium.Env], list[Controller]]] = {
         functools.partial(gymnasium.make, "CartPole-v1", max_episode_steps=200),
         [
             functools.partial(controllers.balance, weights=(0, speed, 3, spin))
-            for speed, spin in [(0, -1), (0, -0.2), (0, -0.05), (0, 0), (0, 0.02), (0, 0.05)]
-            + [(-1, 1), (-0.5, 1), (-0.2, 1), (0.5, 1)]
+            for speed, spin in zip(
+                (*[0] * 6, -1, -0.5, -0.2, 0.5), (-1, -0.2, -0.05, 0, 0.02, 0.05, *[1] * 4), strict=True
+            )
         ],
     ),
     "Pendulum": (

@@ -130,8 +130,8 @@ class Export(_UsesPolicy):
 @dataclass(frozen=True, kw_only=True)
 class _ReadsRuns(Command):
     usage = "DIR..."
-    labels: list[str] = setting((), "A name for each folder. Folders with different names are kept apart.")
-    against: list[str] = setting((), "random or MODULE:FUNCTION, to play for 100 episodes and show beside the runs.")
+    labels: list[str] = setting([], "A name for each folder. Folders with different names are kept apart.")
+    against: list[str] = setting([], "random or MODULE:FUNCTION, to play for 100 episodes and show beside the runs.")
 
 
 @dataclass(frozen=True, kw_only=True)

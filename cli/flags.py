@@ -115,7 +115,7 @@ def describe_flags(title: str, settings: Sequence[Setting]) -> str:
         text = setting.metadata.get("help", "")
         if typing.get_origin(setting.type) is typing.Literal:
             text += f" One of {', '.join(map(str, typing.get_args(setting.type)))}."
-        if setting.default not in (None, "", (), {}) and setting.default is not False:
+        if setting.default not in (None, "", (), [], {}) and setting.default is not False:
             text += f" [{show_default(setting.default)}]"
         usage = f"  {_usage(setting)}"
         body = textwrap.wrap(text, max(width - column, 30)) or [""]

@@ -18,12 +18,12 @@ class Import(Command):
     """Turn a CSV, TSV or Parquet table, with a row for each step, into a dataset."""
 
     usage = "TABLE"
-    observations: list[str] = setting((), "The columns that the policy may read.")
-    actions: list[str] = setting((), "The columns that hold what was done after that observation.")
+    observations: list[str] = setting([], "The columns that the policy may read.")
+    actions: list[str] = setting([], "The columns that hold what was done after that observation.")
     reward: str | None = setting(None, "The column that holds the action's reward. Imitation needs none.")
-    episode: list[str] = setting((), "The columns that are the same throughout an episode; by default there is one.")
+    episode: list[str] = setting([], "The columns that are the same throughout an episode; by default there is one.")
     terminated: str | None = setting(None, "The column that is true where nothing could follow the step.")
-    categories: list[str] = setting((), "Those of the observations and actions that are categories, not quantities.")
+    categories: list[str] = setting([], "Those of the observations and actions that are categories, not quantities.")
     decimal: Literal[".", ","] | None = setting(None, "The mark before decimals, if the numbers leave it in doubt.")
     encoding: str | None = setting(None, "Of a file that is not UTF-8 and has no byte-order mark, as in cp1252.")
     out: str | None = setting(None, "The .npz file to write; by default the table's name with that ending.")

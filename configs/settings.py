@@ -11,20 +11,21 @@ import types
 import typing
 from collections.abc import Mapping
 from decimal import Decimal, InvalidOperation
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from ..runtime.errors import TroupeError, suggestion
 from ..runtime.references import refer_to
 from .typed_text import as_meant, check_no_thousands, read_pairs
 from .yaml_text import Unquoted, plain
 
+Value = TypeVar("Value")
 _BOUNDS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le, "below": operator.lt}
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
 _BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
 
 
 def setting(
-    default: Any,
+    default: Value,
     help: str,
     *,
     at_least: float | None = None,
@@ -33,7 +34,7 @@ def setting(
     below: float | None = None,
     before: Any = dataclasses.MISSING,
     fixed: bool = False,
-) -> Any:
+) -> Value:
     """Declare a config field. A subclass that gives it another default keeps its help and range.
 
     `before` is the value for runs that were stored before the field existed, where the default would change them.
@@ -42,8 +43,8 @@ def setting(
     metadata = {"help": help, "fixed": fixed, "at_least": at_least, "above": above, "at_most": at_most, "below": below}
     if before is not dataclasses.MISSING:
         metadata["before"] = before
-    if isinstance(default, dict):
-        return dataclasses.field(default_factory=default.copy, metadata=metadata)
+    if isinstance(default, dict | list):
+        return dataclasses.field(default_factory=default.copy, metadata=metadata)  # type: ignore[return-value]
     return dataclasses.field(default=default, metadata=metadata)
 
 

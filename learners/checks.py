@@ -65,7 +65,8 @@ def checked_loss(function: Callable[..., Any], step: LossInputs[Any], config: An
     except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
         raise AsksForValuesError(
             f"loss {name_of(function)} asks for an array's value while it is traced, at {users_line(error)}. "
-            "Use jax.numpy in place of NumPy and float(), and jnp.where in place of `if`. To look at values, add --debug."
+            "Use jax.numpy in place of NumPy and float(), and jnp.where in place of `if`. "
+            "To look at values, add --debug."
         ) from error
     loss = output if isinstance(output, Loss) else Loss(output)
     if (found := describe_value(loss.value)) != describe_value(0.0):

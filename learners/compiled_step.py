@@ -153,7 +153,7 @@ class CompiledStep:
             return
         skipped, (state, batches) = f"{streak} updates in a row were skipped", jax.device_get(last_call())
         updates = max(state.counts.updates - self.updates_per_call, 0)
-        state = state._replace(counts=Counts(*np.int32([updates, 0, 0])))
+        state = state._replace(counts=Counts(*np.array([updates, 0, 0], np.int32)))
         try:
             with silenced():
                 for device in range(self.devices.count):

@@ -239,7 +239,7 @@ class ObjectiveStep:
 def _norms_by_layer(group: str, gradient: Any, before: Any, after: Any) -> dict[str, jax.Array]:
     """Each of Haiku's modules is a layer. A group that is no dict counts as one."""
     trees = {"gradient": gradient, "update": jax.tree.map(jnp.subtract, after, before), "weight": after}
-    norms = {}
+    norms = dict[str, jax.Array]()
     for kind, tree in trees.items():
         layers = {f"{group}/{key}": each for key, each in tree.items()} if isinstance(tree, Mapping) else {group: tree}
         norms |= {f"{kind}_norm/{layer}": optax.tree.norm(arrays) for layer, arrays in layers.items()}

@@ -17,14 +17,15 @@ from .gradients import sum_over_devices
 
 Batch = TypeVar("Batch")
 Params = Any
+Scalar = jax.Array | np.ndarray | float
 _ONE_FOR_EACH_STEP = ("reward", "discount", "first", "last")  # the fields of a batch that have no further axes
 
 
 class Ratio(NamedTuple):
     """A metric logged as the sum of its numerators over the sum of its denominators, across updates and devices."""
 
-    numerator: Any
-    denominator: Any
+    numerator: Scalar
+    denominator: Scalar
 
 
 @dataclass(frozen=True)
@@ -54,13 +55,13 @@ class LossInputs(Generic[Batch]):
 class Loss:
     """What a loss returns, when a bare scalar is not enough. Adding to it keeps metrics and priorities."""
 
-    value: Any
-    metrics: Mapping[str, Any] = field(default_factory=dict)
-    priorities: Any = None  # [B]
+    value: Scalar
+    metrics: Mapping[str, Scalar | Ratio] = field(default_factory=dict)
+    priorities: jax.Array | None = None  # [B]
     state: Mapping[str, Params] = field(default_factory=dict)  # new values for groups that no optimiser trains
     results: Mapping[str, Any] = field(default_factory=dict)  # later objectives read these, without their gradients
 
-    def __add__(self, other: Any) -> "Loss":
+    def __add__(self, other: "Loss | Scalar") -> "Loss":
         other = other if isinstance(other, Loss) else Loss(other)
         priorities = self.priorities if other.priorities is None else other.priorities
         metrics, state = merge_metrics(self.metrics, other.metrics), {**self.state, **other.state}
@@ -68,12 +69,12 @@ class Loss:
 
     __radd__ = __add__
 
-    def __mul__(self, factor: Any) -> "Loss":
+    def __mul__(self, factor: Scalar) -> "Loss":
         return dataclasses.replace(self, value=self.value * factor)
 
     __rmul__ = __mul__
 
-    def __sub__(self, other: Any) -> "Loss":
+    def __sub__(self, other: "Loss | Scalar") -> "Loss":
         return self + -1.0 * other
 
 
@@ -86,7 +87,7 @@ class Prepared:
 
     batch: Any
     params: Mapping[str, Params] = field(default_factory=dict)
-    metrics: Mapping[str, Any] = field(default_factory=dict)
+    metrics: Mapping[str, Scalar | Ratio] = field(default_factory=dict)
     raw_batch: Any = None  # A step that rearranges the batch's rows does the same to `step.raw_batch`.
     batches: Mapping[str, Any] = field(default_factory=dict)  # those of `step.batches` that it has changed
 
@@ -169,13 +170,14 @@ class Group:
     is_added: bool = False  # set by `Agent.extend`, so that the other groups keep their random keys
 
 
+LossFunction = Callable[[LossInputs[Any], Any, Any], Loss | Scalar]  # of (step, config, networks)
 CallLoss = Callable[[LossInputs[Any], Any], Loss]
 
 
 class Term(NamedTuple):
     """A loss that `Agent.add_term` has added to an objective, and the groups that came with it."""
 
-    loss: Callable[..., Any]
+    loss: LossFunction
     groups: Sequence[str]
 
 
@@ -198,7 +200,7 @@ class Objective:
     returns `call(replace(step, batch=features), networks)`.
     """
 
-    loss: Callable[..., Any]
+    loss: LossFunction
     groups: Sequence[str]
     every: int = 1
     limits: Mapping[str, float] = field(default_factory=dict)

@@ -77,7 +77,9 @@ def choice_logits(features: jax.Array, space: Space, allowed: jax.Array | None) 
     return jnp.where(exists if allowed is None else allowed, logits, FORBIDDEN)
 
 
-def stochastic_policy(spec: EnvironmentSpec, config: NetworkConfig, initial_scale: float = 1.0) -> Network:
+def stochastic_policy(
+    spec: EnvironmentSpec, config: NetworkConfig, initial_scale: float = 1.0
+) -> Network[ActionDistribution]:
     """Returns a network from an observation to an `ActionDistribution`."""
 
     def policy(observation: Nest) -> ActionDistribution:
@@ -86,7 +88,7 @@ def stochastic_policy(spec: EnvironmentSpec, config: NetworkConfig, initial_scal
     return Network(policy, spec.blank_observation(1))
 
 
-def deterministic_policy(spec: EnvironmentSpec, config: NetworkConfig) -> Network:
+def deterministic_policy(spec: EnvironmentSpec, config: NetworkConfig) -> Network[jax.Array]:
     """Returns a network from an observation to an action [B, D] in [-1, 1]."""
     size = spec.action_size
 
@@ -96,7 +98,9 @@ def deterministic_policy(spec: EnvironmentSpec, config: NetworkConfig) -> Networ
     return Network(policy, spec.blank_observation(1))
 
 
-def critics(spec: EnvironmentSpec, config: NetworkConfig, count: int = 1, atoms: int | None = None) -> Network:
+def critics(
+    spec: EnvironmentSpec, config: NetworkConfig, count: int = 1, atoms: int | None = None
+) -> Network[jax.Array]:
     """Returns independent critics, from an observation and an action to values [count, B] or logits [count, B, atoms].
 
     Called with `first=n`, only the first n critics run.
@@ -110,7 +114,7 @@ def critics(spec: EnvironmentSpec, config: NetworkConfig, count: int = 1, atoms:
     return Network(critic, spec.blank_observation(1), spec.blank_action(1))
 
 
-def discrete_critics(spec: EnvironmentSpec, config: NetworkConfig, count: int = 1) -> Network:
+def discrete_critics(spec: EnvironmentSpec, config: NetworkConfig, count: int = 1) -> Network[jax.Array]:
     """Returns independent critics, from an observation to every action's value [count, B, A], with masks applied."""
 
     def critic(observation: Nest) -> jax.Array:

@@ -75,7 +75,7 @@ def let_tracers_show_values() -> None:
         usual = getattr(jax.core.Tracer, name)
 
         def method(tracer: Any, *arguments: Any, **options: Any) -> Any:
-            if not jax.config.jax_disable_jit or (value := tracer.to_concrete_value()) is None:
+            if not jax.config.values["jax_disable_jit"] or (value := tracer.to_concrete_value()) is None:
                 return usual(tracer, *arguments, **options)
             return getattr(np.asarray(value), name)(*arguments, **options)
 

@@ -19,8 +19,8 @@ class Transition(NamedTuple):
 
     observation: Nest
     action: Nest
-    reward: Any  # discounted sum over the steps
-    discount: Any  # γ to the number of steps, or 0 after termination
+    reward: jax.Array  # discounted sum over the steps
+    discount: jax.Array  # γ to the number of steps, or 0 after termination
     next_observation: Nest
     extras: Any  # what the policy returned beside the action
     version: Any  # the learner's count of updates, for the parameters that acted
@@ -44,10 +44,10 @@ class Trajectory(NamedTuple):
 
     observation: Nest
     action: Nest
-    reward: Any
-    discount: Any  # the environment's, without γ: 0 after termination, 1 at a time limit
-    first: Any  # an episode starts at this step
-    last: Any  # an episode ends after this step, by termination or time limit
+    reward: jax.Array
+    discount: jax.Array  # the environment's, without γ: 0 after termination, 1 at a time limit
+    first: jax.Array  # an episode starts at this step
+    last: jax.Array  # an episode ends after this step, by termination or time limit
     next_observation: Nest  # of the same episode, also where `last`
     extras: Any
     state: Any  # the policy's, before the first step

@@ -16,7 +16,7 @@ Flag = jax.Array | Literal[True]  # True where it is known while tracing
 
 def can_end_early() -> bool:
     """Whether loops may end early here. `lax.platform_dependent` would trace both forms of every nested loop."""
-    return jax.default_backend() == "cpu" or jax.config.jax_disable_jit
+    return jax.default_backend() == "cpu" or jax.config.values["jax_disable_jit"]
 
 
 def repeat(

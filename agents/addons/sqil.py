@@ -1,7 +1,7 @@
 """SQIL fills half of each batch with an expert's steps, which pay 1, while the agent's own pay 0 (Reddy et al., 2020).
 
 An expert's termination pays what going on for ever would, or the agent would learn to avoid the expert's goal.
-A little noise blurs the expert's steps. Without it, the critic learns those few points by heart, and pays nothing nearby.
+Noise blurs the expert's steps. Without it, the critic learns those few points by heart, and pays nothing nearby.
 """
 
 import dataclasses

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import dm_env
@@ -67,7 +68,7 @@ def loss_arguments(
 
 def arguments_on(plan: Plan, state: LearnerState, items: Item, progress: Any, objective: str | None) -> LossArguments:
     sgd_step, name = SGDStep(plan.agent, None), objective or next(iter(plan.agent.objectives))
-    step, networks = eagerly(lambda *inputs: sgd_step.loss_arguments(*inputs, name))(state, items, np.float32(progress))
+    step, networks = eagerly(partial(sgd_step.loss_arguments, name=name))(state, items, np.float32(progress))
     return LossArguments(step, plan.agent.config, networks)
 
 
@@ -85,7 +86,8 @@ def _first_batch(plan: Plan, sgd_step: SGDStep, state: LearnerState, count: int,
 
 
 def _play(environment: Any, policy: CompiledPolicy, length: int) -> Trajectory:
-    steps, first, version = [], np.ones(environment.count, bool), np.zeros(environment.count, np.int32)
+    steps, version = [], np.zeros(environment.count, np.int32)
+    first: Any = np.ones(environment.count, bool)
     for _ in range(length):
         seen, state = environment.observation, policy.state
         action, extras = policy(seen, 0, 0.0)

@@ -123,7 +123,7 @@ class Estimator:
     def _data_return(self) -> float:
         """Sums the logged rewards. Where a time limit cut an episode, the logged actions' own values complete it."""
         steps, last, discount = self._steps, self._last, self._discount
-        is_cut, rest = steps.discount[last] > 0, steps.reward[last].astype(float)
+        is_cut, rest = steps.discount[last] > 0, np.asarray(steps.reward[last], float)
         weights = np.ones(steps.size, np.float32)
         weights[last[is_cut]] = 0  # The action that followed these is unknown.
         if (is_cut & (discount ** (last - self._first + 1) > 1e-3)).any() and weights.any():

@@ -31,7 +31,7 @@ class FittedQ:
 
     def __init__(self, steps: Transition, spec: EnvironmentSpec, discount: float) -> None:
         self._steps, self._discount = jax.device_put(steps), discount
-        reward, goes_on = steps.reward.astype(float), float(steps.discount.mean(dtype=float))
+        reward, goes_on = np.asarray(steps.reward, float), float(steps.discount.mean(dtype=float))
         horizon, longest = 1 / (1 - discount * goes_on), 1 / (1 - discount) if discount < 1 else np.inf
         # The network gives the distance from the data's usual value, in units of how far values may spread.
         usual = horizon * reward.mean()

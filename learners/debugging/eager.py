@@ -42,7 +42,9 @@ def eagerly(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*inputs: Any) -> Any:
         let_tracers_show_values()
         with (
-            _setting(_jit_was_disabled, _jit_was_disabled.get() if is_eager() else jax.config.jax_disable_jit),
+            _setting(
+                _jit_was_disabled, _jit_was_disabled.get() if is_eager() else jax.config.values["jax_disable_jit"]
+            ),
             _setting(_mode, "probe" if is_probing() else "eager"),
             jax.disable_jit(),
             jax.debug_nans(False),

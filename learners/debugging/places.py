@@ -1,7 +1,8 @@
 """Finds the line of code to which one of JAX's operations belongs."""
 
+import itertools
 import linecache
-import os
+import operator
 import sys
 from typing import Any, NamedTuple
 
@@ -27,7 +28,7 @@ class Places:
     def of(self, stack: Any) -> Place | None:
         """Returns the innermost line of the user's in one of JAX's tracebacks, or else Troupe's innermost."""
         lines = _lines_of(stack) if stack else []
-        shared = len(os.path.commonprefix([lines, self._callers]))  # type: ignore[type-var]
+        shared = sum(itertools.takewhile(bool, map(operator.eq, lines, self._callers)))
         modules = {vars(each).get("__file__"): vars(each) for each in _modules()}
         own = None
         for file, line in reversed(lines[shared:]):

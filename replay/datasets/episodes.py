@@ -162,11 +162,12 @@ def to_sequences(episodes: Sequence[Episode], spec: EnvironmentSpec, items: Sequ
 def _to_steps(episode: Episode, spec: EnvironmentSpec) -> Trajectory:
     observations = map_spaces(Space.observe, spec.observation, episode.observations)
     time = np.arange(len(episode.rewards))
+    reward, discount = list[Any](each.astype(np.float32) for each in (episode.rewards, ~episode.terminations))
     return Trajectory(
         observation=select(observations, slice(-1)),
         action=map_spaces(Space.from_raw_action, spec.action, episode.actions),
-        reward=episode.rewards.astype(np.float32),
-        discount=(~episode.terminations).astype(np.float32),
+        reward=reward,
+        discount=discount,
         first=time == 0,
         last=time == time[-1],
         next_observation=select(observations, slice(1, None)),

@@ -16,6 +16,8 @@ from ...runtime.fixed_loops import Flag, keep_if
 from ..adders import cut_items
 from ..items import FIRST_STEP, Item, Sequences, Trajectory, Transitions, select
 
+_NOTHING: Any = ()  # for a field that is not stored
+
 
 @dataclasses.dataclass(frozen=True)
 class RingShape:
@@ -94,7 +96,8 @@ class StepRing:
         frames = self._put_frames(frames, after, heads, due)
 
         held, is_sequence = steps.trajectory, isinstance(self.spec, Sequences)
-        small = step._replace(observation=observed, next_observation=heads, first=step.first if is_sequence else ())
+        first = step.first if is_sequence else _NOTHING
+        small = step._replace(observation=observed, next_observation=heads, first=first)
         trajectory = put_row(held._replace(state=()), small._replace(state=()), row, due)
         if is_sequence:
             trajectory = trajectory._replace(
@@ -159,7 +162,7 @@ class StepRing:
 
     def end_episodes(self, steps: Steps, rows: np.ndarray | bool = True) -> Steps:
         """Treats the latest step as a time limit where `rows` is true. It runs on the host, for any leading axes."""
-        last = np.array(steps.trajectory.last)
+        last: Any = np.array(steps.trajectory.last)
         last[..., np.ravel(self.row_of(steps, -1))[0], :] |= rows
         return steps._replace(trajectory=steps.trajectory._replace(last=last), ended=np.array(steps.ended) | rows)
 
@@ -189,4 +192,5 @@ def _blank_step(blank: Item) -> Trajectory:
         return select(blank._replace(state=(), version=()), 0)._replace(state=blank.state, version=blank.version)
     observation, action, reward, discount, _, extras, version = blank
     extras = {key: extras[key] for key in extras if key != FIRST_STEP} if isinstance(extras, dict) else extras
-    return Trajectory(observation, action, reward, discount, (), np.False_, observation, extras, (), version)
+    last: Any = np.False_
+    return Trajectory(observation, action, reward, discount, _NOTHING, last, observation, extras, (), version)

@@ -30,7 +30,7 @@ def compile_for_cpu(lowered: Any, options: Mapping[str, Any], is_on_cpu: bool = 
     import jax
 
     options = {name: value for name, value in options.items() if f"--{name}=" not in os.environ.get("XLA_FLAGS", "")}
-    if jax.config.jax_disable_jit:  # JAX would refuse to call a compiled program.
+    if jax.config.values["jax_disable_jit"]:  # JAX would refuse to call a compiled program.
         with jax.disable_jit(False):
             return functools.partial(_call_with_jit, compile_for_cpu(lowered, options, is_on_cpu))
     if options and (is_on_cpu or jax.default_backend() == "cpu"):

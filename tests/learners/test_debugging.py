@@ -196,11 +196,11 @@ def test_a_run_resumes_with_and_without_debugging_and_on_one_device_only(refused
 
 
 def test_the_norms_of_the_layers_add_up_to_those_of_the_whole():
-    settings = SHORT | {"updates_per_call": 1, "steps": 36, "min_replay_size": 36}
+    settings = SHORT | {"updates_per_call": 1, "steps": 48, "log_every": 4, "overlap": False}
     rows = rows_of(
         train_small("dqn", **settings, log_layers=True, normalize_rewards=False, normalize_observations=False)
     )
-    (row,) = [row for row in rows if "learner/loss" in row]
+    row = next(row for row in rows if "learner/loss" in row)
     assert row["learner_steps"] == 1
     for kind, whole in {"gradient": "gradient", "update": "update", "weight": "parameter"}.items():
         layers = [value for key, value in row.items() if key.startswith(f"learner/{kind}_norm/q/")]

@@ -176,7 +176,7 @@ class Round:
         return contents._replace(steps=ring.write(contents.steps, index, step, due)), seen
 
     def last_batches(self, state: RunState, progress: jax.Array) -> Batches:
-        """Draws the batches of the learner's latest call again. After a fault, the stores are still as it found them."""
+        """Draws the batches of the learner's latest call again. A fault has left the stores as they were then."""
         step, main = self._plan.step, state.stores[MAIN]
         if self._plan.agent.table.sampling.pace.consumes:
             main = main._replace(size=main.size + self._plan.batch_rows[MAIN] * step.schedule.batches_per_call)
