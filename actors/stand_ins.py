@@ -40,7 +40,8 @@ class StandIns:
                 "a time limit has cut these episodes before any step showed its next observation, so there is nothing "
                 "to learn from. Give each episode's last observation as info['final_obs']."
             )
-        return _choose(unknown, self._kept._replace(first=unknown, last=unknown, version=step.version), step)
+        alone: Any = unknown  # Each stand-in is an episode of one step.
+        return _choose(unknown, self._kept._replace(first=alone, last=alone, version=step.version), step)
 
     def state(self) -> dict[str, Any]:
         return {} if self._kept is None else {"stand_ins": jax.device_get(jax.tree.leaves(self._kept))}

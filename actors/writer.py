@@ -26,7 +26,7 @@ class Rollout(NamedTuple):
 
     @classmethod
     def of(cls, steps: Sequence[Trajectory], last_observation: Nest, cut_before: np.ndarray) -> "Rollout":
-        fields = Trajectory(*zip(*steps, strict=True))
+        fields: Any = Trajectory(*zip(*steps, strict=True))
         stacked = Trajectory(*map(stack, fields._replace(observation=[()], next_observation=[()])))
         return cls(stacked, [*fields.observation, last_observation], list(fields.next_observation), cut_before)
 

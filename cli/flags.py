@@ -112,7 +112,7 @@ def describe_flags(title: str, settings: Sequence[Setting]) -> str:
     width, column = min(shutil.get_terminal_size((100, 20)).columns, 110), 32
     lines = [f"{title}:"]
     for setting in settings:
-        text = setting.metadata.get("help", "")
+        text = setting.help
         if typing.get_origin(setting.type) is typing.Literal:
             text += f" One of {', '.join(map(str, typing.get_args(setting.type)))}."
         if setting.default not in (None, "", (), [], {}) and setting.default is not False:

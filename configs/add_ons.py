@@ -92,8 +92,8 @@ def _derived(base: type, add_on: AddOn) -> type:
             raise TroupeError(f"add-on {add_on.name} would have the setting '{name}', which is taken. Rename either.")
         if setting.default is dataclasses.MISSING:
             raise TroupeError(f"the setting '{setting.name}' of add-on {add_on.name} needs a default.")
-        default = functools.partial(copy.copy, setting.default)
-        fields.append((name, setting.type, dataclasses.field(default_factory=default, metadata=setting.metadata)))
+        default, metadata = functools.partial(copy.copy, setting.default), {**setting.metadata, "help": setting.help}
+        fields.append((name, setting.type, dataclasses.field(default_factory=default, metadata=metadata)))
 
     def check(config: Any) -> None:
         base.__post_init__(config)  # type: ignore[attr-defined]

@@ -57,7 +57,7 @@ def canonical_name(agent: str | Callable[..., Any]) -> str:
     if agent.lower() == AUTO:
         raise TroupeError("auto chooses an agent only for `train` and `sweep`. Here, name one, such as ppo.")
     if (name := agent.lower().replace("-", "").replace("_", "").replace("+", "")) not in BUILT_IN:
-        as_dqn = " It is dqn with the settings in docs/agents/dqn.md." if name == "rainbow" else ""
+        as_dqn = " It is dqn with the settings in docs/reference/agents/dqn.md." if name == "rainbow" else ""
         raise TroupeError(
             f"there is no agent '{agent}'.{as_dqn or suggestion(agent, [AUTO, *BUILT_IN, 'MODULE:NAME'])}"
         )

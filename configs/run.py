@@ -27,100 +27,127 @@ GAME_FIELDS = (
 class RunConfig:
     """The settings that every run has."""
 
-    agent: str = setting("", "The agent's name, or MODULE:NAME of your own.")
-    env: str | None = setting(None, "A gymnasium or suite id, MODULE:ID, or MODULE:FACTORY.")
-    preset: Literal["cpu", "accelerator", "none"] = setting(
-        "cpu", "The machine whose presets to use, if the environment has one; accelerator also wants many cores."
-    )
-    env_args: dict[str, Any] = setting({}, "Keyword arguments of the environment.")
-    observation_keys: tuple[str, ...] = setting((), "Parts of the observation to keep, as in image or arm/angle.")
-    action_masks: Literal["auto", "ignore"] = setting("auto", "Whether to honour an environment's action masks.")
-    uint8: Literal["auto", "pixels", "codes"] = setting(
-        "auto", "What uint8 observations hold; auto tells by the first observation.", before="pixels"
-    )
-    stack_axes: dict[str, int] = setting(
-        {}, "PART=AXIS of each image that is a stack of the latest frames, as in observation=0. It saves memory."
-    )
-    info: tuple[str, ...] = setting((), "Keys of the environment's info to log, and to give losses as batch.info.")
-    randomize: str | None = setting(
-        None, "MODULE:FUNCTION that draws a JAX environment's parameters, or task for Playground's own."
-    )
-    randomize_per: Literal["episode", "environment"] = setting("episode", "How long a draw of parameters lasts.")
-    env_workers: int = setting(
-        0, "Subprocesses among which each actor spreads its environments.", at_least=0, at_most=1024
-    )
-    env_timeout: float = setting(
-        300.0, "Seconds before an environment in another process or thread counts as hung.", above=0
-    )
-    dataset: str | None = setting(None, "Learn offline from this Minari id or folder, or .npz file.")
-    hindsight: int = setting(
-        0, "Replay each step with this many goals that its episode went on to reach.", at_least=0, at_most=1000
-    )
-    demonstrations: str | None = setting(None, "A dataset to learn from beside the agent's own steps.")
-    demonstration_share: float = setting(0.5, "Share of each batch that demonstrations give.", above=0, below=1)
-    expert: str | None = setting(None, "A dataset for the add-on gail or sqil to imitate. It needs no rewards.")
-    steps: int = setting(100_000, "Environment steps in all; learner steps when offline.", at_least=1)
-    seed: int = setting(0, "Seed of everything random.", at_least=0)
-    deterministic: bool = setting(False, "Make the seed fix the result on a GPU too, which can be slower.")
-    debug: bool = setting(False, "Run losses and the policy without compiling, and stop at a value that is not finite.")
-    init_from: str | None = setting(None, "Start from all that fits of this run's networks and statistics.")
-    init_checkpoint: Which = setting("last", "With init_from: last, best, or the step of a kept checkpoint.")
-    devices: int = setting(1, "Devices across which the learner splits each batch.", at_least=1, at_most=1024)
-    replay: str | tuple[str, ...] | None = setting(
-        None, "memory, reverb, or each shard's HOST:PORT; by default memory, or reverb with actors."
-    )
-    replay_shards: int = setting(1, "Reverb servers to start, each with a part of replay.", at_least=1, at_most=1024)
-    overlap: bool = setting(True, "In one process, act while the learner updates, unless strictly on-policy.")
+    agent: str = setting("")
+    """The agent's name, or MODULE:NAME of your own."""
+    env: str | None = setting(None)
+    """A gymnasium or suite id, MODULE:ID, or MODULE:FACTORY."""
+    preset: Literal["cpu", "accelerator", "none"] = setting("cpu")
+    """The machine whose presets to use, if the environment has one; accelerator also wants many cores."""
+    env_args: dict[str, Any] = setting({})
+    """Keyword arguments of the environment."""
+    observation_keys: tuple[str, ...] = setting(())
+    """Parts of the observation to keep, as in image or arm/angle."""
+    action_masks: Literal["auto", "ignore"] = setting("auto")
+    """Whether to honour an environment's action masks."""
+    uint8: Literal["auto", "pixels", "codes"] = setting("auto", before="pixels")
+    """What uint8 observations hold; auto tells by the first observation."""
+    stack_axes: dict[str, int] = setting({})
+    """PART=AXIS of each image that is a stack of the latest frames, as in observation=0. It saves memory."""
+    info: tuple[str, ...] = setting(())
+    """Keys of the environment's info to log, and to give losses as batch.info."""
+    randomize: str | None = setting(None)
+    """MODULE:FUNCTION that draws a JAX environment's parameters, or task for Playground's own."""
+    randomize_per: Literal["episode", "environment"] = setting("episode")
+    """How long a draw of parameters lasts."""
+    env_workers: int = setting(0, at_least=0, at_most=1024)
+    """Subprocesses among which each actor spreads its environments."""
+    env_timeout: float = setting(300.0, above=0)
+    """Seconds before an environment in another process or thread counts as hung."""
+    dataset: str | None = setting(None)
+    """Learn offline from this Minari id or folder, or .npz file."""
+    hindsight: int = setting(0, at_least=0, at_most=1000)
+    """Replay each step with this many goals that its episode went on to reach."""
+    demonstrations: str | None = setting(None)
+    """A dataset to learn from beside the agent's own steps."""
+    demonstration_share: float = setting(0.5, above=0, below=1)
+    """Share of each batch that demonstrations give."""
+    expert: str | None = setting(None)
+    """A dataset for the add-on gail or sqil to imitate. It needs no rewards."""
+    steps: int = setting(100_000, at_least=1)
+    """Environment steps in all; learner steps when offline."""
+    seed: int = setting(0, at_least=0)
+    """Seed of everything random."""
+    deterministic: bool = setting(False)
+    """Make the seed fix the result on a GPU too, which can be slower."""
+    debug: bool = setting(False)
+    """Run losses and the policy without compiling, and stop at a value that is not finite."""
+    init_from: str | None = setting(None)
+    """Start from all that fits of this run's networks and statistics."""
+    init_checkpoint: Which = setting("last")
+    """With init_from: last, best, or the step of a kept checkpoint."""
+    devices: int = setting(1, at_least=1, at_most=1024)
+    """Devices across which the learner splits each batch."""
+    replay: str | tuple[str, ...] | None = setting(None)
+    """memory, reverb, or each shard's HOST:PORT; by default memory, or reverb with actors."""
+    replay_shards: int = setting(1, at_least=1, at_most=1024)
+    """Reverb servers to start, each with a part of replay."""
+    overlap: bool = setting(True)
+    """In one process, act while the learner updates, unless strictly on-policy."""
 
-    teams: dict[str, tuple[str, ...]] = setting(
-        {}, "NAME=PATTERN of the agents that share parameters; by default those with equal spaces."
-    )
-    fixed_teams: dict[str, str | dict[str, Any]] = setting(
-        {}, "TEAM=random, TEAM=RUN or TEAM=MODULE:FUNCTION, for teams that do not learn."
-    )
-    agent_ids: bool | None = setting(None, "Show each agent of a team which it is; by default unless they take turns.")
-    central_value: bool = setting(False, "Let critics read the game's state, or else every agent's observation.")
-    mixer: Literal["none", "vdn", "qmix"] = setting("none", "Have DQN or PQN learn one value for a whole team.")
-    average_rewards: bool = setting(False, "Let a mixer learn from the mean of rewards that differ within a team.")
-    opponents: int = setting(
-        0, "Earlier selves to keep, against which half of all games are played.", at_least=0, at_most=100
-    )
-    opponent_period: float = setting(0.05, "Share of the run between copies to those opponents.", above=0, at_most=1)
-    planning: bool = setting(False, "Give the policy the state and step function of its environment in JAX.")
+    teams: dict[str, tuple[str, ...]] = setting({})
+    """NAME=PATTERN of the agents that share parameters; by default those with equal spaces."""
+    fixed_teams: dict[str, str | dict[str, Any]] = setting({})
+    """TEAM=random, TEAM=RUN or TEAM=MODULE:FUNCTION, for teams that do not learn."""
+    agent_ids: bool | None = setting(None)
+    """Show each agent of a team which it is; by default unless they take turns."""
+    central_value: bool = setting(False)
+    """Let critics read the game's state, or else every agent's observation."""
+    mixer: Literal["none", "vdn", "qmix"] = setting("none")
+    """Have DQN or PQN learn one value for a whole team."""
+    average_rewards: bool = setting(False)
+    """Let a mixer learn from the mean of rewards that differ within a team."""
+    opponents: int = setting(0, at_least=0, at_most=100)
+    """Earlier selves to keep, against which half of all games are played."""
+    opponent_period: float = setting(0.05, above=0, at_most=1)
+    """Share of the run between copies to those opponents."""
+    planning: bool = setting(False)
+    """Give the policy the state and step function of its environment in JAX."""
 
-    log_every: int | None = setting(None, "Steps between rows of metrics; by default 1% of the run.", at_least=1)
-    loggers: tuple[str, ...] = setting(("tensorboard",), "Beside metrics.jsonl: tensorboard, wandb, MODULE:NAME.")
-    callbacks: tuple[str, ...] = setting((), "MODULE:NAME of each callback(run, row), which sees every row.")
-    eval_every: int | None = setting(
-        None, "Steps between evaluations; by default 10% of the run; 0 for the end only.", at_least=0
-    )
-    eval_episodes: int = setting(
-        10, "Episodes in an evaluation; 0 for no evaluation at all.", at_least=0, at_most=1_000_000
-    )
-    eval_env_args: dict[str, Any] = setting({}, "Arguments of evaluation's environments, on top of env_args.")
-    eval_sample: bool = setting(False, "Evaluate with actions drawn as actors do, in place of the best.")
-    eval_max_steps: int = setting(10_000, "Cut an evaluation episode at this length.", at_least=1)
-    target_return: float | None = setting(None, "Stop once an evaluation's mean return reaches this.")
-    checkpoint_seconds: float = setting(300.0, "Seconds of training between checkpoints.", above=0)
-    keep_checkpoints: int = setting(3, "Checkpoints to keep; each also holds the best policy so far.", at_least=1)
+    log_every: int | None = setting(None, at_least=1)
+    """Steps between rows of metrics; by default 1% of the run."""
+    loggers: tuple[str, ...] = setting(("tensorboard",))
+    """Beside metrics.jsonl: tensorboard, wandb, MODULE:NAME."""
+    callbacks: tuple[str, ...] = setting(())
+    """MODULE:NAME of each callback(run, row), which sees every row."""
+    eval_every: int | None = setting(None, at_least=0)
+    """Steps between evaluations; by default 10% of the run; 0 for the end only."""
+    eval_episodes: int = setting(10, at_least=0, at_most=1_000_000)
+    """Episodes in an evaluation; 0 for no evaluation at all."""
+    eval_env_args: dict[str, Any] = setting({})
+    """Arguments of evaluation's environments, on top of env_args."""
+    eval_sample: bool = setting(False)
+    """Evaluate with actions drawn as actors do, in place of the best."""
+    eval_max_steps: int = setting(10_000, at_least=1)
+    """Cut an evaluation episode at this length."""
+    target_return: float | None = setting(None)
+    """Stop once an evaluation's mean return reaches this."""
+    checkpoint_seconds: float = setting(300.0, above=0)
+    """Seconds of training between checkpoints."""
+    keep_checkpoints: int = setting(3, at_least=1)
+    """Checkpoints to keep; each also holds the best policy so far."""
 
-    actors: int = setting(
-        0, "Actor processes, or threads with --replay memory; with 0, the run acts itself.", at_least=0, at_most=10_000
-    )
-    learners: int = setting(1, "Learner processes, which split each batch.", at_least=1, at_most=1024)
-    parameter_period: float | None = setting(
-        None, "Seconds between an actor's fetches of parameters; by default 0.001 for each actor.", at_least=0
-    )
-    launcher: Literal["local", "ray"] = setting("local", "What starts the other processes.")
-    max_restarts: int = setting(3, "Restarts in a row of one process before the run stops.", at_least=0)
-    max_policy_lag: int = setting(64, "Drop queued items made more updates ago than this.", at_least=0)
-    timeout: float = setting(20.0, "Seconds of silence after which the server or learner counts as dead.", at_least=1)
-    key: str | None = setting(None, "A file from `troupe key`. Reverb then lets in its holders alone, from any host.")
-    open_server: bool = setting(False, "Let other hosts reach the Reverb server even without a key.")
-    ray_address: str | None = setting(None, "A Ray cluster to join; by default, start a private one.")
-    ray_resources: dict[str, dict[str, float]] = setting(
-        {}, "Ray resources for each actor, evaluator, learner and server, as in {actor: {CPU: 2}}."
-    )
+    actors: int = setting(0, at_least=0, at_most=10_000)
+    """Actor processes, or threads with --replay memory; with 0, the run acts itself."""
+    learners: int = setting(1, at_least=1, at_most=1024)
+    """Learner processes, which split each batch."""
+    parameter_period: float | None = setting(None, at_least=0)
+    """Seconds between an actor's fetches of parameters; by default 0.001 for each actor."""
+    launcher: Literal["local", "ray"] = setting("local")
+    """What starts the other processes."""
+    max_restarts: int = setting(3, at_least=0)
+    """Restarts in a row of one process before the run stops."""
+    max_policy_lag: int = setting(64, at_least=0)
+    """Drop queued items made more updates ago than this."""
+    timeout: float = setting(20.0, at_least=1)
+    """Seconds of silence after which the server or learner counts as dead."""
+    key: str | None = setting(None)
+    """A file from `troupe key`. Reverb then lets in its holders alone, from any host."""
+    open_server: bool = setting(False)
+    """Let other hosts reach the Reverb server even without a key."""
+    ray_address: str | None = setting(None)
+    """A Ray cluster to join; by default, start a private one."""
+    ray_resources: dict[str, dict[str, float]] = setting({})
+    """Ray resources for each actor, evaluator, learner and server, as in {actor: {CPU: 2}}."""
 
     def __post_init__(self) -> None:
         if isinstance(self.replay, tuple):

@@ -1,12 +1,16 @@
 """A config field is declared once, with its help line and range. Flags, files and Python all pass through here."""
 
+import ast
 import dataclasses
 import functools
+import inspect
+import itertools
 import math
 import numbers
 import operator
 import os
 import re
+import textwrap
 import types
 import typing
 from collections.abc import Mapping
@@ -26,7 +30,7 @@ _BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
 
 def setting(
     default: Value,
-    help: str,
+    help: str = "",
     *,
     at_least: float | None = None,
     above: float | None = None,
@@ -37,6 +41,7 @@ def setting(
 ) -> Value:
     """Declare a config field. A subclass that gives it another default keeps its help and range.
 
+    The help may also be a docstring below the field, where editors show it too.
     `before` is the value for runs that were stored before the field existed, where the default would change them.
     A `fixed` number cannot change while a run lasts: it counts only at the start, or what is stored depends on it.
     """
@@ -56,7 +61,12 @@ class Setting:
     type: Any
     default: Any
     metadata: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    owner: str = ""  # the class that declared it
+    owner: str = ""  # the class that declared it first
+    source: type | None = None  # the class whose declaration holds
+
+    @property
+    def help(self) -> str:
+        return self.metadata.get("help") or (_docstrings_in(self.source).get(self.name, "") if self.source else "")
 
     @property
     def has_keys(self) -> bool:
@@ -87,13 +97,30 @@ def _read_settings(config_type: type) -> dict[str, Setting]:
     found = {}
     for field in dataclasses.fields(config_type):
         declarations = [
-            (base.__name__, declared.metadata)
+            (base, declared.metadata)
             for base in reversed(config_type.__mro__)
             if (declared := vars(base).get("__dataclass_fields__", {}).get(field.name)) and declared.metadata
-        ] or [(config_type.__name__, field.metadata)]
+        ] or [(config_type, field.metadata)]
         default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
-        found[field.name] = Setting(field.name, hints[field.name], default, declarations[-1][1], declarations[0][0])
+        owner, metadata = declarations[0][0].__name__, declarations[-1][1]
+        source = next(base for base, declared in declarations if declared is metadata)
+        found[field.name] = Setting(field.name, hints[field.name], default, metadata, owner, source)
     return found
+
+
+@functools.cache
+def _docstrings_in(config_type: type) -> dict[str, str]:
+    """Returns the docstring below each field of a class. Python keeps none, so they are read from its source."""
+    try:
+        (definition,) = ast.parse(textwrap.dedent(inspect.getsource(config_type))).body
+    except (OSError, TypeError):  # A class that was typed at a prompt has no source.
+        return {}
+    return {
+        ast.unparse(field.target): " ".join(below.value.value.split())
+        for field, below in itertools.pairwise(getattr(definition, "body", ()))
+        if isinstance(field, ast.AnnAssign) and isinstance(below, ast.Expr) and isinstance(below.value, ast.Constant)
+        if isinstance(below.value.value, str)
+    }
 
 
 def values_of(*configs: Any) -> dict[str, Any]:

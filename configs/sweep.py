@@ -11,30 +11,35 @@ MOST_SEEDS, MOST_TRIALS = 1_000, 10_000
 
 @dataclass(frozen=True, kw_only=True)
 class SweepConfig:
-    seeds: int = setting(3, "Runs for each trial, at most 1,000, with seeds counting up from --seed.", at_least=1)
-    search: dict[str, str | list[Any]] | Literal["auto"] = setting(
-        {},
-        "auto for the agent's own ranges; or FIELD=LOW..HIGH, FIELD=log:LOW..HIGH or FIELD=[A,B,C], where a field "
-        "may be loss_settings.KEY or env_args.KEY.",
-    )
-    trials: int = setting(20, "Settings to try, when searching; at most 10,000.", at_least=1)
-    metric: str = setting("eval_return", "The key of metrics.jsonl or summary.json by which trials are ranked.")
-    minimize: bool = setting(False, "Rank a lower metric above a higher.")
-    whole_curve: bool = setting(False, "Rank by the metric's mean over the run, in place of its last value.")
-    prune: bool = setting(False, "Stop trials that fall behind, after 1, 2, 4, 8, ... evaluations.")
-    pruner: str | None = setting(None, "Prune with median (the default), halving, hyperband or MODULE:NAME.")
-    population: int | None = setting(
-        None, "Population-based training, with this many members.", at_least=2, at_most=MOST_SEEDS
-    )
-    replace_share: float = setting(
-        0.25, "Share of a population that copies better members at each evaluation.", at_least=0, at_most=0.5
-    )
-    rerun: bool = setting(True, "Train the winner of a search again, on as many fresh seeds.")
-    jobs: int | None = setting(None, "Runs at once; by default as many as cores and memory allow.", at_least=1)
-    vectorize: bool | None = setting(
-        None, "Run a trial's seeds as one program, on an environment in JAX; by default on an accelerator."
-    )
-    quiet: bool = setting(False, "Show no progress.")
+    seeds: int = setting(3, at_least=1)
+    """Runs for each trial, at most 1,000, with seeds counting up from --seed."""
+    search: dict[str, str | list[Any]] | Literal["auto"] = setting({})
+    """auto for the agent's own ranges; or FIELD=LOW..HIGH, FIELD=log:LOW..HIGH or FIELD=[A,B,C], where a field may be
+    loss_settings.KEY or env_args.KEY."""
+    trials: int = setting(20, at_least=1)
+    """Settings to try, when searching; at most 10,000."""
+    metric: str = setting("eval_return")
+    """The key of metrics.jsonl or summary.json by which trials are ranked."""
+    minimize: bool = setting(False)
+    """Rank a lower metric above a higher."""
+    whole_curve: bool = setting(False)
+    """Rank by the metric's mean over the run, in place of its last value."""
+    prune: bool = setting(False)
+    """Stop trials that fall behind, after 1, 2, 4, 8, ... evaluations."""
+    pruner: str | None = setting(None)
+    """Prune with median (the default), halving, hyperband or MODULE:NAME."""
+    population: int | None = setting(None, at_least=2, at_most=MOST_SEEDS)
+    """Population-based training, with this many members."""
+    replace_share: float = setting(0.25, at_least=0, at_most=0.5)
+    """Share of a population that copies better members at each evaluation."""
+    rerun: bool = setting(True)
+    """Train the winner of a search again, on as many fresh seeds."""
+    jobs: int | None = setting(None, at_least=1)
+    """Runs at once; by default as many as cores and memory allow."""
+    vectorize: bool | None = setting(None)
+    """Run a trial's seeds as one program, on an environment in JAX; by default on an accelerator."""
+    quiet: bool = setting(False)
+    """Show no progress."""
 
     def __post_init__(self) -> None:
         for name, count, most in (("seeds", self.seeds, MOST_SEEDS), ("trials", self.trials, MOST_TRIALS)):

@@ -165,7 +165,7 @@ def pendulum_without_speed() -> gymnasium.Env:
     return gymnasium.wrappers.TransformObservation(gymnasium.make("Pendulum-v1"), lambda seen: seen[:2], space)
 
 
-def main(steps: int = 4000, seed: int = 0) -> Result:
+def main(steps: int = 3000, seed: int = 0) -> Result:
     return train(make_dreamer, pendulum_without_speed, steps=steps, seed=seed)
 
 

@@ -143,7 +143,7 @@ class HindsightAdder(WindowAdder):
         found = audit(stretch, self._goals)
         is_wrong = found.is_unexplained & (np.arange(length) >= outdated)
         first = is_wrong.argmax()
-        self._check.add(length, int(is_wrong.sum()), stretch.reward[first], found.computed[first])
+        self._check.add(length, int(is_wrong.sum()), float(stretch.reward[first]), found.computed[first])
         steps = select(stretch._replace(discount=found.discount), time)._replace(last=time == length - 1)
         steps = relabel(steps, found.penalty[time], steps.next_observation[ACHIEVED], goal, self._goals)
         return with_goal(cut_items(steps, self.spec), goal)

@@ -52,7 +52,7 @@ def own_modules(monkeypatch, tmp_path):
 
 @pytest.mark.manual
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize("page", list(filter(has_code, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(has_code, PAGES)), ids=lambda page: str(page.relative_to(ROOT)))
 def test_the_code_on_a_page_runs(page, monkeypatch, capfd, own_modules):
     def briefly(train, *arguments, **settings):
         settings |= {"min_replay_size": 16, "batch_size": 4} if arguments[0] == "r2d2" else {}  # of sequences
@@ -105,7 +105,9 @@ def test_links_lead_to_files_and_headings():
                 assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings], (page, anchor)
 
 
-def test_the_api_reference_is_what_the_docstrings_give():
-    built = subprocess.run([sys.executable, "-P", ROOT / "scripts/api_reference.py"], capture_output=True, text=True)
+@pytest.mark.parametrize("name", ["api", "commands"])
+def test_the_generated_pages_are_what_the_code_gives(name):
+    command = [sys.executable, "-P", ROOT / "scripts/api_reference.py", name]
+    built = subprocess.run(command, capture_output=True, text=True)
     assert built.returncode == 0, built.stderr
-    assert built.stdout == (ROOT / "docs/api.md").read_text(), "run scripts/api"
+    assert built.stdout == (ROOT / f"docs/reference/{name}.md").read_text(), "run scripts/api"

@@ -1,4 +1,4 @@
-"""Every cell of docs/features.md trains to its normal end, or is refused by name. All goes through the command line."""
+"""Every cell of docs/reference/features.md trains to its normal end, or is refused by name. All goes through the command line."""
 
 import json
 import math
@@ -185,5 +185,5 @@ def test_every_agent_is_in_the_table_and_is_trained():
 
 
 def test_the_manual_shows_these_tables():
-    page = (ROOT / "docs/features.md").read_text()
+    page = (ROOT / "docs/reference/features.md").read_text()
     assert all(f"\n\n{table}\n" in page for table in tables()), "paste what `python tests/support/features.py` prints"

@@ -10,7 +10,7 @@ from kit import ROOT
 
 @pytest.mark.manual
 def test_the_tutorial_runs_with_its_loss_edited_and_trained_again():
-    notebook = nbformat.read(ROOT / "docs/tutorial.ipynb", as_version=4)
+    notebook = nbformat.read(ROOT / "docs/tutorials/notebook.ipynb", as_version=4)
     code = [cell for cell in notebook.cells if cell.cell_type == "code"]
     code[0].source += "\nSTEPS, SEEDS = 1200, 2"
     define, train = code[3:5]

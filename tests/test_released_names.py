@@ -17,6 +17,6 @@ def names_in(reference):
 
 
 def test_a_name_that_has_gone_has_its_step_in_the_changelog():
-    gone = set(RELEASED.read_text().split()) - names_in((ROOT / "docs" / "api.md").read_text())
+    gone = set(RELEASED.read_text().split()) - names_in((ROOT / "docs/reference/api.md").read_text())
     changelog = (ROOT / "CHANGELOG.md").read_text()
     assert [name for name in sorted(gone) if f"`{name}`" not in changelog] == []

@@ -17,7 +17,7 @@ from ..settings import setting
 
 @dataclass(frozen=True, kw_only=True)
 class PQNConfig(OnlineConfig):
-    """The settings of PQN. `troupe train pqn --help` explains each."""
+    """The settings of PQN."""
 
     search_ranges: ClassVar[Ranges] = {"trace_decay": "0.5..0.95", "epsilon_end": "log:0.01..0.2"}
 
@@ -27,23 +27,27 @@ class PQNConfig(OnlineConfig):
     learning_rate: float = 5e-4
     learning_rate_schedule: Literal["constant", "linear", "cosine"] = "linear"
     max_gradient_norm: float | None = 10.0
-    sequence_length: int = setting(
-        32, "Steps of each environment in a batch.", at_least=1, at_most=LONGEST_SEQUENCE, fixed=True
-    )
-    epochs: int = setting(4, "Passes over each batch.", at_least=1, at_most=10_000)
-    minibatches: int = setting(8, "Updates in each pass.", at_least=1, at_most=2**24)
-    policy_lag: int = setting(
-        0, "With 1, act while the learner learns from the batch before.", at_least=0, at_most=1, fixed=True
-    )
-    trace_decay: float = setting(0.65, "λ of the returns; 0 gives one-step Q-learning.", at_least=0, at_most=1)
-    epsilon_start: float = setting(1.0, "Chance of a random action at the start.", at_least=0, at_most=1)
-    epsilon_end: float = setting(0.05, "Chance of a random action in the end.", at_least=0, at_most=1)
-    exploration_fraction: float = setting(0.2, "Share of the run over which ε falls.", above=0, at_most=1)
+    sequence_length: int = setting(32, at_least=1, at_most=LONGEST_SEQUENCE, fixed=True)
+    """Steps of each environment in a batch."""
+    epochs: int = setting(4, at_least=1, at_most=10_000)
+    """Passes over each batch."""
+    minibatches: int = setting(8, at_least=1, at_most=2**24)
+    """Updates in each pass."""
+    policy_lag: int = setting(0, at_least=0, at_most=1, fixed=True)
+    """With 1, act while the learner learns from the batch before."""
+    trace_decay: float = setting(0.65, at_least=0, at_most=1)
+    """λ of the returns; 0 gives one-step Q-learning."""
+    epsilon_start: float = setting(1.0, at_least=0, at_most=1)
+    """Chance of a random action at the start."""
+    epsilon_end: float = setting(0.05, at_least=0, at_most=1)
+    """Chance of a random action in the end."""
+    exploration_fraction: float = setting(0.2, above=0, at_most=1)
+    """Share of the run over which ε falls."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class PPOConfig(ActorCriticConfig):
-    """The settings of PPO. `troupe train ppo --help` explains each."""
+    """The settings of PPO."""
 
     search_ranges: ClassVar[Ranges] = {"gae_lambda": "0.8..0.98", "entropy_cost": "log:1e-4..0.03"}
 
@@ -54,71 +58,86 @@ class PPOConfig(ActorCriticConfig):
     num_envs: int = 16
     sequence_length: int = 64
     initial_scale: float = 0.6
-    epochs: int = setting(8, "Passes over each batch.", at_least=1, at_most=10_000)
-    minibatches: int = setting(8, "Updates in each pass.", at_least=1, at_most=2**24)
-    policy_lag: int = setting(
-        0, "With 1, act while the learner learns from the batch before.", at_least=0, at_most=1, fixed=True
-    )
-    gae_lambda: float = setting(0.92, "λ of generalised advantage estimation.", at_least=0, at_most=1)
-    clip_range: float = setting(0.2, "How far the probability ratio may move from 1.", above=0)
-    decay_clip_range: bool = setting(False, "Shrink clip_range linearly to zero over the run.")
-    value_clip_range: float | None = setting(None, "How far a value may move from its old estimate.", above=0)
-    max_kl: float | None = setting(None, "Stop a batch's epochs once the policy has moved by this KL.", above=0)
-    target_kl: float | None = setting(None, "Adapt the learning rate, so that updates keep about this KL.", above=0)
-    entropy_cost: float = setting(0.0, "Weight of the entropy bonus.", at_least=0)
-    final_entropy_cost: float | None = setting(None, "Move entropy_cost to this, linearly over the run.", at_least=0)
-    normalize_advantages: bool = setting(True, "Standardise advantages within each minibatch.")
-    min_advantage_std: float = setting(
-        0.1, "Standardising never divides by less, so that noise is not blown up.", at_least=0, before=0.0
-    )
-    reuse_values: bool = setting(
-        True, "On images, keep the values from acting in place of a second pass.", before=False
-    )
+    epochs: int = setting(8, at_least=1, at_most=10_000)
+    """Passes over each batch."""
+    minibatches: int = setting(8, at_least=1, at_most=2**24)
+    """Updates in each pass."""
+    policy_lag: int = setting(0, at_least=0, at_most=1, fixed=True)
+    """With 1, act while the learner learns from the batch before."""
+    gae_lambda: float = setting(0.92, at_least=0, at_most=1)
+    """λ of generalised advantage estimation."""
+    clip_range: float = setting(0.2, above=0)
+    """How far the probability ratio may move from 1."""
+    decay_clip_range: bool = setting(False)
+    """Shrink clip_range linearly to zero over the run."""
+    value_clip_range: float | None = setting(None, above=0)
+    """How far a value may move from its old estimate."""
+    max_kl: float | None = setting(None, above=0)
+    """Stop a batch's epochs once the policy has moved by this KL."""
+    target_kl: float | None = setting(None, above=0)
+    """Adapt the learning rate, so that updates keep about this KL."""
+    entropy_cost: float = setting(0.0, at_least=0)
+    """Weight of the entropy bonus."""
+    final_entropy_cost: float | None = setting(None, at_least=0)
+    """Move entropy_cost to this, linearly over the run."""
+    normalize_advantages: bool = setting(True)
+    """Standardise advantages within each minibatch."""
+    min_advantage_std: float = setting(0.1, at_least=0, before=0.0)
+    """Standardising never divides by less, so that noise is not blown up."""
+    reuse_values: bool = setting(True, before=False)
+    """On images, keep the values from acting in place of a second pass."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class IMPALAConfig(ActorCriticConfig):
-    """The settings of IMPALA. `troupe train impala --help` explains each."""
+    """The settings of IMPALA."""
 
     search_ranges: ClassVar[Ranges] = {"vtrace_lambda": "0.7..1.0", "entropy_cost": "log:1e-3..0.03"}
 
     learning_rate: float = 2e-3
     learning_rate_schedule: Literal["constant", "linear", "cosine"] = "linear"
     num_envs: int = 16
-    batch_size: int = setting(8, "Sequences in a batch, across all devices.", at_least=1, at_most=2**24)
-    sequence_period: int | None = setting(
-        None,
-        "Steps between sequence starts; by default their length.",
-        at_least=1,
-        at_most=LONGEST_SEQUENCE,
-        fixed=True,
-    )
-    entropy_cost: float = setting(0.01, "Weight of the entropy bonus.", at_least=0)
-    vtrace_lambda: float = setting(1.0, "λ of the V-trace return.", at_least=0, at_most=1)
-    max_importance_weight: float = setting(1.0, "Truncation of importance weights (ρ̄).", above=0)
-    center_advantages: bool = setting(True, "Subtract the batch's mean from the advantages.")
+    batch_size: int = setting(8, at_least=1, at_most=2**24)
+    """Sequences in a batch, across all devices."""
+    sequence_period: int | None = setting(None, at_least=1, at_most=LONGEST_SEQUENCE, fixed=True)
+    """Steps between sequence starts; by default their length."""
+    entropy_cost: float = setting(0.01, at_least=0)
+    """Weight of the entropy bonus."""
+    vtrace_lambda: float = setting(1.0, at_least=0, at_most=1)
+    """λ of the V-trace return."""
+    max_importance_weight: float = setting(1.0, above=0)
+    """Truncation of importance weights (ρ̄)."""
+    center_advantages: bool = setting(True)
+    """Subtract the batch's mean from the advantages."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class VMPOConfig(TrustRegionConfig, ActorCriticConfig):
-    """The settings of V-MPO. `troupe train vmpo --help` explains each."""
+    """The settings of V-MPO."""
 
     search_ranges: ClassVar[Ranges] = {"gae_lambda": "0.7..1.0"}
 
     learning_rate: float = 1e-3
     num_envs: int = 16
     sequence_length: int = 50
-    batch_size: int = setting(8, "Sequences in a batch, across all devices.", at_least=1, at_most=2**24)
-    target_period: int = setting(4, "Updates between copies to the target policy, which acts.", at_least=1)
-    gae_lambda: float = setting(1.0, "λ of the value targets and advantages.", at_least=0, at_most=1)
-    top_fraction: float = setting(
-        0.5, "Share of steps, by advantage, that the policy is fitted to.", above=0, at_most=1
-    )
-    center_weights: bool = setting(False, "Subtract the mean weight, and add the exact KL that it stands for.")
-    entropy_cost: float = setting(0.0, "Weight of an entropy bonus.", at_least=0)
-    importance_weights: bool = setting(False, "Reweight steps from older actors towards the target policy.")
-    mask_episode_starts: bool = setting(False, "Give each episode's first step a restarting weight of 0.")
-    normalize_values: bool = setting(True, "Normalise value targets with PopArt.")
+    batch_size: int = setting(8, at_least=1, at_most=2**24)
+    """Sequences in a batch, across all devices."""
+    target_period: int = setting(4, at_least=1)
+    """Updates between copies to the target policy, which acts."""
+    gae_lambda: float = setting(1.0, at_least=0, at_most=1)
+    """λ of the value targets and advantages."""
+    top_fraction: float = setting(0.5, above=0, at_most=1)
+    """Share of steps, by advantage, that the policy is fitted to."""
+    center_weights: bool = setting(False)
+    """Subtract the mean weight, and add the exact KL that it stands for."""
+    entropy_cost: float = setting(0.0, at_least=0)
+    """Weight of an entropy bonus."""
+    importance_weights: bool = setting(False)
+    """Reweight steps from older actors towards the target policy."""
+    mask_episode_starts: bool = setting(False)
+    """Give each episode's first step a restarting weight of 0."""
+    normalize_values: bool = setting(True)
+    """Normalise value targets with PopArt."""
 
     def __post_init__(self) -> None:
         if self.top_fraction * self.batch_size * self.sequence_length < 1:

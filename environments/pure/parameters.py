@@ -42,7 +42,9 @@ class Parametrized:
     def __init__(self, env: Any, name: str, reading: Reading) -> None:
         self.name, self._env, self._is_per_episode = name, env, reading.randomize_per == "episode"
         if not (takes_params(env) or hasattr(env, "all_params")):
-            raise TroupeError(f"randomize needs parameters, and {name} has none. docs/robots.md shows how to add them.")
+            raise TroupeError(
+                f"randomize needs parameters, and {name} has none. docs/guides/robots.md shows how to add them."
+            )
         params = env.params if takes_params(env) else env.all_params()
         if not isinstance(params, Mapping):
             raise TroupeError(f"{name}: params must be a dict of numbers and arrays, not {params!r:.60}.")

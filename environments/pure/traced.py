@@ -100,7 +100,9 @@ class TracedEnvironment:
         if call.method != SET_PARAMS:
             raise call.refusal("an environment in JAX is compiled, and would not notice")
         if not self.parametrized:
-            raise TroupeError(f"{self.name} has no parameters that can change. docs/robots.md shows how to add them.")
+            raise TroupeError(
+                f"{self.name} has no parameters that can change. docs/guides/robots.md shows how to add them."
+            )
         return self.parametrized.checked(call.kwargs)
 
     def with_changes(self, leaves: Leaves, changes: Params, rows: Any = ...) -> Leaves:

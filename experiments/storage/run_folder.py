@@ -1,4 +1,4 @@
-"""Makes a run's folder, and reads and writes the small JSON records in it. docs/runs.md has the layout."""
+"""Makes a run's folder, and reads and writes the small JSON records in it. docs/reference/runs.md has the layout."""
 
 import contextlib
 import dataclasses

@@ -30,7 +30,9 @@ from .results import PopulationResult
 from .stored_run import ChangedRunError
 from .study import Study
 
-MemberRecord = dict[str, Any]  # a member's `values` and `score` in one generation; docs/populations.md lists the rest
+MemberRecord = dict[
+    str, Any
+]  # a member's `values` and `score` in one generation; docs/reference/populations.md lists the rest
 _LAST_EPISODES = 100
 
 

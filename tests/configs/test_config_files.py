@@ -93,7 +93,7 @@ def test_a_written_config_reads_back_the_same():
 @pytest.mark.parametrize("agent", BUILT_IN)
 def test_fields_have_help_and_presets_load(agent):
     real = settings_of(config_type(agent))
-    assert all(setting.metadata["help"] for setting in (real | settings_of(RunConfig)).values())
+    assert all(setting.help for setting in (real | settings_of(RunConfig)).values())
     for env in presets_of(agent):
         _, config = settle_run(agent, [Layer({"env": env, "dataset": "d.npz"})])
         assert dataclasses.asdict(config) != dataclasses.asdict(config_type(agent)())

@@ -62,7 +62,7 @@ def registered():
 
 
 def listed_as_refused():
-    section = (ROOT / "docs/jax-environments.md").read_text().split("### Refused ids")[1].split("\n#")[0]
+    section = (ROOT / "docs/reference/jax-environments.md").read_text().split("### Refused ids")[1].split("\n#")[0]
     return re.findall(r"`(\w+/[^`]+)`", "".join(row.split("|")[1] for row in re.findall(r"(?m)^\|.*", section)))
 
 

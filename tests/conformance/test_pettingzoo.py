@@ -140,7 +140,7 @@ def test_troupe_plays_a_game_as_its_documented_loop_does(task, form):
 def test_no_id_is_refused_and_the_manual_counts_them():
     for task in TASKS:
         assert probe_spec(RunConfig(agent="ppo", env=f"pettingzoo/{task}")).game
-    manual = " ".join((ROOT / "docs" / "games.md").read_text().split())
+    manual = " ".join((ROOT / "docs/reference/games.md").read_text().split())
     assert f"register {len(TASKS)} games that need no download, and Troupe refuses none of them" in manual
     assert f"The {len(ATARI)} games under `pettingzoo/atari/`" in manual
 

@@ -1,4 +1,4 @@
-"""The job script in docs/distributed.md."""
+"""The job script in docs/reference/distributed.md."""
 
 import contextlib
 import os
@@ -44,7 +44,9 @@ PartitionName=all Nodes=ALL Default=YES
 
 
 def small_script():
-    script = re.search(r"```sh\n(#!/bin/bash.*?)```", (ROOT / "docs/distributed.md").read_text(), re.DOTALL)[1]
+    script = re.search(r"```sh\n(#!/bin/bash.*?)```", (ROOT / "docs/reference/distributed.md").read_text(), re.DOTALL)[
+        1
+    ]
     small_run = shlex.join(["dqn", *flags(small("dqn", steps=10**8, log_every=200, timeout=40))])
     return script.replace("impala --env my_envs:Maze", small_run).replace("my_envs", "toys").replace("32\n", "2\n")
 

@@ -1,6 +1,6 @@
 """Which features work with which ways of running, and a few runs that between them try every such pair.
 
-Run this file to print the tables of docs/features.md.
+Run this file to print the tables of docs/reference/features.md.
 
 A run is a set of the names below. General pairwise generators treat all runs as equally dear, and one on Ray takes ten
 times as long as one in a single process. So the runs are chosen here, by the most new pairs for each second.
@@ -38,11 +38,11 @@ OPTIONS = {
     "workers": "`--env-workers`",
     "core": "a recurrent `--core`",
     "network": "your own `--network`",
-    "loss": "your own [`--loss`](own-loss.md)",
+    "loss": "your own [`--loss`](../tutorials/3-your-own-loss.md)",
     "raw": "`--no-normalize-observations`",
     "prioritised": "`--prioritized`",
-    "hindsight": "[`--hindsight`](sparse-rewards.md)",
-    "demonstrations": "[`--demonstrations`](sparse-rewards.md)",
+    "hindsight": "[`--hindsight`](../guides/sparse-rewards.md)",
+    "demonstrations": "[`--demonstrations`](../guides/sparse-rewards.md)",
     "warm": "[`--init-from`](warm-starts.md)",
     "lag": "[`--policy-lag`](accelerators.md#acting-beside-learning)",
     "callbacks": "`--callbacks`",

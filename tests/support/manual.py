@@ -91,6 +91,8 @@ def size_flags(words):
     if name == "sweep":
         sizes |= {"--seeds": 1 if "--search" in words else 2, "--jobs": 1}
         sizes |= {"--population": 2} if "--population" in words else {"--trials": 2} if "--search" in words else {}
+    if name == "check":
+        sizes["--seconds"] = 1
     if name in ("eval", "record"):
         sizes["--episodes"] = 2
     return [] if "--help" in words else [str(word) for pair in sizes.items() for word in pair]

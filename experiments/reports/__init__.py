@@ -1,0 +1,1 @@
+"""Writes a report on runs, sweeps or populations, as one HTML file."""
