@@ -150,6 +150,22 @@ class Plot(_ReadsRuns):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Report(_ReadsRuns):
+    """Write a report on runs, sweeps or populations, as one HTML file."""
+
+    against: list[str] = setting([], "MODULE:FUNCTION of a controller, to play the same episodes as the policy.")
+    out: str = setting("report.html", "The file to write.")
+    episodes: int = setting(30, "New episodes that the policy plays.", at_least=1)
+    plays: bool = setting(True, "Play the run's environment. Otherwise the report comes from the logs alone.")
+    video: bool = setting(True, "Film one episode, if the environment can render.")
+
+    def __call__(self, words: list[str], settings: Layer) -> None:
+        with contextlib.redirect_stdout(sys.stderr):  # environments print too
+            path = experiments.report(words, **vars(self))
+        print(path)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Compare(_ReadsRuns):
     """Rank groups of runs, with intervals and the chance that one beats another."""
 
@@ -201,25 +217,10 @@ class List(Command):
         print("'any' means those same spaces as actions.")
 
 
-COMMANDS: dict[str, type[Command]] = {
-    command.__name__.lower(): command
-    for command in (
-        Check,
-        Train,
-        Resume,
-        Diagnose,
-        Eval,
-        Record,
-        Import,
-        Estimate,
-        Export,
-        Plot,
-        Compare,
-        Sweep,
-        List,
-        Replay,
-        Learner,
-        Actor,
-        Key,
-    )
+GROUPS: dict[str, tuple[type[Command], ...]] = {
+    "Train": (Check, Train, Resume, Sweep, List),
+    "Look at the result": (Eval, Diagnose, Report, Compare, Plot, Export),
+    "Work with logs and datasets": (Record, Import, Estimate),
+    "Start the roles of a distributed run by hand": (Replay, Learner, Actor, Key),
 }
+COMMANDS = {command.__name__.lower(): command for commands in GROUPS.values() for command in commands}

@@ -25,10 +25,9 @@ from ..runtime.errors import TroupeError, suggestion
 from ..runtime.interrupts import Interrupts
 from ..runtime.users_code import describe, is_users_error
 from ..runtime.xla.process import claim_process, has_joined_processes, leave_accelerators_free
-from .commands import COMMANDS, Command
-from .flags import HELP_FLAGS, add_ons_among, describe_flags, parse_flags
-
-_TITLES = {"RunConfig": "The run", "NetworkConfig": "Networks", "OptimizerConfig": "Optimiser"}
+from .commands import COMMANDS
+from .flags import HELP_FLAGS, add_ons_among, parse_flags
+from .help import help_of, overview
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -74,7 +73,7 @@ def _run(arguments: list[str]) -> None:
     if arguments[:1] == ["help"]:
         arguments = [*arguments[1:], "--help"]
     if not arguments or arguments[0] in HELP_FLAGS:
-        print(_overview())
+        print(overview())
         return
     name, *words = arguments
     if name == "--version":
@@ -93,7 +92,7 @@ def _run(arguments: list[str]) -> None:
     if wants_help:
         hidden = FIXED_AT_START if kind.takes == "run" else ("agent",)
         shown = [field for key, field in fields.items() if key not in hidden]
-        print(_help(name, kind, agent, [*own.values()], [*shown, *filter(can_change, of_the_agent.values())]))
+        print(help_of(name, kind, agent, [*own.values()], [*shown, *filter(can_change, of_the_agent.values())]))
         return
 
     positional, values = parse_flags(words, of_the_agent | fields | own, f"{name} {agent}" if agent else name)
@@ -130,32 +129,6 @@ def _settings_of_stored_agent(words: list[str]) -> dict[str, Setting]:
     """Returns the named run's agent's settings. With no run, it returns the usual ones, so that flags still parse."""
     stored = next((each.read_config() for each in map(RunFolder, words) if os.path.isfile(each.config_file)), None)
     return settings_of(config_type_of(canonical_name(stored.values["agent"]), [stored]) if stored else OnlineConfig)
-
-
-def _overview() -> str:
-    commands = "\n".join(f"  {f'{name} {kind.usage}':16}{kind.__doc__}" for name, kind in COMMANDS.items())
-    return (
-        f"Troupe trains reinforcement-learning agents.\n\nusage: troupe COMMAND ...\n\n{commands}\n\n"
-        "Start with:  troupe train auto --env CartPole-v1\n"
-        "`troupe COMMAND --help` lists a command's flags, and `troupe train AGENT --help` an agent's too."
-    )
-
-
-def _help(name: str, kind: type[Command], agent: str | None, flags: list[Setting], fields: list[Setting]) -> str:
-    sections: dict[str, list[Setting]] = {"Flags": flags, "The run": [], "The agent": []}
-    for field in fields:
-        title = field.owner if field.owner.startswith("The add-on") else _TITLES.get(field.owner, "The agent")
-        sections.setdefault(title, []).append(field)
-    parts = [f"usage: troupe {name} {agent or kind.usage} [FLAGS]\n\n{kind.__doc__}"]
-    parts += [describe_flags(title, settings) for title, settings in sections.items() if settings]
-    if kind.takes == "agent":
-        parts.append(
-            "Defaults are in brackets. A preset for the environment overrides them; see `troupe list`."
-            if agent and agent != AUTO
-            else f"AGENT is {', '.join(BUILT_IN)} or MODULE:NAME. Name one to see its flags too. {AUTO} chooses one "
-            "by the environment's spaces and --steps, and takes the flags of the one that it chooses."
-        )
-    return "\n\n".join(parts)
 
 
 if __name__ == "__main__":

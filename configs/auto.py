@@ -43,7 +43,7 @@ def choose(task: Task) -> Choice:
         return _ppo(task)
     steps = f"{task.steps:,} steps"
     if task.is_bounded_box and task.steps <= _FEW_STEPS and not task.has_pictures:
-        return Choice("xqc", f"the actions are continuous, and {steps} are few, so each must count", {})
+        return Choice("xqc", f"the actions are continuous, and it learns the most from as few as {steps}", {})
     agent, kind = ("dqn", "are discrete") if task.is_discrete else ("sac", "are not one discrete choice")
     settings: dict[str, Any] = {}
     if task.steps > _FEW_STEPS:

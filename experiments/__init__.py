@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from .logged.estimating import estimate as estimate
     from .logged.importing import Imported as Imported
     from .logged.importing import import_table as import_table
+    from .reports.reporting import report as report
     from .results.comparing import compare as compare
     from .results.comparison import Comparison as Comparison
     from .results.evaluating import evaluate as evaluate
@@ -47,6 +48,7 @@ _NAMES = {
     ".logged.datasets": ["Dataset", "load_dataset"],
     ".logged.estimating": ["ReturnEstimate", "estimate"],
     ".logged.importing": ["Imported", "import_table"],
+    ".reports.reporting": ["report"],
     ".results.comparing": ["compare"],
     ".results.comparison": ["Comparison"],
     ".results.export": ["GamePolicy", "TrainedPolicy", "export_policy"],

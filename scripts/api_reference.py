@@ -27,12 +27,14 @@ INTRODUCTION = """# API reference
 What this page lists is public, and keeps working from release to release. Methods that it leaves out are Troupe's own.
 `scripts/api` writes it from the code.
 
-A config's table has the fields that it adds to its bases, or for which it has another default. Each field is also a flag: `batch_size` is `--batch-size`.
+A config's table has the fields that it adds to its bases, or for which it has another default.
+Each field is also a flag: `batch_size` is `--batch-size`.
 [`RunConfig`](#runconfig) has the fields that every run has.
 """
 ON_COMMANDS = """# Commands
 
-This page lists each command's own flags, and `scripts/api` writes it from the code. `train`, `learner`, `sweep` and `resume` also take the fields of
+This page lists each command's own flags, and `scripts/api` writes it from the code.
+`train`, `learner`, `sweep` and `resume` also take the fields of
 [the run](api.md#runconfig) and of [the agent](agents/README.md).
 """
 

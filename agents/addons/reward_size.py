@@ -18,6 +18,7 @@ from ...actors.policy import as_decision
 from ...configs.agent import ActorCriticConfig, RewardConfig
 from ...environments.specs.spec import EnvironmentSpec
 from ...learners import Group, LossInputs, Prepared
+from ...learners.gradients import sum_over_devices
 from ...learners.recipe import AddedPrepare
 from ...networks.heads import FORBIDDEN
 from ...networks.statistics import OUTLIER, typical_size
@@ -54,7 +55,7 @@ class RewardSize(NamedTuple):
         )
         is_paid, squares = reward != 0, jnp.square(jnp.clip(reward, -limit, limit))
         sums = jnp.stack([jnp.ones_like(reward), is_paid, is_paid & goes_on, squares]).reshape(4, -1).sum(axis=1)
-        steps, paid, going_on, square_sum = jax.lax.psum(sums, axis_name) if axis_name else sums
+        steps, paid, going_on, square_sum = sum_over_devices(sums, axis_name) if axis_name else sums
         counts = self.steps + steps, self.rewarded_steps + paid, self.rewarded_steps_that_go_on + going_on
         mean_square = self.mean_square + (square_sum - paid * self.mean_square) / jnp.maximum(counts[1], 1)
         horizon = 1 / jnp.maximum(1 - discount**2, 1 / _LONGEST_HORIZON)

@@ -31,7 +31,9 @@ class RNDSettings:
 def rnd(agent: Agent, settings: RNDSettings, spec: EnvironmentSpec) -> Agent:
     """Adds the bonus to the agent's rewards, and an objective that trains the predictor."""
     if not isinstance(config := agent.config, OnlineConfig):
-        raise TroupeError("rnd rewards exploration, and this agent learns from a dataset alone. Leave out --add rnd.")
+        raise TroupeError(
+            "rnd rewards exploration, and this agent does not learn from rewards online. Leave out --add rnd."
+        )
     layers = NetworkConfig(
         hidden_sizes=settings.hidden_sizes, image_torso=config.image_torso, policy_keys=config.policy_keys
     )

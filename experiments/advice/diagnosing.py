@@ -11,6 +11,7 @@ import numpy as np
 
 from ...agents.building.plan import Plan
 from ...agents.building.policies import compile_policy
+from ...configs.run import RunConfig
 from ...environments.opening import may_be_a_simulator, open_environment
 from ...environments.specs.spaces import Nest, flatten
 from ...learners.layout import Vectors
@@ -31,7 +32,7 @@ from .play import Steps, play
 from .run_findings import Evidence, findings_in
 
 _ENVIRONMENTS, _MOST_STEPS, _FEWEST_STEPS, _SECONDS = 8, 16_000, 2000, 20.0
-_FIGURES = {
+FIGURES = {
     "eval_return": "return in the last evaluation",
     "best_eval_return": "return in the best evaluation",
     "random_return": "return of random play",
@@ -63,7 +64,7 @@ class Diagnosis:
         return json.dumps(dataclasses.asdict(self))
 
     def __str__(self) -> str:
-        figures = [f"  {_FIGURES[name]:40}{readable_number(value):>12}" for name, value in self.figures.items()]
+        figures = [f"  {FIGURES[name]:40}{readable_number(value):>12}" for name, value in self.figures.items()]
         left_out = [f"Not checked: {each}." for each in self.not_checked]
         return "\n".join(
             [f"{self.run}, at step {self.steps:,}", *figures, *left_out, "", describe_findings(self.findings)]
@@ -81,7 +82,7 @@ def diagnose(folder: PathLike, *, plays: bool = True) -> Diagnosis:
     known = (summary.random_return, summary.beats_random) if summary else (None, None)
     evidence = Evidence(run_folder, run, config, list(read_rows(run_folder.metrics_file)), *known, None)
     figures, not_checked = dict[str, float](), []
-    if obstacle := _obstacle_to_play(evidence, plays):
+    if obstacle := obstacle_to_play(run_folder, run) or (None if plays else "that was turned off"):
         not_checked.append(f"what needs play, since {obstacle}")
     else:
         plan, vectors = load(run_folder.path, "last")
@@ -97,19 +98,17 @@ def diagnose(folder: PathLike, *, plays: bool = True) -> Diagnosis:
             evidence = dataclasses.replace(evidence, unexplained=memory.unexplained_shares(steps))
     figures |= dict(_figures(evidence))
     taken = int(evidence.series("steps").max(initial=0))
-    figures = {name: figures[name] for name in _FIGURES if name in figures}
+    figures = {name: figures[name] for name in FIGURES if name in figures}
     return Diagnosis(str(run_folder.path), taken, findings_in(evidence), figures, not_checked)
 
 
-def _obstacle_to_play(evidence: Evidence, plays: bool) -> str | None:
-    run = evidence.run
-    if not plays:
-        return "that was turned off"
+def obstacle_to_play(folder: RunFolder, run: RunConfig) -> str | None:
+    """Says why a run's policy should not be played unasked, if there is a reason."""
     if not run.evaluates or is_instance_name(run.env):  # There may be only one robot, which is not ours to move.
         return "the run has no environment to evaluate in"
-    if not saved_in(evidence.folder.checkpoints):
+    if not saved_in(folder.checkpoints):
         return "the run has no checkpoint yet"
-    return "the run has failed" if evidence.folder.read_failure() else None
+    return "the run has failed" if folder.read_failure() else None
 
 
 def _obstacle_to_study(plan: Plan) -> str | None:

@@ -195,7 +195,7 @@ def _still_improving(evidence: Evidence) -> Iterator[Finding]:
             "still_improving",
             f"the return was still rising, from {readable_number(before)} soon after halfway to "
             f"{readable_number(last)} at the end.",
-            f"Give it more steps: `{evidence.folder.resume_command} --steps {steps}`.",
+            f"Train it for longer, with `{evidence.folder.resume_command} --steps {steps}`.",
             {"return_after_halfway": before, "last_return": last},
         )
 
@@ -226,7 +226,8 @@ def _no_better_than_random(evidence: Evidence) -> Iterator[Finding]:
 
 def _smoothed(curve: np.ndarray) -> np.ndarray:
     width = max(len(curve) // 10, 1)
-    return np.convolve(curve, np.full(width, 1 / width), "valid")
+    totals = np.append(0, np.cumsum(curve))
+    return (totals[width:] - totals[:-width]) / width
 
 
 def _noise(curve: np.ndarray) -> float:

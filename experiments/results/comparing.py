@@ -24,6 +24,7 @@ from .groups import (
     group_runs,
     split_by,
     split_players,
+    task_of,
 )
 
 Tasks = Mapping[str, Mapping[str, Group]]  # the groups on each environment, by label
@@ -57,7 +58,7 @@ def compare(
         raise TroupeError("\n".join([f"there is nothing to compare.{hint}", *notes]))
     sign = -1 if lower_is_better else 1  # Ranking goes by scores of which the higher is the better.
     runs = [replace(run, score=_signed(run.score, sign)) for run in runs]
-    by_task = split_by(runs, lambda run: _task_of(run, metric))
+    by_task = split_by(runs, lambda run: task_of(run, metric))
     tasks = {task: groups for task, own in by_task.items() if (groups := group_runs(own, _has_ended))}
     _check_ranges(ranges, sorted({run.source for run in runs if _has_ended(run)}), len(tasks))
     notes += _cautions(tasks)
@@ -128,14 +129,6 @@ def _seed_scores(group: Group) -> np.ndarray:
         finished = [run.score for run in repeats if math.isfinite(run.score)]
         scores.append(np.mean(finished) if finished else FAILED if any(map(_has_ended, repeats)) else math.nan)
     return np.array(scores)
-
-
-def _task_of(run: FoundRun, metric: str) -> str:
-    """Names the environment and its arguments, since scores are comparable only where both are the same."""
-    arguments = run.config.get("env_args") or {}
-    if metric.removeprefix("best_").startswith("eval"):
-        arguments = arguments | (run.config.get("eval_env_args") or {})
-    return " ".join([run.source, *(f"{key}={value}" for key, value in sorted(arguments.items()))])
 
 
 def _check_ranges(ranges: Mapping[str, Sequence[float]], sources: Sequence[str], tasks: int) -> None:

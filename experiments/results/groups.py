@@ -62,6 +62,14 @@ def by_seed(runs: Iterable[FoundRun]) -> list[Group]:
     return list(split_by(runs, lambda run: run.config.get("seed", 0)).values())
 
 
+def task_of(run: FoundRun, metric: str) -> str:
+    """Names the environment and its arguments, since scores are comparable only where both are the same."""
+    arguments = run.config.get("env_args") or {}
+    if metric.removeprefix("best_").startswith("eval"):
+        arguments = arguments | (run.config.get("eval_env_args") or {})
+    return " ".join([run.source, *(f"{key}={value}" for key, value in sorted(arguments.items()))])
+
+
 def describe_size(runs: Group) -> str:
     count = len(by_seed(runs))
     seeds = f"{count} seed" + ("s" if count > 1 else "")

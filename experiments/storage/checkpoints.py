@@ -1,4 +1,7 @@
-"""Finds a run's newest whole checkpoint, and the newest replay that goes with it. docs/reference/runs.md has the layout."""
+"""Finds a run's newest whole checkpoint, and the newest replay that goes with it.
+
+docs/reference/runs.md has the layout.
+"""
 
 import itertools
 from pathlib import Path

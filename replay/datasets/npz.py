@@ -1,4 +1,7 @@
-"""Reads and writes datasets as `.npz` files of plain arrays, with one row per step. docs/reference/datasets.md has the format."""
+"""Reads and writes datasets as `.npz` files of plain arrays, with one row per step.
+
+docs/reference/datasets.md has the format.
+"""
 
 import dataclasses
 import itertools

@@ -124,7 +124,7 @@ def _facts_of(env: Any, name: str) -> _Task:
     if fact_about(env, "jaxmarl", _STORM):
         raise TroupeError(
             f"{name} gives arrays in the place of dicts by agent, and a new episode's observation in the place of "
-            "the last one. Write a game of your own around it, as docs/reference/games.md shows."
+            "the last one. Write a game of your own around it, as docs/guides/games.md shows."
         )
     known = fact_about(env, "jaxmarl", _TASKS)
     masks = (known and known.masks) or _users_masks(env)
