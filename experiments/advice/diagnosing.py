@@ -91,6 +91,8 @@ def diagnose(folder: PathLike, *, plays: bool = True) -> Diagnosis:
             if not (obstacle := _obstacle_to_study(plan)):
                 steps = _play_the_policy(plan, vectors)
                 figures = _discounted_return(steps, config) | _endings(steps)
+                if figures.get("terminated_share") == 1 and (steps.reward < 0).all():
+                    evidence = dataclasses.replace(evidence, costly_length=figures["episode_length"])
                 obstacle = _obstacle_to_memory(plan, steps)
         if obstacle:
             not_checked.append(f"the need for memory, since {obstacle}")
@@ -168,6 +170,7 @@ def _endings(steps: Steps) -> dict[str, float]:
 
 def _figures(evidence: Evidence) -> Iterator[tuple[str, float]]:
     latest = {name: evidence.learners(name) for name in ("explained_variance", "entropy_share", "action_bound_share")}
+    latest["explained_variance"] = latest["explained_variance"].clip(-1)  # Equal returns can make it hugely negative.
     evaluations = evidence.series("eval_return")
     latest |= {"eval_return": evaluations, "best_eval_return": np.sort(evaluations), "value": evidence.values}
     yield from ((name, float(values[-1])) for name, values in latest.items() if len(values))

@@ -15,12 +15,13 @@ from .environment_findings import SPARSE_REWARD_ADVICE
 from .findings import Finding
 
 _FAR_BEYOND = 5.0  # times the largest possible return
+_FEW_STEPS = 10
 _LITTLE_ENTROPY = 0.03  # of a uniform policy's
 
 
 @dataclasses.dataclass(frozen=True)
 class Evidence:
-    """What is known of a run. The last three need its environment, and are None without that."""
+    """What is known of a run. The last four need its environment, and are None without that."""
 
     folder: RunFolder
     run: RunConfig
@@ -29,6 +30,7 @@ class Evidence:
     random_return: float | None
     beats_random: bool | None
     unexplained: tuple[float, float] | None  # of the return's variance, without and with earlier observations
+    costly_length: float | None = None  # the policy's mean, if all its episodes terminate and all its steps cost
 
     def series(self, key: str) -> np.ndarray:
         """Returns a metric's finite values, in order."""
@@ -57,7 +59,7 @@ class Evidence:
 def findings_in(evidence: Evidence) -> list[Finding]:
     """Returns the likeliest cause first. A run that is no better than random play has at least that finding."""
     causes = (_diverged, _failed, _no_reward, _fell, _needs_memory, _lost_entropy)
-    hints = (_clipped_rewards, _still_improving, _stuck_at_bounds)
+    hints = (_gives_up, _clipped_rewards, _still_improving, _stuck_at_bounds)
     found = [finding for rule in (*causes, *hints) for finding in rule(evidence)]
     return found or list(_no_better_than_random(evidence))
 
@@ -161,6 +163,18 @@ def _lost_entropy(evidence: Evidence) -> Iterator[Finding]:
             "stopped exploring.",
             f"{_lower_rate(evidence)}{more}.",
             {"entropy_share": float(shares[-1])},
+        )
+
+
+def _gives_up(evidence: Evidence) -> Iterator[Finding]:
+    lengths, length = evidence.series("episode_length"), evidence.costly_length
+    if length and len(lengths) and length <= min(_FEW_STEPS, lengths[0] / 3):
+        yield Finding(
+            "gives_up",
+            f"every step costs something, and the policy has learned to end its episodes after {length:.3g} steps, "
+            f"where they first took {lengths[0]:.3g}. Unless it is reaching a goal, it is escaping those costs.",
+            "Make the penalty for that ending larger than the cost of all the steps that it saves.",
+            {"episode_length": length, "first_episode_length": float(lengths[0])},
         )
 
 

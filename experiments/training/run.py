@@ -201,7 +201,7 @@ class Run:
         if board.counters.finished:
             display.show(board.steps, is_final=True)
             spent = ", ".join(f"{work} {each:,.1f}" for work, each in board.counters.spent.items())
-            display.say(f"Seconds spent: {spent}")
+            display.say(f"Seconds spent, added up over threads: {spent}")
         self._save_and_end()
 
     def _result(self) -> Result:

@@ -41,6 +41,7 @@ def test_a_sound_run_has_no_finding_and_figures_in_the_users_units(capsys):
 
 
 PLANTED = {
+    "gives_up": ("ppo", {"env": "flawed:Ledge", "steps": 2400, "discount": 0.9}),
     "needs_memory": ("ppo", {"env": "toys:Recall", "steps": 1600}),
     "needs_memory, for a speed": ("ppo", {"env": "troupe/CartPoleNoVelocity-v1", "preset": "none", "steps": 8000}),
     "diverged": ("dqn", {"loss": "flawed:runaway", "steps": 800, "learning_rate": 0.05}),

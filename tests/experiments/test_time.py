@@ -43,7 +43,7 @@ def test_each_kind_of_work_gets_its_own_seconds_which_go_on_after_a_resume(monke
     on_this_thread = {"environment": 64, "acting": 0, "replay": 0, "updates": 0, "evaluation": 64}  # half of it random
     assert list(hours_spent()) == ON_THE_HOST
     assert hours_spent().items() >= on_this_thread.items()
-    assert "Seconds spent: environment 230,40" in capsys.readouterr().err
+    assert "Seconds spent, added up over threads: environment 230,40" in capsys.readouterr().err
     resume("run", steps=96, quiet=True)
     assert hours_spent().items() >= {"environment": 96, "evaluation": 96}.items()
 

@@ -77,6 +77,7 @@ SAVED = {
     "spaces": CLEAN.replace(",", " , "),
     "quotes": lines(*(",".join(f'"{cell}"' for cell in line.split(",")) for line in (HEADER, *ROWS))),
     "words for truth": CLEAN.replace(",0\n", ",False\n").replace(",1\n", ",TRUE\n"),
+    "German words for truth": GERMAN.replace(";0\n", ";FALSCH\n").replace(";1\n", ";WAHR\n"),
     "other columns": lines(f"note,{HEADER},", *(f'"a,\nb",{row},' for row in ROWS)),
     "another code page": lines(f"note,{HEADER}", *(f"grün,{row}" for row in ROWS)).encode("cp1252"),
     "dates as episodes": lines(HEADER, *(f"2026-01-0{row}" for row in ROWS)),

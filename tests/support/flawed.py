@@ -43,6 +43,18 @@ class RunningClock(Cue):
         return *super().step(action)[:3], self.is_over(self.total, 8), {}
 
 
+class Ledge(Cue):
+    """Each step costs 1, and the last of eight actions ends the episode for nothing more."""
+
+    def __init__(self):
+        super().__init__()
+        self.action_space = spaces.Discrete(8)
+
+    def step(self, action):
+        self.time += 1
+        return self.show(), -1.0, action == 7, self.time == 30, {}
+
+
 class Stale(Cue):
     def reset(self, *, seed=None, options=None):
         self.first, info = super().reset(seed=seed)

@@ -12,7 +12,9 @@ from ....environments.specs.spaces import finite_as_float32
 from ....runtime.errors import TroupeError
 from .reading import Rows, Table
 
-TRUTH_WORDS = {"true": 1, "yes": 1, "false": 0, "no": 0}
+# Spreadsheets write truth in their own language: here German, French, Spanish, Portuguese, Italian and Dutch.
+TRUTH_WORDS = dict.fromkeys(["true", "yes", "wahr", "vrai", "verdadero", "verdadeiro", "vero", "waar"], 1)
+TRUTH_WORDS |= dict.fromkeys(["false", "no", "falsch", "faux", "falso", "onwaar"], 0)
 _OTHER_MARK = {".": ",", ",": "."}
 _DOUBTFUL = r"^[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}$"  # 1,234 is a little above one, or above a thousand
 _PLAIN = re.compile(r"[-+]?(?:[0-9]+([.,])?[0-9]*|([.,])[0-9]+)(?:[eE][-+]?[0-9]+)?")
