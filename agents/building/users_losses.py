@@ -32,7 +32,9 @@ def with_users_losses(agent: Agent) -> Agent:
         if len(names) != 1:
             choices = " or ".join(f"--loss {name}={references}" for name in names)
             in_python = "In Python, give `loss` a dict."
-            raise TroupeError(f"this agent has {len(names)} objectives. Name the one to replace: {choices}. {in_python}")
+            raise TroupeError(
+                f"this agent has {len(names)} objectives. Name the one to replace: {choices}. {in_python}"
+            )
         references = dict.fromkeys(names, references)
     if unknown := [name for name in references if name not in [*names, *objectives]]:
         raise TroupeError(f"this agent has no objective '{unknown[0]}'.{suggestion(unknown[0], names)}")

@@ -28,7 +28,10 @@ def check_settings(run: RunConfig, config: Any, game: Game) -> None:
         raise TroupeError(f"central_value is for an agent with a critic, and {run.agent} has none. Try --mixer vdn.")
     is_one_team_in_turns = game.takes_turns and len(game.teams) == 1
     if run.opponents and not (is_one_team_in_turns and len(game.agents) > 1):
-        raise TroupeError("opponents are for self-play: a game of turns, with all its players in one team.")
+        raise TroupeError(
+            "opponents are for self-play: a game of turns, with all its players in one team. A game in JAX declares "
+            "turns with takes_turns = True."
+        )
     if run.planning and not is_one_team_in_turns:
         raise TroupeError(f"{run.agent} plans, which needs a game of turns, with all its players in one team.")
     if isinstance(config, AlphaZeroConfig) and len(game.agents) > 2:

@@ -142,7 +142,10 @@ class Distributed(Loop):
             "replay/policy_lag": (change["lag"], change["drawn"]),
             "replay/samples_per_insert": ((feed.drawn - drawn_before) * self._run.learners, inserted),
         }
-        return {name: above / below for name, (above, below) in ratios.items() if below > 0} | {
+        means = {name: above / below for name, (above, below) in ratios.items() if below > 0}
+        # A wait is reported when it ends, so it may have begun before this row's seconds did.
+        means |= {name: min(each, 1.0) for name, each in means.items() if name.endswith("waiting_share")}
+        return means | {
             "replay/size": sum(shard.size for shard in shards),
             "replay/restarts": self._restarter.restarts,
             "replay/dropped_items": self._learner.dropped_items + self._followers.dropped_items,

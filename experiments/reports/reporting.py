@@ -15,6 +15,7 @@ import numpy as np
 from ...configs.settings import whole_number
 from ...runtime.errors import TroupeError, import_extra, readable_number, warn
 from ...runtime.files import PathLike, write_atomically
+from ...runtime.references import is_scripted
 from ...runtime.users_code import describe, is_users_error, showing_users_frames
 from ..advice.diagnosing import FIGURES, Diagnosis, diagnose, obstacle_to_play
 from ..results.estimates import FAILED, Estimate, interquartile_mean
@@ -110,6 +111,8 @@ def report(
     from . import charts
 
     folders, players = split_players(folders, against)
+    if wrong := next((each for each in players if not (is_scripted(each) or Path(each).is_dir())), None):
+        raise TroupeError(f"--against takes MODULE:FUNCTION, as in rules:thermostat, or a run. {wrong} is neither.")
     if players and not plays:
         raise TroupeError("--against needs to play, which --no-plays forbids. Leave one out.")
     runs, notes = find_runs(folders, labels)
@@ -194,11 +197,11 @@ def _featured(
 ) -> tuple[FoundRun, Path | None]:
     """Returns a sweep's winner with that sweep, or else the best group's median seed, which is a typical one."""
     best = sorted(next(iter(groups.values())), key=lambda run: _rank([run], series))
-    runs = [run for group in groups.values() for run in group]
+    runs, middle = [run for group in groups.values() for run in group], best[(len(best) - 1) // 2]
     if len(runs) == 1 or not (sweep := _sweep_of(best[0])):
-        return best[len(best) // 2], None
+        return middle, None
     winner = sweep / (read_winner(sweep)[0] or "")
-    return next((run for run in runs if run.folder.path == winner), best[len(best) // 2]), sweep
+    return next((run for run in runs if run.folder.path == winner), middle), sweep
 
 
 def _sweep_of(run: FoundRun) -> Path | None:

@@ -50,6 +50,8 @@ class SearchSpace:
                 of_the_loss = loss_setting(config, key)
             convert = functools.partial(_convert, name, known, agent, of_the_loss)
             is_text = field in known and str in alternatives(known[field].type)  # a path may hold two dots
+            if isinstance(values, str) and values.startswith("log:") and ".." not in values and not is_text:
+                raise TroupeError(f"search: {name}={values} is no range. Write log:LOW..HIGH, with two dots.")
             is_range = isinstance(values, str) and ".." in values and not is_text and not re.search(r"[/\\]", values)
             self.fields[name] = (_read_range if is_range else _read_choices)(name, values, convert)
 

@@ -290,5 +290,6 @@ class Run:
         return checkpoint_trees(self.plan, self._learner, self._board, self._callbacks.state(), loop)
 
     def _where_saved(self) -> str:
-        advice = f" Go on with `{self._folder.resume_command}`." if self._invocation.resumed_by == "resume" else ""
+        command = self._folder.resume_command + " --learner-only" * (not self._invocation.starts_actors)
+        advice = f" Go on with `{command}`." if self._invocation.resumed_by == "resume" else ""
         return f"saved at step {self._board.steps:,}.{advice}"

@@ -60,6 +60,7 @@ def test_a_report_leads_with_the_result_beside_random_play_and_a_controller(trai
     text, other = text_of(), evaluate(run, episodes=30, against=teachers.always_high)
     assert "8 is the mean return over 30 new episodes, with a 95% interval of 8 to 8" in text
     assert f"teachers:always_high {other.against.mean_return:.4g}" in text and "random play" in text
+    assert "The policy is better than teachers:always_high." in text
     parts = ["Learning curves", "Diagnosis", "The learner's metrics", "Where the time went", "Settings that differ"]
     assert sorted(parts, key=text.index) == parts
     assert "steps Environment steps in all" in text and "keep_checkpoints" not in text and "has no video" in text
@@ -171,6 +172,7 @@ def test_the_file_does_not_grow_with_the_rows(count, trained):
     [
         ("run --out report.pdf", "must end in .html"),
         ("absent", "does not exist"),
+        ("run --against rule.py", "MODULE:FUNCTION"),
         ("run --no-plays --against a:b", "Leave"),
     ],
 )
