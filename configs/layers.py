@@ -35,7 +35,9 @@ _NAMES_ELSEWHERE = {
     "learning_starts": "min_replay_size",
     "total_timesteps": "steps",
     "n_steps": "sequence_length n_step",
-    "batch_size": "minibatches",
+    "policy_kwargs": "hidden_sizes",
+    "net_arch": "hidden_sizes",
+    "n_envs": "num_envs",
     "ent_coef": "entropy_cost",
     "vf_coef": "value_cost",
     "baseline_cost": "value_cost",
@@ -82,6 +84,8 @@ def suggest_field(name: str, known: Collection[str], spell: Callable[[str], str]
         return f" It is an argument of the environment: {spell('env_args')} action_repeat=N."
     if name == "policy_lag":
         return " It is for ppo and pqn. The other agents act while they learn anyway."
+    if name == "batch_size" and "minibatches" in known:
+        return f" Set {spell('minibatches')}, which is num_envs × sequence_length / batch_size."
     add_on = name.partition("_")[0]
     if not any(field.startswith(add_on) for field in known) and built_in_add_on(add_on):
         return f" An add-on's settings come with it: {spell('add')} {add_on}."

@@ -20,7 +20,7 @@ from ...environments.pure.traced import TracedEnvironment
 from ...environments.specs.reading import Reading
 from ...environments.specs.spec import EnvironmentSpec
 from ...learners.compiled_step import CompiledStep
-from ...learners.debugging.eager import is_asked_of_jax, probing
+from ...learners.debugging.eager import is_asked_of_jax, probing, silenced
 from ...learners.layout import Layout, Trees, Vectors, layouts_of, unflatten_all
 from ...learners.peers import ALONE, Peers
 from ...learners.recipe import Schedule
@@ -160,7 +160,17 @@ class Plan:
 
     def policy_for_evaluation(self, count: int, stopwatch: Stopwatch | None = None) -> CompiledPolicy:
         mode: Mode = "sampling" if self.run.eval_sample else "greedy"
-        return compile_policy(self.agent, self.spec, mode, np.zeros(count), [0], stopwatch, debug=self.debug)
+        if not self.debug:
+            return compile_policy(self.agent, self.spec, mode, np.zeros(count), [0], stopwatch)
+        # Whole episodes would take minutes without compiling. So they are compiled if the policy allows that.
+        silent = dataclasses.replace(self.agent.policy, act=silenced()(self.agent.policy.act))
+        agent = dataclasses.replace(self.agent, policy=silent)
+        make = functools.partial(compile_policy, agent, self.spec, mode, np.zeros(count), [0], stopwatch)
+        try:
+            make().blank_step(self.policy_shapes)
+        except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError):
+            return make(debug=True)
+        return make(debug=is_asked_of_jax())
 
     def evaluator(
         self, episodes: int, environments: int | None = None, stopwatch: Stopwatch | None = None

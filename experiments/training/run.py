@@ -186,10 +186,11 @@ class Run:
         if not (self._learner.steps or self._settings.init_from or ends_early):  # its score would be of random weights
             self._reporter.log()
             self._save()
+            first_batch = "num_envs or sequence_length" if self._table.pace.consumes else "min_replay_size"
             raise TroupeError(
                 f"the run ended at step {board.steps:,}, before its first update, so it has learned nothing. "
                 f"Go on with `{self._folder.resume_command} --steps N` for a larger N, or start anew with a smaller "
-                "min_replay_size or batch."
+                f"{first_batch}."
             )
         self._reporter.evaluate_at_the_end()
         if self._invocation.plays_at_random:

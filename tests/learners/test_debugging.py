@@ -129,6 +129,11 @@ def test_print_shows_values_once_for_each_update(loop, capfd):
     assert all(list(map(float, line)) == pytest.approx([float(line[2])] * 3, abs=1e-3) for line in lines)
 
 
+def test_a_policy_may_look_at_its_values_at_each_step_of_training(capfd):
+    assert train_small("dqn", **SHORT, add=["slips:looking_policy"], debug=True).eval_return is not None
+    assert capfd.readouterr().out.count("largest") == SHORT["steps"] // 4
+
+
 def test_a_breakpoint_stops_on_real_batches_in_ones_own_learner(monkeypatch):
     def stopping(step, config, networks, *, original):
         breakpoint(step)

@@ -88,6 +88,16 @@ def nan_in_the_policy(agent, settings, spec):
     return dataclasses.replace(agent, policy=dataclasses.replace(agent.policy, act=act_on_logarithms))
 
 
+def act_and_look(step, config, networks):
+    q = networks.q(step.params["q"], step.observation)
+    print("largest", float(q.max()))
+    return q.argmax(axis=-1)
+
+
+def looking_policy(agent, settings, spec):
+    return dataclasses.replace(agent, policy=dataclasses.replace(agent.policy, act=act_and_look))
+
+
 def act_on_roots(step, config, networks):
     return jnp.sqrt(networks.policy(step.params["policy"], step.observation) - 2)  # to blame
 
