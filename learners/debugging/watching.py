@@ -17,8 +17,6 @@ from ...runtime.errors import TroupeError
 from .eager import is_eager, is_probing
 from .places import Places
 
-_ONLY_COPY = ("broadcast_in_dim", "convert_element_type", "stage")
-
 
 class NotFiniteError(TroupeError):
     """A loss, gradient, batch or action is not finite. `inputs` has those of the update, if one has failed."""
@@ -52,8 +50,9 @@ class _Watcher:
             known = [self._origins[id(each)][1] for each in inputs if id(each) in self._origins]
             origin = max(known, key=lambda each: (each.is_computed, each.nan is not None), default=None)
             event, has_nan = _Event(array, f"the result of `{operation}`", current_stack()), np.isnan(array).any()
-            if origin is None or (not origin.is_computed and operation not in _ONLY_COPY):
-                origin = _Origin(None if has_nan else event, event if has_nan else None, operation not in _ONLY_COPY)
+            only_passes_on = len(inputs) <= 1 and all(map(_has_fault, inputs))  # as a broadcast or a cast does
+            if origin is None or not (origin.is_computed or only_passes_on):
+                origin = _Origin(None if has_nan else event, event if has_nan else None, not only_passes_on)
             elif has_nan and not origin.nan:
                 origin = origin._replace(nan=event)
             self._origins[id(array)] = array, origin
@@ -109,8 +108,8 @@ def name_inputs(**inputs: Any) -> None:
 
 
 def check_finite(what: str, tree: Any) -> None:
-    for name, array in faults_in(tree) if (watcher := _active()) else ():
-        assert watcher
+    if (watcher := _active()) and (fault := next(faults_in(tree), None)):
+        name, array = fault
         raise watcher.error(f"{what} is not finite" + (f", in {name}." if name else "."), array)
 
 

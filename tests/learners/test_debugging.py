@@ -27,6 +27,7 @@ from troupe.agents.dqn import DQNConfig
 from troupe.cli.main import main
 from troupe.experiments import evaluate, failed_update, load_policy, resume
 from troupe.replay import Transition
+from troupe.runtime import TroupeError
 
 SHORT = {"steps": 96, "updates_per_call": 2, "samples_per_insert": 2, "max_skipped_updates": 2, "eval_episodes": 1}
 LOOPS = {
@@ -54,6 +55,9 @@ def test_a_run_that_skips_its_updates_names_the_line_and_keeps_the_batch(capsys)
     arguments = failed_update("run")
     assert np.isnan(slips.nan_in_the_loss(*arguments)) and np.isfinite(slips.all_pairs(*arguments))
     np.testing.assert_array_equal(np.load("run/failed_update.npz")["batch/reward"], arguments.step.raw_batch.reward)
+    np.savez("run/failed_update.npz", format=2)
+    with pytest.raises(TroupeError, match="newer Troupe"):
+        failed_update("run")
 
 
 MISTAKES = {
