@@ -23,13 +23,14 @@ from ..agent import Agent
 _RECENT_SHARE, _FEWEST_RECENT_UPDATES = 0.02, 100  # A step counts as recent for this share of the updates so far.
 _SLOWER = 10  # The usual sizes follow so many times more slowly than the recent ones.
 _LARGEST_LEVEL = 8.0
+_AIM = 0.96  # of each budget. A cost nears its aim from above, so aiming at the budget itself might never keep it.
 
 
 @dataclass(frozen=True)
 class LagrangianSettings:
     cost: tuple[str, ...] = setting(("cost",), "Keys of the environment's info that hold each step's costs.")
     budget: tuple[float, ...] = setting((), "For each cost, the most that an episode may have on average.", at_least=0)
-    rate: float = setting(5e-4, "How fast a price follows the excess over its budget, for each update.", above=0)
+    rate: float = setting(1e-3, "How fast a price follows the excess over its budget, for each update.", above=0)
     damping: float = setting(0.3, "Weight of the present excess in a price, beside the sum so far.", at_least=0)
 
     def __post_init__(self) -> None:
@@ -54,7 +55,7 @@ def lagrangian(agent: Agent, settings: LagrangianSettings, spec: EnvironmentSpec
     """Subtracts the priced costs from the rewards. Replay is sampled evenly, or it would misjudge the costs."""
     if not isinstance(agent.config, OnlineConfig):
         raise TroupeError("lagrangian is for an agent that learns from rewards online, such as ppo or sac.")
-    keys, budgets = settings.cost, np.array(settings.budget, np.float32)
+    keys, budgets = settings.cost, _AIM * np.array(settings.budget, np.float32)
 
     def charge(step: LossInputs[Any], config: Any, networks: Any) -> Prepared:
         batch, before = step.batch, step.params["lagrangian"]

@@ -231,7 +231,7 @@ def _no_better_than_random(evidence: Evidence) -> Iterator[Finding]:
         yield Finding(
             "no_better_than_random",
             f"the policy returns {readable_number(last)}, and random play {readable_number(evidence.random_return)}. "
-            "The logs show no cause.",
+            f"Over {evidence.run.eval_episodes:,} episodes, that is no clear lead. The logs show no cause.",
             f"Look at the environment with `troupe check --env {evidence.run.env}`. Then give it more --steps, or tune "
             "it with `troupe sweep` and --search auto.",
             {"eval_return": last, "random_return": evidence.random_return},

@@ -25,7 +25,8 @@ def with_dropout(observation, is_training):
 
 @pytest.mark.parametrize("agent", some_of(UNCHANGED, lambda agent: agent == "ppo"))
 def test_with_dropout_a_policy_that_does_not_move_equals_the_one_that_acted(agent):
-    row = rows_of(train_small(agent, network=with_dropout, learning_rate=1e-20, steps=64, eval_episodes=0))[-1]
+    still = {"learning_rate": 1e-20, "normalize_observations": False}  # Statistics would move the policy too.
+    row = rows_of(train_small(agent, network=with_dropout, **still, steps=64, eval_episodes=0))[-1]
     assert {name: row[f"learner/{name}"] for name in UNCHANGED[agent]} == pytest.approx(UNCHANGED[agent], abs=1e-6)
 
 

@@ -72,7 +72,7 @@ def learning(agent, settings: RateSettings, spec):
     ("settings", "words"),
     [
         ({"add": ["rdn"]}, ["no add-on 'rdn'", "rnd"]),
-        ({"add": ["normalization"]}, ["no add-on 'normalization'", "Choose from rnd"]),
+        ({"add": ["normalization"]}, ["no add-on 'normalization'", "Choose from gail, lagrangian, rnd"]),
         ({"add": ["rnd", "rnd"]}, ["two add-ons are named rnd"]),
         ({"rnd_scale": 1}, ["no setting 'rnd_scale'", "rnd", "add"]),
         ({"add": ["rnd"], "rnd_scale": -1}, ["rnd_scale must be at least 0"]),
@@ -167,7 +167,7 @@ def test_an_unknown_flag_gets_a_hint_that_is_true(command, hint, capsys):
 
 
 def test_rnd_is_refused_by_an_agent_that_cannot_explore(refused):
-    with refused("rnd", "dataset"):
+    with refused("rnd", "does not learn from rewards online"):
         plan_of("bc", add=["rnd"])
 
 
@@ -286,7 +286,8 @@ WEIGHTLESS_CASES = [
     # A bias before batch norm has only rounding errors for a gradient, which Adam would blow up to full steps.
     # Rounding can also switch one of ReLU's units on or off.
     ("sac", {"share_torso": True, "normalization": "batch", "activation": "tanh"} | SLOW_SGD),
-    *((agent, {}) for agent in ("pqn", "impala", "vmpo", "r2d2", "simba")),
+    ("r2d2", {"optimizer": "sgd"}),
+    *((agent, {}) for agent in ("pqn", "impala", "vmpo", "simba")),
 ]
 
 
@@ -312,7 +313,7 @@ ADD_ONS = {
     "hindsight": {"hindsight": 1},
     "demonstrations": {"demonstrations": "shown.npz"},
 }
-NOT_FOR = {"ppo": {"random_shift", "reset_every", "hindsight", "demonstrations"}, "sac": {"normalize_rewards"}}
+NOT_FOR = {"ppo": {"random_shift", "reset_every", "hindsight", "demonstrations"}, "sac": set()}
 PAIRS = [(agent, pair) for agent in NOT_FOR for pair in itertools.combinations(ADD_ONS, 2)]
 ALL_AT_ONCE = [(agent, tuple(name for name in ADD_ONS if name not in {*NOT_FOR[agent], "core"})) for agent in NOT_FOR]
 

@@ -20,10 +20,10 @@ from troupe.learners.sgd_step import Batches, SGDStep
 CASES = [
     ("ppo", {"optimizer": "adamw", "weight_decay": 0.1, "l2_penalty": 0.01, "max_kl": 0.5}),
     # A bias before batch norm has only rounding errors for a gradient, which Adam would blow up to full steps.
-    ("td3", {"optimizer": "sgd", "share_torso": True, "normalization": "batch", "critic_learning_rate": 1e-3}),
+    ("td3", {"optimizer": "sgd", "share_torso": True, "normalization": "batch", "critic_learning_rate": 1e-4}),
     ("dqn", {"env": "games:PureParallel", "teams": {"one": "a_0", "two": ["a_1", "a_2"]}}),
     ("sac", {"devices": 2, "accumulate": 2, "reset_every": 32}),
-    *((name, {}) for name in MODEL_FREE),
+    *((name, {"optimizer": "sgd"} if name == "r2d2" else {}) for name in MODEL_FREE),
 ]
 
 

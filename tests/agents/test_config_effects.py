@@ -58,7 +58,7 @@ CONTEXTS = [
     ({"env": "robots:Privileged", "env_args": {"action": "discrete"}}, {"policy_keys", "value_keys"}),
     (
         {"env_args": {"continuous": True}},
-        {"initial_scale", "action_samples", "excess_cost", "kl_mean_bound", "kl_scale_bound"},
+        {"initial_scale", "action_samples", "target_entropy", "excess_cost", "kl_mean_bound", "kl_scale_bound"},
     ),
     ({"env_args": {"continuous": False}}, {"kl_bound", "target_entropy_share"}),
     ({"env": "toys:Spaces", "env_args": {"observation": "scalar", "action": "box"}}, {"per_dimension"}),

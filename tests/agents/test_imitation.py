@@ -24,7 +24,7 @@ def imitating(add_on, agent, **changes):
     expert, env_args = teachers.push_with_the_cue if continuous else teachers.follow_the_cue, {"continuous": continuous}
     if not Path("expert.npz").exists():
         record(expert, "expert.npz", env="teachers:unpaid_cue", env_args=env_args, episodes=4)
-    task = {"env": "teachers:unpaid_cue", "env_args": env_args, "steps": 2400}
+    task = {"env": "teachers:unpaid_cue", "env_args": env_args, "steps": 4800 if agent == "sac" else 2400}
     return task | {"add": [add_on], "expert": "expert.npz"} | changes
 
 

@@ -49,7 +49,7 @@ def test_at_most_six_calls_stand_between_train_and_sgd_step(monkeypatch):
         original = getattr(owner, name)
 
         def spying(*arguments):
-            files = [(Path(each.filename), each.function) for each in inspect.stack(0)[::-1]]
+            files = [(Path(each.filename).resolve(), each.function) for each in inspect.stack(0)[::-1]]
             stacks[name] = [function for path, function in files if any(map(path.is_relative_to, SOURCE))]
             return original(*arguments)
 

@@ -47,12 +47,15 @@ PLANTED = {
     "diverged": ("dqn", {"loss": "flawed:runaway", "steps": 800, "learning_rate": 0.05}),
     "diverged, to NaN": ("dqn", {"loss": "flawed:not_a_number", "steps": 800}),
     "collapsed": ("dqn", {"loss": "flawed:turning_round", "steps": 2400}),
-    "collapsed, in entropy": ("ppo", {"loss": "flawed:one_action", "steps": 800}),
+    "collapsed, in entropy": ("ppo", {"loss": "flawed:one_action", "steps": 2400}),
     "still_improving": ("ppo", {"env": "flawed:Dials", "steps": 3200, "learning_rate": 1e-3}),
-    "actions_at_bounds": ("td3", {"loss": {"policy": "flawed:full_throttle"}, "exploration_noise": 0, "steps": 3200}),
+    "actions_at_bounds": (
+        "td3",
+        {"loss": {"policy": "flawed:full_throttle"}, "exploration_noise": 0, "steps": 3200, "learning_rate": 0.05},
+    ),
     "rare_huge_rewards": (
         "dqn",
-        {"env": "units:Awkward", "env_args": {"kind": "huge reward"}, "learning_rate": 1e-9, "steps": 1200},
+        {"env": "units:Awkward", "env_args": {"kind": "huge reward"}, "loss": "flawed:idle", "steps": 1200},
     ),
     "failed": ("ppo", {"env": "toys:Cue", "callbacks": ["flawed:give_up"], "steps": 800}),
     "no_better_than_random": ("ppo", {"env": "flawed:Dials", "learning_rate": 1e-9}),
@@ -71,7 +74,9 @@ def test_a_planted_cause_is_found_first(name):
 
 @pytest.mark.slow
 def test_a_run_that_has_a_core_or_no_environment_needs_no_memory():
-    assert not diagnose(train_small("ppo", env="toys:Recall", core="lstm", core_size=8, steps=6000)).findings
+    assert not diagnose(
+        train_small("ppo", env="toys:Recall", core="lstm", core_size=8, steps=6000, eval_episodes=20)
+    ).findings
     cue_dataset()
     found = diagnose(train_small("iql", env=None, dataset="cue.npz", steps=100))
     assert not found.findings and "no environment" in found.not_checked[0]

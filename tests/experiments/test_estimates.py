@@ -21,7 +21,7 @@ def moves(state, action):
 def write_chain(terminates, chance_of_right=0.5):
     """Episodes are cut after 6 steps. With `terminates`, going right from the last state ends one."""
     random, rows = np.random.default_rng(0), []
-    for _ in range(1500):
+    for _ in range(5000):
         state = 0
         for step in range(6):
             action = int(random.random() < chance_of_right)

@@ -80,7 +80,7 @@ def test_sampled_actions_follow_the_probabilities_and_their_seed():
 
 @pytest.mark.slow
 def test_a_batch_keeps_a_recurrent_state_for_each_row(refused):
-    parts = build("ppo", toys.Cue(), core="gru", core_size=4, hidden_sizes=[8])
+    parts = build("ppo", toys.Cue(), core="gru", core_size=4, hidden_sizes=[8], normalize_observations=False)
     batched, single = (parts.policy(learner) for learner in [parts.learner(parts.table())] * 2)
     batched(CUES), single(CUES[1])
     fresh = parts.policy(parts.learner(parts.table())).value(CUES)

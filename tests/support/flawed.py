@@ -106,6 +106,12 @@ def runaway(step, config, networks, *, original):
     return original(step, config, networks) * 0.0 - networks.q(step.params["q"], step.batch.observation).mean()
 
 
+def idle(step, config, networks):
+    """Learns to take the first action, whatever it sees."""
+    q = networks.q(step.params["q"], step.batch.observation)
+    return ((q - np.array([0.1, 0])) ** 2).mean()
+
+
 def not_a_number(step, config, networks, *, original):
     return original(step, config, networks) * np.nan
 
