@@ -1,6 +1,6 @@
 """The items that actors produce and learners consume."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
@@ -74,7 +74,8 @@ class Transitions:
     n_step: int = 1
     discount: float = 0.99
     reward_clip: float | None = None
-    keeps_first_step: bool = False  # for `first_steps`, in a run that names keys of info
+    # This is for `first_steps`, in a run with keys of info. Saved tables hold the `repr`, which must stay as it is.
+    keeps_first_step: bool = field(default=False, repr=False)
 
     def __post_init__(self) -> None:
         if not 0 < self.n_step <= MOST_SUMMED_STEPS:

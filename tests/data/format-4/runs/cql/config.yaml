@@ -20,6 +20,7 @@ expert: null
 steps: 96
 seed: 0
 deterministic: false
+debug: false
 init_from: null
 init_checkpoint: last
 devices: 1
@@ -82,6 +83,7 @@ l2_penalty: 0.0
 average_decay: null
 skip_gradient_norm: null
 max_skipped_updates: 100
+log_layers: false
 add: []
 loss: null
 loss_settings: {}
@@ -105,11 +107,11 @@ anneal_importance: true
 value_keys: []
 core: none
 core_size: 64
+sequence_length: 16
+burn_in: 4
 critic_learning_rate: null
 random_steps: 1000
 share_torso: null
-sequence_length: 16
-burn_in: 4
 critics: 2
 initial_temperature: 0.05
 temperature_learning_rate: 0.001

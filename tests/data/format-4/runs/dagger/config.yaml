@@ -19,6 +19,7 @@ expert: null
 steps: 96
 seed: 0
 deterministic: false
+debug: false
 init_from: null
 init_checkpoint: last
 devices: 1
@@ -81,6 +82,7 @@ l2_penalty: 0.0
 average_decay: null
 skip_gradient_norm: null
 max_skipped_updates: 100
+log_layers: false
 add: []
 loss: null
 loss_settings: {}
