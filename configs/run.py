@@ -232,6 +232,9 @@ class RunConfig:
         sources = [each["config"] for each in self.fixed_teams.values() if isinstance(each, dict)]
         return self.central_value or self.mixer == "qmix" or any(each["central_value"] for each in sources)
 
+    def without_data(self) -> "RunConfig":
+        return replace(self, dataset=None, demonstrations=None, demonstration_share=RunConfig.demonstration_share)
+
     def for_evaluation(self) -> "RunConfig":
         return replace(self, env_args=self.env_args | self.eval_env_args, randomize=None, randomize_per="episode")
 

@@ -21,6 +21,7 @@ SOURCES = [
     for path in ROOT.joinpath(*package.split(".")[1:]).glob("*.py")
     if path.stem not in ("server_main", "server_checkpoints", "server_tls")  # they run in the server's own environment
 ]
+BEHIND_AN_EXTRA = {"tables": "tables", "reports": "report"}  # These folders are imported once their extra is found.
 
 
 def distributions(requirements, extra=""):
@@ -55,7 +56,7 @@ def is_supplied(module, requirements):
     return any(module in modules_in(name) for name in distributions(requirements) - {PROJECT["name"]})
 
 
-def faults_in(source):
+def faults_in(source, extra=None):
     tree, faults = ast.parse(source), []
     for_types = {
         inner
@@ -64,7 +65,7 @@ def faults_in(source):
         for inner in node.body
     }
     for node in ast.walk(tree):
-        requirements = PROJECT["dependencies"] + (EXTRAS["test"] if node in for_types else [])
+        requirements = PROJECT["dependencies"] + (EXTRAS["test"] if node in for_types else EXTRAS.get(extra, []))
         if isinstance(node, ast.Import):
             modules = [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom) and not node.level:
@@ -86,7 +87,8 @@ def faults_in(source):
 
 def test_every_import_is_supplied_by_a_declared_distribution_and_none_unpickles():
     assert len(SOURCES) > 100
-    assert {str(path): faults for path in SOURCES if (faults := faults_in(path.read_text()))} == {}
+    faults = {str(path): faults_in(path.read_text(), BEHIND_AN_EXTRA.get(path.parent.name)) for path in SOURCES}
+    assert {path: found for path, found in faults.items() if found} == {}
 
 
 def test_the_extras_that_gymnasiums_suites_name_supply_their_modules():

@@ -22,6 +22,7 @@ from troupe.cli.main import main
 EXECUTABLE = Path(sys.executable).with_name("troupe")
 SET_FOR_THE_TESTS = ("PYTHONPATH", "PJRT_NPROC")
 NEED_A_PROCESS = {"--actors", "--learners", "--launcher", "--devices", "--deterministic", "--loggers", "--video"}
+IN_CI = {"README", "logs-to-a-policy", "debugging-a-loss"}
 
 
 def run_command(command, page, capfd):
@@ -52,7 +53,11 @@ def own_modules(monkeypatch, tmp_path):
 
 @pytest.mark.manual
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize("page", list(filter(has_code, PAGES)), ids=lambda page: str(page.relative_to(ROOT)))
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(page, marks=() if page.stem in IN_CI else pytest.mark.slow) for page in filter(has_code, PAGES)],
+    ids=lambda page: str(page.relative_to(ROOT)),
+)
 def test_the_code_on_a_page_runs(page, monkeypatch, capfd, own_modules):
     def briefly(train, *arguments, **settings):
         settings |= {"min_replay_size": 16, "batch_size": 4} if arguments[0] == "r2d2" else {}  # of sequences
@@ -67,7 +72,7 @@ def test_the_code_on_a_page_runs(page, monkeypatch, capfd, own_modules):
             Path(step.file).write_text(step.code)
         else:
             exec(step.code.replace("30_000", "2000"), names)
-    runs = [file.parent for file in Path().rglob("run.json")]
+    runs = [file.parent for file in Path().rglob("run.json") if not file.with_name("failure.json").exists()]
     assert runs or names["learner"].steps > 0
     assert [run for run in runs if not summary_of(run)["learner_steps"]] == []
 

@@ -1,4 +1,4 @@
-"""Every cell of docs/reference/features.md trains to its normal end, or is refused by name. All goes through the command line."""
+"""Every cell of docs/reference/features.md trains to its end from the command line, or is refused by name."""
 
 import json
 import math

@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 import jax
 import numpy as np
-import scipy.spatial
 
 from ...environments.specs.spaces import Nest, Space, flatten
 from ...environments.specs.spec import EnvironmentSpec
@@ -18,10 +17,12 @@ class Support:
     """Holds some of a dataset's observations, each with the actions of the steps whose observations are nearest."""
 
     def __init__(self, steps: Transition, spec: EnvironmentSpec) -> None:
+        from scipy.spatial import KDTree  # importing it at the top would slow the start of every run
+
         rows = np.random.default_rng(0).permutation(steps.size)[:_SEARCHED_STEPS]
         places = _coordinates(spec.observation, steps.observation, rows)
         count = min(_NEIGHBOURS, max(len(rows) // 10, 1))
-        _, nearest = scipy.spatial.KDTree(places).query(places[:_CHECKED_STEPS], list(range(1, count + 2)))
+        _, nearest = KDTree(places).query(places[:_CHECKED_STEPS], list(range(1, count + 2)))
         checked, neighbours = rows[:_CHECKED_STEPS], rows[np.minimum(nearest, len(rows) - 1)]
         self._spaces, self._observations = spec.action, select(steps.observation, checked)
         self._tried = select(steps.action, np.column_stack([checked, neighbours]))

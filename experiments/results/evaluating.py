@@ -73,7 +73,7 @@ def evaluate(
                 evaluation = play_function(own, run, spec, episodes, Numbered(seed), film)
         else:
             plan, vectors, steps = load_all(folder, checkpoint, changes)
-            run, spec = dataclasses.replace(plan.run, dataset=None, demonstrations=None), plan.spec
+            run, spec = plan.run.without_data(), plan.spec
             run = dataclasses.replace(run, info=tuple(dict.fromkeys([*run.info, *keys])))
             plan, vectors = dataclasses.replace(plan, run=run), plan.for_policy(vectors)
             if other and spec.game:
@@ -110,7 +110,7 @@ def _play_other(name: str, run: RunConfig, spec: EnvironmentSpec, episodes: int,
     run = repeating(run, spec, action_repeat_of(alone.run, alone.spec))
     plan, vectors = load(name, "last", {"env": run.env, "env_args": run.env_args, "env_workers": run.env_workers})
     shared: dict[str, Any] = {key: getattr(run, key) for key in ("env_args", "info", "eval_max_steps")}
-    own = dataclasses.replace(plan.run, **shared, eval_env_args={}, dataset=None, demonstrations=None)
+    own = dataclasses.replace(plan.run.without_data(), **shared, eval_env_args={})
     return _play_run(dataclasses.replace(plan, run=own), vectors, episodes, seed, is_paired=True)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from ...actors.evaluator import Evaluation, play_episodes
 from ...actors.function_policy import FunctionPolicy
+from ...actors.trained_policy import TrainedPolicy
 from ...configs.layers import Layer
 from ...configs.run import RunConfig
 from ...configs.settings import settings_of
@@ -49,7 +50,8 @@ class PairedEvaluation(Evaluation):
 
 def name_of_player(player: Any) -> str:
     """Returns a run's folder, `random`, or `MODULE:FUNCTION`."""
-    if not (callable(player) or isinstance(player, str | os.PathLike)):
+    # A loaded policy is callable, but as a plain function it would keep its memory from one episode to the next.
+    if isinstance(player, TrainedPolicy) or not (callable(player) or isinstance(player, str | os.PathLike)):
         raise TroupeError(
             f"this takes a run's folder, what `train` returned, or a function, and got {type(player).__name__}."
         )

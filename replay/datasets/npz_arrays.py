@@ -83,8 +83,8 @@ def open_arrays(path: Path) -> Iterator[Arrays]:
         raise TroupeError(f"dataset {path} {'is empty' if path.exists() else 'does not exist'}.")
     if (ending := format_in_name(path)) not in (None, ".npz") and not zipfile.is_zipfile(path):
         raise TroupeError(
-            f"dataset {path} is a {ending} file, and Troupe reads only .npz files and Minari datasets. Turn a "
-            f"table into one with `troupe import {path.name}`; its --help lists the flags."
+            f"dataset {path} is a {ending} file, and Troupe reads only .npz files and Minari datasets. `troupe import` "
+            "makes one from a CSV, TSV or Parquet table. Save arrays of any other format with numpy.savez."
         )
     with path.open("rb") as source:
         with _naming_damage(path, "its list of arrays"):

@@ -18,7 +18,9 @@ from troupe.environments.opening import open_environment
 from troupe.environments.specs.masks import allowed_actions
 from troupe.environments.specs.spaces import map_spaces
 from troupe.experiments import evaluate, export_policy, load_policy, record, resume
+from troupe.experiments.results.loading import load_all
 from troupe.networks import stochastic_policy
+from troupe.runtime.seeds import Stream
 
 STORED = ROOT / "tests" / "data" / "format-1-environments"
 TINY = {"hidden_sizes": [8], "steps": 1000}
@@ -170,7 +172,9 @@ def test_an_actor_takes_masks_from_info_and_refuses_to_go_without(refused):
 @pytest.mark.parametrize("name", ["mask-in-info", "masked-dials", "small-codes"])
 def test_a_run_stored_before_these_readings_scores_as_it_did_and_resumes_without_them(name):
     shutil.copytree(STORED / name, "run")
-    assert list(evaluate("run", episodes=12).returns) == json.loads((STORED / "returns.json").read_text())[name]
+    plan, vectors, _ = load_all("run", "last")
+    played = plan.evaluator(12)(plan.for_policy(vectors), (0, Stream.EVALUATION))  # the episodes that were stored
+    assert list(played.returns) == json.loads((STORED / "returns.json").read_text())[name]
     before = summary_of("run")
     assert resume("run", steps=192, quiet=True).learner_steps > before["learner_steps"]
     assert rows_of("run")[-1]["episode_return"] > 0

@@ -63,7 +63,8 @@ def test_a_report_leads_with_the_result_beside_random_play_and_a_controller(trai
     assert "The policy is better than teachers:always_high." in text
     parts = ["Learning curves", "Diagnosis", "The learner's metrics", "Where the time went", "Settings that differ"]
     assert sorted(parts, key=text.index) == parts
-    assert "steps Environment steps in all" in text and "keep_checkpoints" not in text and "has no video" in text
+    assert "steps Environment steps in all" in text and "keep_checkpoints" not in text
+    assert "data:video/mp4" in Path("report.html").read_text()
 
 
 def test_a_browser_draws_the_curves_with_no_network_and_keeps_html_as_text(trained, browser):

@@ -121,7 +121,7 @@ def test_an_ogbench_recording_goes_on_after_a_termination_and_ends_without_one(i
 @pytest.mark.parametrize(("name", "kind"), [("log.csv", "a .csv file"), ("log.HDF5", "a .hdf5 file")])
 def test_a_file_of_another_format_is_named_with_what_is_needed(name, kind, refused):
     Path(name).write_text("price,power\n1,2\n")
-    with refused(name, kind, "numpy.savez", "observations", "actions") as error:
+    with refused(name, kind, "troupe import", "numpy.savez") as error:
         load_dataset(name, None, None)
     assert "damaged" not in str(error.value)
 

@@ -188,6 +188,8 @@ def covering_runs(seed):
             chosen.append(best := max(candidates, key=worth))
             for tried in _tried_by(best[1]):
                 left.pop(tried, None)
+        for agent in sorted(AGENTS.keys() - dict(chosen).keys()):  # It takes the cheapest run that suits it.
+            chosen.append((agent, min((run for _, run in chosen if suits(agent, run)), key=_seconds)))
     return chosen
 
 
