@@ -93,6 +93,8 @@ ROWS = dict(
         _imitating("gail", "sac", "Pendulum-v1", 15_000),
         _imitating("sqil", "dqn", "CartPole-v1", 30_000),
         _imitating("sqil", "sac", "Pendulum-v1", 15_000),
+        ("dagger, LunarLander-v3, three episodes", functools.partial(ask_the_teacher, "LunarLander-v3")),
+        ("bc, LunarLander-v3, three episodes", functools.partial(clone, "LunarLander-v3")),
         ("dagger, Hopper-v5, three episodes", functools.partial(ask_the_teacher, "Hopper-v5")),
         ("bc, Hopper-v5, three episodes", functools.partial(clone, "Hopper-v5")),
         ("lagrangian on ppo, Haul, 200k", functools.partial(keep_the_budget, "ppo", 200_000)),

@@ -4,8 +4,13 @@ import dataclasses
 import functools
 from typing import NoReturn
 
+import jax
+import jax.numpy as jnp
+import optax
+
 from ...configs import OnlineConfig
 from ...configs.run import RunConfig
+from ...environments import Nest
 from ...environments.specs.reading import Reading
 from ...environments.specs.spec import EnvironmentSpec
 from ...learners import BatchSource
@@ -56,3 +61,14 @@ def _load(run: RunConfig, spec: EnvironmentSpec) -> Transition:
     data = load_dataset(str(run.expert), spec, run.env, Reading.of(run), needs_rewards=False)
     check_data(data, run, is_new=False)
     return to_transitions(data.episodes, spec, Transitions(discount=1.0))
+
+
+def blur(experts: Nest, rows: int, noise: float, key: jax.Array) -> Nest:
+    """Returns noise to add to `rows` steps, in proportion to the spread of each of the expert's continuous values."""
+
+    def shift(leaf: jax.Array, key: jax.Array) -> jax.Array:
+        if not jnp.issubdtype(leaf.dtype, jnp.floating):
+            return jnp.zeros((), leaf.dtype)
+        return noise * leaf.std(axis=0) * jax.random.normal(key, (rows, *leaf.shape[1:]))
+
+    return jax.tree.map(shift, experts, optax.tree.split_key_like(key, experts))

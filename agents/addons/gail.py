@@ -1,7 +1,8 @@
 """GAIL pays an agent for steps that a discriminator takes for an expert's (Ho and Ermon, 2016).
 
-The reward is the discriminator's logit, which has either sign. A termination leads to an absorbing state with a reward
-of its own, so ending an episode pays only as far as the expert does so too (Kostrikov et al., 2019).
+The reward is the logarithm of the chance that it gives a step. That is never above 0, so the agent gains little by
+outrunning the discriminator. A termination leads to an absorbing state with a reward of its own, so ending an episode
+pays only as far as the expert does so too (Kostrikov et al., 2019).
 """
 
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from ...learners import Group, Loss, LossInputs, Objective, Prepared
 from ...networks import Network, linear_head, torso
 from ...networks.torsos import encode_action
 from ..agent import Agent
-from .expert import EXPERT, with_expert
+from .expert import EXPERT, blur, with_expert
 
 _EXPERT_ROWS = 128
 _LONGEST_HORIZON = 200.0
@@ -27,8 +28,9 @@ _RARE = 0.01  # An absorbing state's share of all time counts as at least this.
 
 @dataclass(frozen=True)
 class GAILSettings:
-    learning_rate: float = setting(1.5e-4, "The discriminator's peak learning rate.", above=0)
+    learning_rate: float = setting(4e-4, "The discriminator's peak learning rate.", above=0)
     hidden_sizes: tuple[int, ...] = setting((64, 64), "Widths of its layers.", at_least=1, at_most=2**20)
+    noise: float = setting(0.2, "Noise on what it learns from, in the expert's standard deviations.", at_least=0)
 
 
 def gail(agent: Agent, settings: GAILSettings, spec: EnvironmentSpec) -> Agent:
@@ -41,12 +43,12 @@ def gail(agent: Agent, settings: GAILSettings, spec: EnvironmentSpec) -> Agent:
 
     network = Network(discriminator, spec.blank_observation(1), encode_action(spec.action, spec.blank_action(1)))
 
-    def pairs(batch: Any) -> tuple[Nest, jax.Array]:
+    def pairs(batch: Any) -> tuple[Nest, Nest]:
         axes = batch.reward.ndim
-        seen, action = jax.tree.map(
-            lambda leaf: leaf.reshape(-1, *leaf.shape[axes:]), (batch.observation, batch.action)
-        )
-        return seen, encode_action(spec.action, action)
+        return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[axes:]), (batch.observation, batch.action))
+
+    def logits_of(step: LossInputs[Any], seen: Nest, action: Nest) -> jax.Array:
+        return network(step.params["gail_discriminator"], seen, encode_action(spec.action, action))
 
     def replace_rewards(step: LossInputs[Any], config: Any, networks: Any) -> Prepared:
         batch, terminates = step.batch, step.batch.discount == 0
@@ -56,16 +58,22 @@ def gail(agent: Agent, settings: GAILSettings, spec: EnvironmentSpec) -> Agent:
         horizon = 1 / jnp.maximum(1 - config.discount, 1 / _LONGEST_HORIZON)
         own, experts = horizon * endings / (1 + horizon * endings)
         absorbing = jnp.log((experts + _RARE) / (own + _RARE))
-        logits = network(step.params["gail_discriminator"], *pairs(batch)).reshape(batch.reward.shape)
-        reward = logits + jnp.log((1 - experts) / (1 - own)) + terminates * (horizon - 1) * absorbing
+        logits = logits_of(step, *pairs(batch)).reshape(batch.reward.shape)
+        reward = jax.nn.log_sigmoid(logits + jnp.log((1 - experts) / (1 - own)))
+        reward += terminates * (horizon - 1) * jax.nn.log_sigmoid(absorbing)
         of_other_add_ons = batch.reward - step.raw_batch.reward
         metrics = {"gail/reward": reward.mean()}
         return Prepared(batch._replace(reward=reward + of_other_add_ons), {"gail_endings": endings}, metrics)
 
     def discriminator_loss(step: LossInputs[Any], config: Any, networks: Any) -> Loss:
         """The cross-entropy of telling the expert's steps, with the label 1, from the agent's."""
-        params, own, experts = step.params["gail_discriminator"], pairs(step.batch), pairs(step.batches[EXPERT])
-        own_logits, experts_logits = network(params, *own), network(params, *experts)
+        experts = pairs(step.batches[EXPERT])
+
+        def blurred_logits(batch: Any, key: jax.Array) -> jax.Array:
+            shifts = blur(experts, batch.reward.size, settings.noise, key)
+            return logits_of(step, *jax.tree.map(jnp.add, pairs(batch), shifts))
+
+        own_logits, experts_logits = map(blurred_logits, (step.batch, step.batches[EXPERT]), jax.random.split(step.key))
         loss = (jax.nn.softplus(own_logits).mean() + jax.nn.softplus(-experts_logits).mean()) / 2
         return Loss(loss, {"accuracy": ((own_logits < 0).mean() + (experts_logits > 0).mean()) / 2})
 

@@ -1,7 +1,7 @@
 """SQIL fills half of each batch with an expert's steps, which pay 1, while the agent's own pay 0 (Reddy et al., 2020).
 
 An expert's termination pays what going on for ever would, or the agent would learn to avoid the expert's goal.
-Noise blurs the expert's steps. Without it, the critic learns those few points by heart, and pays nothing nearby.
+Noise blurs both halves. Without it, the critic learns the expert's few steps by heart, and pays nothing nearby.
 """
 
 import dataclasses
@@ -11,7 +11,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from ...configs import setting
 from ...environments import EnvironmentSpec
@@ -19,14 +18,14 @@ from ...learners import LossInputs, Prepared
 from ...replay import Transition, Transitions
 from ...runtime import TroupeError
 from ..agent import Agent
-from .expert import EXPERT, with_expert
+from .expert import EXPERT, blur, with_expert
 
 _LONGEST_HORIZON = 200.0
 
 
 @dataclass(frozen=True)
 class SQILSettings:
-    noise: float = setting(0.2, "Noise on the expert's continuous values, in their standard deviations.", at_least=0)
+    noise: float = setting(0.2, "Noise on continuous values, in the expert's standard deviations.", at_least=0)
 
 
 def sqil(agent: Agent, settings: SQILSettings, spec: EnvironmentSpec) -> Agent:
@@ -42,7 +41,7 @@ def sqil(agent: Agent, settings: SQILSettings, spec: EnvironmentSpec) -> Agent:
 
 def mix_in_the_expert(step: LossInputs[Transition], config: Any, networks: Any, noise: float) -> Prepared:
     """Takes every second row from the expert."""
-    batch, shown = step.batch, _blurred(step.batches[EXPERT], noise, step.key)
+    batch, shown = step.batch, step.batches[EXPERT]
     horizon = 1 / jnp.maximum(1 - config.discount, 1 / _LONGEST_HORIZON)
     own = batch._replace(reward=batch.reward - step.raw_batch.reward)  # Only the bonuses of other add-ons are left.
     shown = shown._replace(
@@ -55,20 +54,8 @@ def mix_in_the_expert(step: LossInputs[Transition], config: Any, networks: Any, 
         )
         for name in fields
     }
+    # A step's observation and its next one move alike, so that the change between them stays as it was.
+    seen, taken = blur((shown.observation, shown.action), len(batch.reward), noise, step.key)
+    for name, shift in {"observation": seen, "action": taken, "next_observation": seen}.items():
+        mixed[name] = jax.tree.map(jnp.add, mixed[name], shift)
     return Prepared(own._replace(**mixed))
-
-
-def _blurred(steps: Transition, noise: float, key: jax.Array) -> Transition:
-    """Moves a step's observation and its next one alike, so that the change between them stays as it was."""
-
-    def shifts(tree: Any, key: jax.Array) -> Any:
-        def shift(leaf: jax.Array, key: jax.Array) -> jax.Array:
-            if not jnp.issubdtype(leaf.dtype, jnp.floating):
-                return jnp.zeros_like(leaf)
-            return noise * leaf.std(axis=0) * jax.random.normal(key, leaf.shape)
-
-        return jax.tree.map(shift, tree, optax.tree.split_key_like(key, tree))
-
-    seen, taken = shifts((steps.observation, steps.action), key)
-    moved = jax.tree.map(jnp.add, (steps.observation, steps.action, steps.next_observation), (seen, taken, seen))
-    return steps._replace(observation=moved[0], action=moved[1], next_observation=moved[2])

@@ -20,7 +20,7 @@ from ...environments.pure.traced import TracedEnvironment
 from ...environments.specs.reading import Reading
 from ...environments.specs.spec import EnvironmentSpec
 from ...learners.compiled_step import CompiledStep
-from ...learners.debugging.eager import is_asked_of_jax, probing, silenced
+from ...learners.debugging.eager import probing, silenced
 from ...learners.layout import Layout, Trees, Vectors, layouts_of, unflatten_all
 from ...learners.peers import ALONE, Peers
 from ...learners.recipe import Schedule
@@ -34,6 +34,7 @@ from ...replay.table_specs import MAIN, Prioritized, TableSpec, Uniform, side_ro
 from ...runtime.clocks import Stopwatch
 from ...runtime.errors import TroupeError
 from ...runtime.seeds import Stream
+from ...runtime.xla.compiling import is_asked_of_jax
 from ...runtime.xla.threads import cpu_for_learning
 from ..addons.expert import with_the_runs_expert
 from ..addons.extra_experience import DEMONSTRATIONS, demonstration_items, with_extra_experience

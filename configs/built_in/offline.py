@@ -52,7 +52,7 @@ class IQLConfig(CriticsConfig, OffPolicyConfig, AdvantageWeightedConfig):
     learning_rate: float = 2e-3
     batch_size: int = 128
     updates_per_call: int = 50
-    max_weight: float = 100.0
+    max_weight: float = 10.0
     expectile: float = setting(0.7, above=0, below=1)
     """0.5 values the data's mean action, and near 1 its best (τ)."""
     target_rate: float = setting(0.02, above=0, at_most=1)

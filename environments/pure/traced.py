@@ -49,8 +49,8 @@ class TracedEnvironment:
         self.metadata: Mapping[str, Any] = getattr(env, "metadata", {})
         self.faults = Faults(self.spec, self.info_keys)
         # These are jitted, so that the environment's Python runs once however often it is used.
-        self._reset: Callable[..., Any] = jax.jit(env.reset, inline=True)
-        self._step: Callable[..., Any] = jax.jit(env.step, inline=True)
+        self._reset: Callable[..., Any] = _jit(env.reset)
+        self._step: Callable[..., Any] = _jit(env.step)
         key = jax.eval_shape(_any_key)
         action = jax.eval_shape(lambda: map_spaces(_raw_action, self.spec.action, self.spec.blank_action()))
         trace_step = functools.partial(jax.eval_shape, self._checked_step, key, action=action)
@@ -180,6 +180,12 @@ class TracedEnvironment:
                 "Write it with jax.numpy, and with jnp.where or jax.lax.cond in the place of `if`; "
                 "or write a gymnasium environment, which need not be traced."
             ) from None
+
+
+def _jit(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Does `jax.jit`. The results are JAX's arrays even under JAX_DISABLE_JIT, which would let plain numbers pass."""
+    jitted = jax.jit(function, inline=True)
+    return lambda *inputs: jax.tree.map(jnp.asarray, jitted(*inputs))
 
 
 def _batchable(function: Callable[..., Any], *arguments: Any) -> Callable[..., Any]:

@@ -15,9 +15,9 @@ from ...configs.sweep import SweepConfig
 from ...environments.opening import probe_spec
 from ...environments.pure.opening import open_pure
 from ...environments.specs.spaces import flatten
-from ...learners.debugging.eager import is_asked_of_jax
 from ...runtime.errors import TroupeError, readable_size, warn
 from ...runtime.references import import_module, is_local, references_in, texts_in
+from ...runtime.xla.compiling import is_asked_of_jax
 from ...runtime.xla.process import prepare_jax
 from ...runtime.xla.threads import for_one_of, usable_cores
 from .job_process import InProcesses

@@ -9,11 +9,11 @@ from ...agents.building.plan import Plan
 from ...configs.layers import preset_for
 from ...configs.run import RunConfig
 from ...environments.games.teams import describe_teams
-from ...learners.debugging.eager import is_asked_of_jax
 from ...networks.precision import cpu_has_bfloat16
 from ...replay import Table
 from ...replay.device.table import DeviceTable
 from ...runtime.errors import warn
+from ...runtime.xla.compiling import is_asked_of_jax
 from ..storage.logs import Logs
 from ..storage.run_folder import RunFolder
 from .callbacks import Callbacks

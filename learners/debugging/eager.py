@@ -19,11 +19,6 @@ _mode = contextvars.ContextVar[Literal["compiled", "eager", "probe"]]("mode", de
 _jit_was_disabled = contextvars.ContextVar("jit_was_disabled", default=False)
 
 
-def is_asked_of_jax() -> bool:
-    """Whether one of JAX's own switches for debugging is on, as with JAX_DISABLE_JIT=1 or JAX_DEBUG_NANS=1."""
-    return any(jax.config.values[name] for name in ("jax_disable_jit", "jax_debug_nans", "jax_debug_infs"))
-
-
 def is_eager() -> bool:
     return _mode.get() != "compiled"
 

@@ -30,9 +30,8 @@ def compile_for_cpu(lowered: Any, options: Mapping[str, Any], is_on_cpu: bool = 
     import jax
 
     options = {name: value for name, value in options.items() if f"--{name}=" not in os.environ.get("XLA_FLAGS", "")}
-    if jax.config.values["jax_disable_jit"]:  # JAX would refuse to call a compiled program.
-        with jax.disable_jit(False):
-            return functools.partial(_call_with_jit, compile_for_cpu(lowered, options, is_on_cpu))
+    if is_asked_of_jax():  # JAX would refuse to call a compiled program, or stop at a NaN that only marks a gap.
+        return functools.partial(_without_debugging, _without_debugging(compile_for_cpu, lowered, options, is_on_cpu))
     if options and (is_on_cpu or jax.default_backend() == "cpu"):
         # XLA refuses an unknown option before it compiles. An error with any other cause is raised again below.
         with contextlib.suppress(jax.errors.JaxRuntimeError):
@@ -40,11 +39,18 @@ def compile_for_cpu(lowered: Any, options: Mapping[str, Any], is_on_cpu: bool = 
     return lowered.compile()
 
 
-def _call_with_jit(compiled: Any, *inputs: Any) -> Any:
+def is_asked_of_jax() -> bool:
+    """Whether one of JAX's own switches for debugging is on, as with JAX_DISABLE_JIT=1 or JAX_DEBUG_NANS=1."""
     import jax
 
-    with jax.disable_jit(False):
-        return compiled(*inputs)
+    return any(jax.config.values[name] for name in ("jax_disable_jit", "jax_debug_nans", "jax_debug_infs"))
+
+
+def _without_debugging(function: Any, *inputs: Any) -> Any:
+    import jax
+
+    with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+        return function(*inputs)
 
 
 def start_compiling(lowered: Any, options: Mapping[str, Any]) -> Future[Any]:

@@ -54,9 +54,9 @@ def two_batches():
     return batch(0, [0.5, 0, 0.5, 0.5]), batch(1, [1.0, 1, 1, 0])
 
 
-def test_gails_loss_is_the_cross_entropy_and_its_reward_the_logit_with_an_absorbing_state():
+def test_gails_loss_is_the_cross_entropy_and_its_reward_the_log_chance_with_an_absorbing_state():
     plan, (own, shown) = plan_of("dqn", **RAW), two_batches()
-    agent = gail(plan.agent, GAILSettings(hidden_sizes=(3,)), plan.spec)
+    agent = gail(plan.agent, GAILSettings(hidden_sizes=(3,), noise=0.0), plan.spec)
     weights = agent.groups["gail_discriminator"].init(jax.random.key(0))
     params = {"gail_discriminator": weights, "gail_endings": np.array([0.25, 0.5])}
     step = inputs(params, {}, own)
@@ -74,9 +74,12 @@ def test_gails_loss_is_the_cross_entropy_and_its_reward_the_logit_with_an_absorb
 
     # With a discount of 0.5, a step that terminates is followed by one more, in the absorbing state.
     absorbed = [2 * share / (1 + 2 * share) for share in (0.25, 0.5 + 0.05 * (0.25 - 0.5))]
-    reward = np.array(logit(own)) + np.log((1 - absorbed[1]) / (1 - absorbed[0]))
-    reward[1] += np.log((absorbed[1] + 0.01) / (absorbed[0] + 0.01))
+    odds = np.exp(np.array(logit(own))) * (1 - absorbed[1]) / (1 - absorbed[0])
+    reward = np.log(odds / (1 + odds))
+    reward[1] += np.log((absorbed[1] + 0.01) / (sum(absorbed) + 0.02))
     np.testing.assert_allclose(agent.schedule.prepare[0](step, plan.config, None).batch.reward, reward, atol=1e-5)
+    blurred = gail(plan.agent, GAILSettings(hidden_sizes=(3,), noise=1.0), plan.spec).objectives["gail"]
+    assert blurred.loss(step, plan.config, None).value != pytest.approx(expected, rel=1e-3)
 
 
 def test_sqil_pays_1_for_the_experts_half_and_for_ever_after_its_termination():
@@ -94,7 +97,7 @@ def test_sqils_noise_follows_the_experts_spread_and_keeps_the_change_within_a_st
     step = inputs({}, {}, shown)
     step = type(step)(**vars(step) | {"raw_batch": step.batch, "batches": {"expert": step.batch}})
     mixed = mix_in_the_expert(step, plan_of("dqn").config, None, noise=0.2).batch
-    np.testing.assert_allclose((mixed.observation - seen)[1::2].std(axis=0), [0.1, 100], rtol=0.05)
+    np.testing.assert_allclose((mixed.observation - seen).reshape(-1, 4).std(axis=0), [0.1, 100] * 2, rtol=0.05)
     np.testing.assert_allclose(mixed.next_observation - mixed.observation, 1, atol=1e-3)
     assert (mixed.action == 1).all()
 

@@ -101,5 +101,5 @@ def test_the_suites_tasks_give_no_finding_unless_random_play_never_meets_a_rewar
     from suite_tasks import HELD_OUT, TUNING
 
     found = {task.name: kinds(check(task.env, seconds=1.5, timeout=200, **task.opening)) for task in TUNING + HELD_OUT}
-    sparse = ("MountainCar-v0", "Acrobot-v1 in other units")
+    sparse = ("MountainCar-v0", "Acrobot-v1 in other units", "MiniGrid-DoorKey-5x5-v0")
     assert {name: each for name, each in found.items() if each and not (name in sparse and each == ["no_reward"])} == {}

@@ -161,6 +161,7 @@ def test_a_debug_run_sets_off_nothing_and_matches_the_compiled_one(agent, loop):
     settings = LOOPS[loop] | {"steps": 64, "eval_episodes": 1, "optimizer": "sgd"}
     settings |= {"updates_per_call": 2, "products": "float32"} if "updates_per_call" in small(agent) else {}
     settings |= {"samples_per_insert": 2, "min_replay_size": 16} if "min_replay_size" in small(agent) else {}
+    settings |= {"min_replay_size": 4, "steps": 96} if agent in ("r2d2", "alphazero") else {}  # of sequences
     if agent in OFFLINE:
         cue_dataset(continuous=agent == "td3bc")
         settings |= LOOPS["dataset"]
