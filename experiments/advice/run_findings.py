@@ -168,13 +168,14 @@ def _lost_entropy(evidence: Evidence) -> Iterator[Finding]:
 
 def _gives_up(evidence: Evidence) -> Iterator[Finding]:
     lengths, length = evidence.series("episode_length"), evidence.costly_length
-    if length and len(lengths) and length <= min(_FEW_STEPS, lengths[0] / 3):
+    first = float(lengths[: len(lengths) // 10 + 1].max(initial=0))  # The very first episodes to end are short ones.
+    if length and length <= min(_FEW_STEPS, first / 3):
         yield Finding(
             "gives_up",
             f"every step costs something, and the policy has learned to end its episodes after {length:.3g} steps, "
-            f"where they first took {lengths[0]:.3g}. Unless it is reaching a goal, it is escaping those costs.",
+            f"where they first took {first:.3g}. Unless it is reaching a goal, it is escaping those costs.",
             "Make the penalty for that ending larger than the cost of all the steps that it saves.",
-            {"episode_length": length, "first_episode_length": float(lengths[0])},
+            {"episode_length": length, "first_episode_length": first},
         )
 
 
