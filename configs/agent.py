@@ -308,5 +308,6 @@ def check_batch_divides(batch_size: int, learners: int, devices: int) -> None:
         among = [f"{learners} learners"] * (learners > 1) + [f"{devices} devices"] * (devices > 1)
         raise TroupeError(
             f"a batch of {batch_size} does not divide among {' of '.join(among)}. "
-            f"Make batch_size, or for PPO num_envs, a multiple of {learners * devices}."
+            f"Make batch_size, or for PPO num_envs, a multiple of {learners * devices}. "
+            "Where --core turns batch_size steps into sequences, their number must be such a multiple."
         )

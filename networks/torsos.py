@@ -76,11 +76,13 @@ def encode_action(spaces: Nest, action: Nest) -> jax.Array:
 
 def dense_layers(x: jax.Array, config: NetworkConfig, w_init: hk.initializers.Initializer = FAN_IN) -> jax.Array:
     """Applies the config's hidden layers, each with its normalisation and activation."""
-    # Random biases spread the first layer's kinks, which would otherwise all pass through the origin.
+    # Random biases spread the first layer's kinks, which would otherwise all pass through the origin. Without them,
+    # tanh layers would start as an odd function, and be slow to learn an even one of standardised observations.
+    has_random_biases = w_init in (FAN_IN, UNIT_VARIANCE) or config.activation == "tanh"
     for depth, size in enumerate(config.hidden_sizes):
         x = BatchRenorm()(x) if config.normalization == "renorm" else x
         bound = 1 / math.sqrt(x.shape[-1])
-        b_init = hk.initializers.RandomUniform(-bound, bound) if w_init in (FAN_IN, UNIT_VARIANCE) else None
+        b_init = hk.initializers.RandomUniform(-bound, bound) if has_random_biases else None
         # The first layer reads observations, whose small differences rounding could hide.
         with marking_products(config.products == "auto" and depth > 0):
             x = Linear(size, w_init=w_init, b_init=b_init)(x)

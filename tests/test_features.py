@@ -61,6 +61,7 @@ def command(agent, run, out):
     settings = small(agent, env=env, env_args=env_args(run), steps=STEPS, log_every=32, eval_episodes=2, timeout=120)
     for name in sorted(run & SETTINGS.keys()):
         settings |= SETTINGS[name]
+    settings |= {"sequence_length": 4} if agent == "bc" and "core" in run else {}  # so that each device gets some
     if "loss" in run:
         has_several = agent != "dqn" and AGENTS[agent] & {"off_policy", "offline"}
         settings["loss"] = {"policy": "beacons:loss"} if has_several else "beacons:loss"

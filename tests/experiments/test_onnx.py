@@ -65,6 +65,7 @@ CASES = {
     "cql": spaces("masked", "discrete"),
     "td3bc": spaces("all", "box"),
     "crossq": {},
+    "xqc": {},
     "simba": spaces("all", "box") | {"core": "transformer", "core_size": 4},
 }
 

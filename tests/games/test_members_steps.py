@@ -103,6 +103,7 @@ def test_a_team_of_one_learns_as_the_agent_alone_does(agent, more):
     alone, team = (train_small(agent, env=env, **task) for env in ("pure_toys:Cue", "games:Alone"))
     for one, other in zip(rows_of(alone), rows_of(team), strict=True):
         same = [key for key in one if key.startswith(("learner", "episode", "eval")) and "second" not in key]
+        same = [key for key in same if key != "learner/largest_reward"]  # A team's replay holds no n-step sums.
         assert [other[key] for key in same] == pytest.approx([one[key] for key in same], rel=1e-4, abs=1e-6)
     assert any("loss" in key for key in one)
 

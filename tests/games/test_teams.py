@@ -42,6 +42,7 @@ def test_a_pettingzoo_game_is_trained_evaluated_filmed_loaded_and_exported(capsy
 def test_every_agent_shares_one_network_between_members_that_must_act_unlike(agent):
     task = {"env": "games:Roles", "env_args": {"continuous": agent in CONTINUOUS}}
     slowly = {"hidden_sizes": [32, 32], "learning_rate": 1e-3}  # or the policy settles before it has told them apart
+    slowly |= {"policy_sizes": [32, 32]} if agent == "xqc" else {}
     assert train_small(agent, **task, **slowly, steps=2400).eval_return > 3.5
 
 
