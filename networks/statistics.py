@@ -10,6 +10,7 @@ from ..environments.specs.spec import EnvironmentSpec
 from ..runtime.fixed_loops import change_if
 
 OUTLIER = 20.0  # A value counts in statistics of observations and rewards as at most this many times the usual size.
+_GLITCH, _MOST_GLITCHES = 1000.0, 0.25  # in times the usual size, and as a share of a batch
 _CLIP = 10.0
 _SORTED_ROWS = 32
 _ROUNDING = 2e-7  # of a float32, relative to its size
@@ -123,6 +124,7 @@ def update_observation_statistics(statistics: Nest, observation: Nest, axis_name
 def _without_outliers(statistics: Statistics, values: jax.Array) -> jax.Array:
     """Clips values, so that a rare huge one cannot squash its feature for ever. Frequent ones soon widen the limit.
 
+    Glitches are left out altogether, since replay draws each one many times, unless they fill much of the batch.
     A feature that has never varied has no limit. The first batch is measured against its own median.
     """
     values = values.reshape(-1, *statistics.mean.shape).astype(jnp.float32)
@@ -133,4 +135,6 @@ def _without_outliers(statistics: Statistics, values: jax.Array) -> jax.Array:
         return rows[len(rows) // 2], typical_size(rows - rows[len(rows) // 2])
 
     middle, size = change_if(statistics.weight == 0, from_the_batch, known)
+    is_far = jnp.abs(values - middle) > _GLITCH * size
+    values = jnp.where(is_far & (is_far.mean(axis=0) <= _MOST_GLITCHES), middle, values)
     return jnp.clip(values, middle - OUTLIER * size, middle + OUTLIER * size)

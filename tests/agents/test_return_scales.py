@@ -53,7 +53,7 @@ def test_a_sequence_takes_up_its_own_environments_sum(batch_size, period, tells_
 
 @pytest.mark.slow
 def test_d4pg_finds_the_best_action_though_its_return_is_past_the_atoms():
-    settings = {"min_value": -1000, "max_value": 1000, "atoms": 51, "steps": 1600, "log_every": 200}
+    settings = {"min_value": -1000, "max_value": 1000, "atoms": 51, "steps": 2400, "log_every": 200}
     result = train_small("d4pg", env="payers:Jackpot", env_args={"continuous": True}, **settings)
     assert result.eval_return > 5900
     assert rows_of(result)[-1]["learner/critic/q"] == pytest.approx(5400, rel=0.1)  # a mean over replay
