@@ -132,6 +132,16 @@ def test_one_huge_value_leaves_the_statistics_usable_and_frequent_ones_widen_the
     assert statistics.std[1] == pytest.approx(batches[..., 1].std(), rel=0.15)
 
 
+def test_a_glitch_that_is_drawn_again_and_again_is_left_out_but_a_move_of_the_whole_feature_is_not():
+    batches = np.random.default_rng(0).normal(size=(40, 64, 2)).astype(np.float32)
+    batches[:, :3, 0] = 9999
+    batches[20:, :, 1] += 9999
+    statistics, update = Statistics.start((2,)), jax.jit(update_observation_statistics, static_argnums=2)
+    for batch in batches:
+        statistics = update(statistics, batch, None)
+    assert statistics.std[0] == pytest.approx(1, abs=0.1) and statistics.std[1] > 4000
+
+
 def test_a_constant_feature_is_exactly_zero():
     values = np.full((7, 3), [0.1, 1234.567, -3e9], np.float32)
     statistics = update_observation_statistics(Statistics.start((3,)), values, None).update(values[:3])
