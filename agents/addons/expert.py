@@ -68,7 +68,7 @@ def blur(experts: Nest, rows: int, noise: float, key: jax.Array) -> Nest:
 
     def shift(leaf: jax.Array, key: jax.Array) -> jax.Array:
         if not jnp.issubdtype(leaf.dtype, jnp.floating):
-            return jnp.zeros((), leaf.dtype)
+            return jnp.zeros_like(leaf, shape=())
         return noise * leaf.std(axis=0) * jax.random.normal(key, (rows, *leaf.shape[1:]))
 
     return jax.tree.map(shift, experts, optax.tree.split_key_like(key, experts))

@@ -54,7 +54,7 @@ def stop_at_the_end(seen):
     ("terminates", "policy", "right"),
     [
         (False, stop_at_the_end, [1, 1, 1, 0]),
-        (True, go_right, [1, 1, 1, 1]),
+        pytest.param(True, go_right, [1, 1, 1, 1], marks=pytest.mark.slow),
         pytest.param(False, go_right, [1, 1, 1, 1], marks=pytest.mark.slow),
     ],
 )

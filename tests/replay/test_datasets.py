@@ -115,7 +115,7 @@ def test_a_recording_on_several_environments_holds_whole_episodes_and_the_random
     run = trained("ppo", env="CartPole-v1", steps=64)
     evaluation = record(run.folder, "played.npz", episodes=11, random_fraction=0.3)
     data, env, policy = np.load("played.npz"), gymnasium.make("CartPole-v1").unwrapped, load_policy(run.folder)
-    ends = np.flatnonzero(data["terminations"]) + 1
+    ends = np.flatnonzero(data["terminations"] | data["truncations"]) + 1
     assert np.diff([0, *ends]).tolist() == list(evaluation.lengths) and len(ends) == 11
     assert np.abs(data["observations"][[0, *ends[:-1]]]).max() <= 0.05, "every episode begins at a reset"
     for seen, action, following in zip(data["observations"], data["actions"], data["next_observations"], strict=True):
