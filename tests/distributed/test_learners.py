@@ -81,10 +81,8 @@ def learners_of(run):
     return sorted(run.descendants("learner_process"), key=lambda each: each.create_time())
 
 
-@pytest.mark.parametrize(
-    ("victim", "harm"),
-    some_of([(1, "kill"), (0, "kill"), (1, "suspend"), (0, "suspend")], lambda *case: case == (1, "kill")),
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("victim", "harm"), [(1, "kill"), (0, "kill"), (1, "suspend"), (0, "suspend")])
 def test_a_lost_learner_starts_again_and_the_run_resumes_with_one(victim, harm):
     settings = {"actors": 1, "learners": 2, "steps": 10**8, "log_every": 64, "checkpoint_seconds": 1, "timeout": 10}
     with Background("train", "ppo", *flags(small("ppo", epochs=1, minibatches=1, **settings)), "--out", "run") as run:

@@ -206,7 +206,7 @@ def test_environments_are_made_stepped_called_and_closed_on_their_own_thread(mon
             ("spin", "did not answer for 1 s"),
             ("block", "did not answer for 1 s"),
         ],
-        lambda fault, _: fault in ("crash", "block"),
+        lambda fault, _: fault == "crash",
     ),
 )
 def test_a_thread_that_fails_is_named_and_the_run_is_saved(fault, words, monkeypatch, capsys):

@@ -77,7 +77,7 @@ train("dqn", quiet=True, out="call", **{settings})
     ("agent", "settings"),
     [
         ("ppo", {}),
-        ("dqn", {"env": "pure_toys:Cue"}),
+        pytest.param("dqn", {"env": "pure_toys:Cue"}, marks=pytest.mark.slow),
         pytest.param("dqn", {"actors": 2, "replay": "memory"}, marks=pytest.mark.slow),
         pytest.param("ppo", {"devices": 2}, marks=pytest.mark.slow),
         pytest.param("bc", {"dataset": "cue.npz"}, marks=pytest.mark.slow),

@@ -105,7 +105,8 @@ def test_a_host_member_without_copying_ends_as_alone():
         assert [row.get(key) for row in rows_of("s/member-001")] == [row.get(key) for row in rows_of(alone)]
 
 
-@pytest.mark.parametrize("env", some_of(["pure_toys:Cue", "toys:Cue"], lambda env: env != "toys:Cue"))
+@pytest.mark.slow
+@pytest.mark.parametrize("env", ["pure_toys:Cue", "toys:Cue"])
 def test_a_killed_and_resumed_population_ends_as_the_unbroken_one(env, capsys):
     settings = graded_runs(env=env, steps=192, eval_every=64, callbacks=["studies:dies_once"])
     del settings["learning_rate"]
@@ -149,7 +150,8 @@ def test_a_population_that_is_stopped_amid_its_copies_ends_as_the_unbroken_one(m
     assert hashes("s") == hashes("unbroken") and generations() == generations("unbroken")
 
 
-@pytest.mark.parametrize("share", [0.25, pytest.param(0, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("share", [0.25, 0])
 def test_a_member_that_diverges_is_replaced_or_counted_as_failed(share, capsys):
     result = population([-1, 1, 2, 3], replace_share=share, steps=96)
     (diverged,) = (number for number, member in enumerate(generations()[0]["members"]) if "failure" in member)

@@ -126,6 +126,7 @@ def test_kills_at_random_moments_never_lose_the_run(replay):
         assert result.params_sha256 == train_small("dqn", **settings).params_sha256
 
 
+@pytest.mark.slow
 def test_a_killed_run_with_workers_and_bfloat16_ends_like_an_unbroken_one_without_workers():
     settings = {
         "env": "Pendulum-v1",
