@@ -12,6 +12,7 @@ from ...configs import OnlineConfig
 from ...configs.run import RunConfig
 from ...environments import Nest
 from ...environments.specs.reading import Reading
+from ...environments.specs.spaces import MASK
 from ...environments.specs.spec import EnvironmentSpec
 from ...learners import BatchSource
 from ...replay.datasets.checks import check_data
@@ -66,9 +67,9 @@ def _load(run: RunConfig, spec: EnvironmentSpec) -> Transition:
 def blur(experts: Nest, rows: int, noise: float, key: jax.Array) -> Nest:
     """Returns noise to add to `rows` steps, in proportion to the spread of each of the expert's continuous values."""
 
-    def shift(leaf: jax.Array, key: jax.Array) -> jax.Array:
-        if not jnp.issubdtype(leaf.dtype, jnp.floating):
+    def shift(path: jax.tree_util.KeyPath, leaf: jax.Array, key: jax.Array) -> jax.Array:
+        if not jnp.issubdtype(leaf.dtype, jnp.floating) or jax.tree_util.DictKey(MASK) in path:
             return jnp.zeros_like(leaf, shape=())
         return noise * leaf.std(axis=0) * jax.random.normal(key, (rows, *leaf.shape[1:]))
 
-    return jax.tree.map(shift, experts, optax.tree.split_key_like(key, experts))
+    return jax.tree.map_with_path(shift, experts, optax.tree.split_key_like(key, experts))

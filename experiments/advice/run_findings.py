@@ -58,7 +58,7 @@ class Evidence:
 
 def findings_in(evidence: Evidence) -> list[Finding]:
     """Returns the likeliest cause first. A run that is no better than random play has at least that finding."""
-    causes = (_diverged, _failed, _no_reward, _fell, _needs_memory, _lost_entropy)
+    causes = (_diverged, _failed, _no_reward, _needs_memory, _fell, _lost_entropy)
     hints = (_gives_up, _clipped_rewards, _still_improving, _stuck_at_bounds)
     found = [finding for rule in (*causes, *hints) for finding in rule(evidence)]
     return found or list(_no_better_than_random(evidence))

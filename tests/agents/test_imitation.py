@@ -10,6 +10,7 @@ import teachers
 from kit import RAW, flags, plan_of, rows_of, small, some_of, train_small
 from paper import inputs
 
+from troupe.agents.addons.expert import blur
 from troupe.agents.addons.gail import GAILSettings, gail
 from troupe.agents.addons.sqil import mix_in_the_expert
 from troupe.cli.main import main
@@ -100,6 +101,12 @@ def test_sqils_noise_follows_the_experts_spread_and_keeps_the_change_within_a_st
     np.testing.assert_allclose((mixed.observation - seen).reshape(-1, 4).std(axis=0), [0.1, 100] * 2, rtol=0.05)
     np.testing.assert_allclose(mixed.next_observation - mixed.observation, 1, atol=1e-3)
     assert (mixed.action == 1).all()
+
+
+def test_a_mask_of_floats_gets_no_noise():
+    values = np.float32([[0], [1]])
+    shifts = blur({"action_mask": values, "speed": values}, 5, 0.2, jax.random.key(0))
+    assert not shifts["action_mask"].any() and shifts["speed"].all()
 
 
 def added(add_on, agent, **changes):

@@ -58,7 +58,7 @@ PLANTED = {
         {"env": "units:Awkward", "env_args": {"kind": "huge reward"}, "loss": "flawed:idle", "steps": 1200},
     ),
     "failed": ("ppo", {"env": "toys:Cue", "callbacks": ["flawed:give_up"], "steps": 800}),
-    "no_better_than_random": ("ppo", {"env": "flawed:Dials", "learning_rate": 1e-9}),
+    "no_better_than_random": ("ppo", {"env": "flawed:Dials", "learning_rate": 1e-9, "eval_sample": True}),
 }
 
 
