@@ -3,6 +3,7 @@
 Each line of standard input describes a server, which replaces the one before. Each gets a line in reply.
 """
 
+import errno
 import functools
 import json
 import os
@@ -46,7 +47,13 @@ def close_to_other_hosts(port: int) -> None:
     for descriptor in os.listdir("/proc/self/fd"):
         if not Path("/proc/self/fd", descriptor).is_socket():
             continue
-        with socket.socket(fileno=os.dup(int(descriptor))) as held:
+        try:
+            held = socket.socket(fileno=os.dup(int(descriptor)))
+        except OSError as error:
+            if error.errno not in (errno.EBADF, errno.ENOTSOCK):
+                raise
+            continue  # Another thread has closed that connection meanwhile. The listening socket stays open.
+        with held:
             if held.family not in (socket.AF_INET, socket.AF_INET6) or held.getsockname()[1] != port:
                 continue
             if held.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
