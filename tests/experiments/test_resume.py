@@ -103,7 +103,7 @@ def test_a_stopped_and_moved_run_ends_like_an_unbroken_one_from_any_checkpoint(a
 def test_kills_at_random_moments_never_lose_the_run(replay):
     """TROUPE_TEST_KILLS=20 makes this the full trial. Every other kill lands inside a save."""
     kills, draw = int(os.environ.get("TROUPE_TEST_KILLS", 2)), random.Random(0)
-    settings = {"env": "CartPole-v1", "replay": replay, "steps": 1000 * kills + 2000, "prioritized": True, "n_step": 3}
+    settings = {"env": "CartPole-v1", "replay": replay, "steps": 6000 * kills + 2000, "prioritized": True, "n_step": 3}
     words = ["train", "dqn", *flags(small("dqn", **settings)), "--checkpoint-seconds", "0.02", "--out", "run"]
     lacks_replay = [False]  # a server's tables are saved after the learner, and a kill may come between
     for kill in range(kills):
