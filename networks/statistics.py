@@ -10,7 +10,8 @@ from ..environments.specs.spec import EnvironmentSpec
 from ..runtime.fixed_loops import change_if
 
 OUTLIER = 20.0  # A value counts in statistics of observations and rewards as at most this many times the usual size.
-_GLITCH, _MOST_GLITCHES = 1000.0, 0.25  # in times the usual size, and as a share of a batch
+_GLITCH = 1000.0  # An observed value this many deviations from the mean is taken for a glitch.
+_MOST_GLITCHES = 0.25  # If a larger share of a batch is so far away, the feature has really moved.
 _CLIP = 10.0
 _SORTED_ROWS = 32
 _ROUNDING = 2e-7  # of a float32, relative to its size

@@ -1,8 +1,8 @@
 """GAIL pays an agent for steps that a discriminator takes for an expert's (Ho and Ermon, 2016).
 
-The reward is the logarithm of the chance that it gives a step. That is never above 0, so the agent gains little by
-outrunning the discriminator. A termination leads to an absorbing state with a reward of its own, so ending an episode
-pays only as far as the expert does so too (Kostrikov et al., 2019).
+The reward is log D, where D is the discriminator's probability that a step is the expert's. It is never above 0, so
+the agent gains little by exploiting a stale discriminator. A termination leads to an absorbing state with a reward of
+its own, so ending an episode pays only as far as the expert does so too (Kostrikov et al., 2019).
 """
 
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ _RARE = 0.01  # An absorbing state's share of all time counts as at least this.
 class GAILSettings:
     learning_rate: float = setting(4e-4, "The discriminator's peak learning rate.", above=0)
     hidden_sizes: tuple[int, ...] = setting((64, 64), "Widths of its layers.", at_least=1, at_most=2**20)
-    noise: float = setting(0.2, "Noise on what it learns from, in the expert's standard deviations.", at_least=0)
+    noise: float = setting(0.2, "Noise on the discriminator's inputs, in the expert's deviations.", at_least=0)
 
 
 def gail(agent: Agent, settings: GAILSettings, spec: EnvironmentSpec) -> Agent:

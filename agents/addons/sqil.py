@@ -1,7 +1,7 @@
 """SQIL fills half of each batch with an expert's steps, which pay 1, while the agent's own pay 0 (Reddy et al., 2020).
 
 An expert's termination pays what going on for ever would, or the agent would learn to avoid the expert's goal.
-Noise blurs both halves. Without it, the critic learns the expert's few steps by heart, and pays nothing nearby.
+Noise is added to the expert's steps and the agent's. Without it, the critic would memorise the expert's few steps.
 """
 
 import dataclasses
